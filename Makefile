@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Overrides for the demo recipe, as in: make demo ARGS="seed=1"
+ARGS ?=
+
+.PHONY: setup demo test test-slow lint lock
+
+setup: .venv/installed
+
+# uv does not read pip's settings, so hand it the two that mirrors depend on.
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Reprise needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet "uv>=0.13,<0.14"
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[dev]" \
+		$${PIP_INDEX_URL:+--default-index "$$PIP_INDEX_URL"} $${PIP_FIND_LINKS:+--find-links "$$PIP_FIND_LINKS"}
+	@touch $@
+
+demo: setup
+	@$(BIN)/reprise run demo $(ARGS)
+
+# Tests of engine code run in the engine environment, the others in the control plane's.
+test: setup
+	$(BIN)/python -m tests.engine_pytest
+	$(BIN)/python -m pytest -m "not slow"
+
+test-slow: setup
+	$(BIN)/python -m pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lock: setup
+	echo torch > .venv/not-locked.txt
+	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --excludes .venv/not-locked.txt \
+		--no-header --no-annotate engines/images/specs/cpu.in --output-file engines/images/specs/cpu.txt

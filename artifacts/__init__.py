@@ -1,0 +1,1 @@
+"""What is stored: recipes, data, stage outputs and their record in MLflow."""

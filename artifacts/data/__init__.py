@@ -1,0 +1,1 @@
+"""Data sets: reading users' files and turning their rows into token ids."""

@@ -1,0 +1,52 @@
+"""A model's tokenizer, exactly as its tokenizer.json declares it."""
+
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from reprise.artifacts.data.examples import Message
+from reprise.artifacts.errors import InputError
+
+
+class Tokenizer:
+    """transformers renders the chat template only: AutoTokenizer rebuilds some tokenizers, and changes ids."""
+
+    def __init__(self, model: Path) -> None:
+        self._model = model
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(model / "tokenizer.json"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise InputError(f"Cannot read {model / 'tokenizer.json'}: {error}. Download it again.") from None
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """No special token is added: a rendered prompt has those that its template wants."""
+        return [each.ids for each in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+
+    def render(self, messages: list[Message]) -> str:
+        return self._templater.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    @property
+    def end_of_turn(self) -> int | None:
+        return self._templater.eos_token_id
+
+    @cached_property
+    def _templater(self) -> Any:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it would ask for torch
+        from transformers import PreTrainedTokenizerFast
+
+        templater = PreTrainedTokenizerFast.from_pretrained(self._model)
+        if not templater.chat_template:
+            raise InputError(
+                f"The model in {self._model} has no chat template. "
+                "Use its instruction-tuned version, or add a chat_template.jinja to its folder."
+            )
+        return templater

@@ -1,0 +1,60 @@
+"""The two kinds of stored format, JSON documents and Parquet tables. Both carry a version."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import BaseModel
+
+from reprise.artifacts.errors import InputError, RepriseError
+from reprise.artifacts.files import replacing, write_text
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+FORMAT = 1
+_FORMAT_KEY = b"reprise.format"
+
+DocumentT = TypeVar("DocumentT", bound="Document")
+
+
+class DamagedError(RepriseError):
+    """A stored file cannot be read back."""
+
+
+def require_known_format(version: int, path: Path) -> None:
+    if version > FORMAT:
+        raise InputError(
+            f"{path} has format {version}, and this Reprise reads up to {FORMAT}. Upgrade Reprise to open it."
+        )
+
+
+class Document(BaseModel):
+    format: int = FORMAT
+
+    @classmethod
+    def read(cls: type[DocumentT], path: Path) -> DocumentT:
+        try:
+            content = json.loads(path.read_bytes())
+            require_known_format(content["format"], path)
+            return cls.model_validate(content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedError(f"{path} is damaged. Restore it, or remove its folder.") from error
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.model_dump_json(indent=2) + "\n")
+
+
+def write_table(table: "pa.Table", path: Path) -> None:
+    import pyarrow.parquet as pq
+
+    with replacing(path) as draft:
+        pq.write_table(table.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)}), draft, compression="zstd")
+
+
+def read_table(path: Path) -> "pa.Table":
+    import pyarrow.parquet as pq
+
+    table = pq.ParquetFile(path).read()
+    require_known_format(int(table.schema.metadata[_FORMAT_KEY]), path)
+    return table

@@ -1,0 +1,21 @@
+"""Errors that users read. Their message names the cause and the fix, and no traceback is shown."""
+
+from pathlib import Path
+
+
+class RepriseError(Exception):
+    exit_code = 1
+
+
+class InputError(RepriseError):
+    """Something that the user gave is wrong, so trying again would not help."""
+
+    exit_code = 2
+
+
+class EngineError(RepriseError):
+    """An engine, a build or a service failed. `log` has the rest of its output."""
+
+    def __init__(self, message: str, log: Path | None = None) -> None:
+        super().__init__(message)
+        self.log = log

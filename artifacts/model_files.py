@@ -1,0 +1,101 @@
+"""Hugging Face model folders: finding one, and which of its files do what."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.files import read_text
+
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
+# Copied to an export, never regenerated: libraries drop what they do not know when they save.
+SIDE_FILES = (
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+)
+
+
+def locate_model(path: str, *, config_only: bool = False) -> Path:
+    """The model's folder. A model on the hub is downloaded to the Hugging Face cache."""
+    folder = Path(path) if Path(path).is_absolute() else _download(path, config_only)
+    if not (folder / "config.json").is_file():
+        problem = "has no config.json" if folder.is_dir() else "is not a folder"
+        raise InputError(f"The model {path} {problem}. Set `model.path` to a model's folder or its name on the hub.")
+    if not config_only or Path(path).is_absolute():
+        for file in [folder / "tokenizer.json", *weight_files(folder)]:
+            if not file.is_file():
+                raise InputError(
+                    f"The model {path} has no {file.name}. "
+                    "Reprise needs tokenizer.json and safetensors weights: save the model again with transformers."
+                )
+    return folder
+
+
+def _download(name: str, config_only: bool) -> Path:
+    import httpx
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        if config_only:
+            return Path(hf_hub_download(name, "config.json")).parent
+        wanted = ["config.json", INDEX, "model*.safetensors", *SIDE_FILES]
+        return Path(snapshot_download(name, allow_patterns=wanted))
+    except (OSError, ValueError, httpx.HTTPError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        cause = f"HTTP {status}" if status else type(error).__name__
+        raise InputError(
+            f"Cannot find the model {name}: it is not a folder, and the Hugging Face hub did not give it ({cause}). "
+            "Check `model.path` and the network. A private model needs HF_TOKEN."
+        ) from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend it.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Download it again.")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / INDEX).is_file():
+        return [folder / name for name in sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))]
+    return [folder / SINGLE_FILE]
+
+
+def side_files(folder: Path) -> list[Path]:
+    return [folder / name for name in SIDE_FILES if (folder / name).is_file()]
+
+
+def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
+    """The shape of each stored tensor, from the files' headers alone."""
+    from safetensors import SafetensorError, safe_open
+
+    shapes = {}
+    for path in weight_files(folder):
+        try:
+            with safe_open(path, framework="np") as file:
+                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        except SafetensorError as error:
+            raise InputError(f"{path} is damaged ({error}). Download it again.") from None
+    return shapes
+
+
+def declared_stop_ids(folder: Path) -> set[int]:
+    """Both configs count: Qwen's name different end tokens."""
+    stop_ids: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        declared = read_json(path).get("eos_token_id") if path.is_file() else None
+        if declared is not None:
+            stop_ids.update(declared if isinstance(declared, list) else [declared])
+    return stop_ids

@@ -1,0 +1,85 @@
+"""What each stage hands to the next. Names of files are relative to the stage's folder."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from reprise.artifacts.recipe.schema import Precision
+
+
+class Output(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class PromptSet(Output):
+    name: str
+    file: str
+    rows: int
+    digest: str
+    """Of the token ids and answers, so the way in which the user's file was saved does not count."""
+    longest: int
+
+
+class StartingModel(Output):
+    folder: Path
+    digest: str
+    stop_ids: tuple[int, ...]
+
+
+class Inputs(Output):
+    model: StartingModel
+    train: PromptSet
+    eval: tuple[PromptSet, ...]
+    warnings: tuple[str, ...]
+
+
+class Environment(Output):
+    digest: str
+    python: Path
+    built: bool
+    """False when an earlier run had built it."""
+
+
+class Cluster(Output):
+    address: str
+    devices: int
+
+
+class Trained(Output):
+    checkpoint: str
+    step: int
+    precision: Precision
+
+
+class Exported(Output):
+    folder: str
+    tensors: int
+    bytes: int
+    logprob_error: float
+    """How far transformers, on the export, is from the trainer."""
+
+
+class SetScore(Output):
+    name: str
+    rows: int
+    baseline: float
+    accuracy: float
+    low: float
+    high: float
+    """With `low`, the paired 95% interval of the gain."""
+    baseline_cut_off: float
+    cut_off: float
+    samples: str
+    conditions: str
+    """A digest of the prompts and settings. Scores are comparable only where it is the same."""
+
+
+class Scores(Output):
+    sets: tuple[SetScore, ...]
+
+
+class Verdict(Output):
+    name: str
+    version: str
+    promoted: bool
+    reasons: tuple[str, ...]

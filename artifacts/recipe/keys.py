@@ -1,0 +1,63 @@
+"""Dotted recipe keys, such as `eval.sets.0.path`: what they hold, and which one a typo meant."""
+
+import difflib
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Recipe
+
+
+def is_section(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)
+
+
+def all_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key with its field, sections too. The items of a list appear as its item 0."""
+    for name, field in section.model_fields.items():
+        key, kind = prefix + name, field.annotation
+        yield key, field
+        if get_origin(kind) is tuple:
+            key, kind = f"{key}.0", get_args(kind)[0]
+        if kind is not None and is_section(kind):
+            yield from all_keys(kind, f"{key}.")
+
+
+def type_at(parts: Sequence[str]) -> Any:
+    kind: Any = Recipe
+    for depth, part in enumerate(parts):
+        if is_section(kind) and part in kind.model_fields:
+            kind = kind.model_fields[part].annotation
+        elif get_origin(kind) is tuple and part.isdecimal():
+            kind = get_args(kind)[0]
+        else:
+            raise InputError(unknown_key(parts, known_depth=depth))
+    return kind
+
+
+def unknown_key(parts: Sequence[str], known_depth: int) -> str:
+    key, section = ".".join(parts), ".".join(parts[:known_depth])
+    keys = [name for name, _ in all_keys()]
+    elsewhere = [name for name in keys if name.rpartition(".")[2] == parts[-1]]
+    nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0.85) or elsewhere
+    nearest = nearest or difflib.get_close_matches(key, keys, n=1, cutoff=0.7)
+    if nearest:
+        return f"Unknown key `{key}`. Did you mean `{max(nearest, key=lambda near: near.startswith(section))}`?"
+    kind = type_at(parts[:known_depth])
+    if not is_section(kind):
+        return f"Unknown key `{key}`: `{section}` holds a value, not keys."
+    return f"Unknown key `{key}`. The keys of `{section or 'a recipe'}` are: {', '.join(kind.model_fields)}."
+
+
+def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
+    """Nested settings as one mapping from dotted keys."""
+    if not isinstance(value, dict | list | tuple) or not value:
+        return {prefix: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    flat: dict[str, Any] = {}
+    for name, item in items:
+        flat |= flatten(item, f"{prefix}.{name}" if prefix else str(name))
+    return flat

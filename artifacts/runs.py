@@ -1,0 +1,132 @@
+"""A run: its folder, and the record of where it stands."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from reprise.artifacts.documents import Document
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.outputs import SetScore, Verdict
+from reprise.artifacts.recipe.schema import Recipe
+
+STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
+RECORD = "run.json"
+
+State = Literal["running", "completed", "skipped", "failed", "cancelled"]
+
+
+class StageStatus(BaseModel):
+    state: State
+    reused: bool = False
+    seconds: float = 0.0
+    fingerprint: str | None = None
+
+
+class Failure(BaseModel):
+    stage: str | None
+    message: str
+    log: Path | None = None
+    exit_code: int = 1
+
+
+class Progress(BaseModel):
+    """How far the latest attempt has come."""
+
+    state: State = "running"
+    stages: dict[str, StageStatus] = {}
+    step: int = 0
+    model: str | None = None
+    """The export, relative to the run's folder."""
+    eval: tuple[SetScore, ...] = ()
+    verdict: Verdict | None = None
+    warnings: tuple[str, ...] = ()
+    failure: Failure | None = None
+
+
+class RunRecord(Document):
+    recipe: Recipe
+    created: float = Field(default_factory=time.time)
+    forced: dict[str, int] = {}
+    """How often `--from` has forced each stage. It is part of the fingerprint, so earlier results stay."""
+    progress: Progress = Progress()
+
+
+class Run:
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self.id = folder.name
+        self.folder = folder
+        self.record = record
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        return cls(folder, RunRecord.read(folder / RECORD))
+
+    def save(self) -> None:
+        self.record.write(self.folder / RECORD)
+
+    def force_from(self, first: str) -> None:
+        if first not in STAGES:
+            raise InputError(f"There is no stage `{first}`. The stages are {', '.join(STAGES)}.")
+        for stage in STAGES[STAGES.index(first) :]:
+            self.record.forced[stage] = self.record.forced.get(stage, 0) + 1
+
+    def summary(self) -> dict[str, Any]:
+        """What `run`, `retry` and `status` print."""
+        progress = self.record.progress
+        if progress.state == "running" and not is_active(self.folder):
+            progress = _as_crashed(Run.open(self.folder).record.progress)
+        stages = {name: progress.stages.get(name, StageStatus(state="skipped")) for name in STAGES}
+        if progress.state == "running":
+            stages = {name: stages[name] for name in STAGES if name in progress.stages}
+        return {
+            "run": self.id,
+            "dir": str(self.folder),
+            "created": self.record.created,
+            **progress.model_dump(mode="json"),
+            "stages": {name: status.model_dump() for name, status in stages.items()},
+            "model": str(self.folder / progress.model) if progress.model else None,
+            "promoted": bool(progress.verdict and progress.verdict.promoted),
+        }
+
+
+def _as_crashed(progress: Progress) -> Progress:
+    if progress.state == "running":
+        stage = next((name for name, status in progress.stages.items() if status.state == "running"), None)
+        if stage:
+            progress.stages[stage].state = "failed"
+        progress.state = "failed"
+        progress.failure = Failure(stage=stage, message="The process that ran the flow has gone.")
+    return progress
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Holds the run against every other flow. The kernel lets go when the process dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("a") as lock:
+        # `is_active` holds the lock for an instant, so one refusal proves nothing.
+        for _ in range(10):
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                time.sleep(0.05)
+        else:
+            raise InputError(f"Run {folder.name} is going on in another process. Wait for it, or cancel it first.")
+        yield
+
+
+def is_active(folder: Path) -> bool:
+    try:
+        with (folder / "lock").open() as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return False
+    except BlockingIOError:
+        return True
+    return False

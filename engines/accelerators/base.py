@@ -1,0 +1,41 @@
+"""What the rest of Reprise may ask of a type of device."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from reprise.artifacts.recipe.schema import Precision
+
+
+class Accelerator(ABC):
+    """The control plane creates these too, so import torch and vendor libraries inside methods."""
+
+    name: ClassVar[str]
+    torch_device: ClassVar[str]
+    ray_resource: ClassVar[str]
+    collective_backend: ClassVar[str]
+
+    @abstractmethod
+    def local_devices(self, needed: int) -> int:
+        """How many devices a pool on this machine offers to a job that needs this many."""
+
+    @abstractmethod
+    def fastest_precision(self) -> Precision: ...
+
+    @abstractmethod
+    def environment(self, busy_processes: int) -> dict[str, str]:
+        """Variables for an engine process, when this many compute on the machine at once."""
+
+    @abstractmethod
+    def sglang_flags(self) -> list[str]: ...
+
+    @abstractmethod
+    def prepare_sglang(self) -> None:
+        """Runs in every process of an SGLang server, before SGLang is imported."""
+
+    @abstractmethod
+    def verify_sglang(self) -> None:
+        """Runs once SGLang has loaded its plug-ins. Raises if what was prepared did not take effect."""
+
+    @abstractmethod
+    def prepare_megatron(self) -> None:
+        """Runs in every trainer rank, before Megatron-core is imported."""

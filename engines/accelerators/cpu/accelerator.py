@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+from reprise.artifacts.recipe.schema import Precision
+from reprise.engines.accelerators.base import Accelerator
+
+# Without one of these, bfloat16 is emulated and several times slower than float32.
+_BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}
+_KEPT_BY_MALLOC_BYTES = 32 << 20
+
+
+class Cpu(Accelerator):
+    name = "cpu"
+    torch_device = "cpu"
+    ray_resource = "CPU"
+    collective_backend = "gloo"
+
+    def __init__(self, cpuinfo: Path = Path("/proc/cpuinfo")) -> None:
+        self._cpuinfo = cpuinfo
+
+    def local_devices(self, needed: int) -> int:
+        # Ranks can share a core, so any layout runs on any machine.
+        return needed
+
+    def fastest_precision(self) -> Precision:
+        return "bfloat16" if _BFLOAT16_INSTRUCTIONS & set(self._cpuinfo.read_text().split()) else "float32"
+
+    def environment(self, busy_processes: int) -> dict[str, str]:
+        threads = str(max(1, len(os.sched_getaffinity(0)) // busy_processes))
+        return {
+            "OMP_NUM_THREADS": threads,
+            "MKL_NUM_THREADS": threads,
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "CUDA_VISIBLE_DEVICES": "",
+            # torch.compile would build C++ at the first call, and need a compiler.
+            "TORCHDYNAMO_DISABLE": "1",
+            # Activations that go back to the kernel after each layer cost a page fault per 4 KiB.
+            "MALLOC_MMAP_THRESHOLD_": str(_KEPT_BY_MALLOC_BYTES),
+            "MALLOC_TRIM_THRESHOLD_": str(8 * _KEPT_BY_MALLOC_BYTES),
+        }
+
+    def sglang_flags(self) -> list[str]:
+        return ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule", "--sleep-on-idle"]
+
+    def prepare_sglang(self) -> None:
+        from reprise.engines.accelerators.cpu.sglang_adaptor import adapt_sglang
+
+        adapt_sglang()
+
+    def verify_sglang(self) -> None:
+        from reprise.engines.accelerators.cpu.sglang_adaptor import verify_hooks
+
+        verify_hooks()
+
+    def prepare_megatron(self) -> None:
+        from reprise.engines.accelerators.cpu.megatron_adaptor import adapt_megatron
+
+        adapt_megatron()

@@ -1,0 +1,110 @@
+"""Makes Megatron-core, which is written for CUDA, run on a CPU.
+
+Only Megatron's own modules see the changed `torch`. Wrapping torch's factories for the whole process
+would make them ignore `torch.device("meta")`, and transformers would then load a wrong model in silence.
+"""
+
+import functools
+import importlib
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
+
+_CPU = torch.device("cpu")
+_FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
+
+
+class _Overlay:
+    """A module with some of its names replaced."""
+
+    def __init__(self, module: ModuleType, **replaced: Any) -> None:
+        vars(self).update(replaced, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, **options: Any) -> torch.Tensor:
+        if str(options.get("device")).startswith("cuda"):
+            options["device"] = _CPU
+        return factory(*args, **options)
+
+    return create
+
+
+def _do_nothing(*_: Any, **__: Any) -> None:
+    return None
+
+
+_MEGATRONS_TORCH = _Overlay(
+    torch,
+    cuda=_Overlay(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        synchronize=_do_nothing,
+        empty_cache=_do_nothing,
+        manual_seed=torch.manual_seed,
+        get_rng_state=lambda *_, **__: torch.get_rng_state(),
+    ),
+    **{name: _on_cpu(getattr(torch, name)) for name in _FACTORIES},
+)
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        if vars(module).get("torch") is torch:
+            vars(module)["torch"] = _MEGATRONS_TORCH
+
+
+class _Finder(MetaPathFinder):
+    """Also reaches the modules that Megatron imports late, inside functions."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("megatron.") else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path)
+        return spec
+
+
+@functools.cache
+def adapt_megatron() -> None:
+    if "megatron.core" in sys.modules:
+        raise RuntimeError("Megatron-core was imported before the CPU adaptor.")
+    declare_missing_operators()
+    warnings.filterwarnings("ignore", message=".*(Apex|Transformer Engine|transformer_engine|absl)")
+    sys.meta_path.insert(0, _Finder())
+    _adapt_tensor_methods()
+    # The stock setter waits for CUDA to start, so it would never run, and say nothing.
+    _replace("tensor_parallel.random", "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+    _replace("tensor_parallel.random", "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state())
+
+
+def _adapt_tensor_methods() -> None:
+    """Methods cannot be overlaid by module, so `type` looks at its caller."""
+    type_of = torch.Tensor.type
+
+    def type_with_cuda_name(tensor: torch.Tensor, *args: Any, **options: Any) -> Any:
+        result = type_of(tensor, *args, **options)
+        if isinstance(result, str) and sys._getframe(1).f_globals.get("torch") is _MEGATRONS_TORCH:
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    torch.Tensor.type = type_with_cuda_name
+    torch.Tensor.cuda = lambda tensor, *_, **__: tensor
+
+
+def _replace(module_name: str, name: str, value: Any) -> None:
+    module = importlib.import_module(f"megatron.core.{module_name}")
+    if not hasattr(module, name):
+        raise RuntimeError(f"This Megatron-core is not the pinned one: it has no {module_name}.{name}.")
+    setattr(module, name, value)

@@ -1,0 +1,54 @@
+"""Makes SGLang run on a CPU without its compiled kernels."""
+
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn
+
+from reprise.engines.accelerators.cpu import sglang_kernels as kernels
+from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
+
+# SGLang imports these on a CPU, but calls them only to decode speculatively or to move its cache.
+_UNUSED_KERNELS = (
+    "assign_extend_cache_locs_cpu",
+    "assign_req_to_token_pool_cpu",
+    "build_tree_kernel_efficient_cpu",
+    "copy_all_layer_kv_cache_cpu",
+    "fill_accept_out_cache_loc_cpu",
+    "fill_bonus_tokens_cpu",
+    "verify_tree_greedy_cpu",
+)
+
+_ATTENTION = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+_HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
+    f"{_ATTENTION}.init_forward_metadata": ("after", kernels.plan_decode),
+    f"{_ATTENTION}._run_sdpa_forward_decode": ("around", kernels.batched_decode),
+    "sglang.srt.layers.quantization.unquant.UnquantizedLinearMethod.apply": ("around", kernels.linear),
+    "sglang.srt.layers.sampler.multinomial_with_seed": ("replace", kernels.seeded_choice),
+    "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": ("after", kernels.keep_seeds),
+}
+
+
+def adapt_sglang() -> None:
+    # These two cannot be hooks: SGLang's imports need them before it loads any plug-in.
+    declare_missing_operators()
+    stand_in = ModuleType("sgl_kernel")
+    vars(stand_in).update(dict.fromkeys(_UNUSED_KERNELS, _refuse))
+    sys.modules["sgl_kernel"] = stand_in
+
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+    for target, (kind, hook) in _HOOKS.items():
+        HookRegistry.register(target, hook, HookType(kind))
+
+
+def verify_hooks() -> None:
+    """SGLang only logs a hook that it could not apply."""
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    if missing := sorted(_HOOKS.keys() - HookRegistry._patched):
+        raise RuntimeError(f"This SGLang is not the pinned one: it has no {', '.join(missing)}.")
+
+
+def _refuse(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError("This SGLang feature needs compiled kernels, which the CPU environment lacks.")

@@ -1,0 +1,1 @@
+"""Generators: they turn prompts into rollouts."""

@@ -1,0 +1,1 @@
+"""The SGLang generator: a server in a child process, and its client."""

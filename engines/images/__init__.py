@@ -1,0 +1,1 @@
+"""Engine environments: what they hold and how they are built."""

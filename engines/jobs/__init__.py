@@ -1,0 +1,1 @@
+"""Entry points of the Ray jobs, one per stage that needs the pool."""

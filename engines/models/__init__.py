@@ -1,0 +1,1 @@
+"""Model architectures: their shapes and weight maps."""

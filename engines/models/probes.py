@@ -1,0 +1,22 @@
+"""Checks that weights arrived: whoever received them must score a fixed text as the trainer did."""
+
+from collections.abc import Sequence
+
+from reprise.artifacts.checkpoints import Probe
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.recipe.schema import Precision
+
+PROBE_TOKENS = 64
+# For the mean difference in log-probability. Two correct implementations differ by rounding alone.
+TOLERANCES: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.2}
+
+
+def require_agreement(probe: Probe, logprobs: Sequence[float], precision: Precision, receiver: str) -> float:
+    differences = [abs(ours - theirs) for ours, theirs in zip(probe.logprobs, logprobs, strict=True)]
+    error = sum(differences) / len(differences)
+    if not error <= TOLERANCES[precision]:  # NaN fails too
+        raise EngineError(
+            f"{receiver} does not hold the trainer's weights: their log-probabilities differ by {error:.2g} "
+            f"on average, and {TOLERANCES[precision]:g} is the most that {precision} explains."
+        )
+    return error

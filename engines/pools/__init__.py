@@ -1,0 +1,1 @@
+"""Ray clusters, and the jobs that run on them."""

@@ -1,0 +1,59 @@
+"""Ray's Jobs API, over plain HTTP: the two sides need not have the same Ray, and every call has a deadline."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import httpx
+
+from reprise.artifacts.errors import EngineError
+
+
+class JobStatus(NamedTuple):
+    status: str
+    message: str
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("PENDING", "RUNNING")
+
+
+class JobsApi:
+    def __init__(self, address: str, token: str) -> None:
+        self._http = httpx.Client(
+            base_url=address, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False
+        )
+
+    def is_ready(self) -> bool:
+        try:
+            return self._http.get("/api/jobs/", timeout=5).is_success
+        except httpx.TransportError:
+            return False
+
+    def submit(self, job_id: str, command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
+        self._request(
+            "POST",
+            "/api/jobs/",
+            json={
+                "submission_id": job_id,
+                "entrypoint": f"exec {shlex.join(command)} >> {shlex.quote(str(log))} 2>&1",
+                "runtime_env": {"env_vars": dict(environment)},
+            },
+        )
+
+    def status(self, job_id: str) -> JobStatus | None:
+        """None for a job that this cluster does not know."""
+        job = self._request("GET", f"/api/jobs/{job_id}")
+        return JobStatus(job["status"], job.get("message") or "") if job else None
+
+    def _request(self, method: str, route: str, **options: Any) -> Any:
+        try:
+            response = self._http.request(method, route, **options)
+        except httpx.TransportError as error:
+            raise EngineError(f"Ray at {self._http.base_url} does not answer: {error}") from None
+        if response.status_code == httpx.codes.NOT_FOUND and method == "GET":
+            return None
+        if not response.is_success:
+            raise EngineError(f"Ray refused {method} {route}: {response.text.strip()[-500:]}")
+        return response.json()

@@ -1,0 +1,106 @@
+"""Child processes: started in a group of their own, and ended by id, never by name."""
+
+import os
+import re
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from reprise.artifacts.errors import EngineError
+
+LOOPBACK = "127.0.0.1"
+_ERROR_LINE = re.compile(r"^\s*(?:[\w.]*(?:Error|Exception)\b.*|(?:\S+: )?error: .*)", re.MULTILINE)
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+class ProcessId(BaseModel):
+    """A pid with its start time, since pids are used again."""
+
+    pid: int
+    started: float
+
+    @classmethod
+    def of(cls, pid: int) -> "ProcessId":
+        return cls(pid=pid, started=_started(psutil.Process(pid)))
+
+    def find(self) -> psutil.Process | None:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            if abs(_started(process) - self.started) < 0.005 and _is_alive(process):
+                return process
+        return None
+
+
+def _started(process: psutil.Process) -> float:
+    """Seconds since boot, which a change of the clock does not move."""
+    return process.create_time() - psutil.boot_time()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def spawn(
+    command: Sequence[str], log: Path, environment: Mapping[str, str], *, stdin: int = subprocess.DEVNULL
+) -> "subprocess.Popen[bytes]":
+    """Runs in the log's folder, so that no file of the user's can shadow a module or a setting."""
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as output:
+        return subprocess.Popen(
+            command, stdin=stdin, stdout=output, stderr=output, env=environment, cwd=log.parent, start_new_session=True
+        )
+
+
+def end_processes(processes: Sequence[psutil.Process], patience: float) -> None:
+    """Asks them to end, then kills them and all that they started. Returns when the last has gone."""
+    family = list(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            family += process.children(recursive=True)
+            process.terminate()
+    _wait_for_exit(processes, patience)
+    for process in family:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    _wait_for_exit(family, 10)
+
+
+def _wait_for_exit(processes: Sequence[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while any(map(_is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def wait_until_ready(name: str, ready: Callable[[], bool], process: ProcessId, log: Path, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not ready():
+        if process.find() is None:
+            raise EngineError(f"{name} stopped while starting: {last_error(log)}", log)
+        if time.monotonic() > deadline:
+            raise EngineError(f"{name} was not ready after {seconds:.0f} s.", log)
+        time.sleep(0.25)
+
+
+def last_error(log: Path) -> str:
+    """The last line of a log that looks like an error, or else its last line."""
+    if not log.exists():
+        return "it wrote nothing"
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
+        tail = _COLOUR.sub("", file.read().decode(errors="replace"))
+    lines = _ERROR_LINE.findall(tail) or tail.strip().splitlines() or ["it wrote nothing"]
+    return lines[-1].strip()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]

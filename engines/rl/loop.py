@@ -1,0 +1,66 @@
+"""The training loop. Synchronous training is this loop with `rollout.max_staleness: 0`."""
+
+from reprise.artifacts.checkpoints import Checkpoint, Checkpoints, CheckpointState
+from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.documents import write_table
+from reprise.artifacts.events import EventLog
+from reprise.artifacts.jobs import TrainJob
+from reprise.artifacts.outputs import Trained
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.rollouts import Sample, to_table
+from reprise.engines.models.probes import PROBE_TOKENS
+from reprise.engines.rl.buffer import Buffer
+from reprise.engines.rl.metrics import batch_metrics, timed
+from reprise.engines.rl.sampler import Sampler, rows_of_step
+from reprise.engines.rl.weight_sync import WeightSync
+from reprise.engines.trainers.base import Ranks
+
+
+async def train(
+    job: TrainJob, precision: Precision, prompts: list[Prompt], ranks: Ranks, sampler: Sampler, events: EventLog
+) -> Trained:
+    checkpoints = Checkpoints(job.output)
+    sync = WeightSync(ranks, sampler.generator, prompts[0].token_ids[-PROBE_TOKENS:], precision)
+
+    async def sample(step: int) -> list[Sample]:
+        rows = rows_of_step(step, job.rollout.prompts, len(prompts), job.seed)
+        return await sampler.sample([prompts[row] for row in rows], seed=f"{job.seed} {step}")
+
+    async def save(step: int) -> None:
+        state = CheckpointState(step=step, lineage=job.lineage, precision=precision, probe=await sync.prove())
+        draft = checkpoints.begin()
+        await ranks.call("save", draft)
+        checkpoints.commit(draft, state, job.train.keep_checkpoints)
+
+    done = 0
+    if job.resume_from:
+        done = Checkpoint.open(job.resume_from).state.step
+        await ranks.call("load", job.resume_from)
+    steps = range(done + 1, job.train.steps + 1)
+    buffer = Buffer(sample, steps, job.rollout.max_staleness)
+
+    await sync.connect()
+    await sync.push(version=done)
+    await sync.prove()
+    buffer.admit(generator_version=done)
+
+    for step in steps:
+        metrics: dict[str, float] = {}
+        with timed(metrics, "wait"):
+            samples = await buffer.take(step)
+        batch = to_table(samples)
+        with timed(metrics, "train"):
+            metrics |= await ranks.call("step", batch)
+        with timed(metrics, "sync"):
+            await sync.push(version=step)
+        buffer.admit(generator_version=step)
+
+        write_table(batch, job.output / "rollouts" / f"step-{step:06d}.parquet")
+        events.metrics(step, batch_metrics(samples, step) | metrics)
+        if step % job.train.save_every == 0 and step < job.train.steps:
+            await save(step)
+
+    last = checkpoints.folder(job.train.steps)
+    if last != job.resume_from:
+        await save(job.train.steps)
+    return Trained(checkpoint=last.relative_to(job.output).as_posix(), step=job.train.steps, precision=precision)

@@ -1,0 +1,1 @@
+"""Trainers: they turn batches of rollouts into new weights."""

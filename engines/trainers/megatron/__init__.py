@@ -1,0 +1,1 @@
+"""The Megatron-core trainer. Call the accelerator's `prepare_megatron` before importing its modules."""

@@ -1,0 +1,1 @@
+"""Reprise: retrain language models with reinforcement learning, as one repeatable pipeline."""

@@ -1,0 +1,1 @@
+"""One module per stage. Knows Prefect, and moves no tensors."""
