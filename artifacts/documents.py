@@ -49,12 +49,16 @@ def write_table(table: "pa.Table", path: Path) -> None:
     import pyarrow.parquet as pq
 
     with replacing(path) as draft:
-        pq.write_table(table.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)}), draft, compression="zstd")
+        versioned = table.replace_schema_metadata({_FORMAT_KEY: str(FORMAT)})
+        pq.write_table(versioned, draft, compression="zstd", write_page_checksum=True)
 
 
 def read_table(path: Path) -> "pa.Table":
     import pyarrow.parquet as pq
 
-    table = pq.ParquetFile(path).read()
-    require_known_format(int(table.schema.metadata[_FORMAT_KEY]), path)
+    try:
+        table = pq.ParquetFile(path, page_checksum_verification=True).read()
+        require_known_format(int(table.schema.metadata[_FORMAT_KEY]), path)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise DamagedError(f"{path} is missing or damaged.") from error
     return table

@@ -2,9 +2,15 @@
 
 from pathlib import Path
 
+from reprise.artifacts.redaction import without_credentials
+
 
 class RepriseError(Exception):
     exit_code = 1
+
+    def __init__(self, message: str, log: Path | None = None) -> None:
+        super().__init__(without_credentials(message))
+        self.log = log
 
 
 class InputError(RepriseError):
@@ -15,7 +21,3 @@ class InputError(RepriseError):
 
 class EngineError(RepriseError):
     """An engine, a build or a service failed. `log` has the rest of its output."""
-
-    def __init__(self, message: str, log: Path | None = None) -> None:
-        super().__init__(message)
-        self.log = log

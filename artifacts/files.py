@@ -1,7 +1,6 @@
 """Reading text as people save it, and writing files that appear whole or not at all."""
 
 import codecs
-import fcntl
 import os
 import uuid
 from collections.abc import Iterator
@@ -61,12 +60,3 @@ def write_text(path: Path, text: str, *, private: bool = False) -> None:
 
 def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
-
-
-@contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Waits until no other process is in a block with this path."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield

@@ -81,7 +81,7 @@ def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
     """The shape of each stored tensor, from the files' headers alone."""
     from safetensors import SafetensorError, safe_open
 
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for path in weight_files(folder):
         try:
             with safe_open(path, framework="np") as file:

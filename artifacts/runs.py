@@ -1,9 +1,8 @@
 """A run: its folder, and the record of where it stands."""
 
-import fcntl
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,11 +10,14 @@ from pydantic import BaseModel, Field
 
 from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.locks import is_locked, locked
 from reprise.artifacts.outputs import SetScore, Verdict
+from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import Recipe
 
 STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
 RECORD = "run.json"
+_LOCK = "lock"
 
 State = Literal["running", "completed", "skipped", "failed", "cancelled"]
 
@@ -69,16 +71,19 @@ class Run:
     def save(self) -> None:
         self.record.write(self.folder / RECORD)
 
-    def force_from(self, first: str) -> None:
-        if first not in STAGES:
-            raise InputError(f"There is no stage `{first}`. The stages are {', '.join(STAGES)}.")
-        for stage in STAGES[STAGES.index(first) :]:
-            self.record.forced[stage] = self.record.forced.get(stage, 0) + 1
+    def revise(self, overrides: Sequence[str], directory: Path, from_stage: str | None) -> None:
+        """Changes the recipe for this retry and all later ones, and forces `from_stage` and what follows it."""
+        self.record.recipe = override_recipe(self.record.recipe, overrides, directory)
+        if from_stage:
+            if from_stage not in STAGES:
+                raise InputError(f"There is no stage `{from_stage}`. The stages are {', '.join(STAGES)}.")
+            for stage in STAGES[STAGES.index(from_stage) :]:
+                self.record.forced[stage] = self.record.forced.get(stage, 0) + 1
 
     def summary(self) -> dict[str, Any]:
         """What `run`, `retry` and `status` print."""
         progress = self.record.progress
-        if progress.state == "running" and not is_active(self.folder):
+        if progress.state == "running" and not is_locked(self.folder / _LOCK):
             progress = _as_crashed(Run.open(self.folder).record.progress)
         stages = {name: progress.stages.get(name, StageStatus(state="skipped")) for name in STAGES}
         if progress.state == "running":
@@ -106,27 +111,10 @@ def _as_crashed(progress: Progress) -> Progress:
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Holds the run against every other flow. The kernel lets go when the process dies."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("a") as lock:
-        # `is_active` holds the lock for an instant, so one refusal proves nothing.
-        for _ in range(10):
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.05)
-        else:
-            raise InputError(f"Run {folder.name} is going on in another process. Wait for it, or cancel it first.")
+    """Holds the run against every other flow."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / _LOCK, wait=False))
+        except BlockingIOError:
+            raise InputError(f"Run {folder.name} is going on in another process. Wait for it, or cancel it.") from None
         yield
-
-
-def is_active(folder: Path) -> bool:
-    try:
-        with (folder / "lock").open() as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except FileNotFoundError:
-        return False
-    except BlockingIOError:
-        return True
-    return False

@@ -4,12 +4,12 @@ A lease is a file. Whoever wants its processes holds a shared lock on it, which 
 holder dies. Each process runs under a keeper (keeper.py), which ends it once the lease has lapsed.
 """
 
-import fcntl
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
+from reprise.artifacts.locks import is_locked, locked
 from reprise.engines.processes import ProcessId, end_processes, spawn
 
 KEEPER_PATIENCE_SECONDS = 10
@@ -20,12 +20,8 @@ class Lease:
         self.path = path
         self._pin = path.with_suffix(".pinned")
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with self.path.open("a+") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            yield
+    def held(self) -> AbstractContextManager[None]:
+        return locked(self.path, shared=True)
 
     def pin(self) -> None:
         """Keeps the lease without a holder."""
@@ -34,18 +30,8 @@ class Lease:
     def unpin(self) -> None:
         self._pin.unlink(missing_ok=True)
 
-    def is_held(self) -> bool:
-        try:
-            with self.path.open("r+") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-        except FileNotFoundError:
-            pass
-        return False
-
     def is_wanted(self) -> bool:
-        return self._pin.exists() or self.is_held()
+        return self._pin.exists() or is_locked(self.path)
 
     def start(self, command: Sequence[str], log: Path, environment: Mapping[str, str], grace: float) -> ProcessId:
         """Starts the command under a keeper, which waits `grace` seconds for a new holder."""

@@ -12,9 +12,7 @@ from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.documents import read_table, write_table
 from reprise.artifacts.errors import InputError
 
-SCHEMA = pa.schema(
-    {"row": pa.int64(), "text": pa.string(), "token_ids": pa.list_(pa.int32()), "answer": pa.string()}
-)
+SCHEMA = pa.schema({"row": pa.int64(), "text": pa.string(), "token_ids": pa.list_(pa.int32()), "answer": pa.string()})
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,12 @@ def is_section(kind: Any) -> bool:
 def all_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     """Every key with its field, sections too. The items of a list appear as its item 0."""
     for name, field in section.model_fields.items():
-        key, kind = prefix + name, field.annotation
+        key = prefix + name
+        kind: Any = field.annotation
         yield key, field
         if get_origin(kind) is tuple:
             key, kind = f"{key}.0", get_args(kind)[0]
-        if kind is not None and is_section(kind):
+        if is_section(kind):
             yield from all_keys(kind, f"{key}.")
 
 

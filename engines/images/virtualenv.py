@@ -9,7 +9,8 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.files import locked, write_text
+from reprise.artifacts.files import write_text
+from reprise.artifacts.locks import locked
 from reprise.artifacts.outputs import Environment
 from reprise.engines.images.spec import EnvironmentSpec
 from reprise.engines.processes import ProcessId, end_processes, last_error, spawn
@@ -49,7 +50,9 @@ def _build(spec: EnvironmentSpec, folder: Path, log: Path) -> None:
     python, pins = str(folder / "bin" / "python"), log.with_name("pinned.txt")
     write_text(pins, "\n".join(spec.pinned) + "\n")
     # By name, in the log's folder where uv runs: it splits the paths of constraints at spaces.
-    install, within_pins = [*uv, "pip", "install", "--python", python], f"--constraints={pins.name}"
+    within_pins = f"--constraints={pins.name}"
+    # Without bytecode, SGLang takes more than twice as long to start.
+    install = [*uv, "pip", "install", "--compile-bytecode", "--python", python]
 
     def run(*command: str) -> None:
         _run(command, log, environment)
@@ -57,11 +60,15 @@ def _build(spec: EnvironmentSpec, folder: Path, log: Path) -> None:
     run(*uv, "venv", "--no-project", "--python", _interpreter(spec.pythons), str(folder))
     # The default index has only torch's CUDA build, which works too but is gigabytes larger.
     has_own_sources = any(environment.get(name) for name in _OWN_SOURCES)
-    run(*install, within_pins, *([] if has_own_sources else [f"--torch-backend={spec.torch_build}"]), spec.torch)
+    run(
+        *install,
+        within_pins,
+        *([] if has_own_sources else [f"--torch-backend={spec.torch_build}"]),
+        spec.torch,
+    )
     if spec.extra:
         run(*install, within_pins, "--", spec.torch, *spec.extra)
-    # Without bytecode, SGLang takes more than twice as long to start.
-    run(*install, "--no-deps", "--compile-bytecode", f"--requirements={pins.name}", spec.torch)
+    run(*install, "--no-deps", f"--requirements={pins.name}")
     run(python, "-c", f"import {', '.join(spec.imports)}")
 
 

@@ -52,7 +52,11 @@ class _TrainerRank:
 
         store = reach_store(rendezvous, self._timeout) if self._rank else self._store
         dist.init_process_group(
-            accelerator.collective_backend, store=store, rank=self._rank, world_size=rendezvous.size, timeout=self._timeout
+            accelerator.collective_backend,
+            store=store,
+            rank=self._rank,
+            world_size=rendezvous.size,
+            timeout=self._timeout,
         )
         self._trainer = MegatronTrainer(self._settings)
 
@@ -70,7 +74,9 @@ class RayRanks:
     async def start(self) -> None:
         rendezvous = await _first_of([self._actors[0].host_rendezvous.remote()], "The trainer's start", self._seconds)
         self.host = rendezvous.host
-        await _first_of([actor.start.remote(rendezvous) for actor in self._actors], "The trainer's start", self._seconds)
+        await _first_of(
+            [actor.start.remote(rendezvous) for actor in self._actors], "The trainer's start", self._seconds
+        )
 
     async def call(self, method: str, *arguments: Any) -> Any:
         stored = [ray.put(argument) for argument in arguments]
@@ -104,6 +110,8 @@ async def _first_of(calls: list[Any], what: str, seconds: int) -> Any:
     try:
         return (await asyncio.wait_for(asyncio.gather(*calls), seconds))[0]
     except asyncio.TimeoutError:
-        raise EngineError(f"{what} took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`.") from None
+        raise EngineError(
+            f"{what} took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
+        ) from None
     except ray.exceptions.RayActorError as error:
         raise EngineError(f"{what} failed because its process died. {error}") from None

@@ -21,7 +21,12 @@ def convert(job: ConvertJob, attempt: Attempt) -> Exported:
     folder = job.output / "model"
     shutil.rmtree(folder, ignore_errors=True)
     # Rounding to the starting model's precision could undo small updates, so the trained one stays.
-    write_model(read_tensors(job.checkpoint, ModelShape.read(job.model.folder)), job.model.folder, folder, state.precision)
+    write_model(
+        read_tensors(job.checkpoint, ModelShape.read(job.model.folder)),
+        job.model.folder,
+        folder,
+        state.precision,
+    )
 
     attempt.events.progress("checking the export with transformers")
     logprobs = transformers_logprobs(folder, state.probe.token_ids)

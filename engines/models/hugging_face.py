@@ -17,7 +17,8 @@ SHARD_BYTES = 1 << 30
 def write_model(tensors: Iterable[tuple[str, torch.Tensor]], source: Path, folder: Path, precision: Precision) -> None:
     """The weights go in shards. All else comes from the `source` folder, with only the precision changed."""
     folder.mkdir(parents=True)
-    file_of, size = {}, 0
+    file_of: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(_shards(tensors), 1):
         name = f"model-{number:05d}.safetensors"
         save_file(shard, folder / name, metadata={"format": "pt"})

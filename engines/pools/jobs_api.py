@@ -9,6 +9,8 @@ import httpx
 
 from reprise.artifacts.errors import EngineError
 
+_LIVE = ("PENDING", "RUNNING")
+
 
 class JobStatus(NamedTuple):
     status: str
@@ -16,11 +18,12 @@ class JobStatus(NamedTuple):
 
     @property
     def ended(self) -> bool:
-        return self.status not in ("PENDING", "RUNNING")
+        return self.status not in _LIVE
 
 
 class JobsApi:
     def __init__(self, address: str, token: str) -> None:
+        self.address = address
         self._http = httpx.Client(
             base_url=address, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False
         )
@@ -47,11 +50,18 @@ class JobsApi:
         job = self._request("GET", f"/api/jobs/{job_id}")
         return JobStatus(job["status"], job.get("message") or "") if job else None
 
+    def live_jobs(self) -> list[str]:
+        jobs = self._request("GET", "/api/jobs/")
+        return [job["submission_id"] for job in jobs if job["submission_id"] and job["status"] in _LIVE]
+
+    def stop(self, job_id: str) -> None:
+        self._request("POST", f"/api/jobs/{job_id}/stop")
+
     def _request(self, method: str, route: str, **options: Any) -> Any:
         try:
             response = self._http.request(method, route, **options)
         except httpx.TransportError as error:
-            raise EngineError(f"Ray at {self._http.base_url} does not answer: {error}") from None
+            raise EngineError(f"Ray at {self.address} does not answer: {error}") from None
         if response.status_code == httpx.codes.NOT_FOUND and method == "GET":
             return None
         if not response.is_success:

@@ -87,7 +87,9 @@ class LocalPool:
 
     def _start(self) -> _Head:
         temp_root = tempfile.gettempdir()
-        scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=temp_root if len(temp_root) <= _LONGEST_TEMP_ROOT else "/tmp"))
+        scratch = Path(
+            tempfile.mkdtemp(prefix="ray-", dir=temp_root if len(temp_root) <= _LONGEST_TEMP_ROOT else "/tmp")
+        )
         # Without this file in its home, Ray asks the metadata services of three clouds where it is.
         write_text(scratch / "ray_bootstrap_config.yaml", "{}\n")
         write_text(self._token, secrets.token_hex(32), private=True)

@@ -14,7 +14,12 @@ def host_store(host: str, size: int, timeout: timedelta) -> tuple[dist.Store, Re
     listener = socket.create_server((host, 0))
     rendezvous = Rendezvous(host, listener.getsockname()[1], size)
     store = dist.TCPStore(
-        host, rendezvous.port, size, is_master=True, timeout=timeout, wait_for_workers=False,
+        host,
+        rendezvous.port,
+        size,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
         master_listen_fd=listener.detach(),
     )
     return store, rendezvous

@@ -40,7 +40,12 @@ class Cpu(Accelerator):
         }
 
     def sglang_flags(self) -> list[str]:
-        return ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule", "--sleep-on-idle"]
+        return [
+            "--device=cpu",
+            "--attention-backend=torch_native",
+            "--disable-overlap-schedule",
+            "--sleep-on-idle",
+        ]
 
     def prepare_sglang(self) -> None:
         from reprise.engines.accelerators.cpu.sglang_adaptor import adapt_sglang

@@ -45,7 +45,9 @@ class SglangGenerator:
         return Completion(
             token_ids=[token for _, token, _ in meta["output_token_logprobs"]],
             logprobs=[logprob for logprob, _, _ in meta["output_token_logprobs"]],
-            versions=[int(span["version"]) for span in meta["weight_versions"] for _ in range(span["start"], span["end"])],
+            versions=[
+                int(span["version"]) for span in meta["weight_versions"] for _ in range(span["start"], span["end"])
+            ],
             cut_off=meta["finish_reason"]["type"] == "length",
         )
 

@@ -34,7 +34,13 @@ class SegmentAttention(torch.nn.Module):
         super().__init__()
 
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, packed_seq_params: Segments, **__: Any
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *_: Any,
+        packed_seq_params: Segments,
+        **__: Any,
     ) -> torch.Tensor:
         # [tokens, heads, width] becomes one [1, heads, tokens, width] for each segment.
         queries, keys, values = (

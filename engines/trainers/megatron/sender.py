@@ -17,7 +17,9 @@ BUCKET_BYTES = 128 << 20
 
 
 class WeightSender:
-    def __init__(self, sharded: ShardedWeights, weights: list[Weight], precision: Precision, timeout: timedelta) -> None:
+    def __init__(
+        self, sharded: ShardedWeights, weights: list[Weight], precision: Precision, timeout: timedelta
+    ) -> None:
         self._sharded = sharded
         self._timeout = timeout
         self._buckets = _fill_buckets(weights, BUCKET_BYTES // getattr(torch, precision).itemsize)

@@ -11,7 +11,11 @@ import pyarrow as pa
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from reprise.artifacts.errors import EngineError
@@ -113,7 +117,10 @@ class MegatronTrainer:
 
     def _state(self, is_loading: bool) -> dict[str, Any]:
         model = sharded_state(self._policy)
-        return {"model": model, "optimizer": self._optimizer.sharded_state_dict(model, is_loading, metadata=_ANY_LAYOUT)}
+        return {
+            "model": model,
+            "optimizer": self._optimizer.sharded_state_dict(model, is_loading, metadata=_ANY_LAYOUT),
+        }
 
     def _run(
         self,
@@ -150,7 +157,13 @@ class MegatronTrainer:
         losses, clipped = clipped_surrogate(logprobs, behaviour, packed.advantages, self._settings.algorithm)
         loss = (losses * packed.weights).sum()
         real = packed.weights > 0
-        sums = [loss, real.sum(), entropy[real].sum(), clipped[real].sum(), (logprobs - behaviour)[real].abs().sum()]
+        sums = [
+            loss,
+            real.sum(),
+            entropy[real].sum(),
+            clipped[real].sum(),
+            (logprobs - behaviour)[real].abs().sum(),
+        ]
         return loss, torch.stack([each.detach().float() for each in sums])
 
 

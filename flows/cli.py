@@ -1,0 +1,101 @@
+"""The command line. It imports next to nothing until it knows the command, so `--help` is instant."""
+
+import argparse
+import importlib
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import NoReturn
+
+from reprise.artifacts.errors import InputError, RepriseError
+from reprise.flows.commands.outcome import INTERRUPTED, Outcome
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="reprise", description="Retrain a language model with reinforcement learning.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary)
+        added.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        added.set_defaults(module=module)
+        return added
+
+    run = command("run", "runs", "run the whole pipeline, here")
+    retry = command("retry", "runs", "continue a run, and reuse its finished stages")
+    status = command("status", "status", "show one run, or list them all")
+    command("up", "services", "start Prefect, MLflow and a worker, and register the deployment")
+    deploy = command("deploy", "services", "as `up`, with a deployment for one recipe")
+    command("down", "services", "stop what `up` started")
+
+    retry.add_argument("run", metavar="RUN", help="the run's id, or the start of it")
+    retry.add_argument("--from", dest="from_stage", metavar="STAGE", help="redo this stage and the later ones")
+    status.add_argument("run", metavar="RUN", nargs="?", help="the run's id, or the start of it")
+    deploy.add_argument("--name", help="the deployment's name (default: the recipe's)")
+    for each in (run, deploy):
+        each.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as `demo`")
+    for each in (run, retry, deploy):
+        each.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
+    return parser
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser()
+    # argparse does not take up positional arguments again after a flag.
+    arguments, rest = parser.parse_known_args(argv)
+    if unknown := [word for word in rest if word.startswith("-") or "overrides" not in arguments]:
+        parser.error(f"unknown argument {unknown[0]}")
+    if rest:
+        arguments.overrides = [*arguments.overrides, *rest]
+    return arguments
+
+
+def _interrupt(*_: object) -> NoReturn:
+    """Once only: a second Ctrl-C must not cut the clean-up short."""
+    for stop_signal in _STOP_SIGNALS:
+        signal.signal(stop_signal, lambda *_: None)
+    raise KeyboardInterrupt
+
+
+def _execute(argv: Sequence[str]) -> Outcome:
+    try:
+        arguments = _parse(argv)
+        module = importlib.import_module(f"reprise.flows.commands.{arguments.module}")
+        with redirect_stdout(sys.stderr):  # standard output is for the result alone
+            return getattr(module, arguments.command)(arguments)
+    except RepriseError as error:
+        problem = f"{error}\nLog: {error.log}" if error.log else str(error)
+        return Outcome({"state": "failed", "error": problem}, "", problem, error.exit_code)
+    except KeyboardInterrupt:
+        return Outcome({"state": "cancelled"}, "", "Cancelled.", INTERRUPTED)
+
+
+def main() -> int:
+    progress = logging.getLogger("reprise")
+    progress.addHandler(logging.StreamHandler(sys.stderr))
+    progress.setLevel(logging.INFO)
+    progress.propagate = False
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    for stop_signal in _STOP_SIGNALS:
+        if signal.getsignal(stop_signal) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop_signal, _interrupt)
+
+    outcome = _execute(sys.argv[1:])
+    if result := json.dumps(outcome.data) if "--json" in sys.argv else outcome.text:
+        print(result, flush=True)
+    if outcome.problem:
+        print(outcome.problem, file=sys.stderr)
+    return outcome.exit_code

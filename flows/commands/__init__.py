@@ -1,0 +1,1 @@
+"""What each command does. The command line imports a module only when its command is called."""

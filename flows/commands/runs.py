@@ -1,0 +1,69 @@
+"""`run` and `retry`: the flow, in this process."""
+
+import logging
+import os
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from reprise.artifacts.runs import Run, sole_writer
+from reprise.artifacts.workspace import Workspace
+from reprise.flows.commands.outcome import INTERRUPTED, Outcome
+from reprise.flows.commands.services import describe_interfaces, interface_urls
+from reprise.flows.recipe_files import read_recipe
+from reprise.flows.reports import command_name, describe_failure, describe_run
+from reprise.flows.services import Services
+from reprise.tasks.preflight import preflight
+
+_FLUSH_SECONDS = 20
+
+
+def run(arguments: Namespace) -> Outcome:
+    preflight(read_recipe(arguments.recipe, arguments.overrides, Path.cwd()))
+    return _run_flow(Workspace.from_environment(), recipe=arguments.recipe, overrides=arguments.overrides)
+
+
+def retry(arguments: Namespace) -> Outcome:
+    workspace = Workspace.from_environment()
+    earlier = workspace.find_run(arguments.run)
+    # Tried on a copy that is never saved, so that a mistake changes nothing.
+    with sole_writer(earlier.folder):
+        earlier.revise(arguments.overrides, Path.cwd(), arguments.from_stage)
+    preflight(earlier.record.recipe)
+    return _run_flow(workspace, run=earlier.id, overrides=arguments.overrides, from_stage=arguments.from_stage)
+
+
+def _run_flow(workspace: Workspace, **parameters: Any) -> Outcome:
+    services = Services(workspace)
+    with services.running():
+        # Prefect reads its settings when it is imported. Its console would show tracebacks.
+        os.environ.update(services.client_variables(), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
+        summary = _call_flow(parameters | {"directory": str(Path.cwd())}).summary()
+
+    text = describe_run(summary)
+    if summary["state"] == "cancelled":
+        return Outcome(summary, text, f"Cancelled. To go on: {command_name()} retry {summary['run']}", INTERRUPTED)
+    if summary["failure"]:
+        return Outcome(summary, text, describe_failure(summary), summary["failure"]["exit_code"])
+    return Outcome(summary | interface_urls(services), f"{text}\n\n{describe_interfaces(services)}")
+
+
+def _call_flow(parameters: dict[str, Any]) -> Run:
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    from reprise.flows.pipeline import on_start, pipeline
+
+    logging.getLogger("mlflow").setLevel(logging.ERROR)
+    started: list[Run] = []
+    on_start.set(started.append)
+    try:
+        pipeline(**parameters)
+    except BaseException:
+        if not started:  # else the run's record says what happened
+            raise
+    finally:
+        # Logs and task states travel in the background, and the server may stop next.
+        APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
+        EventsWorker.drain_all(timeout=_FLUSH_SECONDS)
+    return started[0]

@@ -1,0 +1,79 @@
+"""`up`, `deploy` and `down`."""
+
+import os
+import re
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from reprise.artifacts.workspace import Workspace
+from reprise.flows.commands.outcome import Outcome
+from reprise.flows.recipe_files import read_recipe
+from reprise.flows.reports import command_name
+from reprise.flows.services import MLFLOW, PREFECT, QUIET, Services
+from reprise.tasks.preflight import preflight
+
+
+def up(_: Namespace) -> Outcome:
+    return _serve({})
+
+
+def deploy(arguments: Namespace) -> Outcome:
+    preflight(read_recipe(arguments.recipe, arguments.overrides, Path.cwd()))
+    name = re.sub(r"[^\w.-]+", "-", arguments.name or Path(arguments.recipe).stem)
+    return _serve({"recipe": arguments.recipe, "overrides": arguments.overrides}, name)
+
+
+def down(_: Namespace) -> Outcome:
+    services = Services(Workspace.from_environment())
+    services.lease.unpin()
+    in_use = services.lease.is_wanted()
+    stopped = services.stop(worker_only=in_use)
+    if services.password_file.exists():
+        profiles = _users_profiles()
+        os.environ.update(QUIET)
+        from reprise.flows.prefect_profile import remove_profile
+
+        remove_profile(profiles, services.password())
+    if in_use:
+        return Outcome({"stopped": False}, "A run is using the servers. They stop when it ends.")
+    return Outcome({"stopped": stopped}, "Stopped." if stopped else "Nothing was running.")
+
+
+def interface_urls(services: Services) -> dict[str, str]:
+    return {"prefect_url": services.shown_url(PREFECT), "mlflow_url": services.shown_url(MLFLOW)}
+
+
+def describe_interfaces(services: Services) -> str:
+    stopped = not services.is_running() and (services.is_local(PREFECT) or services.is_local(MLFLOW))
+    password = f"  (the password is in {services.password_file})" if services.is_local(PREFECT) else ""
+    return "\n".join(
+        [
+            f"To see the run, start the servers with `{command_name()} up` and open:" if stopped else "Open:",
+            f"  Prefect  {services.shown_url(PREFECT).removesuffix(PREFECT.api_path)}{password}",
+            f"  MLflow   {services.shown_url(MLFLOW)}",
+        ]
+    )
+
+
+def _serve(parameters: dict[str, Any], name: str | None = None) -> Outcome:
+    """Leaves the servers and a worker running, with a deployment whose relative paths start here."""
+    services, profiles = Services(Workspace.from_environment()), _users_profiles()
+    prefect = "prefect" if command_name() == "reprise" else str(Path(command_name()).with_name("prefect"))
+    with services.running():
+        os.environ.update(services.client_variables())  # before Prefect is imported, which reads them
+        from reprise.flows import deployments, prefect_profile
+
+        deployment = deployments.deploy({**parameters, "directory": str(Path.cwd())}, name)
+        services.start_worker()
+        if services.is_local(PREFECT):
+            is_active = prefect_profile.add_profile(profiles, services.api_url(PREFECT), services.password())
+            prefect += "" if is_active else f" --profile {prefect_profile.PROFILE}"
+        services.lease.pin()
+    text = f"{describe_interfaces(services)}\n\nStart a run: {prefect} deployment run {deployment}"
+    return Outcome(interface_urls(services) | {"deployment": deployment}, f"{text}\nStop: {command_name()} down")
+
+
+def _users_profiles() -> Path:
+    home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect")
+    return Path(os.environ.get("PREFECT_PROFILES_PATH") or home / "profiles.toml").expanduser()

@@ -1,0 +1,21 @@
+"""Finds the recipe that a user names: a file, or one that ships with Reprise."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.load import load_recipe
+from reprise.artifacts.recipe.schema import Recipe
+
+SHIPPED = Path(__file__).parent / "recipes"
+
+
+def read_recipe(name: str, overrides: Sequence[str], directory: Path) -> Recipe:
+    shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
+    file = directory / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on ~nobody)
+    if not file.is_file():
+        if name not in shipped:
+            raise InputError(f"There is no recipe file {file}. Give a file, or a shipped recipe: {', '.join(shipped)}.")
+        file = shipped[name]
+    return load_recipe(file, overrides, directory)

@@ -1,0 +1,18 @@
+# Teaches a small model to answer short word problems. It takes minutes on two CPU cores.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train:
+    path: builtin:word-problems/train
+  system_prompt: Answer briefly.
+train:
+  steps: 16
+  optimizer:
+    learning_rate: 2.0e-5
+rollout:
+  prompts: 4
+  samples: 8
+  max_new_tokens: 24
+eval:
+  sets:
+    - path: builtin:word-problems/held-out

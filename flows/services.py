@@ -1,0 +1,243 @@
+"""The local Prefect server, MLflow server and worker: on loopback, with nothing reported to anyone."""
+
+import logging
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from urllib.parse import urlsplit
+
+import httpx
+
+from reprise.artifacts.documents import Document
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.files import write_text
+from reprise.artifacts.locks import locked
+from reprise.artifacts.redaction import without_credentials
+from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
+from reprise.engines.leases import Lease, end_keepers
+from reprise.engines.processes import LOOPBACK, ProcessId, wait_until_ready
+
+WORK_POOL = "reprise"
+_START_SECONDS = 180
+_GRACE_SECONDS = 2
+
+QUIET = {
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    title: str
+    variable: str
+    """The usual variable, with which a team names a server of its own."""
+    default_port: int
+    api_path: str
+
+    @property
+    def name(self) -> str:
+        return self.title.lower()
+
+    @property
+    def port_variable(self) -> str:
+        return f"REPRISE_{self.title.upper()}_PORT"
+
+
+PREFECT = Server("Prefect", "PREFECT_API_URL", 4200, "/api")
+MLFLOW = Server("MLflow", "MLFLOW_TRACKING_URI", 5000, "")
+_WORKER = "worker"
+
+
+class _Started(Document):
+    keeper: ProcessId
+    url: str | None
+
+
+class Services:
+    """They run while a command uses them, and from `reprise up` to `reprise down`."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+        self.lease = Lease(workspace.services / "lease")
+        self.password_file = workspace.services / "prefect-password"
+        self._inherited = dict(os.environ)
+        self._folder = workspace.services
+        self._urls: dict[Server, str] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Starts the servers that are not there yet. Afterwards stops them, unless somebody else wants them."""
+        try:
+            with self.lease.held():
+                with locked(self._folder / "lock"):
+                    self._start_servers()
+                yield
+        finally:
+            if not self.lease.is_wanted():
+                self.stop()
+
+    def start_worker(self) -> None:
+        with locked(self._folder / "lock"):
+            if self._find(_WORKER) is None:
+                command = [
+                    "prefect",
+                    "--no-prompt",
+                    "worker",
+                    "start",
+                    f"--pool={WORK_POOL}",
+                    "--type=process",
+                ]
+                self._launch(
+                    _WORKER,
+                    command,
+                    self.client_variables() | {"PREFECT_WORKER_QUERY_SECONDS": "2"},
+                    url=None,
+                )
+
+    def stop(self, *, worker_only: bool = False) -> bool:
+        """Tells whether anything was running."""
+        with locked(self._folder / "lock"):
+            found = False
+            # The worker first, so that its flow runs can still report how they ended.
+            for names in ([_WORKER], [] if worker_only else [PREFECT.name, MLFLOW.name]):
+                keepers = [started.keeper for name in names if (started := self._find(name))]
+                found |= bool(keepers)
+                end_keepers(keepers)
+            return found
+
+    def is_running(self) -> bool:
+        return any(self._find(name) for name in (_WORKER, PREFECT.name, MLFLOW.name))
+
+    def is_local(self, server: Server) -> bool:
+        return server in self._urls
+
+    def api_url(self, server: Server) -> str:
+        return self._urls.get(server) or self._inherited[server.variable]
+
+    def shown_url(self, server: Server) -> str:
+        return without_credentials(self.api_url(server))
+
+    def client_variables(self) -> dict[str, str]:
+        variables = {**QUIET, HOME_VARIABLE: str(self.workspace.root)}
+        variables |= {server.variable: self.api_url(server) for server in (PREFECT, MLFLOW)}
+        if self.is_local(PREFECT):
+            home = self._folder / PREFECT.name
+            variables |= {
+                "PREFECT_HOME": str(home),
+                "PREFECT_PROFILES_PATH": str(home / "profiles.toml"),
+                "PREFECT_PROFILE": "local",
+                "PREFECT_API_AUTH_STRING": self.password(),
+            }
+        direct = self._inherited.get("no_proxy") or self._inherited.get("NO_PROXY")
+        variables["no_proxy"] = f"{direct},{LOOPBACK}" if direct else LOOPBACK
+        return variables
+
+    def password(self) -> str:
+        """Prefect's API starts processes, so other users of the machine must not reach it."""
+        if not self.password_file.exists():
+            write_text(self.password_file, f"reprise:{secrets.token_urlsafe(24)}", private=True)
+        return self.password_file.read_text().strip()
+
+    def _start_servers(self) -> None:
+        # Every refusal comes before the first start.
+        self._urls = {server: url for server in (PREFECT, MLFLOW) if (url := self._local_url(server))}
+        if len({urlsplit(url).port for url in self._urls.values()}) < len(self._urls):
+            raise InputError(f"{PREFECT.port_variable} and {MLFLOW.port_variable} are the same. Change one of them.")
+        started = {server: self._find(server.name) or self._launch_server(server) for server in self._urls}
+        for server, each in started.items():
+            log = self._folder / server.name / "server.log"
+            wait_until_ready(server.title, partial(_answers, self._urls[server]), each.keeper, log, _START_SECONDS)
+
+    def _local_url(self, server: Server) -> str | None:
+        """None when the server is the team's own."""
+        started, given = self._find(server.name), self._inherited.get(server.variable, "").rstrip("/")
+        port = self._port(server)
+        url = started.url if started else f"http://{LOOPBACK}:{port}{server.api_path}"
+        available = bool(started) or _is_free(port)
+        if given and not (given == url and available):
+            if given.startswith("http") and not _is_reachable(given):
+                raise InputError(
+                    f"{server.title} does not answer at {without_credentials(given)}. "
+                    f"Correct {server.variable}, or unset it to use a local server."
+                )
+            return None
+        if not available:
+            raise InputError(
+                f"Port {port}, which {server.title} needs, is in use. Set {server.port_variable} to a free port, "
+                f"or {server.variable} to use a server that runs already."
+            )
+        return url
+
+    def _port(self, server: Server) -> int:
+        port = self._inherited.get(server.port_variable) or str(server.default_port)
+        if not (port.isdecimal() and 0 < int(port) < 65536):
+            raise InputError(
+                f"{server.port_variable} is `{port}`. Set it to a port, such as {server.default_port + 1}."
+            )
+        return int(port)
+
+    def _launch_server(self, server: Server) -> _Started:
+        logging.getLogger("reprise").info("%-9s starting %s", "services", server.title)
+        url, home = self._urls[server], self._folder / server.name
+        address = [f"--host={LOOPBACK}", f"--port={urlsplit(url).port}"]
+        if server is PREFECT:
+            command = ["prefect", "--no-prompt", "server", "start", *address]
+            variables = self.client_variables() | {
+                "PREFECT_SERVER_API_AUTH_STRING": self.password(),
+                "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url.removesuffix(server.api_path),
+                "PREFECT_SERVER_UI_API_URL": server.api_path,
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+            }
+        else:
+            # Relative to the server's folder: a URI would need its own quoting for odd paths.
+            stores = ["--backend-store-uri=sqlite:///mlflow.db", "--artifacts-destination=artifacts"]
+            command = ["mlflow", "server", *address, "--workers=1", *stores]
+            variables = {**QUIET, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        return self._launch(server.name, command, variables, url)
+
+    def _launch(self, name: str, command: list[str], variables: Mapping[str, str], url: str | None) -> _Started:
+        log = self._folder / name / "server.log"
+        keeper = self.lease.start(
+            [sys.executable, "-m", *command], log, {**self._inherited, **variables}, _GRACE_SECONDS
+        )
+        started = _Started(keeper=keeper, url=url)
+        started.write(self._folder / f"{name}.json")
+        return started
+
+    def _find(self, name: str) -> _Started | None:
+        record = self._folder / f"{name}.json"
+        started = _Started.read(record) if record.exists() else None
+        return started if started and started.keeper.find() else None
+
+
+def _is_free(port: int) -> bool:
+    try:
+        socket.create_server((LOOPBACK, port)).close()
+    except OSError:
+        return False
+    return True
+
+
+def _answers(url: str) -> bool:
+    try:
+        return httpx.get(f"{url}/health", timeout=5, trust_env=False).is_success
+    except httpx.TransportError:
+        return False
+
+
+def _is_reachable(url: str) -> bool:
+    try:
+        httpx.get(f"{url}/health", timeout=10)
+    except (httpx.TransportError, httpx.InvalidURL):
+        return False
+    return True

@@ -1,0 +1,37 @@
+"""The convert stage: from the last checkpoint to a Hugging Face folder."""
+
+from typing import Any
+
+from reprise.artifacts.jobs import ConvertJob
+from reprise.artifacts.outputs import Exported, StartingModel, Trained
+from reprise.tasks.job_stage import JobStage
+from reprise.tasks.pool import Pool
+from reprise.tasks.stage import Context, Result
+
+
+class Convert(JobStage[Exported]):
+    name = "convert"
+    output_type = Exported
+
+    def __init__(self, context: Context, pool: Pool, model: StartingModel, trained: Result[Trained]) -> None:
+        super().__init__(context, pool)
+        self._model = model
+        self._trained = trained
+
+    def reads(self) -> dict[str, Any]:
+        return {
+            "model": self._model.digest,
+            "trained": self._trained.digest,
+            "image": self.pool.environment.digest,
+        }
+
+    def job(self) -> ConvertJob:
+        checkpoint = self._trained.folder / self._trained.output.checkpoint
+        return ConvertJob(output=self.folder, pool=self.recipe.pool, model=self._model, checkpoint=checkpoint)
+
+    def metrics(self, output: Exported) -> dict[str, float]:
+        return output.model_dump(exclude={"folder"})
+
+    def report(self, output: Exported) -> None:
+        run = self.context.run
+        run.record.progress.model = (self.folder / output.folder).relative_to(run.folder).as_posix()

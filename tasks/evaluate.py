@@ -1,0 +1,95 @@
+"""The evaluate stage: the export against the starting model, on held-out rows."""
+
+from typing import Any
+
+from reprise.artifacts.digests import digest_of
+from reprise.artifacts.documents import DamagedError, read_table
+from reprise.artifacts.jobs import EvaluateJob, SetToScore
+from reprise.artifacts.manifests import MANIFEST
+from reprise.artifacts.outputs import Exported, Inputs, PromptSet, Scores
+from reprise.artifacts.recipe.schema import Precision
+from reprise.tasks.job_stage import JobStage
+from reprise.tasks.pool import Pool
+from reprise.tasks.stage import Context, Result
+
+
+class Evaluate(JobStage[Scores]):
+    name = "evaluate"
+    output_type = Scores
+
+    def __init__(
+        self,
+        context: Context,
+        pool: Pool,
+        checked: Result[Inputs],
+        exported: Result[Exported],
+        precision: Precision,
+    ) -> None:
+        super().__init__(context, pool)
+        self._checked = checked
+        self._exported = exported
+        self._precision = precision
+
+    def reads(self) -> dict[str, Any]:
+        return {
+            "export": self._exported.digest,
+            "sets": {each.name: each.digest for each in self._checked.output.eval},
+            "cache_tokens": self.recipe.rollout.cache_tokens,
+            **self._settings(),
+            **self._baseline(),
+        }
+
+    def _settings(self) -> dict[str, Any]:
+        return {"max_new_tokens": self.recipe.eval_new_tokens, "reward": self.recipe.reward.model_dump()}
+
+    def _baseline(self) -> dict[str, Any]:
+        return {
+            "baseline": self._checked.output.model.digest,
+            "precision": self._precision,
+            "image": self.pool.environment.digest,
+        }
+
+    def job(self) -> EvaluateJob:
+        inputs = self._checked.output
+        return EvaluateJob(
+            output=self.folder,
+            pool=self.recipe.pool,
+            model=inputs.model,
+            export=self._exported.folder / self._exported.output.folder,
+            precision=self._precision,
+            sets=[self._set_to_score(each) for each in inputs.eval],
+            longest_prompt=max(each.longest for each in inputs.eval),
+            max_new_tokens=self.recipe.eval_new_tokens,
+            cache_tokens=self.recipe.rollout.cache_tokens,
+            reward=self.recipe.reward,
+        )
+
+    def _set_to_score(self, prompts: PromptSet) -> SetToScore:
+        conditions = digest_of([prompts.digest, self._settings()])[:16]
+        # The code counts here: both models must be graded by the same reward.
+        key = digest_of([conditions, self._baseline(), self.context.code.name])[:16]
+        baseline = self.context.workspace.baselines / f"{key}.parquet"
+        try:
+            read_table(baseline)
+            self.say(f"{prompts.name}: the starting model's answers are known from an earlier run")
+        except DamagedError:
+            baseline.unlink(missing_ok=True)
+        return SetToScore(
+            name=prompts.name,
+            prompts=self._checked.folder / prompts.file,
+            conditions=conditions,
+            baseline=baseline,
+        )
+
+    def metrics(self, output: Scores) -> dict[str, float]:
+        return {
+            f"{score.name}/{name}": value
+            for score in output.sets
+            for name, value in score.model_dump(exclude={"name", "samples", "conditions"}).items()
+        }
+
+    def report(self, output: Scores) -> None:
+        self.context.run.record.progress.eval = output.sets
+        self.context.pipeline_run.log_metrics(self.metrics(output), at=(self.folder / MANIFEST).stat().st_mtime)
+        for samples in self.folder.glob("*.parquet"):
+            self.tracked.log_file(samples)

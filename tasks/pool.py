@@ -1,0 +1,55 @@
+"""The pool stage: a lease on a Ray cluster, taken by the first stage that must run."""
+
+from contextlib import ExitStack
+from typing import Any
+
+from reprise.artifacts.outputs import Cluster, Environment
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.pools.jobs_api import JobsApi
+from reprise.engines.pools.local import LocalPool
+from reprise.tasks.stage import Context, Stage
+
+
+class Pool(Stage[Cluster]):
+    name = "pool"
+    output_type = Cluster
+    reusable = False
+    api: JobsApi
+
+    def __init__(self, context: Context, environment: Environment) -> None:
+        super().__init__(context)
+        self.environment = environment
+        self.local = LocalPool(
+            context.run.folder / self.name / "cluster",
+            environment.python,
+            find_accelerator(self.recipe.pool.accelerator),
+            devices=self.recipe.train.parallel.ranks + 1,
+        )
+        self._lease = ExitStack()
+        self._taken = False
+
+    def __enter__(self) -> "Pool":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lease.close()
+        if self._taken:
+            self.say("released")
+
+    def take(self) -> None:
+        if not self._taken:
+            self.run()
+            self._taken = True
+
+    def reads(self) -> dict[str, Any]:
+        pool = self.recipe.pool
+        return {
+            "kind": pool.kind,
+            "accelerator": pool.accelerator,
+            "devices": self.local.devices,
+            "image": self.environment.digest,
+        }
+
+    def produce(self) -> Cluster:
+        self.api = self._lease.enter_context(self.local.running())
+        return Cluster(address=self.api.address, devices=self.local.devices)

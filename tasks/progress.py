@@ -1,0 +1,16 @@
+"""Progress lines: to the flow run's log in Prefect, and to whoever listens to the `reprise` logger."""
+
+import logging
+
+from prefect import get_run_logger
+
+
+def say(stage: str, message: str, level: int = logging.INFO) -> None:
+    get_run_logger().log(level, "%s: %s", stage, message)
+    logger = logging.getLogger("reprise")
+    if logger.handlers:
+        logger.log(level, "%-9s %s%s", stage, "warning: " if level >= logging.WARNING else "", message)
+
+
+def warn(stage: str, message: str) -> None:
+    say(stage, message, logging.WARNING)
