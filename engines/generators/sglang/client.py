@@ -95,9 +95,6 @@ class SglangGenerator:
     async def load(self, model: Path) -> None:
         await self.post("/update_weights_from_disk", model_path=str(model), flush_cache=True)
 
-    async def close(self) -> None:
-        await self._http.aclose()
-
     async def post(self, route: str, **body: Any) -> Any:
         log = self._settings.log
         try:

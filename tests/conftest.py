@@ -1,0 +1,55 @@
+import ctypes
+import os
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from reprise.artifacts.model_files import locate_model
+
+IN_ENGINE_ENVIRONMENT = find_spec("torch") is not None
+PR_SET_CHILD_SUBREAPER = 36
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
+settings.load_profile("seeded")
+
+# A developer's own servers and workspace must stay out of reach.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "REPRISE_"))]:
+    del os.environ[name]
+os.environ.update(DO_NOT_TRACK="true", MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
+# Orphans become children of the tests, which can then tell whether anything was left behind.
+ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+if IN_ENGINE_ENVIRONMENT:
+    from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
+
+    declare_missing_operators()
+
+
+def pytest_ignore_collect(collection_path: Path):
+    """A test file that imports torch runs in the engine environment, and any other in the control plane's."""
+    if collection_path.match("test_*.py") and ("\nimport torch\n" in collection_path.read_text()) != IN_ENGINE_ENVIRONMENT:
+        return True
+    return None
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """A folder with a small random model of each architecture, as transformers saves them."""
+    folder = tmp_path_factory.mktemp("models")
+    if IN_ENGINE_ENVIRONMENT:
+        from tests.tiny_models import save_all
+
+        save_all(folder)
+    else:
+        from tests.engine_pytest import engine_python, engine_variables
+
+        subprocess.run([engine_python(), "-m", "tests.tiny_models", folder], check=True, env=engine_variables())
+    return folder

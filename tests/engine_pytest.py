@@ -1,0 +1,34 @@
+"""Runs the tests of engine code, in the engine environment. Arguments go to pytest."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from uv import find_uv_bin
+
+from reprise.artifacts.recipe.schema import Image
+from reprise.engines.images.spec import environment_spec
+from reprise.engines.images.virtualenv import ensure_environment, uv_environment
+
+ROOT = Path(__file__).parent.parent
+IMAGES = Path(sys.prefix) / "test-images"
+
+
+def engine_python():
+    return ensure_environment(environment_spec("cpu", Image()), IMAGES, IMAGES / "logs" / "build.log", print).python
+
+
+def engine_variables(*more_paths):
+    paths = [ROOT / "src", ROOT, *more_paths]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+if __name__ == "__main__":
+    python, tools = engine_python(), IMAGES / "tools"
+    # Beside the environment, not in it, so that it stays what users get.
+    install = [find_uv_bin(), "pip", "install", "--quiet", "--python", python, "--target", tools]
+    wanted = [f"{name}=={version(name)}" for name in ("pytest", "hypothesis")]
+    subprocess.run([*install, *wanted], check=True, env=uv_environment(os.environ))
+    sys.exit(subprocess.run([python, "-m", "pytest", *sys.argv[1:]], cwd=ROOT, env=engine_variables(tools)).returncode)

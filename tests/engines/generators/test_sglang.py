@@ -1,0 +1,173 @@
+"""A real SGLang server with SmolLM2, against transformers."""
+
+import asyncio
+import os
+import pickle
+import subprocess
+import sys
+from datetime import timedelta
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from reprise.artifacts.data.tokenizer import Tokenizer
+from reprise.artifacts.errors import EngineError
+from reprise.engines.generators.base import GeneratorSettings, Sampling
+from reprise.engines.generators.sglang.client import SglangGenerator
+from reprise.engines.generators.sglang.server import SglangServer
+from reprise.engines.trainers.base import Bucket
+from reprise.engines.trainers.rendezvous import host_store, join_as_sender
+from tests import reference
+from tests.watching import descendants, eventually, listening_addresses, with_command
+
+TIMEOUT = timedelta(seconds=240)
+QUESTIONS = ["Why is the sky blue?", "Hi!", "Tell a long story about a lighthouse keeper, her cat and a storm."]
+
+
+def settings_for(model, folder):
+    return GeneratorSettings(model, "cpu", "float32", 200, 4096, 1, TIMEOUT.seconds, folder / "server.log")
+
+
+@pytest.fixture(scope="module")
+def wait():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture(scope="module")
+def generator(smollm, tmp_path_factory):
+    settings = settings_for(smollm, tmp_path_factory.mktemp("sglang"))
+    server = SglangServer(settings, "127.0.0.1")
+    try:
+        yield SglangGenerator(server.wait_until_ready(), settings)
+    finally:
+        server.stop()
+
+
+@pytest.fixture(scope="module")
+def model(smollm):
+    return reference.load(smollm)
+
+
+@pytest.fixture(scope="module")
+def prompts(smollm):
+    tokenizer = Tokenizer(smollm)
+    return tokenizer.encode([tokenizer.render([{"role": "user", "content": text}]) for text in QUESTIONS])
+
+
+def error_of(completion, model, prompt, temperature=1.0, start=0):
+    expected = reference.logprobs(model, prompt, completion.token_ids, temperature)
+    return reference.largest_difference(completion.logprobs[start:], expected[start:])
+
+
+def test_greedy_answers_of_an_uneven_batch_equal_transformers(wait, generator, model, prompts):
+    async def answer_all():
+        return await asyncio.gather(*(generator.generate(prompt, Sampling(32, 0, (2,)), [0]) for prompt in prompts * 2))
+
+    completions = [completion for (completion,) in wait(answer_all())]
+    for prompt, completion in zip(prompts * 2, completions, strict=True):
+        assert completion.token_ids == reference.greedy(model, prompt, 32)
+        assert error_of(completion, model, prompt) < 1e-3
+        assert completion.cut_off == (completion.token_ids[-1] != 2)
+    assert {completion.cut_off for completion in completions} == {True, False}
+
+
+def test_sampled_logprobs_are_at_the_sampling_temperature(wait, generator, model, prompts):
+    for completion in wait(generator.generate(prompts[0], Sampling(12, 0.6, (2,)), range(6))):
+        assert error_of(completion, model, prompts[0], temperature=0.6) < 1e-3
+
+
+def test_scores_a_given_text(wait, generator, model, prompts):
+    expected = reference.logprobs(model, prompts[0][:1], prompts[0][1:])
+    for _ in range(2):  # the second time, the text is in the cache
+        assert reference.largest_difference(wait(generator.logprobs(prompts[0])), expected) < 1e-3
+
+
+def test_a_seed_fixes_its_answer_whatever_shares_the_batch(wait, generator, prompts):
+    together = wait(generator.generate(prompts[2], Sampling(8, 1.0, (2,)), [5, 6, 7]))
+    (alone,) = wait(generator.generate(prompts[2], Sampling(8, 1.0, (2,)), [6]))
+    assert alone.token_ids == together[1].token_ids
+    assert len({tuple(completion.token_ids) for completion in together}) == 3
+
+
+def test_a_group_prefills_its_prompt_once(wait, generator, monkeypatch):
+    prompt, cached, post = list(range(1000, 1050)), [], generator.post
+
+    async def counting(route, **body):
+        reply = await post(route, **body)
+        cached.append(reply["meta_info"]["cached_tokens"])
+        return reply
+
+    monkeypatch.setattr(generator, "post", counting)
+    wait(generator.generate(prompt, Sampling(2, 1.0, (2,)), range(4)))
+    assert cached == [0] + [len(prompt) - 1] * 4
+
+
+def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator, smollm, model, prompts, tmp_path):
+    """Keys and values of the old weights must be gone, from running requests and from the prefix cache."""
+    updated, prompt = reference.load(smollm), prompts[2]
+    changed = {name: tensor for name, tensor in updated.state_dict().items() if ".layers.3." in name or "embed" in name}
+    torch.manual_seed(0)
+    for tensor in changed.values():
+        tensor += 0.1 * tensor.std() * torch.randn_like(tensor)
+    bucket = Bucket({name: tuple(tensor.shape) for name, tensor in changed.items()}, "float32")
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    store, rendezvous = host_store("127.0.0.1", 2, TIMEOUT)
+
+    def send(group):
+        for tensor in changed.values():
+            dist.broadcast(tensor, src=0, group=group)
+
+    async def update_while_generating():
+        joining = asyncio.to_thread(join_as_sender, store, 2, "gloo", TIMEOUT)
+        group, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
+        running = asyncio.create_task(generator.generate(prompt, Sampling(64, 0, ()), [0]))
+        await generator.generate(prompt, Sampling(4, 0, ()), [0])
+        await generator.begin_update()
+        await asyncio.gather(asyncio.to_thread(send, group), generator.receive(bucket, version=1))
+        await generator.end_update()
+        return [*await running, *await generator.generate(prompt, Sampling(8, 1.0, ()), range(6))]
+
+    try:
+        interrupted, *later = wait(update_while_generating())
+        assert listening_addresses([psutil.Process(), *descendants()]) == {"127.0.0.1"}
+    finally:
+        wait(generator.load(smollm))
+        dist.destroy_process_group()
+
+    switch = interrupted.versions.index(1)
+    assert switch > 0
+    assert interrupted.versions == [0] * switch + [1] * (64 - switch)
+    old = reference.logprobs(model, prompt, interrupted.token_ids[:switch])
+    assert reference.largest_difference(interrupted.logprobs[:switch], old) < 1e-3
+    assert error_of(interrupted, updated, prompt, start=switch) < 1e-3
+    for completion in later:
+        assert set(completion.versions) == {1}
+        assert error_of(completion, updated, prompt) < 1e-3 < error_of(completion, model, prompt)
+    (restored,) = wait(generator.generate(prompt, Sampling(8, 0, ()), [0]))
+    assert error_of(restored, model, prompt) < 1e-3
+
+
+def test_a_server_that_cannot_start_gives_its_own_error(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "no-such-architecture"}')
+    server = SglangServer(settings_for(tmp_path, tmp_path), "127.0.0.1")
+    with pytest.raises(EngineError, match=r"SGLang stopped while starting: .*no-such-architecture") as raised:
+        server.wait_until_ready()
+    server.stop()
+    assert raised.value.log == tmp_path / "server.log"
+
+
+def test_the_server_ends_when_its_owner_is_killed(tiny_models, tmp_path):
+    script = (
+        "import pickle, sys, time; from reprise.engines.generators.sglang.server import SglangServer;"
+        "server = SglangServer(pickle.load(sys.stdin.buffer), '127.0.0.1'); time.sleep(600)"
+    )
+    before = set(descendants())
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}) as owner:
+        owner.stdin.write(pickle.dumps(settings_for(tiny_models / "llama", tmp_path)))
+        owner.stdin.close()
+        eventually(lambda: with_command("multiprocessing.spawn", owner.pid))
+        owner.kill()
+    eventually(lambda: set(descendants()) <= before, seconds=30)

@@ -1,0 +1,41 @@
+"""Looks at the processes that the tests started, and at nothing else."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+
+def descendants(root=None):
+    alive = []
+    for process in psutil.Process(root).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                alive.append(process)
+    return alive
+
+
+def with_command(text, root=None):
+    found = []
+    for process in descendants(root):
+        with suppress(psutil.NoSuchProcess):
+            if text in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
+def listening_addresses(processes):
+    addresses = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections("tcp")
+            addresses |= {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
+    return addresses
+
+
+def eventually(condition, seconds=300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"not true after {seconds} s"
+        time.sleep(0.1)
+    return result
