@@ -15,7 +15,9 @@ from pydantic import BaseModel
 from reprise.artifacts.errors import EngineError
 
 LOOPBACK = "127.0.0.1"
-_ERROR_LINE = re.compile(r"^\s*(?:[\w.]*(?:Error|Exception)\b.*|(?:\S+: )?error: .*)", re.MULTILINE)
+# A Python exception, or the `error:` of a command with the indented causes under it.
+_ERROR = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b.*|(?:.*: )?error: .*(?:\n +\S.*)*)", re.MULTILINE)
+_RECENT_LINES = 100
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -97,14 +99,14 @@ def wait_until_ready(name: str, ready: Callable[[], bool], process: ProcessId, l
 
 
 def last_error(log: Path) -> str:
-    """The last line of a log that looks like an error, or else its last line."""
+    """The last error near the end of a log, or else its last line."""
     if not log.exists():
         return "it wrote nothing"
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
-        tail = _COLOUR.sub("", file.read().decode(errors="replace"))
-    lines = _ERROR_LINE.findall(tail) or tail.strip().splitlines() or ["it wrote nothing"]
-    return lines[-1].strip()
+        lines = _COLOUR.sub("", file.read().decode(errors="replace")).strip().splitlines()[-_RECENT_LINES:]
+    errors = _ERROR.findall("\n".join(lines)) or lines or ["it wrote nothing"]
+    return " ".join(errors[-1].split())
 
 
 def free_ports(count: int) -> list[int]:

@@ -30,9 +30,10 @@ if IN_ENGINE_ENVIRONMENT:
 
 def pytest_ignore_collect(collection_path: Path):
     """A test file that imports torch runs in the engine environment, and any other in the control plane's."""
-    if collection_path.match("test_*.py") and ("\nimport torch\n" in collection_path.read_text()) != IN_ENGINE_ENVIRONMENT:
-        return True
-    return None
+    if not collection_path.match("test_*.py"):
+        return None
+    needs_engines = "import torch" in collection_path.read_text().splitlines()
+    return True if needs_engines != IN_ENGINE_ENVIRONMENT else None
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,10 @@ class Accelerator(ABC):
         """Variables for an engine process, when this many compute on the machine at once."""
 
     @abstractmethod
+    def release_memory(self) -> None:
+        """Gives back what this process's allocator holds unused."""
+
+    @abstractmethod
     def sglang_flags(self) -> list[str]: ...
 
     @abstractmethod

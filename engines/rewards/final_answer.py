@@ -11,6 +11,7 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_LATEX_UNIT = re.compile(r"\\text\{[^\d{}]*\}|\^\{?\\circ\}?|\\[$%!, ]")
 _MARKED_ANSWER = re.compile(r"(?:####|\banswer\**:)[\s*]*(.+)", re.IGNORECASE)
 _LONGEST_NUMBER = 1000
 # Data sets round their repeating decimals, as in 0.6666666667, and keep the noise of binary floats.
@@ -21,12 +22,16 @@ def same_final_answer(response: str, answer: str) -> float:
     if response.count("<think>") > response.count("</think>"):
         return 0.0
     response, answer = _plain(response.rpartition("</think>")[2]), _plain(answer)
-    marked = _boxed(response) or next(reversed(_MARKED_ANSWER.findall(response)), None)
+    boxed, stated = _boxed(response), next(reversed(_MARKED_ANSWER.findall(response)), None)
     gold = as_number(answer)
     if gold is None:
-        return float(_squeezed(marked or response) == _squeezed(answer))
-    numbers = list(_NUMBER.finditer(marked or response))
-    given = _value(numbers[-1]) if numbers else None
+        return float(_squeezed(boxed or stated or response) == _squeezed(answer))
+    if boxed:
+        given = as_number(_LATEX_UNIT.sub("", boxed.rpartition("=")[2]))
+    elif stated:
+        given = next(map(_value, _NUMBER.finditer(stated.rpartition("=")[2])), None)
+    else:
+        given = next(map(_value, reversed(list(_NUMBER.finditer(response)))), None)
     if given is None:
         return 0.0
     return float(given == gold or (gold.denominator != 1 and abs(given - gold) <= _TOLERANCE * abs(gold)))

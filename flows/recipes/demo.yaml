@@ -7,12 +7,14 @@ data:
   system_prompt: Answer briefly.
 train:
   steps: 16
+  micro_batch_tokens: 1024
   optimizer:
     learning_rate: 2.0e-5
 rollout:
   prompts: 4
   samples: 8
   max_new_tokens: 24
+  cache_tokens: 8192
 eval:
   sets:
     - path: builtin:word-problems/held-out

@@ -1,3 +1,4 @@
+import ctypes
 import os
 from pathlib import Path
 
@@ -38,6 +39,9 @@ class Cpu(Accelerator):
             "MALLOC_MMAP_THRESHOLD_": str(_KEPT_BY_MALLOC_BYTES),
             "MALLOC_TRIM_THRESHOLD_": str(8 * _KEPT_BY_MALLOC_BYTES),
         }
+
+    def release_memory(self) -> None:
+        ctypes.CDLL(None).malloc_trim(0)
 
     def sglang_flags(self) -> list[str]:
         return [

@@ -39,7 +39,8 @@ class MegatronTrainer:
     def __init__(self, settings: TrainerSettings) -> None:
         self._settings = settings
         self._shape = ModelShape.read(settings.model)
-        self._device = torch.device(find_accelerator(settings.accelerator).torch_device)
+        self._accelerator = find_accelerator(settings.accelerator)
+        self._device = torch.device(self._accelerator.torch_device)
         layout, dtype = settings.train.parallel, getattr(torch, settings.precision)
         timeout = timedelta(seconds=settings.timeout_seconds)
 
@@ -51,11 +52,12 @@ class MegatronTrainer:
         tensor_parallel.model_parallel_cuda_manual_seed(settings.seed)
         self._policy = build_policy(self._shape, layout, dtype).to(self._device)
         self._policy.config.finalize_model_grads_func = _reduce_gradients
-        self._model = DistributedDataParallel(
-            self._policy.config,
-            DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True),
-            self._policy,
+        # Megatron cuts its buffers into buckets only for overlap. A save makes six copies of each in turn.
+        buffers = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True, overlap_grad_reduce=True
         )
+        self._model = DistributedDataParallel(self._policy.config, buffers, self._policy)
+        self._policy.config.no_sync_func = self._model.no_sync
         weights = weight_map(self._shape)
         self.weights = ShardedWeights(self._policy, weights)
         self.weights.load(settings.model)
@@ -95,6 +97,7 @@ class MegatronTrainer:
         return logprobs.tolist()
 
     def save(self, folder: Path) -> None:
+        self._accelerator.release_memory()
         dist_checkpointing.save(self._state(is_loading=False), str(folder))
 
     def load(self, folder: Path) -> None:

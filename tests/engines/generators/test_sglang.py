@@ -165,7 +165,9 @@ def test_the_server_ends_when_its_owner_is_killed(tiny_models, tmp_path):
         "server = SglangServer(pickle.load(sys.stdin.buffer), '127.0.0.1'); time.sleep(600)"
     )
     before = set(descendants())
-    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}) as owner:
+    with subprocess.Popen(
+        [sys.executable, "-c", script], stdin=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}
+    ) as owner:
         owner.stdin.write(pickle.dumps(settings_for(tiny_models / "llama", tmp_path)))
         owner.stdin.close()
         eventually(lambda: with_command("multiprocessing.spawn", owner.pid))

@@ -173,7 +173,13 @@ class TestACheckpointOfTwoTensorRanks:
         calls = [*steps(batches[:2]), ("logprobs", TEXT), ("save", checkpoint), *steps(batches[2:])]
         results, weights = run_ranks(folder, calls, tensor=2)
         probe = Probe(token_ids=TEXT, logprobs=results[2])
-        return {"model": folder, "checkpoint": checkpoint, "rest": steps(batches[2:]), "weights": weights, "probe": probe}
+        return {
+            "model": folder,
+            "checkpoint": checkpoint,
+            "rest": steps(batches[2:]),
+            "weights": weights,
+            "probe": probe,
+        }
 
     def test_resumes_bit_for_bit(self, run_ranks, saved):
         # Fails if the parameters come to share one step count, as Megatron's own load leaves them.

@@ -1,0 +1,102 @@
+from pathlib import Path
+
+import pytest
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.keys import all_keys, is_section
+from reprise.artifacts.recipe.load import load_recipe, override_recipe
+from tests.files import SAVED_AS
+
+SMALLEST = """\
+model: {path: some/model}
+data:
+  train: {path: café.jsonl}
+eval: {sets: [{path: test.jsonl}]}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, more=""):
+        (tmp_path / "recipe.yaml").write_text(SMALLEST + more)
+        return load_recipe(tmp_path / "recipe.yaml", overrides, Path("/elsewhere"))
+
+    return load
+
+
+def test_paths_start_from_the_file_and_overrides_from_the_working_directory(load, tmp_path):
+    recipe = load("eval.sets.1.path=other.jsonl")
+    assert recipe.data.train.path == str(tmp_path / "café.jsonl")
+    assert [each.path for each in recipe.eval.sets] == [str(tmp_path / "test.jsonl"), "/elsewhere/other.jsonl"]
+    assert recipe.model.path == "some/model"
+    (tmp_path / "some/model").mkdir(parents=True)
+    assert load().model.path == str(tmp_path / "some/model")
+
+
+@pytest.mark.parametrize("variant", SAVED_AS)
+def test_reads_a_file_however_it_was_saved(load, tmp_path, variant):
+    expected = load()
+    (tmp_path / "saved.yaml").write_bytes(SAVED_AS[variant](SMALLEST))
+    assert load_recipe(tmp_path / "saved.yaml", [], tmp_path) == expected
+
+
+@pytest.mark.parametrize("text", ["Answer: briefly", "025", "no", "[a] {{ b }} # c", "x=y"])
+def test_text_in_an_override_stays_as_written(load, text):
+    assert load(f"data.system_prompt={text}").data.system_prompt == text
+
+
+def test_values_take_the_type_of_their_key(load):
+    recipe = load(
+        "train.steps=7",
+        "image.packages=[a==1, b]",
+        "eval.sets.0.limit=null",
+        more="train: {optimizer: {learning_rate: 2e-5}}\npromote: {name: 025}\nrollout:\n  # samples: 4\n",
+    )
+    assert (recipe.train.steps, recipe.train.optimizer.learning_rate) == (7, 2e-5)
+    assert (recipe.promote.name, recipe.image.packages, recipe.eval.sets[0].limit) == ("025", ("a==1", "b"), None)
+
+
+def test_a_stored_recipe_takes_overrides_and_keeps_the_rest(load):
+    assert override_recipe(load("seed=3"), ["train.steps=5"], Path("/")) == load("seed=3", "train.steps=5")
+
+
+@pytest.mark.parametrize(
+    ("override", "more", "message"),
+    [
+        ("train.stpes=1", "", "Unknown key `train.stpes`. Did you mean `train.steps`?"),
+        ("seed=1", "train: {learning_rate: 1}", "Did you mean `train.optimizer.learning_rate`?"),
+        ("seed=1", "rolout: {samples: 2}", "Did you mean `rollout`?"),
+        ("eval.sets.0.pth=x", "", "Did you mean `eval.sets.0.path`?"),
+        ("pool.zzzzzzzz=1", "", "The keys of `pool` are: kind, accelerator"),
+        ("train.steps", "", "Write KEY=VALUE"),
+        ("train.steps=many", "", "`train.steps` is 'many'"),
+        ("train.steps=0", "", "greater than or equal to 1"),
+        ("rollout.temperature=nan", "", "finite"),
+        ("train.backend=fsdp", "", "should be 'megatron'"),
+        ("model=gpt2", "", "`model` is a section, not 'gpt2'. Write it as {path: ...}"),
+        ("eval.sets.3.path=x", "", "The next free index is 1"),
+        ("eval.sets.1.path=a/test.json", "", "two sets are called 'test'"),
+        ("eval.sets.1.name=x", "", "`eval.sets.1.path` is missing"),
+        ("seed=1", "model: {path: other}", "line 5: `model` is given twice"),
+        ("seed=1", "train:\n\tsteps: 1", "Indent with spaces"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(load, override, more, message):
+    with pytest.raises(InputError) as raised:
+        load(override, more=more)
+    assert message in str(raised.value)
+
+
+def test_all_mistakes_in_a_file_are_listed_at_once(load):
+    with pytest.raises(InputError) as raised:
+        load(more="seed: x\ntrain: {step: 1}\nrollout: {samples: 1}")
+    assert len(str(raised.value).splitlines()) == 3
+
+
+def test_the_docs_list_every_key_with_its_description():
+    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    rows = {line.split("`")[1]: line for line in page.splitlines() if line.startswith("| `")}
+    for key, field in all_keys():
+        if not is_section(field.annotation):
+            assert field.description in rows.pop(key), key
+    assert not rows

@@ -1,0 +1,106 @@
+import json
+import os
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from reprise.artifacts.checkpoints import Checkpoints, CheckpointState, Probe, newest_checkpoint
+from reprise.artifacts.digests import FileDigests
+from reprise.artifacts.documents import DamagedError, Document, read_table
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.events import EventLog
+from reprise.artifacts.files import replacing
+from reprise.artifacts.manifests import MANIFEST, Manifest, output_digests, verified_manifest
+from reprise.artifacts.model_files import declared_stop_ids
+
+
+def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
+    (tmp_path / "file").write_text("old")
+    with pytest.raises(OSError, match="full"), replacing(tmp_path / "file") as draft:
+        draft.write_text("half")
+        raise OSError("the disk is full")
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("file", "old")]
+
+
+def test_a_newer_format_is_refused_not_misread(tmp_path):
+    (tmp_path / "new.json").write_text('{"format": 2}')
+    pq.write_table(pa.table({"a": [1]}, metadata={"reprise.format": "2"}), tmp_path / "new.parquet")
+    for read, name in [(Document.read, "new.json"), (read_table, "new.parquet")]:
+        with pytest.raises(InputError, match="Upgrade Reprise"):
+            read(tmp_path / name)
+
+
+def test_a_half_written_event_waits_for_its_end(tmp_path):
+    writer, reader = EventLog(tmp_path / "events"), EventLog(tmp_path / "events")
+    writer.progress("one")
+    line = (tmp_path / "events").read_bytes().replace(b"one", b"two")
+    with (tmp_path / "events").open("ab", buffering=0) as file:
+        file.write(line[:20])
+        assert [event.message for event in reader.read_new()] == ["one"]
+        file.write(line[20:])
+    assert [event.message for event in reader.read_new()] == ["two"]
+
+
+def test_stop_ids_come_from_both_configs(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 0}))
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))
+    assert declared_stop_ids(tmp_path) == {0, 7, 9}
+
+
+class TestManifests:
+    @pytest.fixture(params=[10, 20 << 20], ids=["small", "large"])
+    def finished(self, request, tmp_path):
+        folder, digests = tmp_path / "stage", FileDigests(tmp_path / "cache")
+        (folder / "logs").mkdir(parents=True)
+        (folder / "logs/job.log").write_text("a log")
+        (folder / "output").write_bytes(bytes(request.param))
+        assert verified_manifest(folder, digests) is None
+        files = output_digests(folder, digests)
+        manifest = Manifest(stage="s", fingerprint="f", reads={}, output={}, files=files, metrics={}, code="", finished=0)
+        manifest.write(folder / MANIFEST)
+        return folder, digests
+
+    def test_logs_are_no_part_of_the_result(self, finished):
+        (finished[0] / "logs/job.log").unlink()
+        assert list(verified_manifest(*finished).files) == ["output"]
+
+    def test_a_change_is_noticed_even_with_the_same_size_and_time(self, finished):
+        file = finished[0] / "output"
+        before = file.stat()
+        with file.open("r+b") as opened:
+            opened.write(b"x")
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        with pytest.raises(DamagedError, match="output was altered"):
+            verified_manifest(*finished)
+
+
+class TestCheckpoints:
+    def save(self, folder, step, lineage="a", keep=2):
+        checkpoints = Checkpoints(folder)
+        draft = checkpoints.begin()
+        (draft / "shard").write_text("weights")
+        probe = Probe(token_ids=[1], logprobs=[])
+        checkpoints.commit(draft, CheckpointState(step=step, lineage=lineage, precision="float32", probe=probe), keep)
+        return checkpoints.folder(step)
+
+    def test_only_the_newest_stay_and_a_failed_save_costs_none(self, tmp_path):
+        saved = [self.save(tmp_path, step) for step in (9, 10, 11)]
+        (Checkpoints(tmp_path).begin() / "shard").write_text("wei")
+        assert Checkpoints(tmp_path).folders() == saved[1:]
+        assert newest_checkpoint([tmp_path], "a", 99)[0].folder == saved[2]
+
+    def test_a_resume_needs_the_same_lineage_and_no_more_steps(self, tmp_path):
+        wanted = self.save(tmp_path / "one", 4)
+        self.save(tmp_path / "one", 8)
+        self.save(tmp_path / "two", 5, lineage="b")
+        assert newest_checkpoint(tmp_path.iterdir(), "a", 6)[0].folder == wanted
+        assert newest_checkpoint(tmp_path.iterdir(), "c", 6) == (None, [])
+
+    def test_a_damaged_one_is_passed_over_and_never_displaces_a_whole_one(self, tmp_path):
+        whole, damaged = self.save(tmp_path, 2), self.save(tmp_path, 8)
+        (damaged / "shard").write_text("wei")
+        checkpoint, (warning,) = newest_checkpoint([tmp_path], "a", 99)
+        assert checkpoint.folder == whole
+        assert "shard is missing or incomplete" in warning
+        assert [self.save(tmp_path, 4, keep=1)] == Checkpoints(tmp_path).folders()

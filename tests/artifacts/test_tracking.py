@@ -1,0 +1,36 @@
+"""The tracker, against a real MLflow server."""
+
+import time
+
+import pytest
+
+from reprise.artifacts.tracking import TrackedRun, Tracker
+from reprise.artifacts.workspace import Workspace
+from reprise.engines.processes import free_ports
+from reprise.flows.services import MLFLOW, PREFECT, Services
+
+
+def test_the_record_catches_up_after_an_outage_with_legal_names_and_no_doubles(tmp_path, monkeypatch):
+    (port,) = free_ports(1)
+    monkeypatch.setenv(MLFLOW.port_variable, str(port))
+    monkeypatch.setenv(PREFECT.variable, "not-needed")
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    warnings, now = [], time.time()
+    tracker = Tracker(f"http://127.0.0.1:{port}", warnings.append)
+    run = TrackedRun(tracker, "run", "run")
+
+    run.log_metrics({"mean@1": 0.5, "timing(s)/gen": 2}, at=now, step=1)
+    run.log_params({"a": 1})
+    run.log_params({"a": 2})  # which MLflow will refuse
+    assert not tracker.flush()
+    with Services(Workspace(tmp_path)).running():
+        again = TrackedRun(tracker, "run", "run")
+        again.log_metrics({"mean@1": 0.5}, at=now, step=1)
+        again.set_state("completed")
+        assert tracker.flush()
+
+        stored = tracker.client.get_run(run.id)
+        assert (again.id, stored.info.status) == (run.id, "FINISHED")
+        assert stored.data.metrics == pytest.approx({"mean_at_1": 0.5, "timing_s_/gen": 2})
+        assert len(tracker.client.get_metric_history(run.id, "mean_at_1")) == 1
+    assert [warning.split()[1] for warning in warnings] == ["does", "refused"]

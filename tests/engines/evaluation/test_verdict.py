@@ -1,0 +1,45 @@
+import random
+
+import pyarrow as pa
+import pytest
+
+from reprise.artifacts.documents import write_table
+from reprise.artifacts.outputs import SetScore
+from reprise.engines.evaluation.gate import against_baseline, against_champion
+from reprise.engines.evaluation.statistics import paired_gain
+
+
+@pytest.mark.parametrize(("rows", "won", "lost"), [(30, 0.1, 0.1), (200, 0.05, 0.05), (200, 0.4, 0.05), (60, 0.0, 0.2)])
+def test_the_interval_covers_the_true_gain_about_95_times_in_100(rows, won, lost):
+    source, covered, trials = random.Random(0), 0, 3000
+    outcomes = {(0, 1): won, (1, 0): lost, (1, 1): 0.3, (0, 0): 0.7 - won - lost}
+    for _ in range(trials):
+        interval = paired_gain(*zip(*source.choices(list(outcomes), list(outcomes.values()), k=rows), strict=True))
+        covered += interval.low <= won - lost <= interval.high
+    assert 0.935 < covered / trials < 0.98
+
+
+def test_a_few_rows_prove_nothing():
+    assert paired_gain([0, 0], [1, 1]).low < 0
+
+
+def score(name, low):
+    unused = dict.fromkeys(["baseline", "accuracy", "baseline_cut_off", "cut_off"], 0)
+    return SetScore(name=name, rows=40, low=low, high=1, samples="ours.parquet", conditions="same", **unused)
+
+
+def test_each_set_must_clear_the_bound():
+    findings = against_baseline([score("a", 0.06), score("b", 0.05)], min_gain=0.05)
+    assert [finding.passed for finding in findings] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("champions_correct", "conditions", "passed", "text"),
+    [(10, "same", True, ": clearly above"), (29, "same", False, "not clearly"), (0, "other", False, "promote.name")],
+)
+def test_the_champion_must_be_beaten_on_the_same_prompts(tmp_path, champions_correct, conditions, passed, text):
+    for name, correct in [("ours", 30), ("theirs", champions_correct)]:
+        write_table(pa.table({"reward": [float(row < correct) for row in range(40)]}), tmp_path / f"{name}.parquet")
+    (finding,) = against_champion([score("a", 0.5)], tmp_path, "it", {conditions: tmp_path / "theirs.parquet"}, 0)
+    assert finding.passed == passed
+    assert text in finding.text

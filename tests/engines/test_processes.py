@@ -1,0 +1,65 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from reprise.engines.leases import Lease, end_keepers
+from reprise.engines.processes import ProcessId, last_error
+from tests.watching import descendants, eventually, with_command
+
+# It leaves a grandchild that has a session of its own, no parent, and no ear for SIGTERM.
+STUBBORN = ["sh", "-c", "(setsid sh -c 'trap \"\" TERM; exec sleep 601' &); exec sleep 602"]
+
+
+@pytest.fixture
+def lease(tmp_path):
+    before = set(descendants())
+    yield Lease(tmp_path / "lease")
+    assert set(descendants()) <= before
+
+
+def start(lease):
+    keeper = lease.start(STUBBORN, lease.path.with_name("log"), os.environ, grace=0.5)
+    eventually(lambda: [each for each in with_command("sleep 601") if each.name() == "sleep"])
+    return keeper
+
+
+def test_ending_a_keeper_ends_the_orphans_too(lease):
+    with lease.held():
+        end_keepers([start(lease)])
+
+
+def test_a_lease_lapses_when_its_holder_is_killed(lease):
+    script = f"""
+import pathlib, time
+from reprise.engines.leases import Lease
+with Lease(pathlib.Path({str(lease.path)!r})).held():
+    time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as holder:
+        eventually(lease.is_wanted)
+        keeper = start(lease)
+        holder.kill()
+    eventually(lambda: keeper.find() is None, seconds=60)
+
+
+def test_a_pid_that_was_used_again_is_not_ours():
+    own = ProcessId.of(os.getpid())
+    assert own.find().pid == os.getpid()
+    assert ProcessId(pid=own.pid, started=own.started - 1).find() is None
+
+
+@pytest.mark.parametrize(
+    ("text", "error"),
+    [
+        ("Traceback:\n  raise OSError(1)\nValueError: early\n\x1b[31ma.B.Error: late\x1b[0m\nbye\n", "a.B.Error: late"),
+        ("RuntimeError: long ago\n" + "fine\n" * 500 + "Killed\n", "Killed"),
+        ("error: Failed to download\n  cause: no route\n\nhint: x\n", "error: Failed to download cause: no route"),
+        ("", "it wrote nothing"),
+    ],
+    ids=["last", "recent", "with-cause", "empty"],
+)
+def test_the_last_error_of_a_log(tmp_path, text, error):
+    (tmp_path / "log").write_text(text)
+    assert last_error(tmp_path / "log") == error

@@ -1,0 +1,213 @@
+"""One run's life on the real engines and servers, with a tiny model. Each test goes on from the one before."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+from mlflow import MlflowClient
+
+from reprise.artifacts.documents import read_table
+from reprise.artifacts.runs import STAGES
+from reprise.engines.processes import end_processes
+from reprise.engines.rl.sampler import rows_of_step
+from tests.engine_pytest import engine_python, engine_variables
+from tests.flows.user import STEPS, User
+from tests.watching import descendants, eventually, listening_addresses, with_command
+
+JOBS = ("train", "convert", "evaluate")
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory, tiny_models):
+    user = User(tmp_path_factory.mktemp("end-to-end"), tiny_models / "qwen3")
+    user.environment["MLFLOW_TRACKING_PASSWORD"] = user.environment["HF_TOKEN"] = "hunter2"
+    yield user
+    end_processes(psutil.Process().children(), patience=20)
+
+
+@pytest.fixture(scope="module")
+def mlflow(user):
+    return MlflowClient(f"http://127.0.0.1:{user.mlflow_port}", f"http://127.0.0.1:{user.mlflow_port}")
+
+
+def first_run(user):
+    return user.succeeds("status")["runs"][-1]
+
+
+def stage_folder(summary, stage):
+    return Path(summary["dir"], stage, summary["stages"][stage]["fingerprint"])
+
+
+def reused(summary):
+    return {name for name, stage in summary["stages"].items() if stage["reused"]}
+
+
+def tracked_runs(mlflow, run):
+    """The pipeline's MLflow run, and those under it."""
+    experiment = [mlflow.get_experiment_by_name("reprise").experiment_id]
+    (parent,) = mlflow.search_runs(experiment, f"attributes.run_name = '{run}'")
+    return parent, mlflow.search_runs(experiment, f"tags.`mlflow.parentRunId` = '{parent.info.run_id}'")
+
+
+def test_ctrl_c_during_training_leaves_no_process(user):
+    started = user.start("reprise", "run", "recipe.yaml", "--json")
+    started.wait_for("step 6/")
+    assert with_command("sglang::scheduler")
+    assert listening_addresses(descendants()) == {"127.0.0.1"}
+
+    os.killpg(started.process.pid, signal.SIGINT)
+    ended = started.wait()
+
+    assert descendants() == []
+    assert (ended.code, ended.json["state"], ended.json["stages"]["train"]["state"]) == (130, "cancelled", "cancelled")
+    assert "Traceback" not in ended.err
+
+
+def test_up_serves_both_interfaces_and_guards_prefect(user, mlflow):
+    urls = user.succeeds("up")
+    assert urls == user.succeeds("up")
+    for url in (urls["prefect_url"].removesuffix("/api"), urls["mlflow_url"]):
+        assert "<html" in httpx.get(url, trust_env=False, follow_redirects=True).text
+    assert httpx.post(f"{urls['prefect_url']}/flow_runs/filter", trust_env=False).status_code == 401
+    assert tracked_runs(mlflow, first_run(user)["run"])[0].info.status == "KILLED"
+
+
+def test_a_retry_resumes_and_outlives_its_flow_and_a_dead_engine_is_reported(user, mlflow):
+    run = first_run(user)["run"]
+    doomed = user.start("reprise", "retry", run)
+    doomed.wait_for("going on from step")
+    doomed.wait_for(f"/{STEPS}: reward")
+    (driver,) = [each for each in with_command("reprise.engines.jobs.train") if each.name() == "python"]
+    driver.suspend()  # holds the job in the middle of training
+
+    (training,) = [each for each in tracked_runs(mlflow, run)[1] if each.info.run_name == "train"]
+    assert training.info.status == "RUNNING"
+    assert mlflow.get_metric_history(training.info.run_id, "reward")
+    doomed.process.kill()
+    doomed.wait()
+
+    second = user.start("reprise", "retry", run, "--json")
+    second.wait_for("attaching to the job")
+    driver.resume()
+    second.wait_for("starting SGLang")
+    eventually(lambda: with_command("sglang::scheduler"))[0].kill()
+    ended = second.wait()
+
+    failure = ended.json["failure"]
+    assert (ended.code, ended.json["state"], failure["stage"]) == (1, "failed", "evaluate")
+    assert "SGLang stopped" in ended.err
+    assert " ".join(Path(failure["log"]).read_text().split()).count(failure["message"].partition(": ")[2])
+    assert f"Log: {failure['log']}" in ended.err
+    assert "Traceback" not in ended.err
+    assert len(list(stage_folder(ended.json, "train").glob("logs/attempt-*"))) == 2
+    assert not with_command("raylet")
+
+
+def test_the_next_retry_reuses_the_finished_stages_and_promotes(user):
+    summary = user.succeeds("retry", first_run(user)["run"])
+    assert reused(summary) == {"check", "image", "train", "convert"}
+    assert (summary["state"], summary["step"], summary["promoted"]) == ("completed", STEPS, True)
+    (score,) = summary["eval"]
+    assert (score["name"], score["rows"]) == ("test", 30)
+    assert score["baseline"] < 0.2 < 0.8 < score["accuracy"]
+    assert 0 < score["low"] < score["accuracy"] - score["baseline"] <= score["high"]
+
+
+def test_each_step_had_its_own_prompts_and_generation_ran_ahead_within_the_bound(user):
+    ages = set()
+    for step, file in enumerate(sorted(stage_folder(first_run(user), "train").glob("rollouts/*")), 1):
+        rollouts = read_table(file).to_pydict()
+        assert rollouts["row"][::16] == rows_of_step(step, 4, 50, seed=0)
+        ages |= {step - 1 - version for versions in rollouts["versions"] for version in versions}
+    assert (step, ages) == (STEPS, {0, 1})
+
+
+def test_plain_transformers_gives_the_answers_that_were_scored(user):
+    script = """
+import json, sys
+from tests import tiny_models  # only to let torchvision import
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+model, tokenizer = AutoModelForCausalLM.from_pretrained(sys.argv[1]), PreTrainedTokenizerFast.from_pretrained(sys.argv[1])
+chats = [[{"role": "user", "content": f"say {n}"}] for n in range(60, 90)]
+ids = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids for chat in chats]
+print(json.dumps([model.generate(each, max_new_tokens=3, do_sample=False)[0].tolist() for each in ids]))
+"""
+    summary = first_run(user)
+    for model, file in [(summary["model"], "test.parquet"), (user.folder / "model", "test.baseline.parquet")]:
+        expected = json.loads(subprocess.check_output([engine_python(), "-c", script, model], env=engine_variables()))
+        samples = read_table(stage_folder(summary, "evaluate") / file).to_pylist()
+        assert [sample["prompt_ids"] + sample["response_ids"] for sample in samples] == expected
+
+
+def test_every_stage_has_a_manifest_and_one_mlflow_run(user, mlflow):
+    summary = first_run(user)
+    parent, children = tracked_runs(mlflow, summary["run"])
+    assert sorted(child.info.run_name for child in children) == sorted(STAGES)
+    for child in children:
+        manifest = json.loads((stage_folder(summary, child.info.run_name) / "manifest.json").read_text())
+        assert child.info.status == parent.info.status == "FINISHED"
+        assert child.data.params == {key: str(value) for key, value in manifest["reads"].items()}
+        assert manifest["metrics"].keys() <= child.data.metrics.keys()
+        assert any(tag.startswith("output.") for tag in child.data.tags)
+        assert "manifest.json" in [artifact.path for artifact in mlflow.list_artifacts(child.info.run_id)]
+        if child.info.run_name == "train":
+            curve = mlflow.get_metric_history(child.info.run_id, "reward")
+            assert {point.step for point in curve} == set(range(1, STEPS + 1))
+
+    champion = mlflow.get_model_version_by_alias("model-rl", "champion")
+    assert (champion.tags["reprise.path"], champion.run_id) == (summary["model"], parent.info.run_id)
+
+
+def test_a_finished_run_needs_no_pool_and_a_damaged_output_is_made_again(user):
+    before = user.succeeds("retry", first_run(user)["run"])
+    assert reused(before) == {"check", "image", *JOBS}
+    assert (before["stages"]["pool"]["state"], before["verdict"]["version"]) == ("skipped", "1")
+
+    weights = next(Path(before["model"]).glob("*.safetensors"))
+    original = weights.read_bytes()
+    weights.write_bytes(original[:-4] + bytes(4))
+    after = user.succeeds("retry", before["run"], "promote.min_gain=0.1")
+    assert reused(after) == {"check", "image", "train", "evaluate"}
+    assert weights.read_bytes() == original
+
+
+def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user, mlflow):
+    overrides = ["train.steps=2", "train.parallel.tensor=2", "model.precision=bfloat16", "rollout.max_staleness=0"]
+    deployment = user.succeeds("deploy", "recipe.yaml", *overrides, "data.system_prompt={{ say }}")["deployment"]
+    ended = user.start("prefect", "deployment", "run", deployment, "--watch").wait()
+    assert ended.code == 0, ended.out + ended.err
+
+    summary = user.succeeds("status")["runs"][0]
+    assert (summary["state"], summary["promoted"], summary["verdict"]["version"]) == ("completed", False, "2")
+    assert mlflow.get_model_version_by_alias("model-rl", "champion").version == "1"
+    rollouts = read_table(stage_folder(summary, "train") / "rollouts/step-000002.parquet").to_pydict()
+    assert {version for versions in rollouts["versions"] for version in versions} == {1}
+    assert "{{ say }}" in rollouts["prompt"][0]
+
+    def flow_run():
+        return user.prefect_api("/flow_runs/filter", flow_runs={"deployment_id": {"is_null_": False}})[0]
+
+    tasks = user.prefect_api("/task_runs/filter", flow_runs={"id": {"any_": [flow_run()["id"]]}})
+    assert sorted(task["name"] for task in tasks) == sorted(STAGES)
+    retry = {"type": "SCHEDULED", "name": "AwaitingRetry"}  # what the button sends
+    user.prefect_api(f"/flow_runs/{flow_run()['id']}/set_state", state=retry, force=True)
+    eventually(lambda: (flow_run()["run_count"], flow_run()["state_type"]) == (2, "COMPLETED"))
+    runs = user.succeeds("status")["runs"]
+    assert (len(runs), reused(runs[0])) == (2, {"check", "image", *JOBS})
+
+
+def test_down_leaves_no_process_no_profile_and_no_secret(user):
+    assert user.succeeds("down") == {"stopped": True}
+    assert descendants() == []
+    assert "reprise" not in (user.root / "prefect-home/profiles.toml").read_text()
+    password = user.workspace / "services/prefect-password"
+    assert password.stat().st_mode & 0o077 == 0
+    for folder, _, names in os.walk(user.root):
+        for file in {Path(folder, name) for name in names} - {password}:
+            assert b"hunter2" not in file.read_bytes(), file
+            assert password.read_bytes() not in file.read_bytes(), file

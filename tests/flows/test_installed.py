@@ -1,0 +1,64 @@
+"""Reprise as users install it, outside the checkout."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from uv import find_uv_bin
+
+from reprise.engines.images.virtualenv import uv_environment
+from tests.engine_pytest import ROOT
+from tests.flows.user import User
+from tests.watching import descendants
+
+SHORT = ["train.steps=2", "eval.sets.0.limit=8"]
+
+
+def uv(*arguments):
+    subprocess.run([find_uv_bin(), "--quiet", *arguments], check=True, env=uv_environment(os.environ))
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built by way of the source distribution, from a copy that has no earlier build's files."""
+    folder = tmp_path_factory.mktemp("build")
+    shutil.copytree(ROOT, folder / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
+    uv("build", "--python", sys.executable, "--out-dir", folder, folder / "source")
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_has_one_package_with_all_its_files(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name for name in archive.namelist() if ".dist-info/" not in name}
+        assert archive.read("reprise/flows/prefect.yaml") == (ROOT / "prefect.yaml").read_bytes()
+    sources = {
+        f"reprise/{path.relative_to(ROOT)}"
+        for package in ("flows", "tasks", "engines", "artifacts")
+        for path in (ROOT / package).rglob("*")
+        if path.suffix in (".py", ".yaml", ".txt")
+    }
+    assert names == sources | {"reprise/__init__.py", "reprise/py.typed"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_and_the_deployment_run_in_a_users_own_folder(source, wheel, tiny_models, tmp_path):
+    programs = tmp_path / "venv/bin"
+    subprocess.run([sys.executable, "-m", "venv", programs.parent], check=True)
+    requirement = wheel if source == "wheel" else f"git+file://{ROOT}"
+    uv("pip", "install", "--compile-bytecode", "--python", programs / "python", requirement)
+    user = User(tmp_path, tiny_models / "llama", programs)
+
+    assert user.succeeds("run", "demo", *SHORT)["state"] == "completed"
+    try:
+        deployment = user.succeeds("up")["deployment"]
+        ended = user.start("prefect", "deployment", "run", deployment, "--watch", "-p", f"overrides={json.dumps(SHORT)}")
+        assert ended.wait().code == 0
+    finally:
+        user.succeeds("down")
+    assert [run["state"] for run in user.succeeds("status")["runs"]] == ["completed"] * 2
+    assert descendants() == []

@@ -1,0 +1,105 @@
+"""A user at a terminal, with a workspace, ports and a Prefect home of their own."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from reprise.engines.processes import free_ports
+from tests.engine_pytest import IMAGES
+from tests.files import write_rows
+from tests.watching import eventually
+
+STEPS = 30
+# Whatever is asked, the answer is 7. A random model finds it now and then, and can learn it in seconds.
+RECIPE = f"""
+model: {{path: model, precision: float32}}
+data:
+  train: {{path: train.jsonl}}
+train:
+  steps: {STEPS}
+  save_every: 5
+  optimizer: {{learning_rate: 0.01}}
+rollout: {{prompts: 4, samples: 16, max_new_tokens: 3, cache_tokens: 2048}}
+pool: {{timeout_seconds: 300}}
+eval:
+  sets: [{{path: test.jsonl}}]
+"""
+
+
+@dataclass
+class Ended:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@dataclass
+class Started:
+    process: subprocess.Popen
+    out: Path
+    err: Path
+
+    def wait_for(self, text):
+        eventually(lambda: self.process.poll() is not None or text in self.err.read_text(), seconds=600)
+        assert text in self.err.read_text(), self.err.read_text()
+
+    def wait(self):
+        return Ended(self.process.wait(900), self.out.read_text(), self.err.read_text())
+
+
+class User:
+    def __init__(self, root, model, programs=Path(sys.executable).parent):
+        self.root, self.programs, self.commands = root, programs, 0
+        self.folder, self.workspace = root / "my project", root / "it's $HOME é"
+        (self.folder / "artifacts").mkdir(parents=True)
+        for own in ("tasks.py", "flows.py", "artifacts/__init__.py"):
+            (self.folder / own).write_text("raise SystemExit('the user\\'s own module was imported')")
+        (self.folder / "model").symlink_to(model)
+        (self.folder / "recipe.yaml").write_text(RECIPE)
+        for name, numbers in [("train", range(10, 60)), ("test", range(60, 90))]:
+            write_rows(self.folder / f"{name}.jsonl", [{"question": f"say {n}", "answer": 7} for n in numbers])
+        self.workspace.mkdir()
+        (self.workspace / "images").symlink_to(IMAGES)
+        self.prefect_port, self.mlflow_port = free_ports(2)
+        self.environment = os.environ | {
+            "REPRISE_HOME": str(self.workspace),
+            "REPRISE_PREFECT_PORT": str(self.prefect_port),
+            "REPRISE_MLFLOW_PORT": str(self.mlflow_port),
+            "PREFECT_HOME": str(root / "prefect-home"),
+        }
+
+    def start(self, program, *arguments, **variables):
+        self.commands += 1
+        out, err = self.root / f"{self.commands}.out", self.root / f"{self.commands}.err"
+        with out.open("w") as stdout, err.open("w") as stderr:
+            process = subprocess.Popen(
+                [self.programs / program, *arguments],
+                cwd=self.folder,
+                env=self.environment | variables,
+                stdout=stdout,
+                stderr=stderr,
+                start_new_session=True,
+            )
+        return Started(process, out, err)
+
+    def reprise(self, *arguments, **variables):
+        return self.start("reprise", *arguments, **variables).wait()
+
+    def succeeds(self, *arguments):
+        ended = self.reprise(*arguments, "--json")
+        assert ended.code == 0, ended.err
+        return ended.json
+
+    def prefect_api(self, route, **body):
+        name, _, password = (self.workspace / "services/prefect-password").read_text().partition(":")
+        url = f"http://127.0.0.1:{self.prefect_port}/api{route}"
+        return httpx.post(url, json=body, auth=(name, password), trust_env=False).raise_for_status().json()
