@@ -2,7 +2,6 @@
 
 import time
 from abc import abstractmethod
-from pathlib import Path
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import Event
@@ -49,19 +48,8 @@ class JobStage(Stage[OutputT]):
     def _submit(self, number: int) -> None:
         attempt, local = self._attempt(number), self.pool.local
         self.job().write(attempt.spec)
-        command = [
-            str(local.python),
-            "-m",
-            f"reprise.engines.jobs.{self.name}",
-            str(attempt.folder),
-            str(local.lease.path),
-        ]
-        environment = {
-            "PYTHONPATH": str(self.context.code),
-            "PYTHONUNBUFFERED": "1",
-            "HOME": str(Path.home()),
-        }
-        self.pool.api.submit(self._job_id(number), command, attempt.log, environment)
+        arguments = ["-m", f"reprise.engines.jobs.{self.name}", str(attempt.folder), str(local.lease.path)]
+        local.submit(self._job_id(number), arguments, self.context.code, attempt.log)
 
     def _follow(self, number: int) -> OutputT:
         attempt, outcome = self._attempt(number), None

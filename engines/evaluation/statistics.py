@@ -14,14 +14,26 @@ class Interval(NamedTuple):
 
 
 def paired_gain(before: Sequence[float], after: Sequence[float]) -> Interval:
-    """The 95% interval of the gain in accuracy, for scores of 0 or 1, by Agresti and Min (2005).
+    """The 95% interval of the gain in accuracy, for scores of 0 or 1: Tango's score interval (1998).
 
-    It adds half a problem to each of the four outcomes, so a small set never gives an interval of no width.
+    The usual mean plus or minus two standard errors covers too seldom when few problems change, or all one way.
     """
     pairs = list(zip(before, after, strict=True))
-    won = sum(new > old for old, new in pairs) + 0.5
-    lost = sum(new < old for old, new in pairs) + 0.5
-    problems = len(pairs) + 2
-    gain = (won - lost) / problems
-    margin = _Z_95 * math.sqrt(won + lost - (won - lost) ** 2 / problems) / problems
-    return Interval(max(-1.0, gain - margin), min(1.0, gain + margin))
+    won, lost = sum(new > old for old, new in pairs), sum(new < old for old, new in pairs)
+    return Interval(-_highest_plausible_gain(lost, won, len(pairs)), _highest_plausible_gain(won, lost, len(pairs)))
+
+
+def _highest_plausible_gain(won: int, lost: int, problems: int) -> float:
+    plausible, implausible = (won - lost) / problems, 1.0
+    for _ in range(50):
+        gain = (plausible + implausible) / 2
+        # The likeliest share of lost problems, if this were the true gain, solves a quadratic.
+        linear = (2 * problems - won + lost) * gain - won - lost
+        root = math.sqrt(max(0, linear**2 + 8 * problems * lost * gain * (1 - gain)))
+        share_lost = (root - linear) / (4 * problems)
+        variance = problems * (2 * share_lost + gain * (1 - gain))
+        if (problems * gain - won + lost) ** 2 <= _Z_95**2 * variance:
+            plausible = gain
+        else:
+            implausible = gain
+    return plausible

@@ -97,7 +97,8 @@ class _GeneratorHost:
 async def running_generator(settings: GeneratorSettings) -> AsyncIterator[Generator]:
     host = _on_a_device(_GeneratorHost, settings.accelerator, settings.busy_processes).remote()
     try:
-        url = await _first_of([host.start.remote(settings)], "The generator's start", settings.timeout_seconds)
+        # Longer than the server's own deadline, whose error can say more.
+        url = await _first_of([host.start.remote(settings)], "The generator's start", settings.timeout_seconds + 30)
         yield SglangGenerator(url, settings)
     finally:
         # If this fails, the server still ends with its actor, which ends with the job.

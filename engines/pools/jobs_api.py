@@ -22,7 +22,8 @@ class JobStatus(NamedTuple):
 
 
 class JobsApi:
-    def __init__(self, address: str, token: str) -> None:
+    def __init__(self, address: str, token: str, log: Path) -> None:
+        self._log = log
         self.address = address
         self._http = httpx.Client(
             base_url=address, headers={"Authorization": f"Bearer {token}"}, timeout=60, trust_env=False
@@ -61,9 +62,9 @@ class JobsApi:
         try:
             response = self._http.request(method, route, **options)
         except httpx.TransportError as error:
-            raise EngineError(f"Ray at {self.address} does not answer: {error}") from None
+            raise EngineError(f"Ray at {self.address} does not answer: {error}", self._log) from None
         if response.status_code == httpx.codes.NOT_FOUND and method == "GET":
             return None
         if not response.is_success:
-            raise EngineError(f"Ray refused {method} {route}: {response.text.strip()[-500:]}")
+            raise EngineError(f"Ray refused {method} {route}: {response.text.strip()[-500:]}", self._log)
         return response.json()

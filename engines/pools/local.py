@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from reprise.artifacts.digests import digest_of
 from reprise.artifacts.documents import Document
 from reprise.artifacts.files import write_text
 from reprise.engines.accelerators.base import Accelerator
@@ -20,7 +22,7 @@ GRACE_SECONDS = 120
 _START_SECONDS = 180
 _OBJECT_STORE_BYTES = 256 << 20
 # Ray puts about 70 characters after this in the paths of its sockets, which may have 107.
-_LONGEST_TEMP_ROOT = 20
+_USABLE_TEMP_ROOT = re.compile(r"[\w/.-]{1,20}", re.ASCII)
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,6 +34,8 @@ _PRIVATE = {
     "GLOO_SOCKET_IFNAME": "lo",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DEDUP_LOGS": "0",
+    # Told to stop, the head would first let a cancelled job go on for half a minute.
+    "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
 }
 _NOT_FOR_ENGINES = ("RAY_", "PREFECT_", "MLFLOW_", "PYTHONPATH", "PYTHONHOME")
 
@@ -63,11 +67,27 @@ class LocalPool:
         with self.lease.held():
             try:
                 head = self._survivor() or self._start()
-                api = JobsApi(head.address, self._token.read_text())
-                wait_until_ready("Ray", api.is_ready, head.keeper, self._log, _START_SECONDS)
-                yield api
+                self._scratch = head.scratch
+                self._api = JobsApi(head.address, self._token.read_text(), self._log)
+                wait_until_ready("Ray", self._api.is_ready, head.keeper, self._log, _START_SECONDS)
+                yield self._api
             finally:
                 self._release()
+
+    def submit(self, job_id: str, arguments: Sequence[str], code: Path, log: Path) -> None:
+        """Runs the environment's Python as a job, with `code` on its path."""
+        environment = {"PYTHONPATH": str(self._plain(code)), "PYTHONUNBUFFERED": "1", "HOME": str(Path.home())}
+        self._api.submit(job_id, [self._plain_python(), *arguments], log, environment)
+
+    def _plain(self, folder: Path) -> Path:
+        """A link to the folder. Ray hands its interpreter's path to a shell unquoted, and expands `$` in variables."""
+        link = self._scratch / digest_of(str(folder))[:12]
+        if not link.is_symlink():
+            link.symlink_to(folder)
+        return link
+
+    def _plain_python(self) -> str:
+        return str(self._plain(self.python.parents[1]) / "bin" / self.python.name)
 
     def _survivor(self) -> _Head | None:
         if self._record.exists():
@@ -87,20 +107,20 @@ class LocalPool:
 
     def _start(self) -> _Head:
         temp_root = tempfile.gettempdir()
-        scratch = Path(
-            tempfile.mkdtemp(prefix="ray-", dir=temp_root if len(temp_root) <= _LONGEST_TEMP_ROOT else "/tmp")
-        )
+        temp_root = temp_root if _USABLE_TEMP_ROOT.fullmatch(temp_root) else "/tmp"
+        scratch = self._scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=temp_root))
         # Without this file in its home, Ray asks the metadata services of three clouds where it is.
         write_text(scratch / "ray_bootstrap_config.yaml", "{}\n")
         write_text(self._token, secrets.token_hex(32), private=True)
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_ENGINES)}
-        environment = {**inherited, **_PRIVATE, "HOME": str(scratch), "RAY_AUTH_TOKEN_PATH": str(self._token)}
+        own = {"HOME": str(scratch), "TMPDIR": str(scratch), "RAY_AUTH_TOKEN_PATH": str(self._token)}
+        environment = {**inherited, **_PRIVATE, **own}
 
         port, jobs_port, agent_port, client_port = free_ports(4)
         # A count of TPUs keeps Ray from asking Google's metadata service for one.
         resources = {"CPU": self.devices, "GPU": 0, "TPU": 0, self._accelerator.ray_resource: self.devices}
         command = [
-            *(str(self.python), "-m", "ray.scripts.scripts", "start", "--head", "--block"),
+            *(self._plain_python(), "-m", "ray.scripts.scripts", "start", "--head", "--block"),
             f"--node-ip-address={LOOPBACK}",
             f"--port={port}",
             f"--dashboard-host={LOOPBACK}",

@@ -57,7 +57,9 @@ class TestManifests:
         (folder / "output").write_bytes(bytes(request.param))
         assert verified_manifest(folder, digests) is None
         files = output_digests(folder, digests)
-        manifest = Manifest(stage="s", fingerprint="f", reads={}, output={}, files=files, metrics={}, code="", finished=0)
+        manifest = Manifest(
+            stage="s", fingerprint="f", reads={}, output={}, files=files, metrics={}, code="", finished=0
+        )
         manifest.write(folder / MANIFEST)
         return folder, digests
 

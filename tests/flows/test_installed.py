@@ -56,7 +56,9 @@ def test_the_demo_and_the_deployment_run_in_a_users_own_folder(source, wheel, ti
     assert user.succeeds("run", "demo", *SHORT)["state"] == "completed"
     try:
         deployment = user.succeeds("up")["deployment"]
-        ended = user.start("prefect", "deployment", "run", deployment, "--watch", "-p", f"overrides={json.dumps(SHORT)}")
+        ended = user.start(
+            "prefect", "deployment", "run", deployment, "--watch", "-p", f"overrides={json.dumps(SHORT)}"
+        )
         assert ended.wait().code == 0
     finally:
         user.succeeds("down")

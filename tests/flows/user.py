@@ -14,7 +14,7 @@ from tests.engine_pytest import IMAGES
 from tests.files import write_rows
 from tests.watching import eventually
 
-STEPS = 30
+STEPS = 60
 # Whatever is asked, the answer is 7. A random model finds it now and then, and can learn it in seconds.
 RECIPE = f"""
 model: {{path: model, precision: float32}}

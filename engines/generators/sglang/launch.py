@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.sglang.server import ACCELERATOR_VARIABLE
@@ -16,6 +17,10 @@ def _end_with_owner() -> None:
     """The owner holds the other end of standard input, which closes however the owner dies."""
     while os.read(sys.stdin.fileno(), 1):
         pass
+    _end_group()
+
+
+def _end_group() -> None:
     os.killpg(os.getpid(), signal.SIGKILL)
 
 
@@ -32,4 +37,8 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Exception:
+        traceback.print_exc()
+        _end_group()  # a plain exit would wait for ever for the children that are still alive

@@ -23,6 +23,14 @@ def test_a_few_rows_prove_nothing():
     assert paired_gain([0, 0], [1, 1]).low < 0
 
 
+@pytest.mark.parametrize(("won", "lost"), [(3, 0), (4, 0), (12, 5), (14, 5), (0, 0), (50, 0), (0, 50)])
+def test_the_interval_excludes_zero_just_when_mcnemars_test_does(won, lost):
+    same = 50 - won - lost
+    interval = paired_gain([0] * won + [1] * lost + [1] * same, [1] * won + [0] * lost + [1] * same)
+    assert -1 <= interval.low <= (won - lost) / 50 <= interval.high <= 1
+    assert (interval.low > 0 or interval.high < 0) == ((won - lost) ** 2 > 3.841 * (won + lost))
+
+
 def score(name, low):
     unused = dict.fromkeys(["baseline", "accuracy", "baseline_cut_off", "cut_off"], 0)
     return SetScore(name=name, rows=40, low=low, high=1, samples="ours.parquet", conditions="same", **unused)

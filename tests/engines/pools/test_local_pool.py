@@ -1,5 +1,3 @@
-import sys
-
 import httpx
 
 from reprise.engines.accelerators import find_accelerator
@@ -30,15 +28,17 @@ sys.addaudithook(watch)
 
 def test_a_real_cluster_is_private_runs_a_job_and_leaves_nothing(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(WATCHER.format(notes=str(tmp_path / "addresses")))
-    python = tmp_path / "python"
+    python = tmp_path / "bin/python"
+    python.parent.mkdir()
     python.write_text(f'#!/bin/sh\nPYTHONPATH="{tmp_path}" exec "{engine_python()}" "$@"\n')
     python.chmod(0o755)
     monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", "hunter2")
     before, log, text = set(descendants()), tmp_path / "it's a log", "$(echo x) 'é' \"; exit 1"
     script = "import os, sys; print(sys.argv[1], os.environ.get('MLFLOW_TRACKING_PASSWORD'))"
 
-    with LocalPool(tmp_path / "pool", python, find_accelerator("cpu"), devices=2).running() as api:
-        api.submit("job", [sys.executable, "-c", script, text], log, {})
+    pool = LocalPool(tmp_path / "pool", python, find_accelerator("cpu"), devices=2)
+    with pool.running() as api:
+        pool.submit("job", ["-c", script, text], tmp_path, log)
         eventually(lambda: api.status("job").ended)
         assert (api.status("job").status, api.status("other")) == ("SUCCEEDED", None)
         assert httpx.get(f"{api.address}/api/jobs/", trust_env=False).status_code == 401
