@@ -13,7 +13,7 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet "uv>=0.13,<0.14"
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[dev]" \
-		$${PIP_INDEX_URL:+--default-index "$$PIP_INDEX_URL"} $${PIP_FIND_LINKS:+--find-links "$$PIP_FIND_LINKS"}
+		$${PIP_INDEX_URL:+--default-index "$$PIP_INDEX_URL"} $$(for link in $$PIP_FIND_LINKS; do echo "--find-links=$$link"; done)
 	@touch $@
 
 demo: setup

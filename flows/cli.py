@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import json
 import logging
 import os
@@ -92,6 +93,9 @@ def main() -> int:
     for stop_signal in _STOP_SIGNALS:
         if signal.getsignal(stop_signal) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop_signal, _interrupt)
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path may have letters that the locale lacks
 
     outcome = _execute(sys.argv[1:])
     if result := json.dumps(outcome.data) if "--json" in sys.argv else outcome.text:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from prefect import flow, runtime
+from prefect import flow, get_run_logger, runtime
 
 from reprise.artifacts.code import store_code
 from reprise.artifacts.errors import InputError
@@ -85,6 +85,8 @@ def _attempt(workspace: Workspace, run: Run) -> None:
         progress.state = state_after(error)
         if isinstance(error, Exception) and progress.failure is None:
             progress.failure = describe_failure(error, stage=None)
+        if failure := progress.failure:
+            get_run_logger().error("%s", failure.message + (f"\nLog: {failure.log}" if failure.log else ""))
         raise
     finally:
         run.save()

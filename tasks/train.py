@@ -47,11 +47,12 @@ class Train(JobStage[Trained]):
             "accelerator": self.recipe.pool.accelerator,
         }
 
+    @property
+    def lineage(self) -> str:
+        return digest_of({key: value for key, value in self.inputs.items() if not key.startswith(_OUTSIDE_THE_LINEAGE)})
+
     def job(self) -> TrainJob:
         recipe, inputs = self.recipe, self._checked.output
-        lineage = digest_of(
-            {key: value for key, value in self.inputs.items() if not key.startswith(_OUTSIDE_THE_LINEAGE)}
-        )
         return TrainJob(
             output=self.folder,
             pool=recipe.pool,
@@ -64,8 +65,8 @@ class Train(JobStage[Trained]):
             algorithm=recipe.algorithm,
             train=recipe.train,
             rollout=recipe.rollout,
-            lineage=lineage,
-            resume_from=self._checkpoint_to_resume(lineage),
+            lineage=self.lineage,
+            resume_from=self._checkpoint_to_resume(),
         )
 
     def on_metrics(self, event: Event) -> None:
@@ -84,9 +85,9 @@ class Train(JobStage[Trained]):
         self.context.run.record.progress.step = step
         self.context.run.save()
 
-    def _checkpoint_to_resume(self, lineage: str) -> Path | None:
+    def _checkpoint_to_resume(self) -> Path | None:
         folders = list(self._sound_folders())
-        checkpoint, warnings = newest_checkpoint(folders, lineage, self.recipe.train.steps)
+        checkpoint, warnings = newest_checkpoint(folders, self.lineage, self.recipe.train.steps)
         for warning in warnings:
             warn(self.name, warning)
         if checkpoint:

@@ -16,6 +16,7 @@ _USUAL_NAMES = {
     "prompt": ("prompt", "question", "problem", "input", "query", "messages"),
     "answer": ("answer", "target", "label", "ground_truth", "reward_model.ground_truth"),
 }
+_ROWS_THAT_NAME_COLUMNS = 100
 _GSM8K_MARKER = "####"
 
 
@@ -36,8 +37,8 @@ def read_dataset(source: Source) -> Dataset:
     records = list(islice(read_records(source.path), source.limit))
     if not records:
         raise InputError(f"The data set {source.path} is empty. It needs rows with a prompt and an answer.")
-    prompt = _find_column(records[0], "prompt", source.prompt_column)
-    answer = _find_column(records[0], "answer", source.answer_column)
+    prompt = _find_column(records, "prompt", source.prompt_column)
+    answer = _find_column(records, "answer", source.answer_column)
     examples = [Example(record.place, _messages(record, prompt), _answer(record, answer)) for record in records]
     return Dataset(examples, _unused_text(source.path, records[0], prompt, answer))
 
@@ -54,9 +55,10 @@ def _value(record: Record, column: str) -> Any:
     return value
 
 
-def _find_column(first: Record, role: str, named: str | None) -> str:
+def _find_column(records: list[Record], role: str, named: str | None) -> str:
     candidates: Sequence[str] = [named] if named else _USUAL_NAMES[role]
-    found = [name for name in candidates if _value(first, name) is not None]
+    first, sample = records[0], records[:_ROWS_THAT_NAME_COLUMNS]
+    found = [name for name in candidates if any(_value(record, name) is not None for record in sample)]
     if len(found) == 1:
         return found[0]
     if found:

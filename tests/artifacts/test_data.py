@@ -72,6 +72,7 @@ GOOD = '{"question": "Q", "answer": 1}\n'
         (GOOD + '\n{"question": "Q"\n' + GOOD, "line 3: not valid JSON"),
         (GOOD + '{"question": "Q"}', "line 2: `answer` must be one answer"),
         (GOOD + '{"question": "Q", "answer": NaN}', "line 2: `answer` must be one answer"),
+        ('{"question": "Q", "answer": null}\n' + GOOD, "line 1: `answer` must be one answer"),
         (GOOD + '{"question": " ", "answer": 1}', "line 2: `question` must be text"),
         (GOOD + '{"question": "\\ud83d", "answer": 1}', "half of a character"),
         (GOOD + '"text"', "line 2: a row must be an object"),

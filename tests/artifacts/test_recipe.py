@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -93,10 +94,11 @@ def test_all_mistakes_in_a_file_are_listed_at_once(load):
     assert len(str(raised.value).splitlines()) == 3
 
 
-def test_the_docs_list_every_key_with_its_description():
+def test_the_docs_list_every_key_with_its_default_and_description():
     page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
     rows = {line.split("`")[1]: line for line in page.splitlines() if line.startswith("| `")}
     for key, field in all_keys():
         if not is_section(field.annotation):
-            assert field.description in rows.pop(key), key
+            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
+            assert f"| {default} | {field.description}" in rows.pop(key)
     assert not rows

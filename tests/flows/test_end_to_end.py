@@ -132,7 +132,8 @@ def test_plain_transformers_gives_the_answers_that_were_scored(user):
 import json, sys
 from tests import tiny_models  # only to let torchvision import
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
-model, tokenizer = AutoModelForCausalLM.from_pretrained(sys.argv[1]), PreTrainedTokenizerFast.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+tokenizer = PreTrainedTokenizerFast.from_pretrained(sys.argv[1])
 chats = [[{"role": "user", "content": f"say {n}"}] for n in range(60, 90)]
 ids = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids for chat in chats]
 print(json.dumps([model.generate(each, max_new_tokens=3, do_sample=False)[0].tolist() for each in ids]))
@@ -199,6 +200,17 @@ def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user
     eventually(lambda: (flow_run()["run_count"], flow_run()["state_type"]) == (2, "COMPLETED"))
     runs = user.succeeds("status")["runs"]
     assert (len(runs), reused(runs[0])) == (2, {"check", "image", *JOBS})
+
+
+def test_bad_input_that_only_the_check_stage_finds_takes_no_pool(user):
+    ended = user.reprise("run", "recipe.yaml", "rollout.max_new_tokens=300", "--json")
+    assert (ended.code, ended.json["failure"]["stage"], ended.json["stages"]["pool"]["state"]) == (
+        2,
+        "check",
+        "skipped",
+    )
+    assert "the model's context is 256" in ended.err
+    assert "Traceback" not in ended.err
 
 
 def test_down_leaves_no_process_no_profile_and_no_secret(user):

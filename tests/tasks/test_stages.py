@@ -1,0 +1,119 @@
+"""What the check stage finds, and which changes reach the train stage. Neither needs a server."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from reprise.artifacts.data.prompts import read_prompts
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.outputs import Environment
+from reprise.artifacts.runs import Run, RunRecord
+from reprise.artifacts.workspace import Workspace
+from reprise.flows.recipe_files import read_recipe
+from reprise.tasks.check import Check
+from reprise.tasks.pool import Pool
+from reprise.tasks.stage import Context, Result
+from reprise.tasks.train import Train
+from tests.files import write_rows
+from tests.flows.user import User
+
+
+@pytest.fixture
+def folder(tmp_path, tiny_models):
+    return User(tmp_path, shutil.copytree(tiny_models / "llama", tmp_path / "model")).folder
+
+
+def check(folder, *overrides, from_stage=None):
+    run = Run(folder / "run", RunRecord(recipe=read_recipe("recipe.yaml", [], folder)))
+    run.revise(overrides, folder, from_stage)
+    return Check(Context(Workspace(folder), run, code=folder, tracker=None, pipeline_run=None))
+
+
+def train(folder, *overrides, from_stage=None):
+    checking = check(folder, *overrides, from_stage=from_stage)
+    pool = Pool(checking.context, Environment(digest="image", python=Path("python"), built=False))
+    return Train(checking.context, pool, Result(checking.produce(), checking.folder, digest=""))
+
+
+def test_clean_data_gets_no_warning(folder):
+    inputs = check(folder).produce()
+    assert (inputs.warnings, inputs.train.rows, inputs.eval[0].rows, inputs.model.stop_ids) == ((), 50, 30, (1,))
+
+
+def test_warns_of_what_would_flatter_the_result(folder):
+    questions = ["Say  10", "say 70", "say 70", "say 1 2 3"]
+    write_rows(folder / "test.jsonl", [{"question": question, "answer": "seven"} for question in questions])
+    # The template adds three tokens, and they count.
+    stage = check(folder, "data.max_prompt_tokens=6")
+    inputs = stage.produce()
+    assert [prompt.row for prompt in read_prompts(stage.folder / inputs.eval[0].file)] == [0, 1, 2]
+    assert [warning.partition(",")[0] for warning in inputs.warnings] == [
+        "test: 1 rows are left out",
+        "test: 3 answers are not plain numbers",
+        "test: 1 of 3 rows are also training rows",
+        "test: 1 rows repeat another",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("data.max_prompt_tokens=4", "Every prompt of the train set"), ("rollout.cache_tokens=8", "cache_tokens` is 8")],
+)
+def test_refuses_lengths_that_cannot_work(folder, override, message):
+    with pytest.raises(InputError, match=message):
+        check(folder, override).produce()
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("chat_template.jinja", None, "has no chat template"),
+        ("chat_template.jinja", "{{ raise_exception('no') }}", "line 1: the model's chat template fails: no"),
+        ("model.safetensors", "cut", "is damaged"),
+        ("tokenizer.json", None, "has no tokenizer.json"),
+    ],
+)
+def test_refuses_a_broken_model(folder, file, content, message):
+    (folder / "model" / file).unlink()
+    if content:
+        (folder / "model" / file).write_text(content)
+    with pytest.raises(InputError, match=message):
+        check(folder).produce()
+
+
+@pytest.mark.parametrize(
+    ("override", "effect"),
+    [
+        ("eval.sets.0.limit=5", "reused"),
+        ("promote.min_gain=0.1", "reused"),
+        ("pool.timeout_seconds=9", "reused"),
+        ("train.steps=99", "resumed"),
+        ("train.parallel.tensor=2", "resumed"),
+        ("seed=1", "afresh"),
+        ("data.train.limit=49", "afresh"),
+        ("data.system_prompt=say", "afresh"),
+        ("reward.name=exact", "afresh"),
+        ("train.optimizer.learning_rate=1", "afresh"),
+        ("rollout.temperature=0.5", "afresh"),
+    ],
+)
+def test_what_a_change_does_to_training(folder, override, effect):
+    before, after = train(folder), train(folder, override)
+    same = (before.fingerprint == after.fingerprint, before.lineage == after.lineage)
+    assert same == {"reused": (True, True), "resumed": (False, True), "afresh": (False, False)}[effect]
+
+
+def test_from_forces_its_stage_and_no_earlier_one(folder):
+    assert train(folder, from_stage="convert").fingerprint == train(folder).fingerprint
+    assert train(folder, from_stage="pool").lineage != train(folder).lineage
+
+
+def test_a_changed_model_is_another_lineage_but_a_file_saved_again_is_not(folder):
+    before = train(folder)
+    (folder / "train.jsonl").write_text((folder / "train.jsonl").read_text(), encoding="utf-16")
+    assert train(folder).fingerprint == before.fingerprint
+    with (folder / "model/model.safetensors").open("r+b") as weights:
+        weights.seek(-4, 2)
+        weights.write(bytes(4))
+    assert train(folder).lineage != before.lineage
