@@ -9,8 +9,11 @@ from typing import IO
 
 
 @contextmanager
-def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[None]:
-    """Without `wait`, raises BlockingIOError if another process holds the lock."""
+def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[int]:
+    """Without `wait`, raises BlockingIOError if another process holds the lock.
+
+    Yields the descriptor. A child that inherits it holds the lock too.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as file:
         mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
@@ -18,7 +21,7 @@ def locked(path: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
             fcntl.flock(file, mode)
         elif not _try_lock(file, mode):
             raise BlockingIOError(f"{path} is locked")
-        yield
+        yield file.fileno()
 
 
 def is_locked(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """A stage's manifest: written last, it is the only evidence that the stage has a result."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,13 @@ class Manifest(Document):
         """Names the result by its content, for the fingerprints of later stages."""
         return digest_of(self.files)
 
+    def damaged_files(self, folder: Path, digests: FileDigests) -> list[str]:
+        return [
+            name
+            for name, digest in self.files.items()
+            if not (folder / name).is_file() or digests.of(folder / name) != digest
+        ]
+
 
 def output_digests(folder: Path, digests: FileDigests) -> dict[str, str]:
     outputs = [path for path in files_under(folder) if path.relative_to(folder).parts[0] not in (LOGS, MANIFEST)]
@@ -38,9 +46,14 @@ def verified_manifest(folder: Path, digests: FileDigests) -> Manifest | None:
     if not (folder / MANIFEST).exists():
         return None
     manifest = Manifest.read(folder / MANIFEST)
-    for name, digest in manifest.files.items():
-        if not (folder / name).is_file():
-            raise DamagedError(f"{name} is missing")
-        if digests.of(folder / name) != digest:
-            raise DamagedError(f"{name} was altered")
+    if damaged := manifest.damaged_files(folder, digests):
+        raise DamagedError(f"{damaged[0]} is missing or was altered")
     return manifest
+
+
+def discard_damage(folder: Path, digests: FileDigests) -> None:
+    """Removes the manifest and the files that fail it. The others stay, so that training can go on from them."""
+    with suppress(DamagedError):
+        for name in Manifest.read(folder / MANIFEST).damaged_files(folder, digests):
+            (folder / name).unlink(missing_ok=True)
+    (folder / MANIFEST).unlink()

@@ -18,6 +18,7 @@ from reprise.artifacts.recipe.schema import Recipe
 STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
 RECORD = "run.json"
 _LOCK = "lock"
+_CRASHED = "The flow's process has gone. Its job may still run: a retry attaches to it, and `down` stops it."
 
 State = Literal["running", "completed", "skipped", "failed", "cancelled"]
 
@@ -55,6 +56,8 @@ class RunRecord(Document):
     created: float = Field(default_factory=time.time)
     forced: dict[str, int] = {}
     """How often `--from` has forced each stage. It is part of the fingerprint, so earlier results stay."""
+    revised_by: list[str] = []
+    """The flow runs whose overrides and `--from` have been applied, so that Retry in the UI does not repeat them."""
     progress: Progress = Progress()
 
 
@@ -62,6 +65,7 @@ class Run:
     def __init__(self, folder: Path, record: RunRecord) -> None:
         self.id = folder.name
         self.folder = folder
+        self.cluster_folder = folder / "pool" / "cluster"
         self.record = record
 
     @classmethod
@@ -105,7 +109,10 @@ def _as_crashed(progress: Progress) -> Progress:
         if stage:
             progress.stages[stage].state = "failed"
         progress.state = "failed"
-        progress.failure = Failure(stage=stage, message="The process that ran the flow has gone.")
+        progress.failure = Failure(
+            stage=stage,
+            message=_CRASHED,
+        )
     return progress
 
 

@@ -1,6 +1,7 @@
 """The workspace: the one folder in which Reprise keeps everything."""
 
 import os
+import tempfile
 from pathlib import Path
 
 from reprise.artifacts.digests import FileDigests
@@ -26,9 +27,10 @@ class Workspace:
         root = Path(os.environ.get(HOME_VARIABLE) or "~/.reprise").expanduser().absolute()
         try:
             root.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=root).close()
         except OSError as error:
             raise InputError(
-                f"Cannot create the workspace {root}: {error.strerror}. Set {HOME_VARIABLE} to a folder of yours."
+                f"Cannot write to the workspace {root}: {error.strerror}. Set {HOME_VARIABLE} to a folder of yours."
             ) from None
         return cls(root)
 

@@ -4,6 +4,7 @@ Usage: python -m reprise.engines.keeper LEASE GRACE_SECONDS COMMAND...
 """
 
 import ctypes
+import os
 import signal
 import subprocess
 import sys
@@ -30,8 +31,10 @@ def keep(lease: Lease, grace: float, command: list[str]) -> None:
         time.sleep(0.2)
         if lease.is_wanted():
             last_wanted = time.monotonic()
+    lease.note_lapse(os.getpid())
     end_processes(psutil.Process().children(), KEEPER_PATIENCE_SECONDS)
     end_processes(psutil.Process().children(), patience=0)
+    lease.forget_lapse(os.getpid())
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ holder dies. Each process runs under a keeper (keeper.py), which ends it once th
 
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from reprise.artifacts.locks import is_locked, locked
@@ -20,7 +20,7 @@ class Lease:
         self.path = path
         self._pin = path.with_suffix(".pinned")
 
-    def held(self) -> AbstractContextManager[None]:
+    def held(self) -> AbstractContextManager[int]:
         return locked(self.path, shared=True)
 
     def pin(self) -> None:
@@ -32,6 +32,23 @@ class Lease:
 
     def is_wanted(self) -> bool:
         return self._pin.exists() or is_locked(self.path)
+
+    def note_lapse(self, keeper: int) -> None:
+        with suppress(OSError):  # the workspace may have gone
+            self._lapse(keeper).touch()
+
+    def forget_lapse(self, keeper: int) -> None:
+        self._lapse(keeper).unlink(missing_ok=True)
+
+    def is_kept_by(self, keeper: ProcessId) -> bool:
+        """A keeper that has begun to stop is waited for, so that its ports are free."""
+        if self._lapse(keeper.pid).exists():
+            end_keepers([keeper])
+            self.forget_lapse(keeper.pid)
+        return keeper.find() is not None
+
+    def _lapse(self, keeper: int) -> Path:
+        return self.path.with_suffix(f".lapsed-{keeper}")
 
     def start(self, command: Sequence[str], log: Path, environment: Mapping[str, str], grace: float) -> ProcessId:
         """Starts the command under a keeper, which waits `grace` seconds for a new holder."""

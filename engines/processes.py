@@ -52,7 +52,12 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def spawn(
-    command: Sequence[str], log: Path, environment: Mapping[str, str], *, stdin: int = subprocess.DEVNULL
+    command: Sequence[str],
+    log: Path,
+    environment: Mapping[str, str],
+    *,
+    stdin: int = subprocess.DEVNULL,
+    inherit: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
     """Runs in the log's folder, so that no file of the user's can shadow a module or a setting."""
     log.parent.mkdir(parents=True, exist_ok=True)
@@ -64,6 +69,7 @@ def spawn(
             stderr=output,
             env=environment,
             cwd=log.parent,
+            pass_fds=inherit,
             start_new_session=True,
         )
 

@@ -60,7 +60,8 @@ def pipeline(
     record = RunRecord(recipe=read_recipe(recipe, overrides or [], start)) if is_new else None
     with sole_writer(folder):
         current = Run(folder, record) if record else Run.open(folder)
-        if run and runtime.flow_run.run_count == 1:
+        if run and runtime.flow_run.id not in current.record.revised_by:
+            current.record.revised_by.append(runtime.flow_run.id)
             current.revise(overrides or [], start, from_stage)
         _attempt(workspace, current)
         return current.summary()

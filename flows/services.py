@@ -149,6 +149,8 @@ class Services:
         return self.password_file.read_text().strip()
 
     def _start_servers(self) -> None:
+        if not self.is_running():
+            self.lease.unpin()  # left by a `reprise up` before the machine restarted
         # Every refusal comes before the first start.
         self._urls = {server: url for server in (PREFECT, MLFLOW) if (url := self._local_url(server))}
         if len({urlsplit(url).port for url in self._urls.values()}) < len(self._urls):
@@ -165,11 +167,7 @@ class Services:
         url = started.url if started else f"http://{LOOPBACK}:{port}{server.api_path}"
         available = bool(started) or _is_free(port)
         if given and not (given == url and available):
-            if given.startswith("http") and not _is_reachable(given):
-                raise InputError(
-                    f"{server.title} does not answer at {without_credentials(given)}. "
-                    f"Correct {server.variable}, or unset it to use a local server."
-                )
+            _require_answer(server, given)
             return None
         if not available:
             raise InputError(
@@ -217,7 +215,7 @@ class Services:
     def _find(self, name: str) -> _Started | None:
         record = self._folder / f"{name}.json"
         started = _Started.read(record) if record.exists() else None
-        return started if started and started.keeper.find() else None
+        return started if started and self.lease.is_kept_by(started.keeper) else None
 
 
 def _is_free(port: int) -> bool:
@@ -235,9 +233,15 @@ def _answers(url: str) -> bool:
         return False
 
 
-def _is_reachable(url: str) -> bool:
+def _require_answer(server: Server, url: str) -> None:
+    if server is MLFLOW and not url.startswith("http") and ("://" in url or url == "databricks"):
+        return  # a database, or a service that MLflow's own client knows
     try:
-        httpx.get(f"{url}/health", timeout=10)
+        found = httpx.get(f"{url}/health", timeout=10).status_code != httpx.codes.NOT_FOUND
     except (httpx.TransportError, httpx.InvalidURL):
-        return False
-    return True
+        found = False
+    if not found:
+        raise InputError(
+            f"{server.title} does not answer at {url}. Set {server.variable} to an address such as "
+            f"http://host:{server.default_port}{server.api_path}, or unset it to use a local server."
+        )

@@ -29,6 +29,11 @@ class JobStage(Stage[OutputT]):
 
     def produce(self) -> OutputT:
         number = len(list(self.logs.glob("attempt-*")))
+        # A job may have gone on while its flow was dead. MLflow drops the points that it has already.
+        for earlier in range(1, number + 1):
+            for event in self._attempt(earlier).events.read_new():
+                if event.kind == "metrics":
+                    self.tracked.log_metrics(event.values, at=event.time, step=event.step)
         live = self.pool.api.live_jobs()
         if self._job_id(number) in live:
             self.say("attaching to the job, which is still running")

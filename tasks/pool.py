@@ -20,7 +20,7 @@ class Pool(Stage[Cluster]):
         super().__init__(context)
         self.environment = environment
         self.local = LocalPool(
-            context.run.folder / self.name / "cluster",
+            context.run.cluster_folder,
             environment.python,
             find_accelerator(self.recipe.pool.accelerator),
             devices=self.recipe.train.parallel.ranks + 1,

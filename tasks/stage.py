@@ -1,6 +1,5 @@
 """What all stages share: a fingerprint of their inputs, reuse, the manifest, and the record in MLflow."""
 
-import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -16,7 +15,7 @@ from prefect.cache_policies import NO_CACHE
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import RepriseError
-from reprise.artifacts.manifests import LOGS, MANIFEST, Manifest, output_digests, verified_manifest
+from reprise.artifacts.manifests import LOGS, MANIFEST, Manifest, discard_damage, output_digests, verified_manifest
 from reprise.artifacts.outputs import Output
 from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.redaction import without_credentials
@@ -150,7 +149,7 @@ class Stage(ABC, Generic[OutputT]):
             return verified_manifest(folder, self.context.workspace.digests) if self.reusable else None
         except DamagedError as error:
             warn(self.name, f"the earlier result is damaged ({error}), so the stage runs again")
-            shutil.rmtree(folder)
+            discard_damage(folder, self.context.workspace.digests)
             return None
 
     def _execute(self, earlier: Manifest | None, status: StageStatus) -> Result[OutputT]:

@@ -9,7 +9,7 @@ from reprise.artifacts.digests import digest_of
 from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.events import Event
 from reprise.artifacts.jobs import TrainJob
-from reprise.artifacts.manifests import verified_manifest
+from reprise.artifacts.manifests import discard_damage, verified_manifest
 from reprise.artifacts.outputs import Inputs, Trained
 from reprise.tasks.job_stage import JobStage
 from reprise.tasks.pool import Pool
@@ -100,9 +100,11 @@ class Train(JobStage[Trained]):
     def _sound_folders(self) -> Iterator[Path]:
         """This stage's folder first, then those of the run's other settings."""
         yield self.folder
+        digests = self.context.workspace.digests
         for folder in sorted(set(self.folder.parent.iterdir()) - {self.folder}):
             try:
-                verified_manifest(folder, self.context.workspace.digests)
-                yield folder
+                verified_manifest(folder, digests)
             except DamagedError as error:
-                warn(self.name, f"{folder} is damaged ({error}), so its checkpoints are passed over")
+                warn(self.name, f"the result in {folder} is damaged ({error})")
+                discard_damage(folder, digests)
+            yield folder

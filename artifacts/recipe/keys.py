@@ -42,6 +42,8 @@ def type_at(parts: Sequence[str]) -> Any:
 def unknown_key(parts: Sequence[str], known_depth: int) -> str:
     key, section = ".".join(parts), ".".join(parts[:known_depth])
     keys = [name for name, _ in all_keys()]
+    if key in keys:
+        return f"In a file, `{key}` is written as nested keys, one under the other. Dots are for overrides."
     elsewhere = [name for name in keys if name.rpartition(".")[2] == parts[-1]]
     nearest = difflib.get_close_matches(key, keys, n=1, cutoff=0.85) or elsewhere
     nearest = nearest or difflib.get_close_matches(key, keys, n=1, cutoff=0.7)

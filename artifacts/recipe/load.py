@@ -20,7 +20,6 @@ def load_recipe(file: Path, overrides: Sequence[str], directory: Path) -> Recipe
     settings = parse_yaml(read_text(file), str(file))
     if not isinstance(settings, dict):
         raise InputError(f"{file} is not a recipe. A recipe is YAML with at least `model`, `data` and `eval`.")
-    _drop_empty_sections(settings)
     _anchor_paths(settings, file.parent)
     return _finish(settings, overrides, directory)
 
@@ -32,6 +31,7 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str], directory: Path) -
 def _finish(settings: dict[str, Any], overrides: Sequence[str], directory: Path) -> Recipe:
     for override in overrides:
         _apply(settings, override)
+    _drop_nulls(settings)
     _anchor_paths(settings, directory)
     try:
         return Recipe.model_validate(settings)
@@ -70,12 +70,12 @@ def _apply(settings: dict[str, Any], override: str) -> None:
         holder = holder[slot]
 
 
-def _drop_empty_sections(settings: dict[str, Any]) -> None:
-    """A section whose keys are all commented out reads as null."""
-    for key, field in all_keys():
+def _drop_nulls(settings: dict[str, Any]) -> None:
+    """Null means the default. A section whose keys are all commented out reads as null too."""
+    for key, _ in all_keys():
         *parents, name = key.split(".")
         holder = _mapping_at(settings, *parents)
-        if is_section(field.annotation) and holder.get(name, "") is None:
+        if holder.get(name, "") is None:
             del holder[name]
 
 
@@ -87,6 +87,8 @@ def _mapping_at(settings: Any, *parts: str) -> dict[str, Any]:
 
 def _anchor_paths(settings: dict[str, Any], directory: Path) -> None:
     def absolute(path: str) -> str:
+        if "://" in path:
+            raise InputError(f"{path.partition('?')[0]} is a URL. Download it, and give the path of the copy.")
         return str(directory.absolute() / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
 
     sets = _mapping_at(settings, "eval").get("sets")

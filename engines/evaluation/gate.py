@@ -7,6 +7,7 @@ from typing import NamedTuple
 from reprise.artifacts.documents import DamagedError, read_table
 from reprise.artifacts.outputs import SetScore
 from reprise.engines.evaluation.statistics import Interval, paired_gain
+from reprise.engines.rewards import RewardFunction, grade
 
 
 class Finding(NamedTuple):
@@ -19,13 +20,24 @@ def against_baseline(scores: Sequence[SetScore], min_gain: float) -> list[Findin
 
 
 def against_champion(
-    scores: Sequence[SetScore], folder: Path, rival: str, rivals_samples: Mapping[str, Path], min_gain: float
+    scores: Sequence[SetScore],
+    folder: Path,
+    rival: str,
+    rivals_samples: Mapping[str, Path],
+    reward: RewardFunction,
+    min_gain: float,
 ) -> list[Finding]:
     """Pairs the answers in `folder` with those that the champion gave under the same conditions."""
+
+    def graded(samples: Path) -> list[float]:
+        # Not the stored rewards: the champion's may be from an earlier release's grader.
+        rows = read_table(samples).select(["prompt", "response", "answer"]).to_pylist()
+        return [grade(reward, **row) for row in rows]
+
     findings = []
     for score in scores:
         try:
-            before = read_table(rivals_samples[score.conditions])["reward"].to_pylist()
+            before = graded(rivals_samples[score.conditions])
         except (KeyError, DamagedError):
             findings.append(
                 Finding(
@@ -35,7 +47,7 @@ def against_champion(
                 )
             )
         else:
-            after = read_table(folder / score.samples)["reward"].to_pylist()
+            after = graded(folder / score.samples)
             findings.append(_judge(score.name, rival, paired_gain(before, after), min_gain))
     return findings
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Image
-from reprise.artifacts.redaction import without_credentials
 
 _SPECS = Path(__file__).parent / "specs"
 
@@ -42,11 +41,4 @@ def environment_spec(accelerator: str, image: Image) -> EnvironmentSpec:
     specs = {"cpu": _cpu}
     if accelerator not in specs:
         raise InputError(f"There is no engine environment for `{accelerator}`. Use one of: {', '.join(specs)}.")
-    for package in image.packages:
-        if without_credentials(package) != package:
-            raise InputError(
-                "`image.packages` has a URL with credentials, which would be stored. Put them in ~/.netrc."
-            )
-        if not package[:1].isalnum() or "\n" in package:
-            raise InputError(f"`image.packages` has {package!r}. Give a pip requirement, such as sympy==1.14.0.")
     return replace(specs[accelerator](), extra=image.packages)

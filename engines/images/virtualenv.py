@@ -10,7 +10,7 @@ from uv import find_uv_bin
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files import write_text
-from reprise.artifacts.locks import locked
+from reprise.artifacts.locks import is_locked, locked
 from reprise.artifacts.outputs import Environment
 from reprise.engines.images.spec import EnvironmentSpec
 from reprise.engines.processes import ProcessId, end_processes, last_error, spawn
@@ -23,13 +23,16 @@ _OWN_SOURCES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_FIND_LINKS",
 def ensure_environment(spec: EnvironmentSpec, images: Path, log: Path, say: Callable[[str], None]) -> Environment:
     folder = images / spec.digest
     python = folder / "bin" / "python"
-    with locked(images / f"{spec.digest}.lock"):
+    lock_file = images / f"{spec.digest}.lock"
+    if is_locked(lock_file):
+        say("waiting for another run's build of the engine environment")
+    with locked(lock_file) as lock:
         must_build = not ((folder / _FINISHED).exists() and python.exists())
         if must_build:
             say("building the engine environment, which later runs reuse")
             # A virtual environment cannot be moved, so it is built in place and marked last.
             shutil.rmtree(folder, ignore_errors=True)
-            _build(spec, folder, log)
+            _build(spec, folder, log, lock)
             write_text(folder / _FINISHED, "\n".join([spec.torch, *spec.pinned, *spec.extra]) + "\n")
     return Environment(digest=spec.digest, python=python, built=must_build)
 
@@ -44,7 +47,7 @@ def uv_environment(environment: Mapping[str, str]) -> dict[str, str]:
     return {**translated, **environment}
 
 
-def _build(spec: EnvironmentSpec, folder: Path, log: Path) -> None:
+def _build(spec: EnvironmentSpec, folder: Path, log: Path, lock: int) -> None:
     environment = uv_environment(os.environ)
     uv = [find_uv_bin(), "--no-progress", "--color=never"]
     python, pins = str(folder / "bin" / "python"), log.with_name("pinned.txt")
@@ -55,7 +58,7 @@ def _build(spec: EnvironmentSpec, folder: Path, log: Path) -> None:
     install = [*uv, "pip", "install", "--compile-bytecode", "--python", python]
 
     def run(*command: str) -> None:
-        _run(command, log, environment)
+        _run(command, log, environment, lock)
 
     run(*uv, "venv", "--no-project", "--python", _interpreter(spec.pythons), str(folder))
     # The default index has only torch's CUDA build, which works too but is gigabytes larger.
@@ -77,8 +80,9 @@ def _interpreter(versions: Sequence[str]) -> str:
     return sys.executable if "{}.{}".format(*sys.version_info) in versions else versions[-1]
 
 
-def _run(command: Sequence[str], log: Path, environment: Mapping[str, str]) -> None:
-    child = spawn(command, log, environment)
+def _run(command: Sequence[str], log: Path, environment: Mapping[str, str], lock: int) -> None:
+    # With the lock, so that nobody builds in the folder while a killed flow's uv still writes to it.
+    child = spawn(command, log, environment, inherit=[lock])
     process = ProcessId.of(child.pid)
     try:
         if child.wait(_BUILD_SECONDS) != 0:

@@ -20,6 +20,8 @@ from reprise.engines.processes import LOOPBACK, ProcessId, free_ports, wait_unti
 
 GRACE_SECONDS = 120
 _START_SECONDS = 180
+_RECORD = "head.json"
+_TOKEN = "token"
 _OBJECT_STORE_BYTES = 256 << 20
 # Ray puts about 70 characters after this in the paths of its sockets, which may have 107.
 _USABLE_TEMP_ROOT = re.compile(r"[\w/.-]{1,20}", re.ASCII)
@@ -48,6 +50,19 @@ class _Head(Document):
     scratch: Path
 
 
+def release_pool(folder: Path) -> bool:
+    """Ends the cluster that the folder records. Tells whether it was running."""
+    was_running = False
+    if (folder / _RECORD).exists():
+        head = _Head.read(folder / _RECORD)
+        was_running = head.keeper.find() is not None
+        end_keepers([head.keeper])
+        shutil.rmtree(head.scratch, ignore_errors=True)
+        (folder / _RECORD).unlink()
+    (folder / _TOKEN).unlink(missing_ok=True)
+    return was_running
+
+
 class LocalPool:
     """It lives while the flow or a job holds its lease, and for a grace period after that."""
 
@@ -57,8 +72,8 @@ class LocalPool:
         self.devices = accelerator.local_devices(devices)
         self._accelerator = accelerator
         self._folder = folder
-        self._record = folder / "head.json"
-        self._token = folder / "token"
+        self._record = folder / _RECORD
+        self._token = folder / _TOKEN
         self._log = folder / "ray.log"
 
     @contextmanager
@@ -72,7 +87,7 @@ class LocalPool:
                 wait_until_ready("Ray", self._api.is_ready, head.keeper, self._log, _START_SECONDS)
                 yield self._api
             finally:
-                self._release()
+                release_pool(self._folder)
 
     def submit(self, job_id: str, arguments: Sequence[str], code: Path, log: Path) -> None:
         """Runs the environment's Python as a job, with `code` on its path."""
@@ -92,18 +107,10 @@ class LocalPool:
     def _survivor(self) -> _Head | None:
         if self._record.exists():
             head = _Head.read(self._record)
-            if head.keeper.find() and (head.python, head.devices) == (self.python, self.devices):
+            if self.lease.is_kept_by(head.keeper) and (head.python, head.devices) == (self.python, self.devices):
                 return head
-            self._release()
+            release_pool(self._folder)
         return None
-
-    def _release(self) -> None:
-        if self._record.exists():
-            head = _Head.read(self._record)
-            end_keepers([head.keeper])
-            shutil.rmtree(head.scratch, ignore_errors=True)
-            self._record.unlink()
-        self._token.unlink(missing_ok=True)
 
     def _start(self) -> _Head:
         temp_root = tempfile.gettempdir()

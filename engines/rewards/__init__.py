@@ -15,3 +15,8 @@ def _exact(response: str, answer: str) -> float:
 def find_reward(settings: Reward) -> RewardFunction:
     rewards: dict[str, RewardFunction] = {"math": same_final_answer, "exact": _exact}
     return rewards[settings.name]
+
+
+def grade(reward: RewardFunction, prompt: str, response: str, answer: str) -> float:
+    """Some chat templates open the thinking block themselves, and the reward must see that."""
+    return reward("<think>" + response if prompt.rstrip().endswith("<think>") else response, answer)

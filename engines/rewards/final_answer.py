@@ -11,8 +11,9 @@ _NUMBER = re.compile(
     re.ASCII,
 )
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
-_LATEX_UNIT = re.compile(r"\\text\{[^\d{}]*\}|\^\{?\\circ\}?|\\[$%!, ]")
-_MARKED_ANSWER = re.compile(r"(?:####|\banswer\**:)[\s*]*(.+)", re.IGNORECASE)
+_LATEX_DRESSING = re.compile(r"\\(?:text|textbf|mathbf|mathrm)\{([^{}]*)\}|\^\{?\\circ\}?|\\[$%!, ]")
+_UNIT = re.compile(r"(?: +[A-Za-z]+)+\.?$")
+_MARKED_ANSWER = re.compile(r"(?:####(?! *\d+[.)] )|\banswer\**:)[\s*$]*(.+)", re.IGNORECASE)
 _LONGEST_NUMBER = 1000
 # Data sets round their repeating decimals, as in 0.6666666667, and keep the noise of binary floats.
 _TOLERANCE = Fraction(1, 10**9)
@@ -27,11 +28,12 @@ def same_final_answer(response: str, answer: str) -> float:
     if gold is None:
         return float(_squeezed(boxed or stated or response) == _squeezed(answer))
     if boxed:
-        given = as_number(_LATEX_UNIT.sub("", boxed.rpartition("=")[2]))
-    elif stated:
-        given = next(map(_value, _NUMBER.finditer(stated.rpartition("=")[2])), None)
+        given = as_number(_UNIT.sub("", _LATEX_DRESSING.sub(r" \1", boxed.rpartition("=")[2]).strip()))
     else:
-        given = next(map(_value, reversed(list(_NUMBER.finditer(response)))), None)
+        # A marker counts only before a number: `####` also starts a heading, and `Answer:` a whole sentence.
+        number = _NUMBER.match((stated or "").rpartition("=")[2].lstrip(" *$"))
+        numbers = [number] if number else list(_NUMBER.finditer(response))
+        given = _value(numbers[-1]) if numbers else None
     if given is None:
         return 0.0
     return float(given == gold or (gold.denominator != 1 and abs(given - gold) <= _TOLERANCE * abs(gold)))

@@ -23,5 +23,10 @@ class Buffer:
             step, self._unstarted = self._unstarted[0], self._unstarted[1:]
             self._batches[step] = asyncio.create_task(self._sample(step))
 
+    async def wait_for(self, step: int) -> None:
+        """Returns when the step's batch is whole, or at once if it has not started."""
+        if step in self._batches:
+            await self._batches[step]
+
     async def take(self, step: int) -> list[Sample]:
         return await self._batches.pop(step)

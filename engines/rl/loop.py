@@ -8,7 +8,7 @@ from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.outputs import Trained
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.rollouts import Sample, to_table
-from reprise.engines.models.probes import PROBE_TOKENS
+from reprise.engines.models.probes import PROBE_TOKENS, require_agreement
 from reprise.engines.rl.buffer import Buffer
 from reprise.engines.rl.metrics import batch_metrics, timed
 from reprise.engines.rl.sampler import Sampler, rows_of_step
@@ -39,8 +39,11 @@ async def train(
 
     done = 0
     if job.resume_from:
-        done = Checkpoint.open(job.resume_from).state.step
+        saved = Checkpoint.open(job.resume_from).state
         await ranks.call("load", job.resume_from)
+        logprobs = await ranks.call("logprobs", saved.probe.token_ids)
+        require_agreement(saved.probe, logprobs, precision, f"The checkpoint {job.resume_from}")
+        done = saved.step
     steps = range(done + 1, job.train.steps + 1)
     buffer = Buffer(sample, steps, job.rollout.max_staleness)
 
@@ -56,6 +59,9 @@ async def train(
         batch = to_table(samples)
         with timed(metrics, "train"):
             metrics |= await ranks.call("step", batch)
+        # The trainer needs that batch next anyway, and an update would make the generator prefill it again.
+        with timed(metrics, "wait"):
+            await buffer.wait_for(step + 1)
         with timed(metrics, "sync"):
             await sync.push(version=step)
         buffer.admit(generator_version=step)

@@ -23,4 +23,5 @@ def batch_metrics(samples: Sequence[Sample], step: int) -> dict[str, float]:
 def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
     start = time.monotonic()
     yield
-    metrics[f"seconds/{phase}"] = time.monotonic() - start
+    name = f"seconds/{phase}"
+    metrics[name] = metrics.get(name, 0) + time.monotonic() - start

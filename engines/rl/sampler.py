@@ -10,7 +10,7 @@ from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.rollouts import Sample
 from reprise.engines.generators.base import Generator, Sampling
-from reprise.engines.rewards import RewardFunction
+from reprise.engines.rewards import RewardFunction, grade
 
 # Bounds the open connections, and how long a request waits in the generator's queue.
 _REQUESTS_IN_FLIGHT = 256
@@ -58,7 +58,7 @@ class Sampler:
                     prompt=prompt.text,
                     response=response,
                     answer=prompt.answer,
-                    reward=self.reward(response, prompt.answer),
+                    reward=grade(self.reward, prompt.text, response, prompt.answer),
                     cut_off=completion.cut_off,
                     prompt_ids=prompt.token_ids,
                     response_ids=completion.token_ids,

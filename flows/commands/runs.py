@@ -6,6 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.errors import EngineError, RepriseError
 from reprise.artifacts.runs import Run, sole_writer
 from reprise.artifacts.workspace import Workspace
 from reprise.flows.commands.outcome import INTERRUPTED, Outcome
@@ -59,8 +60,10 @@ def _call_flow(parameters: dict[str, Any]) -> Run:
     on_start.set(started.append)
     try:
         pipeline(**parameters)
-    except BaseException:
+    except BaseException as error:
         if not started:  # else the run's record says what happened
+            if isinstance(error, Exception) and not isinstance(error, RepriseError):
+                raise EngineError(f"The flow could not start: {error}") from error
             raise
     finally:
         # Logs and task states travel in the background, and the server may stop next.

@@ -3,10 +3,14 @@
 import os
 import re
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.runs import sole_writer
 from reprise.artifacts.workspace import Workspace
+from reprise.engines.pools.local import release_pool
 from reprise.flows.commands.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.reports import command_name
@@ -29,6 +33,9 @@ def down(_: Namespace) -> Outcome:
     services.lease.unpin()
     in_use = services.lease.is_wanted()
     stopped = services.stop(worker_only=in_use)
+    for run in services.workspace.all_runs()[0]:
+        with suppress(InputError), sole_writer(run.folder):  # a run whose flow lives keeps its pool
+            stopped |= release_pool(run.cluster_folder)
     if services.password_file.exists():
         profiles = _users_profiles()
         os.environ.update(QUIET)

@@ -6,7 +6,7 @@ data:
     path: builtin:word-problems/train
   system_prompt: Answer briefly.
 train:
-  steps: 16
+  steps: 14
   micro_batch_tokens: 1024
   optimizer:
     learning_rate: 2.0e-5

@@ -57,6 +57,10 @@ def test_values_take_the_type_of_their_key(load):
     assert (recipe.promote.name, recipe.image.packages, recipe.eval.sets[0].limit) == ("025", ("a==1", "b"), None)
 
 
+def test_null_restores_the_default(load):
+    assert load("train.steps=null", more="train: {steps: 3}") == load()
+
+
 def test_a_stored_recipe_takes_overrides_and_keeps_the_rest(load):
     assert override_recipe(load("seed=3"), ["train.steps=5"], Path("/")) == load("seed=3", "train.steps=5")
 
@@ -69,6 +73,10 @@ def test_a_stored_recipe_takes_overrides_and_keeps_the_rest(load):
         ("seed=1", "rolout: {samples: 2}", "Did you mean `rollout`?"),
         ("eval.sets.0.pth=x", "", "Did you mean `eval.sets.0.path`?"),
         ("pool.zzzzzzzz=1", "", "The keys of `pool` are: kind, accelerator"),
+        ("seed=1", "train.steps: 3", "is written as nested keys"),
+        ("image.packages=[--index-url=x]", "", "is not a pip requirement"),
+        ("image.packages.0=a @ https://me:hunter2@host.example/a.whl", "", "put them in ~/.netrc"),
+        ("data.train.path=https://me:hunter2@host.example/a.jsonl?t=hunter2", "", "a.jsonl is a URL"),
         ("train.steps", "", "Write KEY=VALUE"),
         ("train.steps=many", "", "`train.steps` is 'many'"),
         ("train.steps=0", "", "greater than or equal to 1"),
@@ -86,6 +94,7 @@ def test_a_mistake_is_named_with_its_fix(load, override, more, message):
     with pytest.raises(InputError) as raised:
         load(override, more=more)
     assert message in str(raised.value)
+    assert "hunter2" not in str(raised.value)
 
 
 def test_all_mistakes_in_a_file_are_listed_at_once(load):

@@ -11,7 +11,7 @@ from reprise.artifacts.documents import DamagedError, Document, read_table
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.files import replacing
-from reprise.artifacts.manifests import MANIFEST, Manifest, output_digests, verified_manifest
+from reprise.artifacts.manifests import MANIFEST, Manifest, discard_damage, output_digests, verified_manifest
 from reprise.artifacts.model_files import declared_stop_ids
 
 
@@ -73,8 +73,17 @@ class TestManifests:
         with file.open("r+b") as opened:
             opened.write(b"x")
         os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-        with pytest.raises(DamagedError, match="output was altered"):
+        with pytest.raises(DamagedError, match="output is missing or was altered"):
             verified_manifest(*finished)
+
+    def test_damage_costs_only_the_damaged_files(self, finished):
+        folder, digests = finished
+        (folder / "other").write_text("spoilt")
+        manifest = Manifest.read(folder / MANIFEST)
+        manifest.files |= {"other": "what it was", "gone": "what it was"}
+        manifest.write(folder / MANIFEST)
+        discard_damage(folder, digests)
+        assert sorted(path.name for path in folder.iterdir()) == ["logs", "output"]
 
 
 class TestCheckpoints:

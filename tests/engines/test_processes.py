@@ -41,7 +41,9 @@ with Lease(pathlib.Path({str(lease.path)!r})).held():
         eventually(lease.is_wanted)
         keeper = start(lease)
         holder.kill()
-    eventually(lambda: keeper.find() is None, seconds=60)
+    eventually(lambda: not with_command("sleep 602", keeper.pid), seconds=60)
+    # It still waits for the stubborn one, and must not pass for a keeper to rely on.
+    assert not lease.is_kept_by(keeper)
 
 
 def test_a_pid_that_was_used_again_is_not_ours():

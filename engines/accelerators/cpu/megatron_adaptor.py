@@ -87,6 +87,22 @@ def adapt_megatron() -> None:
     # The stock setter waits for CUDA to start, so it would never run, and say nothing.
     _replace("tensor_parallel.random", "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
     _replace("tensor_parallel.random", "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state())
+    for name, collective in [
+        ("dist_reduce_scatter_func", torch.distributed.reduce_scatter_tensor),
+        ("dist_all_gather_func", torch.distributed.all_gather_into_tensor),
+    ]:
+        _replace("distributed.param_and_grad_buffer", name, _cheap_when_alone(collective))
+
+
+def _cheap_when_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """With one rank and in place, these change nothing, yet gloo would copy the whole model twice for each."""
+
+    def call(output: torch.Tensor, source: torch.Tensor, *, group: Any, **options: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == source.data_ptr():
+            output, source = output[:1], source[:1]  # Megatron still wants a handle to wait for
+        return collective(output, source, group=group, **options)
+
+    return call
 
 
 def _adapt_tensor_methods() -> None:

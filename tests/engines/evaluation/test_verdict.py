@@ -5,8 +5,10 @@ import pytest
 
 from reprise.artifacts.documents import write_table
 from reprise.artifacts.outputs import SetScore
+from reprise.artifacts.recipe.schema import Reward
 from reprise.engines.evaluation.gate import against_baseline, against_champion
 from reprise.engines.evaluation.statistics import paired_gain
+from reprise.engines.rewards import find_reward
 
 
 @pytest.mark.parametrize(("rows", "won", "lost"), [(30, 0.1, 0.1), (200, 0.05, 0.05), (200, 0.4, 0.05), (60, 0.0, 0.2)])
@@ -47,7 +49,9 @@ def test_each_set_must_clear_the_bound():
 )
 def test_the_champion_must_be_beaten_on_the_same_prompts(tmp_path, champions_correct, conditions, passed, text):
     for name, correct in [("ours", 30), ("theirs", champions_correct)]:
-        write_table(pa.table({"reward": [float(row < correct) for row in range(40)]}), tmp_path / f"{name}.parquet")
-    (finding,) = against_champion([score("a", 0.5)], tmp_path, "it", {conditions: tmp_path / "theirs.parquet"}, 0)
+        rows = [{"prompt": "", "response": str(int(row < correct)), "answer": "1", "reward": 0} for row in range(40)]
+        write_table(pa.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
+    theirs = {conditions: tmp_path / "theirs.parquet"}
+    (finding,) = against_champion([score("a", 0.5)], tmp_path, "it", theirs, find_reward(Reward()), 0)
     assert finding.passed == passed
     assert text in finding.text

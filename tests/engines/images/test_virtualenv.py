@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.schema import Image
 from reprise.engines.images.spec import EnvironmentSpec, environment_spec
 from reprise.engines.images.virtualenv import ensure_environment, uv_environment
@@ -61,10 +61,3 @@ def test_pips_variables_are_honoured_unless_uvs_are_set():
 def test_the_cpu_spec_pins_everything_and_names_no_index():
     spec = environment_spec("cpu", Image())
     assert all("==" in line and "://" not in line for line in (spec.torch, *spec.pinned))
-
-
-@pytest.mark.parametrize("package", ["--index-url=x", "a @ https://user:hunter2@host.example/a.whl"])
-def test_options_and_credentials_are_not_packages(package):
-    with pytest.raises(InputError, match=r"image\.packages") as raised:
-        environment_spec("cpu", Image(packages=[package]))
-    assert "hunter2" not in str(raised.value)

@@ -1,7 +1,7 @@
 import pytest
 
 from reprise.artifacts.recipe.schema import Reward
-from reprise.engines.rewards import find_reward
+from reprise.engines.rewards import find_reward, grade
 
 
 @pytest.mark.parametrize(
@@ -32,6 +32,13 @@ from reprise.engines.rewards import find_reward
         ("Answer: 12\nThat took 3 steps.", "12", True),
         ("Answer: 12 apples in 3 boxes", "12", True),
         ("Answer: 3 + 9 = 12", "12", True),
+        ("#### Step 2: add\nShe has 9 pens.", "2", False),
+        ("#### 2. Add\nShe has 9 pens.", "9", True),
+        ("#### 9\nThat is step 2.", "9", True),
+        ("Answer: Ana has 3 pens and buys 4 more, so she has 7.", "7", True),
+        (r"\boxed{7 red apples}", "7", True),
+        (r"\boxed{\mathbf{7}}", "7", True),
+        (r"\boxed{7 or 8}", "7", False),
         ("<think>7</think> I do not know", "7", False),
         ("<think>it is 7", "7", False),
         ("", "0", False),
@@ -42,6 +49,11 @@ from reprise.engines.rewards import find_reward
 )
 def test_math(response, answer, right):
     assert find_reward(Reward(name="math"))(response, answer) == right
+
+
+def test_a_thought_that_the_template_opened_must_be_closed_too():
+    math = find_reward(Reward(name="math"))
+    assert [grade(math, "assistant\n<think>\n", response, "7") for response in ("so 7", "so</think> 7")] == [0, 1]
 
 
 def test_exact():
