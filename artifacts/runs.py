@@ -109,10 +109,7 @@ def _as_crashed(progress: Progress) -> Progress:
         if stage:
             progress.stages[stage].state = "failed"
         progress.state = "failed"
-        progress.failure = Failure(
-            stage=stage,
-            message=_CRASHED,
-        )
+        progress.failure = Failure(stage=stage, message=_CRASHED)
     return progress
 
 

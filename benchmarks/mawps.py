@@ -9,7 +9,7 @@ from pathlib import Path
 
 from measured_run import measured_run
 
-HELD_OUT_SHARE = 0.25
+HELD_OUT_SHARE = 0.1
 
 
 def distinct_rows(file: Path) -> list[str]:

@@ -94,10 +94,7 @@ def _attempt(workspace: Workspace, run: Run) -> None:
         tracked.log_file(run.folder / RECORD)
         tracked.set_state(progress.state)
         if not tracker.flush():
-            warn(
-                "mlflow",
-                f"the record is incomplete. `reprise retry {run.id}` sends the stages' results again.",
-            )
+            warn("mlflow", f"the record is incomplete. `reprise retry {run.id}` sends the stages' results again.")
 
 
 def _stages(context: Context) -> None:

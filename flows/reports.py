@@ -38,10 +38,7 @@ def _run_lines(summary: Summary) -> Iterator[str]:
 
 def describe_failure(summary: Summary) -> str:
     failure = summary["failure"]
-    lines = [
-        f"The {failure['stage']} stage failed." if failure["stage"] else "The run failed.",
-        failure["message"],
-    ]
+    lines = [f"The {failure['stage']} stage failed." if failure["stage"] else "The run failed.", failure["message"]]
     if failure["log"]:
         lines.append(f"Log: {failure['log']}")
     return "\n".join([*lines, f"When it is mended: {command_name()} retry {summary['run']}"])

@@ -89,19 +89,9 @@ class Services:
     def start_worker(self) -> None:
         with locked(self._folder / "lock"):
             if self._find(_WORKER) is None:
-                command = [
-                    "prefect",
-                    "--no-prompt",
-                    "worker",
-                    "start",
-                    f"--pool={WORK_POOL}",
-                    "--type=process",
-                ]
+                command = ["prefect", "--no-prompt", "worker", "start", f"--pool={WORK_POOL}", "--type=process"]
                 self._launch(
-                    _WORKER,
-                    command,
-                    self.client_variables() | {"PREFECT_WORKER_QUERY_SECONDS": "2"},
-                    url=None,
+                    _WORKER, command, self.client_variables() | {"PREFECT_WORKER_QUERY_SECONDS": "2"}, url=None
                 )
 
     def stop(self, *, worker_only: bool = False) -> bool:

@@ -49,11 +49,7 @@ class Check(Stage[Inputs]):
         }
         return {
             **self.recipe.model_dump(mode="json", include=wanted),
-            "model": {
-                "path": self.recipe.model.path,
-                "folder": str(self._model),
-                "digest": self._model_digest,
-            },
+            "model": {"path": self.recipe.model.path, "folder": str(self._model), "digest": self._model_digest},
             "rows": [digest_of([astuple(example) for example in each.examples]) for each in (train, *held_out)],
         }
 
@@ -72,9 +68,7 @@ class Check(Stage[Inputs]):
             )
         stop_ids = declared_stop_ids(self._model) | {tokenizer.end_of_turn}
         model = StartingModel(
-            folder=self._model,
-            digest=self._model_digest,
-            stop_ids=tuple(sorted(i for i in stop_ids if i is not None)),
+            folder=self._model, digest=self._model_digest, stop_ids=tuple(sorted(i for i in stop_ids if i is not None))
         )
         return Inputs(model=model, train=train_set, eval=tuple(eval_sets), warnings=tuple(dict.fromkeys(warnings)))
 

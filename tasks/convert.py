@@ -19,11 +19,7 @@ class Convert(JobStage[Exported]):
         self._trained = trained
 
     def reads(self) -> dict[str, Any]:
-        return {
-            "model": self._model.digest,
-            "trained": self._trained.digest,
-            "image": self.pool.environment.digest,
-        }
+        return {"model": self._model.digest, "trained": self._trained.digest, "image": self.pool.environment.digest}
 
     def job(self) -> ConvertJob:
         checkpoint = self._trained.folder / self._trained.output.checkpoint

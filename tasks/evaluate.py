@@ -18,12 +18,7 @@ class Evaluate(JobStage[Scores]):
     output_type = Scores
 
     def __init__(
-        self,
-        context: Context,
-        pool: Pool,
-        checked: Result[Inputs],
-        exported: Result[Exported],
-        precision: Precision,
+        self, context: Context, pool: Pool, checked: Result[Inputs], exported: Result[Exported], precision: Precision
     ) -> None:
         super().__init__(context, pool)
         self._checked = checked
@@ -75,10 +70,7 @@ class Evaluate(JobStage[Scores]):
         except DamagedError:
             baseline.unlink(missing_ok=True)
         return SetToScore(
-            name=prompts.name,
-            prompts=self._checked.folder / prompts.file,
-            conditions=conditions,
-            baseline=baseline,
+            name=prompts.name, prompts=self._checked.folder / prompts.file, conditions=conditions, baseline=baseline
         )
 
     def metrics(self, output: Scores) -> dict[str, float]:

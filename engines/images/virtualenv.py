@@ -63,12 +63,7 @@ def _build(spec: EnvironmentSpec, folder: Path, log: Path, lock: int) -> None:
     run(*uv, "venv", "--no-project", "--python", _interpreter(spec.pythons), str(folder))
     # The default index has only torch's CUDA build, which works too but is gigabytes larger.
     has_own_sources = any(environment.get(name) for name in _OWN_SOURCES)
-    run(
-        *install,
-        within_pins,
-        *([] if has_own_sources else [f"--torch-backend={spec.torch_build}"]),
-        spec.torch,
-    )
+    run(*install, within_pins, *([] if has_own_sources else [f"--torch-backend={spec.torch_build}"]), spec.torch)
     if spec.extra:
         run(*install, within_pins, "--", spec.torch, *spec.extra)
     run(*install, "--no-deps", f"--requirements={pins.name}")

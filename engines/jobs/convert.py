@@ -22,10 +22,7 @@ def convert(job: ConvertJob, attempt: Attempt) -> Exported:
     shutil.rmtree(folder, ignore_errors=True)
     # Rounding to the starting model's precision could undo small updates, so the trained one stays.
     write_model(
-        read_tensors(job.checkpoint, ModelShape.read(job.model.folder)),
-        job.model.folder,
-        folder,
-        state.precision,
+        read_tensors(job.checkpoint, ModelShape.read(job.model.folder)), job.model.folder, folder, state.precision
     )
 
     attempt.events.progress("checking the export with transformers")

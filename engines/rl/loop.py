@@ -17,12 +17,7 @@ from reprise.engines.trainers.base import Ranks
 
 
 async def train(
-    job: TrainJob,
-    precision: Precision,
-    prompts: list[Prompt],
-    ranks: Ranks,
-    sampler: Sampler,
-    events: EventLog,
+    job: TrainJob, precision: Precision, prompts: list[Prompt], ranks: Ranks, sampler: Sampler, events: EventLog
 ) -> Trained:
     checkpoints = Checkpoints(job.output)
     sync = WeightSync(ranks, sampler.generator, prompts[0].token_ids[-PROBE_TOKENS:], precision)

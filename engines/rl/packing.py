@@ -57,10 +57,7 @@ def trees_to_train(batch: pa.Table, algorithm: Algorithm) -> list[Tree]:
     weights = token_weights(torch.tensor([len(sample.response_ids) for sample in samples]), algorithm).tolist()
     useful = [index for index, advantage in enumerate(advantages) if advantage] or [0]
     return [
-        Tree(
-            prompt,
-            [Answer(samples[i].response_ids, samples[i].logprobs, advantages[i], weights[i]) for i in members],
-        )
+        Tree(prompt, [Answer(samples[i].response_ids, samples[i].logprobs, advantages[i], weights[i]) for i in members])
         for prompt, members in groupby(useful, key=lambda index: samples[index].prompt_ids)
     ]
 

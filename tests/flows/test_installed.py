@@ -15,7 +15,7 @@ from tests.engine_pytest import ROOT
 from tests.flows.user import User
 from tests.watching import descendants
 
-SHORT = ["train.steps=2", "eval.sets.0.limit=8"]
+SHORT = ["model.path=model", "train.steps=2", "eval.sets.0.limit=8"]
 
 
 def uv(*arguments):

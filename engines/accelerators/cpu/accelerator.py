@@ -44,12 +44,7 @@ class Cpu(Accelerator):
         ctypes.CDLL(None).malloc_trim(0)
 
     def sglang_flags(self) -> list[str]:
-        return [
-            "--device=cpu",
-            "--attention-backend=torch_native",
-            "--disable-overlap-schedule",
-            "--sleep-on-idle",
-        ]
+        return ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule", "--sleep-on-idle"]
 
     def prepare_sglang(self) -> None:
         from reprise.engines.accelerators.cpu.sglang_adaptor import adapt_sglang

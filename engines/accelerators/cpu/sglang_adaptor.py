@@ -25,10 +25,7 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     f"{_ATTENTION}._run_sdpa_forward_decode": ("around", kernels.batched_decode),
     "sglang.srt.layers.quantization.unquant.UnquantizedLinearMethod.apply": ("around", kernels.linear),
     "sglang.srt.layers.sampler.multinomial_with_seed": ("replace", kernels.seeded_choice),
-    "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": (
-        "after",
-        kernels.keep_seeds,
-    ),
+    "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": ("after", kernels.keep_seeds),
 }
 
 

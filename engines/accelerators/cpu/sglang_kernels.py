@@ -50,11 +50,7 @@ def batched_decode(
 
 
 def linear(
-    original: Callable[..., torch.Tensor],
-    method: Any,
-    layer: Any,
-    x: torch.Tensor,
-    bias: torch.Tensor | None = None,
+    original: Callable[..., torch.Tensor], method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
     """With few rows, BLAS is faster when the weight is the left factor."""
     if bias is None and x.dim() == 2 and x.dtype == torch.float32 and len(x) in _FEW_ROWS:

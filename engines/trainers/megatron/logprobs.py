@@ -15,11 +15,7 @@ class Scored(NamedTuple):
 
 
 def score_targets(
-    hidden: torch.Tensor,
-    output_weight: torch.Tensor,
-    targets: torch.Tensor,
-    vocabulary: int,
-    temperature: float,
+    hidden: torch.Tensor, output_weight: torch.Tensor, targets: torch.Tensor, vocabulary: int, temperature: float
 ) -> Scored:
     """Only one chunk of logits exists at a time: with several, each is computed again for the backward pass."""
     rows = max(1, LOGITS_PER_CHUNK // len(output_weight))
@@ -33,11 +29,7 @@ def score_targets(
 
 
 def _score(
-    hidden: torch.Tensor,
-    output_weight: torch.Tensor,
-    targets: torch.Tensor,
-    vocabulary: int,
-    temperature: float,
+    hidden: torch.Tensor, output_weight: torch.Tensor, targets: torch.Tensor, vocabulary: int, temperature: float
 ) -> Scored:
     logits = (hidden @ output_weight.T).float() / temperature
     first_padding = max(0, vocabulary - parallel_state.get_tensor_model_parallel_rank() * len(output_weight))

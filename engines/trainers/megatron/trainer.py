@@ -11,11 +11,7 @@ import pyarrow as pa
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
-from megatron.core.distributed import (
-    DistributedDataParallel,
-    DistributedDataParallelConfig,
-    finalize_model_grads,
-)
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from reprise.artifacts.errors import EngineError
@@ -160,13 +156,7 @@ class MegatronTrainer:
         losses, clipped = clipped_surrogate(logprobs, behaviour, packed.advantages, self._settings.algorithm)
         loss = (losses * packed.weights).sum()
         real = packed.weights > 0
-        sums = [
-            loss,
-            real.sum(),
-            entropy[real].sum(),
-            clipped[real].sum(),
-            (logprobs - behaviour)[real].abs().sum(),
-        ]
+        sums = [loss, real.sum(), entropy[real].sum(), clipped[real].sum(), (logprobs - behaviour)[real].abs().sum()]
         return loss, torch.stack([each.detach().float() for each in sums])
 
 

@@ -19,13 +19,7 @@ def test_equal_rewards_have_no_advantage_even_when_their_mean_rounds():
 
 @pytest.mark.parametrize(
     ("ratio", "advantage", "loss", "clipped"),
-    [
-        (1.25, 2, -2.5, False),
-        (1.5, 2, -2.6, True),
-        (0.5, 2, -1.0, False),
-        (0.5, -2, 1.6, True),
-        (1.5, -2, 3.0, False),
-    ],
+    [(1.25, 2, -2.5, False), (1.5, 2, -2.6, True), (0.5, 2, -1.0, False), (0.5, -2, 1.6, True), (1.5, -2, 3.0, False)],
 )
 def test_the_clip_stops_only_steps_that_went_the_wanted_way(ratio, advantage, loss, clipped):
     logprob = torch.tensor([math.log(ratio) - 1], requires_grad=True)
