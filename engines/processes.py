@@ -5,8 +5,8 @@ import re
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -74,6 +74,21 @@ def spawn(
         )
 
 
+def run_to_end(
+    command: Sequence[str], log: Path, environment: Mapping[str, str], seconds: float, inherit: Sequence[int] = ()
+) -> int:
+    """Gives the exit code. The child does not outlive the call."""
+    child = spawn(command, log, environment, inherit=inherit)
+    process = ProcessId.of(child.pid)
+    try:
+        return child.wait(seconds)
+    except subprocess.TimeoutExpired:
+        raise EngineError(f"`{' '.join(command[:3])}` did not end in {seconds} s.", log) from None
+    finally:
+        if running := process.find():
+            end_processes([running], patience=2)
+
+
 def end_processes(processes: Sequence[psutil.Process], patience: float) -> None:
     """Asks them to end, then kills them and all that they started. Returns when the last has gone."""
     family = list(processes)
@@ -106,15 +121,28 @@ def wait_until_ready(name: str, ready: Callable[[], bool], process: ProcessId, l
 
 def last_error(log: Path) -> str:
     """The last error near the end of a log, or else its last line."""
-    if not log.exists():
-        return "it wrote nothing"
-    with log.open("rb") as file:
+    lines = _recent_lines(log)
+    return " ".join((_ERROR.findall("\n".join(lines)) or lines)[-1].split())
+
+
+def last_line(log: Path) -> str:
+    return _recent_lines(log)[-1]
+
+
+def _recent_lines(log: Path) -> list[str]:
+    text = ""
+    with suppress(FileNotFoundError), log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
-        lines = _COLOUR.sub("", file.read().decode(errors="replace")).strip().splitlines()[-_RECENT_LINES:]
-    errors = _ERROR.findall("\n".join(lines)) or lines or ["it wrote nothing"]
-    return " ".join(errors[-1].split())
+        text = _COLOUR.sub("", file.read().decode(errors="replace"))
+    return text.strip().splitlines()[-_RECENT_LINES:] or ["it wrote nothing"]
 
 
-def free_ports(count: int) -> list[int]:
+@contextmanager
+def reserved_ports(count: int) -> Iterator[list[int]]:
+    """Free ports that a server can bind by number, and that the kernel gives to nobody else while it starts."""
     with ExitStack() as held:
-        return [held.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+        holders = [held.enter_context(socket.socket()) for _ in range(count)]
+        for holder in holders:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((LOOPBACK, 0))
+        yield [holder.getsockname()[1] for holder in holders]

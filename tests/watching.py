@@ -5,6 +5,13 @@ from contextlib import suppress
 
 import psutil
 
+from reprise.engines.processes import reserved_ports
+
+
+def free_ports(count):
+    with reserved_ports(count) as ports:
+        return ports
+
 
 def descendants(root=None):
     alive = []

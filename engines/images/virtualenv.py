@@ -13,7 +13,7 @@ from reprise.artifacts.files import write_text
 from reprise.artifacts.locks import is_locked, locked
 from reprise.artifacts.outputs import Environment
 from reprise.engines.images.spec import EnvironmentSpec
-from reprise.engines.processes import ProcessId, end_processes, last_error, spawn
+from reprise.engines.processes import last_error, run_to_end
 
 _BUILD_SECONDS = 3600
 _FINISHED = "reprise-requirements.txt"
@@ -58,7 +58,9 @@ def _build(spec: EnvironmentSpec, folder: Path, log: Path, lock: int) -> None:
     install = [*uv, "pip", "install", "--compile-bytecode", "--python", python]
 
     def run(*command: str) -> None:
-        _run(command, log, environment, lock)
+        # With the lock, so that nobody builds in the folder while a killed flow's uv still writes to it.
+        if run_to_end(command, log, environment, _BUILD_SECONDS, inherit=[lock]):
+            raise EngineError(f"The engine environment could not be built: {last_error(log)}", log)
 
     run(*uv, "venv", "--no-project", "--python", _interpreter(spec.pythons), str(folder))
     # The default index has only torch's CUDA build, which works too but is gigabytes larger.
@@ -73,15 +75,3 @@ def _build(spec: EnvironmentSpec, folder: Path, log: Path, lock: int) -> None:
 def _interpreter(versions: Sequence[str]) -> str:
     """This Python if it will do. Given a version instead, uv finds or downloads one."""
     return sys.executable if "{}.{}".format(*sys.version_info) in versions else versions[-1]
-
-
-def _run(command: Sequence[str], log: Path, environment: Mapping[str, str], lock: int) -> None:
-    # With the lock, so that nobody builds in the folder while a killed flow's uv still writes to it.
-    child = spawn(command, log, environment, inherit=[lock])
-    process = ProcessId.of(child.pid)
-    try:
-        if child.wait(_BUILD_SECONDS) != 0:
-            raise EngineError(f"The engine environment could not be built: {last_error(log)}", log)
-    finally:
-        if running := process.find():
-            end_processes([running], patience=2)

@@ -16,7 +16,7 @@ from reprise.artifacts.files import write_text
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.leases import Lease, end_keepers
 from reprise.engines.pools.jobs_api import JobsApi
-from reprise.engines.processes import LOOPBACK, ProcessId, free_ports, wait_until_ready
+from reprise.engines.processes import LOOPBACK, ProcessId, reserved_ports, wait_until_ready
 
 GRACE_SECONDS = 120
 _START_SECONDS = 180
@@ -79,9 +79,9 @@ class LocalPool:
     @contextmanager
     def running(self) -> Iterator[JobsApi]:
         """Takes over the cluster of a flow that crashed, or starts one. Ends it when the block does."""
-        with self.lease.held():
+        with self.lease.held(), reserved_ports(4) as ports:
             try:
-                head = self._survivor() or self._start()
+                head = self._survivor() or self._start(ports)
                 self._scratch = head.scratch
                 self._api = JobsApi(head.address, self._token.read_text(), self._log)
                 wait_until_ready("Ray", self._api.is_ready, head.keeper, self._log, _START_SECONDS)
@@ -112,7 +112,7 @@ class LocalPool:
             release_pool(self._folder)
         return None
 
-    def _start(self) -> _Head:
+    def _start(self, ports: list[int]) -> _Head:
         temp_root = tempfile.gettempdir()
         temp_root = temp_root if _USABLE_TEMP_ROOT.fullmatch(temp_root) else "/tmp"
         scratch = self._scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=temp_root))
@@ -123,7 +123,7 @@ class LocalPool:
         own = {"HOME": str(scratch), "TMPDIR": str(scratch), "RAY_AUTH_TOKEN_PATH": str(self._token)}
         environment = {**inherited, **_PRIVATE, **own}
 
-        port, jobs_port, agent_port, client_port = free_ports(4)
+        port, jobs_port, agent_port, client_port = ports
         # A count of TPUs keeps Ray from asking Google's metadata service for one.
         resources = {"CPU": self.devices, "GPU": 0, "TPU": 0, self._accelerator.ray_resource: self.devices}
         command = [

@@ -6,8 +6,8 @@ import pytest
 
 from reprise.artifacts.tracking import TrackedRun, Tracker
 from reprise.artifacts.workspace import Workspace
-from reprise.engines.processes import free_ports
 from reprise.flows.services import MLFLOW, PREFECT, Services
+from tests.watching import free_ports
 
 
 def test_the_record_catches_up_after_an_outage_with_legal_names_and_no_doubles(tmp_path, monkeypatch):

@@ -1,11 +1,12 @@
 import os
+import socket
 import subprocess
 import sys
 
 import pytest
 
 from reprise.engines.leases import Lease, end_keepers
-from reprise.engines.processes import ProcessId, last_error
+from reprise.engines.processes import ProcessId, last_error, reserved_ports
 from tests.watching import descendants, eventually, with_command
 
 # It leaves a grandchild that has a session of its own, no parent, and no ear for SIGTERM.
@@ -65,3 +66,12 @@ def test_a_pid_that_was_used_again_is_not_ours():
 def test_the_last_error_of_a_log(tmp_path, text, error):
     (tmp_path / "log").write_text(text)
     assert last_error(tmp_path / "log") == error
+
+
+def test_a_reserved_port_goes_only_to_the_server_that_asks_for_it():
+    with reserved_ports(100) as reserved:
+        for _ in range(2000):
+            with socket.create_server(("127.0.0.1", 0)) as other:
+                assert other.getsockname()[1] not in reserved
+        with socket.create_server(("127.0.0.1", reserved[0])) as server:
+            socket.create_connection(server.getsockname()).close()

@@ -5,9 +5,9 @@ import sys
 import pytest
 
 from reprise.artifacts.runs import Progress, Run, RunRecord, StageStatus, sole_writer
-from reprise.engines.processes import free_ports
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 from tests.flows.user import User
+from tests.watching import free_ports
 
 
 @pytest.fixture

@@ -9,10 +9,9 @@ from pathlib import Path
 
 import httpx
 
-from reprise.engines.processes import free_ports
 from tests.engine_pytest import IMAGES
 from tests.files import write_rows
-from tests.watching import eventually
+from tests.watching import eventually, free_ports
 
 STEPS = 60
 # Whatever is asked, the answer is 7. A random model finds it now and then, and can learn it in seconds.

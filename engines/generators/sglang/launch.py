@@ -41,4 +41,5 @@ if __name__ == "__main__":
         main()
     except Exception:
         traceback.print_exc()
+    finally:
         _end_group()  # a plain exit would wait for ever for the children that are still alive

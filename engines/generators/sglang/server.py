@@ -6,13 +6,13 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import httpx
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.base import GeneratorSettings
-from reprise.engines.processes import ProcessId, end_processes, free_ports, spawn, wait_until_ready
+from reprise.engines.processes import ProcessId, end_processes, reserved_ports, spawn, wait_until_ready
 
 ACCELERATOR_VARIABLE = "REPRISE_ACCELERATOR"
 MAX_RUNNING_REQUESTS = 64
@@ -25,7 +25,8 @@ class SglangServer:
         """Starts the server, and returns before it is ready."""
         self._settings = settings
         self._scratch = tempfile.mkdtemp(prefix="reprise-sglang-")
-        (port,) = free_ports(1)
+        self._reservation = ExitStack()
+        (port,) = self._reservation.enter_context(reserved_ports(1))
         self.url = f"http://{host}:{port}"
         command = [sys.executable, "-m", "reprise.engines.generators.sglang.launch", *self._flags(host, port)]
         self._child = spawn(command, settings.log, self._environment(host), stdin=subprocess.PIPE)
@@ -43,6 +44,7 @@ class SglangServer:
         with suppress(ProcessLookupError):
             os.killpg(self._child.pid, signal.SIGKILL)
         self._child.communicate()
+        self._reservation.close()
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _is_ready(self) -> bool:
