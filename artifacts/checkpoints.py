@@ -1,17 +1,22 @@
 """Checkpoint folders: they appear whole, say what they hold, and only the newest stay."""
 
 import shutil
-from collections.abc import Iterable
+import uuid
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from reprise.artifacts.documents import DamagedError, Document
-from reprise.artifacts.files import files_under
+from reprise.artifacts.files import files_under, flush, flush_folder
 from reprise.artifacts.recipe.schema import Precision
 
-_STATE = "state.json"
+STATE = "state.json"
+_DRAFT = "unfinished-"
+# float32 weights and AdamW's two moments, and in bfloat16 the working copy too.
+BYTES_PER_PARAMETER: dict[Precision, int] = {"float32": 12, "bfloat16": 14}
 
 
 class Probe(BaseModel):
@@ -25,10 +30,24 @@ class Probe(BaseModel):
 class CheckpointState(Document):
     step: int
     """Also the weight version, and it fixes the position in the data."""
-    lineage: str
+    lineage: dict[str, Any]
+    """Every input and setting that decides what is learnt."""
     precision: Precision
     probe: Probe
+    checksums: dict[str, int]
     sizes: dict[str, int] = {}
+
+    def differences(self, lineage: Mapping[str, Any]) -> list[str]:
+        return [
+            f"`{key}` was {_shown(self.lineage.get(key))} and is {_shown(lineage.get(key))}"
+            for key in sorted(self.lineage.keys() | lineage.keys())
+            if self.lineage.get(key) != lineage.get(key)
+        ]
+
+
+def _shown(value: Any) -> str:
+    is_digest = isinstance(value, str) and len(value) == 64 and value.isalnum()
+    return "not set" if value is None else f"{value[:12]}…" if is_digest else str(value)
 
 
 @dataclass(frozen=True)
@@ -38,9 +57,9 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        if not (folder / _STATE).is_file():
-            raise DamagedError(f"The checkpoint {folder} has no {_STATE}.")
-        state = CheckpointState.read(folder / _STATE)
+        if not (folder / STATE).is_file():
+            raise DamagedError(f"The checkpoint {folder} has no {STATE}.")
+        state = CheckpointState.read(folder / STATE)
         for name, size in state.sizes.items():
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 raise DamagedError(f"The checkpoint {folder} is damaged: {name} is missing or incomplete.")
@@ -51,46 +70,62 @@ class Checkpoints:
     """The checkpoints of one train stage's folder."""
 
     def __init__(self, stage_folder: Path) -> None:
-        self._root = stage_folder / "checkpoints"
+        self.root = stage_folder / "checkpoints"
 
     def folder(self, step: int) -> Path:
-        return self._root / f"step-{step:06d}"
+        return self.root / f"step-{step:06d}"
 
-    def folders(self) -> list[Path]:
-        return sorted(self._root.glob("step-*"))
+    def survey(self) -> tuple[list[Checkpoint], dict[Path, str]]:
+        """The whole ones, oldest first, and what is wrong with each of the others."""
+        whole, broken = (
+            [],
+            {draft: f"The checkpoint {draft} is half written." for draft in self.root.glob(f"{_DRAFT}*")},
+        )
+        for folder in self.root.glob("step-*"):
+            try:
+                whole.append(Checkpoint.open(folder))
+            except DamagedError as error:
+                broken[folder] = str(error)
+        return sorted(whole, key=lambda each: each.state.step), broken
+
+    def discard_drafts(self) -> None:
+        for draft in self.root.glob(f"{_DRAFT}*"):
+            shutil.rmtree(draft, ignore_errors=True)
 
     def begin(self) -> Path:
-        """An empty folder for the ranks to write to."""
-        draft = self._root / "unfinished"
-        shutil.rmtree(draft, ignore_errors=True)
+        """An empty folder with a new name, since the writer of a killed trainer may still be at work in an old one."""
+        draft = self.root / f"{_DRAFT}{uuid.uuid4().hex[:8]}"
         draft.mkdir(parents=True)
         return draft
 
     def commit(self, draft: Path, state: CheckpointState, keep: int) -> None:
+        """No whole checkpoint goes before the new one is safe on disk."""
         sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in files_under(draft)}
-        state.model_copy(update={"sizes": sizes}).write(draft / _STATE)
+        state.model_copy(update={"sizes": sizes}).write(draft / STATE)
+        flush_folder(draft)
         final = self.folder(state.step)
-        # A checkpoint of this step or a later one is one that the resume passed over.
-        for damaged in self.folders():
-            if damaged >= final:
-                shutil.rmtree(damaged)
+        if final.exists():  # it is damaged, or the resume would have taken it
+            final.rename(self.root / f"{_DRAFT}{uuid.uuid4().hex[:8]}")
         draft.rename(final)
-        for old in self.folders()[:-keep]:
-            shutil.rmtree(old)
+        flush(self.root)
+        whole, broken = self.survey()
+        for old in [*broken, *(each.folder for each in whole[:-keep] if each.folder != final)]:
+            shutil.rmtree(old, ignore_errors=True)
 
 
 def newest_checkpoint(
-    stage_folders: Iterable[Path], lineage: str, last_step: int
+    stage_folders: Iterable[Path], lineage: Mapping[str, Any], last_step: int
 ) -> tuple[Checkpoint | None, list[str]]:
-    """The checkpoint to go on from, and a warning for each damaged one that was passed over."""
-    usable, warnings = [], []
+    """The checkpoint to go on from, and warnings: of the broken ones, and of why no whole one will do."""
+    whole: list[Checkpoint] = []
+    warnings: list[str] = []
     for stage_folder in stage_folders:
-        for folder in Checkpoints(stage_folder).folders():
-            try:
-                checkpoint = Checkpoint.open(folder)
-            except DamagedError as error:
-                warnings.append(f"{error} It is passed over.")
-                continue
-            if checkpoint.state.lineage == lineage and checkpoint.state.step <= last_step:
-                usable.append(checkpoint)
+        found, broken = Checkpoints(stage_folder).survey()
+        whole += found
+        warnings += [f"{problem} It is passed over." for problem in broken.values()]
+    usable = [each for each in whole if not each.state.differences(lineage) and each.state.step <= last_step]
+    if whole and not usable:
+        nearest = min(whole, key=lambda each: (len(each.state.differences(lineage)), -each.state.step))
+        reasons = nearest.state.differences(lineage) or [f"`train.steps` is only {last_step}"]
+        warnings.append(f"Starting afresh. The checkpoint {nearest.folder} is not resumed: {'; '.join(reasons)}.")
     return max(usable, key=lambda each: each.state.step, default=None), warnings

@@ -10,7 +10,7 @@ from reprise.artifacts.documents import Document, require_known_format
 
 
 class Event(Document):
-    kind: Literal["progress", "metrics", "result", "error"]
+    kind: Literal["progress", "warning", "metrics", "result", "error"]
     time: float = Field(default_factory=time.time)
     message: str = ""
     step: int = 0
@@ -31,6 +31,9 @@ class EventLog:
 
     def progress(self, message: str) -> None:
         self.append(Event(kind="progress", message=message))
+
+    def warning(self, message: str) -> None:
+        self.append(Event(kind="warning", message=message))
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
         self.append(Event(kind="metrics", step=step, values=values))

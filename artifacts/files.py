@@ -3,7 +3,8 @@
 import codecs
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -45,8 +46,7 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         yield draft
-        with draft.open("rb") as written:
-            os.fsync(written.fileno())
+        flush(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -56,6 +56,30 @@ def write_text(path: Path, text: str, *, private: bool = False) -> None:
     with replacing(path) as draft:
         draft.touch(0o600 if private else 0o666)
         draft.write_text(text, encoding="utf-8")
+
+
+def flush_folder(folder: Path) -> None:
+    """Makes its files and their names outlast a power cut."""
+    for path in [*folder.rglob("*"), folder]:
+        flush(path)
+
+
+@contextmanager
+def flushing_in_background() -> Iterator[Callable[[Path], None]]:
+    """Yields a `flush` that does not wait, so the disk works while the next file is made."""
+    with ThreadPoolExecutor(1) as worker:
+        flushes = []
+        yield lambda path: flushes.append(worker.submit(flush, path))
+        for each in flushes:
+            each.result()
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def files_under(folder: Path) -> list[Path]:

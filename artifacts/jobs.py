@@ -1,13 +1,14 @@
 """What the flow tells each Ray job. A job knows nothing else."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from reprise.artifacts.documents import Document
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.outputs import StartingModel
-from reprise.artifacts.recipe.schema import Algorithm, Pool, Precision, Reward, Rollout, Train
+from reprise.artifacts.recipe.schema import Algorithm, Convert, Pool, Precision, Reward, Rollout, Train
 
 
 class Attempt:
@@ -36,12 +37,13 @@ class TrainJob(Job):
     algorithm: Algorithm
     train: Train
     rollout: Rollout
-    lineage: str
+    lineage: dict[str, Any]
     resume_from: Path | None
 
 
 class ConvertJob(Job):
     checkpoint: Path
+    convert: Convert
 
 
 class SetToScore(BaseModel):

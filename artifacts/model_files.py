@@ -39,6 +39,16 @@ def locate_model(path: str, *, config_only: bool = False) -> Path:
     return folder
 
 
+def locate_weights(name: str) -> Path:
+    """The folder of a model that needs no tokenizer. `name` is a path if there is such a one, or else on the hub."""
+    is_path = Path(name).exists() or name.startswith((".", "/"))
+    folder = Path(name).absolute() if is_path else _download(name, config_only=False)
+    for file in [folder / "config.json", *weight_files(folder)]:
+        if not file.is_file():
+            raise InputError(f"There is no {file}. Give a model's folder, with safetensors weights.")
+    return folder
+
+
 def _download(name: str, config_only: bool) -> Path:
     import httpx
     from huggingface_hub import hf_hub_download, snapshot_download
@@ -53,7 +63,7 @@ def _download(name: str, config_only: bool) -> Path:
         cause = f"HTTP {status}" if status else type(error).__name__
         raise InputError(
             f"Cannot find the model {name}: it is not a folder, and the Hugging Face hub did not give it ({cause}). "
-            "Check `model.path` and the network. A private model needs HF_TOKEN."
+            "Check the name and the network. A private model needs HF_TOKEN."
         ) from None
 
 
@@ -75,20 +85,6 @@ def weight_files(folder: Path) -> list[Path]:
 
 def side_files(folder: Path) -> list[Path]:
     return [folder / name for name in SIDE_FILES if (folder / name).is_file()]
-
-
-def stored_shapes(folder: Path) -> dict[str, tuple[int, ...]]:
-    """The shape of each stored tensor, from the files' headers alone."""
-    from safetensors import SafetensorError, safe_open
-
-    shapes: dict[str, tuple[int, ...]] = {}
-    for path in weight_files(folder):
-        try:
-            with safe_open(path, framework="np") as file:
-                shapes |= {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        except SafetensorError as error:
-            raise InputError(f"{path} is damaged ({error}). Download it again.") from None
-    return shapes
 
 
 def declared_stop_ids(folder: Path) -> set[int]:

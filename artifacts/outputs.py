@@ -55,8 +55,9 @@ class Exported(Output):
     folder: str
     tensors: int
     bytes: int
+    checked_with: str
     logprob_error: float
-    """How far transformers, on the export, is from the trainer."""
+    """How far that, on the export, is from the trainer."""
 
 
 class SetScore(Output):

@@ -20,6 +20,7 @@ class Workspace:
         self.code = root / "code"
         self.baselines = root / "baselines"
         self.services = root / "services"
+        self.logs = root / "logs"
         self.digests = FileDigests(root / "digests")
 
     @classmethod

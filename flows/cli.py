@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
     run = command("run", "runs", "run the whole pipeline, here")
     retry = command("retry", "runs", "continue a run, and reuse its finished stages")
     status = command("status", "status", "show one run, or list them all")
+    convert = command("convert", "convert", "turn a Hugging Face model into a Megatron checkpoint, or back")
     command("up", "services", "start Prefect, MLflow and a worker, and register the deployment")
     deploy = command("deploy", "services", "as `up`, with a deployment for one recipe")
     command("down", "services", "stop what `up` started")
@@ -43,6 +44,11 @@ def _parser() -> argparse.ArgumentParser:
     retry.add_argument("run", metavar="RUN", help="the run's id, or the start of it")
     retry.add_argument("--from", dest="from_stage", metavar="STAGE", help="redo this stage and the later ones")
     status.add_argument("run", metavar="RUN", nargs="?", help="the run's id, or the start of it")
+    convert.add_argument("source", metavar="SRC", help="a model's folder or hub name, or a checkpoint's folder")
+    convert.add_argument("target", metavar="DST", help="a new folder")
+    convert.add_argument("--to", required=True, choices=["megatron", "hf"], help="what DST becomes")
+    for key in ("tensor", "pipeline", "expert"):
+        convert.add_argument(f"--{key}", type=int, default=1, metavar="N", help=f"{key}-parallel ranks to write for")
     deploy.add_argument("--name", help="the deployment's name (default: the recipe's)")
     for each in (run, deploy):
         each.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as `demo`")

@@ -14,8 +14,8 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import declared_stop_ids, locate_model, side_files, weight_files
 from reprise.artifacts.outputs import Inputs, PromptSet, StartingModel
 from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
+from reprise.engines.models.inventory import require_mapped_tensors
 from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.weight_map import require_mapped_tensors
 from reprise.engines.rewards.final_answer import as_number
 from reprise.tasks.preflight import preflight
 from reprise.tasks.progress import warn

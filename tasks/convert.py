@@ -19,14 +19,21 @@ class Convert(JobStage[Exported]):
         self._trained = trained
 
     def reads(self) -> dict[str, Any]:
-        return {"model": self._model.digest, "trained": self._trained.digest, "image": self.pool.environment.digest}
+        return {
+            "trained": self._trained.digest,
+            "image": self.pool.environment.digest,
+            "convert": self.recipe.convert.model_dump(),
+        }
 
     def job(self) -> ConvertJob:
         checkpoint = self._trained.folder / self._trained.output.checkpoint
-        return ConvertJob(output=self.folder, pool=self.recipe.pool, model=self._model, checkpoint=checkpoint)
+        recipe = self.recipe
+        return ConvertJob(
+            output=self.folder, pool=recipe.pool, model=self._model, checkpoint=checkpoint, convert=recipe.convert
+        )
 
     def metrics(self, output: Exported) -> dict[str, float]:
-        return output.model_dump(exclude={"folder"})
+        return output.model_dump(exclude={"folder", "checked_with"})
 
     def report(self, output: Exported) -> None:
         run = self.context.run

@@ -8,6 +8,7 @@ from reprise.artifacts.events import Event
 from reprise.artifacts.jobs import Attempt, Job
 from reprise.engines.processes import last_error
 from reprise.tasks.pool import Pool
+from reprise.tasks.progress import warn
 from reprise.tasks.stage import Context, OutputT, Stage
 
 _POLL_SECONDS = 0.5
@@ -67,6 +68,8 @@ class JobStage(Stage[OutputT]):
                 last_heard = time.monotonic()
                 if event.kind == "progress":
                     self.say(event.message)
+                elif event.kind == "warning":
+                    warn(self.name, event.message)
                 elif event.kind == "metrics":
                     self.on_metrics(event)
                 else:

@@ -72,6 +72,9 @@ class Stage(ABC, Generic[OutputT]):
     def produce(self) -> OutputT:
         """Does the work in `self.folder`, and checks it."""
 
+    def require_ready(self) -> None:
+        """Raises InputError if `produce` is bound to fail. Called before any device is taken."""
+
     def prepare(self) -> None:
         """Called before `produce`, and outside the stage's task and time."""
 
@@ -111,6 +114,8 @@ class Stage(ABC, Generic[OutputT]):
         status = StageStatus(state="running")
         with self._recorded(status):
             earlier = self._earlier_result()
+            if earlier is None:
+                self.require_ready()
         if earlier is None:
             self.prepare()
 

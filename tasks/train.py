@@ -1,20 +1,28 @@
 """The train stage."""
 
 from collections.abc import Iterator
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.checkpoints import Checkpoints, newest_checkpoint
-from reprise.artifacts.digests import digest_of
+from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER, newest_checkpoint
+from reprise.artifacts.disk import describe_room, free_bytes
 from reprise.artifacts.documents import DamagedError
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.events import Event
 from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.manifests import discard_damage, verified_manifest
 from reprise.artifacts.outputs import Inputs, Trained
+from reprise.artifacts.recipe.schema import Algorithm
+from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.weight_map import parameter_count
+from reprise.engines.rl.methods import Method
 from reprise.tasks.job_stage import JobStage
 from reprise.tasks.pool import Pool
 from reprise.tasks.progress import warn
 from reprise.tasks.stage import Context, Result
+from reprise.tasks.user_functions import require_working, user_functions
 
 # Settings that change how far or on what a run trains, but not what it learns.
 _OUTSIDE_THE_LINEAGE = (
@@ -23,6 +31,10 @@ _OUTSIDE_THE_LINEAGE = (
     "train.keep_checkpoints",
     "train.micro_batch_tokens",
     "train.parallel.",
+    "train.recompute",
+    "train.offload_optimizer",
+    "train.overlap_",
+    "train.max_skipped_updates",
     "rollout.cache_tokens",
     "image",
     "accelerator",
@@ -36,20 +48,31 @@ class Train(JobStage[Trained]):
     def __init__(self, context: Context, pool: Pool, checked: Result[Inputs]) -> None:
         super().__init__(context, pool)
         self._checked = checked
+        self._method = Method.of(self.recipe.algorithm, self.recipe.rollout)
+        self._functions = user_functions(self._method)
+        self._skipped = 0.0
 
     def reads(self) -> dict[str, Any]:
         inputs = self._checked.output
         return {
-            **self.recipe.model_dump(mode="json", include={"seed", "reward", "algorithm", "train", "rollout"}),
+            **self.recipe.model_dump(mode="json", include={"seed", "reward", "train", "rollout"}),
+            "algorithm": asdict(self._method) | {key: each.identity for key, each in self._functions.items()},
             "model": {"digest": inputs.model.digest, "precision": self.recipe.model.precision},
-            "prompts": inputs.train.digest,
+            "data": {"rows": inputs.train.rows, "digest": inputs.train.digest},
             "image": self.pool.environment.digest,
             "accelerator": self.recipe.pool.accelerator,
         }
 
     @property
-    def lineage(self) -> str:
-        return digest_of({key: value for key, value in self.inputs.items() if not key.startswith(_OUTSIDE_THE_LINEAGE)})
+    def lineage(self) -> dict[str, Any]:
+        return {key: value for key, value in self.inputs.items() if not key.startswith(_OUTSIDE_THE_LINEAGE)}
+
+    def require_ready(self) -> None:
+        self._require_room()
+        if self._functions:
+            method = Method.of(self._frozen_algorithm, self.recipe.rollout)
+            log, seconds = self.logs / "trial.log", self.recipe.pool.timeout_seconds
+            require_working(method, self.pool.environment, self.context.code, log, seconds)
 
     def job(self) -> TrainJob:
         recipe, inputs = self.recipe, self._checked.output
@@ -62,7 +85,7 @@ class Train(JobStage[Trained]):
             prompts=self._checked.folder / inputs.train.file,
             longest_prompt=inputs.train.longest,
             reward=recipe.reward,
-            algorithm=recipe.algorithm,
+            algorithm=self._frozen_algorithm,
             train=recipe.train,
             rollout=recipe.rollout,
             lineage=self.lineage,
@@ -77,24 +100,43 @@ class Train(JobStage[Trained]):
             f"step {event.step}/{self.recipe.train.steps}: reward {values['reward']:.2f}, "
             f"{values['length']:.0f} tokens an answer, {values['cut_off']:.0%} cut off"
         )
+        if values["skipped_updates"] > self._skipped:
+            self._skipped = values["skipped_updates"]
+            warn(self.name, f"{self._skipped:.0f} updates so far had no finite gradient, and were skipped")
 
     def report(self, output: Trained) -> None:
         self._note_step(output.step)
+
+    @cached_property
+    def _frozen_algorithm(self) -> Algorithm:
+        """Names copies of the user's functions. Those from one folder share a copy, as they may share modules."""
+        roots = list(dict.fromkeys(function.root for function in self._functions.values()))
+        copies = {
+            key: function.copy_to(self.folder / "code" / str(roots.index(function.root)))
+            for key, function in self._functions.items()
+        }
+        return self.recipe.algorithm.model_copy(update=copies)
+
+    def _require_room(self) -> None:
+        parameters = parameter_count(ModelShape.read(self._checked.output.model.folder))
+        needed = parameters * min(BYTES_PER_PARAMETER.values())
+        if free_bytes(self.folder) < needed:
+            raise InputError(
+                f"There is no room for a checkpoint. {describe_room(self.context.run.folder, needed)} "
+                "Make room, or set REPRISE_HOME to another disk."
+            )
 
     def _note_step(self, step: int) -> None:
         self.context.run.record.progress.step = step
         self.context.run.save()
 
     def _checkpoint_to_resume(self) -> Path | None:
-        folders = list(self._sound_folders())
-        checkpoint, warnings = newest_checkpoint(folders, self.lineage, self.recipe.train.steps)
+        checkpoint, warnings = newest_checkpoint(self._sound_folders(), self.lineage, self.recipe.train.steps)
         for warning in warnings:
             warn(self.name, warning)
         if checkpoint:
             self.say(f"going on from step {checkpoint.state.step}")
             return checkpoint.folder
-        if any(Checkpoints(folder).folders() for folder in folders):
-            self.say("starting afresh: the run's checkpoints have other settings, or more steps")
         return None
 
     def _sound_folders(self) -> Iterator[Path]:

@@ -28,10 +28,21 @@ SHAPE = {
     "bos_token_id": None,
     "eos_token_id": 1,
 }
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+
+
+def scaled(rope_type, **options):
+    return SHAPE | {"rope_parameters": {"rope_type": rope_type, "rope_theta": 500.0, "factor": 4.0, **options}}
+
+
+LLAMA_3 = scaled("llama3", original_max_position_embeddings=64, low_freq_factor=1.0, high_freq_factor=4.0)
+YARN = scaled("yarn", original_max_position_embeddings=64)
 CONFIGS = {
-    "llama": transformers.LlamaConfig(**SHAPE, tie_word_embeddings=False),
-    "qwen2": transformers.Qwen2Config(**SHAPE, tie_word_embeddings=True),
+    "llama": transformers.LlamaConfig(**LLAMA_3, tie_word_embeddings=False, attention_bias=True),
+    "qwen2": transformers.Qwen2Config(**scaled("linear") | {"num_hidden_layers": 4}, tie_word_embeddings=True),
     "qwen3": transformers.Qwen3Config(**SHAPE, tie_word_embeddings=True, head_dim=32),
+    "moe": transformers.Qwen3MoeConfig(**YARN, **EXPERTS, norm_topk_prob=True, head_dim=32),
+    "moe-raw": transformers.Qwen3MoeConfig(**SHAPE, **EXPERTS, norm_topk_prob=False, tie_word_embeddings=True),
 }
 
 

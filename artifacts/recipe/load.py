@@ -13,6 +13,7 @@ from reprise.artifacts.files import read_text
 from reprise.artifacts.recipe.keys import all_keys, is_section, type_at, unknown_key
 from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.user_code import FUNCTION_KEYS, anchor_function
 
 
 def load_recipe(file: Path, overrides: Sequence[str], directory: Path) -> Recipe:
@@ -101,6 +102,11 @@ def _anchor_paths(settings: dict[str, Any], directory: Path) -> None:
     path = model.get("path")
     if path and isinstance(path, str) and (path.startswith((".", "~")) or Path(absolute(path)).exists()):
         model["path"] = absolute(path)
+
+    algorithm = _mapping_at(settings, "algorithm")
+    for key in FUNCTION_KEYS:
+        if isinstance(algorithm.get(key), str):
+            algorithm[key] = anchor_function(algorithm[key], directory)
 
 
 def _explain(error: ValidationError) -> str:

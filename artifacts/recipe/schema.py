@@ -1,5 +1,6 @@
 """Every recipe key, with its default and its limits."""
 
+import math
 import re
 from pathlib import PurePath
 from typing import Annotated, Literal
@@ -7,6 +8,9 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 Precision = Literal["float32", "bfloat16"]
+Estimator = Literal["k1", "k2", "k3"]
+LossAverage = Literal["sequence", "token", "constant"]
+CorrectionMode = Literal["in_ratio", "truncate", "mask", "none"]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -43,29 +47,73 @@ class Reward(Section):
     )
 
 
-class Algorithm(Section):
-    name: Literal["grpo"] = Field(default="grpo", description="The policy-gradient algorithm.")
-    clip_low: Share = Field(default=0.2, description="The probability ratio is clipped at 1 minus this.")
-    clip_high: float = Field(default=0.2, ge=0, description="The probability ratio is clipped at 1 plus this.")
-    loss_average: Literal["sequence", "token"] = Field(
-        default="sequence", description="Whether each answer or each token has the same weight in the loss."
+class Kl(Section):
+    coefficient: float = Field(
+        default=0.0, ge=0, description="Weight of the divergence from the starting model. 0 loads no reference."
     )
+    estimator: Estimator | None = Field(default=None, description="The default is `k3` in the loss, `k1` in rewards.")
+    applied_to: Literal["loss", "reward"] | None = Field(default=None, description="Where the penalty goes.")
+
+
+class Correction(Section):
+    mode: CorrectionMode | None = Field(
+        default=None, description="How the gap between generator and trainer is corrected."
+    )
+    level: Literal["token", "sequence"] = Field(
+        default="token", description="Whether a token is weighted by its own ratio or by its whole answer's."
+    )
+    low: float = Field(default=0.0, ge=0, le=1, description="The lower bound of `truncate` and `mask`.")
+    high: float = Field(default=2.0, ge=1, description="The upper bound of `truncate` and `mask`.")
+
+
+class Algorithm(Section):
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"] = Field(
+        default="grpo", description="The algorithm, which gives each null key of this section its value."
+    )
+    advantage: str | None = Field(default=None, description="A built-in advantage, or yours as `module:function`.")
+    loss: str | None = Field(default=None, description="A built-in loss, or yours as `module:function`.")
+    clip_low: float | None = Field(default=None, ge=0, le=1, description="The ratio is clipped at 1 minus this.")
+    clip_high: float | None = Field(default=None, ge=0, description="The ratio is clipped at 1 plus this.")
+    dual_clip: float | None = Field(
+        default=None, gt=1, description="If set, the most that the ratio counts where the advantage is negative."
+    )
+    loss_average: LossAverage | None = Field(default=None, description="What has equal weight in the loss.")
+    entropy_bonus: float = Field(default=0.0, ge=0, description="Weight of the entropy, which is maximised.")
+    overlong_tokens: int | None = Field(
+        default=None, ge=0, description="Over this many tokens before the limit, an answer's penalty grows from 0."
+    )
+    overlong_penalty: float = Field(default=1.0, gt=0, description="That penalty, at `rollout.max_new_tokens`.")
+    kl: Kl = Kl()
+    correction: Correction = Correction()
 
 
 class Parallel(Section):
-    data: Count = Field(default=1, description="Copies of the model, each with a part of the batch.")
+    data: Count | None = Field(
+        default=None, description="Copies of the model, each with a part of the batch. The default is the fewest."
+    )
     tensor: Count = Field(default=1, description="Ranks that share each layer, with sequence parallelism.")
     pipeline: Count = Field(default=1, description="Stages that the layers are divided into.")
-    context: Count = Field(default=1, description="Ranks that share a sequence. Only 1 is supported.")
-    expert: Count = Field(default=1, description="Ranks that share the experts. Only 1 is supported.")
+    context: Count = Field(default=1, description="Ranks that share each sequence.")
+    expert: Count = Field(default=1, description="Ranks of a stage that the experts are divided among.")
+
+    @property
+    def copies(self) -> int:
+        """Experts are divided among ranks that exist anyway, so they can call for more than one copy."""
+        return self.data or self.expert // math.gcd(self.expert, self.tensor * self.context)
 
     @property
     def ranks(self) -> int:
-        return self.data * self.tensor * self.pipeline * self.context
+        return self.copies * self.tensor * self.pipeline * self.context
 
 
 class Optimizer(Section):
-    learning_rate: float = Field(default=1e-6, gt=0, description="AdamW's learning rate, which is constant.")
+    learning_rate: float = Field(default=1e-6, gt=0, description="AdamW's highest learning rate.")
+    warmup_steps: int = Field(default=0, ge=0, description="Steps over which the rate rises to that.")
+    decay: Literal["constant", "linear", "cosine"] = Field(default="constant", description="How it then falls.")
+    decay_until: Count | None = Field(
+        default=None, description="The step at which the decay ends. The default is `train.steps` at the first start."
+    )
+    min_learning_rate: float = Field(default=0.0, ge=0, description="The rate at which the decay ends.")
     beta1: Share = Field(default=0.9, description="Decay of the gradient's running mean.")
     beta2: Share = Field(default=0.999, description="Decay of the squared gradient's running mean.")
     epsilon: float = Field(default=1e-8, gt=0, description="Added to AdamW's denominator.")
@@ -75,10 +123,22 @@ class Optimizer(Section):
 
 class Train(Section):
     backend: Literal["megatron"] = Field(default="megatron", description="The training engine.")
-    steps: Count = Field(default=100, description="Optimizer steps, one for each batch of rollouts.")
+    steps: Count = Field(default=100, description="Batches of rollouts to train on.")
+    updates_per_step: Count = Field(default=1, description="Optimizer updates, each on an equal part of the batch.")
+    max_skipped_updates: Count = Field(
+        default=3, description="The stage fails once this many updates in a row had no finite gradient."
+    )
     save_every: Count = Field(default=50, description="Steps between checkpoints. The last step always saves.")
     keep_checkpoints: Count = Field(default=2, description="How many of the newest checkpoints stay.")
-    micro_batch_tokens: Count = Field(default=2048, description="Tokens packed into one forward pass.")
+    micro_batch_tokens: Count = Field(default=2048, description="Tokens in a forward pass, for each context rank.")
+    recompute: Literal["none", "selective", "full"] = Field(
+        default="none", description="Saves memory by computing attention, or whole layers, again when going backward."
+    )
+    offload_optimizer: bool = Field(default=False, description="Keeps AdamW's moments in the host's memory.")
+    overlap_reduce: bool = Field(default=True, description="Sums gradients during the backward pass.")
+    overlap_gather: bool = Field(
+        default=False, description="Gathers new weights during the forward pass of a step's next update."
+    )
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
 
@@ -86,7 +146,7 @@ class Train(Section):
 class Rollout(Section):
     backend: Literal["sglang"] = Field(default="sglang", description="The generating engine.")
     prompts: Count = Field(default=8, description="Prompts in a step.")
-    samples: int = Field(default=8, ge=2, description="Answers to each prompt. GRPO compares them.")
+    samples: Count = Field(default=8, description="Answers to each prompt. Most algorithms compare them.")
     max_new_tokens: Count = Field(default=256, description="An answer is cut off at this length.")
     temperature: float = Field(default=1.0, ge=0.01, description="Used to sample, and to score in the trainer.")
     max_staleness: int = Field(
@@ -114,6 +174,12 @@ class Pool(Section):
     accelerator: str = Field(default="cpu", description="The type of device.")
     timeout_seconds: Count = Field(
         default=1800, description="The longest that any one wait may take: a start, a step, a batch, a save."
+    )
+
+
+class Convert(Section):
+    check_with: Literal["auto", "transformers", "generator"] = Field(
+        default="auto", description="What loads the export to prove it. `auto` is transformers, if the model fits."
     )
 
 
@@ -162,6 +228,7 @@ class Recipe(Section):
     rollout: Rollout = Rollout()
     image: Image = Image()
     pool: Pool = Pool()
+    convert: Convert = Convert()
     eval: Eval
     promote: Promote = Promote()
 

@@ -9,6 +9,11 @@ from reprise.engines.accelerators.cpu.accelerator import Cpu
 ENTRY_POINT_GROUP = "reprise.accelerators"
 
 
+def host_accelerator() -> Accelerator:
+    """For work that needs no device."""
+    return Cpu()
+
+
 def find_accelerator(name: str) -> Accelerator:
     if name == Cpu.name:
         return Cpu()

@@ -41,5 +41,9 @@ class Accelerator(ABC):
         """Runs once SGLang has loaded its plug-ins. Raises if what was prepared did not take effect."""
 
     @abstractmethod
+    def prepare_transformers(self) -> None:
+        """Runs before a model of transformers is imported."""
+
+    @abstractmethod
     def prepare_megatron(self) -> None:
         """Runs in every trainer rank, before Megatron-core is imported."""

@@ -1,38 +1,72 @@
-"""The convert job: writes a checkpoint as a Hugging Face folder, and proves it with transformers."""
+"""The convert job: writes a checkpoint as a Hugging Face folder, and proves it."""
 
+import asyncio
 import shutil
+from pathlib import Path
 
-from reprise.artifacts.checkpoints import Checkpoint
+from reprise.artifacts.checkpoints import Checkpoint, CheckpointState
+from reprise.artifacts.disk import describe_room
+from reprise.artifacts.errors import EngineError
 from reprise.artifacts.jobs import Attempt, ConvertJob
-from reprise.artifacts.model_files import stored_shapes, weight_files
 from reprise.artifacts.outputs import Exported
+from reprise.artifacts.tensor_files import TensorType, stored_tensors
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.conversion.directions import to_hugging_face
+from reprise.engines.conversion.proof import fits_in_memory, require_saved_weights, transformers_logprobs
+from reprise.engines.generators.base import GeneratorSettings
 from reprise.engines.jobs.entry import run_job
-from reprise.engines.models.hugging_face import transformers_logprobs, write_model
 from reprise.engines.models.probes import require_agreement
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.trainers.megatron.export import read_tensors
+
+_CACHE_TOKENS = 1024
 
 
 def convert(job: ConvertJob, attempt: Attempt) -> Exported:
-    # A checkpoint's metadata holds Megatron's classes.
-    find_accelerator(job.pool.accelerator).prepare_megatron()
-    state = Checkpoint.open(job.checkpoint).state
-    folder = job.output / "model"
+    state, folder = Checkpoint.open(job.checkpoint).state, job.output / "model"
+    tensors = stored_tensors(job.model.folder).values()
+    size = sum(TensorType(tensor.shape, state.precision).bytes for tensor in tensors)
     shutil.rmtree(folder, ignore_errors=True)
-    # Rounding to the starting model's precision could undo small updates, so the trained one stays.
-    write_model(
-        read_tensors(job.checkpoint, ModelShape.read(job.model.folder)), job.model.folder, folder, state.precision
-    )
+    try:
+        # Rounding to the starting model's precision could undo small updates, so the trained one stays.
+        to_hugging_face(job.checkpoint, folder)
+    except OSError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise EngineError(f"The export could not be written: {error.strerror}. {describe_room(folder, size)}") from None
 
-    attempt.events.progress("checking the export with transformers")
-    logprobs = transformers_logprobs(folder, state.probe.token_ids)
+    checker = job.convert.check_with
+    if checker == "auto":
+        checker = "transformers" if fits_in_memory(size) else "generator"
+    attempt.events.progress(f"checking the export with {'the generator' if checker == 'generator' else checker}")
+    require_saved_weights(folder, state)
+    if checker == "transformers":
+        find_accelerator(job.pool.accelerator).prepare_transformers()
+        logprobs = transformers_logprobs(folder, state.probe.token_ids)
+    else:
+        logprobs = asyncio.run(_generator_logprobs(job, attempt, folder, state))
+    written = stored_tensors(folder)
     return Exported(
         folder=folder.name,
-        tensors=len(stored_shapes(folder)),
-        bytes=sum(file.stat().st_size for file in weight_files(folder)),
+        tensors=len(written),
+        bytes=sum(tensor.bytes for tensor in written.values()),
+        checked_with=checker,
         logprob_error=require_agreement(state.probe, logprobs, state.precision, "The export"),
     )
+
+
+async def _generator_logprobs(job: ConvertJob, attempt: Attempt, folder: Path, state: CheckpointState) -> list[float]:
+    from reprise.engines.jobs.actors import running_generator
+
+    settings = GeneratorSettings(
+        model=folder,
+        accelerator=job.pool.accelerator,
+        precision=state.precision,
+        context_tokens=len(state.probe.token_ids),
+        cache_tokens=_CACHE_TOKENS,
+        busy_processes=1,
+        timeout_seconds=job.pool.timeout_seconds,
+        log=attempt.folder / "generator.log",
+    )
+    async with running_generator(settings) as generator:
+        return await generator.logprobs(state.probe.token_ids)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from reprise.engines.jobs.actors import RayRanks, running_generator
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.rewards import find_reward
 from reprise.engines.rl.loop import train
+from reprise.engines.rl.methods import Method
 from reprise.engines.rl.sampler import Sampler
 from reprise.engines.trainers.base import TrainerSettings
 
@@ -27,7 +28,7 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
         accelerator=job.pool.accelerator,
         precision=precision,
         train=job.train,
-        algorithm=job.algorithm,
+        method=Method.of(job.algorithm, rollout),
         temperature=rollout.temperature,
         seed=job.seed,
         timeout_seconds=job.pool.timeout_seconds,

@@ -10,7 +10,7 @@ from reprise.engines.models.weight_map import Weight
 def fuse(weight: Weight, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
     """Megatron's tensor, from the Hugging Face tensors that `read` gives by name."""
     grouped = [read(name).unflatten(0, (weight.groups, -1)) for name in weight.parts]
-    return torch.cat(grouped, dim=1).flatten(0, 1)
+    return (torch.cat(grouped, dim=1) if len(grouped) > 1 else grouped[0]).flatten(0, 1)
 
 
 def unfuse(weight: Weight, fused: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -1,57 +1,70 @@
-"""Writes a Hugging Face model folder, and asks transformers what it makes of one."""
+"""Reads and writes the tensors of a Hugging Face folder, one at a time."""
 
 import json
+import mmap
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
+from reprise.artifacts.files import flushing_in_background
 from reprise.artifacts.model_files import INDEX, read_json, side_files
-from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.tensor_files import StoredTensor, TensorType, file_header
 
 SHARD_BYTES = 1 << 30
+_GENERATION_CONFIG = "generation_config.json"
 
 
-def write_model(tensors: Iterable[tuple[str, torch.Tensor]], source: Path, folder: Path, precision: Precision) -> None:
-    """The weights go in shards. All else comes from the `source` folder, with only the precision changed."""
-    folder.mkdir(parents=True)
+def read_tensor(stored: StoredTensor) -> torch.Tensor:
+    """Mapped on its own, so that its pages leave this process when the tensor does."""
+    skipped = stored.offset % mmap.ALLOCATIONGRANULARITY
+    with stored.file.open("rb") as file:
+        pages = mmap.mmap(
+            file.fileno(), skipped + stored.bytes, access=mmap.ACCESS_COPY, offset=stored.offset - skipped
+        )
+    return torch.frombuffer(pages, dtype=getattr(torch, str(stored.dtype)), offset=skipped).view(stored.shape)
+
+
+def write_model(types: Mapping[str, TensorType], tensors: Iterator[torch.Tensor], source: Path, folder: Path) -> None:
+    """`tensors` come in the order of `types`. All else is copied from `source`, with only the precision changed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    shards = _shards(types)
     file_of: dict[str, str] = {}
-    size = 0
-    for number, shard in enumerate(_shards(tensors), 1):
-        name = f"model-{number:05d}.safetensors"
-        save_file(shard, folder / name, metadata={"format": "pt"})
-        file_of |= dict.fromkeys(shard, name)
-        size += sum(tensor.nbytes for tensor in shard.values())
-    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": size}, "weight_map": file_of}, indent=2))
+    with flushing_in_background() as flush:
+        for number, shard in enumerate(shards, 1):
+            path = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+            file_of |= dict.fromkeys(shard, path.name)
+            with path.open("wb") as file:
+                file.write(file_header(shard))
+                for _ in shard:
+                    file.write(next(tensors).contiguous().view(torch.uint8).numpy())
+            flush(path)
+    index = {"metadata": {"total_size": sum(each.bytes for each in types.values())}, "weight_map": file_of}
+    (folder / INDEX).write_text(json.dumps(index, indent=2))
+    _write_side_files(source, folder, precision=str(next(iter(types.values())).dtype))
 
-    config = read_json(source / "config.json")
-    config |= dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["dtype"], precision)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    for file in side_files(source):
+
+def _shards(types: Mapping[str, TensorType]) -> list[dict[str, TensorType]]:
+    shards: list[dict[str, TensorType]] = []
+    room = 0
+    for name, tensor in types.items():
+        if tensor.bytes > room:
+            shards.append({})
+            room = SHARD_BYTES
+        shards[-1][name] = tensor
+        room -= tensor.bytes
+    return shards
+
+
+def _write_side_files(source: Path, folder: Path, precision: str) -> None:
+    for file in [source / "config.json", *side_files(source)]:
         shutil.copyfile(file, folder / file.name)
-    for name in set(file_of.values()):
-        shutil.copymode(folder / INDEX, folder / name)  # safetensors writes files that only their owner can read
-
-
-def _shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
-    shard: dict[str, torch.Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            yield shard
-            shard, size = {}, 0
-        shard[name] = tensor.clone()  # the parts of a fused tensor share memory, which safetensors refuses
-        size += tensor.nbytes
-    yield shard
-
-
-@torch.no_grad()
-def transformers_logprobs(folder: Path, token_ids: Sequence[int]) -> list[float]:
-    """The log-probability of each token but the first."""
-    from transformers import AutoModelForCausalLM
-
-    ids = torch.tensor(token_ids)
-    logits = AutoModelForCausalLM.from_pretrained(folder, dtype="auto")(ids[None]).logits[0, :-1]
-    return logits.float().log_softmax(dim=1).gather(1, ids[1:, None])[:, 0].tolist()
+    config = read_json(source / "config.json")
+    changed = config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["dtype"], precision)
+    if changed != config:
+        (folder / "config.json").write_text(json.dumps(changed, indent=2))
+    if not (folder / _GENERATION_CONFIG).exists():
+        names = ("bos_token_id", "eos_token_id", "pad_token_id")
+        tokens = {name: config[name] for name in names if config.get(name) is not None}
+        (folder / _GENERATION_CONFIG).write_text(json.dumps(tokens, indent=2))

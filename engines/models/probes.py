@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 
 from reprise.artifacts.checkpoints import Probe
+from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.schema import Precision
 
-PROBE_TOKENS = 64
+_PROBE_TOKENS = 64
 # For the mean difference in log-probability. Two correct implementations differ by rounding alone.
 TOLERANCES: dict[Precision, float] = {"float32": 1e-3, "bfloat16": 0.2}
+
+
+def probe_tokens(prompts: Sequence[Prompt]) -> list[int]:
+    return max((prompt.token_ids for prompt in prompts), key=len)[-_PROBE_TOKENS:]
 
 
 def require_agreement(probe: Probe, logprobs: Sequence[float], precision: Precision, receiver: str) -> float:

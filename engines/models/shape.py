@@ -6,38 +6,52 @@ from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import read_json
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.models.rope import Rope, unsupported_rope
 
 
 @dataclass(frozen=True)
 class Architecture:
     """How an architecture differs from Llama."""
 
-    qkv_bias: bool = False
+    always_qkv_bias: bool = False
+    """It then has no output bias, and `attention_bias` means nothing."""
     qk_norm: bool = False
+    experts: bool = False
     default_head_dim: int | None = None
 
 
 ARCHITECTURES = {
     "llama": Architecture(),
-    "qwen2": Architecture(qkv_bias=True),
+    "qwen2": Architecture(always_qkv_bias=True),
     "qwen3": Architecture(qk_norm=True, default_head_dim=128),
+    "qwen3_moe": Architecture(qk_norm=True, experts=True),
 }
 
 
 @dataclass(frozen=True)
+class Experts:
+    count: int
+    per_token: int
+    renormalised: bool
+
+
+@dataclass(frozen=True)
 class ModelShape:
-    architecture: Architecture
     layers: int
     hidden: int
     intermediate: int
+    """Of each expert, if there are experts."""
+    experts: Experts | None
     heads: int
     kv_heads: int
     head_dim: int
+    qkv_bias: bool
+    output_bias: bool
+    qk_norm: bool
     vocabulary: int
     tied: bool
     norm_epsilon: float
-    rope_base: float
+    rope: Rope
     max_positions: int
 
     @classmethod
@@ -50,58 +64,59 @@ class ModelShape:
                 f"{path}: the architecture `{config.get('model_type')}` is not supported. "
                 f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
             )
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        if unsupported := _unsupported_features(config, rope):
-            raise InputError(f"{path}: {' and '.join(unsupported)} is not supported. Use a model without it.")
         try:
-            heads = config["num_attention_heads"]
-            return cls(
-                architecture=architecture,
-                layers=config["num_hidden_layers"],
-                hidden=config["hidden_size"],
-                intermediate=config["intermediate_size"],
-                heads=heads,
-                kv_heads=config.get("num_key_value_heads") or heads,
-                head_dim=config.get("head_dim") or architecture.default_head_dim or config["hidden_size"] // heads,
-                vocabulary=config["vocab_size"],
-                tied=config.get("tie_word_embeddings", False),
-                norm_epsilon=config["rms_norm_eps"],
-                rope_base=rope.get("rope_theta") or config["rope_theta"],
-                max_positions=config["max_position_embeddings"],
-            )
+            if unsupported := _unsupported_features(config, architecture):
+                raise InputError(f"{path}: {' and '.join(unsupported)} is not supported. Use a model without it.")
+            return cls._of(config, architecture)
         except KeyError as missing:
             raise InputError(f"{path} has no {missing}. Add it: a guess would train another model.") from None
+        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            raise InputError(f"{path} has a value that makes no sense ({error}). Mend it.") from None
 
-    def require_layout(self, layout: Parallel) -> None:
-        """Refuses a layout that this model cannot be divided into."""
-        divided = {
-            "tensor": {"key-value heads": self.kv_heads, "feed-forward units": self.intermediate},
-            "pipeline": {"layers": self.layers},
-        }
-        for key, sizes in divided.items():
-            degree = getattr(layout, key)
-            valid = [n for n in range(1, min(sizes.values()) + 1) if all(size % n == 0 for size in sizes.values())]
-            if degree not in valid:
-                listed = " and ".join(f"{size} {name}" for name, size in sizes.items())
-                nearest = min(valid, key=lambda n: abs(n - degree))
-                raise InputError(
-                    f"`train.parallel.{key}` is {degree}, which does not divide the model's {listed}. "
-                    f"The nearest that does is {nearest}."
-                )
-        for key in ("context", "expert"):
-            if getattr(layout, key) != 1:
-                raise InputError(f"`train.parallel.{key}` above 1 is not supported. Set it to 1.")
+    @classmethod
+    def _of(cls, config: dict[str, Any], architecture: Architecture) -> "ModelShape":
+        def count(*names: str) -> int:
+            name = next((name for name in names if config.get(name) is not None), names[0])
+            if not isinstance(config[name], int) or config[name] < 1:
+                raise ValueError(f"{name} is {config[name]!r}")
+            return config[name]
+
+        heads, hidden = count("num_attention_heads"), count("hidden_size")
+        head_dim = count("head_dim") if config.get("head_dim") else architecture.default_head_dim or hidden // heads
+        output_bias = bool(config.get("attention_bias")) and not architecture.always_qkv_bias
+        rope, experts = Rope.read(config, head_dim), None
+        if architecture.experts:
+            # transformers 5 saves the count under a new name. Its default for the last differs from SGLang's.
+            experts = Experts(
+                count("num_experts", "num_local_experts"), count("num_experts_per_tok"), config["norm_topk_prob"]
+            )
+        return cls(
+            layers=count("num_hidden_layers"),
+            hidden=hidden,
+            intermediate=count("moe_intermediate_size" if experts else "intermediate_size"),
+            experts=experts,
+            heads=heads,
+            kv_heads=count("num_key_value_heads", "num_attention_heads"),
+            head_dim=head_dim,
+            qkv_bias=output_bias or architecture.always_qkv_bias,
+            output_bias=output_bias,
+            qk_norm=architecture.qk_norm,
+            vocabulary=count("vocab_size"),
+            tied=config.get("tie_word_embeddings", False),
+            norm_epsilon=float(config["rms_norm_eps"]),
+            rope=rope,
+            max_positions=count("max_position_embeddings"),
+        )
 
 
-def _unsupported_features(config: dict[str, Any], rope: dict[str, Any]) -> list[str]:
-    """What would be ignored in silence if the model were trained all the same."""
-    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+def _unsupported_features(config: dict[str, Any], architecture: Architecture) -> list[str]:
+    """What the trainer or the generator would ignore in silence."""
+    some_dense = config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1
     features = {
-        f"rope scaling ({rope_type})": rope_type != "default",
         f"the activation {config.get('hidden_act')}": config.get("hidden_act", "silu") != "silu",
         "sliding-window attention": config.get("use_sliding_window"),
-        "attention_bias": config.get("attention_bias"),
         "mlp_bias": config.get("mlp_bias"),
+        "a mix of dense layers and layers of experts": architecture.experts and some_dense,
         "quantisation": config.get("quantization_config"),
     }
-    return [name for name, present in features.items() if present]
+    return [name for name, present in features.items() if present] + unsupported_rope(config)

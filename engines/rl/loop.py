@@ -1,6 +1,6 @@
 """The training loop. Synchronous training is this loop with `rollout.max_staleness: 0`."""
 
-from reprise.artifacts.checkpoints import Checkpoint, Checkpoints, CheckpointState
+from reprise.artifacts.checkpoints import Checkpoint, Checkpoints
 from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.documents import write_table
 from reprise.artifacts.events import EventLog
@@ -8,10 +8,12 @@ from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.outputs import Trained
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.rollouts import Sample, to_table
-from reprise.engines.models.probes import PROBE_TOKENS, require_agreement
+from reprise.engines.models.probes import probe_tokens
 from reprise.engines.rl.buffer import Buffer
 from reprise.engines.rl.metrics import batch_metrics, timed
 from reprise.engines.rl.sampler import Sampler, rows_of_step
+from reprise.engines.rl.saving import Saver
+from reprise.engines.rl.schedules import horizon_warning
 from reprise.engines.rl.weight_sync import WeightSync
 from reprise.engines.trainers.base import Ranks
 
@@ -20,25 +22,19 @@ async def train(
     job: TrainJob, precision: Precision, prompts: list[Prompt], ranks: Ranks, sampler: Sampler, events: EventLog
 ) -> Trained:
     checkpoints = Checkpoints(job.output)
-    sync = WeightSync(ranks, sampler.generator, prompts[0].token_ids[-PROBE_TOKENS:], precision)
+    saver = Saver(ranks, checkpoints, job.model.folder, job.lineage, precision, job.train.keep_checkpoints)
+    sync = WeightSync(ranks, sampler.generator, probe_tokens(prompts), precision)
 
     async def sample(step: int) -> list[Sample]:
         rows = rows_of_step(step, job.rollout.prompts, len(prompts), job.seed)
         return await sampler.sample([prompts[row] for row in rows], seed=f"{job.seed} {step}")
 
-    async def save(step: int) -> None:
-        state = CheckpointState(step=step, lineage=job.lineage, precision=precision, probe=await sync.prove())
-        draft = checkpoints.begin()
-        await ranks.call("save", draft)
-        checkpoints.commit(draft, state, job.train.keep_checkpoints)
-
     done = 0
     if job.resume_from:
-        saved = Checkpoint.open(job.resume_from).state
-        await ranks.call("load", job.resume_from)
-        logprobs = await ranks.call("logprobs", saved.probe.token_ids)
-        require_agreement(saved.probe, logprobs, precision, f"The checkpoint {job.resume_from}")
-        done = saved.step
+        checkpoint = Checkpoint.open(job.resume_from)
+        progress, done = await saver.resume(checkpoint), checkpoint.state.step
+        if warning := horizon_warning(progress.horizon, job.train):
+            events.warning(warning)
     steps = range(done + 1, job.train.steps + 1)
     buffer = Buffer(sample, steps, job.rollout.max_staleness)
 
@@ -51,6 +47,8 @@ async def train(
         metrics: dict[str, float] = {}
         with timed(metrics, "wait"):
             samples = await buffer.take(step)
+        with timed(metrics, "save"):
+            await saver.finish(wait=False)
         batch = to_table(samples)
         with timed(metrics, "train"):
             metrics |= await ranks.call("step", batch)
@@ -62,11 +60,14 @@ async def train(
         buffer.admit(generator_version=step)
 
         write_table(batch, job.output / "rollouts" / f"step-{step:06d}.parquet")
+        with timed(metrics, "save"):
+            await saver.finish(wait=False)
+            if step % job.train.save_every == 0 and step < job.train.steps:
+                await saver.begin(step, await sync.prove())
         events.metrics(step, batch_metrics(samples, step) | metrics)
-        if step % job.train.save_every == 0 and step < job.train.steps:
-            await save(step)
 
     last = checkpoints.folder(job.train.steps)
     if last != job.resume_from:
-        await save(job.train.steps)
+        await saver.begin(job.train.steps, await sync.prove())
+        await saver.finish(wait=True)
     return Trained(checkpoint=last.relative_to(job.output).as_posix(), step=job.train.steps, precision=precision)

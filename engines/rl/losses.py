@@ -1,10 +1,26 @@
-"""Policy losses, as pure functions of tensors with one entry per token."""
+"""The terms of the loss, as pure functions of tensors with one entry for each token."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from reprise.artifacts.recipe.schema import Algorithm
+from reprise.artifacts.recipe.schema import Estimator
+from reprise.engines.rl.methods import Method
+
+# An infinite ratio would make even a clipped token's gradient NaN.
+_MAX_LOG_RATIO = 20.0
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens of some whole answers, answer after answer. The first two have gradients."""
+
+    logprobs: torch.Tensor
+    entropy: torch.Tensor
+    old_logprobs: torch.Tensor
+    advantages: torch.Tensor
+    lengths: list[int]
 
 
 class TokenLosses(NamedTuple):
@@ -12,18 +28,64 @@ class TokenLosses(NamedTuple):
     clipped: torch.Tensor
 
 
-def clipped_surrogate(
-    logprobs: torch.Tensor, behaviour_logprobs: torch.Tensor, advantages: torch.Tensor, algorithm: Algorithm
-) -> TokenLosses:
-    """The PPO objective that GRPO uses, negated. The ratio is to the policy that sampled the token."""
-    ratio = (logprobs - behaviour_logprobs).exp()
+def ppo(tokens: Tokens, method: Method) -> TokenLosses:
+    """The clipped objective of PPO, GRPO and DAPO, negated."""
+    return _clipped(_exp(tokens.logprobs - tokens.old_logprobs), tokens.advantages, method)
+
+
+def gspo(tokens: Tokens, method: Method) -> TokenLosses:
+    """GSPO (Zheng et al., 2025): the ratio is the geometric mean over the answer. This is its token-wise form."""
+    log_ratios = (tokens.logprobs - tokens.old_logprobs).detach().split(tokens.lengths)
+    means = torch.cat([own.mean().expand_as(own) for own in log_ratios])
+    return _clipped(_exp(means + (tokens.logprobs - tokens.logprobs.detach())), tokens.advantages, method)
+
+
+def cispo(tokens: Tokens, method: Method) -> TokenLosses:
+    """CISPO (MiniMax, 2025): the ratio is a clipped weight, so every token keeps a gradient."""
+    ratio = _exp(tokens.logprobs - tokens.old_logprobs).detach()
+    weight = ratio.clamp(1 - method.clip_low, 1 + method.clip_high)
+    return TokenLosses(-weight * tokens.advantages * tokens.logprobs, weight != ratio)
+
+
+def divergence(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimator: Estimator) -> torch.Tensor:
+    """Estimates of KL(policy ‖ reference) from tokens that the policy sampled (Schulman, 2020)."""
+    log_ratio = reference_logprobs - logprobs
+    if estimator == "k1":
+        return -log_ratio
+    if estimator == "k2":
+        return log_ratio.square() / 2
+    return log_ratio.clamp(max=_MAX_LOG_RATIO).expm1() - log_ratio
+
+
+def importance_weights(
+    old_logprobs: torch.Tensor, generator_logprobs: torch.Tensor, lengths: list[int], method: Method
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Weights that make the generator's tokens stand for the trainer's, and which of them were out of bounds."""
+    log_ratio = old_logprobs - generator_logprobs
+    if method.correction_level == "sequence":
+        log_ratio = torch.cat([own.sum().expand_as(own) for own in log_ratio.split(lengths)])
+    ratio = _exp(log_ratio)
+    truncated = ratio.clamp(method.correction_low, method.correction_high)
+    outside = truncated != ratio
+    return (truncated.masked_fill(outside, 0) if method.correction == "mask" else truncated), outside
+
+
+def token_weights(lengths: torch.Tensor, method: Method) -> torch.Tensor:
+    """The weight of each token of each answer in one update. They are fixed first, so no way of cutting it matters."""
+    if method.loss_average == "sequence":
+        return 1 / (lengths * len(lengths))
+    tokens = int(lengths.sum()) if method.loss_average == "token" else method.max_new_tokens * len(lengths)
+    return torch.full(lengths.shape, 1 / tokens)
+
+
+def _exp(log_ratio: torch.Tensor) -> torch.Tensor:
+    return log_ratio.clamp(max=_MAX_LOG_RATIO).exp()
+
+
+def _clipped(ratio: torch.Tensor, advantages: torch.Tensor, method: Method) -> TokenLosses:
     plain = -ratio * advantages
-    bounded = -ratio.clamp(1 - algorithm.clip_low, 1 + algorithm.clip_high) * advantages
-    return TokenLosses(torch.maximum(plain, bounded), bounded > plain)
-
-
-def token_weights(lengths: torch.Tensor, algorithm: Algorithm) -> torch.Tensor:
-    """The weight of each token of each answer. Fixed for the whole batch, so no way of cutting it matters."""
-    if algorithm.loss_average == "token":
-        return torch.full(lengths.shape, 1 / int(lengths.sum()))
-    return 1 / (lengths * len(lengths))
+    bounded = -ratio.clamp(1 - method.clip_low, 1 + method.clip_high) * advantages
+    losses = torch.where(bounded > plain, bounded, plain)
+    if method.dual_clip:  # Ye et al., 2020
+        losses = torch.where((advantages < 0) & (ratio > method.dual_clip), -method.dual_clip * advantages, losses)
+    return TokenLosses(losses, losses != plain)

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import pyarrow as pa
 
-from reprise.artifacts.recipe.schema import Algorithm, Precision, Train
+from reprise.artifacts.recipe.schema import Precision, Train
+from reprise.engines.rl.methods import Method
 
 SYNC_GROUP = "reprise_weights"
 
@@ -18,10 +19,22 @@ class TrainerSettings:
     accelerator: str
     precision: Precision
     train: Train
-    algorithm: Algorithm
+    method: Method
     temperature: float
     seed: int
     timeout_seconds: int
+
+
+@dataclass
+class Progress:
+    """Where a trainer stands in its learning-rate schedule."""
+
+    horizon: int
+    """The step at which the decay ends. It is fixed at the first start."""
+    updates: int = 0
+    """The skipped ones too."""
+    skipped: int = 0
+    skipped_in_a_row: int = 0
 
 
 @dataclass(frozen=True)
@@ -43,14 +56,21 @@ class Trainer(Protocol):
     """One rank. Every rank gets every call, with the same arguments, and rank 0's result counts."""
 
     def step(self, batch: pa.Table) -> dict[str, float]:
-        """One optimizer step on a table of rollouts. Returns its metrics."""
+        """Trains on a table of rollouts. Returns the metrics."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
 
-    def save(self, folder: Path) -> None: ...
+    def checksums(self) -> dict[str, int]:
+        """Of each weight, by its label in the weight map."""
 
-    def load(self, folder: Path) -> None: ...
+    def begin_save(self, folder: Path) -> None:
+        """Returns when training can go on without changing what is saved."""
+
+    def finish_save(self, wait: bool) -> bool:
+        """Whether the save is whole. Raises EngineError if it failed."""
+
+    def load(self, folder: Path) -> Progress: ...
 
     def open_sync_group(self, host: str, receivers: int) -> Rendezvous | None:
         """Rank 0 starts to listen, and says where."""

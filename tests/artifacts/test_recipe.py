@@ -99,7 +99,7 @@ def test_a_mistake_is_named_with_its_fix(load, override, more, message):
 
 def test_all_mistakes_in_a_file_are_listed_at_once(load):
     with pytest.raises(InputError) as raised:
-        load(more="seed: x\ntrain: {step: 1}\nrollout: {samples: 1}")
+        load(more="seed: x\ntrain: {step: 1}\nrollout: {samples: 0}")
     assert len(str(raised.value).splitlines()) == 3
 
 

@@ -5,7 +5,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from reprise.artifacts.checkpoints import Checkpoints, CheckpointState, Probe, newest_checkpoint
 from reprise.artifacts.digests import FileDigests
 from reprise.artifacts.documents import DamagedError, Document, read_table
 from reprise.artifacts.errors import InputError
@@ -84,34 +83,3 @@ class TestManifests:
         manifest.write(folder / MANIFEST)
         discard_damage(folder, digests)
         assert sorted(path.name for path in folder.iterdir()) == ["logs", "output"]
-
-
-class TestCheckpoints:
-    def save(self, folder, step, lineage="a", keep=2):
-        checkpoints = Checkpoints(folder)
-        draft = checkpoints.begin()
-        (draft / "shard").write_text("weights")
-        probe = Probe(token_ids=[1], logprobs=[])
-        checkpoints.commit(draft, CheckpointState(step=step, lineage=lineage, precision="float32", probe=probe), keep)
-        return checkpoints.folder(step)
-
-    def test_only_the_newest_stay_and_a_failed_save_costs_none(self, tmp_path):
-        saved = [self.save(tmp_path, step) for step in (9, 10, 11)]
-        (Checkpoints(tmp_path).begin() / "shard").write_text("wei")
-        assert Checkpoints(tmp_path).folders() == saved[1:]
-        assert newest_checkpoint([tmp_path], "a", 99)[0].folder == saved[2]
-
-    def test_a_resume_needs_the_same_lineage_and_no_more_steps(self, tmp_path):
-        wanted = self.save(tmp_path / "one", 4)
-        self.save(tmp_path / "one", 8)
-        self.save(tmp_path / "two", 5, lineage="b")
-        assert newest_checkpoint(tmp_path.iterdir(), "a", 6)[0].folder == wanted
-        assert newest_checkpoint(tmp_path.iterdir(), "c", 6) == (None, [])
-
-    def test_a_damaged_one_is_passed_over_and_never_displaces_a_whole_one(self, tmp_path):
-        whole, damaged = self.save(tmp_path, 2), self.save(tmp_path, 8)
-        (damaged / "shard").write_text("wei")
-        checkpoint, (warning,) = newest_checkpoint([tmp_path], "a", 99)
-        assert checkpoint.folder == whole
-        assert "shard is missing or incomplete" in warning
-        assert [self.save(tmp_path, 4, keep=1)] == Checkpoints(tmp_path).folders()

@@ -12,6 +12,7 @@ import pytest
 from mlflow import MlflowClient
 
 from reprise.artifacts.documents import read_table
+from reprise.artifacts.events import EventLog
 from reprise.artifacts.runs import STAGES
 from reprise.engines.processes import end_processes
 from reprise.engines.rl.sampler import rows_of_step
@@ -200,6 +201,23 @@ def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user
     eventually(lambda: (flow_run()["run_count"], flow_run()["state_type"]) == (2, "COMPLETED"))
     runs = user.succeeds("status")["runs"]
     assert (len(runs), reused(runs[0])) == (2, {"check", "image", *JOBS})
+
+
+def test_experts_train_on_a_users_loss_and_the_generator_proves_the_export(user, tiny_models):
+    (user.folder / "mine.py").write_text("from reprise.engines.rl.losses import cispo as loss")
+    overrides = [
+        f"model.path={tiny_models / 'moe'}",
+        "algorithm={name: dapo, loss: 'mine:loss', kl: {coefficient: 0.01}}",
+        "train={steps: 2, updates_per_step: 2, parallel: {expert: 2}, optimizer: {learning_rate: 0.01}}",
+        "convert.check_with=generator",
+        "promote.name=experts",
+    ]
+    summary = user.succeeds("run", "recipe.yaml", *overrides)
+    export = json.loads((stage_folder(summary, "convert") / "manifest.json").read_text())["output"]
+    assert (export["checked_with"], export["logprob_error"] < 1e-4) == ("generator", True)
+    (events,) = stage_folder(summary, "train").glob("logs/*/events.jsonl")
+    first, second = (event.values for event in EventLog(events).read_new() if event.kind == "metrics")
+    assert 0 < first["kl"] < second["kl"]
 
 
 def test_bad_input_that_only_the_check_stage_finds_takes_no_pool(user):

@@ -1,7 +1,6 @@
 """What the check stage finds, and which changes reach the train stage. Neither needs a server."""
 
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -11,10 +10,12 @@ from reprise.artifacts.outputs import Environment
 from reprise.artifacts.runs import Run, RunRecord
 from reprise.artifacts.workspace import Workspace
 from reprise.flows.recipe_files import read_recipe
+from reprise.tasks import train as train_module
 from reprise.tasks.check import Check
 from reprise.tasks.pool import Pool
 from reprise.tasks.stage import Context, Result
 from reprise.tasks.train import Train
+from tests.engine_pytest import ROOT, engine_python
 from tests.files import write_rows
 from tests.flows.user import User
 
@@ -27,12 +28,12 @@ def folder(tmp_path, tiny_models):
 def check(folder, *overrides, from_stage=None):
     run = Run(folder / "run", RunRecord(recipe=read_recipe("recipe.yaml", [], folder)))
     run.revise(overrides, folder, from_stage)
-    return Check(Context(Workspace(folder), run, code=folder, tracker=None, pipeline_run=None))
+    return Check(Context(Workspace(folder), run, code=ROOT / "src", tracker=None, pipeline_run=None))
 
 
 def train(folder, *overrides, from_stage=None):
     checking = check(folder, *overrides, from_stage=from_stage)
-    pool = Pool(checking.context, Environment(digest="image", python=Path("python"), built=False))
+    pool = Pool(checking.context, Environment(digest="image", python=engine_python(), built=False))
     return Train(checking.context, pool, Result(checking.produce(), checking.folder, digest=""))
 
 
@@ -90,6 +91,11 @@ def test_refuses_a_broken_model(folder, file, content, message):
         ("pool.timeout_seconds=9", "reused"),
         ("train.steps=99", "resumed"),
         ("train.parallel.tensor=2", "resumed"),
+        ("train.recompute=full", "resumed"),
+        ("train.offload_optimizer=true", "resumed"),
+        ("algorithm.clip_high=0.2", "reused"),
+        ("algorithm.name=dapo", "afresh"),
+        ("train.updates_per_step=2", "afresh"),
         ("seed=1", "afresh"),
         ("data.train.limit=49", "afresh"),
         ("data.system_prompt=say", "afresh"),
@@ -117,3 +123,41 @@ def test_a_changed_model_is_another_lineage_but_a_file_saved_again_is_not(folder
         weights.seek(-4, 2)
         weights.write(bytes(4))
     assert train(folder).lineage != before.lineage
+
+
+def test_a_users_function_counts_by_its_source_and_the_job_gets_a_copy(folder):
+    (folder / "mine.py").write_text("from scale import SCALE\ndef loss(tokens, method): return SCALE * tokens.logprobs")
+    (folder / "scale.py").write_text("SCALE = 1")
+    before = train(folder, "algorithm.loss=mine:loss")
+    before.require_ready()
+    (folder / "notes.py").write_text("unrelated = True")
+    assert train(folder, "algorithm.loss=./mine.py:loss").fingerprint == before.fingerprint
+    (folder / "scale.py").write_text("SCALE = 2")
+    assert train(folder, "algorithm.loss=mine:loss").lineage != before.lineage
+    copies = {file.name: file.read_text() for file in (before.folder / "code/0").iterdir()}
+    assert (copies.keys(), copies["scale.py"]) == ({"mine.py", "scale.py"}, "SCALE = 1")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("algorithm.loss=mine:missing", "`mine` has no function `missing`"),
+        ("algorithm.loss=not_installed:loss", "No module named 'not_installed'.*`image.packages`"),
+        ("algorithm.loss=mine:scalar", r"shape \(\).*a value for each token"),
+        ("algorithm.loss=mine:detached", "has no gradient"),
+        ("algorithm.advantage=mine:scalar", "TypeError: scalar.. missing 1 required"),
+    ],
+)
+def test_a_users_function_that_cannot_work_is_found_before_the_pool(folder, override, message):
+    (folder / "mine.py").write_text(
+        "def scalar(tokens, method): return tokens.logprobs.sum()\n"
+        "def detached(tokens, method): return tokens.logprobs.detach()\n"
+    )
+    with pytest.raises(InputError, match=message):
+        train(folder, override).require_ready()
+
+
+def test_a_disk_without_room_for_one_checkpoint_is_found_before_the_pool(folder, monkeypatch):
+    monkeypatch.setattr(train_module, "free_bytes", lambda _: 1000)
+    with pytest.raises(InputError, match=r"no room for a checkpoint\. It needs 0\.9 MB"):
+        train(folder).require_ready()

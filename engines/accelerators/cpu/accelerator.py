@@ -56,6 +56,11 @@ class Cpu(Accelerator):
 
         verify_hooks()
 
+    def prepare_transformers(self) -> None:
+        from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
+
+        declare_missing_operators()
+
     def prepare_megatron(self) -> None:
         from reprise.engines.accelerators.cpu.megatron_adaptor import adapt_megatron
 

@@ -9,6 +9,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -45,6 +46,16 @@ def _do_nothing(*_: Any, **__: Any) -> None:
     return None
 
 
+class _InOrder:
+    """Serves as stream and as event. A CPU does its work in order, so there is never anything to wait for."""
+
+    wait_stream = synchronize = _do_nothing
+
+    def record_event(self) -> "_InOrder":
+        return self
+
+
+_ONLY_STREAM = _InOrder()
 _MEGATRONS_TORCH = _Overlay(
     torch,
     cuda=_Overlay(
@@ -52,6 +63,9 @@ _MEGATRONS_TORCH = _Overlay(
         current_device=lambda: _CPU,
         synchronize=_do_nothing,
         empty_cache=_do_nothing,
+        Stream=lambda: _ONLY_STREAM,
+        current_stream=lambda: _ONLY_STREAM,
+        stream=nullcontext,
         manual_seed=torch.manual_seed,
         get_rng_state=lambda *_, **__: torch.get_rng_state(),
     ),
@@ -87,11 +101,17 @@ def adapt_megatron() -> None:
     # The stock setter waits for CUDA to start, so it would never run, and say nothing.
     _replace("tensor_parallel.random", "_set_cuda_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
     _replace("tensor_parallel.random", "_get_cuda_rng_state", lambda *_, **__: torch.get_rng_state())
+    _replace("transformer.moe.token_dispatcher", "maybe_move_tensor_to_cpu", _already_on_cpu)
     for name, collective in [
         ("dist_reduce_scatter_func", torch.distributed.reduce_scatter_tensor),
         ("dist_all_gather_func", torch.distributed.all_gather_into_tensor),
     ]:
         _replace("distributed.param_and_grad_buffer", name, _cheap_when_alone(collective))
+
+
+def _already_on_cpu(value: Any, as_numpy: bool = False, **_: Any) -> Any:
+    """The stock function makes an array only of a tensor that it moves."""
+    return value.numpy() if as_numpy and torch.is_tensor(value) else value
 
 
 def _cheap_when_alone(collective: Callable[..., Any]) -> Callable[..., Any]:

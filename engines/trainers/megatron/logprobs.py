@@ -1,51 +1,73 @@
 """Log-probabilities and entropy from a vocabulary that is divided among the tensor-parallel ranks."""
 
-from typing import NamedTuple
+from typing import Any
 
 import torch
-from megatron.core import parallel_state, tensor_parallel
+import torch.distributed as dist
+from megatron.core import parallel_state
 from torch.utils.checkpoint import checkpoint
 
 LOGITS_PER_CHUNK = 1 << 25
 
 
-class Scored(NamedTuple):
-    logprobs: torch.Tensor
-    entropy: torch.Tensor
-
-
 def score_targets(
     hidden: torch.Tensor, output_weight: torch.Tensor, targets: torch.Tensor, vocabulary: int, temperature: float
-) -> Scored:
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Only one chunk of logits exists at a time: with several, each is computed again for the backward pass."""
+
+    def score(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return _FromLogits.apply(hidden @ weight.T, targets, vocabulary, temperature)
+
     rows = max(1, LOGITS_PER_CHUNK // len(output_weight))
     if len(targets) <= rows:
-        return _score(hidden, output_weight, targets, vocabulary, temperature)
+        return score(hidden, output_weight, targets)
     chunks = [
-        checkpoint(_score, some_hidden, output_weight, some_targets, vocabulary, temperature, use_reentrant=False)
+        checkpoint(score, some_hidden, output_weight, some_targets, use_reentrant=False)
         for some_hidden, some_targets in zip(hidden.split(rows), targets.split(rows), strict=True)
     ]
-    return Scored(*(torch.cat(column) for column in zip(*chunks, strict=True)))
+    logprobs, entropy = zip(*chunks, strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)
 
 
-def _score(
-    hidden: torch.Tensor, output_weight: torch.Tensor, targets: torch.Tensor, vocabulary: int, temperature: float
-) -> Scored:
-    logits = (hidden @ output_weight.T).float() / temperature
-    first_padding = max(0, vocabulary - parallel_state.get_tensor_model_parallel_rank() * len(output_weight))
-    if first_padding < len(output_weight):
-        logits[:, first_padding:] = torch.finfo(logits.dtype).min / 2
-    entropy = _entropy(logits)  # first, because Megatron's cross-entropy overwrites the logits
-    return Scored(-tensor_parallel.vocab_parallel_cross_entropy(logits, targets), entropy)
+class _FromLogits(torch.autograd.Function):
+    """Keeps one tensor of the logits' size, where autograd would keep four."""
 
+    @staticmethod
+    def forward(
+        context: Any, logits: torch.Tensor, targets: torch.Tensor, vocabulary: int, temperature: float
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        group = parallel_state.get_tensor_model_parallel_group()
+        width = logits.shape[1]
+        first = group.rank() * width
+        is_own = (targets >= first) & (targets < first + width)
+        columns = (targets - first).clamp(0, width - 1)[:, None]
 
-@torch.no_grad()
-def _entropy(logits: torch.Tensor) -> torch.Tensor:
-    group = parallel_state.get_tensor_model_parallel_group()
-    largest = logits.amax(dim=1, keepdim=True)
-    torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX, group)
-    shifted = logits - largest
-    exponentials = shifted.exp()
-    sums = torch.stack([exponentials.sum(dim=1), exponentials.mul_(shifted).sum(dim=1)])
-    torch.distributed.all_reduce(sums, group=group)
-    return sums[0].log() - sums[1] / sums[0]
+        shifted = logits.to(torch.float32, copy=True).div_(temperature)
+        shifted[:, max(0, vocabulary - first) :] = torch.finfo(torch.float32).min / 2  # the padding
+        largest = shifted.amax(dim=1, keepdim=True)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+        exponentials = shifted.sub_(largest).exp()
+        chosen = shifted.gather(1, columns)[:, 0] * is_own
+        sums = torch.stack([chosen, exponentials.sum(dim=1), exponentials.mul_(shifted).sum(dim=1)])
+        dist.all_reduce(sums, group=group)
+        chosen, total, weighted = sums
+        entropy = total.log() - weighted / total
+
+        context.save_for_backward(shifted.sub_(total.log()[:, None]), entropy, columns, is_own)
+        context.temperature = temperature
+        context.set_materialize_grads(False)
+        return chosen - total.log(), entropy
+
+    @staticmethod
+    def backward(
+        context: Any, by_logprob: torch.Tensor | None, by_entropy: torch.Tensor | None
+    ) -> tuple[torch.Tensor, None, None, None]:
+        all_logprobs, entropy, columns, is_own = context.saved_tensors
+        by_logprob = torch.zeros_like(entropy) if by_logprob is None else by_logprob / context.temperature
+        probabilities = all_logprobs.exp()
+        if by_entropy is None:
+            gradient = probabilities.mul_(-by_logprob[:, None])
+        else:
+            gradient = (all_logprobs + entropy[:, None]).mul_(probabilities)
+            gradient.mul_(by_entropy[:, None] / -context.temperature).addcmul_(probabilities, -by_logprob[:, None])
+        return gradient.scatter_add_(1, columns, (by_logprob * is_own)[:, None]), None, None, None

@@ -1,6 +1,5 @@
 """Megatron's GPTModel, configured from a Hugging Face config and fed with packed rows."""
 
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,23 +7,39 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.transformer.enums import ModelType
+from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.schema import Train
+from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabulary
+from reprise.engines.models.rope import Rope
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.rl.packing import Packed
-from reprise.engines.trainers.megatron.layers import RMSNorm, SegmentAttention, Segments
+from reprise.engines.trainers.megatron.layers import BiasedRowParallelLinear, RMSNorm, SegmentAttention, Segments
 
-_VOCABULARY_MULTIPLE = 64
+# The router looks for this name, which Megatron defines only where Transformer Engine is installed.
+vars(moe_utils).setdefault("te_general_gemm", None)
+
+_RECOMPUTE: dict[str, dict[str, Any]] = {
+    "none": {},
+    "selective": {"recompute_granularity": "selective"},
+    "full": {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+}
 
 
 class Policy(GPTModel):
     """Takes positions from its input, and ends before the output layer: prompt tokens need no logits."""
 
+    def __init__(self, rope: Rope, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, position_embedding_type="none", **options)
+        # In float32 and in this order, to round as transformers and SGLang do.
+        frequencies = 1 / rope.base ** (torch.arange(len(rope.stretches)) / len(rope.stretches))
+        self.register_buffer("frequencies", (frequencies * torch.tensor(rope.stretches)).repeat(2), persistent=False)
+
     def _preprocess(self, input_ids: torch.Tensor, position_ids: torch.Tensor, **options: Any) -> tuple[Any, ...]:
-        embedded, rotary_table, *rest = super()._preprocess(input_ids, position_ids, **options)
-        return embedded, rotary_table[position_ids[0]], *rest
+        embedded, _, *rest = super()._preprocess(input_ids, position_ids, **options)
+        return embedded, position_ids[0, :, None, None] * self.frequencies, *rest
 
     def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
         if not self.post_process:
@@ -40,35 +55,33 @@ class Policy(GPTModel):
         return self.output_layer.weight
 
 
+def own_part(packed: Packed) -> slice:
+    """The tokens of the row that this context-parallel rank has."""
+    size = len(packed.token_ids) // parallel_state.get_context_parallel_world_size()
+    start = size * parallel_state.get_context_parallel_rank()
+    return slice(start, start + size)
+
+
 def forward_packed(model: torch.nn.Module, packed: Packed) -> torch.Tensor:
-    """Hidden states, shaped [tokens, 1, hidden]."""
-    bounds = torch.tensor([0, *accumulate(packed.lengths)], dtype=torch.int32, device=packed.token_ids.device)
-    longest = int(packed.positions.max()) + 1
-    segments = Segments(
-        qkv_format="thd",
-        cu_seqlens_q=bounds,
-        cu_seqlens_kv=bounds,
-        max_seqlen_q=longest,
-        max_seqlen_kv=longest,
-        lengths=packed.lengths,
-        prefixes=packed.prefixes,
-    )
-    return model(packed.token_ids[None], packed.positions[None], attention_mask=None, packed_seq_params=segments)
+    """Hidden states of this rank's part, shaped [tokens, 1, hidden]."""
+    # Given the segments' bounds, Megatron would work out positions of its own.
+    segments = Segments(qkv_format="thd", lengths=packed.lengths, prefixes=packed.prefixes)
+    part = own_part(packed)
+    token_ids, positions = packed.token_ids[None, part], packed.positions[None, part]
+    return model(token_ids, positions, attention_mask=None, packed_seq_params=segments)
 
 
-def build_policy(shape: ModelShape, layout: Parallel, dtype: torch.dtype) -> Policy:
-    config = _config(shape, layout, dtype)
-    multiple = _VOCABULARY_MULTIPLE * layout.tensor
+def build_policy(shape: ModelShape, train: Train, dtype: torch.dtype) -> Policy:
+    config = _config(shape, train, dtype)
     policy = Policy(
+        shape.rope,
         config,
-        _block_spec(config),
-        vocab_size=shape.vocabulary + -shape.vocabulary % multiple,
+        _block_spec(shape, config),
+        vocab_size=padded_vocabulary(shape, train.parallel),
         max_sequence_length=shape.max_positions,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
         share_embeddings_and_output_weights=shape.tied,
-        position_embedding_type="rope",
-        rotary_base=shape.rope_base,
     )
     policy.model_type = ModelType.encoder_or_decoder
     for parameter in policy.parameters():
@@ -80,7 +93,21 @@ def _leave_uninitialised(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _config(shape: ModelShape, layout: Parallel, dtype: torch.dtype) -> TransformerConfig:
+def _config(shape: ModelShape, train: Train, dtype: torch.dtype) -> TransformerConfig:
+    layout, experts = train.parallel, {}
+    if shape.experts:
+        experts = {
+            "num_moe_experts": shape.experts.count,
+            "moe_ffn_hidden_size": shape.intermediate,
+            "moe_router_topk": shape.experts.per_token,
+            # A softmax over the chosen experts alone is the renormalised one.
+            "moe_router_pre_softmax": not shape.experts.renormalised,
+            "moe_router_dtype": "fp32",
+            # A balancing loss would make the update depend on how the batch is cut.
+            "moe_router_load_balancing_type": "none",
+            "expert_model_parallel_size": layout.expert,
+            "expert_tensor_parallel_size": expert_tensor_ranks(layout),
+        }
     return TransformerConfig(
         num_layers=shape.layers,
         hidden_size=shape.hidden,
@@ -88,13 +115,14 @@ def _config(shape: ModelShape, layout: Parallel, dtype: torch.dtype) -> Transfor
         num_attention_heads=shape.heads,
         num_query_groups=shape.kv_heads,
         kv_channels=shape.head_dim,
+        softmax_scale=shape.rope.attention_factor**2 / shape.head_dim**0.5,
         normalization="RMSNorm",
         layernorm_epsilon=shape.norm_epsilon,
         gated_linear_unit=True,
         activation_func=torch.nn.functional.silu,
         add_bias_linear=False,
-        add_qkv_bias=shape.architecture.qkv_bias,
-        qk_layernorm=shape.architecture.qk_norm,
+        add_qkv_bias=shape.qkv_bias,
+        qk_layernorm=shape.qk_norm,
         hidden_dropout=0.0,
         attention_dropout=0.0,
         params_dtype=dtype,
@@ -102,6 +130,7 @@ def _config(shape: ModelShape, layout: Parallel, dtype: torch.dtype) -> Transfor
         bf16=dtype == torch.bfloat16,
         tensor_model_parallel_size=layout.tensor,
         pipeline_model_parallel_size=layout.pipeline,
+        context_parallel_size=layout.context,
         sequence_parallel=layout.tensor > 1,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # the default refuses variable lengths, even without experts
@@ -113,14 +142,20 @@ def _config(shape: ModelShape, layout: Parallel, dtype: torch.dtype) -> Transfor
         calculate_per_token_loss=True,
         # A key for each layer, so that a checkpoint can be read one small tensor at a time.
         hetereogenous_dist_checkpoint=True,
+        **experts,
+        **_RECOMPUTE[train.recompute],
     )
 
 
-def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    spec = get_gpt_layer_local_spec(normalization="RMSNorm")
+def _block_spec(shape: ModelShape, config: TransformerConfig) -> TransformerBlockSubmodules:
+    spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization="RMSNorm")
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
     attention = spec.submodules.self_attention.submodules
     attention.core_attention = SegmentAttention
-    if config.qk_layernorm:
+    if shape.qk_norm:
         attention.q_layernorm = attention.k_layernorm = RMSNorm
+    if shape.output_bias:
+        attention.linear_proj = BiasedRowParallelLinear
+    if shape.experts:
+        del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]  # Transformer Engine's spec has none
     return TransformerBlockSubmodules(layer_specs=[spec] * get_num_layers_to_build(config), layer_norm=RMSNorm)

@@ -1,64 +1,82 @@
-"""Megatron's distributed optimizer, with the repairs that it needs when it runs on torch's own AdamW."""
+"""Megatron's distributed optimizer, around torch's AdamW on every accelerator."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig, get_megatron_optimizer
+from megatron.core.dist_checkpointing.mapping import ShardedTensor
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
-from reprise.artifacts.recipe.schema import Optimizer
-
-
-def build_optimizer(model: torch.nn.Module, settings: Optimizer, dtype: torch.dtype) -> MegatronOptimizer:
-    config = OptimizerConfig(
-        optimizer="adam",
-        lr=settings.learning_rate,
-        weight_decay=settings.weight_decay,
-        adam_beta1=settings.beta1,
-        adam_beta2=settings.beta2,
-        adam_eps=settings.epsilon,
-        clip_grad=settings.max_grad_norm,
-        bf16=dtype == torch.bfloat16,
-        params_dtype=dtype,
-        use_distributed_optimizer=True,
-    )
-    optimizer = get_megatron_optimizer(config, [model])
-    for group in optimizer.param_groups:
-        # Megatron leaves this to its scheduler. Without it, norms and biases would decay too.
-        group["weight_decay"] = settings.weight_decay * group["wd_mult"]
-    for part in _on_torch_adam(optimizer):
-        _allocate_state(part.optimizer)
-        _load_without_step(part)
-    return optimizer
+from reprise.artifacts.recipe.schema import Train
+from reprise.engines.trainers.adamw import MOMENTS, AdamW
+from reprise.engines.trainers.megatron.shards import Shard
 
 
-def separate_step_counts(optimizer: MegatronOptimizer) -> None:
-    """Call after loading. Megatron gives all parameters one step tensor, which AdamW would count up for each."""
-    for part in _on_torch_adam(optimizer):
-        for state in part.optimizer.state.values():
-            state["step"] = state["step"].clone()
+class ShardedOptimizer:
+    """Each data-parallel rank has the master weights and moments of one range of the parameters."""
 
+    def __init__(self, model: torch.nn.Module, train: Train, dtype: torch.dtype) -> None:
+        settings = train.optimizer
+        self._max_norm = settings.max_grad_norm
+        config = OptimizerConfig(
+            optimizer="adam",
+            lr=settings.learning_rate,
+            bf16=dtype == torch.bfloat16,
+            params_dtype=dtype,
+            use_distributed_optimizer=True,
+        )
+        self._chain = get_megatron_optimizer(config, [model])
+        # With expert parallelism, the experts have an optimizer of their own.
+        self._parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._parts:
+            groups = [
+                # `wd_mult` is 0 for norms and biases.
+                {"params": group["params"], "weight_decay": settings.weight_decay * group["wd_mult"]}
+                for group in part.optimizer.param_groups
+            ]
+            part.optimizer = AdamW(groups, settings, train.offload_optimizer)
 
-def _on_torch_adam(optimizer: MegatronOptimizer) -> list[Any]:
-    return [part for part in optimizer.chained_optimizers if isinstance(part.optimizer, torch.optim.AdamW)]
+    def zero_grad(self) -> None:
+        self._chain.zero_grad()
 
+    def gradient_norm(self) -> float:
+        self._chain.prepare_grads()
+        self._norm = float(self._chain.get_grad_norm())
+        return self._norm
 
-def _allocate_state(adam: torch.optim.AdamW) -> None:
-    """Megatron cannot describe, and so cannot load into, an optimizer that has not stepped yet."""
-    for group in adam.param_groups:
-        group["fused"] = True
-        for parameter in group["params"]:
-            adam.state[parameter] = {
-                "step": parameter.new_zeros(()),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+    @torch.no_grad()
+    def update(self, learning_rate: float) -> None:
+        """Follows the gradient whose norm was just taken."""
+        for part in self._parts:
+            if parameters := part.get_parameters():
+                clip_grad_by_total_norm_fp32(parameters, self._max_norm, self._norm)
+            for group in part.optimizer.param_groups:
+                group["lr"] = learning_rate
+        self._chain.step_with_ready_grads()
 
+    def set_updates_made(self, count: int) -> None:
+        for part in self._parts:
+            for state in part.optimizer.state.values():
+                state["step"].fill_(count)
 
-def _load_without_step(part: Any) -> None:
-    """Megatron saves the step count once, but then looks for it among each parameter's tensors."""
-    set_states = part._set_main_param_and_optimizer_states
+    def stored(self, shards: Sequence[Shard]) -> Iterator[ShardedTensor]:
+        """Views of this rank's state, as boxes of the whole tensors, so that any layout can load them.
 
-    def set_states_but_step(parameter: torch.Tensor, tensors: dict[str, torch.Tensor]) -> None:
-        set_states(parameter, {"step": part._get_main_param_and_optimizer_states(parameter)["step"], **tensors})
+        Megatron's own format of this kind gathers all the state on every rank. It also reads each bucket after a
+        padded one at the wrong offset.
+        """
+        owned = dict(self._owned())
+        for shard in shards:
+            start, tensors = owned.get(shard.parameter, (0, {}))
+            for name, values in tensors.items():
+                yield from shard.stored_range(f"optimizer.state.{name}.", values, start)
 
-    part._set_main_param_and_optimizer_states = set_states_but_step
+    def _owned(self) -> Iterator[tuple[torch.nn.Parameter, tuple[int, dict[str, Any]]]]:
+        for part in self._parts:
+            for parameter in part.model_param_gbuf_map:
+                tensors = part._get_main_param_and_optimizer_states(parameter)
+                # A float32 parameter is its own master.
+                names = MOMENTS if parameter.dtype == torch.float32 else ("param", *MOMENTS)
+                start = part._get_model_param_range_map(parameter)["param"].start
+                yield parameter, (start, {name: tensors[name] for name in names})

@@ -17,12 +17,10 @@ BUCKET_BYTES = 128 << 20
 
 
 class WeightSender:
-    def __init__(
-        self, sharded: ShardedWeights, weights: list[Weight], precision: Precision, timeout: timedelta
-    ) -> None:
+    def __init__(self, sharded: ShardedWeights, precision: Precision, timeout: timedelta) -> None:
         self._sharded = sharded
         self._timeout = timeout
-        self._buckets = _fill_buckets(weights, BUCKET_BYTES // getattr(torch, precision).itemsize)
+        self._buckets = _fill_buckets(sharded.weights, BUCKET_BYTES // getattr(torch, precision).itemsize)
         self.buckets = [
             Bucket({name: shape for weight in bucket for name, shape in weight.parts.items()}, precision)
             for bucket in self._buckets

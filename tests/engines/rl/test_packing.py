@@ -2,25 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reprise.engines.rl.packing import Answer, Tree, pack, share_of_rank
-
-tokens = st.lists(st.integers(1, 99), min_size=1, max_size=12)
-answers = tokens.map(lambda ids: Answer(ids, [0.0] * len(ids), advantage=1.0, weight=1.0))
-forests = st.lists(st.builds(Tree, tokens, st.lists(answers, min_size=1, max_size=5)), min_size=1, max_size=5)
-
-
-def pairs(trees):
-    return sorted((tree.prompt, answer.token_ids) for tree in trees for answer in tree.answers if answer.weight)
-
-
-@given(forests, st.integers(1, 60), st.integers(1, 5))
-def test_each_answer_goes_to_one_rank_once_within_the_budget(trees, budget, ranks):
-    shares = [share_of_rank(trees, budget, rank, ranks) for rank in range(ranks)]
-    assert all(shares)
-    micro_batches = [micro_batch for share in shares for micro_batch in share]
-    assert pairs(tree for micro_batch in micro_batches for tree in micro_batch) == pairs(trees)
-    for micro_batch in micro_batches:
-        assert sum(tree.tokens for tree in micro_batch) <= budget or len(pairs(micro_batch)) == 1
+from reprise.engines.rl.packing import pack
+from tests.engines.rl.forests import forests
 
 
 @given(forests, st.integers(1, 4))
@@ -41,3 +24,6 @@ def test_each_target_is_predicted_from_its_prompt_and_the_answer_before_it(trees
     assert packed.positions.tolist() == [len(context) - 1 for context in contexts]
     assert len(packed.token_ids) % multiple == 0
     assert len(packed.token_ids) - sum(tree.tokens for tree in trees) < multiple
+    assert packed.places.tolist() == [
+        answer.start + place for tree in trees for answer in tree.answers for place in range(len(answer.token_ids))
+    ]

@@ -1,46 +1,84 @@
-"""One rank of a real Megatron trainer, which makes the calls of a pickled plan."""
+"""One rank of a real Megatron trainer, which makes the calls that it is sent."""
 
-import pickle
-import sys
-from pathlib import Path
-
-import torch
-import torch.distributed as dist
+import os
 
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.weight_map import weight_map
-from reprise.engines.rl.packing import Answer, Tree, pack
+
+os.environ.update(find_accelerator("cpu").environment(busy_processes=1024))
+find_accelerator("cpu").prepare_megatron()
+
+import pickle  # noqa: E402
+import traceback  # noqa: E402
+import warnings  # noqa: E402
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+from megatron.core import dist_checkpointing, parallel_state  # noqa: E402
+from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
+
+from reprise.artifacts.errors import RepriseError  # noqa: E402
+from reprise.engines.rl.micro_batches import Answer, Tree  # noqa: E402
+from reprise.engines.rl.packing import pack  # noqa: E402
+from reprise.engines.trainers.megatron import engine, logprobs  # noqa: E402
+from reprise.engines.trainers.megatron.model import forward_packed  # noqa: E402
+from reprise.engines.trainers.megatron.trainer import MegatronTrainer  # noqa: E402
+
+# So that tiny models have several of each too.
+logprobs.LOGITS_PER_CHUNK = 2048
+engine.BUCKET_PARAMETERS = 5000
 
 
-def first_choices(trainer, token_ids):
-    """The most likely next token at each place, from the whole vocabulary."""
-    from reprise.engines.trainers.megatron.model import forward_packed
+class Inspected(MegatronTrainer):
+    def weights(self):
+        sharded = self.engine.weights
+        return {name: tensor for weight in sharded.weights for name, tensor in sharded.gather(weight).items()}
 
-    packed = pack([Tree(token_ids[:1], [Answer(token_ids[1:], [])])], 1, torch.device("cpu"))
-    return (forward_packed(trainer._policy, packed)[:, 0] @ trainer._policy.output_weight.T).argmax(dim=1).tolist()
+    def has_reference(self):
+        return self.engine.reference is not None
+
+    def first_choices(self, token_ids):
+        """The most likely next token at each place, from the whole vocabulary."""
+        policy, packed = self.engine.policy, pack([Tree(token_ids[:1], [Answer(token_ids[1:], 0)])], 1, "cpu")
+        return (forward_packed(policy, packed)[:, 0] @ policy.output_weight.T).argmax(dim=1).tolist()
+
+    def load_as_megatron_does(self, folder):
+        policy, group = self.engine.policy, parallel_state.get_data_parallel_group(with_context_parallel=True)
+        for parameter in policy.parameters():
+            parameter.data.fill_(torch.nan)
+        wanted = policy.sharded_state_dict(metadata={"dp_cp_group": group})
+        policy.load_state_dict(dist_checkpointing.load(wanted, str(folder), strict="log_unexpected"), strict=False)
+
+    def measured_scoring(self, tokens):
+        """The shapes of the matrices that scoring makes, both ways, and of those kept for the backward pass."""
+        hidden, weight = torch.randn(tokens, 7, requires_grad=True), torch.randn(128, 7, requires_grad=True)
+        made, kept = set(), []
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, function, _, arguments=(), options=None):
+                result = function(*arguments, **options or {})
+                made.add(tuple(getattr(result, "shape", ())))
+                return result
+
+        def keep(tensor):
+            kept.append(tuple(tensor.shape))
+            return tensor
+
+        with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            sum(logprobs.score_targets(hidden, weight, torch.arange(tokens) % 101, 101, 0.7)).sum().backward()
+        return [[shape for shape in shapes if len(shape) == 2] for shapes in (made, kept)]
 
 
-def main(folder, rank):
-    settings, calls = pickle.loads((folder / "plan").read_bytes())
-    find_accelerator(settings.accelerator).prepare_megatron()
-    from reprise.engines.trainers.megatron import logprobs
-    from reprise.engines.trainers.megatron.trainer import MegatronTrainer
-
-    logprobs.LOGITS_PER_CHUNK = 2048  # so that tiny batches have several chunks too
-    MegatronTrainer.first_choices = first_choices
-    size = settings.train.parallel.ranks
-    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
-    trainer = MegatronTrainer(settings)
-    results = [getattr(trainer, method)(*arguments) for method, *arguments in calls]
-    weights = {}
-    for weight in weight_map(ModelShape.read(settings.model)):
-        weights |= trainer.weights.gather(weight)
-    if rank == 0:
-        torch.save((results, weights), folder / "results")
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+def serve(connection, settings, store, rank):
+    os.setsid()
+    warnings.simplefilter("ignore")
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=settings.train.parallel.ranks)
+    trainer = Inspected(settings)
+    while True:
+        method, arguments = pickle.loads(connection.recv_bytes())
+        try:
+            result = getattr(trainer, method)(*arguments)
+        except RepriseError as error:
+            result = error
+        except Exception:
+            result = AssertionError(traceback.format_exc(limit=-6))
+        connection.send_bytes(pickle.dumps(result))

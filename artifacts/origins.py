@@ -1,0 +1,32 @@
+"""What a Megatron checkpoint keeps of the Hugging Face model that it came from, so that it can become one again."""
+
+import shutil
+from pathlib import Path
+
+from reprise.artifacts.documents import Document
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.model_files import side_files
+from reprise.artifacts.tensor_files import stored_tensors
+
+FOLDER = "hugging_face"
+_RECORD = "origin.json"
+
+
+class Origin(Document):
+    stores_head: bool
+    """Some models store their output layer although it is tied to the embedding."""
+
+
+def keep_origin(model: Path, checkpoint: Path) -> None:
+    Origin(stores_head="lm_head.weight" in stored_tensors(model)).write(checkpoint / FOLDER / _RECORD)
+    for file in [model / "config.json", *side_files(model)]:
+        shutil.copyfile(file, checkpoint / FOLDER / file.name)
+
+
+def read_origin(checkpoint: Path) -> Origin:
+    if not (checkpoint / FOLDER / _RECORD).is_file():
+        raise InputError(
+            f"{checkpoint} is not a checkpoint of Reprise's: it has no {FOLDER}/{_RECORD}. "
+            "Give a run's `checkpoints/step-N`, or a folder that `reprise convert --to megatron` wrote."
+        )
+    return Origin.read(checkpoint / FOLDER / _RECORD)

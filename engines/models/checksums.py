@@ -1,0 +1,24 @@
+"""A checksum for each weight. It is a sum, so the checksums of shards add up to it under any layout."""
+
+from collections.abc import Mapping
+
+import torch
+
+from reprise.artifacts.errors import EngineError
+
+_BLOCK = 1 << 20
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    halves = tensor.contiguous().view(-1).view(torch.int16)
+    # In blocks, because a sum first makes a copy in its own type.
+    return int(sum(block.sum(dtype=torch.int64) for block in halves.split(_BLOCK)))
+
+
+def require_checksums(recorded: Mapping[str, int], found: Mapping[str, int], holder: str) -> None:
+    """Finds what a probe cannot: a changed expert that the probe's tokens do not reach, or one update too few."""
+    if wrong := [label for label, value in recorded.items() if found.get(label) != value]:
+        raise EngineError(
+            f"{holder} does not hold the weights that the trainer saved: {wrong[0]} differs"
+            + (f", and {len(wrong) - 1} more." if len(wrong) > 1 else ".")
+        )

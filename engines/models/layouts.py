@@ -1,0 +1,70 @@
+"""Which parallel layouts a model and a batch can be divided into. Needs no torch."""
+
+from collections.abc import Callable
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Parallel, Rollout, Train
+from reprise.engines.models.shape import ModelShape
+
+_VOCABULARY_MULTIPLE = 64
+
+
+def padded_vocabulary(model: ModelShape, layout: Parallel) -> int:
+    return model.vocabulary + -model.vocabulary % (_VOCABULARY_MULTIPLE * layout.tensor)
+
+
+def expert_tensor_ranks(layout: Parallel) -> int:
+    """Experts are small, so with expert parallelism each stays whole.
+
+    Without it they must be cut like the other layers: Megatron would not sum the gradients of their copies.
+    """
+    return 1 if layout.expert > 1 else layout.tensor
+
+
+def require_layout(model: ModelShape, layout: Parallel, prefix: str = "train.parallel.") -> None:
+    """`prefix` is how the user spells these settings."""
+
+    def require(key: str, sizes: dict[str, int]) -> None:
+        _require_divisor(prefix + key, getattr(layout, key), sizes)
+
+    cut_by_tensor = {"key-value heads": model.kv_heads}
+    if layout.expert == 1:
+        cut_by_tensor["feed-forward units"] = model.intermediate
+    require("tensor", cut_by_tensor)
+    require("pipeline", {"layers": model.layers})
+    require("context", {"attention heads of each tensor rank": model.heads // layout.tensor})
+    if model.experts:
+        stage = {"ranks of a pipeline stage": layout.ranks // layout.pipeline} if layout.data else {}
+        require("expert", {"experts": model.experts.count, **stage})
+    elif layout.expert > 1:
+        raise InputError(f"`{prefix}expert` is {layout.expert}, but the model has no experts. Set it to 1.")
+
+
+def require_batch(train: Train, rollout: Rollout) -> None:
+    """Every update has as many answers, and every copy of the model can get as many of them."""
+    answers = rollout.prompts * rollout.samples
+    _require_divisor("train.updates_per_step", train.updates_per_step, {"answers of a step": answers})
+    layout, share = train.parallel, answers // train.updates_per_step
+    if share % layout.copies == 0:
+        return
+    parts = layout.copies * train.updates_per_step
+    prompts = _nearest(rollout.prompts, lambda prompts: prompts * rollout.samples % parts == 0, rollout.prompts + parts)
+    fixes = [f"`rollout.prompts` to {prompts}"]
+    in_a_copy = layout.tensor * layout.context
+    if data := _nearest(layout.copies, lambda n: share % n == 0 and n * in_a_copy % layout.expert == 0, share):
+        fixes.insert(0, f"`train.parallel.data` to {data}")
+    raise InputError(
+        f"`train.parallel.data` is {layout.copies}, which does not divide the {share} answers of an update. "
+        f"The nearest that works: set {' or '.join(fixes)}."
+    )
+
+
+def _require_divisor(key: str, value: int, sizes: dict[str, int]) -> None:
+    nearest = _nearest(value, lambda n: all(size % n == 0 for size in sizes.values()), min(sizes.values()))
+    if nearest != value:
+        listed = " and the ".join(f"{size} {name}" for name, size in sizes.items())
+        raise InputError(f"`{key}` is {value}, which does not divide the {listed}. The nearest that does is {nearest}.")
+
+
+def _nearest(value: int, works: Callable[[int], bool], most: int) -> int | None:
+    return min(filter(works, range(1, most + 1)), key=lambda n: abs(n - value), default=None)

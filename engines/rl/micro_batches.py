@@ -1,0 +1,69 @@
+"""Divides the answers of an update among ranks and micro-batches. Needs no torch."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+# Smaller pieces balance better, but each repeats its prompt. These fractions of a rank's share are tried.
+_PIECES_PER_RANK = (1, 2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Answer:
+    token_ids: list[int]
+    start: int
+    """Where its tokens lie among those of all the batch's answers."""
+
+
+@dataclass(frozen=True)
+class Tree:
+    """A prompt with some of its answers, which share one pass over it."""
+
+    prompt: list[int]
+    answers: list[Answer]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) - 1 + sum(len(answer.token_ids) for answer in self.answers)
+
+
+def tokens_in(trees: Sequence[Tree]) -> int:
+    return sum(tree.tokens for tree in trees)
+
+
+def deal(trees: Sequence[Tree], budget: int, ranks: int) -> list[list[list[Tree]]]:
+    """Each rank's micro-batches. One is over the budget only if a single answer is.
+
+    All ranks get as many, some empty if need be, because ranks that share experts must make their passes together.
+    """
+    fair = -(-tokens_in(trees) // ranks)
+    limits = dict.fromkeys(min(budget, fair // parts) for parts in _PIECES_PER_RANK)
+    candidates = [_spread([piece for tree in trees for piece in _split(tree, limit)], ranks) for limit in limits]
+    shares = min(candidates, key=lambda shares: max(map(tokens_in, shares)))
+
+    count = -(-max(sum(min(tree.tokens, budget) for tree in share) for share in shares) // budget)
+    while True:
+        dealt = [_spread(share, count) for share in shares]
+        if all(len(each) == 1 or tokens_in(each) <= budget for share in dealt for each in share):
+            return dealt
+        count += 1
+
+
+def _spread(pieces: Sequence[Tree], count: int) -> list[list[Tree]]:
+    """The largest piece first, each to the heap that is smallest so far."""
+    heaps: list[list[Tree]] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
+        load, index = loads[0]
+        heaps[index].append(piece)
+        heapq.heapreplace(loads, (load + piece.tokens, index))
+    return heaps
+
+
+def _split(tree: Tree, limit: int) -> list[Tree]:
+    pieces = [replace(tree, answers=[])]
+    for answer in tree.answers:
+        if pieces[-1].answers and pieces[-1].tokens + len(answer.token_ids) > limit:
+            pieces.append(replace(tree, answers=[]))
+        pieces[-1].answers.append(answer)
+    return pieces

@@ -1,0 +1,86 @@
+"""Saves checkpoints while training goes on, and resumes from one."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER, Checkpoint, Checkpoints, CheckpointState, Probe
+from reprise.artifacts.disk import describe_room, free_bytes
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.origins import keep_origin
+from reprise.artifacts.recipe.schema import Precision
+from reprise.engines.models.checksums import require_checksums
+from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.weight_map import parameter_count
+from reprise.engines.trainers.base import Progress, Ranks
+
+
+class Saver:
+    def __init__(
+        self,
+        ranks: Ranks,
+        checkpoints: Checkpoints,
+        model: Path,
+        lineage: dict[str, Any],
+        precision: Precision,
+        keep: int,
+    ) -> None:
+        self._ranks = ranks
+        self._checkpoints = checkpoints
+        self._model = model
+        self._lineage = lineage
+        self._precision = precision
+        self._keep = keep
+        self._bytes = parameter_count(ModelShape.read(model)) * BYTES_PER_PARAMETER[precision]
+        self._running: tuple[Path, CheckpointState] | None = None
+
+    async def resume(self, checkpoint: Checkpoint) -> Progress:
+        if differences := checkpoint.state.differences(self._lineage):
+            raise EngineError(f"The checkpoint {checkpoint.folder} cannot be resumed: {'; '.join(differences)}.")
+        progress = await self._ranks.call("load", checkpoint.folder)
+        loaded = await self._ranks.call("checksums")
+        require_checksums(checkpoint.state.checksums, loaded, f"The checkpoint {checkpoint.folder}")
+        return progress
+
+    async def begin(self, step: int, probe: Probe) -> None:
+        await self.finish(wait=True)
+        checksums = await self._ranks.call("checksums")
+        state = CheckpointState(
+            step=step, lineage=self._lineage, precision=self._precision, probe=probe, checksums=checksums
+        )
+        with self._explaining_failure(step):
+            self._checkpoints.discard_drafts()
+            if free_bytes(self._checkpoints.root) < self._bytes:
+                raise EngineError("The disk is too full.")
+            draft = self._checkpoints.begin()
+            self._running = draft, state
+            await self._ranks.call("begin_save", draft)
+
+    async def finish(self, wait: bool) -> None:
+        """Makes the running save a checkpoint, if it has ended."""
+        if self._running is None:
+            return
+        draft, state = self._running
+        with self._explaining_failure(state.step):
+            if await self._ranks.call("finish_save", wait):
+                keep_origin(self._model, draft)
+                self._checkpoints.commit(draft, state, self._keep)
+                self._running = None
+
+    @contextmanager
+    def _explaining_failure(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except (EngineError, OSError) as error:
+            if self._running:
+                shutil.rmtree(self._running[0], ignore_errors=True)  # also makes room to report the error
+                self._running = None
+            whole, _ = self._checkpoints.survey()
+            kept = f"The checkpoint of step {whole[-1].state.step} is kept. " if whole else ""
+            cause = str(getattr(error, "cause", error)).rstrip(".")  # Ray wraps what an actor raised
+            raise EngineError(
+                f"The checkpoint of step {step} could not be saved. {cause}. "
+                f"{describe_room(self._checkpoints.root, self._bytes)} {kept}Mend that, and retry the run."
+            ) from None

@@ -1,0 +1,48 @@
+"""The learning rate, as a pure function of the update's number. Needs no torch."""
+
+import math
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Optimizer, Train
+
+
+def learning_rate(update: int, updates_per_step: int, horizon: int, settings: Optimizer) -> float:
+    """Updates count from 0, and the horizon in steps. No update before the horizon is wasted on a rate of 0."""
+    warmup, end = settings.warmup_steps * updates_per_step, horizon * updates_per_step
+    if update < warmup:
+        return settings.learning_rate * (update + 1) / warmup
+    if settings.decay == "constant":
+        return settings.learning_rate
+    done = min(1, (update - warmup) / (end - warmup))
+    left = 1 - done if settings.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
+    return settings.min_learning_rate + left * (settings.learning_rate - settings.min_learning_rate)
+
+
+def first_horizon(train: Train) -> int:
+    return train.optimizer.decay_until or train.steps
+
+
+def horizon_warning(horizon: int, train: Train) -> str | None:
+    if train.optimizer.decay == "constant" or horizon == first_horizon(train):
+        return None
+    return (
+        f"The learning rate's decay still ends at step {horizon}, as it did at the first start, and the rate is "
+        f"{train.optimizer.min_learning_rate:g} after it. A new `train.optimizer.decay_until` trains afresh."
+    )
+
+
+def require_schedule(train: Train) -> None:
+    settings = train.optimizer
+    if settings.decay == "constant":
+        if settings.decay_until or settings.min_learning_rate:
+            raise InputError(
+                "`train.optimizer.decay` is `constant`, so `decay_until` and `min_learning_rate` have no effect. "
+                "Set it to `linear` or `cosine`."
+            )
+    elif settings.min_learning_rate > settings.learning_rate:
+        raise InputError("`train.optimizer.min_learning_rate` is above `learning_rate`. Lower it.")
+    elif settings.warmup_steps >= first_horizon(train):
+        raise InputError(
+            f"`train.optimizer.warmup_steps` is {settings.warmup_steps}, but the decay is to end at step "
+            f"{first_horizon(train)}. Lower it, or set a later `train.optimizer.decay_until`."
+        )

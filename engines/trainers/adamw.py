@@ -1,0 +1,43 @@
+"""torch's fused AdamW, with moments that exist from the start and can live in the host's memory."""
+
+from typing import Any
+
+import torch
+from torch.optim.adamw import adamw
+
+from reprise.artifacts.recipe.schema import Optimizer
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class AdamW(torch.optim.AdamW):
+    def __init__(self, groups: list[dict[str, Any]], settings: Optimizer, offload: bool) -> None:
+        # The parameters come in afterwards: a shard may be a view of one, which the constructor refuses.
+        empty = [{**group, "params": []} for group in groups]
+        super().__init__(empty, settings.learning_rate, (settings.beta1, settings.beta2), settings.epsilon, fused=True)
+        self._offload = offload
+        for group, given in zip(self.param_groups, groups, strict=True):
+            group["params"] = given["params"]
+            for parameter in group["params"]:
+                device = "cpu" if offload else parameter.device
+                moments = {name: torch.zeros_like(parameter, device=device) for name in MOMENTS}
+                self.state[parameter] = {"step": parameter.new_zeros(()), **moments}
+
+    @torch.no_grad()
+    def step(self) -> None:
+        if not self._offload:
+            super().step()
+            return
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                self._step_from_host(parameter, group)
+
+    def _step_from_host(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
+        """Only this parameter's moments are on the device."""
+        state = self.state[parameter]
+        mean, square = (state[name].to(parameter.device, copy=True) for name in MOMENTS)
+        beta1, beta2 = group["betas"]
+        options = {name: group[name] for name in ("lr", "weight_decay", "eps", "fused", "amsgrad", "maximize")}
+        adamw([parameter], [parameter.grad], [mean], [square], [], [state["step"]], beta1=beta1, beta2=beta2, **options)
+        for name, moment in zip(MOMENTS, (mean, square), strict=True):
+            state[name].copy_(moment)

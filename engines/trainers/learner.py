@@ -1,0 +1,122 @@
+"""A training step, for any engine that can score answers and follow a gradient."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import accumulate, groupby
+from typing import Protocol
+
+import pyarrow as pa
+import torch
+
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.recipe.schema import Train
+from reprise.artifacts.rollouts import Sample, from_table
+from reprise.engines.rl.losses import divergence, token_weights
+from reprise.engines.rl.methods import Method
+from reprise.engines.rl.micro_batches import Answer, Tree
+from reprise.engines.rl.objective import SUMS, Fixed, Objective
+from reprise.engines.rl.packing import Packed
+from reprise.engines.rl.schedules import first_horizon, learning_rate
+from reprise.engines.trainers.base import Progress
+
+Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+"""From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
+
+
+class Engine(Protocol):
+    """Every rank gets the same arguments, takes its share of the work, and gives the same result."""
+
+    device: torch.device
+
+    def score(self, trees: Sequence[Tree], tokens: int, reference: bool = False) -> torch.Tensor:
+        """The log-probabilities of the batch's `tokens`, with 0 for those that are not in `trees`."""
+
+    def backward(self, trees: Sequence[Tree], loss: Loss) -> tuple[torch.Tensor, float]:
+        """Finds the gradient. Gives the total SUMS, and the gradient's norm."""
+
+    def update(self, learning_rate: float) -> None: ...
+
+
+class Learner:
+    def __init__(self, engine: Engine, method: Method, train: Train) -> None:
+        self._engine = engine
+        self._method = method
+        self._train = train
+        self._objective = Objective(method)
+        self.progress = Progress(horizon=first_horizon(train))
+
+    def step(self, batch: pa.Table) -> dict[str, float]:
+        samples, method, device = from_table(batch), self._method, self._engine.device
+        lengths = torch.tensor([len(sample.response_ids) for sample in samples])
+        generated = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
+        parts = torch.arange(len(samples)).tensor_split(self._train.updates_per_step)
+
+        reference, divergences = None, torch.zeros_like(generated)
+        if method.kl_coefficient:
+            reference = self._engine.score(_trees(samples, range(len(samples))), len(generated), reference=True)
+            divergences = divergence(generated, reference.cpu(), method.kl_estimator)
+        rewards, groups = (torch.tensor(batch[name].to_pylist()) for name in ("reward", "group"))
+        advantages = self._objective.advantages(rewards, groups, lengths, divergences)
+        weights = torch.cat([token_weights(lengths[part], method) for part in parts]).repeat_interleave(lengths)
+
+        # An answer that cannot change the gradient gets no pass. It still counts in the weights.
+        useful = [method.needs_every_answer or bool(own.any()) for own in advantages.split(lengths.tolist())]
+        first, *later = (_trees(samples, [i for i in part.tolist() if useful[i]] or [int(part[0])]) for part in parts)
+        generated = generated.to(device)
+        fixed = fixed_later = Fixed(generated, advantages.to(device), weights.to(device), reference, generated)
+        if method.correction != "in_ratio":
+            old = self._engine.score([tree for trees in later for tree in trees], len(generated)) if later else None
+            fixed, fixed_later = replace(fixed, old_logprobs=None), replace(fixed, old_logprobs=old)
+
+        rate = self._learning_rate()
+        results = [self._update(first, fixed), *(self._update(trees, fixed_later) for trees in later)]
+        metrics = self._means([result for result in results if result])
+        return {"learning_rate": rate, "skipped_updates": self.progress.skipped, **metrics}
+
+    def _learning_rate(self) -> float:
+        progress, train = self.progress, self._train
+        return learning_rate(progress.updates, train.updates_per_step, progress.horizon, train.optimizer)
+
+    def _update(self, trees: list[Tree], fixed: Fixed) -> dict[str, float] | None:
+        """None if it was skipped."""
+
+        def loss(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            return self._objective.loss(logprobs, entropy, packed.answer_lengths, fixed.at(packed.places))
+
+        sums, grad_norm = self._engine.backward(trees, loss)
+        result = dict(zip(SUMS, sums.tolist(), strict=True), grad_norm=grad_norm)
+        rate, progress = self._learning_rate(), self.progress
+        progress.updates += 1
+        if math.isfinite(grad_norm) and math.isfinite(result["loss"]):
+            self._engine.update(rate)
+            progress.skipped_in_a_row = 0
+            return result
+        progress.skipped += 1
+        progress.skipped_in_a_row += 1
+        if progress.skipped_in_a_row >= self._train.max_skipped_updates:
+            raise EngineError(
+                f"{progress.skipped_in_a_row} updates in a row had no finite loss and gradient, and were skipped "
+                "(`train.max_skipped_updates`). Lower `train.optimizer.learning_rate`, or check a loss of your own."
+            )
+        return None
+
+    def _means(self, updates: list[dict[str, float]]) -> dict[str, float]:
+        if not updates:
+            return {}
+        totals = {name: sum(update[name] for update in updates) for name in updates[0]}
+        tokens = totals.pop("tokens")
+        if not self._method.kl_coefficient:
+            del totals["kl"]
+        if self._method.correction not in ("truncate", "mask"):
+            del totals["out_of_bounds"]
+        counts = dict.fromkeys(totals, tokens) | dict.fromkeys(("loss", "grad_norm"), len(updates))
+        return {"trained_tokens": tokens, **{name: total / counts[name] for name, total in totals.items()}}
+
+
+def _trees(samples: Sequence[Sample], chosen: Iterable[int]) -> list[Tree]:
+    starts = [0, *accumulate(len(sample.response_ids) for sample in samples)]
+    return [
+        Tree(prompt, [Answer(samples[index].response_ids, starts[index]) for index in members])
+        for prompt, members in groupby(chosen, key=lambda index: samples[index].prompt_ids)
+    ]

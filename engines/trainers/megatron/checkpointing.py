@@ -1,0 +1,83 @@
+"""Writes and reads a Megatron distributed checkpoint. Each rank handles its own shards."""
+
+import random
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import dist_checkpointing, tensor_parallel
+from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+from torch.distributed.checkpoint import CheckpointException
+
+from reprise.artifacts.errors import EngineError
+from reprise.engines.trainers.base import Progress
+from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
+from reprise.engines.trainers.megatron.weights import ShardedWeights, from_all_ranks
+
+
+class Checkpointer:
+    def __init__(self, weights: ShardedWeights, optimizer: ShardedOptimizer, device: torch.device) -> None:
+        self._weights = weights
+        self._optimizer = optimizer
+        self._device = device
+        # It forks a writer, whose memory does not change when training goes on.
+        self._saves = AsyncCallsQueue()
+
+    def begin_save(self, folder: Path, progress: Progress) -> None:
+        state = {**self._tensors(), "progress": asdict(progress), "random": from_all_ranks(self._random_state())}
+        try:
+            request = dist_checkpointing.save(state, str(folder), async_sharded_save=True)
+        except (CheckpointException, OSError, RuntimeError) as error:
+            raise EngineError(_cause(error)) from None
+        self._saves.schedule_async_request(request)
+
+    def finish_save(self, wait: bool) -> bool:
+        try:
+            self._saves.maybe_finalize_async_calls(blocking=wait)
+        except CheckpointException as error:
+            # Every rank learns that a writer failed, but only rank 0 why.
+            raise EngineError(from_all_ranks(_cause(error))[0]) from None
+        except OSError as error:
+            raise EngineError(_cause(error)) from None
+        return not self._saves.get_num_unfinalized_calls()
+
+    def load(self, folder: Path) -> Progress:
+        try:
+            state = dist_checkpointing.load(self._tensors(), str(folder))  # in place
+        except CheckpointException as error:
+            raise EngineError(f"The checkpoint {folder} cannot be read: {_cause(error)}. Remove it.") from None
+        progress = Progress(**state["progress"])
+        self._optimizer.set_updates_made(progress.updates - progress.skipped)
+        # A rank that the saving layout did not have keeps the state that the seed gave it.
+        if dist.get_rank() < len(state["random"]):
+            self._set_random_state(state["random"][dist.get_rank()])
+        return progress
+
+    def _tensors(self) -> dict[str, Any]:
+        shards = self._weights.shards
+        return {"tensors": dict(enumerate([*(shard.stored() for shard in shards), *self._optimizer.stored(shards)]))}
+
+    def _random_state(self) -> dict[str, Any]:
+        device = torch.get_device_module(self._device)
+        return {
+            "python": random.getstate(),
+            "torch": torch.get_rng_state(),
+            "device": {self._device.type: device.get_rng_state()} if hasattr(device, "get_rng_state") else {},
+            "megatron": {self._device.type: tensor_parallel.get_cuda_rng_tracker().get_states()},
+        }
+
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        torch.set_rng_state(state["torch"])
+        if self._device.type in state["device"]:
+            torch.get_device_module(self._device).set_rng_state(state["device"][self._device.type])
+        if self._device.type in state["megatron"]:
+            tensor_parallel.get_cuda_rng_tracker().set_states(state["megatron"][self._device.type])
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, CheckpointException) and error.failures:
+        error, _ = next(iter(error.failures.values()))
+    return str(error).partition("\n")[0].removeprefix("Worker failure: ")

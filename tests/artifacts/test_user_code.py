@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import pytest
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.user_code import UserFunction, anchor_function
+
+FILES = {
+    "lab/__init__.py": "",
+    "lab/deep/__init__.py": "from ..scale import SCALE\n",
+    "lab/deep/mine.py": "from . import SCALE\ndef half():\n    import extra\n    return SCALE * extra.ONE\n",
+    "lab/scale.py": "SCALE = 0.5  # née one half\n",
+    "lab/unused.py": "",
+    "extra.py": "ONE = 1\n",
+}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, text in FILES.items():
+        (tmp_path / "it's: here" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "it's: here" / name).write_text(text)
+    return tmp_path / "it's: here"
+
+
+def parse(reference, folder):
+    return UserFunction.parse(anchor_function(reference, folder))
+
+
+@pytest.mark.parametrize("reference", ["lab.deep.mine:half", "lab/deep/mine.py:half", "lab/../lab/deep/mine.py:half"])
+def test_a_copy_has_what_the_function_imports_and_works_alone(folder, tmp_path, reference):
+    function = parse(reference, folder)
+    assert function.sources.keys() == FILES.keys() - {"lab/unused.py"}
+    copy = function.copy_to(tmp_path / "copy")
+    folder.rename(tmp_path / "gone")
+    script = "import sys; from reprise.artifacts.user_code import *; print(UserFunction.parse(sys.argv[1]).load()())"
+    assert subprocess.check_output([sys.executable, "-c", script, copy], text=True) == "0.5\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_the_way_a_file_was_saved_does_not_count(folder, encoding):
+    before = parse("lab.deep.mine:half", folder).identity
+    (folder / "lab/scale.py").write_text(FILES["lab/scale.py"], encoding=encoding, newline="\r\n")
+    assert parse("lab.deep.mine:half", folder).identity == before
+
+
+def test_a_module_that_is_not_in_the_folder_is_an_installed_one(folder):
+    assert parse("statistics:mean", folder).load()([1, 3]) == 2
+
+
+def test_a_name_that_is_taken_is_refused(folder, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (folder / "json.py").write_text("def loads(): ...")
+    with pytest.raises(InputError, match="`json` already"):
+        parse("json:loads", folder).load()
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("missing.py:loss", "Cannot find .*missing.py"),
+        ("extra:", "names no function"),
+        (":loss", "names no function"),
+        ("broken:loss", "broken.py, line 2: this is not valid Python"),
+        ("broken.v2.py:loss", "no dot before"),
+    ],
+)
+def test_a_reference_that_cannot_work_is_refused(folder, reference, message):
+    for name in ("broken.py", "broken.v2.py"):
+        (folder / name).write_text("import json\ndef loss(:\n")
+    with pytest.raises(InputError, match=message):
+        parse(reference, folder)

@@ -1,0 +1,77 @@
+"""Real Megatron-core ranks over gloo. They are forked from a process that has imported it, so they start at once."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import tempfile
+from contextlib import suppress
+from multiprocessing.connection import wait
+
+from reprise.artifacts.recipe.schema import Algorithm, Optimizer, Parallel, Rollout, Train
+from reprise.artifacts.rollouts import to_table
+from reprise.engines.rl.methods import Method
+from reprise.engines.trainers.base import TrainerSettings
+
+TEMPERATURE = 0.7
+MAX_NEW_TOKENS = 15
+# A large epsilon keeps rounding in tiny gradients from deciding their updates. The norm is low enough to clip.
+OPTIMIZER = Optimizer(learning_rate=1e-2, epsilon=1e-3, weight_decay=0.1, max_grad_norm=0.2)
+_DEADLINE_SECONDS = 240
+
+_PROCESSES = multiprocessing.get_context("forkserver")
+_PROCESSES.set_forkserver_preload(["tests.engines.trainers.rank"])
+
+
+def _serve(*arguments):
+    from tests.engines.trainers.rank import serve
+
+    serve(*arguments)
+
+
+class Ranks:
+    """Options are keys of `train` or of `train.parallel`. The block ends with kill -9."""
+
+    def __init__(self, model, precision="float32", algorithm=None, optimizer=OPTIMIZER, **options):
+        parallel = Parallel(**{key: options.pop(key) for key in list(options) if key in Parallel.model_fields})
+        train = Train(optimizer=optimizer, parallel=parallel, **options)
+        method = Method.of(Algorithm(**algorithm or {}), Rollout(max_new_tokens=MAX_NEW_TOKENS))
+        settings = TrainerSettings(model, "cpu", precision, train, method, TEMPERATURE, 0, _DEADLINE_SECONDS)
+        self._scratch = tempfile.TemporaryDirectory()
+        self._pipes, self.processes = [], []
+        for rank in range(parallel.ranks):
+            ours, theirs = _PROCESSES.Pipe()
+            process = _PROCESSES.Process(target=_serve, args=(theirs, settings, f"{self._scratch.name}/store", rank))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self.processes.append(process)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+            process.join()
+        self._scratch.cleanup()
+
+    def __call__(self, method, *arguments):
+        for pipe in self._pipes:
+            pipe.send_bytes(pickle.dumps((method, arguments)))
+        results = {}
+        while waiting := [pipe for pipe in self._pipes if pipe not in results]:
+            ready = wait(waiting, _DEADLINE_SECONDS)
+            assert ready, f"`{method}` hangs"
+            results[ready[0]] = result = pickle.loads(ready[0].recv_bytes())
+            if isinstance(result, Exception):
+                raise result  # at once, as Ray does, since the others may be waiting for that rank
+        return results[self._pipes[0]]
+
+    async def call(self, method, *arguments):
+        return self(method, *arguments)
+
+    def train(self, batches):
+        return [self("step", to_table(batch)) for batch in batches]

@@ -1,0 +1,131 @@
+"""Every layout, on real Megatron-core ranks over gloo, against transformers with plain autograd."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+
+from reprise.artifacts.data.tokenizer import Tokenizer
+from tests import reference
+from tests.engines.trainers import papers
+from tests.engines.trainers.batches import (
+    EQUAL_REWARDS,
+    TEXT,
+    assert_same_gradients,
+    assert_same_update,
+    make_batches,
+    trainers_gradients,
+)
+from tests.engines.trainers.ranks import OPTIMIZER, Ranks
+
+EVERYTHING = {"recompute": "full", "overlap_gather": True, "offload_optimizer": True, "micro_batch_tokens": 24}
+LAYOUTS = [
+    ("llama", {}),
+    ("qwen2", {"micro_batch_tokens": 20, "recompute": "selective"}),
+    ("qwen3", {"micro_batch_tokens": 1}),
+    ("moe", {}),
+    ("moe-raw", {"micro_batch_tokens": 30}),
+    ("qwen3", {"data": 2, "micro_batch_tokens": 40}),
+    ("llama", {"data": 3, "overlap_reduce": False}),
+    ("llama", {"data": 2, **EVERYTHING}),
+    ("llama", {"tensor": 2}),
+    ("qwen2", {"tensor": 2, "recompute": "full"}),
+    ("moe", {"tensor": 2}),
+    ("llama", {"pipeline": 2, "micro_batch_tokens": 30}),
+    ("qwen2", {"pipeline": 4, "micro_batch_tokens": 24}),
+    ("llama", {"context": 2, "recompute": "selective"}),
+    ("qwen3", {"context": 4, "micro_batch_tokens": 8}),
+    ("moe", {"expert": 2, "micro_batch_tokens": 24}),
+    ("moe-raw", {"expert": 4}),
+    ("moe", {"expert": 2, "data": 4, **EVERYTHING}),
+    ("moe", {"expert": 2, "tensor": 2}),
+    ("moe-raw", {"expert": 2, "context": 2}),
+    ("moe-raw", {"expert": 2, "pipeline": 2, "micro_batch_tokens": 24}),
+    ("qwen3", {"tensor": 2, "pipeline": 2, "micro_batch_tokens": 40}),
+    ("qwen3", {"tensor": 2, "context": 2}),
+    ("qwen2", {"data": 2, "pipeline": 2, **EVERYTHING}),
+    ("moe", {"data": 2, "tensor": 2, "pipeline": 2, "context": 2, "expert": 4, **EVERYTHING}),
+]
+
+
+@cache
+def expected_of(folder):
+    batches, model = make_batches(folder, 3), reference.load(folder)
+    logprobs = reference.logprobs(model, TEXT[:1], TEXT[1:])
+    entropy = torch.cat([papers.entropy(model, each) for each in batches[0] if each.group != EQUAL_REWARDS]).mean()
+    gradients = reference.gradients(model, papers.grpo(model, batches[0]))
+    updates = reference.train(model, [partial(papers.grpo, batch=batch) for batch in batches], OPTIMIZER)
+    return batches, logprobs, entropy.item(), gradients, updates, reference.as_stored(model.named_parameters())
+
+
+@pytest.mark.parametrize(("model", "options"), LAYOUTS, ids=str)
+def test_logprobs_gradients_and_updates_equal_plain_autograd(tiny_models, model, options):
+    folder = tiny_models / model
+    batches, logprobs, entropy, gradients, updates, weights = expected_of(folder)
+
+    assert_same_gradients(trainers_gradients(folder, batches[0], **options)[0], gradients)
+    with Ranks(folder, **options) as ranks:
+        error = reference.largest_difference(ranks("logprobs", TEXT), logprobs)
+        metrics = ranks.train(batches)
+        assert_same_update(ranks("weights"), weights, folder)
+
+    print(f"log-probability error {error:.1e}")
+    assert error < 1e-4
+    assert metrics[0]["entropy"] == pytest.approx(entropy, rel=1e-4)
+    for ours, theirs in zip(metrics, updates, strict=True):
+        assert theirs["grad_norm"] > OPTIMIZER.max_grad_norm
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-5)
+        assert 0 < ours["clip_share"] < 1
+
+
+def test_smollm_agrees_with_transformers(smollm):
+    tokenizer, model = Tokenizer(smollm), reference.load(smollm)
+    (prompt,) = tokenizer.encode([tokenizer.render([{"role": "user", "content": "Why is the sky blue?"}])])
+    response = reference.greedy(model, prompt, 32)
+    text = prompt + response
+    with Ranks(smollm) as ranks:
+        assert ranks("first_choices", text)[-32:] == response
+        error = reference.largest_difference(ranks("logprobs", text), reference.logprobs(model, text[:1], text[1:]))
+    print(f"log-probability error {error:.1e}")
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize("options", [{"data": 2}, {"expert": 2, "context": 2, "data": 2}], ids=str)
+def test_ranks_with_nothing_to_do_keep_in_step(tiny_models, options):
+    folder = tiny_models / "moe"
+    (batch,) = make_batches(folder, 1)
+    with Ranks(folder, **options) as ranks:
+        idle, busy = ranks.train([[each for each in batch if each.group == EQUAL_REWARDS], batch])
+    assert idle["grad_norm"] == 0 < busy["grad_norm"]
+
+
+@pytest.mark.parametrize(("model", "options"), [("qwen3", {"data": 2}), ("moe", {"tensor": 2, "expert": 2})], ids=str)
+def test_bfloat16_stays_close(tiny_models, model, options):
+    batches, *_, updates, _ = expected_of(tiny_models / model)
+    with Ranks(tiny_models / model, "bfloat16", **options) as ranks:
+        (metrics,) = ranks.train(batches[:1])
+    assert metrics["grad_norm"] == pytest.approx(updates[0]["grad_norm"], rel=0.1)
+
+
+def test_master_weights_add_up_updates_that_bfloat16_cannot_hold(tiny_models):
+    """A norm's weight is near 1, where bfloat16 moves in steps of 0.004 or more. No update is a fifth of that."""
+    folder, name = tiny_models / "llama", "model.norm.weight"
+    small = OPTIMIZER.model_copy(update={"learning_rate": 5e-4, "epsilon": 1e-8})
+    (batch,), model = make_batches(folder, 1), reference.load(folder).bfloat16().float()
+    before = model.state_dict()[name].clone()
+    reference.train(model, [partial(papers.grpo, batch=batch)] * 12, small)
+    with Ranks(folder, "bfloat16", optimizer=small) as ranks:
+        ranks.train([batch] * 12)
+        moved = ranks("weights")[name] - before
+    assert moved.any()
+    assert torch.equal(moved.sign()[moved != 0], (model.state_dict()[name] - before).sign()[moved != 0])
+
+
+def test_logits_exist_only_in_chunks_and_none_is_kept(tiny_models):
+    folder, padded_vocabulary = tiny_models / "qwen3", 128
+    with Ranks(folder) as ranks:
+        made, kept = ranks("measured_scoring", 500)
+    assert max(rows for rows, width in made if width == padded_vocabulary) == 2048 // padded_vocabulary
+    assert kept
+    assert not [rows for rows, width in kept if width == padded_vocabulary]
