@@ -9,7 +9,8 @@ train:
   steps: 14
   micro_batch_tokens: 1024
   optimizer:
-    learning_rate: 2.0e-5
+    # At 2e-5, these few steps move most weights by less than bfloat16 can show.
+    learning_rate: 5.0e-5
 rollout:
   prompts: 4
   samples: 8
