@@ -1,5 +1,6 @@
 """Checkpoint folders: they appear whole, say what they hold, and only the newest stay."""
 
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Mapping
@@ -14,7 +15,9 @@ from reprise.artifacts.files import files_under, flush, flush_folder
 from reprise.artifacts.recipe.schema import Precision
 
 STATE = "state.json"
-_DRAFT = "unfinished-"
+# Anything else in the folder is the user's, such as a copy or an export.
+_STEP_NAME = re.compile(r"step-\d{6,}")
+_DRAFT_NAME = re.compile(r"unfinished-[0-9a-f]{8}")
 # float32 weights and AdamW's two moments, and in bfloat16 the working copy too.
 BYTES_PER_PARAMETER: dict[Precision, int] = {"float32": 12, "bfloat16": 14}
 
@@ -57,6 +60,8 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        if (folder / f"{STATE}.damaged").exists():
+            raise DamagedError(f"The checkpoint {folder} is damaged: it has failed its checksums.")
         if not (folder / STATE).is_file():
             raise DamagedError(f"The checkpoint {folder} has no {STATE}.")
         state = CheckpointState.read(folder / STATE)
@@ -64,6 +69,9 @@ class Checkpoint:
             if not (folder / name).is_file() or (folder / name).stat().st_size != size:
                 raise DamagedError(f"The checkpoint {folder} is damaged: {name} is missing or incomplete.")
         return cls(folder, state)
+
+    def mark_damaged(self) -> None:
+        (self.folder / STATE).rename(self.folder / f"{STATE}.damaged")
 
 
 class Checkpoints:
@@ -79,9 +87,9 @@ class Checkpoints:
         """The whole ones, oldest first, and what is wrong with each of the others."""
         whole, broken = (
             [],
-            {draft: f"The checkpoint {draft} is half written." for draft in self.root.glob(f"{_DRAFT}*")},
+            {draft: f"The checkpoint {draft} is half written." for draft in self._named(_DRAFT_NAME)},
         )
-        for folder in self.root.glob("step-*"):
+        for folder in self._named(_STEP_NAME):
             try:
                 whole.append(Checkpoint.open(folder))
             except DamagedError as error:
@@ -89,12 +97,12 @@ class Checkpoints:
         return sorted(whole, key=lambda each: each.state.step), broken
 
     def discard_drafts(self) -> None:
-        for draft in self.root.glob(f"{_DRAFT}*"):
+        for draft in self._named(_DRAFT_NAME):
             shutil.rmtree(draft, ignore_errors=True)
 
     def begin(self) -> Path:
         """An empty folder with a new name, since the writer of a killed trainer may still be at work in an old one."""
-        draft = self.root / f"{_DRAFT}{uuid.uuid4().hex[:8]}"
+        draft = self._new_draft()
         draft.mkdir(parents=True)
         return draft
 
@@ -105,12 +113,18 @@ class Checkpoints:
         flush_folder(draft)
         final = self.folder(state.step)
         if final.exists():  # it is damaged, or the resume would have taken it
-            final.rename(self.root / f"{_DRAFT}{uuid.uuid4().hex[:8]}")
+            final.rename(self._new_draft())
         draft.rename(final)
         flush(self.root)
         whole, broken = self.survey()
         for old in [*broken, *(each.folder for each in whole[:-keep] if each.folder != final)]:
             shutil.rmtree(old, ignore_errors=True)
+
+    def _named(self, name: re.Pattern[str]) -> list[Path]:
+        return [folder for folder in sorted(self.root.glob("*")) if name.fullmatch(folder.name)]
+
+    def _new_draft(self) -> Path:
+        return self.root / f"unfinished-{uuid.uuid4().hex[:8]}"
 
 
 def newest_checkpoint(

@@ -1,6 +1,7 @@
 """Hugging Face model folders: finding one, and which of its files do what."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ SIDE_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
@@ -84,7 +86,14 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def side_files(folder: Path) -> list[Path]:
-    return [folder / name for name in SIDE_FILES if (folder / name).is_file()]
+    return [file for pattern in SIDE_FILES for file in sorted(folder.glob(pattern)) if file.is_file()]
+
+
+def copy_all_but_weights(source: Path, target: Path) -> None:
+    for file in [source / "config.json", *side_files(source)]:
+        copy = target / file.relative_to(source)
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, copy)
 
 
 def declared_stop_ids(folder: Path) -> set[int]:

@@ -1,11 +1,10 @@
 """What a Megatron checkpoint keeps of the Hugging Face model that it came from, so that it can become one again."""
 
-import shutil
 from pathlib import Path
 
 from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.model_files import side_files
+from reprise.artifacts.model_files import copy_all_but_weights
 from reprise.artifacts.tensor_files import stored_tensors
 
 FOLDER = "hugging_face"
@@ -19,8 +18,7 @@ class Origin(Document):
 
 def keep_origin(model: Path, checkpoint: Path) -> None:
     Origin(stores_head="lm_head.weight" in stored_tensors(model)).write(checkpoint / FOLDER / _RECORD)
-    for file in [model / "config.json", *side_files(model)]:
-        shutil.copyfile(file, checkpoint / FOLDER / file.name)
+    copy_all_but_weights(model, checkpoint / FOLDER)
 
 
 def read_origin(checkpoint: Path) -> Origin:

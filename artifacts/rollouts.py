@@ -37,7 +37,7 @@ class Sample:
     logprobs: list[float]
     """The generator's log-probability of each response token, at the sampling temperature."""
     versions: list[int]
-    """For each response token, the number of updates that the weights which produced it had received."""
+    """For each response token, the number of steps that the weights which produced it had been trained for."""
 
 
 def to_table(samples: Sequence[Sample]) -> pa.Table:

@@ -17,15 +17,22 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import read_text, write_text
 
 FUNCTION_KEYS = ("advantage", "loss")
+# In a path, this marks the folder that imports start from. Without it, that is the first one above the package.
+_AFTER_ROOT = "/./"
 
 
 def anchor_function(reference: str, directory: Path) -> str:
     """A module that lies in `directory` becomes an absolute file. Any other is one that the engines have installed."""
     place, _, name = reference.rpartition(":")
     if place.endswith(".py"):
-        return f"{directory.absolute() / os.path.expanduser(place)}:{name}"  # noqa: PTH111 (Path's raises on ~nobody)
-    file = _module_file(directory.absolute(), place.split(".")) if _is_dotted_name(place) else None
-    return f"{file}:{name}" if file else reference
+        file = directory.absolute() / os.path.expanduser(place)  # noqa: PTH111 (Path's raises on ~nobody)
+        return reference if place.startswith("/") else f"{file}:{name}"
+    return (_is_dotted_name(place) and _in_root(directory.absolute(), place, name)) or reference
+
+
+def _in_root(root: Path, module: str, name: str) -> str | None:
+    file = _module_file(root, module.split("."))
+    return f"{root}{_AFTER_ROOT}{file.relative_to(root)}:{name}" if file else None
 
 
 def _is_dotted_name(text: str) -> bool:
@@ -57,6 +64,8 @@ class UserFunction:
             if "." in file.stem:
                 raise InputError(f"Python cannot import {file}. Rename it to have no dot before `.py`.")
             root = next(folder for folder in file.parents if not (folder / "__init__.py").is_file())
+            if _AFTER_ROOT in place:
+                root = Path(os.path.normpath(place.rpartition(_AFTER_ROOT)[0]))
             place = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
         if not name.isidentifier() or not (root or _is_dotted_name(place)):
             raise InputError(f"`{reference}` names no function. Write `module:function` or `file.py:function`.")
@@ -70,19 +79,19 @@ class UserFunction:
 
     def copy_to(self, folder: Path) -> str:
         """Gives the reference to the copy, which later edits do not reach."""
-        if not self.root:
-            return f"{self.module}:{self.name}"
         for name, text in self.sources.items():
             write_text(folder / name, text)
-        return f"{_module_file(folder, self.module.split('.'))}:{self.name}"
+        return (self.root and _in_root(folder, self.module, self.name)) or f"{self.module}:{self.name}"
 
     def load(self) -> Callable[..., Any]:
         if self.root and str(self.root) not in sys.path:
             sys.dont_write_bytecode = True  # the copy is among the stage's outputs, and must stay as it is
             sys.path.insert(0, str(self.root))
+        for source in self.sources:
+            name = source.removesuffix(".py").replace("/", ".").removesuffix(".__init__")
+            if name in sys.modules and getattr(sys.modules[name], "__file__", None) != f"{self.root}/{source}":
+                raise InputError(f"There is a module called `{name}` already. Rename your {source}.")
         module = importlib.import_module(self.module)
-        if self.root and not Path(module.__file__ or "").is_relative_to(self.root):
-            raise InputError(f"The engines have a module called `{self.module}` already. Rename yours.")
         if not callable(function := getattr(module, self.name, None)):
             raise InputError(f"The module `{self.module}` has no function `{self.name}`. Check the name.")
         return function

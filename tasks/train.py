@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER, newest_checkpoint
+from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER, Checkpoints, newest_checkpoint
 from reprise.artifacts.disk import describe_room, free_bytes
 from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import InputError
@@ -68,11 +68,13 @@ class Train(JobStage[Trained]):
         return {key: value for key, value in self.inputs.items() if not key.startswith(_OUTSIDE_THE_LINEAGE)}
 
     def require_ready(self) -> None:
-        self._require_room()
+        if not Checkpoints(self.folder).root.exists():  # else a job has got further, and may need no more room
+            self._require_room()
         if self._functions:
-            method = Method.of(self._frozen_algorithm, self.recipe.rollout)
             log, seconds = self.logs / "trial.log", self.recipe.pool.timeout_seconds
-            require_working(method, self.pool.environment, self.context.code, log, seconds)
+            require_working(
+                self._frozen_algorithm, self.recipe.rollout, self.pool.environment, self.context.code, log, seconds
+            )
 
     def job(self) -> TrainJob:
         recipe, inputs = self.recipe, self._checked.output

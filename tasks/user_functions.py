@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.outputs import Environment
+from reprise.artifacts.recipe.schema import Algorithm, Rollout
 from reprise.artifacts.user_code import UserFunction
 from reprise.engines.processes import last_line, run_to_end
 from reprise.engines.rl.methods import Method
@@ -16,7 +17,10 @@ def user_functions(method: Method) -> dict[str, UserFunction]:
     return {key: UserFunction.parse(reference) for key, reference in method.user_functions.items()}
 
 
-def require_working(method: Method, environment: Environment, code: Path, log: Path, seconds: int) -> None:
-    command = [str(environment.python), "-m", "reprise.engines.rl.trial", json.dumps(asdict(method))]
+def require_working(
+    algorithm: Algorithm, rollout: Rollout, environment: Environment, code: Path, log: Path, seconds: int
+) -> None:
+    arguments = [json.dumps(asdict(Method.of(algorithm, rollout))), str(rollout.prompts), str(rollout.samples)]
+    command = [str(environment.python), "-m", "reprise.engines.rl.trial", *arguments]
     if run_to_end(command, log, {**os.environ, "PYTHONPATH": str(code)}, seconds):
         raise InputError(last_line(log), log)

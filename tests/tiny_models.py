@@ -37,12 +37,14 @@ def scaled(rope_type, **options):
 
 LLAMA_3 = scaled("llama3", original_max_position_embeddings=64, low_freq_factor=1.0, high_freq_factor=4.0)
 YARN = scaled("yarn", original_max_position_embeddings=64)
+# This vocabulary is padded to 192 on one tensor rank, and to 256 on two.
+DEEPER = {"num_hidden_layers": 4, "vocab_size": 150}
 CONFIGS = {
     "llama": transformers.LlamaConfig(**LLAMA_3, tie_word_embeddings=False, attention_bias=True),
-    "qwen2": transformers.Qwen2Config(**scaled("linear") | {"num_hidden_layers": 4}, tie_word_embeddings=True),
+    "qwen2": transformers.Qwen2Config(**scaled("linear") | DEEPER, tie_word_embeddings=True),
     "qwen3": transformers.Qwen3Config(**SHAPE, tie_word_embeddings=True, head_dim=32),
     "moe": transformers.Qwen3MoeConfig(**YARN, **EXPERTS, norm_topk_prob=True, head_dim=32),
-    "moe-raw": transformers.Qwen3MoeConfig(**SHAPE, **EXPERTS, norm_topk_prob=False, tie_word_embeddings=True),
+    "moe-raw": transformers.Qwen3MoeConfig(**SHAPE, **EXPERTS, norm_topk_prob=False),
 }
 
 

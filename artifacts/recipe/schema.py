@@ -48,8 +48,8 @@ class Reward(Section):
 
 
 class Kl(Section):
-    coefficient: float = Field(
-        default=0.0, ge=0, description="Weight of the divergence from the starting model. 0 loads no reference."
+    coefficient: float | None = Field(
+        default=None, ge=0, description="Weight of the divergence from the starting model. Null or 0 is none."
     )
     estimator: Estimator | None = Field(default=None, description="The default is `k3` in the loss, `k1` in rewards.")
     applied_to: Literal["loss", "reward"] | None = Field(default=None, description="Where the penalty goes.")
@@ -150,7 +150,7 @@ class Rollout(Section):
     max_new_tokens: Count = Field(default=256, description="An answer is cut off at this length.")
     temperature: float = Field(default=1.0, ge=0.01, description="Used to sample, and to score in the trainer.")
     max_staleness: int = Field(
-        default=1, ge=0, description="How many updates old a trained token may be. 0 is strictly on-policy."
+        default=1, ge=0, description="How many steps old a trained token may be. 0 waits for the newest weights."
     )
     cache_tokens: Count = Field(default=16384, description="Size of the generator's key-value cache.")
 

@@ -8,6 +8,7 @@ import torch
 from reprise.artifacts import origins
 from reprise.artifacts.recipe.schema import Parallel
 from reprise.artifacts.tensor_files import TensorType
+from reprise.engines.conversion.ahead import read_ahead
 from reprise.engines.conversion.reading import CheckpointReader
 from reprise.engines.conversion.writing import write_checkpoint
 from reprise.engines.models.fusing import fuse, unfuse
@@ -35,8 +36,9 @@ def to_hugging_face(checkpoint: Path, model: Path) -> None:
         return [part, HEAD] if part == EMBEDDING and shape.tied and origin.stores_head else [part]
 
     def tensors() -> Iterator[torch.Tensor]:
+        fused = read_ahead(reader.read, reader.weights)
         for weight in reader.weights:
-            parts = unfuse(weight, reader.read(weight))
+            parts = unfuse(weight, next(fused))
             for part in weight.parts:
                 yield from [parts.pop(part)] * len(names(part))
 

@@ -9,7 +9,7 @@ import torch
 from reprise.artifacts.checkpoints import CheckpointState
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.tensor_files import stored_tensors
-from reprise.engines.models.checksums import checksum, require_checksums
+from reprise.engines.models.checksums import OPTIMIZER_PREFIX, checksum, require_checksums
 from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.models.inventory import first_mismatch
 from reprise.engines.models.shape import ModelShape
@@ -26,7 +26,8 @@ def require_saved_weights(export: Path, state: CheckpointState) -> None:
     found = {
         weight.label: sum(checksum(read_tensor(stored[name])) for name in weight.parts) for weight in weight_map(model)
     }
-    require_checksums(state.checksums, found, "The export")
+    saved = {label: value for label, value in state.checksums.items() if not label.startswith(OPTIMIZER_PREFIX)}
+    require_checksums(saved, found, "The export")
 
 
 def fits_in_memory(model_bytes: int) -> bool:

@@ -13,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.utils import _create_file_view
 
 from reprise.artifacts.documents import DamagedError
+from reprise.engines.models.checksums import OPTIMIZER_PREFIX
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.models.weight_map import Weight, label, weight_map
 
@@ -45,7 +46,7 @@ class CheckpointReader:
         stacks = {weight.name for weight in self.weights if weight.expert is not None}
         self._chunks: dict[str, list[dcp.ChunkStorageMetadata]] = defaultdict(list)
         for name, entry in self._metadata.state_dict_metadata.items():
-            if isinstance(entry, dcp.TensorStorageMetadata) and not name.startswith("optimizer."):
+            if isinstance(entry, dcp.TensorStorageMetadata) and not name.startswith(OPTIMIZER_PREFIX):
                 for chunk in entry.chunks:
                     self._chunks[label(name, chunk.offsets[0] if name in stacks else None)].append(chunk)
         self._require_every_weight()

@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from reprise.artifacts.files import flushing_in_background
 from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.conversion.ahead import read_ahead
 from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabulary
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.models.weight_map import Weight, weight_map
@@ -28,6 +29,8 @@ def write_checkpoint(read: Callable[[Weight], torch.Tensor], model: ModelShape, 
     """torch's own writer holds every tensor of a file until the file is whole, so it writes only the metadata."""
     entries: dict[str, dcp.TensorStorageMetadata] = {}
     results: list[WriteResult] = []
+    weights = weight_map(model)
+    tensors = read_ahead(read, weights)
     files = [folder / "__0_0.distcp"]
 
     def append(name: str, offsets: torch.Size, piece: torch.Tensor) -> None:
@@ -41,10 +44,10 @@ def write_checkpoint(read: Callable[[Weight], torch.Tensor], model: ModelShape, 
             files.append(folder / f"__{len(files)}_0.distcp")
 
     with flushing_in_background() as flush:
-        for weight in weight_map(model):
+        for weight in weights:
             size = (padded_vocabulary(model, layout), *weight.shape[1:]) if weight.is_padded else weight.shape
             stack = [] if weight.expert is None or not model.experts else [(weight.expert, model.experts.count)]
-            for offset, piece in _pieces(weight, read(weight), size, layout):
+            for offset, piece in _pieces(weight, next(tensors), size, layout):
                 chunk = dcp.ChunkStorageMetadata(
                     torch.Size([*(expert for expert, _ in stack), *offset]), piece[(None,) * len(stack)].shape
                 )

@@ -6,6 +6,7 @@ import torch
 
 from reprise.artifacts.errors import EngineError
 
+OPTIMIZER_PREFIX = "optimizer."
 _BLOCK = 1 << 20
 
 
@@ -19,6 +20,6 @@ def require_checksums(recorded: Mapping[str, int], found: Mapping[str, int], hol
     """Finds what a probe cannot: a changed expert that the probe's tokens do not reach, or one update too few."""
     if wrong := [label for label, value in recorded.items() if found.get(label) != value]:
         raise EngineError(
-            f"{holder} does not hold the weights that the trainer saved: {wrong[0]} differs"
+            f"{holder} does not hold what the trainer saved: {wrong[0]} differs"
             + (f", and {len(wrong) - 1} more." if len(wrong) > 1 else ".")
         )

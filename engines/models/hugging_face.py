@@ -2,14 +2,13 @@
 
 import json
 import mmap
-import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 from reprise.artifacts.files import flushing_in_background
-from reprise.artifacts.model_files import INDEX, read_json, side_files
+from reprise.artifacts.model_files import INDEX, copy_all_but_weights, read_json
 from reprise.artifacts.tensor_files import StoredTensor, TensorType, file_header
 
 SHARD_BYTES = 1 << 30
@@ -58,8 +57,7 @@ def _shards(types: Mapping[str, TensorType]) -> list[dict[str, TensorType]]:
 
 
 def _write_side_files(source: Path, folder: Path, precision: str) -> None:
-    for file in [source / "config.json", *side_files(source)]:
-        shutil.copyfile(file, folder / file.name)
+    copy_all_but_weights(source, folder)
     config = read_json(source / "config.json")
     changed = config | dict.fromkeys(config.keys() & {"dtype", "torch_dtype"} or ["dtype"], precision)
     if changed != config:

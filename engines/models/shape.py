@@ -117,6 +117,8 @@ def _unsupported_features(config: dict[str, Any], architecture: Architecture) ->
         "sliding-window attention": config.get("use_sliding_window"),
         "mlp_bias": config.get("mlp_bias"),
         "a mix of dense layers and layers of experts": architecture.experts and some_dense,
+        "tying the embedding of a model with experts": architecture.experts and config.get("tie_word_embeddings"),
+        "`norm_topk_prob` with one expert": config.get("norm_topk_prob") and config.get("num_experts_per_tok") == 1,
         "quantisation": config.get("quantization_config"),
     }
     return [name for name, present in features.items() if present] + unsupported_rope(config)

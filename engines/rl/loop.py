@@ -43,28 +43,29 @@ async def train(
     await sync.prove()
     buffer.admit(generator_version=done)
 
-    for step in steps:
-        metrics: dict[str, float] = {}
-        with timed(metrics, "wait"):
-            samples = await buffer.take(step)
-        with timed(metrics, "save"):
-            await saver.finish(wait=False)
-        batch = to_table(samples)
-        with timed(metrics, "train"):
-            metrics |= await ranks.call("step", batch)
-        # The trainer needs that batch next anyway, and an update would make the generator prefill it again.
-        with timed(metrics, "wait"):
-            await buffer.wait_for(step + 1)
-        with timed(metrics, "sync"):
-            await sync.push(version=step)
-        buffer.admit(generator_version=step)
+    async with saver.rescuing():
+        for step in steps:
+            metrics: dict[str, float] = {}
+            with timed(metrics, "wait"):
+                samples = await buffer.take(step)
+            with timed(metrics, "save"):
+                await saver.finish(wait=False)
+            batch = to_table(samples)
+            with timed(metrics, "train"):
+                metrics |= await ranks.call("step", batch)
+            # The trainer needs that batch next anyway, and an update would make the generator prefill it again.
+            with timed(metrics, "wait"):
+                await buffer.wait_for(step + 1)
+            with timed(metrics, "sync"):
+                await sync.push(version=step)
+            buffer.admit(generator_version=step)
 
-        write_table(batch, job.output / "rollouts" / f"step-{step:06d}.parquet")
-        with timed(metrics, "save"):
-            await saver.finish(wait=False)
-            if step % job.train.save_every == 0 and step < job.train.steps:
-                await saver.begin(step, await sync.prove())
-        events.metrics(step, batch_metrics(samples, step) | metrics)
+            write_table(batch, job.output / "rollouts" / f"step-{step:06d}.parquet")
+            with timed(metrics, "save"):
+                await saver.finish(wait=False)
+                if step % job.train.save_every == 0 and step < job.train.steps:
+                    await saver.begin(step, await sync.prove())
+            events.metrics(step, batch_metrics(samples, step) | metrics)
 
     last = checkpoints.folder(job.train.steps)
     if last != job.resume_from:

@@ -54,7 +54,8 @@ def divergence(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimat
         return -log_ratio
     if estimator == "k2":
         return log_ratio.square() / 2
-    return log_ratio.clamp(max=_MAX_LOG_RATIO).expm1() - log_ratio
+    log_ratio = log_ratio.clamp(max=_MAX_LOG_RATIO)
+    return log_ratio.expm1() - log_ratio
 
 
 def importance_weights(

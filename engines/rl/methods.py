@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Algorithm, Correction, CorrectionMode, Estimator, LossAverage, Rollout
+from reprise.artifacts.recipe.schema import Algorithm, Correction, CorrectionMode, Estimator, Kl, LossAverage, Rollout
 
 BUILT_IN = {
     "advantage": ("standardised", "centred", "leave_one_out", "batch_standardised"),
@@ -73,7 +73,7 @@ class Method:
             max_new_tokens=rollout.max_new_tokens,
             overlong_tokens=_given(algorithm.overlong_tokens, round(preset.overlong_share * rollout.max_new_tokens)),
             overlong_penalty=algorithm.overlong_penalty,
-            kl_coefficient=algorithm.kl.coefficient,
+            kl_coefficient=algorithm.kl.coefficient or 0.0,
             kl_estimator=algorithm.kl.estimator or ("k3" if kl_applied_to == "loss" else "k1"),
             kl_applied_to=kl_applied_to,
             correction=algorithm.correction.mode or preset.correction,
@@ -125,6 +125,9 @@ def _require_sense(method: Method, algorithm: Algorithm, rollout: Rollout) -> No
         ),
         "`algorithm.overlong_penalty` has no effect. Set `algorithm.overlong_tokens` too": (
             algorithm.overlong_tokens is None and not method.overlong_tokens and method.overlong_penalty != 1
+        ),
+        "`algorithm.kl` has no effect. Set its `coefficient` too": (
+            algorithm.kl.coefficient is None and algorithm.kl != Kl()
         ),
         "`algorithm.correction` has no effect. Set its `mode` to `truncate` or `mask`": (
             method.correction == "in_ratio"

@@ -1,8 +1,10 @@
 """Divides the answers of an update among ranks and micro-batches. Needs no torch."""
 
 import heapq
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 # Smaller pieces balance better, but each repeats its prompt. These fractions of a rank's share are tried.
 _PIECES_PER_RANK = (1, 2, 4, 8, 16)
@@ -22,7 +24,7 @@ class Tree:
     prompt: list[int]
     answers: list[Answer]
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         return len(self.prompt) - 1 + sum(len(answer.token_ids) for answer in self.answers)
 
@@ -41,12 +43,11 @@ def deal(trees: Sequence[Tree], budget: int, ranks: int) -> list[list[list[Tree]
     candidates = [_spread([piece for tree in trees for piece in _split(tree, limit)], ranks) for limit in limits]
     shares = min(candidates, key=lambda shares: max(map(tokens_in, shares)))
 
-    count = -(-max(sum(min(tree.tokens, budget) for tree in share) for share in shares) // budget)
-    while True:
-        dealt = [_spread(share, count) for share in shares]
-        if all(len(each) == 1 or tokens_in(each) <= budget for share in dealt for each in share):
-            return dealt
-        count += 1
+    def fits(count: int) -> bool:
+        return all(len(each) == 1 or tokens_in(each) <= budget for share in shares for each in _spread(share, count))
+
+    count = 1 + bisect_left(range(1, max(map(len, shares))), True, key=fits)
+    return [_spread(share, count) for share in shares]
 
 
 def _spread(pieces: Sequence[Tree], count: int) -> list[list[Tree]]:
@@ -61,9 +62,12 @@ def _spread(pieces: Sequence[Tree], count: int) -> list[list[Tree]]:
 
 
 def _split(tree: Tree, limit: int) -> list[Tree]:
-    pieces = [replace(tree, answers=[])]
+    pieces: list[list[Answer]] = []
+    room = 0
     for answer in tree.answers:
-        if pieces[-1].answers and pieces[-1].tokens + len(answer.token_ids) > limit:
-            pieces.append(replace(tree, answers=[]))
-        pieces[-1].answers.append(answer)
-    return pieces
+        if len(answer.token_ids) > room:
+            pieces.append([])
+            room = limit - (len(tree.prompt) - 1)
+        pieces[-1].append(answer)
+        room -= len(answer.token_ids)
+    return [Tree(tree.prompt, answers) for answers in pieces]

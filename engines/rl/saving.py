@@ -1,8 +1,9 @@
 """Saves checkpoints while training goes on, and resumes from one."""
 
+import asyncio
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from reprise.engines.models.checksums import require_checksums
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.models.weight_map import parameter_count
 from reprise.engines.trainers.base import Progress, Ranks
+
+_RESCUE_SECONDS = 120
 
 
 class Saver:
@@ -41,8 +44,22 @@ class Saver:
             raise EngineError(f"The checkpoint {checkpoint.folder} cannot be resumed: {'; '.join(differences)}.")
         progress = await self._ranks.call("load", checkpoint.folder)
         loaded = await self._ranks.call("checksums")
-        require_checksums(checkpoint.state.checksums, loaded, f"The checkpoint {checkpoint.folder}")
+        try:
+            require_checksums(checkpoint.state.checksums, loaded, f"The checkpoint {checkpoint.folder}")
+        except EngineError as error:
+            checkpoint.mark_damaged()
+            raise EngineError(f"{error} Retry the run, which will pass over it.") from None
         return progress
+
+    @asynccontextmanager
+    async def rescuing(self) -> AsyncIterator[None]:
+        """If the block fails, a save that can still be finished is not lost with it."""
+        try:
+            yield
+        except Exception:
+            with suppress(Exception):
+                await asyncio.wait_for(self.finish(wait=True), _RESCUE_SECONDS)
+            raise
 
     async def begin(self, step: int, probe: Probe) -> None:
         await self.finish(wait=True)

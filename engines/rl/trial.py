@@ -1,6 +1,7 @@
 """Calls a user's loss and advantage on a made-up batch, before any device is taken.
 
-It runs in the engine environment. The argument is a Method as JSON, and the last line of output is the problem.
+It runs in the engine environment. The arguments are a Method as JSON, and the numbers of prompts and of samples.
+The last line of output is the problem.
 """
 
 import json
@@ -14,20 +15,20 @@ from reprise.engines.rl.methods import Method
 from reprise.engines.rl.objective import Fixed, Objective
 
 
-def try_out(method: Method) -> None:
-    objective, lengths = Objective(method), torch.tensor([3, 1, 2, 4])
-    rewards, groups = torch.tensor([1.0, 0, 0, 1]), torch.tensor([0, 0, 1, 1])
+def try_out(method: Method, prompts: int, samples: int) -> None:
+    objective, answers = Objective(method), torch.arange(prompts * samples)
+    lengths, rewards, groups = 2 + answers % 3, (answers % 2).float(), answers // samples
     logprobs = torch.linspace(-2, -1, int(lengths.sum()), requires_grad=True)
     ones = torch.ones_like(logprobs)
     advantages = objective.advantages(rewards, groups, lengths, 0 * ones)
-    loss, _ = objective.loss(logprobs, ones, lengths.tolist(), Fixed(-ones, advantages, ones, None, -ones))
+    loss, _ = objective.loss(logprobs, -logprobs, lengths.tolist(), Fixed(-ones, advantages, ones, None, -ones))
     if not loss.requires_grad:
         raise InputError("`algorithm.loss` has no gradient. Compute it from `tokens.logprobs`, without detaching them.")
 
 
 if __name__ == "__main__":
     try:
-        try_out(Method(**json.loads(sys.argv[1])))
+        try_out(Method(**json.loads(sys.argv[1])), *map(int, sys.argv[2:]))
     except InputError as error:
         sys.exit(str(error))
     except Exception as error:

@@ -62,7 +62,7 @@ class Trainer(Protocol):
         """The log-probability of each token but the first."""
 
     def checksums(self) -> dict[str, int]:
-        """Of each weight, by its label in the weight map."""
+        """Of each weight, by its label in the weight map, and of the optimizer's state."""
 
     def begin_save(self, folder: Path) -> None:
         """Returns when training can go on without changing what is saved."""

@@ -34,6 +34,8 @@ def convert(arguments: Namespace) -> Outcome:
     layout, target = _layout(arguments), Path(os.path.abspath(arguments.target))  # noqa: PTH100 (it drops `..`)
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists already. Give a new or empty folder.")
+    if os.path.ismount(target.resolve()):
+        raise InputError(f"{target} is a mount point, which a finished result cannot replace. Give a folder inside it.")
     source, needed = _model(arguments.source, layout) if arguments.to == "megatron" else _checkpoint(arguments.source)
     if free_bytes(target) < needed:
         raise InputError(f"The result does not fit. {describe_room(target, needed)} Make room, or write elsewhere.")
@@ -94,7 +96,9 @@ def _in_engine_environment(arguments: list[str]) -> float:
     log = workspace.logs / f"convert-{uuid.uuid4().hex[:8]}.log"
     spec = environment_spec(accelerator.name, Image())
     python = ensure_environment(spec, workspace.images, log, print).python
-    variables = {**os.environ, **accelerator.environment(1), "PYTHONPATH": str(store_code(workspace))}
+    # Each tensor is new memory, and with huge pages it costs 512 times fewer faults.
+    own = {"PYTHONPATH": str(store_code(workspace)), "THP_MEM_ALLOC_ENABLE": "1"}
+    variables = {**os.environ, **accelerator.environment(busy_processes=os.cpu_count() or 1), **own}
     code = run_to_end([str(python), "-m", "reprise.engines.conversion.command", *arguments], log, variables, _SECONDS)
     if code == InputError.exit_code:
         raise InputError(last_line(log))

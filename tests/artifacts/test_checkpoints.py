@@ -1,3 +1,5 @@
+import shutil
+
 from reprise.artifacts.checkpoints import Checkpoints, CheckpointState, Probe, newest_checkpoint
 
 LINEAGE = {"model.digest": "a" * 64, "data.rows": 50}
@@ -21,6 +23,14 @@ def on_disk(folder):
 def test_only_the_newest_stay(tmp_path):
     saved = [save(tmp_path, step) for step in (9, 10, 11)]
     assert on_disk(tmp_path) == saved[1:]
+
+
+def test_a_users_own_folders_are_left_alone(tmp_path):
+    first = save(tmp_path, 1)
+    own = [shutil.copytree(first, first.with_suffix(".keep")), first.with_name("step-000001-hf")]
+    own[1].mkdir()
+    last = save(tmp_path, 2, keep=1)
+    assert set(on_disk(tmp_path)) == {*own, last}
 
 
 def test_a_half_written_one_is_passed_over_with_a_warning(tmp_path):

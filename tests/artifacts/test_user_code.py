@@ -49,12 +49,22 @@ def test_a_module_that_is_not_in_the_folder_is_an_installed_one(folder):
     assert parse("statistics:mean", folder).load()([1, 3]) == 2
 
 
-def test_a_name_that_is_taken_is_refused(folder, monkeypatch):
+def test_a_folder_without_an_init_file_is_a_package_too_and_stays_one(folder):
+    (folder / "plain").mkdir()
+    (folder / "plain/mine.py").write_text("from plain.other import f")
+    (folder / "plain/other.py").write_text("def f(): ...")
+    again = anchor_function("plain.mine:f", folder)
+    assert parse(again, folder.parent).sources.keys() == {"plain/mine.py", "plain/other.py"}
+
+
+@pytest.mark.parametrize("reference", ["json:loads", "uses_json:loads"])
+def test_a_name_that_is_taken_is_refused(folder, monkeypatch, reference):
+    (folder / "uses_json.py").write_text("from json import loads")
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (folder / "json.py").write_text("def loads(): ...")
     with pytest.raises(InputError, match="`json` already"):
-        parse("json:loads", folder).load()
+        parse(reference, folder).load()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Writes and reads a Megatron distributed checkpoint. Each rank handles its own shards."""
 
 import random
+from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -8,25 +9,48 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, tensor_parallel
+from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
 from torch.distributed.checkpoint import CheckpointException
 
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.models.checksums import checksum
+from reprise.engines.models.weight_map import label
 from reprise.engines.trainers.base import Progress
 from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
 from reprise.engines.trainers.megatron.weights import ShardedWeights, from_all_ranks
 
 
 class Checkpointer:
-    def __init__(self, weights: ShardedWeights, optimizer: ShardedOptimizer, device: torch.device) -> None:
+    def __init__(
+        self, weights: ShardedWeights, optimizer: ShardedOptimizer, layout: Parallel, device: torch.device
+    ) -> None:
         self._weights = weights
         self._optimizer = optimizer
+        self._layout = {**layout.model_dump(), "data": layout.copies}
         self._device = device
         # It forks a writer, whose memory does not change when training goes on.
         self._saves = AsyncCallsQueue()
 
+    def checksums(self) -> dict[str, int]:
+        own: Counter[str] = Counter()
+        stacks = tuple({weight.name for weight in self._weights.weights if weight.expert is not None})
+        vocabulary = next(weight.shape[0] for weight in self._weights.weights if weight.is_padded)
+        for piece in self._tensors()["tensors"].values():
+            if is_main_replica(piece.replica_id):
+                first = piece.global_offset[0]
+                # The padding differs between layouts.
+                data = piece.data[: max(0, vocabulary - first)] if piece.allow_shape_mismatch else piece.data
+                own[label(piece.key, first if piece.key.endswith(stacks) else None)] += checksum(data)
+        total: Counter[str] = Counter()
+        for each in from_all_ranks(own):
+            total.update(each)
+        return dict(sorted(total.items()))
+
     def begin_save(self, folder: Path, progress: Progress) -> None:
-        state = {**self._tensors(), "progress": asdict(progress), "random": from_all_ranks(self._random_state())}
+        state = {**self._tensors(), "progress": asdict(progress), "layout": self._layout}
+        state["random"] = from_all_ranks(self._random_state())
         try:
             request = dist_checkpointing.save(state, str(folder), async_sharded_save=True)
         except (CheckpointException, OSError, RuntimeError) as error:
@@ -47,12 +71,15 @@ class Checkpointer:
         try:
             state = dist_checkpointing.load(self._tensors(), str(folder))  # in place
         except CheckpointException as error:
-            raise EngineError(f"The checkpoint {folder} cannot be read: {_cause(error)}. Remove it.") from None
+            raise EngineError(
+                f"The checkpoint {folder} cannot be read: {_cause(error)}. If it is damaged, remove it and retry."
+            ) from None
         progress = Progress(**state["progress"])
         self._optimizer.set_updates_made(progress.updates - progress.skipped)
-        # A rank that the saving layout did not have keeps the state that the seed gave it.
-        if dist.get_rank() < len(state["random"]):
+        if state["layout"] == self._layout:
             self._set_random_state(state["random"][dist.get_rank()])
+        else:  # other ranks share a row now, and they must draw alike
+            self._set_random_state(state["random"][0] | {"megatron": {}})
         return progress
 
     def _tensors(self) -> dict[str, Any]:

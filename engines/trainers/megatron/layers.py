@@ -8,6 +8,7 @@ import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.transformer_config import TransformerConfig
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 
@@ -80,7 +81,7 @@ class SegmentAttention(torch.nn.Module):
             visible = None
             if prefix is not None:
                 k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
-                visible = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(keys[prefix].shape[2])
+                visible = causal_lower_right(q.shape[2], k.shape[2])  # a mask would rule out flash attention
             outputs.append(
                 scaled_dot_product_attention(
                     q, k, v, visible, is_causal=visible is None, scale=self._scale, enable_gqa=True

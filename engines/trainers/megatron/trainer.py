@@ -39,7 +39,7 @@ class MegatronTrainer:
 
         self.engine = MegatronEngine(settings, device)
         self._learner = Learner(self.engine, settings.method, settings.train)
-        self._checkpointer = Checkpointer(self.engine.weights, self.engine.optimizer, device)
+        self._checkpointer = Checkpointer(self.engine.weights, self.engine.optimizer, layout, device)
         self._sender = WeightSender(self.engine.weights, settings.precision, timeout)
 
     def step(self, batch: pa.Table) -> dict[str, float]:
@@ -52,7 +52,7 @@ class MegatronTrainer:
         return self.engine.score([Tree([first], [Answer(rest, 0)])], len(rest), temperature=1.0).tolist()
 
     def checksums(self) -> dict[str, int]:
-        return self.engine.weights.checksums()
+        return self._checkpointer.checksums()
 
     def begin_save(self, folder: Path) -> None:
         self._accelerator.release_memory()

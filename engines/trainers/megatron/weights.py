@@ -1,6 +1,6 @@
 """Moves weights between a sharded model and whole Hugging Face tensors."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 
-from reprise.engines.models.checksums import checksum
 from reprise.engines.models.fusing import fuse, unfuse
 from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.models.inventory import require_mapped_tensors
@@ -73,14 +72,6 @@ class ShardedWeights:
                 dist.recv(own[place], src=place.rank)
             whole[place.slices] = own[place]
         return unfuse(weight, whole)
-
-    def checksums(self) -> dict[str, int]:
-        own: Counter[str] = Counter()
-        for weight in self.weights:
-            for shard in filter(_counts, self._own.get(weight.label, [])):
-                own[weight.label] += checksum(shard.data.detach()[: max(0, weight.shape[0] - shard.offset[0])])
-        by_rank = from_all_ranks(own)
-        return {weight.label: sum(each[weight.label] for each in by_rank) for weight in self.weights}
 
 
 def from_all_ranks(value: Any) -> list[Any]:

@@ -89,11 +89,14 @@ def test_a_round_trip_keeps_odd_values_a_stored_tied_head_and_every_end_token(ti
 
     folder = shutil.copytree(tiny_models / "qwen3", tmp_path / "model")
     rewrite(folder, change)
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates/tools.jinja").write_text("tools")
     (folder / "generation_config.json").write_text('{"eos_token_id": [1, 3]}')
     to_megatron(folder, tmp_path / "megatron", Parallel(tensor=2))
     to_hugging_face(tmp_path / "megatron", tmp_path / "back")
     assert_same_bits(tensors_of(tmp_path / "back"), tensors_of(folder))
     assert GenerationConfig.from_pretrained(tmp_path / "back").eos_token_id == [1, 3]
+    assert (tmp_path / "back/additional_chat_templates/tools.jinja").read_text() == "tools"
 
 
 def test_a_model_without_a_generation_config_gets_one(tiny_models, tmp_path):

@@ -27,6 +27,7 @@ def test_only_an_advantage_without_groups_works_on_one_sample():
         ({"overlong_tokens": 257}, "at most 256 tokens"),
         ({"name": "cispo", "dual_clip": 3}, "`algorithm.dual_clip` has no effect"),
         ({"overlong_penalty": 0.5}, "Set `algorithm.overlong_tokens` too"),
+        ({"kl": {"estimator": "k2"}}, "Set its `coefficient` too"),
         ({"correction": {"high": 5}}, "Set its `mode`"),
     ],
 )

@@ -1,5 +1,6 @@
 """Batches for tiny models, and how weights are compared after training on them."""
 
+import math
 import random
 
 from safetensors.torch import load_file
@@ -51,7 +52,8 @@ def trainers_gradients(folder, batch, **options):
 def worst_error(ours, theirs):
     """The largest relative error of any tensor, and that tensor."""
     assert ours.keys() == theirs.keys()
-    return max((float((ours[name] - theirs[name]).norm() / theirs[name].norm()), name) for name in theirs)
+    errors = {name: (ours[name] - theirs[name]).norm() / theirs[name].norm() for name in theirs}
+    return max((float(error.nan_to_num(math.inf)), name) for name, error in errors.items())
 
 
 def assert_same_gradients(ours, theirs):

@@ -13,13 +13,13 @@ class Saves:
     def __init__(self, ranks, model, stage_folder, precision="float32", keep=2, lineage=LINEAGE):
         self._ranks, self._stage_folder = ranks, stage_folder
         self.checkpoints = Checkpoints(stage_folder)
-        self._saver = Saver(ranks, self.checkpoints, model, lineage, precision, keep)
+        self.saver = Saver(ranks, self.checkpoints, model, lineage, precision, keep)
 
     def begin(self, step):
-        asyncio.run(self._saver.begin(step, Probe(token_ids=TEXT, logprobs=self._ranks("logprobs", TEXT))))
+        asyncio.run(self.saver.begin(step, Probe(token_ids=TEXT, logprobs=self._ranks("logprobs", TEXT))))
 
     def finish(self):
-        asyncio.run(self._saver.finish(wait=True))
+        asyncio.run(self.saver.finish(wait=True))
 
     def save(self, step):
         self.begin(step)
@@ -29,5 +29,5 @@ class Saves:
     def resume(self):
         """Gives the step, and the warnings."""
         checkpoint, warnings = newest_checkpoint([self._stage_folder], LINEAGE, last_step=99)
-        asyncio.run(self._saver.resume(checkpoint))
+        asyncio.run(self.saver.resume(checkpoint))
         return checkpoint.state.step, warnings

@@ -1,6 +1,8 @@
 """Saving and resuming on real ranks, always against an unbroken run."""
 
+import asyncio
 import os
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -64,8 +66,8 @@ def test_a_run_that_is_killed_goes_on_bit_for_bit(tiny_models, tmp_path, model, 
 @pytest.mark.parametrize(
     ("model", "saved", "others"),
     [
-        ("qwen3", {"tensor": 2, "data": 2}, [{}, {"pipeline": 2, "data": 3}]),
-        ("llama", {"pipeline": 2}, [{"tensor": 2, "context": 2}]),
+        ("qwen2", {"tensor": 2, "data": 2}, [{}, {"pipeline": 2, "data": 3}]),
+        ("qwen2", {"pipeline": 2}, [{"tensor": 2, "context": 2}]),
         ("moe", {"expert": 2, "data": 4}, [{}, {"tensor": 2}, {"expert": 4, "tensor": 2}]),
         ("moe-raw", {"tensor": 2}, [{"expert": 2, "pipeline": 2}]),
     ],
@@ -132,13 +134,36 @@ class TestOnTwoRanks:
         with pytest.raises(EngineError, match=r"too full\. It needs 0\.9 MB"):
             saves.save(2)
 
-    def test_other_inputs_and_altered_weights_are_refused(self, ranks, folder, tmp_path):
-        checkpoint = Saves(ranks, folder, tmp_path).save(1)
+    def test_a_failure_in_the_next_step_does_not_lose_a_save(self, ranks, folder, tmp_path):
+        saves = Saves(ranks, folder, tmp_path)
+        saves.begin(1)
+
+        async def step():
+            async with saves.saver.rescuing():
+                raise EngineError("SGLang stopped")
+
+        with pytest.raises(EngineError, match="SGLang stopped"):
+            asyncio.run(step())
+        assert saves.resume() == (1, [])
+
+    def test_other_inputs_are_refused(self, ranks, folder, tmp_path):
+        Saves(ranks, folder, tmp_path).save(1)
         with pytest.raises(EngineError, match=r"`data\.rows` was 50 and is 49"):
             Saves(ranks, folder, tmp_path, lineage=LINEAGE | {"data.rows": 49}).resume()
 
-        row = ranks("weights")["lm_head.weight"][0].numpy().tobytes()
-        for file in checkpoint.glob("*.distcp"):
-            file.write_bytes(file.read_bytes().replace(row, bytes(len(row))))
-        with pytest.raises(EngineError, match=r"output_layer\.weight differs"):
-            Saves(ranks, folder, tmp_path).resume()
+    @pytest.mark.parametrize("key", ["output_layer.weight", "optimizer.state.exp_avg_sq.output_layer.weight"])
+    def test_altered_bytes_are_found_and_the_checkpoint_before_is_next(self, ranks, folder, tmp_path, key):
+        saves = Saves(ranks, folder, tmp_path)
+        saves.save(1)
+        ranks.train(make_batches(folder, 1))
+        checkpoint = saves.save(2)
+        places = pickle.loads((checkpoint / ".metadata").read_bytes()).storage_data
+        place = next(place for index, place in places.items() if index.fqn == key and not any(index.offset))
+        with (checkpoint / place.relative_path).open("r+b") as file:
+            file.seek(place.offset + place.length // 2)
+            file.write(bytes(64))
+
+        with pytest.raises(EngineError, match=f": {key} differs. Retry"):
+            saves.resume()
+        step, (warning,) = saves.resume()
+        assert (step, "failed its checksums" in warning) == (1, True)
