@@ -67,9 +67,16 @@ def flush_folder(folder: Path) -> None:
 @contextmanager
 def flushing_in_background() -> Iterator[Callable[[Path], None]]:
     """Yields a `flush` that does not wait, so the disk works while the next file is made."""
+
+    def flush_and_forget(path: Path) -> None:
+        flush(path)
+        # A large model would otherwise push everything else out of the page cache.
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     with ThreadPoolExecutor(1) as worker:
         flushes = []
-        yield lambda path: flushes.append(worker.submit(flush, path))
+        yield lambda path: flushes.append(worker.submit(flush_and_forget, path))
         for each in flushes:
             each.result()
 

@@ -18,6 +18,7 @@ from reprise.engines.models.weight_map import parameter_count
 from reprise.engines.trainers.base import Progress, Ranks
 
 _RESCUE_SECONDS = 120
+_FULL_BELOW_BYTES = 1 << 20
 
 
 class Saver:
@@ -70,7 +71,7 @@ class Saver:
         with self._explaining_failure(step):
             self._checkpoints.discard_drafts()
             if free_bytes(self._checkpoints.root) < self._bytes:
-                raise EngineError("The disk is too full.")
+                raise EngineError("The disk has too little room")
             draft = self._checkpoints.begin()
             self._running = draft, state
             await self._ranks.call("begin_save", draft)
@@ -91,12 +92,14 @@ class Saver:
         try:
             yield
         except (EngineError, OSError) as error:
+            cause = str(getattr(error, "cause", error)).rstrip(".")  # Ray wraps what an actor raised
+            if free_bytes(self._checkpoints.root) < _FULL_BELOW_BYTES:
+                cause = "The disk is full"  # torch would speak only of an unexpected position
             if self._running:
                 shutil.rmtree(self._running[0], ignore_errors=True)  # also makes room to report the error
                 self._running = None
             whole, _ = self._checkpoints.survey()
             kept = f"The checkpoint of step {whole[-1].state.step} is kept. " if whole else ""
-            cause = str(getattr(error, "cause", error)).rstrip(".")  # Ray wraps what an actor raised
             raise EngineError(
                 f"The checkpoint of step {step} could not be saved. {cause}. "
                 f"{describe_room(self._checkpoints.root, self._bytes)} {kept}Mend that, and retry the run."

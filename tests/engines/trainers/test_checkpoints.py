@@ -131,7 +131,7 @@ class TestOnTwoRanks:
         # The rest is a header for each tensor, which matters only in a tiny model.
         assert 1 < tensors / (parameter_count(ModelShape.read(folder)) * BYTES_PER_PARAMETER["float32"]) < 1.5
         monkeypatch.setattr(saving, "free_bytes", lambda _: 1000)
-        with pytest.raises(EngineError, match=r"too full\. It needs 0\.9 MB"):
+        with pytest.raises(EngineError, match=r"disk is full\. It needs 0\.9 MB"):
             saves.save(2)
 
     def test_a_failure_in_the_next_step_does_not_lose_a_save(self, ranks, folder, tmp_path):
