@@ -1,5 +1,6 @@
 import ctypes
 import os
+import signal
 import subprocess
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +20,8 @@ settings.load_profile("seeded")
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_", "REPRISE_"))]:
     del os.environ[name]
 os.environ.update(DO_NOT_TRACK="true", MLFLOW_DISABLE_TELEMETRY="true", HF_HUB_DISABLE_TELEMETRY="1")
+# A shell's background job ignores Ctrl-C, and the commands that the tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Orphans become children of the tests, which can then tell whether anything was left behind.
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

@@ -207,7 +207,7 @@ def test_experts_train_on_a_users_loss_and_the_generator_proves_the_export(user,
     (user.folder / "mine.py").write_text("from reprise.engines.rl.losses import cispo as loss")
     overrides = [
         f"model.path={tiny_models / 'moe'}",
-        "algorithm={name: dapo, loss: 'mine:loss', kl: {coefficient: 0.01}}",
+        "algorithm={name: dapo, loss: 'mine:loss', entropy_bonus: 0.1, kl: {coefficient: 0.01}}",
         "train={steps: 2, updates_per_step: 2, parallel: {expert: 2}, optimizer: {learning_rate: 0.01}}",
         "convert.check_with=generator",
         "promote.name=experts",
