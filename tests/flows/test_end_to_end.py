@@ -57,7 +57,7 @@ def tracked_runs(mlflow, run):
 
 def test_ctrl_c_during_training_leaves_no_process(user):
     started = user.start("reprise", "run", "recipe.yaml", "--json")
-    started.wait_for("step 6/")
+    started.wait_for("step 10/")  # a save begins only when the one before is whole
     assert with_command("sglang::scheduler")
     assert listening_addresses(descendants()) == {"127.0.0.1"}
 
