@@ -15,6 +15,7 @@ from reprise.artifacts.files import files_under, flush, flush_folder
 from reprise.artifacts.recipe.schema import Precision
 
 STATE = "state.json"
+_DAMAGED_STATE = f"{STATE}.damaged"
 # Anything else in the folder is the user's, such as a copy or an export.
 _STEP_NAME = re.compile(r"step-\d{6,}")
 _DRAFT_NAME = re.compile(r"unfinished-[0-9a-f]{8}")
@@ -60,7 +61,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        if (folder / f"{STATE}.damaged").exists():
+        if (folder / _DAMAGED_STATE).exists():
             raise DamagedError(f"The checkpoint {folder} is damaged: it has failed its checksums.")
         if not (folder / STATE).is_file():
             raise DamagedError(f"The checkpoint {folder} has no {STATE}.")
@@ -70,8 +71,13 @@ class Checkpoint:
                 raise DamagedError(f"The checkpoint {folder} is damaged: {name} is missing or incomplete.")
         return cls(folder, state)
 
+    @staticmethod
+    def was_trained(folder: Path) -> bool:
+        """One that `convert` wrote has no state, damaged or whole."""
+        return (folder / STATE).exists() or (folder / _DAMAGED_STATE).exists()
+
     def mark_damaged(self) -> None:
-        (self.folder / STATE).rename(self.folder / f"{STATE}.damaged")
+        (self.folder / STATE).rename(self.folder / _DAMAGED_STATE)
 
 
 class Checkpoints:
@@ -85,10 +91,8 @@ class Checkpoints:
 
     def survey(self) -> tuple[list[Checkpoint], dict[Path, str]]:
         """The whole ones, oldest first, and what is wrong with each of the others."""
-        whole, broken = (
-            [],
-            {draft: f"The checkpoint {draft} is half written." for draft in self._named(_DRAFT_NAME)},
-        )
+        whole: list[Checkpoint] = []
+        broken = {draft: f"The checkpoint {draft} is half written." for draft in self._named(_DRAFT_NAME)}
         for folder in self._named(_STEP_NAME):
             try:
                 whole.append(Checkpoint.open(folder))

@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from reprise.artifacts.errors import RepriseError
+from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files import flush_folder
 from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.conversion.directions import to_hugging_face, to_megatron
@@ -27,4 +27,4 @@ if __name__ == "__main__":
         print(convert(direction, Path(source), Path(target), Parallel.model_validate_json(layout)))
     except RepriseError as error:
         print(error)
-        sys.exit(2)
+        sys.exit(InputError.exit_code)

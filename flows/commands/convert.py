@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from reprise.artifacts import origins
-from reprise.artifacts.checkpoints import STATE, Checkpoint
+from reprise.artifacts.checkpoints import Checkpoint
 from reprise.artifacts.code import store_code
 from reprise.artifacts.disk import amount, describe_room, free_bytes
 from reprise.artifacts.documents import DamagedError
@@ -84,8 +84,8 @@ def _checkpoint(name: str) -> tuple[Path, int]:
         raise InputError(f"{folder} is not a folder. Give a run's `checkpoints/step-N`.")
     try:
         origins.read_origin(folder)
-        # One that `convert` wrote has no state, and takes at least the room of the smaller precision.
-        precision = Checkpoint.open(folder).state.precision if (folder / STATE).exists() else "bfloat16"
+        # Without a state, it takes at least the room of the smaller precision.
+        precision = Checkpoint.open(folder).state.precision if Checkpoint.was_trained(folder) else "bfloat16"
     except DamagedError as error:
         raise InputError(f"{error} Use another checkpoint.") from None
     return folder, TensorType((parameter_count(ModelShape.read(folder / origins.FOLDER)),), precision).bytes

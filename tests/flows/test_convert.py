@@ -5,6 +5,7 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
+from reprise.artifacts.checkpoints import Checkpoint
 from reprise.artifacts.model_files import weight_files
 from tests.flows.user import User
 from tests.watching import descendants
@@ -59,3 +60,11 @@ def test_a_conversion_that_fails_halfway_leaves_nothing(user):
     ended = user.reprise("convert", damaged, "damaged/out", "--to=hf")
     assert (ended.code, "is damaged" in ended.err, "Traceback" in ended.err) == (2, True, False), ended.err
     assert list(damaged.parent.iterdir()) == [damaged]
+
+
+def test_a_checkpoint_that_failed_its_checksums_is_not_exported(user):
+    marked = shutil.copytree(user.folder / "new/it's $HERE", user.folder / "marked")
+    (marked / "state.json").write_text("{}")
+    Checkpoint(marked, state=None).mark_damaged()
+    ended = user.reprise("convert", marked, "exported", "--to=hf")
+    assert (ended.code, "has failed its checksums" in ended.err) == (2, True), ended.err
