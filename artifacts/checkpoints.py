@@ -31,9 +31,19 @@ class Probe(BaseModel):
     """Of each token but the first."""
 
 
+class DataPosition(BaseModel):
+    """Prompts are drawn one after the other, epoch after epoch, and a draw is known by its number."""
+
+    drawn: int = 0
+    unsettled: list[int] = []
+    """The draws that have been neither trained nor recorded as filtered."""
+
+
 class CheckpointState(Document):
     step: int
-    """Also the weight version, and it fixes the position in the data."""
+    """Also the weight version."""
+    position: DataPosition | None = None
+    """None if each step trained the next `rollout.prompts` draws."""
     lineage: dict[str, Any]
     """Every input and setting that decides what is learnt."""
     precision: Precision

@@ -10,7 +10,7 @@ from reprise.artifacts.documents import Document, require_known_format
 
 
 class Event(Document):
-    kind: Literal["progress", "warning", "metrics", "result", "error"]
+    kind: Literal["progress", "warning", "alarm", "metrics", "result", "error"]
     time: float = Field(default_factory=time.time)
     message: str = ""
     step: int = 0
@@ -34,6 +34,9 @@ class EventLog:
 
     def warning(self, message: str) -> None:
         self.append(Event(kind="warning", message=message))
+
+    def alarm(self, name: str, step: int, message: str) -> None:
+        self.append(Event(kind="alarm", step=step, message=message, values={"name": name}))
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
         self.append(Event(kind="metrics", step=step, values=values))

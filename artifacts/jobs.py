@@ -8,7 +8,18 @@ from pydantic import BaseModel
 from reprise.artifacts.documents import Document
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.outputs import StartingModel
-from reprise.artifacts.recipe.schema import Algorithm, Convert, Pool, Precision, Reward, Rollout, Train
+from reprise.artifacts.recipe.schema import (
+    Alarms,
+    Algorithm,
+    Convert,
+    Placement,
+    Pool,
+    Precision,
+    Recovery,
+    Reward,
+    Rollout,
+    Train,
+)
 
 
 class Attempt:
@@ -19,6 +30,21 @@ class Attempt:
         self.spec = folder / "job.json"
         self.log = folder / "job.log"
         self.events = EventLog(folder / "events.jsonl")
+        self.scale = folder / "scale.json"
+
+    @classmethod
+    def numbered(cls, logs: Path, number: int) -> "Attempt":
+        return cls(logs / f"attempt-{number}")
+
+    @staticmethod
+    def count(logs: Path) -> int:
+        return len(list(logs.glob("attempt-*")))
+
+
+class Scale(Document):
+    """What `reprise scale` asks of a running train job."""
+
+    replicas: int
 
 
 class Job(Document):
@@ -27,16 +53,29 @@ class Job(Document):
     model: StartingModel
 
 
+class Checkup(BaseModel):
+    """Held-out evaluation during training."""
+
+    every: int
+    sets: dict[str, Path]
+    max_new_tokens: int
+
+
 class TrainJob(Job):
     seed: int
     precision: Precision | None
     """None leaves the choice to the accelerator, on the pool's own hardware."""
     prompts: Path
-    longest_prompt: int
+    context_tokens: int
+    """The most that a prompt and its answer can have."""
     reward: Reward
     algorithm: Algorithm
     train: Train
     rollout: Rollout
+    placement: Placement
+    alarms: Alarms
+    recovery: Recovery
+    checkup: Checkup | None
     lineage: dict[str, Any]
     resume_from: Path | None
 
@@ -44,6 +83,7 @@ class TrainJob(Job):
 class ConvertJob(Job):
     checkpoint: Path
     convert: Convert
+    generator_devices: int
 
 
 class SetToScore(BaseModel):
@@ -60,5 +100,6 @@ class EvaluateJob(Job):
     sets: list[SetToScore]
     longest_prompt: int
     max_new_tokens: int
-    cache_tokens: int
+    rollout: Rollout
     reward: Reward
+    recovery: Recovery

@@ -70,6 +70,9 @@ class SetScore(Output):
     """With `low`, the paired 95% interval of the gain."""
     baseline_cut_off: float
     cut_off: float
+    baseline_failed: int = 0
+    failed: int = 0
+    """Answers whose reward or episode failed. They count as wrong."""
     samples: str
     conditions: str
     """A digest of the prompts and settings. Scores are comparable only where it is the same."""

@@ -1,13 +1,18 @@
 """Answers that a model gave, with their rewards: the trainer's batch, and the stored record of it."""
 
+import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import pyarrow as pa
 
+from reprise.artifacts.documents import write_table
+from reprise.artifacts.files import replacing
+
 SCHEMA = pa.schema(
     {
-        "group": pa.int32(),
+        "group": pa.int64(),
         "row": pa.int64(),
         "prompt": pa.string(),
         "response": pa.string(),
@@ -18,26 +23,44 @@ SCHEMA = pa.schema(
         "response_ids": pa.list_(pa.int32()),
         "logprobs": pa.list_(pa.float32()),
         "versions": pa.list_(pa.int32()),
+        "inserted": pa.list_(pa.int32()),
+        "reference_logprobs": pa.list_(pa.float32()),
+        "error": pa.string(),
     }
 )
+TRAINED, FILTERED, EVALUATED = "rollouts", "filtered", "evaluations"
 
 
 @dataclass(frozen=True)
 class Sample:
     group: int
-    """Samples of one group answer the same prompt."""
+    """Samples of one group answer the same prompt. In training, this is the number of the prompt's draw."""
     row: int
     prompt: str
     response: str
     answer: str
-    reward: float
+    reward: float | None
+    """None if the reward or the episode failed. Such a sample is not trained on."""
     cut_off: bool
     prompt_ids: list[int]
     response_ids: list[int]
     logprobs: list[float]
-    """The generator's log-probability of each response token, at the sampling temperature."""
+    """The generator's log-probability of each token that the model wrote, at the sampling temperature."""
     versions: list[int]
-    """For each response token, the number of steps that the weights which produced it had been trained for."""
+    """For each of those, the number of steps that the weights which produced it had been trained for."""
+    inserted: list[int] = field(default_factory=list)
+    """The places in `response_ids` of the tokens that the model did not write."""
+    reference_logprobs: list[float] | None = None
+    """As `logprobs`, from a reference model with devices of its own."""
+    error: str | None = None
+
+
+def is_right(reward: float | None) -> bool:
+    return reward is not None and reward >= 1
+
+
+def scored(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.reward is not None]
 
 
 def to_table(samples: Sequence[Sample]) -> pa.Table:
@@ -46,3 +69,33 @@ def to_table(samples: Sequence[Sample]) -> pa.Table:
 
 def from_table(table: pa.Table) -> list[Sample]:
     return [Sample(**row) for row in table.to_pylist()]
+
+
+class SampleFiles:
+    """The samples of one train stage's folder, by step."""
+
+    def __init__(self, stage_folder: Path) -> None:
+        self._root = stage_folder
+
+    def path(self, kind: str, step: int) -> Path:
+        return self._root / kind / f"step-{step:06d}.parquet"
+
+    def write(self, kind: str, step: int, samples: Sequence[Sample]) -> None:
+        if samples:
+            write_table(to_table(samples), self.path(kind, step))
+
+    def go_on_from(self, step: int, stage_folder: Path) -> None:
+        """Leaves the samples that led to a checkpoint of that folder. Later steps are made again, with others."""
+        is_own = stage_folder == self._root
+        for number, file in _files(self._root):
+            if number > step or not is_own:
+                file.unlink()
+        for number, file in _files(stage_folder):
+            if number <= step and not is_own:
+                with replacing(self._root / file.relative_to(stage_folder)) as copy:
+                    shutil.copyfile(file, copy)
+
+
+def _files(stage_folder: Path) -> list[tuple[int, Path]]:
+    files = [file for kind in (TRAINED, FILTERED, EVALUATED) for file in (stage_folder / kind).rglob("step-*.parquet")]
+    return [(int(number), file) for file in files if (number := file.stem.removeprefix("step-")).isdecimal()]

@@ -16,7 +16,8 @@ from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import read_text, write_text
 
-FUNCTION_KEYS = ("advantage", "loss")
+# The recipe keys that can name one, by section and key.
+FUNCTION_KEYS = (("algorithm", "advantage"), ("algorithm", "loss"), ("reward", "name"), ("rollout", "episode"))
 # In a path, this marks the folder that imports start from. Without it, that is the first one above the package.
 _AFTER_ROOT = "/./"
 

@@ -138,11 +138,11 @@ def _recent_lines(log: Path) -> list[str]:
 
 
 @contextmanager
-def reserved_ports(count: int) -> Iterator[list[int]]:
+def reserved_ports(count: int, host: str = LOOPBACK) -> Iterator[list[int]]:
     """Free ports that a server can bind by number, and that the kernel gives to nobody else while it starts."""
     with ExitStack() as held:
         holders = [held.enter_context(socket.socket()) for _ in range(count)]
         for holder in holders:
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind((LOOPBACK, 0))
+            holder.bind((host, 0))
         yield [holder.getsockname()[1] for holder in holders]

@@ -43,8 +43,8 @@ class Check(Stage[Inputs]):
         train, held_out = self._datasets
         wanted: dict[str, Any] = {
             "data": True,
-            "eval": True,
-            "reward": True,
+            "eval": {"sets", "max_new_tokens"},
+            "reward": {"name"},
             "rollout": {"max_new_tokens", "cache_tokens"},
         }
         return {

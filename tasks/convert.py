@@ -29,7 +29,12 @@ class Convert(JobStage[Exported]):
         checkpoint = self._trained.folder / self._trained.output.checkpoint
         recipe = self.recipe
         return ConvertJob(
-            output=self.folder, pool=recipe.pool, model=self._model, checkpoint=checkpoint, convert=recipe.convert
+            output=self.folder,
+            pool=recipe.pool,
+            model=self._model,
+            checkpoint=checkpoint,
+            convert=recipe.convert,
+            generator_devices=recipe.rollout.size_of(0),
         )
 
     def metrics(self, output: Exported) -> dict[str, float]:

@@ -10,7 +10,9 @@ from reprise.artifacts.outputs import Exported, Inputs, PromptSet, Scores
 from reprise.artifacts.recipe.schema import Precision
 from reprise.tasks.job_stage import JobStage
 from reprise.tasks.pool import Pool
+from reprise.tasks.progress import warn
 from reprise.tasks.stage import Context, Result
+from reprise.tasks.user_functions import UserFunctions
 
 
 class Evaluate(JobStage[Scores]):
@@ -24,6 +26,7 @@ class Evaluate(JobStage[Scores]):
         self._checked = checked
         self._exported = exported
         self._precision = precision
+        self._functions = UserFunctions(self.recipe, sections=("reward", "rollout"))
 
     def reads(self) -> dict[str, Any]:
         return {
@@ -35,7 +38,11 @@ class Evaluate(JobStage[Scores]):
         }
 
     def _settings(self) -> dict[str, Any]:
-        return {"max_new_tokens": self.recipe.eval_new_tokens, "reward": self.recipe.reward.model_dump()}
+        return {
+            "max_new_tokens": self.recipe.eval_new_tokens,
+            "reward": {"name": self.recipe.reward.name} | self._functions.identities("reward"),
+            **self._functions.identities("rollout"),
+        }
 
     def _baseline(self) -> dict[str, Any]:
         return {
@@ -44,8 +51,12 @@ class Evaluate(JobStage[Scores]):
             "image": self.pool.environment.digest,
         }
 
+    def require_ready(self) -> None:
+        python = self.pool.environment.python
+        self._functions.require_working(self.folder, python, self.context.code, self.logs / "trial.log")
+
     def job(self) -> EvaluateJob:
-        inputs = self._checked.output
+        recipe, inputs = self._functions.frozen(self.folder), self._checked.output
         return EvaluateJob(
             output=self.folder,
             pool=self.recipe.pool,
@@ -55,8 +66,9 @@ class Evaluate(JobStage[Scores]):
             sets=[self._set_to_score(each) for each in inputs.eval],
             longest_prompt=max(each.longest for each in inputs.eval),
             max_new_tokens=self.recipe.eval_new_tokens,
-            cache_tokens=self.recipe.rollout.cache_tokens,
-            reward=self.recipe.reward,
+            rollout=recipe.rollout,
+            reward=recipe.reward,
+            recovery=recipe.recovery,
         )
 
     def _set_to_score(self, prompts: PromptSet) -> SetToScore:
@@ -83,5 +95,11 @@ class Evaluate(JobStage[Scores]):
     def report(self, output: Scores) -> None:
         self.context.run.record.progress.eval = output.sets
         self.context.pipeline_run.log_metrics(self.metrics(output), at=(self.folder / MANIFEST).stat().st_mtime)
+        for score in output.sets:
+            if score.failed or score.baseline_failed:
+                counts = (
+                    f"{score.failed} of the trained model's answers and {score.baseline_failed} of the starting model's"
+                )
+                warn(self.name, f"{score.name}: {counts} got no reward, and count as wrong")
         for samples in self.folder.glob("*.parquet"):
             self.tracked.log_file(samples)

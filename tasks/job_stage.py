@@ -29,7 +29,7 @@ class JobStage(Stage[OutputT]):
         self.pool.take()
 
     def produce(self) -> OutputT:
-        number = len(list(self.logs.glob("attempt-*")))
+        number = Attempt.count(self.logs)
         # A job may have gone on while its flow was dead. MLflow drops the points that it has already.
         for earlier in range(1, number + 1):
             for event in self._attempt(earlier).events.read_new():
@@ -49,7 +49,7 @@ class JobStage(Stage[OutputT]):
         return f"{self.context.run.id}-{self.name}-{self.fingerprint}-{number}"
 
     def _attempt(self, number: int) -> Attempt:
-        return Attempt(self.logs / f"attempt-{number}")
+        return Attempt.numbered(self.logs, number)
 
     def _submit(self, number: int) -> None:
         attempt, local = self._attempt(number), self.pool.local
@@ -70,6 +70,9 @@ class JobStage(Stage[OutputT]):
                     self.say(event.message)
                 elif event.kind == "warning":
                     warn(self.name, event.message)
+                elif event.kind == "alarm":
+                    warn(self.name, event.message)
+                    self.tracked.set_tags({f"alarm.{event.values['name']}": event.message})
                 elif event.kind == "metrics":
                     self.on_metrics(event)
                 else:

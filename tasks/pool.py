@@ -7,6 +7,7 @@ from reprise.artifacts.outputs import Cluster, Environment
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.local import LocalPool
+from reprise.engines.rl.placement import Devices
 from reprise.tasks.stage import Context, Stage
 
 
@@ -23,7 +24,8 @@ class Pool(Stage[Cluster]):
             context.run.cluster_folder,
             environment.python,
             find_accelerator(self.recipe.pool.accelerator),
-            devices=self.recipe.train.parallel.ranks + 1,
+            devices=Devices.of(self.recipe).per_node * self.recipe.pool.nodes,
+            nodes=self.recipe.pool.nodes,
         )
         self._lease = ExitStack()
         self._taken = False
@@ -47,6 +49,7 @@ class Pool(Stage[Cluster]):
             "kind": pool.kind,
             "accelerator": pool.accelerator,
             "devices": self.local.devices,
+            "nodes": pool.nodes,
             "image": self.environment.digest,
         }
 

@@ -5,20 +5,27 @@ from reprise.artifacts.model_files import locate_model
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.spec import environment_spec
-from reprise.engines.models.layouts import require_batch, require_layout
+from reprise.engines.models.layouts import require_batch, require_layout, require_replicas, require_scorer
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.rl.methods import Method
+from reprise.engines.rl.placement import Devices, require_useful_scorers
 from reprise.engines.rl.schedules import require_schedule
-from reprise.tasks.user_functions import user_functions
+from reprise.tasks.user_functions import UserFunctions
 
 
 def preflight(recipe: Recipe) -> tuple[Dataset, list[Dataset]]:
     """Raises InputError for what cannot work. Gives the training set and the evaluation sets."""
     find_accelerator(recipe.pool.accelerator)
     environment_spec(recipe.pool.accelerator, recipe.image)
-    user_functions(Method.of(recipe.algorithm, recipe.rollout))
+    UserFunctions(recipe)
+    require_useful_scorers(recipe.placement, Method.of(recipe.algorithm, recipe.rollout), recipe.train.updates_per_step)
     require_schedule(recipe.train)
     datasets = read_dataset(recipe.data.train), [read_dataset(source) for source in recipe.eval.sets]
-    require_layout(ModelShape.read(locate_model(recipe.model.path, config_only=True)), recipe.train.parallel)
+    model = ModelShape.read(locate_model(recipe.model.path, config_only=True))
+    require_layout(model, recipe.train.parallel)
     require_batch(recipe.train, recipe.rollout)
+    require_replicas(model, recipe.rollout)
+    require_scorer(model, recipe.placement.reference, "placement.reference")
+    require_scorer(model, recipe.placement.old_policy, "placement.old_policy")
+    Devices.of(recipe).require_room_for(recipe.rollout.replicas)
     return datasets

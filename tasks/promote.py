@@ -10,7 +10,7 @@ from reprise.artifacts.errors import EngineError
 from reprise.artifacts.outputs import Exported, Scores, Verdict
 from reprise.artifacts.registry import Registry
 from reprise.engines.evaluation.gate import against_baseline, against_champion
-from reprise.engines.rewards import find_reward
+from reprise.engines.rewards import BUILT_IN
 from reprise.tasks.stage import Context, Result, Stage
 
 
@@ -52,9 +52,8 @@ class Promote(Stage[Verdict]):
         champion = registry.champion()
         if champion and champion.number != version:
             rival = f"the champion (version {champion.number})"
-            findings += against_champion(
-                scores, folder, rival, champion.samples, find_reward(self.recipe.reward), min_gain
-            )
+            reward = None if self.recipe.rollout.episode else BUILT_IN.get(self.recipe.reward.name)
+            findings += against_champion(scores, folder, rival, champion.samples, reward, min_gain)
         promoted, reasons = all(each.passed for each in findings), [each.text for each in findings]
         if promoted:
             registry.crown(version)

@@ -159,6 +159,7 @@ class Stage(ABC, Generic[OutputT]):
 
     def _execute(self, earlier: Manifest | None, status: StageStatus) -> Result[OutputT]:
         status.fingerprint = self.fingerprint
+        self.context.run.save()
         self.tracked.log_params(self.inputs)
         manifest = earlier or self._produce_with_manifest()
         output = self.output_type.model_validate(manifest.output)

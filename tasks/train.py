@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +10,9 @@ from reprise.artifacts.disk import describe_room, free_bytes
 from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.events import Event
-from reprise.artifacts.jobs import TrainJob
+from reprise.artifacts.jobs import Checkup, TrainJob
 from reprise.artifacts.manifests import discard_damage, verified_manifest
 from reprise.artifacts.outputs import Inputs, Trained
-from reprise.artifacts.recipe.schema import Algorithm
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.models.weight_map import parameter_count
 from reprise.engines.rl.methods import Method
@@ -22,7 +20,7 @@ from reprise.tasks.job_stage import JobStage
 from reprise.tasks.pool import Pool
 from reprise.tasks.progress import warn
 from reprise.tasks.stage import Context, Result
-from reprise.tasks.user_functions import require_working, user_functions
+from reprise.tasks.user_functions import UserFunctions
 
 # Settings that change how far or on what a run trains, but not what it learns.
 _OUTSIDE_THE_LINEAGE = (
@@ -36,6 +34,12 @@ _OUTSIDE_THE_LINEAGE = (
     "train.overlap_",
     "train.max_skipped_updates",
     "rollout.cache_tokens",
+    "rollout.replicas",
+    "rollout.tensor",
+    "rollout.concurrency",
+    "rollout.sync",
+    "placement.",
+    "checkup",
     "image",
     "accelerator",
 )
@@ -49,14 +53,20 @@ class Train(JobStage[Trained]):
         super().__init__(context, pool)
         self._checked = checked
         self._method = Method.of(self.recipe.algorithm, self.recipe.rollout)
-        self._functions = user_functions(self._method)
+        self._functions = UserFunctions(self.recipe)
         self._skipped = 0.0
 
     def reads(self) -> dict[str, Any]:
-        inputs = self._checked.output
+        """Limits whose breach warns or fails are not among them, so that a retry can change one."""
+        recipe, inputs, own = self.recipe, self._checked.output, self._functions.identities
+        sets = {each.name: each.digest for each in inputs.eval}
         return {
-            **self.recipe.model_dump(mode="json", include={"seed", "reward", "train", "rollout"}),
-            "algorithm": asdict(self._method) | {key: each.identity for key, each in self._functions.items()},
+            **recipe.model_dump(mode="json", include={"seed", "train", "placement"}),
+            "algorithm": asdict(self._method) | own("algorithm"),
+            "reward": {"name": recipe.reward.name} | own("reward"),
+            "rollout": recipe.rollout.model_dump(mode="json", exclude={"tool_timeout_seconds"}) | own("rollout"),
+            "checkup": recipe.eval.every
+            and {"every": recipe.eval.every, "tokens": recipe.eval_new_tokens, "sets": sets},
             "model": {"digest": inputs.model.digest, "precision": self.recipe.model.precision},
             "data": {"rows": inputs.train.rows, "digest": inputs.train.digest},
             "image": self.pool.environment.digest,
@@ -70,14 +80,16 @@ class Train(JobStage[Trained]):
     def require_ready(self) -> None:
         if not Checkpoints(self.folder).root.exists():  # else a job has got further, and may need no more room
             self._require_room()
-        if self._functions:
-            log, seconds = self.logs / "trial.log", self.recipe.pool.timeout_seconds
-            require_working(
-                self._frozen_algorithm, self.recipe.rollout, self.pool.environment, self.context.code, log, seconds
-            )
+        python = self.pool.environment.python
+        self._functions.require_working(self.folder, python, self.context.code, self.logs / "trial.log")
 
     def job(self) -> TrainJob:
-        recipe, inputs = self.recipe, self._checked.output
+        recipe, inputs = self._functions.frozen(self.folder), self._checked.output
+        context_tokens, checkup = inputs.train.longest + recipe.rollout.max_new_tokens, None
+        if recipe.eval.every:
+            sets = {each.name: self._checked.folder / each.file for each in inputs.eval}
+            checkup = Checkup(every=recipe.eval.every, sets=sets, max_new_tokens=recipe.eval_new_tokens)
+            context_tokens = max(context_tokens, *(each.longest + recipe.eval_new_tokens for each in inputs.eval))
         return TrainJob(
             output=self.folder,
             pool=recipe.pool,
@@ -85,19 +97,25 @@ class Train(JobStage[Trained]):
             seed=recipe.seed,
             precision=None if recipe.model.precision == "auto" else recipe.model.precision,
             prompts=self._checked.folder / inputs.train.file,
-            longest_prompt=inputs.train.longest,
+            context_tokens=context_tokens,
             reward=recipe.reward,
-            algorithm=self._frozen_algorithm,
+            algorithm=recipe.algorithm,
             train=recipe.train,
             rollout=recipe.rollout,
+            placement=recipe.placement,
+            alarms=recipe.alarms,
+            recovery=recipe.recovery,
+            checkup=checkup,
             lineage=self.lineage,
             resume_from=self._checkpoint_to_resume(),
         )
 
     def on_metrics(self, event: Event) -> None:
         super().on_metrics(event)
-        self._note_step(event.step)
         values = event.values
+        if "reward" not in values:  # a held-out evaluation's
+            return
+        self._note_step(event.step)
         self.say(
             f"step {event.step}/{self.recipe.train.steps}: reward {values['reward']:.2f}, "
             f"{values['length']:.0f} tokens an answer, {values['cut_off']:.0%} cut off"
@@ -108,16 +126,6 @@ class Train(JobStage[Trained]):
 
     def report(self, output: Trained) -> None:
         self._note_step(output.step)
-
-    @cached_property
-    def _frozen_algorithm(self) -> Algorithm:
-        """Names copies of the user's functions. Those from one folder share a copy, as they may share modules."""
-        roots = list(dict.fromkeys(function.root for function in self._functions.values()))
-        copies = {
-            key: function.copy_to(self.folder / "code" / str(roots.index(function.root)))
-            for key, function in self._functions.items()
-        }
-        return self.recipe.algorithm.model_copy(update=copies)
 
     def _require_room(self) -> None:
         parameters = parameter_count(ModelShape.read(self._checked.output.model.folder))

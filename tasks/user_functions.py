@@ -1,26 +1,49 @@
-"""A recipe's own loss and advantage: frozen with the stage, and tried before any device is taken."""
+"""A recipe's own functions: frozen with the stage that calls them, and tried before any device is taken."""
 
-import json
 import os
-from dataclasses import asdict
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.outputs import Environment
-from reprise.artifacts.recipe.schema import Algorithm, Rollout
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.user_code import UserFunction
 from reprise.engines.processes import last_line, run_to_end
+from reprise.engines.rewards import is_users_reward
 from reprise.engines.rl.methods import Method
 
 
-def user_functions(method: Method) -> dict[str, UserFunction]:
-    return {key: UserFunction.parse(reference) for key, reference in method.user_functions.items()}
+class UserFunctions:
+    """Those of the named sections. Their source is read once, when this is made."""
 
+    def __init__(self, recipe: Recipe, sections: tuple[str, ...] = ("algorithm", "reward", "rollout")) -> None:
+        references = {
+            ("algorithm", key): reference
+            for key, reference in Method.of(recipe.algorithm, recipe.rollout).user_functions.items()
+        }
+        if is_users_reward(recipe.reward.name):
+            references["reward", "name"] = recipe.reward.name
+        if recipe.rollout.episode is not None:
+            references["rollout", "episode"] = recipe.rollout.episode
+        self._recipe = recipe
+        self._sections = sections
+        self._functions = {
+            place: UserFunction.parse(each) for place, each in references.items() if place[0] in sections
+        }
 
-def require_working(
-    algorithm: Algorithm, rollout: Rollout, environment: Environment, code: Path, log: Path, seconds: int
-) -> None:
-    arguments = [json.dumps(asdict(Method.of(algorithm, rollout))), str(rollout.prompts), str(rollout.samples)]
-    command = [str(environment.python), "-m", "reprise.engines.rl.trial", *arguments]
-    if run_to_end(command, log, {**os.environ, "PYTHONPATH": str(code)}, seconds):
-        raise InputError(last_line(log), log)
+    def identities(self, section: str) -> dict[str, str]:
+        return {key: each.identity for (own, key), each in self._functions.items() if own == section}
+
+    def frozen(self, stage_folder: Path) -> Recipe:
+        """The recipe, naming copies. Functions from one folder share a copy, as they may share modules."""
+        recipe, roots = self._recipe, list(dict.fromkeys(function.root for function in self._functions.values()))
+        for (section, key), function in self._functions.items():
+            reference = function.copy_to(stage_folder / "code" / str(roots.index(function.root)))
+            recipe = recipe.model_copy(update={section: getattr(recipe, section).model_copy(update={key: reference})})
+        return recipe
+
+    def require_working(self, stage_folder: Path, python: Path, code: Path, log: Path) -> None:
+        if self._functions:
+            wanted = {"algorithm", "reward", "rollout"}
+            settings = self.frozen(stage_folder).model_dump_json(include=wanted)
+            command = [str(python), "-m", "reprise.engines.rl.trial", settings, *self._sections]
+            if run_to_end(command, log, {**os.environ, "PYTHONPATH": str(code)}, self._recipe.pool.timeout_seconds):
+                raise InputError(last_line(log), log)

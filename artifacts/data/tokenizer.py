@@ -11,6 +11,8 @@ import tokenizers
 from reprise.artifacts.data.examples import Message
 from reprise.artifacts.errors import InputError
 
+_REPLY = "REPRISE-REPLY"
+
 
 class Tokenizer:
     """transformers renders the chat template only: AutoTokenizer rebuilds some tokenizers, and changes ids."""
@@ -33,6 +35,14 @@ class Tokenizer:
 
     def render(self, messages: list[Message]) -> str:
         return self._templater.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+    def render_after_reply(self, messages: list[Message]) -> str:
+        """What the template puts between the model's reply and its next turn, when these messages follow the reply."""
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        _, found, after = self.render(before + messages).partition(_REPLY)
+        if not found:
+            raise InputError("The model's chat template leaves out earlier replies, so it allows only one turn.")
+        return after
 
     @property
     def end_of_turn(self) -> int | None:

@@ -103,10 +103,10 @@ def _anchor_paths(settings: dict[str, Any], directory: Path) -> None:
     if path and isinstance(path, str) and (path.startswith((".", "~")) or Path(absolute(path)).exists()):
         model["path"] = absolute(path)
 
-    algorithm = _mapping_at(settings, "algorithm")
-    for key in FUNCTION_KEYS:
-        if isinstance(algorithm.get(key), str):
-            algorithm[key] = anchor_function(algorithm[key], directory)
+    for name, key in FUNCTION_KEYS:
+        section = _mapping_at(settings, name)
+        if isinstance(section.get(key), str):
+            section[key] = anchor_function(section[key], directory)
 
 
 def _explain(error: ValidationError) -> str:

@@ -11,6 +11,7 @@ Precision = Literal["float32", "bfloat16"]
 Estimator = Literal["k1", "k2", "k3"]
 LossAverage = Literal["sequence", "token", "constant"]
 CorrectionMode = Literal["in_ratio", "truncate", "mask", "none"]
+Alarm = Literal["gap", "entropy_collapse", "reward_collapse", "stall"]
 Count = Annotated[int, Field(ge=1)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 
@@ -42,8 +43,15 @@ class Data(Section):
 
 
 class Reward(Section):
-    name: Literal["math", "exact"] = Field(
-        default="math", description="`math` compares final answers as numbers, `exact` whole answers as text."
+    name: str = Field(
+        default="math",
+        description="`math` compares final answers as numbers, `exact` whole answers as text. "
+        "Yours is `module:function`.",
+    )
+    timeout_seconds: float = Field(default=30.0, gt=0, description="The longest that grading one answer may take.")
+    workers: Count = Field(default=2, description="Processes that grade.")
+    max_failure_share: Share = Field(
+        default=0.1, description="The stage fails once the reward or the episode has failed for more of the answers."
     )
 
 
@@ -66,6 +74,12 @@ class Correction(Section):
     high: float = Field(default=2.0, ge=1, description="The upper bound of `truncate` and `mask`.")
 
 
+class DynamicSampling(Section):
+    enabled: bool | None = Field(default=None, description="Replaces each group whose rewards are all equal.")
+    window: Count = Field(default=500, description="The latest groups, which `min_usable` looks at.")
+    min_usable: float = Field(default=0.02, gt=0, le=1, description="The stage fails if a smaller share is usable.")
+
+
 class Algorithm(Section):
     name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"] = Field(
         default="grpo", description="The algorithm, which gives each null key of this section its value."
@@ -85,6 +99,7 @@ class Algorithm(Section):
     overlong_penalty: float = Field(default=1.0, gt=0, description="That penalty, at `rollout.max_new_tokens`.")
     kl: Kl = Kl()
     correction: Correction = Correction()
+    dynamic_sampling: DynamicSampling = DynamicSampling()
 
 
 class Parallel(Section):
@@ -149,10 +164,74 @@ class Rollout(Section):
     samples: Count = Field(default=8, description="Answers to each prompt. Most algorithms compare them.")
     max_new_tokens: Count = Field(default=256, description="An answer is cut off at this length.")
     temperature: float = Field(default=1.0, ge=0.01, description="Used to sample, and to score in the trainer.")
+    top_p: float = Field(default=1.0, gt=0, le=1, description="Samples from the likeliest tokens that add up to this.")
+    top_k: int | None = Field(default=None, ge=2, description="Samples from this many of the likeliest tokens.")
     max_staleness: int = Field(
         default=1, ge=0, description="How many steps old a trained token may be. 0 waits for the newest weights."
     )
-    cache_tokens: Count = Field(default=16384, description="Size of the generator's key-value cache.")
+    episode: str | None = Field(
+        default=None, description="Your async function for episodes of several turns, as `module:function`."
+    )
+    tool_timeout_seconds: float = Field(
+        default=300.0, gt=0, description="The longest that an episode may take between two of the model's turns."
+    )
+    replicas: Count = Field(default=1, description="Generators, each with a copy of the model.")
+    tensor: tuple[Count, ...] = Field(
+        default=(1,),
+        min_length=1,
+        description="Devices of each replica: a number, or a list whose last item holds for all further ones.",
+    )
+    concurrency: Count = Field(default=64, description="Answers that a replica works on at once.")
+    cache_tokens: Count = Field(default=16384, description="Size of each replica's key-value cache.")
+    sync: Literal["broadcast", "disk"] = Field(default="broadcast", description="How new weights reach the replicas.")
+
+    @field_validator("tensor", mode="before")
+    @classmethod
+    def _one_is_a_list(cls, sizes: object) -> object:
+        return [sizes] if isinstance(sizes, str | int) else sizes
+
+    def size_of(self, replica: int) -> int:
+        return self.tensor[min(replica, len(self.tensor) - 1)]
+
+    def devices(self, replicas: int) -> int:
+        return sum(self.tensor[:replicas]) + self.tensor[-1] * max(0, replicas - len(self.tensor))
+
+
+class Scorer(Section):
+    devices: int = Field(default=0, ge=0, description="Devices of its own. With 0, the trainer's ranks do the work.")
+    tensor: Count = Field(default=1, description="Of those, the ones that share each layer.")
+    pipeline: Count = Field(default=1, description="Stages that its layers are divided into.")
+
+    @property
+    def layout(self) -> Parallel:
+        return Parallel(data=self.devices // (self.tensor * self.pipeline), tensor=self.tensor, pipeline=self.pipeline)
+
+
+class Placement(Section):
+    colocate: bool = Field(default=False, description="The generators take turns with the trainer on its devices.")
+    reference: Scorer = Scorer()
+    old_policy: Scorer = Scorer()
+
+
+class Alarms(Section):
+    max_gap: float = Field(default=0.5, gt=0, description="`gap` is raised when `logprob_gap` is above this.")
+    min_entropy: float = Field(default=0.01, ge=0, description="`entropy_collapse` is raised below this entropy.")
+    max_reward_drop: float = Field(
+        default=0.3, gt=0, description="`reward_collapse` is raised when the reward is this far below its best."
+    )
+    reward_window: Count = Field(default=10, description="Steps over which that reward is averaged.")
+    stall_seconds: float = Field(default=900.0, gt=0, description="`stall` is raised when no step ends for this long.")
+    stop: tuple[Alarm, ...] = Field(default=(), description="The alarms that fail the stage. The others warn.")
+
+
+class Recovery(Section):
+    trainer_restarts: int = Field(
+        default=2, ge=0, description="How often training starts again from its checkpoint when a rank dies."
+    )
+    generator_restarts: int = Field(default=5, ge=0, description="How often a replica that fails is replaced.")
+    generator_timeout_seconds: Count = Field(
+        default=300, description="A replica that gives no sign of life for this long has failed."
+    )
 
 
 class Image(Section):
@@ -172,6 +251,11 @@ class Image(Section):
 class Pool(Section):
     kind: Literal["local"] = Field(default="local", description="`local` starts Ray on this machine.")
     accelerator: str = Field(default="cpu", description="The type of device.")
+    nodes: Count = Field(default=1, description="Ray nodes that the devices are divided among.")
+    spare_devices: int = Field(default=0, ge=0, description="More devices, for replicas that `reprise scale` adds.")
+    fixed_cores: bool = Field(
+        default=False, description="On `cpu`, keeps each device to its share of the cores even while others wait."
+    )
     timeout_seconds: Count = Field(
         default=1800, description="The longest that any one wait may take: a start, a step, a batch, a save."
     )
@@ -196,6 +280,7 @@ class EvalSet(Source):
 class Eval(Section):
     sets: tuple[EvalSet, ...] = Field(min_length=1, description="Held-out sets, answered greedily.")
     max_new_tokens: Count | None = Field(default=None, description="The default is `rollout.max_new_tokens`.")
+    every: Count | None = Field(default=None, description="Also scores the sets during training, every so many steps.")
 
     @field_validator("sets")
     @classmethod
@@ -226,6 +311,9 @@ class Recipe(Section):
     algorithm: Algorithm = Algorithm()
     train: Train = Train()
     rollout: Rollout = Rollout()
+    placement: Placement = Placement()
+    alarms: Alarms = Alarms()
+    recovery: Recovery = Recovery()
     image: Image = Image()
     pool: Pool = Pool()
     convert: Convert = Convert()

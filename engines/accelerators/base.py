@@ -13,6 +13,9 @@ class Accelerator(ABC):
     torch_device: ClassVar[str]
     ray_resource: ClassVar[str]
     collective_backend: ClassVar[str]
+    shared_device_backend: ClassVar[str]
+    """For a group in which two ranks share a device, which vendors' own collectives refuse."""
+    visible_devices_variable: ClassVar[str | None]
 
     @abstractmethod
     def local_devices(self, needed: int) -> int:
@@ -30,7 +33,10 @@ class Accelerator(ABC):
         """Gives back what this process's allocator holds unused."""
 
     @abstractmethod
-    def sglang_flags(self) -> list[str]: ...
+    def sglang_flags(self, releases_memory: bool) -> list[str]: ...
+
+    @abstractmethod
+    def sglang_environment(self, ranks: int) -> dict[str, str]: ...
 
     @abstractmethod
     def prepare_sglang(self) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from reprise.artifacts.documents import DamagedError, read_table
 from reprise.artifacts.outputs import SetScore
+from reprise.artifacts.rollouts import is_right
 from reprise.engines.evaluation.statistics import Interval, paired_gain
 from reprise.engines.rewards import RewardFunction, grade
 
@@ -24,15 +25,20 @@ def against_champion(
     folder: Path,
     rival: str,
     rivals_samples: Mapping[str, Path],
-    reward: RewardFunction,
+    reward: RewardFunction | None,
     min_gain: float,
 ) -> list[Finding]:
-    """Pairs the answers in `folder` with those that the champion gave under the same conditions."""
+    """Pairs the answers in `folder` with those that the champion gave under the same conditions.
+
+    A built-in reward grades both again, since the champion's rewards may be from an earlier release. Without one the
+    stored rewards count: a user's code is part of the conditions, and runs only where the engines do.
+    """
 
     def graded(samples: Path) -> list[float]:
-        # Not the stored rewards: the champion's may be from an earlier release's grader.
-        rows = read_table(samples).select(["prompt", "response", "answer"]).to_pylist()
-        return [grade(reward, **row) for row in rows]
+        table = read_table(samples)
+        if not reward:
+            return [is_right(each) for each in table["reward"].to_pylist()]
+        return [grade(reward, **row) for row in table.select(["prompt", "response", "answer"]).to_pylist()]
 
     findings = []
     for score in scores:

@@ -19,14 +19,23 @@ class GeneratorSettings:
     busy_processes: int
     timeout_seconds: int
     log: Path
+    tensor: int = 1
+    concurrency: int = 64
+    starts_empty: bool = False
+    """With random weights, so that a tensor that a sync misses cannot pass for the trainer's."""
+    releases_memory: bool = False
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """Whatever the cuts, a log-probability is that of the whole distribution at the temperature, as in the trainer."""
+
     max_new_tokens: int
     temperature: float
     """0 is greedy."""
     stop_ids: tuple[int, ...]
+    top_p: float = 1.0
+    top_k: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,9 +47,8 @@ class Completion:
     cut_off: bool
 
 
-class Generator(Protocol):
-    async def generate(self, prompt: Sequence[int], sampling: Sampling, seeds: Sequence[int]) -> list[Completion]:
-        """One completion of the prompt for each seed."""
+class Receiver(Protocol):
+    """Whatever takes the trainer's weights. A call that fails raises EngineError."""
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
@@ -48,11 +56,25 @@ class Generator(Protocol):
     async def join_sync_group(self, rendezvous: Rendezvous) -> None: ...
 
     async def begin_update(self) -> None:
-        """Stops generating. Unfinished requests go on under the new weights."""
+        """Stops all other work, and forgets what it has cached."""
 
     async def receive(self, bucket: Bucket, version: int) -> None: ...
 
-    async def end_update(self) -> None: ...
-
-    async def load(self, model: Path) -> None:
+    async def load(self, model: Path, version: int) -> None:
         """Takes the weights of a Hugging Face folder with the same architecture."""
+
+    async def end_update(self) -> None:
+        """Unfinished requests go on under the new weights."""
+
+
+class Generator(Receiver, Protocol):
+    async def prefill(self, prompt: Sequence[int]) -> None:
+        """Equal prompts that arrive together share no work, unless the prompt is in the cache first."""
+
+    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Completion: ...
+
+    async def ping(self) -> None:
+        """Returns once the process that generates has answered."""
+
+    async def release_memory(self) -> None:
+        """Stops generating, and gives up its weights and its cache. The next update brings both back."""

@@ -53,7 +53,7 @@ def convert(job: ConvertJob, attempt: Attempt) -> Exported:
 
 
 async def _generator_logprobs(job: ConvertJob, attempt: Attempt, folder: Path, state: CheckpointState) -> list[float]:
-    from reprise.engines.jobs.actors import running_generator
+    from reprise.engines.jobs.generators import running_generator
 
     settings = GeneratorSettings(
         model=folder,
@@ -61,9 +61,10 @@ async def _generator_logprobs(job: ConvertJob, attempt: Attempt, folder: Path, s
         precision=state.precision,
         context_tokens=len(state.probe.token_ids),
         cache_tokens=_CACHE_TOKENS,
-        busy_processes=1,
+        busy_processes=job.generator_devices,
         timeout_seconds=job.pool.timeout_seconds,
         log=attempt.folder / "generator.log",
+        tensor=job.generator_devices,
     )
     async with running_generator(settings) as generator:
         return await generator.logprobs(state.probe.token_ids)

@@ -21,8 +21,7 @@ def run_job(kind: type[JobT], work: Callable[[JobT, Attempt], Output]) -> None:
         try:
             output = work(kind.read(attempt.spec), attempt)
         except Exception as error:
-            cause = getattr(error, "cause", None) or error  # Ray wraps what an actor raised
-            message = str(cause) if isinstance(cause, RepriseError) else f"{type(cause).__name__}: {cause}"
-            attempt.events.append(Event(kind="error", message=message, log=getattr(cause, "log", None)))
+            message = str(error) if isinstance(error, RepriseError) else f"{type(error).__name__}: {error}"
+            attempt.events.append(Event(kind="error", message=message, log=getattr(error, "log", None)))
             raise
         attempt.events.append(Event(kind="result", values=output.model_dump(mode="json")))

@@ -1,57 +1,136 @@
-"""The train job: starts the trainer's ranks and the generator side by side, and runs the loop."""
+"""The train job: starts all roles side by side, runs the loop, and starts again from a checkpoint if a rank dies."""
 
 import asyncio
+from contextlib import suppress
+from itertools import count
 
-from reprise.artifacts.checkpoints import Checkpoint
+from reprise.artifacts.checkpoints import Checkpoint, Checkpoints, DataPosition, newest_checkpoint
 from reprise.artifacts.data.prompts import read_prompts
 from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.jobs import Attempt, TrainJob
+from reprise.artifacts.documents import DamagedError
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.jobs import Attempt, Scale, TrainJob
 from reprise.artifacts.outputs import Trained
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.rollouts import SampleFiles
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.generators.base import GeneratorSettings, Sampling
-from reprise.engines.jobs.actors import RayRanks, running_generator
+from reprise.engines.concurrency import Background
+from reprise.engines.generators.base import Sampling
+from reprise.engines.generators.fleet import Fleet
+from reprise.engines.generators.replica import Replica
 from reprise.engines.jobs.entry import run_job
-from reprise.engines.rewards import find_reward
-from reprise.engines.rl.loop import train
-from reprise.engines.rl.methods import Method
+from reprise.engines.jobs.roles import Roles
+from reprise.engines.models.probes import probe_tokens
+from reprise.engines.rewards.failures import Failures
+from reprise.engines.rewards.grader import Grader
+from reprise.engines.rl.buffer import Buffer
+from reprise.engines.rl.loop import Loop
+from reprise.engines.rl.metrics import Meter
+from reprise.engines.rl.producer import Producer
 from reprise.engines.rl.sampler import Sampler
-from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.rl.saving import Saver
+from reprise.engines.rl.schedules import horizon_warning
+from reprise.engines.rl.weight_sync import WeightSync
+from reprise.engines.trainers.scorer_receiver import ScorerReceiver
+
+_SECONDS_BETWEEN_LOOKS_AT_SCALE = 1
 
 
 async def _train(job: TrainJob, attempt: Attempt) -> Trained:
-    rollout, ranks_needed = job.rollout, job.train.parallel.ranks
-    resumed_precision = Checkpoint.open(job.resume_from).state.precision if job.resume_from else None
+    checkpoint, limit = Checkpoint.open(job.resume_from) if job.resume_from else None, job.recovery.trainer_restarts
+    resumed_precision = checkpoint.state.precision if checkpoint else None
     precision = job.precision or resumed_precision or find_accelerator(job.pool.accelerator).fastest_precision()
-    overlapping = rollout.max_staleness > 0
-    trainer_settings = TrainerSettings(
-        model=job.model.folder,
-        accelerator=job.pool.accelerator,
-        precision=precision,
-        train=job.train,
-        method=Method.of(job.algorithm, rollout),
-        temperature=rollout.temperature,
-        seed=job.seed,
-        timeout_seconds=job.pool.timeout_seconds,
-    )
-    generator_settings = GeneratorSettings(
-        model=job.model.folder,
-        accelerator=job.pool.accelerator,
-        precision=precision,
-        context_tokens=job.longest_prompt + rollout.max_new_tokens,
-        cache_tokens=rollout.cache_tokens,
-        busy_processes=ranks_needed + 1 if overlapping else 1,
-        timeout_seconds=job.pool.timeout_seconds,
-        log=attempt.folder / "generator.log",
-    )
+    for restarts in count():
+        attempt.events.progress(f"starting Megatron-core and SGLang, in {precision}")
+        with Roles.placed(job, precision, attempt.folder) as roles:
+            try:
+                await _Start(job, attempt, precision, roles).run(checkpoint)
+                break
+            except EngineError as error:
+                if not (deaths := await roles.deaths()):
+                    raise
+                problem = f"The process of {' and '.join(deaths)} died"
+                if restarts == limit:
+                    raise EngineError(
+                        f"{problem}, and all {limit} restarts are used (`recovery.trainer_restarts`). {error}"
+                    ) from None
+        saved, _ = newest_checkpoint([job.output], job.lineage, job.train.steps)
+        checkpoint = max(filter(None, [saved, checkpoint]), key=lambda each: each.state.step, default=None)
+        step = checkpoint.state.step if checkpoint else 0
+        attempt.events.warning(f"{problem}. Training starts again from step {step} ({restarts + 1} of {limit} times).")
+    last = Checkpoints(job.output).folder(job.train.steps)
+    return Trained(checkpoint=last.relative_to(job.output).as_posix(), step=job.train.steps, precision=precision)
 
-    attempt.events.progress(f"starting Megatron-core and SGLang, in {precision}")
-    ranks = RayRanks(trainer_settings, busy_processes=ranks_needed + overlapping)
-    ranks_starting = asyncio.create_task(ranks.start())
-    async with running_generator(generator_settings) as generator:
-        await ranks_starting
-        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, job.model.stop_ids)
-        sampler = Sampler(generator, Tokenizer(job.model.folder), find_reward(job.reward), sampling, rollout.samples)
-        return await train(job, precision, read_prompts(job.prompts), ranks, sampler, attempt.events)
+
+class _Start:
+    """The life of one set of processes."""
+
+    def __init__(self, job: TrainJob, attempt: Attempt, precision: Precision, roles: Roles) -> None:
+        self._job = job
+        self._attempt = attempt
+        self._roles = roles
+        self._prompts = read_prompts(job.prompts)
+        self._background = Background()
+        trainer, checkpoints = roles.trainer, Checkpoints(job.output)
+        self._saver = Saver(trainer, checkpoints, job.model.folder, job.lineage, precision, job.train.keep_checkpoints)
+        folder = job.output / "sync" if job.rollout.sync == "disk" else None
+        self._sync = WeightSync(trainer, job.placement.colocate, folder, probe_tokens(self._prompts), precision)
+        self._fleet = Fleet(roles.launch, self._sync, job.rollout, job.recovery, self._background, attempt.events)
+
+    async def run(self, checkpoint: Checkpoint | None) -> None:
+        async with self._saver.rescuing(), Grader(self._job.reward, self._job.pool.timeout_seconds) as grader:
+            await self._background.run(self._run(checkpoint, grader))
+
+    async def _run(self, checkpoint: Checkpoint | None, grader: Grader) -> None:
+        job, rollout, roles, events = self._job, self._job.rollout, self._roles, self._attempt.events
+        self._fleet.scale(self._wanted_replicas())
+        self._background.start(self._follow_scale())
+        await roles.start_ranks()
+        done, position = await self._resume(checkpoint)
+        await self._sync.open(version=done)
+        if roles.old_policy:
+            replica = Replica("The old policy", roles.old_policy.size, ScorerReceiver(roles.old_policy))
+            self._background.start(replica.watch())
+            await self._sync.welcome(replica)
+        await self._fleet.wait_for_all()
+
+        steps = range(done + 1, job.train.steps + 1)
+        sampling = Sampling(
+            rollout.max_new_tokens, rollout.temperature, job.model.stop_ids, rollout.top_p, rollout.top_k
+        )
+        failures, tokenizer = Failures(job.reward.max_failure_share, events), Tokenizer(job.model.folder)
+        sampler = Sampler(self._fleet.seating, tokenizer, grader, failures, rollout, sampling, rollout.samples)
+        producer = Producer(
+            job,
+            self._prompts,
+            sampler,
+            roles.reference,
+            Buffer(position, steps, rollout.prompts, rollout.max_staleness),
+        )
+        meter = Meter(self._fleet)
+        loop = Loop(job, roles.trainer, roles.old_policy, sampler, producer, self._sync, self._saver, meter, events)
+        await loop.run(steps, self._background)
+
+    async def _resume(self, checkpoint: Checkpoint | None) -> tuple[int, DataPosition]:
+        job, files = self._job, SampleFiles(self._job.output)
+        if not checkpoint:
+            files.go_on_from(0, job.output)
+            return 0, DataPosition()
+        progress, state = await self._saver.resume(checkpoint), checkpoint.state
+        if warning := horizon_warning(progress.horizon, job.train):
+            self._attempt.events.warning(warning)
+        files.go_on_from(state.step, checkpoint.folder.parents[1])
+        return state.step, state.position or DataPosition(drawn=state.step * job.rollout.prompts)
+
+    def _wanted_replicas(self) -> int:
+        with suppress(FileNotFoundError, DamagedError):
+            return Scale.read(self._attempt.scale).replicas
+        return self._job.rollout.replicas
+
+    async def _follow_scale(self) -> None:
+        while True:
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS_AT_SCALE)
+            self._fleet.scale(self._wanted_replicas())
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import torch
 from reprise.artifacts.files import flushing_in_background
 from reprise.artifacts.model_files import INDEX, copy_all_but_weights, read_json
 from reprise.artifacts.tensor_files import StoredTensor, TensorType, file_header
+from reprise.engines.models.batching import in_batches
 
 SHARD_BYTES = 1 << 30
 _GENERATION_CONFIG = "generation_config.json"
@@ -28,7 +29,7 @@ def read_tensor(stored: StoredTensor) -> torch.Tensor:
 def write_model(types: Mapping[str, TensorType], tensors: Iterator[torch.Tensor], source: Path, folder: Path) -> None:
     """`tensors` come in the order of `types`. All else is copied from `source`, with only the precision changed."""
     folder.mkdir(parents=True, exist_ok=True)
-    shards = _shards(types)
+    shards = [dict(shard) for shard in in_batches(types.items(), lambda item: item[1].bytes, SHARD_BYTES)]
     file_of: dict[str, str] = {}
     with flushing_in_background() as flush:
         for number, shard in enumerate(shards, 1):
@@ -42,18 +43,6 @@ def write_model(types: Mapping[str, TensorType], tensors: Iterator[torch.Tensor]
     index = {"metadata": {"total_size": sum(each.bytes for each in types.values())}, "weight_map": file_of}
     (folder / INDEX).write_text(json.dumps(index, indent=2))
     _write_side_files(source, folder, precision=str(next(iter(types.values())).dtype))
-
-
-def _shards(types: Mapping[str, TensorType]) -> list[dict[str, TensorType]]:
-    shards: list[dict[str, TensorType]] = []
-    room = 0
-    for name, tensor in types.items():
-        if tensor.bytes > room:
-            shards.append({})
-            room = SHARD_BYTES
-        shards[-1][name] = tensor
-        room -= tensor.bytes
-    return shards
 
 
 def _write_side_files(source: Path, folder: Path, precision: str) -> None:

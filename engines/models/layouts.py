@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Parallel, Rollout, Train
+from reprise.artifacts.recipe.schema import Parallel, Rollout, Scorer, Train
 from reprise.engines.models.shape import ModelShape
 
 _VOCABULARY_MULTIPLE = 64
@@ -38,6 +38,30 @@ def require_layout(model: ModelShape, layout: Parallel, prefix: str = "train.par
         require("expert", {"experts": model.experts.count, **stage})
     elif layout.expert > 1:
         raise InputError(f"`{prefix}expert` is {layout.expert}, but the model has no experts. Set it to 1.")
+
+
+def require_replicas(model: ModelShape, rollout: Rollout) -> None:
+    """SGLang copies key-value heads where there are more ranks than heads, and Megatron does not."""
+
+    def fits(ranks: int) -> bool:
+        shares_heads = model.kv_heads % ranks == 0 or ranks % model.kv_heads == 0
+        return shares_heads and model.heads % ranks == 0 and model.intermediate % ranks == 0
+
+    for size in rollout.tensor:
+        if not fits(size):
+            raise InputError(
+                f"`rollout.tensor` is {size}, which does not fit the {model.heads} attention heads, {model.kv_heads} "
+                f"key-value heads and {model.intermediate} feed-forward units. "
+                f"The nearest that does is {_nearest(size, fits, model.heads)}."
+            )
+
+
+def require_scorer(model: ModelShape, scorer: Scorer, key: str) -> None:
+    if scorer != Scorer():
+        in_a_copy = scorer.tensor * scorer.pipeline
+        if not scorer.devices or scorer.devices % in_a_copy:
+            raise InputError(f"`{key}.devices` is {scorer.devices}. Set it to {in_a_copy}, or to a multiple of that.")
+        require_layout(model, scorer.layout, f"{key}.")
 
 
 def require_batch(train: Train, rollout: Rollout) -> None:

@@ -55,6 +55,11 @@ class JobsApi:
         jobs = self._request("GET", "/api/jobs/")
         return [job["submission_id"] for job in jobs if job["submission_id"] and job["status"] in _LIVE]
 
+    def nodes(self) -> int:
+        """How many are alive."""
+        listed = self._request("GET", "/api/v0/nodes")["data"]["result"]["result"]
+        return sum(node["state"] == "ALIVE" for node in listed)
+
     def stop(self, job_id: str) -> None:
         self._request("POST", f"/api/jobs/{job_id}/stop")
 

@@ -39,6 +39,14 @@ _PRIVATE = {
     # Told to stop, the head would first let a cancelled job go on for half a minute.
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
 }
+# The switch that keeps Ray on loopback also makes its command refuse to join a cluster. This undoes the second alone.
+_JOINING_COMMAND = f"""
+from ray._private import ray_constants, services
+from ray.scripts import scripts
+services.get_node_ip_address = lambda address=None: "{LOOPBACK}"
+ray_constants.ENABLE_RAY_CLUSTER = True
+scripts.main()
+"""
 _NOT_FOR_ENGINES = ("RAY_", "PREFECT_", "MLFLOW_", "PYTHONPATH", "PYTHONHOME")
 
 
@@ -48,6 +56,8 @@ class _Head(Document):
     devices: int
     keeper: ProcessId
     scratch: Path
+    others: list[ProcessId] = []
+    """The keepers of the other nodes."""
 
 
 def release_pool(folder: Path) -> bool:
@@ -56,7 +66,7 @@ def release_pool(folder: Path) -> bool:
     if (folder / _RECORD).exists():
         head = _Head.read(folder / _RECORD)
         was_running = head.keeper.find() is not None
-        end_keepers([head.keeper])
+        end_keepers([*head.others, head.keeper])
         shutil.rmtree(head.scratch, ignore_errors=True)
         (folder / _RECORD).unlink()
     (folder / _TOKEN).unlink(missing_ok=True)
@@ -66,10 +76,11 @@ def release_pool(folder: Path) -> bool:
 class LocalPool:
     """It lives while the flow or a job holds its lease, and for a grace period after that."""
 
-    def __init__(self, folder: Path, python: Path, accelerator: Accelerator, devices: int) -> None:
+    def __init__(self, folder: Path, python: Path, accelerator: Accelerator, devices: int, nodes: int = 1) -> None:
         self.lease = Lease(folder / "lease")
         self.python = python
         self.devices = accelerator.local_devices(devices)
+        self._nodes = nodes
         self._accelerator = accelerator
         self._folder = folder
         self._record = folder / _RECORD
@@ -85,6 +96,7 @@ class LocalPool:
                 self._scratch = head.scratch
                 self._api = JobsApi(head.address, self._token.read_text(), self._log)
                 wait_until_ready("Ray", self._api.is_ready, head.keeper, self._log, _START_SECONDS)
+                self._add_nodes(head, ports[0])
                 yield self._api
             finally:
                 release_pool(self._folder)
@@ -107,7 +119,8 @@ class LocalPool:
     def _survivor(self) -> _Head | None:
         if self._record.exists():
             head = _Head.read(self._record)
-            if self.lease.is_kept_by(head.keeper) and (head.python, head.devices) == (self.python, self.devices):
+            is_alike = (head.python, head.devices, 1 + len(head.others)) == (self.python, self.devices, self._nodes)
+            if is_alike and all(map(self.lease.is_kept_by, [head.keeper, *head.others])):
                 return head
             release_pool(self._folder)
         return None
@@ -119,32 +132,49 @@ class LocalPool:
         # Without this file in its home, Ray asks the metadata services of three clouds where it is.
         write_text(scratch / "ray_bootstrap_config.yaml", "{}\n")
         write_text(self._token, secrets.token_hex(32), private=True)
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_ENGINES)}
-        own = {"HOME": str(scratch), "TMPDIR": str(scratch), "RAY_AUTH_TOKEN_PATH": str(self._token)}
-        environment = {**inherited, **_PRIVATE, **own}
-
         port, jobs_port, agent_port, client_port = ports
-        # A count of TPUs keeps Ray from asking Google's metadata service for one.
-        resources = {"CPU": self.devices, "GPU": 0, "TPU": 0, self._accelerator.ray_resource: self.devices}
-        command = [
-            *(self._plain_python(), "-m", "ray.scripts.scripts", "start", "--head", "--block"),
-            f"--node-ip-address={LOOPBACK}",
+        keeper = self._start_node(
+            "--head",
             f"--port={port}",
             f"--dashboard-host={LOOPBACK}",
             f"--dashboard-port={jobs_port}",
             f"--dashboard-agent-listen-port={agent_port}",
             f"--ray-client-server-port={client_port}",
+            f"--temp-dir={scratch}",
+        )
+        address = f"http://{LOOPBACK}:{jobs_port}"
+        head = _Head(address=address, python=self.python, devices=self.devices, keeper=keeper, scratch=scratch)
+        head.write(self._record)
+        return head
+
+    def _add_nodes(self, head: _Head, port: int) -> None:
+        while 1 + len(head.others) < self._nodes:
+            head.others.append(self._start_node(f"--address={LOOPBACK}:{port}", "--dashboard-agent-listen-port=0"))
+            head.write(self._record)
+            wait_until_ready(
+                "A node of Ray",
+                lambda: self._api.nodes() > len(head.others),
+                head.others[-1],
+                self._log,
+                _START_SECONDS,
+            )
+
+    def _start_node(self, *flags: str) -> ProcessId:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_ENGINES)}
+        own = {"HOME": str(self._scratch), "TMPDIR": str(self._scratch), "RAY_AUTH_TOKEN_PATH": str(self._token)}
+        devices = self.devices // self._nodes
+        # A count of TPUs keeps Ray from asking Google's metadata service for one.
+        resources = {"CPU": devices, "GPU": 0, "TPU": 0, self._accelerator.ray_resource: devices}
+        ray = ["-m", "ray.scripts.scripts"] if "--head" in flags else ["-c", _JOINING_COMMAND]
+        command = [
+            *(self._plain_python(), *ray, "start", "--block", *flags),
+            f"--node-ip-address={LOOPBACK}",
             "--min-worker-port=0",
             "--max-worker-port=0",
             f"--num-cpus={resources.pop('CPU')}",
             f"--num-gpus={resources.pop('GPU')}",
             f"--resources={json.dumps(resources)}",
             f"--object-store-memory={_OBJECT_STORE_BYTES}",
-            f"--temp-dir={scratch}",
             "--disable-usage-stats",
         ]
-        keeper = self.lease.start(command, self._log, environment, GRACE_SECONDS)
-        address = f"http://{LOOPBACK}:{jobs_port}"
-        head = _Head(address=address, python=self.python, devices=self.devices, keeper=keeper, scratch=scratch)
-        head.write(self._record)
-        return head
+        return self.lease.start(command, self._log, {**inherited, **_PRIVATE, **own}, GRACE_SECONDS)

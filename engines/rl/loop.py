@@ -1,74 +1,95 @@
 """The training loop. Synchronous training is this loop with `rollout.max_staleness: 0`."""
 
-from reprise.artifacts.checkpoints import Checkpoint, Checkpoints
-from reprise.artifacts.data.prompts import Prompt
-from reprise.artifacts.documents import write_table
+from dataclasses import dataclass
+
+from reprise.artifacts.checkpoints import Probe
+from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.jobs import TrainJob
-from reprise.artifacts.outputs import Trained
-from reprise.artifacts.recipe.schema import Precision
-from reprise.artifacts.rollouts import Sample, to_table
-from reprise.engines.models.probes import probe_tokens
-from reprise.engines.rl.buffer import Buffer
-from reprise.engines.rl.metrics import batch_metrics, timed
-from reprise.engines.rl.sampler import Sampler, rows_of_step
+from reprise.artifacts.rollouts import FILTERED, TRAINED, Sample, SampleFiles, scored, to_table
+from reprise.engines.concurrency import Background
+from reprise.engines.evaluation.checkups import check_up
+from reprise.engines.rl.alarms import Watch
+from reprise.engines.rl.metrics import Meter, batch_metrics
+from reprise.engines.rl.producer import NothingToLearnError, Producer
+from reprise.engines.rl.sampler import Sampler
 from reprise.engines.rl.saving import Saver
-from reprise.engines.rl.schedules import horizon_warning
 from reprise.engines.rl.weight_sync import WeightSync
 from reprise.engines.trainers.base import Ranks
 
 
-async def train(
-    job: TrainJob, precision: Precision, prompts: list[Prompt], ranks: Ranks, sampler: Sampler, events: EventLog
-) -> Trained:
-    checkpoints = Checkpoints(job.output)
-    saver = Saver(ranks, checkpoints, job.model.folder, job.lineage, precision, job.train.keep_checkpoints)
-    sync = WeightSync(ranks, sampler.generator, probe_tokens(prompts), precision)
+@dataclass
+class Loop:
+    job: TrainJob
+    trainer: Ranks
+    old_policy: Ranks | None
+    sampler: Sampler
+    producer: Producer
+    sync: WeightSync
+    saver: Saver
+    meter: Meter
+    events: EventLog
 
-    async def sample(step: int) -> list[Sample]:
-        rows = rows_of_step(step, job.rollout.prompts, len(prompts), job.seed)
-        return await sampler.sample([prompts[row] for row in rows], seed=f"{job.seed} {step}")
-
-    done = 0
-    if job.resume_from:
-        checkpoint = Checkpoint.open(job.resume_from)
-        progress, done = await saver.resume(checkpoint), checkpoint.state.step
-        if warning := horizon_warning(progress.horizon, job.train):
-            events.warning(warning)
-    steps = range(done + 1, job.train.steps + 1)
-    buffer = Buffer(sample, steps, job.rollout.max_staleness)
-
-    await sync.connect()
-    await sync.push(version=done)
-    await sync.prove()
-    buffer.admit(generator_version=done)
-
-    async with saver.rescuing():
+    async def run(self, steps: range, background: Background) -> None:
+        """The generators hold the weights that the first step trains."""
+        watch = Watch(self.job.alarms, self.events)
+        background.start(self.producer.run(background))
+        await check_up(self.job, steps.start - 1, self.sampler, self.events)
         for step in steps:
             metrics: dict[str, float] = {}
-            with timed(metrics, "wait"):
-                samples = await buffer.take(step)
-            with timed(metrics, "save"):
-                await saver.finish(wait=False)
-            batch = to_table(samples)
-            with timed(metrics, "train"):
-                metrics |= await ranks.call("step", batch)
-            # The trainer needs that batch next anyway, and an update would make the generator prefill it again.
-            with timed(metrics, "wait"):
-                await buffer.wait_for(step + 1)
-            with timed(metrics, "sync"):
-                await sync.push(version=step)
-            buffer.admit(generator_version=step)
+            try:
+                with watch.timing(step, background):
+                    await self._step(step, metrics, watch)
+            except NothingToLearnError as error:
+                raise EngineError(f"{error}{await self._keep(step - 1, steps)}") from None
+            finally:
+                if metrics:  # those of a step that raised an alarm are the ones that a user wants to see
+                    self.events.metrics(step, metrics | self.meter.read())
+            await check_up(self.job, step, self.sampler, self.events)
+        if not steps and not self.saver.has(self.job.train.steps):  # it was resumed from another stage's folder
+            async with self.sync.turn():
+                await self._begin_save(self.job.train.steps)
+        await self.saver.finish(wait=True)
 
-            write_table(batch, job.output / "rollouts" / f"step-{step:06d}.parquet")
-            with timed(metrics, "save"):
-                await saver.finish(wait=False)
-                if step % job.train.save_every == 0 and step < job.train.steps:
-                    await saver.begin(step, await sync.prove())
-            events.metrics(step, batch_metrics(samples, step) | metrics)
+    async def _step(self, step: int, metrics: dict[str, float], watch: Watch) -> None:
+        timed, files, train = self.meter.timed, SampleFiles(self.job.output), self.job.train
+        with timed("wait"):
+            batch = await self.producer.take()
+        samples, filtered = ([sample for group in each for sample in group] for each in (batch.groups, batch.filtered))
+        async with self.sync.turn():
+            with timed("save"):
+                await self.saver.finish(wait=False)
+            with timed("train"):
+                metrics |= await self._train(step, samples, filtered)
+            files.write(TRAINED, step, samples)
+            files.write(FILTERED, step, filtered)
+            watch.check(step, metrics)  # before a save, so that no checkpoint has the update that stopped the run
+            with timed("save"):
+                probe = await self._begin_save(step) if step % train.save_every == 0 or step == train.steps else None
+            with timed("sync"):
+                await self.sync.push(version=step)
+            self.producer.advance(version=step)
+            if probe:
+                with timed("save"):
+                    await self.sync.prove(probe)
 
-    last = checkpoints.folder(job.train.steps)
-    if last != job.resume_from:
-        await saver.begin(job.train.steps, await sync.prove())
-        await saver.finish(wait=True)
-    return Trained(checkpoint=last.relative_to(job.output).as_posix(), step=job.train.steps, precision=precision)
+    async def _train(self, step: int, samples: list[Sample], filtered: list[Sample]) -> dict[str, float]:
+        metrics = batch_metrics(samples, filtered, step)
+        if metrics["max_staleness"] > self.job.rollout.max_staleness:
+            raise EngineError(f"A generator gave step {step} tokens that are {metrics['max_staleness']} steps old.")
+        batch = to_table(scored(samples))
+        old_logprobs = self.old_policy.promise("score", batch, True) if self.old_policy else None
+        return metrics | await self.trainer.call("step", batch, old_logprobs)
+
+    async def _begin_save(self, step: int) -> Probe:
+        probe = await self.sync.probe()
+        await self.saver.begin(step, probe, self.producer.position)
+        return probe
+
+    async def _keep(self, step: int, steps: range) -> str:
+        """Prompts can also become too easy, and then what has been learnt is wanted."""
+        if step in steps and step % self.job.train.save_every:
+            async with self.sync.turn():
+                await self._begin_save(step)
+        await self.saver.finish(wait=True)
+        return f" Step {step} is saved: to export it, retry with `train.steps={step}`." if step else ""

@@ -22,11 +22,12 @@ class _Preset:
     overlong_share: float = 0.0
     kl_applied_to: Literal["loss", "reward"] = "loss"
     correction: CorrectionMode = "in_ratio"
+    dynamic_sampling: bool = False
 
 
 _PRESETS = {
     "grpo": _Preset(),
-    "dapo": _Preset(clip_high=0.28, loss_average="token", overlong_share=0.2),
+    "dapo": _Preset(clip_high=0.28, loss_average="token", overlong_share=0.2, dynamic_sampling=True),
     "dr_grpo": _Preset(advantage="centred", loss_average="constant"),
     # Its bounds are tighter than the generator's rounding, so its ratio must be to the trainer's own figures.
     "gspo": _Preset(loss="gspo", clip_low=3e-4, clip_high=4e-4, correction="truncate"),
@@ -57,6 +58,7 @@ class Method:
     correction_level: Literal["token", "sequence"]
     correction_low: float
     correction_high: float
+    dynamic_sampling: bool
 
     @classmethod
     def of(cls, algorithm: Algorithm, rollout: Rollout) -> "Method":
@@ -80,6 +82,7 @@ class Method:
             correction_level=algorithm.correction.level,
             correction_low=algorithm.correction.low,
             correction_high=algorithm.correction.high,
+            dynamic_sampling=_given(algorithm.dynamic_sampling.enabled, preset.dynamic_sampling),
         )
         _require_sense(method, algorithm, rollout)
         return method
@@ -113,6 +116,11 @@ def _require_sense(method: Method, algorithm: Algorithm, rollout: Rollout) -> No
         raise InputError(
             f"`rollout.samples` is 1, but the advantage `{method.advantage}` compares the answers to a prompt. "
             "Set it to 2 or more."
+        )
+    if rollout.samples == 1 and method.dynamic_sampling:
+        raise InputError(
+            "`rollout.samples` is 1, so dynamic sampling would replace every group. "
+            "Set it to 2 or more, or `algorithm.dynamic_sampling.enabled` to false."
         )
     if method.overlong_tokens > method.max_new_tokens:
         raise InputError(

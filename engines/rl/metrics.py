@@ -5,23 +5,56 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
-from reprise.artifacts.rollouts import Sample
+import psutil
+
+from reprise.artifacts.rollouts import Sample, scored
+from reprise.engines.generators.fleet import Fleet
 
 
-def batch_metrics(samples: Sequence[Sample], step: int) -> dict[str, float]:
-    ages = [step - 1 - version for sample in samples for version in sample.versions]
+def batch_metrics(samples: Sequence[Sample], filtered: Sequence[Sample], step: int) -> dict[str, float]:
+    trained, everything = scored(samples), [*samples, *filtered]
+    ages = [step - 1 - version for sample in trained for version in sample.versions]
     return {
-        "reward": fmean(sample.reward for sample in samples),
-        "length": fmean(len(sample.response_ids) for sample in samples),
-        "cut_off": fmean(sample.cut_off for sample in samples),
+        "reward": fmean(sample.reward or 0 for sample in trained),
+        "reward_with_filtered": fmean(sample.reward or 0 for sample in scored(everything)),
+        "length": fmean(len(sample.response_ids) for sample in trained),
+        "cut_off": fmean(sample.cut_off for sample in trained),
         "staleness": fmean(ages),
         "max_staleness": max(ages),
+        "interrupted": fmean(sample.versions[0] != sample.versions[-1] for sample in trained),
+        "filtered_groups": len({sample.group for sample in filtered}),
+        "failed_answers": len(everything) - len(scored(everything)),
     }
 
 
-@contextmanager
-def timed(metrics: dict[str, float], phase: str) -> Iterator[None]:
-    start = time.monotonic()
-    yield
-    name = f"seconds/{phase}"
-    metrics[name] = metrics.get(name, 0) + time.monotonic() - start
+class Meter:
+    """Each reading covers the time since the one before."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._seconds: dict[str, float] = {}
+        self._before = self._totals()
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._seconds[phase] = self._seconds.get(phase, 0) + time.monotonic() - start
+
+    def read(self) -> dict[str, float]:
+        phases, self._seconds = self._seconds, {}
+        before, self._before = self._before, self._totals()
+        seconds, generating, tokens = (now - then for now, then in zip(self._before, before, strict=True))
+        return {
+            **{f"seconds/{phase}": spent for phase, spent in phases.items()},
+            "seconds/step": seconds,
+            "tokens_per_second": tokens / seconds,
+            "idle/trainer": 1 - phases.get("train", 0) / seconds,
+            "idle/generators": 1 - generating / seconds,
+            "replicas": len(self._fleet.seating.open),
+            "replaced_replicas": self._fleet.replaced,
+            "driver_memory_mib": psutil.Process().memory_info().rss / 2**20,
+        }
+
+    def _totals(self) -> tuple[float, float, float]:
+        return time.monotonic(), self._fleet.seating.busy_seconds(), self._fleet.seating.tokens

@@ -2,9 +2,12 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate, groupby
+
+from reprise.artifacts.rollouts import Sample
 
 # Smaller pieces balance better, but each repeats its prompt. These fractions of a rank's share are tried.
 _PIECES_PER_RANK = (1, 2, 4, 8, 16)
@@ -14,7 +17,13 @@ _PIECES_PER_RANK = (1, 2, 4, 8, 16)
 class Answer:
     token_ids: list[int]
     start: int
-    """Where its tokens lie among those of all the batch's answers."""
+    """Where its scored tokens lie among those of all the batch's answers."""
+    inserted: Sequence[int] = ()
+    """The places of the tokens that the model did not write. They are read, and not scored."""
+
+    @cached_property
+    def written(self) -> list[int]:
+        return sorted(set(range(len(self.token_ids))).difference(self.inserted))
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,14 @@ class Tree:
     @cached_property
     def tokens(self) -> int:
         return len(self.prompt) - 1 + sum(len(answer.token_ids) for answer in self.answers)
+
+
+def trees_of(samples: Sequence[Sample], chosen: Iterable[int]) -> list[Tree]:
+    starts = [0, *accumulate(len(sample.logprobs) for sample in samples)]
+    return [
+        Tree(prompt, [Answer(samples[i].response_ids, starts[i], samples[i].inserted) for i in members])
+        for prompt, members in groupby(chosen, key=lambda index: samples[index].prompt_ids)
+    ]
 
 
 def tokens_in(trees: Sequence[Tree]) -> int:

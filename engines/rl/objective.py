@@ -38,14 +38,19 @@ class Objective:
         self._loss = self._find("loss", losses)
 
     def advantages(
-        self, rewards: torch.Tensor, groups: torch.Tensor, lengths: torch.Tensor, divergences: torch.Tensor
+        self,
+        rewards: torch.Tensor,
+        groups: torch.Tensor,
+        lengths: torch.Tensor,
+        divergences: torch.Tensor,
+        inserted: torch.Tensor | int = 0,
     ) -> torch.Tensor:
-        """One for each token."""
+        """One for each token that the model wrote. The `inserted` ones count only towards the limit on length."""
         method = self._method
         penalties = (method.kl_coefficient - method.kl_in_loss) * divergences
         rewards = rewards - torch.stack([own.sum() for own in penalties.split(lengths.tolist())])
         if method.overlong_tokens:
-            overlong = advantages.overlong_penalties(lengths, method.max_new_tokens, method.overlong_tokens)
+            overlong = advantages.overlong_penalties(lengths + inserted, method.max_new_tokens, method.overlong_tokens)
             rewards = rewards - method.overlong_penalty * overlong
         result = self._advantage(advantages.Outcomes(rewards, groups, lengths, penalties))
         self._require_shape("advantage", result, {"answer": len(lengths), "token": len(penalties)})

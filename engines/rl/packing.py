@@ -49,7 +49,7 @@ def pack(trees: Sequence[Tree], multiple: int, device: torch.device) -> Packed:
     for tree in trees:
         shared = add_segment(tree.prompt[:-1])
         for answer in tree.answers:
-            scored.extend(range(len(token_ids), len(token_ids) + len(answer.token_ids)))
+            scored.extend(len(token_ids) + place for place in answer.written)
             add_segment(tree.prompt[-1:] + answer.token_ids[:-1], shared)
     # The ranks that share the row get equal parts of it, and none gets nothing.
     add_segment([0] * (-len(token_ids) % multiple if token_ids else multiple))
@@ -61,7 +61,7 @@ def pack(trees: Sequence[Tree], multiple: int, device: torch.device) -> Packed:
         lengths=lengths,
         prefixes=prefixes,
         scored=tensor(scored),
-        targets=tensor([token for answer in answers for token in answer.token_ids]),
-        places=tensor([answer.start + place for answer in answers for place in range(len(answer.token_ids))]),
-        answer_lengths=[len(answer.token_ids) for answer in answers],
+        targets=tensor([answer.token_ids[place] for answer in answers for place in answer.written]),
+        places=tensor([answer.start + place for answer in answers for place in range(len(answer.written))]),
+        answer_lengths=[len(answer.written) for answer in answers],
     )

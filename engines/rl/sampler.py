@@ -1,69 +1,73 @@
-"""Which prompts a step gets, and how prompts become scored samples."""
+"""How a prompt becomes a group of scored samples, in training and in evaluation."""
 
-import asyncio
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.data.tokenizer import Tokenizer
+from reprise.artifacts.recipe.schema import Rollout
 from reprise.artifacts.rollouts import Sample
-from reprise.engines.generators.base import Generator, Sampling
-from reprise.engines.rewards import RewardFunction, grade
-
-# Bounds the open connections, and how long a request waits in the generator's queue.
-_REQUESTS_IN_FLIGHT = 256
-
-
-def rows_of_step(step: int, per_step: int, rows: int, seed: int) -> list[int]:
-    """Each epoch is a new shuffle of all rows. The step alone fixes the position, so a resume needs no more."""
-    positions = range((step - 1) * per_step, step * per_step)
-    return [_shuffled(rows, seed, position // rows)[position % rows] for position in positions]
-
-
-@lru_cache(maxsize=2)
-def _shuffled(rows: int, seed: int, epoch: int) -> list[int]:
-    return random.Random(f"order {seed} {epoch}").sample(range(rows), rows)
+from reprise.artifacts.user_code import UserFunction
+from reprise.engines.concurrency import together
+from reprise.engines.generators.base import Sampling
+from reprise.engines.generators.seats import Seat, Seating
+from reprise.engines.rewards import Grade, failed, graded
+from reprise.engines.rewards.failures import Failures
+from reprise.engines.rewards.grader import Grader
+from reprise.engines.rl.episodes import Episode, play, single_turn
 
 
 @dataclass
 class Sampler:
-    generator: Generator
+    seating: Seating
     tokenizer: Tokenizer
-    reward: RewardFunction
+    grader: Grader
+    failures: Failures
+    rollout: Rollout
     sampling: Sampling
     samples_per_prompt: int
 
     def __post_init__(self) -> None:
-        self._room = asyncio.Semaphore(max(1, _REQUESTS_IN_FLIGHT // self.samples_per_prompt))
+        self._function = UserFunction.parse(self.rollout.episode).load() if self.rollout.episode else single_turn
 
-    async def sample(self, prompts: Sequence[Prompt], seed: str) -> list[Sample]:
-        """A group of samples for each prompt, in the prompts' order."""
-        groups = await asyncio.gather(*(self._group(group, prompt, seed) for group, prompt in enumerate(prompts)))
-        return [sample for group in groups for sample in group]
+    async def seat(self) -> Seat:
+        return await self.seating.seat(self.samples_per_prompt)
 
-    async def _group(self, group: int, prompt: Prompt, seed: str) -> list[Sample]:
-        source = random.Random(f"sampling {seed} {group}")
-        seeds = [source.getrandbits(62) for _ in range(self.samples_per_prompt)]
-        async with self._room:
-            completions = await self.generator.generate(prompt.token_ids, self.sampling, seeds)
-        samples = []
-        for completion in completions:
-            response = self.tokenizer.decode(completion.token_ids[: None if completion.cut_off else -1])
-            samples.append(
-                Sample(
-                    group=group,
-                    row=prompt.row,
-                    prompt=prompt.text,
-                    response=response,
-                    answer=prompt.answer,
-                    reward=grade(self.reward, prompt.text, response, prompt.answer),
-                    cut_off=completion.cut_off,
-                    prompt_ids=prompt.token_ids,
-                    response_ids=completion.token_ids,
-                    logprobs=completion.logprobs,
-                    versions=completion.versions,
-                )
-            )
-        return samples
+    async def group(self, seat: Seat, number: int, prompt: Prompt, seed: str) -> list[Sample]:
+        answers: Sequence[int] = range(self.samples_per_prompt)
+        if len(answers) > 1:
+            await seat.prefill(prompt.token_ids)
+        return await together(self._sample(seat, number, prompt, f"{seed} {answer}") for answer in answers)
+
+    async def _sample(self, seat: Seat, number: int, prompt: Prompt, seed: str) -> Sample:
+        episode = Episode(prompt, seat.complete, self.tokenizer, self.sampling, seed)
+        grade, said = await self._play(episode), episode.transcript
+        seat.finish_answer()
+        grade = grade or await self.grader.grade(said.before_reply, said.reply, prompt.answer)
+        self.failures.note(grade, prompt.row)
+        ends_with_stop = len(said.token_ids) > 0 and said.token_ids[-1] in self.sampling.stop_ids
+        return Sample(
+            group=number,
+            row=prompt.row,
+            prompt=prompt.text,
+            response=self.tokenizer.decode(said.token_ids[: -1 if ends_with_stop else None]),
+            answer=prompt.answer,
+            reward=grade.reward,
+            cut_off=said.cut_off,
+            prompt_ids=prompt.token_ids,
+            response_ids=said.token_ids,
+            logprobs=said.logprobs,
+            versions=said.versions,
+            inserted=said.inserted,
+            error=grade.error,
+        )
+
+    async def _play(self, episode: Episode) -> Grade | None:
+        """None leaves the grade to the reward."""
+        try:
+            result = await play(self._function, episode, self.rollout.tool_timeout_seconds)
+        except Exception as error:
+            if not self.rollout.episode:
+                raise
+            return failed("The episode", error)
+        return None if result is None else graded("The episode", result)

@@ -7,7 +7,14 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER, Checkpoint, Checkpoints, CheckpointState, Probe
+from reprise.artifacts.checkpoints import (
+    BYTES_PER_PARAMETER,
+    Checkpoint,
+    Checkpoints,
+    CheckpointState,
+    DataPosition,
+    Probe,
+)
 from reprise.artifacts.disk import describe_room, free_bytes
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.origins import keep_origin
@@ -52,6 +59,9 @@ class Saver:
             raise EngineError(f"{error} Retry the run, which will pass over it.") from None
         return progress
 
+    def has(self, step: int) -> bool:
+        return any(each.state.step == step for each in self._checkpoints.survey()[0])
+
     @asynccontextmanager
     async def rescuing(self) -> AsyncIterator[None]:
         """If the block fails, a save that can still be finished is not lost with it."""
@@ -62,11 +72,16 @@ class Saver:
                 await asyncio.wait_for(self.finish(wait=True), _RESCUE_SECONDS)
             raise
 
-    async def begin(self, step: int, probe: Probe) -> None:
+    async def begin(self, step: int, probe: Probe, position: DataPosition) -> None:
         await self.finish(wait=True)
         checksums = await self._ranks.call("checksums")
         state = CheckpointState(
-            step=step, lineage=self._lineage, precision=self._precision, probe=probe, checksums=checksums
+            step=step,
+            position=position,
+            lineage=self._lineage,
+            precision=self._precision,
+            probe=probe,
+            checksums=checksums,
         )
         with self._explaining_failure(step):
             self._checkpoints.discard_drafts()
@@ -92,7 +107,7 @@ class Saver:
         try:
             yield
         except (EngineError, OSError) as error:
-            cause = str(getattr(error, "cause", error)).rstrip(".")  # Ray wraps what an actor raised
+            cause = str(error).rstrip(".")
             if free_bytes(self._checkpoints.root) < _FULL_BELOW_BYTES:
                 cause = "The disk is full"  # torch would speak only of an unexpected position
             if self._running:

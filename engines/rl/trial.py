@@ -1,21 +1,29 @@
-"""Calls a user's loss and advantage on a made-up batch, before any device is taken.
+"""Tries a user's functions before any device is taken: the loss and the advantage on a made-up batch.
 
-It runs in the engine environment. The arguments are a Method as JSON, and the numbers of prompts and of samples.
+It runs in the engine environment. The arguments are three sections of a recipe as JSON, and the names of those to try.
 The last line of output is the problem.
 """
 
+import inspect
 import json
 import sys
 import traceback
-
-import torch
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Algorithm, Reward, Rollout
+from reprise.artifacts.user_code import UserFunction
+from reprise.engines.rewards import find_reward
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.objective import Fixed, Objective
 
 
-def try_out(method: Method, prompts: int, samples: int) -> None:
+def try_objective(method: Method, prompts: int, samples: int) -> None:
+    import torch
+
+    from reprise.engines.rl.objective import Fixed, Objective
+
     objective, answers = Objective(method), torch.arange(prompts * samples)
     lengths, rewards, groups = 2 + answers % 3, (answers % 2).float(), answers // samples
     logprobs = torch.linspace(-2, -1, int(lengths.sum()), requires_grad=True)
@@ -26,12 +34,46 @@ def try_out(method: Method, prompts: int, samples: int) -> None:
         raise InputError("`algorithm.loss` has no gradient. Compute it from `tokens.logprobs`, without detaching them.")
 
 
-if __name__ == "__main__":
+def try_episode(reference: str) -> None:
+    function = UserFunction.parse(reference).load()
+    _require_arguments("rollout.episode", function, "episode")
+    if not inspect.iscoroutinefunction(function):
+        raise InputError("`rollout.episode` must name a function that is defined with `async def`.")
+
+
+def _require_arguments(key: str, function: Callable[..., Any], *names: str) -> None:
     try:
-        try_out(Method(**json.loads(sys.argv[1])), *map(int, sys.argv[2:]))
+        inspect.signature(function).bind(*names)
+    except TypeError as error:
+        raise InputError(f"The function of `{key}` must take ({', '.join(names)}): {error}.") from None
+
+
+@contextmanager
+def _ending_with_the_problem(what: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
+        sys.stdout.flush()
         sys.exit(str(error))
     except Exception as error:
         traceback.print_exc()
+        sys.stdout.flush()
         hint = " Check the name, or add its package to `image.packages`." if isinstance(error, ImportError) else ""
-        sys.exit(f"Your loss or advantage fails: {type(error).__name__}: {' '.join(str(error).split())}.{hint}")
+        sys.exit(f"Your {what} fails: {type(error).__name__}: {' '.join(str(error).split())}.{hint}")
+
+
+def main(settings: dict[str, Any], sections: list[str]) -> None:
+    rollout = Rollout(**settings["rollout"])
+    method = Method.of(Algorithm(**settings["algorithm"]), rollout)
+    if "algorithm" in sections and method.user_functions:
+        with _ending_with_the_problem("loss or advantage"):
+            try_objective(method, rollout.prompts, rollout.samples)
+    with _ending_with_the_problem("reward"):
+        _require_arguments("reward.name", find_reward(Reward(**settings["reward"]).name), "response", "answer")
+    if rollout.episode:
+        with _ending_with_the_problem("episode"):
+            try_episode(rollout.episode)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), sys.argv[2:])

@@ -1,39 +1,157 @@
-"""Brings the generator to the trainer's weights, over a collective. No tensor passes through the driver."""
+"""Brings replicas to the trainer's weights, and proves it. No tensor passes through the driver."""
 
 import asyncio
-from collections.abc import Sequence
+import shutil
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
 
 from reprise.artifacts.checkpoints import Probe
+from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.schema import Precision
-from reprise.engines.generators.base import Generator
+from reprise.engines.concurrency import together
+from reprise.engines.generators.base import Generator, Receiver
+from reprise.engines.generators.fleet import Door
+from reprise.engines.generators.replica import Replica, ReplicaLostError
 from reprise.engines.models.probes import require_agreement
-from reprise.engines.trainers.base import Bucket, Ranks, Rendezvous
+from reprise.engines.rl.turns import Turns
+from reprise.engines.trainers.base import Bucket, Ranks
 
 
-class WeightSync:
-    def __init__(self, ranks: Ranks, generator: Generator, probe_ids: Sequence[int], precision: Precision) -> None:
+class WeightSync(Door):
+    """A replica that fails on the way is marked as lost, and the others go on."""
+
+    def __init__(
+        self, ranks: Ranks, colocated: bool, folder: Path | None, probe_ids: Sequence[int], precision: Precision
+    ) -> None:
+        """With a folder, the weights go through the disk."""
         self._ranks = ranks
-        self._generator = generator
+        self._colocated = colocated
+        self._turns = Turns(ranks, colocated)
+        self._folder = folder
         self._probe_ids = list(probe_ids)
         self._precision = precision
-        self._buckets: list[Bucket] = []
+        self._members: list[Replica[Receiver]] = []
+        self._newcomers: list[Replica[Receiver]] = []
+        self._generators: list[Replica[Generator]] = []
 
-    async def connect(self) -> None:
-        rendezvous: Rendezvous = await self._ranks.call("open_sync_group", self._ranks.host, 1)
-        await asyncio.gather(self._ranks.call("join_sync_group"), self._generator.join_sync_group(rendezvous))
-        self._buckets = await self._ranks.call("buckets")
+    async def open(self, version: int) -> None:
+        """The trainer is ready, with this version."""
+        self._version = version
+        self._buckets: list[Bucket] = await self._ranks.call("buckets")
+        await self._turns.open()
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        """The trainer is the block's alone. The block ends with `push`, unless training does."""
+        async with self._turns.taken():
+            await self._drop([each for each in self._members if each.is_lost])
+            await self._take_devices()
+            yield
 
     async def push(self, version: int) -> None:
-        await self._generator.begin_update()
-        for index, bucket in enumerate(self._buckets):
-            await asyncio.gather(self._ranks.call("send", index), self._generator.receive(bucket, version))
-        await self._generator.end_update()
+        self._version = version
+        await self._transfer(self._members)
 
-    async def prove(self) -> Probe:
-        """Raises unless both sides score the probe alike."""
-        trainers, generators = await asyncio.gather(
-            self._ranks.call("logprobs", self._probe_ids), self._generator.logprobs(self._probe_ids)
-        )
-        probe = Probe(token_ids=self._probe_ids, logprobs=trainers)
-        require_agreement(probe, generators, self._precision, "The generator")
-        return probe
+    async def probe(self) -> Probe:
+        return Probe(token_ids=self._probe_ids, logprobs=await self._ranks.call("logprobs", self._probe_ids))
+
+    async def prove(self, probe: Probe, replicas: Sequence[Replica[Receiver]] | None = None) -> None:
+        """Raises unless each scores the probe as the trainer did."""
+
+        async def compare(replica: Replica[Receiver]) -> None:
+            with suppress(ReplicaLostError):
+                logprobs = await replica.call(lambda engine: engine.logprobs(probe.token_ids))
+                require_agreement(probe, logprobs, self._precision, replica.name)
+
+        await together(map(compare, self._members if replicas is None else replicas))
+
+    def starting(self) -> AbstractAsyncContextManager[None]:
+        return self._turns.generator_starting()
+
+    async def started(self, replica: Replica[Generator]) -> None:
+        self._generators = [replica, *(each for each in self._generators if not each.is_lost)]
+        self._newcomers.append(replica)
+        await self._release([replica])
+
+    async def welcome(self, replica: Replica[Receiver]) -> None:
+        """Whoever gets the trainer first does this for all that wait."""
+        if replica not in [*self._newcomers, *self._members]:
+            self._newcomers.append(replica)
+        async with self._turns.taken():
+            newcomers, self._newcomers = [each for each in self._newcomers if not each.is_lost], []
+            if not newcomers:
+                return
+            await self._take_devices()
+            for newcomer in newcomers if not self._folder else ():
+                await self._connect(newcomer)
+            self._members += newcomers
+            probe = await self.probe()
+            await self._transfer(self._members if self._colocated else newcomers)
+            await self.prove(probe, newcomers)
+
+    async def dismiss(self, replica: Replica[Generator]) -> None:
+        async with self._turns.taken():
+            self._generators.remove(replica)
+            await self._drop([replica])
+
+    async def _drop(self, replicas: Sequence[Replica[Receiver]]) -> None:
+        for replica in replicas:
+            self._members.remove(replica)
+            await self._ranks.call("close_sync_group", replica.name)
+
+    async def _take_devices(self) -> None:
+        await self._release(self._generators)
+        await self._turns.restore_trainer()
+
+    async def _release(self, generators: Sequence[Replica[Generator]]) -> None:
+        if self._colocated:
+            _note_paused(generators, True)
+            await _ask(generators, lambda generator: generator.release_memory())
+
+    async def _connect(self, replica: Replica[Receiver]) -> None:
+        rendezvous = await self._ranks.call("open_sync_group", replica.name, self._ranks.host, replica.size)
+        joining = _ask([replica], lambda engine: engine.join_sync_group(rendezvous))
+        reason, _ = await together([self._ranks.call("join_sync_group", replica.name), joining])
+        if reason:
+            replica.fail(EngineError(f"It did not join the trainer's collective: {reason}"))
+
+    async def _transfer(self, replicas: Sequence[Replica[Receiver]]) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            await self._ranks.call("write_weights", self._folder / f"version-{self._version}")
+        await self._turns.release_trainer(keep_weights=not self._folder)
+        _note_paused(replicas, True)
+        await _ask(replicas, lambda engine: engine.begin_update())
+        if folder := self._folder:
+            await _ask(replicas, lambda engine: engine.load(folder / f"version-{self._version}", self._version))
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        else:
+            for index in range(len(self._buckets)):
+                await self._broadcast(index, [each for each in replicas if not each.is_lost])
+            await self._turns.release_trainer(keep_weights=False)
+        await _ask(replicas, lambda engine: engine.end_update())
+        _note_paused(replicas, False)
+
+    async def _broadcast(self, index: int, replicas: list[Replica[Receiver]]) -> None:
+        async def send() -> None:
+            reasons = await self._ranks.call("send", index, [each.name for each in replicas])
+            for replica in replicas:
+                if reason := reasons.get(replica.name):
+                    replica.fail(EngineError(f"It did not take the trainer's weights: {reason}"))
+
+        await together([send(), _ask(replicas, lambda engine: engine.receive(self._buckets[index], self._version))])
+
+
+async def _ask(replicas: Sequence[Replica[Any]], request: Callable[[Any], Awaitable[None]]) -> None:
+    async def ask(replica: Replica[Any]) -> None:
+        with suppress(ReplicaLostError):
+            await replica.call(request)
+
+    await together(map(ask, replicas))
+
+
+def _note_paused(replicas: Sequence[Replica[Receiver]], paused: bool) -> None:
+    for replica in replicas:
+        replica.note_paused(paused)

@@ -1,6 +1,6 @@
 """What the loop needs from a trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,7 +10,8 @@ import pyarrow as pa
 from reprise.artifacts.recipe.schema import Precision, Train
 from reprise.engines.rl.methods import Method
 
-SYNC_GROUP = "reprise_weights"
+OldLogprobs = Callable[[], list[float]]
+"""Waits for what a copy of the policy on other devices makes of the batch."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,10 @@ class TrainerSettings:
     temperature: float
     seed: int
     timeout_seconds: int
+    sync_timeout_seconds: int = 300
+    colocated: bool = False
+    holds_reference: bool = True
+    """False if the reference's log-probabilities come with the batch."""
 
 
 @dataclass
@@ -42,6 +47,11 @@ class Rendezvous:
     host: str
     port: int
     size: int
+    backend: str
+
+    @property
+    def group(self) -> str:
+        return f"reprise_weights_{self.port}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +65,7 @@ class Bucket:
 class Trainer(Protocol):
     """One rank. Every rank gets every call, with the same arguments, and rank 0's result counts."""
 
-    def step(self, batch: pa.Table) -> dict[str, float]:
+    def step(self, batch: pa.Table, old_logprobs: OldLogprobs | None = None) -> dict[str, float]:
         """Trains on a table of rollouts. Returns the metrics."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
@@ -72,22 +82,53 @@ class Trainer(Protocol):
 
     def load(self, folder: Path) -> Progress: ...
 
-    def open_sync_group(self, host: str, receivers: int) -> Rendezvous | None:
-        """Rank 0 starts to listen, and says where."""
+    def open_sync_group(self, receiver: str, host: str, ranks: int) -> Rendezvous | None:
+        """Rank 0 starts to listen, and says where. Each receiver has a group of its own, so it fails alone."""
 
-    def join_sync_group(self) -> None:
-        """Returns when the receivers have joined too."""
+    def join_sync_group(self, receiver: str) -> str | None:
+        """Returns when the receiver has joined too, or with the reason why it has not."""
+
+    def close_sync_group(self, receiver: str) -> None: ...
 
     def buckets(self) -> list[Bucket]: ...
 
-    def send(self, bucket: int) -> None: ...
+    def send(self, bucket: int, receivers: Sequence[str]) -> dict[str, str]:
+        """Gives the reason for each receiver that did not get it."""
+
+    def write_weights(self, folder: Path) -> None:
+        """As a Hugging Face folder."""
+
+    def release_memory(self, keep_weights: bool) -> None:
+        """Leaves the device to another process. With the weights kept, they can still be sent."""
+
+    def restore_memory(self) -> None: ...
+
+
+class Scorer(Protocol):
+    """One rank of a model that is not trained: the reference, or a copy of the policy. It is called as a Trainer is."""
+
+    def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:
+        """The log-probability of each token that the model wrote, with 0 for the answers that are left out."""
+
+    def logprobs(self, token_ids: Sequence[int]) -> list[float]: ...
+
+    def join_sync_group(self, rendezvous: Rendezvous) -> None: ...
+
+    def receive(self, bucket: Bucket) -> None: ...
+
+    def load(self, model: Path) -> None:
+        """Takes the weights of a Hugging Face folder."""
 
 
 class Ranks(Protocol):
-    """All ranks of a trainer, as the driver sees them."""
+    """All ranks of a trainer or a scorer, as the driver sees them."""
 
     host: str
     """Rank 0's address."""
+    size: int
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method of Trainer on every rank, and gives rank 0's result."""
+        """Calls a method on every rank, and gives rank 0's result."""
+
+    def promise(self, method: str, *arguments: Any) -> Callable[[], Any]:
+        """Starts such a call. The function, which any process may be sent, waits for the result."""

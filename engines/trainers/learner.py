@@ -1,9 +1,8 @@
 """A training step, for any engine that can score answers and follow a gradient."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import accumulate, groupby
 from typing import Protocol
 
 import pyarrow as pa
@@ -14,11 +13,11 @@ from reprise.artifacts.recipe.schema import Train
 from reprise.artifacts.rollouts import Sample, from_table
 from reprise.engines.rl.losses import divergence, token_weights
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.micro_batches import Answer, Tree
+from reprise.engines.rl.micro_batches import Tree, trees_of
 from reprise.engines.rl.objective import SUMS, Fixed, Objective
 from reprise.engines.rl.packing import Packed
 from reprise.engines.rl.schedules import first_horizon, learning_rate
-from reprise.engines.trainers.base import Progress
+from reprise.engines.trainers.base import OldLogprobs, Progress
 
 Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
@@ -46,33 +45,44 @@ class Learner:
         self._objective = Objective(method)
         self.progress = Progress(horizon=first_horizon(train))
 
-    def step(self, batch: pa.Table) -> dict[str, float]:
+    def step(self, batch: pa.Table, old_logprobs: OldLogprobs | None = None) -> dict[str, float]:
         samples, method, device = from_table(batch), self._method, self._engine.device
-        lengths = torch.tensor([len(sample.response_ids) for sample in samples])
+        lengths = torch.tensor([len(sample.logprobs) for sample in samples])
         generated = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
-        parts = torch.arange(len(samples)).tensor_split(self._train.updates_per_step)
+        parts = parts_of(len(samples), self._train)
 
         reference, divergences = None, torch.zeros_like(generated)
         if method.kl_coefficient:
-            reference = self._engine.score(_trees(samples, range(len(samples))), len(generated), reference=True)
+            reference = self._reference_logprobs(samples, len(generated))
             divergences = divergence(generated, reference.cpu(), method.kl_estimator)
         rewards, groups = (torch.tensor(batch[name].to_pylist()) for name in ("reward", "group"))
-        advantages = self._objective.advantages(rewards, groups, lengths, divergences)
+        inserted = torch.tensor([len(sample.inserted) for sample in samples])
+        advantages = self._objective.advantages(rewards, groups, lengths, divergences, inserted)
         weights = torch.cat([token_weights(lengths[part], method) for part in parts]).repeat_interleave(lengths)
 
         # An answer that cannot change the gradient gets no pass. It still counts in the weights.
         useful = [method.needs_every_answer or bool(own.any()) for own in advantages.split(lengths.tolist())]
-        first, *later = (_trees(samples, [i for i in part.tolist() if useful[i]] or [int(part[0])]) for part in parts)
+        first, *later = (trees_of(samples, [i for i in part if useful[i]] or part[:1]) for part in parts)
         generated = generated.to(device)
         fixed = fixed_later = Fixed(generated, advantages.to(device), weights.to(device), reference, generated)
         if method.correction != "in_ratio":
-            old = self._engine.score([tree for trees in later for tree in trees], len(generated)) if later else None
-            fixed, fixed_later = replace(fixed, old_logprobs=None), replace(fixed, old_logprobs=old)
+            fixed = replace(fixed, old_logprobs=None)
+            if later and not old_logprobs:
+                old = self._engine.score([tree for trees in later for tree in trees], len(generated))
+                fixed_later = replace(fixed, old_logprobs=old)
 
         rate = self._learning_rate()
-        results = [self._update(first, fixed), *(self._update(trees, fixed_later) for trees in later)]
+        results = [self._update(first, fixed)]
+        if later and old_logprobs:
+            fixed_later = replace(fixed, old_logprobs=torch.tensor(old_logprobs(), device=device))
+        results += [self._update(trees, fixed_later) for trees in later]
         metrics = self._means([result for result in results if result])
         return {"learning_rate": rate, "skipped_updates": self.progress.skipped, **metrics}
+
+    def _reference_logprobs(self, samples: Sequence[Sample], tokens: int) -> torch.Tensor:
+        if given := [logprob for sample in samples for logprob in sample.reference_logprobs or ()]:
+            return torch.tensor(given, device=self._engine.device)
+        return self._engine.score(trees_of(samples, range(len(samples))), tokens, reference=True)
 
     def _learning_rate(self) -> float:
         progress, train = self.progress, self._train
@@ -114,9 +124,6 @@ class Learner:
         return {"trained_tokens": tokens, **{name: total / counts[name] for name, total in totals.items()}}
 
 
-def _trees(samples: Sequence[Sample], chosen: Iterable[int]) -> list[Tree]:
-    starts = [0, *accumulate(len(sample.response_ids) for sample in samples)]
-    return [
-        Tree(prompt, [Answer(samples[index].response_ids, starts[index]) for index in members])
-        for prompt, members in groupby(chosen, key=lambda index: samples[index].prompt_ids)
-    ]
+def parts_of(answers: int, train: Train) -> list[list[int]]:
+    """The answers of each update. If rewards failed, the parts are smaller."""
+    return [part.tolist() for part in torch.arange(answers).tensor_split(min(train.updates_per_step, answers))]

@@ -6,13 +6,13 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from reprise.engines.trainers.base import SYNC_GROUP, Rendezvous
+from reprise.engines.trainers.base import Rendezvous
 
 
-def host_store(host: str, size: int, timeout: timedelta) -> tuple[dist.Store, Rendezvous]:
+def host_store(host: str, size: int, backend: str, timeout: timedelta) -> tuple[dist.Store, Rendezvous]:
     # Left to itself, TCPStore listens on every interface.
     listener = socket.create_server((host, 0))
-    rendezvous = Rendezvous(host, listener.getsockname()[1], size)
+    rendezvous = Rendezvous(host, listener.getsockname()[1], size, backend)
     store = dist.TCPStore(
         host,
         rendezvous.port,
@@ -29,10 +29,11 @@ def reach_store(rendezvous: Rendezvous, timeout: timedelta) -> dist.Store:
     return dist.TCPStore(rendezvous.host, rendezvous.port, rendezvous.size, timeout=timeout)
 
 
-def join_as_sender(store: dist.Store, size: int, backend: str, timeout: timedelta) -> dist.ProcessGroup:
-    """Rank 0 of a group with processes outside this one's world, for which torch has no public call."""
+def join_group(store: dist.Store, rendezvous: Rendezvous, rank: int, timeout: timedelta) -> dist.ProcessGroup:
+    """A group with processes outside this one's world, for which torch has no public call."""
+    size, name = rendezvous.size, rendezvous.group
     group, _ = distributed_c10d._new_process_group_helper(
-        size, 0, [], dist.Backend(backend), dist.PrefixStore(SYNC_GROUP, store), SYNC_GROUP, timeout=timeout
+        size, rank, [], dist.Backend(rendezvous.backend), dist.PrefixStore(name, store), name, timeout=timeout
     )
-    distributed_c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(size)}
+    distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
     return group

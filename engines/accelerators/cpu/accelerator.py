@@ -15,6 +15,8 @@ class Cpu(Accelerator):
     torch_device = "cpu"
     ray_resource = "CPU"
     collective_backend = "gloo"
+    shared_device_backend = "gloo"
+    visible_devices_variable = None
 
     def __init__(self, cpuinfo: Path = Path("/proc/cpuinfo")) -> None:
         self._cpuinfo = cpuinfo
@@ -43,8 +45,12 @@ class Cpu(Accelerator):
     def release_memory(self) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
-    def sglang_flags(self) -> list[str]:
+    def sglang_flags(self, releases_memory: bool) -> list[str]:
         return ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule", "--sleep-on-idle"]
+
+    def sglang_environment(self, ranks: int) -> dict[str, str]:
+        # Without this, it refuses more ranks than NUMA nodes. Only its compiled kernels would bind to these cores.
+        return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * ranks)}
 
     def prepare_sglang(self) -> None:
         from reprise.engines.accelerators.cpu.sglang_adaptor import adapt_sglang

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from reprise.engines.accelerators.cpu import sglang_kernels as kernels
+from reprise.engines.accelerators.cpu.sglang_memory import release_pages
 from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
 
 # SGLang imports these on a CPU, but calls them only to decode speculatively or to move its cache.
@@ -20,12 +21,16 @@ _UNUSED_KERNELS = (
 )
 
 _ATTENTION = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
+_UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     f"{_ATTENTION}.init_forward_metadata": ("after", kernels.plan_decode),
     f"{_ATTENTION}._run_sdpa_forward_decode": ("around", kernels.batched_decode),
     "sglang.srt.layers.quantization.unquant.UnquantizedLinearMethod.apply": ("around", kernels.linear),
     "sglang.srt.layers.sampler.multinomial_with_seed": ("replace", kernels.seeded_choice),
     "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": ("after", kernels.keep_seeds),
+    f"{_UPDATER}.release_memory_occupation": ("after", release_pages),
+    # It pads layers to the tiles of the compiled kernels, and then cannot load the weights of every model.
+    "sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp": ("replace", lambda config, *_: config),
 }
 
 

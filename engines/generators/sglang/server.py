@@ -15,7 +15,6 @@ from reprise.engines.generators.base import GeneratorSettings
 from reprise.engines.processes import ProcessId, end_processes, reserved_ports, spawn, wait_until_ready
 
 ACCELERATOR_VARIABLE = "REPRISE_ACCELERATOR"
-MAX_RUNNING_REQUESTS = 64
 # SGLang shortens an answer that would come within a few tokens of its context length.
 CONTEXT_MARGIN = 8
 
@@ -26,7 +25,7 @@ class SglangServer:
         self._settings = settings
         self._scratch = tempfile.mkdtemp(prefix="reprise-sglang-")
         self._reservation = ExitStack()
-        (port,) = self._reservation.enter_context(reserved_ports(1))
+        (port,) = self._reservation.enter_context(reserved_ports(1, host))
         self.url = f"http://{host}:{port}"
         command = [sys.executable, "-m", "reprise.engines.generators.sglang.launch", *self._flags(host, port)]
         self._child = spawn(command, settings.log, self._environment(host), stdin=subprocess.PIPE)
@@ -62,19 +61,24 @@ class SglangServer:
             f"--port={port}",
             f"--context-length={settings.context_tokens + CONTEXT_MARGIN}",
             f"--max-total-tokens={settings.cache_tokens}",
-            f"--max-running-requests={MAX_RUNNING_REQUESTS}",
+            f"--tp-size={settings.tensor}",
+            f"--load-format={'dummy' if settings.starts_empty else 'auto'}",
+            f"--max-running-requests={settings.concurrency + 1}",  # a probe need not wait for an answer to end
             f"--watchdog-timeout={settings.timeout_seconds}",
             "--weight-version=0",
             "--skip-tokenizer-init",
+            # A server that cannot bind its port would wait minutes for its own warm-up request.
+            "--skip-server-warmup",
             "--log-level-http=warning",
-            *find_accelerator(settings.accelerator).sglang_flags(),
+            *find_accelerator(settings.accelerator).sglang_flags(settings.releases_memory),
         ]
 
     def _environment(self, host: str) -> dict[str, str]:
-        settings = self._settings
+        settings, accelerator = self._settings, find_accelerator(self._settings.accelerator)
         return {
             **os.environ,
-            **find_accelerator(settings.accelerator).environment(settings.busy_processes),
+            **accelerator.environment(settings.busy_processes),
+            **accelerator.sglang_environment(settings.tensor),
             ACCELERATOR_VARIABLE: settings.accelerator,
             "SGLANG_HOST_IP": host,
             # Its own torch store would listen on every interface.

@@ -61,6 +61,12 @@ class ShardedOptimizer:
             for state in part.optimizer.state.values():
                 state["step"].fill_(count)
 
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """This rank's master weights and moments."""
+        for part in self._parts:
+            for master, state in part.optimizer.state.items():
+                yield from (master, *(state[name] for name in MOMENTS))
+
     def stored(self, shards: Sequence[Shard]) -> Iterator[ShardedTensor]:
         """Views of this rank's state, as boxes of the whole tensors, so that any layout can load them.
 

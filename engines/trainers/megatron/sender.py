@@ -1,55 +1,103 @@
-"""The trainer's side of weight sync: gathers a tensor at a time on rank 0, and broadcasts it."""
+"""The trainer's side of weight sync: gathers a bucket at a time on rank 0, which broadcasts it or writes it."""
 
 import math
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
-from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.disk import describe_room
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.tensor_files import TensorType
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.models.batching import in_batches
+from reprise.engines.models.hugging_face import write_model
 from reprise.engines.models.weight_map import Weight
-from reprise.engines.trainers.base import Bucket, Rendezvous
+from reprise.engines.trainers.base import Bucket, Rendezvous, TrainerSettings
 from reprise.engines.trainers.megatron.weights import ShardedWeights
-from reprise.engines.trainers.rendezvous import host_store, join_as_sender
+from reprise.engines.trainers.rendezvous import host_store, join_group
 
-# The generator holds one bucket beside its model while it receives.
+# Rank 0 and each receiver hold one bucket beside their model.
 BUCKET_BYTES = 128 << 20
 
 
 class WeightSender:
-    def __init__(self, sharded: ShardedWeights, precision: Precision, timeout: timedelta) -> None:
+    def __init__(self, sharded: ShardedWeights, settings: TrainerSettings) -> None:
         self._sharded = sharded
-        self._timeout = timeout
-        self._buckets = _fill_buckets(sharded.weights, BUCKET_BYTES // getattr(torch, precision).itemsize)
+        self._settings = settings
+        self._timeout = timedelta(seconds=settings.sync_timeout_seconds)
+        capacity = BUCKET_BYTES // getattr(torch, settings.precision).itemsize
+        self._buckets = in_batches(sharded.weights, lambda weight: math.prod(weight.shape), capacity)
         self.buckets = [
-            Bucket({name: shape for weight in bucket for name, shape in weight.parts.items()}, precision)
+            Bucket({name: shape for weight in bucket for name, shape in weight.parts.items()}, settings.precision)
             for bucket in self._buckets
         ]
+        self._stores: dict[str, tuple[dist.Store, Rendezvous]] = {}
+        self._groups: dict[str, dist.ProcessGroup] = {}
 
-    def open_group(self, host: str, receivers: int) -> Rendezvous | None:
+    def open_group(self, receiver: str, host: str, ranks: int) -> Rendezvous | None:
         if dist.get_rank() != 0:
             return None
-        self._store, self._rendezvous = host_store(host, 1 + receivers, self._timeout)
-        return self._rendezvous
+        accelerator = find_accelerator(self._settings.accelerator)
+        backend = accelerator.shared_device_backend if self._settings.colocated else accelerator.collective_backend
+        _, rendezvous = self._stores[receiver] = host_store(host, 1 + ranks, backend, self._timeout)
+        return rendezvous
 
-    def join_group(self) -> None:
+    def join_group(self, receiver: str) -> str | None:
         if dist.get_rank() == 0:
-            self._group = join_as_sender(self._store, self._rendezvous.size, dist.get_backend(), self._timeout)
+            try:
+                self._groups[receiver] = join_group(*self._stores[receiver], 0, self._timeout)
+            except RuntimeError as error:
+                return _first_line(error)
+        return None
 
-    def send(self, bucket: int) -> None:
-        for weight in self._buckets[bucket]:
-            for tensor in self._sharded.gather(weight).values():
-                dist.broadcast(tensor, src=0, group=self._group)
+    def close_group(self, receiver: str) -> None:
+        self._stores.pop(receiver, None)
+        if group := self._groups.pop(receiver, None):
+            dist.destroy_process_group(group)
+
+    def send(self, bucket: int, receivers: Sequence[str]) -> dict[str, str]:
+        tensors = list(self._gather(self._buckets[bucket]))
+        failures: dict[str, str] = {}
+        # All start before any is waited for, so that a receiver that hangs keeps no other from its bucket.
+        started = []
+        for receiver in receivers:
+            try:
+                for tensor in tensors:
+                    started.append((receiver, dist.broadcast(tensor, 0, self._groups[receiver], async_op=True)))
+            except RuntimeError as error:
+                failures[receiver] = _first_line(error)
+        for receiver, work in started:
+            try:
+                if receiver not in failures:
+                    work.wait(self._timeout)
+            except RuntimeError as error:
+                failures[receiver] = _first_line(error)
+        return failures
+
+    def write(self, folder: Path) -> None:
+        tensors = (tensor.cpu() for tensor in self._gather(self._sharded.weights))
+        types = {
+            name: TensorType(shape, each.precision) for each in self.buckets for name, shape in each.shapes.items()
+        }
+        try:
+            if dist.get_rank() == 0:
+                write_model(types, tensors, self._settings.model, folder)
+        except OSError as error:
+            room = describe_room(folder, sum(each.bytes for each in types.values()))
+            raise EngineError(
+                f"The weights could not be written for the generators: {error.strerror}. {room}"
+            ) from None
+        finally:
+            for _ in tensors:  # the other ranks send their shards whatever happens here
+                pass
+
+    def _gather(self, weights: Sequence[Weight]) -> Iterator[torch.Tensor]:
+        for weight in weights:
+            yield from self._sharded.gather(weight).values()
 
 
-def _fill_buckets(weights: list[Weight], capacity: int) -> list[list[Weight]]:
-    buckets: list[list[Weight]] = []
-    room = 0
-    for weight in weights:
-        size = math.prod(weight.shape)
-        if size > room:
-            buckets.append([])
-            room = capacity
-        buckets[-1].append(weight)
-        room -= size
-    return buckets
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]

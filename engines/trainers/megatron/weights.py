@@ -1,6 +1,7 @@
 """Moves weights between a sharded model and whole Hugging Face tensors."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +9,9 @@ import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 
+from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.models.fusing import fuse, unfuse
 from reprise.engines.models.hugging_face import read_tensor
-from reprise.engines.models.inventory import require_mapped_tensors
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.trainers.megatron.shards import Shard, model_shards
 
@@ -42,12 +43,17 @@ class ShardedWeights:
         if unmatched := sorted(self._sources.keys() ^ {weight.label for weight in weights}):
             raise RuntimeError(f"The weight map and Megatron's model disagree about {unmatched[0]}.")
 
-    @torch.no_grad()
     def load(self, model: Path) -> None:
-        stored = require_mapped_tensors(model)
-        for weight in self.weights:
+        """The check stage has held the folder against the weight map."""
+        stored = stored_tensors(model)
+        self.take(self.weights, lambda name: read_tensor(stored[name]))
+
+    @torch.no_grad()
+    def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
+        """Keeps this rank's shards of the Hugging Face tensors that `read` gives."""
+        for weight in weights:
             if shards := self._own.get(weight.label):
-                whole = fuse(weight, lambda name: read_tensor(stored[name]))
+                whole = fuse(weight, read)
                 for shard in shards:
                     # A shard of a padded vocabulary reaches past the end of the stored tensor.
                     real = whole[_place(shard).slices]

@@ -5,7 +5,6 @@ import pytest
 
 from reprise.artifacts.documents import write_table
 from reprise.artifacts.outputs import SetScore
-from reprise.artifacts.recipe.schema import Reward
 from reprise.engines.evaluation.gate import against_baseline, against_champion
 from reprise.engines.evaluation.statistics import paired_gain
 from reprise.engines.rewards import find_reward
@@ -52,6 +51,6 @@ def test_the_champion_must_be_beaten_on_the_same_prompts(tmp_path, champions_cor
         rows = [{"prompt": "", "response": str(int(row < correct)), "answer": "1", "reward": 0} for row in range(40)]
         write_table(pa.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
     theirs = {conditions: tmp_path / "theirs.parquet"}
-    (finding,) = against_champion([score("a", 0.5)], tmp_path, "it", theirs, find_reward(Reward()), 0)
+    (finding,) = against_champion([score("a", 0.5)], tmp_path, "it", theirs, find_reward("math"), 0)
     assert finding.passed == passed
     assert text in finding.text

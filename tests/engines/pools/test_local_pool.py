@@ -3,7 +3,7 @@ import httpx
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
 from tests.engine_pytest import engine_python
-from tests.watching import descendants, eventually, listening_addresses, with_command
+from tests.watching import descendants, eventually, listening_addresses
 
 # Ray's Python processes load this at start. It notes each address that one looks up or connects to,
 # and lets none but loopback through.
@@ -36,13 +36,13 @@ def test_a_real_cluster_is_private_runs_a_job_and_leaves_nothing(tmp_path, monke
     before, log, text = set(descendants()), tmp_path / "it's a log", "$(echo x) 'é' \"; exit 1"
     script = "import os, sys; print(sys.argv[1], os.environ.get('MLFLOW_TRACKING_PASSWORD'))"
 
-    pool = LocalPool(tmp_path / "pool", python, find_accelerator("cpu"), devices=2)
+    pool = LocalPool(tmp_path / "pool", python, find_accelerator("cpu"), devices=2, nodes=2)
     with pool.running() as api:
         pool.submit("job", ["-c", script, text], tmp_path, log)
         eventually(lambda: api.status("job").ended)
         assert (api.status("job").status, api.status("other")) == ("SUCCEEDED", None)
         assert httpx.get(f"{api.address}/api/jobs/", trust_env=False).status_code == 401
-        assert with_command("raylet")
+        assert api.nodes() == len([each for each in descendants() if each.name() == "raylet"]) == 2
         assert listening_addresses(set(descendants()) - before) == {"127.0.0.1"}
 
     assert set(descendants()) <= before

@@ -1,6 +1,5 @@
 import pytest
 
-from reprise.artifacts.recipe.schema import Reward
 from reprise.engines.rewards import find_reward, grade
 
 
@@ -48,14 +47,14 @@ from reprise.engines.rewards import find_reward, grade
     ids=lambda value: str(value)[:30],
 )
 def test_math(response, answer, right):
-    assert find_reward(Reward(name="math"))(response, answer) == right
+    assert find_reward("math")(response, answer) == right
 
 
 def test_a_thought_that_the_template_opened_must_be_closed_too():
-    math = find_reward(Reward(name="math"))
+    math = find_reward("math")
     assert [grade(math, "assistant\n<think>\n", response, "7") for response in ("so 7", "so</think> 7")] == [0, 1]
 
 
 def test_exact():
-    exact = find_reward(Reward(name="exact"))
+    exact = find_reward("exact")
     assert [exact(response, "025") for response in (" 025\n", "25", "It is 025")] == [1, 0, 0]

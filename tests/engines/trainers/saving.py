@@ -2,7 +2,7 @@
 
 import asyncio
 
-from reprise.artifacts.checkpoints import Checkpoints, Probe, newest_checkpoint
+from reprise.artifacts.checkpoints import Checkpoints, DataPosition, Probe, newest_checkpoint
 from reprise.engines.rl.saving import Saver
 from tests.engines.trainers.batches import TEXT
 
@@ -16,7 +16,9 @@ class Saves:
         self.saver = Saver(ranks, self.checkpoints, model, lineage, precision, keep)
 
     def begin(self, step):
-        asyncio.run(self.saver.begin(step, Probe(token_ids=TEXT, logprobs=self._ranks("logprobs", TEXT))))
+        asyncio.run(
+            self.saver.begin(step, Probe(token_ids=TEXT, logprobs=self._ranks("logprobs", TEXT)), DataPosition())
+        )
 
     def finish(self):
         asyncio.run(self.saver.finish(wait=True))

@@ -1,0 +1,52 @@
+"""Greedy answers to a held-out set, one for each row."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.rollouts import Sample, is_right, scored
+from reprise.engines.concurrency import Background
+from reprise.engines.generators.base import Sampling
+from reprise.engines.rl.sampler import Sampler
+
+_ROWS_PER_REPORT = 512
+
+
+def greedy(sampler: Sampler, max_new_tokens: int) -> Sampler:
+    return replace(sampler, sampling=Sampling(max_new_tokens, 0, sampler.sampling.stop_ids), samples_per_prompt=1)
+
+
+async def answer_all(
+    sampler: Sampler, prompts: Sequence[Prompt], seconds: int, report: Callable[[int], None] = lambda _: None
+) -> list[Sample]:
+    """`seconds` bounds the wait for each answer, and `report` is told now and then how many have begun."""
+    background = Background()
+
+    async def answer() -> list[Sample]:
+        groups = []
+        for number, prompt in enumerate(prompts):
+            if number % _ROWS_PER_REPORT == 0:
+                report(number)
+            seat = await asyncio.wait_for(sampler.seat(), seconds)
+            groups.append(background.start(sampler.group(seat, number, prompt, seed="greedy")))
+        return [sample for group in groups for sample in await asyncio.wait_for(group, seconds)]
+
+    try:
+        samples = await background.run(answer())
+    except asyncio.TimeoutError:
+        raise EngineError(
+            f"A held-out answer took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
+        ) from None
+    sampler.failures.require_few(count_failed(samples), len(samples))
+    return samples
+
+
+def accuracy(samples: Sequence[Sample]) -> float:
+    return fmean(is_right(sample.reward) for sample in samples)
+
+
+def count_failed(samples: Sequence[Sample]) -> int:
+    return len(samples) - len(scored(samples))

@@ -1,0 +1,58 @@
+"""Generators on the pool. Each is a server under a Ray actor, which holds its devices."""
+
+import os
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from reprise.artifacts.errors import EngineError
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.generators.base import Generator, GeneratorSettings
+from reprise.engines.generators.sglang.client import SglangGenerator
+from reprise.engines.generators.sglang.server import SglangServer
+from reprise.engines.jobs.actors import on_devices, results_of
+from reprise.engines.jobs.ranks import Place
+
+_STOP_SECONDS = 15
+
+
+class _GeneratorHost:
+    def start(self, settings: GeneratorSettings, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
+        self._server = SglangServer(settings, ray.util.get_node_ip_address())
+
+    def wait_until_ready(self) -> str:
+        return self._server.wait_until_ready()
+
+    def stop(self) -> None:
+        self._server.stop()
+
+
+@asynccontextmanager
+async def running_generator(
+    settings: GeneratorSettings, options: dict[str, Any] | None = None, beside: Sequence[Place] = ()
+) -> AsyncIterator[Generator]:
+    """With an actor's options, or on the devices of the ranks that it is beside, or else on any that are free."""
+    variables = {}
+    if beside:
+        if len({place.node for place in beside}) > 1:
+            raise EngineError("A colocated replica would span two nodes. Lower `rollout.tensor` or `pool.nodes`.")
+        options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(beside[0].node, soft=False)}
+        if variable := find_accelerator(settings.accelerator).visible_devices_variable:
+            variables[variable] = ",".join(place.devices for place in beside)
+    options = options or on_devices(settings.accelerator, settings.tensor)
+    # Two threads, so that a server can be stopped while it starts.
+    host = ray.remote(_GeneratorHost).options(**options, max_concurrency=2).remote()
+    try:
+        await results_of([host.start.remote(settings, variables)], "The wait for devices", settings.timeout_seconds)
+        # Longer than the server's own deadline, whose error can say more.
+        (url,) = await results_of([host.wait_until_ready.remote()], "Its start", settings.timeout_seconds + 30)
+        yield SglangGenerator(url, settings)
+    finally:
+        # If this fails, the server still ends with its actor, unless it is frozen.
+        with suppress(EngineError):
+            await results_of([host.stop.remote()], "Its stop", _STOP_SECONDS)
+        ray.kill(host)

@@ -1,0 +1,115 @@
+"""The ranks of a trainer or a scorer, as Ray actors."""
+
+import asyncio
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import ray
+
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.jobs.actors import results_of
+from reprise.engines.trainers.base import Rendezvous, TrainerSettings
+
+Role = Literal["trainer", "reference", "old policy"]
+# A rank's death reaches its peers through their collective, which can be before Ray knows of it.
+_SECONDS_TO_NOTICE_A_DEATH = 5
+
+
+class Place(NamedTuple):
+    node: str
+    host: str
+    devices: str
+    """The value of the accelerator's visible-devices variable."""
+
+
+class _Rank:
+    def __init__(self, role: Role, settings: TrainerSettings, rank: int) -> None:
+        self._role = role
+        self._settings = settings
+        self._rank = rank
+        self._accelerator = find_accelerator(settings.accelerator)
+        self._timeout = timedelta(seconds=settings.timeout_seconds)
+
+    def place(self) -> Place:
+        devices = os.environ.get(self._accelerator.visible_devices_variable or "", "")
+        return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), devices)
+
+    def host_rendezvous(self) -> Rendezvous:
+        from reprise.engines.trainers.rendezvous import host_store
+
+        size, backend = self._settings.train.parallel.ranks, self._accelerator.collective_backend
+        self._store, rendezvous = host_store(self.place().host, size, backend, self._timeout)
+        return rendezvous
+
+    def start(self, rendezvous: Rendezvous) -> None:
+        self._accelerator.prepare_megatron()
+
+        import torch.distributed as dist
+
+        from reprise.engines.trainers.megatron.scorer import MegatronScorer
+        from reprise.engines.trainers.megatron.trainer import MegatronTrainer
+        from reprise.engines.trainers.rendezvous import reach_store
+
+        store = reach_store(rendezvous, self._timeout) if self._rank else self._store
+        dist.init_process_group(
+            rendezvous.backend, store=store, rank=self._rank, world_size=rendezvous.size, timeout=self._timeout
+        )
+        self._engine = (MegatronTrainer if self._role == "trainer" else MegatronScorer)(self._settings)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._engine, method)(*arguments)
+
+
+class RayRanks:
+    def __init__(
+        self, role: Role, settings: TrainerSettings, options: Sequence[dict[str, Any]], busy_processes: int
+    ) -> None:
+        """With an actor's options for each rank."""
+        self.role = role
+        self.size = len(options)
+        self.host = ""
+        self._seconds = settings.timeout_seconds
+        environment = {"env_vars": find_accelerator(settings.accelerator).environment(busy_processes)}
+        self._actors = [
+            ray.remote(_Rank).options(**own, runtime_env=environment).remote(role, settings, rank)
+            for rank, own in enumerate(options)
+        ]
+
+    async def places(self) -> list[Place]:
+        return await self._results([actor.place.remote() for actor in self._actors], "start")
+
+    async def start(self) -> None:
+        (rendezvous,) = await self._results([self._actors[0].host_rendezvous.remote()], "start")
+        self.host = rendezvous.host
+        await self._results([actor.start.remote(rendezvous) for actor in self._actors], "start")
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return (await self._results(self._submit(method, arguments), f"`{method}`"))[0]
+
+    def promise(self, method: str, *arguments: Any) -> Callable[[], Any]:
+        return partial(_first_result, self._submit(method, arguments))
+
+    async def dead_ranks(self) -> list[int]:
+        async def is_dead(actor: Any) -> bool:
+            try:
+                await asyncio.wait_for(actor.place.remote(), _SECONDS_TO_NOTICE_A_DEATH)
+            except (ray.exceptions.RayError, asyncio.TimeoutError) as error:
+                return isinstance(error, ray.exceptions.RayError)
+            return False
+
+        return [rank for rank, dead in enumerate(await asyncio.gather(*map(is_dead, self._actors))) if dead]
+
+    def _submit(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """All ranks at once, so that all see calls in the same order."""
+        stored = [ray.put(argument) for argument in arguments]
+        return [actor.call.remote(method, *stored) for actor in self._actors]
+
+    async def _results(self, calls: Sequence[Any], what: str) -> list[Any]:
+        return await results_of(calls, f"The {self.role}'s {what}", self._seconds)
+
+
+def _first_result(calls: list[Any]) -> Any:
+    return ray.get(calls)[0]

@@ -1,0 +1,93 @@
+"""Puts the roles of a train job on the pool: the trainer, the scorers and the generators."""
+
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from reprise.artifacts.jobs import TrainJob
+from reprise.artifacts.recipe.schema import Parallel, Precision
+from reprise.engines.concurrency import together
+from reprise.engines.generators.base import Generator, GeneratorSettings
+from reprise.engines.jobs.actors import reserved
+from reprise.engines.jobs.generators import running_generator
+from reprise.engines.jobs.ranks import Place, RayRanks, Role
+from reprise.engines.rl.methods import Method
+from reprise.engines.rl.placement import Devices
+from reprise.engines.trainers.base import TrainerSettings
+
+
+class Roles:
+    def __init__(
+        self, job: TrainJob, precision: Precision, logs: Path, devices: Devices, options: list[dict[str, Any]]
+    ) -> None:
+        self._job = job
+        self._precision = precision
+        self._logs = logs
+        self._devices = devices
+        self._places: list[Place] = []
+        unused, reference, old_policy = iter(options), job.placement.reference, job.placement.old_policy
+        self.trainer = self._ranks("trainer", job.train.parallel, unused)
+        self.reference = self._ranks("reference", reference.layout, unused) if reference.devices else None
+        self.old_policy = self._ranks("old policy", old_policy.layout, unused) if old_policy.devices else None
+        self._groups = [each for each in (self.trainer, self.reference, self.old_policy) if each]
+        self._slots = dict(enumerate(unused))
+
+    @classmethod
+    @contextmanager
+    def placed(cls, job: TrainJob, precision: Precision, logs: Path) -> Iterator["Roles"]:
+        """All their processes end with the block."""
+        devices = Devices.of(job)
+        sizes = [1] * devices.ranks + devices.replicas
+        with reserved(job.pool.accelerator, sizes, job.pool.timeout_seconds) as options:
+            yield cls(job, precision, logs, devices, options)
+
+    async def start_ranks(self) -> None:
+        await together(each.start() for each in self._groups)
+        self._places = await self.trainer.places()
+
+    async def deaths(self) -> list[str]:
+        found = await together(each.dead_ranks() for each in self._groups)
+        return [
+            f"rank {rank} of the {each.role}" for each, ranks in zip(self._groups, found, strict=True) for rank in ranks
+        ]
+
+    def launch(self, slot: int, name: str) -> AbstractAsyncContextManager[Generator]:
+        job, rollout = self._job, self._job.rollout
+        settings = GeneratorSettings(
+            model=job.model.folder,
+            accelerator=job.pool.accelerator,
+            precision=self._precision,
+            context_tokens=job.context_tokens,
+            cache_tokens=rollout.cache_tokens,
+            busy_processes=self._devices.busy_beside(rollout.devices(rollout.replicas)),
+            timeout_seconds=job.pool.timeout_seconds,
+            log=self._logs / f"{name}.log",
+            tensor=rollout.size_of(slot),
+            concurrency=max(rollout.concurrency, rollout.samples),
+            starts_empty=True,
+            releases_memory=job.placement.colocate,
+        )
+        if job.placement.colocate:
+            by_node = sorted(self._places, key=lambda place: place.node)
+            return running_generator(settings, beside=by_node[rollout.devices(slot) : rollout.devices(slot + 1)])
+        return running_generator(settings, self._slots.get(slot))
+
+    def _ranks(self, role: Role, layout: Parallel, unused: Iterator[dict[str, Any]]) -> RayRanks:
+        job = self._job
+        settings = TrainerSettings(
+            model=job.model.folder,
+            accelerator=job.pool.accelerator,
+            precision=self._precision,
+            train=job.train.model_copy(update={"parallel": layout}),
+            method=Method.of(job.algorithm, job.rollout),
+            temperature=job.rollout.temperature,
+            seed=job.seed,
+            timeout_seconds=job.pool.timeout_seconds,
+            sync_timeout_seconds=job.recovery.generator_timeout_seconds,
+            colocated=job.placement.colocate,
+            holds_reference=not job.placement.reference.devices,
+        )
+        busy = self._devices.busy_beside(self._devices.ranks)
+        return RayRanks(role, settings, list(islice(unused, layout.ranks)), busy)

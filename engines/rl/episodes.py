@@ -1,0 +1,136 @@
+"""One answer, in as many turns as a function likes. Tokens are only ever appended, so none is tokenised twice."""
+
+import asyncio
+import operator
+import random
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from reprise.artifacts.data.examples import Message
+from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.data.tokenizer import Tokenizer
+from reprise.engines.concurrency import first_of
+from reprise.engines.generators.base import Completion, Sampling
+
+Complete = Callable[[list[int], Sampling, int], Awaitable[Completion]]
+
+
+class _OutOfTokens(BaseException):
+    """Ends an episode from inside. It is no Exception, so that a function's own handlers let it pass."""
+
+
+@dataclass
+class Transcript:
+    """All that follows the prompt."""
+
+    before_reply: str
+    """The text that the last reply followed."""
+    reply: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    inserted: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    cut_off: bool = False
+
+
+class Episode:
+    """What the function of `rollout.episode` is given. It uses `prompt`, `answer`, `generate` and `add`."""
+
+    def __init__(self, prompt: Prompt, complete: Complete, tokenizer: Tokenizer, sampling: Sampling, seed: str) -> None:
+        self.prompt = prompt.text
+        self.answer = prompt.answer
+        self.transcript = Transcript(before_reply=prompt.text)
+        self._prompt_ids = prompt.token_ids
+        self._complete = complete
+        self._tokenizer = tokenizer
+        self._sampling = sampling
+        self._seeds = random.Random(f"sampling {seed}")
+        self._added: list[Message] = []
+        self._generating = False
+        self._turn_changed = asyncio.Event()
+
+    def add(self, role: str, content: str) -> None:
+        """A message that the model reads before its next reply. Its tokens carry no loss."""
+        if not self.transcript.token_ids:
+            raise RuntimeError("The prompt ends with the model's turn, so call `generate` before `add`")
+        self._added.append({"role": role, "content": str(content)})
+
+    async def generate(self, max_tokens: int | None = None) -> str:
+        """The model's next reply. If `rollout.max_new_tokens` leaves no room for one, the episode ends here."""
+        if self._generating:
+            raise RuntimeError("An episode has one reply at a time, so await `generate` before calling it again")
+        if max_tokens is not None and operator.index(max_tokens) < 1:
+            raise ValueError(f"`max_tokens` is {max_tokens}, and must be 1 or more")
+        so_far = self.transcript
+        between, inserted = self._between_replies() if so_far.token_ids else (self.prompt, [])
+        room = self._sampling.max_new_tokens - len(so_far.token_ids) - len(inserted)
+        if room < 1:
+            so_far.cut_off = True
+            raise _OutOfTokens
+        context = self._prompt_ids + so_far.token_ids + inserted
+        sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))
+        self._note_turn(generating=True)
+        try:
+            completion = await self._complete(context, sampling, self._seeds.getrandbits(62))
+        finally:
+            self._note_turn(generating=False)
+
+        self._added = []
+        so_far.inserted += range(len(so_far.token_ids), len(so_far.token_ids) + len(inserted))
+        so_far.token_ids += inserted + completion.token_ids
+        so_far.logprobs += completion.logprobs
+        so_far.versions += completion.versions
+        so_far.cut_off, so_far.before_reply = completion.cut_off, between
+        so_far.reply = self._tokenizer.decode(completion.token_ids[: None if completion.cut_off else -1])
+        return so_far.reply
+
+    def _between_replies(self) -> tuple[str, list[int]]:
+        text = self._tokenizer.render_after_reply(self._added)
+        (token_ids,) = self._tokenizer.encode([text])
+        # The template ends the reply with a stop token, and the model has written that already.
+        return text, token_ids[1:] if token_ids[:1] == self.transcript.token_ids[-1:] else token_ids
+
+    def _note_turn(self, generating: bool) -> None:
+        self._generating = generating
+        self._turn_changed.set()
+
+    async def _wait_for_silence(self, seconds: float) -> None:
+        with suppress(asyncio.TimeoutError):
+            while True:
+                await asyncio.wait_for(self._turn_changed.wait(), None if self._generating else seconds)
+                self._turn_changed.clear()
+
+
+EpisodeFunction = Callable[[Episode], Awaitable[object]]
+
+
+async def single_turn(episode: Episode) -> None:
+    await episode.generate()
+
+
+async def play(function: EpisodeFunction, episode: Episode, tool_seconds: float) -> object:
+    """Gives what the function returns, and raises what it raises."""
+
+    async def to_the_end() -> object:
+        try:
+            return await function(episode)
+        except _OutOfTokens:
+            return None
+        except SystemExit as error:  # asyncio would let it end the job
+            raise RuntimeError(f"it called exit({error.code!r})") from None
+
+    playing, silence = asyncio.create_task(to_the_end()), asyncio.create_task(episode._wait_for_silence(tool_seconds))
+    try:
+        await first_of(playing, silence)
+        if not playing.done():
+            raise TimeoutError(f"no turn for {tool_seconds:g} s (`rollout.tool_timeout_seconds`)")
+        if playing.cancelled():
+            raise RuntimeError("it let a CancelledError out")
+        if not episode.transcript.token_ids:
+            playing.result()
+            raise RuntimeError("it ended without `await episode.generate()`")
+        return playing.result()
+    finally:
+        playing.cancel()
+        silence.cancel()

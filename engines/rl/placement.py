@@ -1,0 +1,74 @@
+"""How many devices each role of a run takes, and whether they can have them. Needs no torch."""
+
+from dataclasses import dataclass
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.jobs import TrainJob
+from reprise.artifacts.recipe.schema import Parallel, Placement, Pool, Recipe, Rollout
+from reprise.engines.rl.methods import Method
+
+
+@dataclass(frozen=True)
+class Devices:
+    trainer: Parallel
+    rollout: Rollout
+    placement: Placement
+    pool: Pool
+
+    @classmethod
+    def of(cls, source: Recipe | TrainJob) -> "Devices":
+        return cls(source.train.parallel, source.rollout, source.placement, source.pool)
+
+    @property
+    def ranks(self) -> int:
+        """Of the trainer and the scorers."""
+        return self.trainer.ranks + self.placement.reference.devices + self.placement.old_policy.devices
+
+    @property
+    def replicas(self) -> list[int]:
+        """The sizes of the first replicas, unless they are on the trainer's devices."""
+        return [] if self.placement.colocate else list(map(self.rollout.size_of, range(self.rollout.replicas)))
+
+    @property
+    def in_use(self) -> int:
+        return self.ranks + sum(self.replicas)
+
+    @property
+    def per_node(self) -> int:
+        return -(-(self.in_use + self.pool.spare_devices) // self.pool.nodes)
+
+    def busy_beside(self, own: int) -> int:
+        """How many processes compute at once, while the `own` ones of a side do."""
+        overlapping = self.rollout.max_staleness > 0 and not self.placement.colocate
+        return self.in_use if overlapping or self.pool.fixed_cores else own
+
+    def require_room_for(self, replicas: int) -> None:
+        needed = self.rollout.devices(replicas)
+        if self.placement.colocate:
+            if needed > self.trainer.ranks:
+                raise InputError(
+                    f"The replicas need {needed} devices, but with `placement.colocate` they have only the trainer's "
+                    f"{self.trainer.ranks}. Ask for fewer or smaller replicas, or raise `train.parallel.data`."
+                )
+            return
+        if (short := self.ranks + needed - self.per_node * self.pool.nodes) > 0:
+            raise InputError(f"The pool lacks {short} devices for {replicas} replicas. Raise `pool.spare_devices`.")
+        free = [self.per_node] * self.pool.nodes
+        for size in sorted(map(self.rollout.size_of, range(replicas)), reverse=True):
+            node = next((node for node, room in enumerate(free) if room >= size), None)
+            if node is None:
+                raise InputError(
+                    f"A replica's {size} devices must be on one node, and {self.pool.nodes} nodes with {self.per_node} "
+                    "each leave no room for that. Lower `pool.nodes` or `rollout.tensor`."
+                )
+            free[node] -= size
+
+
+def require_useful_scorers(placement: Placement, method: Method, updates_per_step: int) -> None:
+    if placement.reference.devices and not method.kl_coefficient:
+        raise InputError("`placement.reference` would have no work. Remove it, or set `algorithm.kl.coefficient`.")
+    if placement.old_policy.devices and (method.correction == "in_ratio" or updates_per_step == 1):
+        raise InputError(
+            "`placement.old_policy` would have no work: old log-probabilities are computed again only with "
+            "`train.updates_per_step` above 1 and an `algorithm.correction.mode` other than `in_ratio`. Remove it."
+        )

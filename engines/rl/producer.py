@@ -1,0 +1,105 @@
+"""Fills the buffer beside training: draws a prompt whenever there is room, and keeps or filters its group."""
+
+import asyncio
+from collections import deque
+from dataclasses import replace
+from itertools import islice
+
+from reprise.artifacts.checkpoints import DataPosition
+from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.jobs import TrainJob
+from reprise.artifacts.rollouts import Sample, scored, to_table
+from reprise.engines.concurrency import Background, Changes
+from reprise.engines.generators.seats import Seat
+from reprise.engines.rl.buffer import Batch, Buffer, row_of_draw
+from reprise.engines.rl.methods import Method
+from reprise.engines.rl.sampler import Sampler
+from reprise.engines.trainers.base import Ranks
+
+Group = list[Sample]
+
+
+class NothingToLearnError(EngineError):
+    """Almost every group is filtered."""
+
+
+class Producer:
+    def __init__(
+        self, job: TrainJob, prompts: list[Prompt], sampler: Sampler, reference: Ranks | None, buffer: Buffer[Group]
+    ) -> None:
+        self._job = job
+        self._prompts = prompts
+        self._sampler = sampler
+        self._reference = reference
+        self._buffer = buffer
+        self._changes = Changes()
+        self._filters_equal = Method.of(job.algorithm, job.rollout).dynamic_sampling
+        # For each of the latest groups, the reward that all its answers had, or None if they differed.
+        self._latest: deque[float | None] = deque(maxlen=job.algorithm.dynamic_sampling.window)
+
+    @property
+    def position(self) -> DataPosition:
+        return self._buffer.position
+
+    async def run(self, background: Background) -> None:
+        while True:
+            await self._changes.until(lambda: self._buffer.has_room)
+            # The seat comes first, so that no draw ages in a queue.
+            seat = await self._sampler.seat()
+            background.start(self._produce(seat, self._buffer.draw()))
+
+    def advance(self, version: int) -> None:
+        self._buffer.version = version
+        self._changes.notify()
+
+    async def take(self) -> Batch[Group]:
+        seconds = self._job.pool.timeout_seconds
+        try:
+            return await asyncio.wait_for(self._changes.until(self._next_batch), seconds)
+        except asyncio.TimeoutError:
+            raise EngineError(
+                f"A batch of rollouts took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
+            ) from None
+
+    def _next_batch(self) -> Batch[Group] | None:
+        if batch := self._buffer.take():
+            return batch
+        settings, equal = self._job.algorithm.dynamic_sampling, [each for each in self._latest if each is not None]
+        usable = len(self._latest) - len(equal)
+        if len(self._latest) == settings.window and usable < settings.min_usable * settings.window:
+            raise NothingToLearnError(
+                f"Only {usable} of the last {settings.window} groups had differing rewards "
+                f"(`algorithm.dynamic_sampling.min_usable`). The others' averaged {sum(equal) / len(equal):.2f}: "
+                "the prompts are too hard or too easy, the answers are cut off, or the reward is wrong."
+            )
+        return None
+
+    async def _produce(self, seat: Seat, draw: int) -> None:
+        prompt = self._prompts[row_of_draw(draw, len(self._prompts), self._job.seed)]
+        group = await self._sampler.group(seat, draw, prompt, seed=f"{self._job.seed} {draw}")
+        if self._is_usable(group):
+            self._buffer.finish(draw, await self._with_reference(group))
+        else:
+            self._buffer.filter(draw, group)
+        self._changes.notify()
+
+    def _is_usable(self, group: Group) -> bool:
+        rewards = [sample.reward for sample in scored(group)]
+        if len(rewards) < min(2, len(group)):  # failures have a bound of their own
+            return False
+        if not self._filters_equal:
+            return True
+        self._latest.append(rewards[0] if len(set(rewards)) == 1 else None)
+        return self._latest[-1] is None
+
+    async def _with_reference(self, group: Group) -> Group:
+        if not self._reference:
+            return group
+        logprobs = iter(await self._reference.call("score", to_table(scored(group)), False))
+        return [
+            each
+            if each.reward is None
+            else replace(each, reference_logprobs=list(islice(logprobs, len(each.logprobs))))
+            for each in group
+        ]

@@ -1,0 +1,48 @@
+"""The Scorer protocol on Megatron-core: a model that only goes forward, on devices of its own."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+import torch.distributed as dist
+
+from reprise.artifacts.rollouts import from_table
+from reprise.engines.rl.micro_batches import trees_of
+from reprise.engines.trainers.base import Bucket, Rendezvous, TrainerSettings
+from reprise.engines.trainers.learner import parts_of
+from reprise.engines.trainers.megatron.passes import load_frozen
+from reprise.engines.trainers.megatron.world import arrange_ranks
+from reprise.engines.trainers.rendezvous import join_group, reach_store
+
+
+class MegatronScorer:
+    def __init__(self, settings: TrainerSettings) -> None:
+        self._settings = settings
+        self._device = arrange_ranks(settings)
+        self._passes, self._weights = load_frozen(settings, self._device)
+
+    def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:
+        samples = from_table(batch)
+        first = len(parts_of(len(samples), self._settings.train)[0]) if after_first_update else 0
+        tokens = sum(len(sample.logprobs) for sample in samples)
+        return self._passes.score(trees_of(samples, range(first, len(samples))), tokens).tolist()
+
+    def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        return self._passes.score_text(token_ids)
+
+    def join_sync_group(self, rendezvous: Rendezvous) -> None:
+        timeout = timedelta(seconds=self._settings.timeout_seconds)
+        self._group = join_group(reach_store(rendezvous, timeout), rendezvous, 1 + dist.get_rank(), timeout)
+
+    def receive(self, bucket: Bucket) -> None:
+        dtype = getattr(torch, bucket.precision)
+        tensors = {name: torch.empty(shape, dtype=dtype, device=self._device) for name, shape in bucket.shapes.items()}
+        for tensor in tensors.values():
+            dist.broadcast(tensor, 0, self._group)
+        arrived = [weight for weight in self._weights.weights if weight.parts.keys() <= tensors.keys()]
+        self._weights.take(arrived, tensors.__getitem__)
+
+    def load(self, model: Path) -> None:
+        self._weights.load(model)
