@@ -29,7 +29,7 @@ def assert_refused(user, ended, *messages):
     [
         (["run", "recipe.yaml", "train.step=1"], ["Did you mean `train.steps`"]),
         (["run", "recipe.yaml", "--json", "train.step=1"], ["Did you mean `train.steps`"]),
-        (["run", "missing.yaml"], ["no recipe file", "shipped recipe: demo"]),
+        (["run", "missing.yaml"], ["no recipe file", "shipped recipe: calculator, demo"]),
         (["run", "recipe.yaml", "data.train.path=gone.jsonl"], ["gone.jsonl does not exist", "Give the path"]),
         (["run", "recipe.yaml", "eval.sets.0.path=empty.jsonl"], ["empty.jsonl is empty", "It needs rows"]),
         (["run", "recipe.yaml", "model.path=./gone"], ["gone is not a folder", "Set `model.path`"]),
@@ -77,6 +77,10 @@ class TestAnEarlierRun:
     def test_is_not_changed_by_a_bad_retry(self, user, run, arguments, message):
         assert_refused(user, user.reprise("retry", "abc", *arguments), message)
         assert Run.open(run.folder).record == run.record
+
+    @pytest.mark.parametrize(("replicas", "message"), [("0", "at least one"), ("1", "not training now")])
+    def test_is_scaled_only_while_it_trains(self, user, run, replicas, message):
+        assert_refused(user, user.reprise("scale", "abc", replicas), message)
 
     def test_has_one_writer_and_counts_as_failed_once_that_has_gone(self, user, run):
         with sole_writer(run.folder):

@@ -15,7 +15,7 @@ from reprise.artifacts.documents import read_table
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.runs import STAGES
 from reprise.engines.processes import end_processes
-from reprise.engines.rl.sampler import rows_of_step
+from reprise.engines.rl.buffer import row_of_draw
 from tests.engine_pytest import engine_python, engine_variables
 from tests.flows.user import STEPS, User
 from tests.watching import descendants, eventually, listening_addresses, with_command
@@ -119,13 +119,14 @@ def test_the_next_retry_reuses_the_finished_stages_and_promotes(user):
     assert 0 < score["low"] < score["accuracy"] - score["baseline"] <= score["high"]
 
 
-def test_each_step_had_its_own_prompts_and_generation_ran_ahead_within_the_bound(user):
-    ages = set()
+def test_each_prompt_was_trained_in_its_turn_and_generation_ran_ahead_within_the_bound(user):
+    ages, drawn = set(), []
     for step, file in enumerate(sorted(stage_folder(first_run(user), "train").glob("rollouts/*")), 1):
         rollouts = read_table(file).to_pydict()
-        assert rollouts["row"][::16] == rows_of_step(step, 4, 50, seed=0)
+        drawn += zip(rollouts["group"][::16], rollouts["row"][::16], strict=True)
         ages |= {step - 1 - version for versions in rollouts["versions"] for version in versions}
     assert (step, ages) == (STEPS, {0, 1})
+    assert sorted(drawn) == [(draw, row_of_draw(draw, 50, seed=0)) for draw in range(4 * STEPS)]
 
 
 def test_plain_transformers_gives_the_answers_that_were_scored(user):
@@ -180,6 +181,7 @@ def test_a_finished_run_needs_no_pool_and_a_damaged_output_is_made_again(user):
 
 def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user, mlflow):
     overrides = ["train.steps=2", "train.parallel.tensor=2", "model.precision=bfloat16", "rollout.max_staleness=0"]
+    overrides += ["eval.every=2", "alarms.min_entropy=99"]
     deployment = user.succeeds("deploy", "recipe.yaml", *overrides, "data.system_prompt={{ say }}")["deployment"]
     ended = user.start("prefect", "deployment", "run", deployment, "--watch").wait()
     assert ended.code == 0, ended.out + ended.err
@@ -190,6 +192,9 @@ def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user
     rollouts = read_table(stage_folder(summary, "train") / "rollouts/step-000002.parquet").to_pydict()
     assert {version for versions in rollouts["versions"] for version in versions} == {1}
     assert "{{ say }}" in rollouts["prompt"][0]
+    (training,) = [each for each in tracked_runs(mlflow, summary["run"])[1] if each.info.run_name == "train"]
+    assert "at step 1" in training.data.tags["alarm.entropy_collapse"]
+    assert [point.step for point in mlflow.get_metric_history(training.info.run_id, "eval/test/accuracy")] == [0, 2]
 
     def flow_run():
         return user.prefect_api("/flow_runs/filter", flow_runs={"deployment_id": {"is_null_": False}})[0]
@@ -205,7 +210,9 @@ def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user
 
 def test_experts_train_on_a_users_loss_and_the_generator_proves_the_export(user, tiny_models):
     (user.folder / "mine.py").write_text("from reprise.engines.rl.losses import cispo as loss")
+    (user.folder / "long.py").write_text("def reward(response, answer): return len(response) % 2")
     overrides = [
+        "reward.name=long:reward",
         f"model.path={tiny_models / 'moe'}",
         "algorithm={name: dapo, loss: 'mine:loss', entropy_bonus: 0.1, kl: {coefficient: 0.01}}",
         "train={steps: 2, updates_per_step: 2, parallel: {expert: 2}, optimizer: {learning_rate: 0.01}}",

@@ -67,6 +67,25 @@ def test_refuses_lengths_that_cannot_work(folder, override, message):
 
 
 @pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["reward.name=maths"], "Use one of math, exact"),
+        (["rollout.tensor=[1, 3]"], "`rollout.tensor` is 3.*nearest that does is 2"),
+        (["rollout.tensor=4", "pool.nodes=2"], "must be on one node"),
+        (["rollout.replicas=2", "placement.colocate=true"], "only the trainer's 1"),
+        (["placement.reference.devices=1"], "would have no work"),
+        (["placement.old_policy.devices=1", "train.updates_per_step=2"], "would have no work"),
+        (["placement.reference={devices: 3, tensor: 2}", "algorithm.kl.coefficient=1"], "Set it to 2"),
+        (["placement.reference={devices: 3, pipeline: 3}", "algorithm.kl.coefficient=1"], "reference.pipeline` is 3"),
+    ],
+    ids=str,
+)
+def test_refuses_roles_that_cannot_work(folder, overrides, message):
+    with pytest.raises(InputError, match=message):
+        check(folder, *overrides).produce()
+
+
+@pytest.mark.parametrize(
     ("file", "content", "message"),
     [
         ("chat_template.jinja", None, "has no chat template"),
@@ -89,7 +108,18 @@ def test_refuses_a_broken_model(folder, file, content, message):
         ("eval.sets.0.limit=5", "reused"),
         ("promote.min_gain=0.1", "reused"),
         ("pool.timeout_seconds=9", "reused"),
+        ("alarms.stop=[gap]", "reused"),
+        ("recovery.trainer_restarts=9", "reused"),
+        ("reward.timeout_seconds=9", "reused"),
+        ("algorithm.dynamic_sampling.window=9", "reused"),
         ("train.steps=99", "resumed"),
+        ("rollout.replicas=2", "resumed"),
+        ("rollout.tensor=2", "resumed"),
+        ("rollout.sync=disk", "resumed"),
+        ("placement.colocate=true", "resumed"),
+        ("eval.every=5", "resumed"),
+        ("rollout.top_p=0.9", "afresh"),
+        ("algorithm.dynamic_sampling.enabled=true", "afresh"),
         ("train.parallel.tensor=2", "resumed"),
         ("train.recompute=full", "resumed"),
         ("train.offload_optimizer=true", "resumed"),
@@ -146,12 +176,17 @@ def test_a_users_function_counts_by_its_source_and_the_job_gets_a_copy(folder):
         ("algorithm.loss=mine:scalar", r"shape \(\).*a value for each token"),
         ("algorithm.loss=mine:detached", "has no gradient"),
         ("algorithm.advantage=mine:scalar", "TypeError: scalar.. missing 1 required"),
+        ("reward.name=mine:episode", r"`reward.name` must take \(response, answer\)"),
+        ("reward.name=not_installed:reward", "Your reward fails.*`image.packages`"),
+        ("rollout.episode=mine:episode", "`async def`"),
+        ("rollout.episode=mine:scalar", r"must take \(episode\)"),
     ],
 )
 def test_a_users_function_that_cannot_work_is_found_before_the_pool(folder, override, message):
     (folder / "mine.py").write_text(
         "def scalar(tokens, method): return tokens.logprobs.sum()\n"
         "def detached(tokens, method): return tokens.logprobs.detach()\n"
+        "def episode(episode): pass\n"
     )
     with pytest.raises(InputError, match=message):
         train(folder, override).require_ready()

@@ -1,10 +1,13 @@
 """A real SGLang server with SmolLM2, against transformers."""
 
 import asyncio
+import math
 import os
 import pickle
+import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 
 import psutil
@@ -15,10 +18,11 @@ import torch.distributed as dist
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError
 from reprise.engines.generators.base import GeneratorSettings, Sampling
+from reprise.engines.generators.sglang import server as server_module
 from reprise.engines.generators.sglang.client import SglangGenerator
 from reprise.engines.generators.sglang.server import SglangServer
 from reprise.engines.trainers.base import Bucket
-from reprise.engines.trainers.rendezvous import host_store, join_as_sender
+from reprise.engines.trainers.rendezvous import host_store, join_group
 from tests import reference
 from tests.watching import descendants, eventually, listening_addresses, with_command
 
@@ -26,8 +30,14 @@ TIMEOUT = timedelta(seconds=240)
 QUESTIONS = ["Why is the sky blue?", "Hi!", "Tell a long story about a lighthouse keeper, her cat and a storm."]
 
 
-def settings_for(model, folder):
-    return GeneratorSettings(model, "cpu", "float32", 200, 4096, 1, TIMEOUT.seconds, folder / "server.log")
+def settings_for(model, folder, **more):
+    return GeneratorSettings(model, "cpu", "float32", 200, 4096, 1, TIMEOUT.seconds, folder / "server.log", **more)
+
+
+async def group(generator, prompt, sampling, seeds):
+    if len(seeds) > 1:
+        await generator.prefill(prompt)
+    return await asyncio.gather(*(generator.complete(prompt, sampling, seed) for seed in seeds))
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +48,7 @@ def wait():
 
 @pytest.fixture(scope="module")
 def generator(smollm, tmp_path_factory):
-    settings = settings_for(smollm, tmp_path_factory.mktemp("sglang"))
+    settings = settings_for(smollm, tmp_path_factory.mktemp("sglang"), releases_memory=True)
     server = SglangServer(settings, "127.0.0.1")
     try:
         yield SglangGenerator(server.wait_until_ready(), settings)
@@ -64,7 +74,7 @@ def error_of(completion, model, prompt, temperature=1.0, start=0):
 
 def test_greedy_answers_of_an_uneven_batch_equal_transformers(wait, generator, model, prompts):
     async def answer_all():
-        return await asyncio.gather(*(generator.generate(prompt, Sampling(32, 0, (2,)), [0]) for prompt in prompts * 2))
+        return await asyncio.gather(*(group(generator, prompt, Sampling(32, 0, (2,)), [0]) for prompt in prompts * 2))
 
     completions = [completion for (completion,) in wait(answer_all())]
     for prompt, completion in zip(prompts * 2, completions, strict=True):
@@ -75,8 +85,20 @@ def test_greedy_answers_of_an_uneven_batch_equal_transformers(wait, generator, m
 
 
 def test_sampled_logprobs_are_at_the_sampling_temperature(wait, generator, model, prompts):
-    for completion in wait(generator.generate(prompts[0], Sampling(12, 0.6, (2,)), range(6))):
+    for completion in wait(group(generator, prompts[0], Sampling(12, 0.6, (2,)), range(6))):
         assert error_of(completion, model, prompts[0], temperature=0.6) < 1e-3
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.5}], ids=str)
+def test_a_cut_narrows_the_choice_and_leaves_the_logprobs_whole(wait, generator, model, prompts, cut):
+    completions = wait(group(generator, prompts[2], Sampling(12, 1.3, (2,), **cut), range(6)))
+    assert len({tuple(completion.token_ids) for completion in completions}) > 1
+    for completion in completions:
+        assert error_of(completion, model, prompts[2], temperature=1.3) < 1e-3
+        probabilities = reference.distributions(model, prompts[2], completion.token_ids, 1.3).probs
+        likelier = probabilities > probabilities.gather(1, torch.tensor(completion.token_ids)[:, None])
+        assert likelier.sum(1).max() < cut.get("top_k", math.inf)
+        assert (probabilities * likelier).sum(1).max() < cut.get("top_p", 1) + 1e-3
 
 
 def test_scores_a_given_text(wait, generator, model, prompts):
@@ -86,22 +108,22 @@ def test_scores_a_given_text(wait, generator, model, prompts):
 
 
 def test_a_seed_fixes_its_answer_whatever_shares_the_batch(wait, generator, prompts):
-    together = wait(generator.generate(prompts[2], Sampling(8, 1.0, (2,)), [5, 6, 7]))
-    (alone,) = wait(generator.generate(prompts[2], Sampling(8, 1.0, (2,)), [6]))
+    together = wait(group(generator, prompts[2], Sampling(8, 1.0, (2,)), [5, 6, 7]))
+    (alone,) = wait(group(generator, prompts[2], Sampling(8, 1.0, (2,)), [6]))
     assert alone.token_ids == together[1].token_ids
     assert len({tuple(completion.token_ids) for completion in together}) == 3
 
 
 def test_a_group_prefills_its_prompt_once(wait, generator, monkeypatch):
-    prompt, cached, post = list(range(1000, 1050)), [], generator.post
+    prompt, cached, request = list(range(1000, 1050)), [], generator._request
 
-    async def counting(route, **body):
-        reply = await post(route, **body)
-        cached.append(reply["meta_info"]["cached_tokens"])
+    async def counting(*arguments, **options):
+        reply = await request(*arguments, **options)
+        cached.append(reply.json()["meta_info"]["cached_tokens"])
         return reply
 
-    monkeypatch.setattr(generator, "post", counting)
-    wait(generator.generate(prompt, Sampling(2, 1.0, (2,)), range(4)))
+    monkeypatch.setattr(generator, "_request", counting)
+    wait(group(generator, prompt, Sampling(2, 1.0, (2,)), range(4)))
     assert cached == [0] + [len(prompt) - 1] * 4
 
 
@@ -114,27 +136,27 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator,
         tensor += 0.1 * tensor.std() * torch.randn_like(tensor)
     bucket = Bucket({name: tuple(tensor.shape) for name, tensor in changed.items()}, "float32")
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    store, rendezvous = host_store("127.0.0.1", 2, TIMEOUT)
+    store, rendezvous = host_store("127.0.0.1", 2, "gloo", TIMEOUT)
 
-    def send(group):
+    def send(collective):
         for tensor in changed.values():
-            dist.broadcast(tensor, src=0, group=group)
+            dist.broadcast(tensor, src=0, group=collective)
 
     async def update_while_generating():
-        joining = asyncio.to_thread(join_as_sender, store, 2, "gloo", TIMEOUT)
-        group, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
-        running = asyncio.create_task(generator.generate(prompt, Sampling(64, 0, ()), [0]))
-        await generator.generate(prompt, Sampling(4, 0, ()), [0])
+        joining = asyncio.to_thread(join_group, store, rendezvous, 0, TIMEOUT)
+        collective, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
+        running = asyncio.create_task(group(generator, prompt, Sampling(64, 0, ()), [0]))
+        await group(generator, prompt, Sampling(4, 0, ()), [0])
         await generator.begin_update()
-        await asyncio.gather(asyncio.to_thread(send, group), generator.receive(bucket, version=1))
+        await asyncio.gather(asyncio.to_thread(send, collective), generator.receive(bucket, version=1))
         await generator.end_update()
-        return [*await running, *await generator.generate(prompt, Sampling(8, 1.0, ()), range(6))]
+        return [*await running, *await group(generator, prompt, Sampling(8, 1.0, ()), range(6))]
 
     try:
         interrupted, *later = wait(update_while_generating())
         assert listening_addresses([psutil.Process(), *descendants()]) == {"127.0.0.1"}
     finally:
-        wait(generator.load(smollm))
+        wait(generator.load(smollm, version=0))
         dist.destroy_process_group()
 
     switch = interrupted.versions.index(1)
@@ -146,8 +168,40 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator,
     for completion in later:
         assert set(completion.versions) == {1}
         assert error_of(completion, updated, prompt) < 1e-3 < error_of(completion, model, prompt)
-    (restored,) = wait(generator.generate(prompt, Sampling(8, 0, ()), [0]))
+    (restored,) = wait(group(generator, prompt, Sampling(8, 0, ()), [0]))
     assert error_of(restored, model, prompt) < 1e-3
+
+
+def test_released_memory_is_free_and_an_answer_goes_on_after_an_update_from_disk(
+    wait, generator, smollm, model, prompts
+):
+    (scheduler,) = with_command("sglang::scheduler")
+
+    async def release_while_generating():
+        running = asyncio.create_task(generator.complete(prompts[2], Sampling(48, 0, ()), 0))
+        await generator.complete(prompts[2], Sampling(4, 0, ()), 0)
+        held = scheduler.memory_info().rss
+        await generator.release_memory()
+        await generator.ping()
+        freed = held - scheduler.memory_info().rss
+        await generator.begin_update()
+        await generator.load(smollm, version=7)
+        await generator.end_update()
+        return await running, freed
+
+    completion, freed = wait(release_while_generating())
+    assert freed > 0.95 * 4 * model.num_parameters()
+    assert (completion.versions[0], completion.versions[-1], len(completion.versions)) == (0, 7, 48)
+    assert error_of(completion, model, prompts[2]) < 1e-3
+
+
+def test_a_server_whose_port_is_taken_says_so(tiny_models, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(server_module, "reserved_ports", lambda *_: nullcontext([taken.getsockname()[1]]))
+        server = SglangServer(settings_for(tiny_models / "llama", tmp_path), "127.0.0.1")
+        with pytest.raises(EngineError, match="SGLang stopped while starting"):
+            server.wait_until_ready()
+        server.stop()
 
 
 def test_a_server_that_cannot_start_gives_its_own_error(tmp_path):

@@ -1,6 +1,8 @@
 """A user's episode, reward and loss, which let a test step into a running job. Files in CONTROL steer them."""
 
 import asyncio
+import os
+import signal
 import sys
 import time
 import zlib
@@ -9,22 +11,32 @@ from pathlib import Path
 CONTROL = Path("where the test puts it")
 
 
+def _take(name):
+    """An order's text, for one caller only."""
+    try:
+        return (CONTROL / name).rename(CONTROL / f"{name}.taken").read_text()
+    except FileNotFoundError:
+        return None
+
+
 async def episode(episode):
     while (CONTROL / "pause").exists():  # noqa: ASYNC110
         await asyncio.sleep(0.05)
     if "1" in await episode.generate(max_tokens=4):
         episode.add("user", "say 7")
-    await episode.generate()
+    reply = asyncio.create_task(episode.generate())
+    await asyncio.wait([reply], timeout=0.03)
+    if not reply.done() and (pid := _take("kill")):
+        os.kill(int(pid), signal.SIGKILL)
+    await reply
 
 
 def reward(response, answer):
     """Mostly 0 or 1 by chance. The rows whose answer is 0 always get 0, so their groups are filtered."""
-    for fault, act in [("raise", lambda: 1 / 0), ("hang", lambda: time.sleep(600))]:
-        try:
-            (CONTROL / fault).unlink()
-        except FileNotFoundError:
-            continue
-        act()
+    if _take("raise"):
+        return 1 / 0
+    if _take("hang"):
+        time.sleep(600)
     return answer != "0" and zlib.crc32(response.encode()) % 2
 
 

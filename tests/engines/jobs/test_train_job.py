@@ -1,6 +1,5 @@
 """Train jobs on two real Ray nodes, through every fault. The first tests go on from one another."""
 
-import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +8,7 @@ import psutil
 import pytest
 
 from reprise.artifacts.checkpoints import Checkpoint, Checkpoints
+from reprise.artifacts.files import write_text
 from reprise.artifacts.runs import sole_writer
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
@@ -25,7 +25,7 @@ model: {{path: model, precision: float32}}
 data: {{train: {{path: train.jsonl}}}}
 reward: {{name: "meddling:reward", timeout_seconds: 5}}
 algorithm:
-  {{name: dapo, loss: "meddling:loss", kl: {{coefficient: 0.01}}, correction: {{mode: truncate}}, entropy_bonus: 0.01}}
+  {{name: dapo, loss: "meddling:loss", kl: {{coefficient: 0.01}}, correction: {{mode: truncate}}, overlong_tokens: 0}}
 train: {{steps: {STEPS}, save_every: 4, updates_per_step: 2, optimizer: {{learning_rate: 0.001}}}}
 rollout:
   {{episode: "meddling:episode", prompts: 2, samples: 4, max_new_tokens: 60, max_staleness: {STALENESS},
@@ -84,7 +84,7 @@ def ranks():
 def test_a_reward_that_raises_or_hangs_is_counted_and_gives_no_reward(user, job):
     job.wait_for_steps(1)
     for fault, message in [("raise", "raised ZeroDivisionError"), ("hang", "took more than 5 s")]:
-        (user.control / fault).touch()
+        write_text(user.control / fault, "now")
         job.wait_for(message)
     job.wait_for_steps(STALENESS + 2)
     stored = [each for kind in ("rollouts", "filtered") for samples in job.samples(kind).values() for each in samples]
@@ -93,13 +93,8 @@ def test_a_reward_that_raises_or_hangs_is_counted_and_gives_no_reward(user, job)
 
 
 def test_a_generator_that_is_killed_while_generating_is_replaced(user, job):
-    doomed = scheduler(job.generator("generator-1"))
-    with switched_on(user, "pause"):
-        time.sleep(3)  # until the trainer waits for a batch
-        doomed.suspend()
-    time.sleep(1)  # until the requests are with it
-    doomed.kill()
-    job.wait_for("generator-1 failed, and is replaced (1 of 5 times): SGLang stopped during /")
+    write_text(user.control / "kill", str(scheduler(job.generator("generator-1")).pid))
+    job.wait_for("generator-1 failed, and is replaced (1 of 5 times)")
     job.wait_for("generator-2 is ready")
     job.wait_for_steps(2)
 

@@ -7,6 +7,7 @@ from reprise.engines.accelerators import find_accelerator
 os.environ.update(find_accelerator("cpu").environment(busy_processes=1024))
 find_accelerator("cpu").prepare_megatron()
 
+import gc  # noqa: E402
 import pickle  # noqa: E402
 import traceback  # noqa: E402
 import warnings  # noqa: E402
@@ -21,6 +22,7 @@ from reprise.engines.rl.micro_batches import Answer, Tree  # noqa: E402
 from reprise.engines.rl.packing import pack  # noqa: E402
 from reprise.engines.trainers.megatron import engine, logprobs  # noqa: E402
 from reprise.engines.trainers.megatron.model import forward_packed  # noqa: E402
+from reprise.engines.trainers.megatron.scorer import MegatronScorer  # noqa: E402
 from reprise.engines.trainers.megatron.trainer import MegatronTrainer  # noqa: E402
 
 # So that tiny models have several of each too.
@@ -32,6 +34,12 @@ class Inspected(MegatronTrainer):
     def weights(self):
         sharded = self.engine.weights
         return {name: tensor for weight in sharded.weights for name, tensor in sharded.gather(weight).items()}
+
+    def bytes_held(self):
+        """By every tensor of this process, but for the copies that wait on the host."""
+        gc.collect()
+        tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor)]
+        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
     def has_reference(self):
         return self.engine.reference is not None
@@ -68,11 +76,11 @@ class Inspected(MegatronTrainer):
         return [[shape for shape in shapes if len(shape) == 2] for shapes in (made, kept)]
 
 
-def serve(connection, settings, store, rank):
+def serve(connection, settings, store, rank, role):
     os.setsid()
     warnings.simplefilter("ignore")
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=settings.train.parallel.ranks)
-    trainer = Inspected(settings)
+    trainer = MegatronScorer(settings) if role == "scorer" else Inspected(settings)
     while True:
         method, arguments = pickle.loads(connection.recv_bytes())
         try:

@@ -6,6 +6,7 @@ import pickle
 import signal
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import wait
 
 from reprise.artifacts.recipe.schema import Algorithm, Optimizer, Parallel, Rollout, Train
@@ -32,16 +33,19 @@ def _serve(*arguments):
 class Ranks:
     """Options are keys of `train` or of `train.parallel`. The block ends with kill -9."""
 
-    def __init__(self, model, precision="float32", algorithm=None, optimizer=OPTIMIZER, **options):
+    def __init__(self, model, precision="float32", algorithm=None, optimizer=OPTIMIZER, role="trainer", **options):
         parallel = Parallel(**{key: options.pop(key) for key in list(options) if key in Parallel.model_fields})
         train = Train(optimizer=optimizer, parallel=parallel, **options)
         method = Method.of(Algorithm(**algorithm or {}), Rollout(max_new_tokens=MAX_NEW_TOKENS))
         settings = TrainerSettings(model, "cpu", precision, train, method, TEMPERATURE, 0, _DEADLINE_SECONDS)
+        settings = replace(settings, holds_reference=role != "trainer without reference")
         self._scratch = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(parallel.ranks):
             ours, theirs = _PROCESSES.Pipe()
-            process = _PROCESSES.Process(target=_serve, args=(theirs, settings, f"{self._scratch.name}/store", rank))
+            process = _PROCESSES.Process(
+                target=_serve, args=(theirs, settings, f"{self._scratch.name}/store", rank, role)
+            )
             process.start()
             theirs.close()
             self._pipes.append(ours)

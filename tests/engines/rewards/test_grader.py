@@ -1,0 +1,80 @@
+"""Rewards of a user's, in real worker processes."""
+
+import asyncio
+
+import pytest
+
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.events import EventLog
+from reprise.artifacts.recipe.schema import Reward
+from reprise.engines.rewards import Grade
+from reprise.engines.rewards.failures import Failures
+from reprise.engines.rewards.grader import Grader
+from tests.watching import descendants, eventually
+
+SOURCE = """
+import asyncio, os, re, subprocess, sys, numpy
+
+def evaluates(response, answer):
+    print("noise", sys.stdin.read())
+    return eval(response)
+
+async def waits(response, answer):
+    await asyncio.sleep(0)
+    return len(response)
+"""
+
+
+def grades(folder, function, *responses, source=SOURCE):
+    (folder / "mine.py").write_text(source)
+
+    async def grade_all():
+        async with Grader(Reward(name=f"{folder}/mine.py:{function}", timeout_seconds=2), 60) as grader:
+            return await asyncio.gather(*(grader.grade("", response, "") for response in responses))
+
+    before = set(descendants())
+    try:
+        return asyncio.run(grade_all())
+    finally:
+        eventually(lambda: set(descendants()) <= before, seconds=10)
+
+
+def test_each_fault_is_an_error_of_its_own_answer_and_never_a_zero(tmp_path):
+    faults = {
+        "1 / 0": "raised ZeroDivisionError",
+        "re.match('(a+)+$', 'a' * 99 + 'b')": "took more than 2 s",
+        "subprocess.run(['sleep', '600'])": "took more than 2 s",
+        "os._exit(1)": "process died",
+        "sys.exit(1)": "process died",
+        "None": "returned None",
+        "'1'": "returned '1'",
+        "float('nan')": "returned nan",
+        "10 ** 400": "not a finite number",
+        "{}['https://me:hunter2@host']": "raised KeyError",
+    }
+    sound = {"0": 0, "True": 1, "-0.5": -0.5, "numpy.float32(2)": 2, "numpy.bool_(1)": 1}
+    results = grades(tmp_path, "evaluates", *faults, *sound)
+    assert results[len(faults) :] == [Grade(reward) for reward in sound.values()]
+    for result, message in zip(results, faults.values(), strict=False):
+        assert (result.reward, message in result.error, "hunter2" in result.error) == (None, True, False), result
+
+
+def test_an_async_reward_gets_any_text(tmp_path):
+    responses = ["", "a\nb\r\u2028é\0", "x" * 500_000]
+    assert grades(tmp_path, "waits", *responses) == [Grade(len(response)) for response in responses]
+
+
+def test_a_reward_that_cannot_be_imported_stops_the_stage(tmp_path):
+    with pytest.raises(EngineError, match="Importing the reward raised ModuleNotFoundError"):
+        grades(tmp_path, "any", "1", source="import not_installed")
+
+
+def test_failures_warn_ever_more_seldom_and_stop_the_stage_past_their_share(tmp_path):
+    events = EventLog(tmp_path / "events.jsonl")
+    failures = Failures(0.1, events)
+    for answer in range(3000):
+        failures.note(Grade(None, "It broke") if answer % 20 == 0 else Grade(0.0), row=4)
+    assert len(events.read_new()) == 8
+    with pytest.raises(EngineError, match=r"101 of 1000 answers got no reward.*row 5: It broke"):
+        for _ in range(60):
+            failures.note(Grade(None, "It broke"), row=4)

@@ -1,0 +1,114 @@
+"""Episodes over scripted replies, with SmolLM2's tokenizer and template."""
+
+import asyncio
+import runpy
+
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.data.tokenizer import Tokenizer
+from reprise.engines.generators.base import Completion, Sampling
+from reprise.engines.rl.episodes import Episode, play
+from reprise.flows.recipe_files import SHIPPED
+
+STOP = 2
+QUESTION = {"role": "user", "content": "Ana has 12 pens and buys 7 more. How many has she?"}
+CALCULATOR = runpy.run_path(str(SHIPPED / "calculator.py"))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smollm):
+    return Tokenizer(smollm)
+
+
+def played(tokenizer, function, replies, budget=200, seconds=5, delay=0):
+    replies, text = iter(replies), tokenizer.render([QUESTION])
+    prompt = Prompt(0, text, tokenizer.encode([text])[0], "19")
+
+    async def complete(context, sampling, seed):
+        assert context[: len(prompt.token_ids)] == prompt.token_ids
+        await asyncio.sleep(delay)
+        ids = [*tokenizer.encode([next(replies)])[0], STOP][: sampling.max_new_tokens]
+        return Completion(ids, [-1.0] * len(ids), [0] * len(ids), cut_off=ids[-1] != STOP)
+
+    episode = Episode(prompt, complete, tokenizer, Sampling(budget, 1, (STOP,)), "seed")
+    result = asyncio.run(play(function, episode, seconds))
+    return prompt.token_ids, episode.transcript, result
+
+
+@pytest.mark.parametrize("first", ["It is 12 + 7", "12 + 7" + " and" * 40], ids=["ends", "is cut off"])
+def test_the_calculators_episode_has_the_tokens_of_the_whole_chat_and_marks_those_of_the_tool(tokenizer, smollm, first):
+    prompt_ids, said, result = played(tokenizer, CALCULATOR["solve"], [first, "19 pens"])
+    first_ids = [*tokenizer.encode([first])[0], STOP][:32]
+    chat = [
+        QUESTION,
+        {"role": "assistant", "content": tokenizer.decode([token for token in first_ids if token != STOP])},
+        {"role": "user", "content": "The calculator gives 19. What is the answer?"},
+        {"role": "assistant", "content": "19 pens"},
+    ]
+    expected = PreTrainedTokenizerFast.from_pretrained(smollm).apply_chat_template(chat).input_ids
+    assert prompt_ids + said.token_ids == expected[:-1]  # the template ends with a new line
+    written = [token for place, token in enumerate(said.token_ids) if place not in said.inserted]
+    assert written == [*first_ids, *tokenizer.encode(["19 pens"])[0], STOP]
+    assert (len(said.logprobs), said.reply, said.cut_off, result) == (len(written), "19 pens", False, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "result"),
+    [
+        ("1 + 1, no: 3 x 4", "12"),
+        ("7/2", "3.5"),
+        ("0.1+0.2", "0.3"),
+        ("1 / 0", "no result"),
+        ("__import__('os')", None),
+    ],
+)
+def test_the_calculator(text, result):
+    assert CALCULATOR["calculate"](text) == result
+
+
+@pytest.mark.parametrize("budget", range(1, 40, 3))
+def test_an_endless_episode_ends_with_its_budget_on_a_token_of_the_models(tokenizer, budget):
+    async def endless(episode):
+        while True:
+            try:
+                await episode.generate()
+            except Exception:
+                continue
+            episode.add("user", "More")
+
+    _, said, _ = played(tokenizer, endless, ["a b c"] * 99, budget)
+    assert said.cut_off
+    assert len(said.logprobs) + len(said.inserted) == len(said.token_ids) <= budget
+    assert len(said.token_ids) - 1 not in said.inserted
+
+
+def test_only_the_time_between_turns_is_bounded(tokenizer):
+    async def rewarding(episode):
+        return len(await episode.generate())
+
+    async def hanging(episode):
+        await episode.generate()
+        await asyncio.sleep(600)
+
+    assert played(tokenizer, rewarding, ["four"], seconds=0.2, delay=0.5)[2] == 4
+    with pytest.raises(TimeoutError, match="tool_timeout_seconds"):
+        played(tokenizer, hanging, ["four"], seconds=0.2)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("pass", "ended without"),
+        ("episode.add('user', 'hi')", "call `generate` before `add`"),
+        ("await asyncio.gather(episode.generate(), episode.generate())", "one reply at a time"),
+        ("raise SystemExit(3)", r"called exit\(3\)"),
+        ("raise asyncio.CancelledError", "CancelledError"),
+    ],
+)
+def test_misuse_is_an_ordinary_error(tokenizer, body, message):
+    names = {"asyncio": asyncio}
+    exec(f"async def function(episode): {body}", names)
+    with pytest.raises(RuntimeError, match=message):
+        played(tokenizer, names["function"], ["a", "b"])

@@ -1,0 +1,88 @@
+"""What real ranks do for episodes, for scorers on other devices, and for generators on their own."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from reprise.artifacts.rollouts import to_table
+from tests import reference
+from tests.engines.trainers import papers
+from tests.engines.trainers.batches import assert_same_gradients, assert_same_update, make_batches, trainers_gradients
+from tests.engines.trainers.ranks import OPTIMIZER, Ranks
+
+
+def with_inserted_tokens(sample):
+    places = range(len(sample.response_ids))
+    inserted = [place for place in places[1:-1] if place % 4 in (1, 2)]
+    logprobs = [sample.logprobs[place] for place in places if place not in inserted]
+    return replace(sample, inserted=inserted, logprobs=logprobs, versions=[0] * len(logprobs))
+
+
+def written_scores(model, sample):
+    return papers.scores(model, sample)[[p for p in range(len(sample.response_ids)) if p not in sample.inserted]]
+
+
+@pytest.mark.parametrize("layout", [{}, {"tensor": 2, "context": 2, "micro_batch_tokens": 16}], ids=str)
+def test_tokens_that_the_model_did_not_write_are_read_and_carry_no_loss(tiny_models, layout):
+    folder = tiny_models / "qwen3"
+    model, whole = reference.load(folder), make_batches(folder, 1)[0]
+    batch = [with_inserted_tokens(each) for each in whole[1:]]  # and one answer's reward has failed
+    ratios = [(written_scores(model, each) - papers.sampled(each)).exp() for each in batch]
+    expected = papers.over_sequences(
+        list(map(papers.surrogate, ratios, [papers.standard_score(s, batch) for s in batch]))
+    )
+    ours, _ = trainers_gradients(folder, batch, **layout)
+    assert_same_gradients(ours, reference.gradients(model, expected))
+
+
+def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models):
+    folder, algorithm = tiny_models / "qwen2", {"correction": {"mode": "none"}, "kl": {"coefficient": 0.5}}
+    start, model = reference.load(folder), reference.load(folder)
+    batch = [with_inserted_tokens(each) for each in make_batches(folder, 1)[0]]
+
+    def loss(model, part):
+        gaps = [written_scores(model, each) - written_scores(start, each).detach() for each in part]
+        gains = [
+            papers.surrogate(gap.exp(), papers.standard_score(s, batch)) for gap, s in zip(gaps, part, strict=True)
+        ]
+        return papers.over_sequences(gains) - 0.5 * papers.over_sequences([(-gap).exp() + gap - 1 for gap in gaps])
+
+    reference.train(model, [partial(loss, part=part) for part in (batch[:8], batch[8:])], OPTIMIZER)
+    with Ranks(folder, role="scorer", updates_per_step=2, data=2, pipeline=2) as scorer:
+        batch = [replace(each, reference_logprobs=scorer("score", to_table([each]), False)) for each in batch]
+        old_logprobs = scorer("score", to_table(batch), True)
+    with Ranks(folder, algorithm=algorithm, role="trainer without reference", updates_per_step=2) as ranks:
+        assert not ranks("has_reference")
+        ranks("step", to_table(batch), partial(list, old_logprobs))
+        assert_same_update(ranks("weights"), reference.as_stored(model.named_parameters()), folder)
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "layout"),
+    [("qwen3", "float32", {}), ("moe", "bfloat16", {"expert": 2, "pipeline": 2})],
+    ids=str,
+)
+def test_released_memory_is_free_and_training_goes_on_bit_for_bit(tiny_models, tmp_path, model, precision, layout):
+    folder, algorithm = tiny_models / model, {"kl": {"coefficient": 0.1}}
+    batches = make_batches(folder, 2)
+    with Ranks(folder, precision, algorithm, **layout) as ranks:
+        ranks.train(batches)
+        expected = ranks("checksums")
+
+    with Ranks(folder, precision, algorithm, **layout) as ranks:
+        for batch in batches:
+            ranks.train([batch])
+            weights, held = ranks("weights"), ranks("bytes_held")
+            ranks("release_memory", True)
+            ranks("write_weights", tmp_path)
+            with_weights = ranks("bytes_held")
+            ranks("release_memory", False)
+            assert ranks("bytes_held") < 0.02 * held < with_weights < 0.25 * held
+            ranks("restore_memory")
+        assert ranks("checksums") == expected
+    written = load_file(next(tmp_path.glob("*.safetensors")))
+    assert written.keys() == weights.keys()
+    assert all(torch.equal(written[name], weights[name]) for name in weights)
