@@ -6,20 +6,26 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from reprise.artifacts.events import EventLog
 from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
 
 _SAMPLE_SECONDS = 2
 
 
-def measured_run(arguments: Sequence[str]) -> dict[str, Any]:
-    """Only the engine environment is shared with your own workspace, so no score is reused."""
+def measured_run(
+    arguments: Sequence[str], of_training: Callable[[Path], dict[str, Any]] = lambda _: {}
+) -> dict[str, Any]:
+    """Only the engine environment is shared with your own workspace, so no score is reused.
+
+    `of_training` is given the train stage's folder, and adds figures of its own.
+    """
     images = Workspace.from_environment().images
     images.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as home, tempfile.TemporaryFile() as output:
@@ -34,15 +40,22 @@ def measured_run(arguments: Sequence[str]) -> dict[str, Any]:
         seconds = time.monotonic() - start
         output.seek(0)
         result = json.load(output)
-    if result["state"] != "completed":
-        raise subprocess.CalledProcessError(1, command)
+        if result["state"] != "completed":
+            raise subprocess.CalledProcessError(1, command)
+        training = of_training(Path(result["dir"], "train", result["stages"]["train"]["fingerprint"]))
     return {
         "seconds": round(seconds),
         "peak_gib": round(peak / 2**30, 1),
         "stage_seconds": {name: round(stage["seconds"]) for name, stage in result["stages"].items()},
         "eval": result["eval"],
         "promoted": result["promoted"],
+        **training,
     }
+
+
+def steps_of(train_folder: Path) -> list[dict[str, float]]:
+    (log,) = train_folder.glob("logs/*/events.jsonl")
+    return [event.values for event in EventLog(log).read_new() if "seconds/step" in event.values]
 
 
 def _memory_of_tree(root: psutil.Process) -> int:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from multiprocessing import set_start_method
 from types import ModuleType
 from typing import Any, NoReturn
 
@@ -31,6 +32,8 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     f"{_UPDATER}.release_memory_occupation": ("after", release_pages),
     # It pads layers to the tiles of the compiled kernels, and then cannot load the weights of every model.
     "sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp": ("replace", lambda config, *_: config),
+    # Only a device's runtime forbids a fork. Spawned children would import everything again, which doubles the start.
+    "sglang.srt.entrypoints.engine._set_envs_and_config": ("after", lambda *_: set_start_method("fork", force=True)),
 }
 
 

@@ -1,4 +1,4 @@
-"""The SGLang server's main module. Its child processes import it again, before anything of SGLang's."""
+"""The SGLang server's main module. A child that it spawns imports this again, before anything of SGLang's."""
 
 import os
 import signal

@@ -224,6 +224,6 @@ def test_the_server_ends_when_its_owner_is_killed(tiny_models, tmp_path):
     ) as owner:
         owner.stdin.write(pickle.dumps(settings_for(tiny_models / "llama", tmp_path)))
         owner.stdin.close()
-        eventually(lambda: with_command("multiprocessing.spawn", owner.pid))
+        eventually(lambda: with_command("sglang::scheduler", owner.pid))
         owner.kill()
     eventually(lambda: set(descendants()) <= before, seconds=30)

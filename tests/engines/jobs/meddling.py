@@ -37,7 +37,7 @@ def reward(response, answer):
         return 1 / 0
     if _take("hang"):
         time.sleep(600)
-    return answer != "0" and zlib.crc32(response.encode()) % 2
+    return (CONTROL / "all-right").exists() or (answer != "0" and zlib.crc32(response.encode()) % 2)
 
 
 def loss(tokens, method):

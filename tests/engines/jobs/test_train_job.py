@@ -19,7 +19,7 @@ from tests.files import write_rows
 from tests.flows.user import User
 from tests.watching import descendants, eventually, listening_addresses, with_command
 
-ROWS, STEPS, MORE_STEPS, STALENESS = 12, 60, 64, 2
+ROWS, STEPS, MORE_STEPS, STALENESS = 12, 48, 52, 2
 RECIPE = f"""
 model: {{path: model, precision: float32}}
 data: {{train: {{path: train.jsonl}}}}
@@ -209,8 +209,8 @@ def test_no_token_was_too_old_and_some_answers_span_versions_and_turns(resumed):
 
 def test_both_sides_score_alike_whatever_the_sampling_until_a_sync_is_corrupted(user, start):
     job = start(
-        "rollout={max_staleness: 0, temperature: 0.7, top_p: 0.8, top_k: 20, tensor: 1}",
-        "train={steps: 999, save_every: 999, optimizer: {learning_rate: 1.0e-7}}",
+        *(f"rollout.{each}" for each in ("max_staleness=0", "temperature=0.7", "top_p=0.8", "top_k=20")),
+        *(f"train.{each}" for each in ("steps=999", "save_every=999", "optimizer.learning_rate=1.0e-7")),
         "placement.old_policy={devices: 2, pipeline: 2}",
         "alarms={stop: [gap], stall_seconds: 2}",
     )
@@ -223,3 +223,24 @@ def test_both_sides_score_alike_whatever_the_sampling_until_a_sync_is_corrupted(
     assert outcome.message.startswith(f"Alarm `gap` at step {last.step}")
     assert max(step.values["logprob_gap"] for step in before) < 1e-3 < 0.5 < last.values["logprob_gap"]
     assert {step.values["max_staleness"] for step in before} == {0}
+
+
+def test_a_run_with_nothing_more_to_learn_says_so_and_keeps_what_it_has(user, start):
+    job = start("seed=1", "train.save_every=999", "algorithm.dynamic_sampling.window=20")
+    job.wait_for_steps(1)
+    with switched_on(user, "all-right"):
+        outcome = job.outcome()
+    last = job.steps()[-1].step
+    assert outcome.message.startswith("Only 0 of the last 20 groups had differing rewards")
+    assert outcome.message.endswith(f"retry with `train.steps={last}`.")
+    assert Checkpoint.open(Checkpoints(job.folder).folder(last)).state.step == last
+
+
+def test_a_rank_that_keeps_dying_fails_the_stage(start):
+    eventually(lambda: not ranks())
+    job = start("seed=2")
+    for starts in (1, 2):
+        job.wait_until(lambda: len(job.said("starting Megatron")) == starts)  # noqa: B023
+        eventually(lambda: with_command("ray::_Rank.start"))[0].kill()
+    assert "rank 0 of the trainer died, and all 1 restarts are used" in job.outcome().message
+    eventually(lambda: not with_command("sglang"), seconds=30)

@@ -1,6 +1,7 @@
 """The buffer, under any order of draws, finishes, filters, steps, updates and crashes."""
 
 from collections import Counter
+from itertools import chain
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -54,7 +55,7 @@ def test_no_draw_is_lost_repeated_or_too_old_and_the_run_never_sticks(size, stal
                 assert moves != ["take"], "nothing can happen"
 
     assert (len(record), running) == (steps + 2, [])
-    assert Counter(saved_position.unsettled + sum(record, [])) == Counter(range(saved_position.drawn))
+    assert Counter(chain(saved_position.unsettled, *record)) == Counter(range(saved_position.drawn))
 
 
 def fill(buffer):

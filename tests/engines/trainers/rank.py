@@ -36,9 +36,9 @@ class Inspected(MegatronTrainer):
         return {name: tensor for weight in sharded.weights for name, tensor in sharded.gather(weight).items()}
 
     def bytes_held(self):
-        """By every tensor of this process, but for the copies that wait on the host."""
+        """By every tensor of this process, but for states of random generators. Copies on the host are no tensors."""
         gc.collect()
-        tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor)]
+        tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor) and each.dtype != torch.uint8]
         return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
     def has_reference(self):
