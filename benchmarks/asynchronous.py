@@ -13,7 +13,12 @@ from measured_run import measured_run, steps_of
 
 from reprise.artifacts.documents import read_table
 
-WORKLOAD = ["rollout.max_new_tokens=192", "rollout.cache_tokens=16384", "train.optimizer.learning_rate=1e-5"]
+WORKLOAD = [
+    "train.steps=12",
+    "rollout.max_new_tokens=192",
+    "rollout.cache_tokens=16384",
+    "train.optimizer.learning_rate=1e-5",
+]
 # The first steps fill the pipeline and the last ones drain it, which a long run hardly feels.
 EDGE_STEPS = 2
 
@@ -41,7 +46,7 @@ def steady_figures(folder: Path) -> dict[str, Any]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--seeds", default="0,1")
+    parser.add_argument("--seeds", default="0")
     parser.add_argument("--staleness", type=int, default=2)
     arguments = parser.parse_args()
     ways = {
