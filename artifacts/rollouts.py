@@ -91,7 +91,8 @@ class SampleFiles:
             if number > step or not is_own:
                 file.unlink()
         for number, file in _files(stage_folder):
-            if number <= step and not is_own:
+            # Another folder's evaluations may be of other rows, under the same name.
+            if number <= step and not is_own and not file.is_relative_to(stage_folder / EVALUATED):
                 with replacing(self._root / file.relative_to(stage_folder)) as copy:
                     shutil.copyfile(file, copy)
 

@@ -1,6 +1,7 @@
 """The checks that take no time. The command line makes them before it starts anything at all."""
 
 from reprise.artifacts.data.examples import Dataset, read_dataset
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import locate_model
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import find_accelerator
@@ -19,6 +20,11 @@ def preflight(recipe: Recipe) -> tuple[Dataset, list[Dataset]]:
     environment_spec(recipe.pool.accelerator, recipe.image)
     UserFunctions(recipe)
     require_useful_scorers(recipe.placement, Method.of(recipe.algorithm, recipe.rollout), recipe.train.updates_per_step)
+    if 2 * recipe.recovery.generator_seconds(recipe.pool.timeout_seconds) > recipe.pool.timeout_seconds:
+        raise InputError(
+            "`recovery.generator_timeout_seconds` leaves no time to replace a frozen replica before a batch's "
+            "deadline. Lower it to half of `pool.timeout_seconds`, or raise that."
+        )
     require_schedule(recipe.train)
     datasets = read_dataset(recipe.data.train), [read_dataset(source) for source in recipe.eval.sets]
     model = ModelShape.read(locate_model(recipe.model.path, config_only=True))

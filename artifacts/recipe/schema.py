@@ -229,9 +229,14 @@ class Recovery(Section):
         default=2, ge=0, description="How often training starts again from its checkpoint when a rank dies."
     )
     generator_restarts: int = Field(default=5, ge=0, description="How often a replica that fails is replaced.")
-    generator_timeout_seconds: Count = Field(
-        default=300, description="A replica that gives no sign of life for this long has failed."
+    generator_timeout_seconds: Count | None = Field(
+        default=None,
+        description="A replica that is silent for this long has failed. The default is a sixth of the pool's timeout.",
     )
+
+    def generator_seconds(self, pool_seconds: int) -> int:
+        """A batch's deadline must cover finding a frozen replica, replacing it, and generating again."""
+        return self.generator_timeout_seconds or math.ceil(pool_seconds / 6)
 
 
 class Image(Section):

@@ -1,18 +1,20 @@
 """Greedy answers to a held-out set, one for each row."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
 from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.events import EventLog
 from reprise.artifacts.rollouts import Sample, is_right, scored
 from reprise.engines.concurrency import Background
 from reprise.engines.generators.base import Sampling
 from reprise.engines.rl.sampler import Sampler
 
-_ROWS_PER_REPORT = 512
+_SECONDS_BETWEEN_REPORTS = 60
 
 
 def greedy(sampler: Sampler, max_new_tokens: int) -> Sampler:
@@ -20,28 +22,28 @@ def greedy(sampler: Sampler, max_new_tokens: int) -> Sampler:
 
 
 async def answer_all(
-    sampler: Sampler, prompts: Sequence[Prompt], seconds: int, report: Callable[[int], None] = lambda _: None
+    sampler: Sampler, prompts: Sequence[Prompt], seconds: int, events: EventLog, who: str
 ) -> list[Sample]:
-    """`seconds` bounds the wait for each answer, and `report` is told now and then how many have begun."""
-    background = Background()
+    """`seconds` bounds the wait for each answer."""
+    background, reported = Background(), time.monotonic()
 
     async def answer() -> list[Sample]:
+        nonlocal reported
         groups = []
         for number, prompt in enumerate(prompts):
-            if number % _ROWS_PER_REPORT == 0:
-                report(number)
+            if time.monotonic() - reported > min(seconds, _SECONDS_BETWEEN_REPORTS):
+                events.progress(f"{who} has begun {number} of {len(prompts)} rows")
+                reported = time.monotonic()
             seat = await asyncio.wait_for(sampler.seat(), seconds)
             groups.append(background.start(sampler.group(seat, number, prompt, seed="greedy")))
         return [sample for group in groups for sample in await asyncio.wait_for(group, seconds)]
 
     try:
-        samples = await background.run(answer())
+        return await background.run(answer())
     except asyncio.TimeoutError:
         raise EngineError(
             f"A held-out answer took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
         ) from None
-    sampler.failures.require_few(count_failed(samples), len(samples))
-    return samples
 
 
 def accuracy(samples: Sequence[Sample]) -> float:

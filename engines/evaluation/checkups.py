@@ -5,21 +5,20 @@ from statistics import fmean
 from reprise.artifacts.data.prompts import read_prompts
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import EventLog
-from reprise.artifacts.jobs import TrainJob
+from reprise.artifacts.jobs import Checkup, TrainJob
 from reprise.artifacts.rollouts import EVALUATED, SampleFiles
 from reprise.engines.evaluation.answering import accuracy, answer_all, count_failed, greedy
 from reprise.engines.rl.sampler import Sampler
 
 
-async def check_up(job: TrainJob, version: int, sampler: Sampler, events: EventLog) -> None:
-    """Does nothing unless one is due, and has not been made before a restart."""
-    if not job.checkup or version % job.checkup.every:
-        return
-    files, sampler = SampleFiles(job.output), greedy(sampler, job.checkup.max_new_tokens)
-    for name, prompts in job.checkup.sets.items():
-        if files.path(f"{EVALUATED}/{name}", version).exists():
+async def check_up(job: TrainJob, checkup: Checkup, version: int, sampler: Sampler, events: EventLog) -> None:
+    files, sampler = SampleFiles(job.output), greedy(sampler, checkup.max_new_tokens)
+    for name, prompts in checkup.sets.items():
+        if files.path(f"{EVALUATED}/{name}", version).exists():  # from before a restart
             continue
-        samples = await answer_all(sampler, read_prompts(prompts), job.pool.timeout_seconds)
+        samples = await answer_all(
+            sampler, read_prompts(prompts), job.pool.timeout_seconds, events, f"{name}: version {version}"
+        )
         if others := {each for sample in samples for each in sample.versions} - {version}:
             raise EngineError(f"The evaluation of version {version} got tokens of version {min(others)}.")
         scores = {

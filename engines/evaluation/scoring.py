@@ -21,12 +21,11 @@ async def evaluate(
     """The generators start with the export's weights."""
 
     async def answer(held_out: SetToScore, model: str) -> list[Sample]:
-        prompts = read_prompts(held_out.prompts)
-
-        def report(rows: int) -> None:
-            events.progress(f"{held_out.name}: the {model} has begun {rows} of {len(prompts)} rows")
-
-        return await answer_all(sampler, prompts, job.pool.timeout_seconds, report)
+        prompts, who = read_prompts(held_out.prompts), f"{held_out.name}: the {model}"
+        events.progress(f"{who} answers {len(prompts)} rows")
+        samples = await answer_all(sampler, prompts, job.pool.timeout_seconds, events, who)
+        sampler.failures.require_few(count_failed(samples), len(samples))
+        return samples
 
     answers = [await answer(held_out, "trained model") for held_out in job.sets]
     if unscored := [held_out for held_out in job.sets if not _is_known(held_out)]:

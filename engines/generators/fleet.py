@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, nullcontext, suppress
+from dataclasses import dataclass
 from itertools import count
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import EventLog
-from reprise.artifacts.recipe.schema import Recovery, Rollout
+from reprise.artifacts.recipe.schema import Rollout
 from reprise.engines.concurrency import Background
 from reprise.engines.generators.base import Generator
 from reprise.engines.generators.replica import Replica, ReplicaLostError
@@ -35,22 +36,48 @@ class Door:
         """Returns when it may be stopped."""
 
 
+@dataclass
+class Replacements:
+    """When a replica has failed, and how often one may. It lasts for a whole job."""
+
+    silent_seconds: int
+    limit: int
+    used: int = 0
+    one_has_worked: bool = False
+
+    def use(self, name: str, failure: EngineError) -> str:
+        """Gives the warning, or raises the error that ends the stage."""
+        cause = str(failure).rstrip(".")
+        if not self.one_has_worked or not self.limit:  # if none has ever worked, another would not either
+            raise EngineError(f"{name} failed: {cause}.", failure.log)
+        if self.used == self.limit:
+            problem = f"All {self.limit} replacements are used (`recovery.generator_restarts`)"
+            raise EngineError(f"{name} failed: {cause}. {problem}.", failure.log)
+        self.used += 1
+        return f"{name} failed, and is replaced ({self.used} of {self.limit} times): {cause}."
+
+
 class Fleet:
     def __init__(
-        self, launch: Launch, door: Door, rollout: Rollout, recovery: Recovery, background: Background, events: EventLog
+        self,
+        launch: Launch,
+        door: Door,
+        rollout: Rollout,
+        replacements: Replacements,
+        background: Background,
+        events: EventLog,
     ) -> None:
         self.seating = Seating(rollout.concurrency)
-        self.replaced = 0
+        self.replacements = replacements
         self._launch = launch
         self._door = door
         self._rollout = rollout
-        self._recovery = recovery
         self._background = background
         self._events = events
         self._wanted = 0
         self._slots: set[int] = set()
         self._names = (f"generator-{number}" for number in count(1))
-        self._has_served = False
+        self._served: set[int] = set()
 
     def scale(self, replicas: int) -> None:
         """The last ones go, once they have finished their groups."""
@@ -61,14 +88,22 @@ class Fleet:
         self.seating.note_change()
 
     async def wait_for_all(self) -> None:
-        await self.seating.changes.until(lambda: len(self.seating.open) >= self._wanted)
+        """But not for those that were added later, which may never find devices."""
+        await self.seating.changes.until(lambda: len(self.seating.open) >= min(self._wanted, self._rollout.replicas))
 
     async def _keep(self, slot: int) -> None:
         while slot < self._wanted:
             name = next(self._names)
-            if failure := await self._run(slot, name):
-                self._count(name, failure)
+            failure = await self._run(slot, name)
+            if not failure or slot >= self._wanted:
+                continue
+            if slot < self._rollout.replicas or slot in self._served:
+                self._events.warning(self.replacements.use(name, failure))
+            else:
+                self._events.warning(f"{name} could not be added, and the run goes on without it: {failure}")
+                await self.seating.changes.until(lambda: slot >= self._wanted)
         self._slots.remove(slot)
+        self._served.discard(slot)
 
     async def _run(self, slot: int, name: str) -> EngineError | None:
         """One replica's life. Gives its failure, if that is how it ended."""
@@ -90,7 +125,8 @@ class Fleet:
         seating = self.seating
         seating.open.append(replica)
         seating.note_change()
-        self._has_served = True
+        self._served.add(slot)
+        self.replacements.one_has_worked = True
         self._events.progress(f"{replica.name} is ready, with {len(seating.open)} of {self._wanted} at work")
         await seating.changes.until(lambda: replica.is_lost or slot >= self._wanted)
         seating.open.remove(replica)
@@ -101,7 +137,7 @@ class Fleet:
             self._events.progress(f"{replica.name} has been removed")
 
     async def _ping(self, replica: Replica[Generator]) -> None:
-        seconds = self._recovery.generator_timeout_seconds
+        seconds = self.replacements.silent_seconds
         try:
             with suppress(ReplicaLostError):
                 while True:
@@ -110,15 +146,3 @@ class Fleet:
         except asyncio.TimeoutError:
             problem = f"It gave no sign of life for {seconds} s (`recovery.generator_timeout_seconds`)."
             replica.fail(EngineError(problem))
-
-    def _count(self, name: str, failure: EngineError) -> None:
-        limit, cause = self._recovery.generator_restarts, str(failure).rstrip(".")
-        if not self._has_served or not limit:  # if none has ever worked, another would not either
-            raise EngineError(f"{name} failed: {cause}.", failure.log)
-        if self.replaced == limit:
-            raise EngineError(
-                f"{name} failed: {cause}. All {limit} replacements are used (`recovery.generator_restarts`).",
-                failure.log,
-            )
-        self.replaced += 1
-        self._events.warning(f"{name} failed, and is replaced ({self.replaced} of {limit} times): {cause}.")

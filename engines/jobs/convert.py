@@ -1,6 +1,5 @@
 """The convert job: writes a checkpoint as a Hugging Face folder, and proves it."""
 
-import asyncio
 import shutil
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from reprise.engines.models.probes import require_agreement
 _CACHE_TOKENS = 1024
 
 
-def convert(job: ConvertJob, attempt: Attempt) -> Exported:
+async def convert(job: ConvertJob, attempt: Attempt) -> Exported:
     state, folder = Checkpoint.open(job.checkpoint).state, job.output / "model"
     tensors = stored_tensors(job.model.folder).values()
     size = sum(TensorType(tensor.shape, state.precision).bytes for tensor in tensors)
@@ -41,7 +40,7 @@ def convert(job: ConvertJob, attempt: Attempt) -> Exported:
         find_accelerator(job.pool.accelerator).prepare_transformers()
         logprobs = transformers_logprobs(folder, state.probe.token_ids)
     else:
-        logprobs = asyncio.run(_generator_logprobs(job, attempt, folder, state))
+        logprobs = await _generator_logprobs(job, attempt, folder, state)
     written = stored_tensors(folder)
     return Exported(
         folder=folder.name,

@@ -1,7 +1,11 @@
 """What every job does around its work: holds the pool's lease, and reports its result or its error."""
 
+import asyncio
+import os
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,16 +16,35 @@ from reprise.artifacts.outputs import Output
 from reprise.engines.leases import Lease
 
 JobT = TypeVar("JobT", bound=Job)
+_TOOL_THREADS = 1024
+_EXIT_SECONDS = 10
 
 
-def run_job(kind: type[JobT], work: Callable[[JobT, Attempt], Output]) -> None:
+class _ToolThreads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. A user's tool can hang in one for ever, so they are many, and none is waited for."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=cancel_futures)
+
+
+def run_job(kind: type[JobT], work: Callable[[JobT, Attempt], Awaitable[Output]]) -> None:
     """The arguments are the attempt's folder and the lease. The job thus keeps its pool if the flow dies."""
-    attempt = Attempt(Path(sys.argv[1]))
+    attempt, exit_code = Attempt(Path(sys.argv[1])), 1
+
+    async def with_threads() -> Output:
+        asyncio.get_running_loop().set_default_executor(_ToolThreads(_TOOL_THREADS))
+        return await work(kind.read(attempt.spec), attempt)
+
     with Lease(Path(sys.argv[2])).held():
         try:
-            output = work(kind.read(attempt.spec), attempt)
+            output = asyncio.run(with_threads())
+            attempt.events.append(Event(kind="result", values=output.model_dump(mode="json")))
+            exit_code = 0
         except Exception as error:
             message = str(error) if isinstance(error, RepriseError) else f"{type(error).__name__}: {error}"
             attempt.events.append(Event(kind="error", message=message, log=getattr(error, "log", None)))
             raise
-        attempt.events.append(Event(kind="result", values=output.model_dump(mode="json")))
+        finally:
+            last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [exit_code])
+            last_resort.daemon = True
+            last_resort.start()

@@ -1,6 +1,5 @@
 """The evaluate job: serves the export with the generators, and scores it."""
 
-import asyncio
 from contextlib import AbstractAsyncContextManager
 
 from reprise.artifacts.data.tokenizer import Tokenizer
@@ -9,7 +8,7 @@ from reprise.artifacts.outputs import Scores
 from reprise.engines.concurrency import Background, together
 from reprise.engines.evaluation.scoring import evaluate
 from reprise.engines.generators.base import Generator, GeneratorSettings, Sampling
-from reprise.engines.generators.fleet import Door, Fleet
+from reprise.engines.generators.fleet import Door, Fleet, Replacements
 from reprise.engines.jobs.actors import reserved
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.generators import running_generator
@@ -37,9 +36,8 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Scores:
         return running_generator(settings, slots[slot])
 
     # A replacement would start with the export, when the starting model may be the one that is being scored.
-    fleet = Fleet(
-        launch, Door(), rollout, job.recovery.model_copy(update={"generator_restarts": 0}), background, events
-    )
+    none = Replacements(job.recovery.generator_seconds(job.pool.timeout_seconds), limit=0)
+    fleet = Fleet(launch, Door(), rollout, none, background, events)
 
     async def load_starting_model() -> None:
         await together(replica.engine.load(job.model.folder, version=0) for replica in fleet.seating.open)
@@ -62,4 +60,4 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Scores:
 
 
 if __name__ == "__main__":
-    run_job(EvaluateJob, lambda job, attempt: asyncio.run(_evaluate(job, attempt)))
+    run_job(EvaluateJob, _evaluate)

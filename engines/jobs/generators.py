@@ -38,8 +38,6 @@ async def running_generator(
     """With an actor's options, or on the devices of the ranks that it is beside, or else on any that are free."""
     variables = {}
     if beside:
-        if len({place.node for place in beside}) > 1:
-            raise EngineError("A colocated replica would span two nodes. Lower `rollout.tensor` or `pool.nodes`.")
         options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(beside[0].node, soft=False)}
         if variable := find_accelerator(settings.accelerator).visible_devices_variable:
             variables[variable] = ",".join(place.devices for place in beside)

@@ -1,11 +1,12 @@
 """Puts the roles of a train job on the pool: the trainer, the scorers and the generators."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.errors import EngineError
 from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.recipe.schema import Parallel, Precision
 from reprise.engines.concurrency import together
@@ -14,7 +15,7 @@ from reprise.engines.jobs.actors import reserved
 from reprise.engines.jobs.generators import running_generator
 from reprise.engines.jobs.ranks import Place, RayRanks, Role
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.placement import Devices
+from reprise.engines.rl.placement import Devices, first_fit
 from reprise.engines.trainers.base import TrainerSettings
 
 
@@ -70,9 +71,14 @@ class Roles:
             releases_memory=job.placement.colocate,
         )
         if job.placement.colocate:
-            by_node = sorted(self._places, key=lambda place: place.node)
-            return running_generator(settings, beside=by_node[rollout.devices(slot) : rollout.devices(slot + 1)])
+            return running_generator(settings, beside=self._ranks_under(slot))
         return running_generator(settings, self._slots.get(slot))
+
+    def _ranks_under(self, slot: int) -> Sequence[Place]:
+        nodes = {place.node: [each for each in self._places if each.node == place.node] for place in self._places}
+        if places := first_fit(list(map(self._job.rollout.size_of, range(slot + 1))), nodes.values())[slot]:
+            return places
+        raise EngineError("No node has enough of the trainer's devices left. Lower `rollout.tensor` or `pool.nodes`.")
 
     def _ranks(self, role: Role, layout: Parallel, unused: Iterator[dict[str, Any]]) -> RayRanks:
         job = self._job
@@ -85,7 +91,7 @@ class Roles:
             temperature=job.rollout.temperature,
             seed=job.seed,
             timeout_seconds=job.pool.timeout_seconds,
-            sync_timeout_seconds=job.recovery.generator_timeout_seconds,
+            sync_timeout_seconds=job.recovery.generator_seconds(job.pool.timeout_seconds),
             colocated=job.placement.colocate,
             holds_reference=not job.placement.reference.devices,
         )

@@ -16,7 +16,7 @@ from reprise.artifacts.rollouts import SampleFiles
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.concurrency import Background
 from reprise.engines.generators.base import Sampling
-from reprise.engines.generators.fleet import Fleet
+from reprise.engines.generators.fleet import Fleet, Replacements
 from reprise.engines.generators.replica import Replica
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.roles import Roles
@@ -40,11 +40,14 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
     checkpoint, limit = Checkpoint.open(job.resume_from) if job.resume_from else None, job.recovery.trainer_restarts
     resumed_precision = checkpoint.state.precision if checkpoint else None
     precision = job.precision or resumed_precision or find_accelerator(job.pool.accelerator).fastest_precision()
+    replacements = Replacements(
+        job.recovery.generator_seconds(job.pool.timeout_seconds), job.recovery.generator_restarts
+    )
     for restarts in count():
         attempt.events.progress(f"starting Megatron-core and SGLang, in {precision}")
         with Roles.placed(job, precision, attempt.folder) as roles:
             try:
-                await _Start(job, attempt, precision, roles).run(checkpoint)
+                await _Start(job, attempt, precision, roles, replacements).run(checkpoint)
                 break
             except EngineError as error:
                 if not (deaths := await roles.deaths()):
@@ -65,7 +68,9 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
 class _Start:
     """The life of one set of processes."""
 
-    def __init__(self, job: TrainJob, attempt: Attempt, precision: Precision, roles: Roles) -> None:
+    def __init__(
+        self, job: TrainJob, attempt: Attempt, precision: Precision, roles: Roles, replacements: Replacements
+    ) -> None:
         self._job = job
         self._attempt = attempt
         self._roles = roles
@@ -75,7 +80,7 @@ class _Start:
         self._saver = Saver(trainer, checkpoints, job.model.folder, job.lineage, precision, job.train.keep_checkpoints)
         folder = job.output / "sync" if job.rollout.sync == "disk" else None
         self._sync = WeightSync(trainer, job.placement.colocate, folder, probe_tokens(self._prompts), precision)
-        self._fleet = Fleet(roles.launch, self._sync, job.rollout, job.recovery, self._background, attempt.events)
+        self._fleet = Fleet(roles.launch, self._sync, job.rollout, replacements, self._background, attempt.events)
 
     async def run(self, checkpoint: Checkpoint | None) -> None:
         async with self._saver.rescuing(), Grader(self._job.reward, self._job.pool.timeout_seconds) as grader:
@@ -134,4 +139,4 @@ class _Start:
 
 
 if __name__ == "__main__":
-    run_job(TrainJob, lambda job, attempt: asyncio.run(_train(job, attempt)))
+    run_job(TrainJob, _train)

@@ -40,6 +40,11 @@ class Buffer(Generic[GroupT]):
         return DataPosition(drawn=self._drawn, unsettled=sorted([*self._to_repeat, *self._due, *self._filtered]))
 
     @property
+    def filtered(self) -> list[GroupT]:
+        """Since the last batch."""
+        return [self._filtered[draw] for draw in sorted(self._filtered)]
+
+    @property
     def has_room(self) -> bool:
         return len(self._due) < (self._deadline - self._step + 1) * self._size
 
@@ -68,7 +73,7 @@ class Buffer(Generic[GroupT]):
             return None
         self._step += 1
         self._due = {draw: due for draw, due in self._due.items() if draw not in chosen}
-        filtered = [self._filtered.pop(draw) for draw in sorted(self._filtered)]
+        filtered, self._filtered = self.filtered, {}
         return Batch([self._finished.pop(draw) for draw in sorted(chosen)], filtered)
 
     @property

@@ -14,10 +14,7 @@ from reprise.engines.concurrency import first_of
 from reprise.engines.generators.base import Completion, Sampling
 
 Complete = Callable[[list[int], Sampling, int], Awaitable[Completion]]
-
-
-class _OutOfTokens(BaseException):
-    """Ends an episode from inside. It is no Exception, so that a function's own handlers let it pass."""
+_MOST_EMPTY_REPLIES = 1000
 
 
 @dataclass
@@ -35,7 +32,7 @@ class Transcript:
 
 
 class Episode:
-    """What the function of `rollout.episode` is given. It uses `prompt`, `answer`, `generate` and `add`."""
+    """What the function of `rollout.episode` is given. `transcript` is not for it."""
 
     def __init__(self, prompt: Prompt, complete: Complete, tokenizer: Tokenizer, sampling: Sampling, seed: str) -> None:
         self.prompt = prompt.text
@@ -47,8 +44,13 @@ class Episode:
         self._sampling = sampling
         self._seeds = random.Random(f"sampling {seed}")
         self._added: list[Message] = []
+        self._empty_replies = 0
         self._generating = False
         self._turn_changed = asyncio.Event()
+
+    @property
+    def out_of_tokens(self) -> bool:
+        return self._empty_replies > 0
 
     def add(self, role: str, content: str) -> None:
         """A message that the model reads before its next reply. Its tokens carry no loss."""
@@ -57,7 +59,7 @@ class Episode:
         self._added.append({"role": role, "content": str(content)})
 
     async def generate(self, max_tokens: int | None = None) -> str:
-        """The model's next reply. If `rollout.max_new_tokens` leaves no room for one, the episode ends here."""
+        """The model's next reply. It is empty once `rollout.max_new_tokens` leaves no room for one."""
         if self._generating:
             raise RuntimeError("An episode has one reply at a time, so await `generate` before calling it again")
         if max_tokens is not None and operator.index(max_tokens) < 1:
@@ -66,8 +68,7 @@ class Episode:
         between, inserted = self._between_replies() if so_far.token_ids else (self.prompt, [])
         room = self._sampling.max_new_tokens - len(so_far.token_ids) - len(inserted)
         if room < 1:
-            so_far.cut_off = True
-            raise _OutOfTokens
+            return await self._empty_reply()
         context = self._prompt_ids + so_far.token_ids + inserted
         sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))
         self._note_turn(generating=True)
@@ -84,6 +85,15 @@ class Episode:
         so_far.cut_off, so_far.before_reply = completion.cut_off, between
         so_far.reply = self._tokenizer.decode(completion.token_ids[: None if completion.cut_off else -1])
         return so_far.reply
+
+    async def _empty_reply(self) -> str:
+        """Not an exception: the function must get to its end, where it may return a reward of its own."""
+        self.transcript.cut_off = True
+        self._empty_replies += 1
+        await asyncio.sleep(0)
+        if self._empty_replies > _MOST_EMPTY_REPLIES:
+            raise RuntimeError("It keeps asking for replies. Stop once `episode.out_of_tokens` is true")
+        return ""
 
     def _between_replies(self) -> tuple[str, list[int]]:
         text = self._tokenizer.render_after_reply(self._added)
@@ -115,8 +125,6 @@ async def play(function: EpisodeFunction, episode: Episode, tool_seconds: float)
     async def to_the_end() -> object:
         try:
             return await function(episode)
-        except _OutOfTokens:
-            return None
         except SystemExit as error:  # asyncio would let it end the job
             raise RuntimeError(f"it called exit({error.code!r})") from None
 

@@ -34,7 +34,7 @@ class Loop:
         """The generators hold the weights that the first step trains."""
         watch = Watch(self.job.alarms, self.events)
         background.start(self.producer.run(background))
-        await check_up(self.job, steps.start - 1, self.sampler, self.events)
+        await self._check_up(steps.start - 1)
         for step in steps:
             metrics: dict[str, float] = {}
             try:
@@ -45,7 +45,7 @@ class Loop:
             finally:
                 if metrics:  # those of a step that raised an alarm are the ones that a user wants to see
                     self.events.metrics(step, metrics | self.meter.read())
-            await check_up(self.job, step, self.sampler, self.events)
+            await self._check_up(step)
         if not steps and not self.saver.has(self.job.train.steps):  # it was resumed from another stage's folder
             async with self.sync.turn():
                 await self._begin_save(self.job.train.steps)
@@ -81,6 +81,11 @@ class Loop:
         old_logprobs = self.old_policy.promise("score", batch, True) if self.old_policy else None
         return metrics | await self.trainer.call("step", batch, old_logprobs)
 
+    async def _check_up(self, version: int) -> None:
+        if (checkup := self.job.checkup) and version % checkup.every == 0:
+            await check_up(self.job, checkup, version, self.sampler, self.events)
+            self.meter.read()  # its time and its tokens are not the next step's
+
     async def _begin_save(self, step: int) -> Probe:
         probe = await self.sync.probe()
         await self.saver.begin(step, probe, self.producer.position)
@@ -88,6 +93,7 @@ class Loop:
 
     async def _keep(self, step: int, steps: range) -> str:
         """Prompts can also become too easy, and then what has been learnt is wanted."""
+        SampleFiles(self.job.output).write(FILTERED, step + 1, self.producer.filtered)
         if step in steps and step % self.job.train.save_every:
             async with self.sync.turn():
                 await self._begin_save(step)

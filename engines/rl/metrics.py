@@ -52,7 +52,7 @@ class Meter:
             "idle/trainer": 1 - phases.get("train", 0) / seconds,
             "idle/generators": 1 - generating / seconds,
             "replicas": len(self._fleet.seating.open),
-            "replaced_replicas": self._fleet.replaced,
+            "replaced_replicas": self._fleet.replacements.used,
             "driver_memory_mib": psutil.Process().memory_info().rss / 2**20,
         }
 

@@ -1,11 +1,15 @@
 """How many devices each role of a run takes, and whether they can have them. Needs no torch."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.recipe.schema import Parallel, Placement, Pool, Recipe, Rollout
 from reprise.engines.rl.methods import Method
+
+DeviceT = TypeVar("DeviceT")
 
 
 @dataclass(frozen=True)
@@ -43,25 +47,35 @@ class Devices:
         return self.in_use if overlapping or self.pool.fixed_cores else own
 
     def require_room_for(self, replicas: int) -> None:
-        needed = self.rollout.devices(replicas)
-        if self.placement.colocate:
-            if needed > self.trainer.ranks:
-                raise InputError(
-                    f"The replicas need {needed} devices, but with `placement.colocate` they have only the trainer's "
-                    f"{self.trainer.ranks}. Ask for fewer or smaller replicas, or raise `train.parallel.data`."
-                )
-            return
-        if (short := self.ranks + needed - self.per_node * self.pool.nodes) > 0:
+        needed, nodes, ranks = self.rollout.devices(replicas), range(self.pool.nodes), self.trainer.ranks
+        if self.placement.colocate and needed > ranks:
+            raise InputError(
+                f"The replicas need {needed} devices, but with `placement.colocate` they have only the trainer's "
+                f"{ranks}. Ask for fewer or smaller replicas, or raise `train.parallel.data`."
+            )
+        if not self.placement.colocate and (short := self.ranks + needed - self.per_node * len(nodes)) > 0:
             raise InputError(f"The pool lacks {short} devices for {replicas} replicas. Raise `pool.spare_devices`.")
-        free = [self.per_node] * self.pool.nodes
-        for size in sorted(map(self.rollout.size_of, range(replicas)), reverse=True):
-            node = next((node for node, room in enumerate(free) if room >= size), None)
-            if node is None:
-                raise InputError(
-                    f"A replica's {size} devices must be on one node, and {self.pool.nodes} nodes with {self.per_node} "
-                    "each leave no room for that. Lower `pool.nodes` or `rollout.tensor`."
-                )
-            free[node] -= size
+        sizes = list(map(self.rollout.size_of, range(replicas)))
+        if self.placement.colocate:
+            fitted = first_fit(sizes, [range(ranks)[node * self.per_node :][: self.per_node] for node in nodes])
+        else:
+            fitted = first_fit(sorted(sizes, reverse=True), [range(self.per_node) for _ in nodes])
+        if not all(fitted):
+            raise InputError(
+                f"A replica's devices must be on one node, and {len(nodes)} nodes with {self.per_node} each leave no "
+                "room for that. Lower `pool.nodes` or `rollout.tensor`."
+            )
+
+
+def first_fit(sizes: Sequence[int], nodes: Iterable[Sequence[DeviceT]]) -> list[Sequence[DeviceT]]:
+    """For each size, devices of one node, or none. A later size never changes what an earlier one gets."""
+    free, fitted = list(nodes), list[Sequence[DeviceT]]()
+    for size in sizes:
+        node = next((node for node, devices in enumerate(free) if len(devices) >= size), None)
+        fitted.append(() if node is None else free[node][:size])
+        if node is not None:
+            free[node] = free[node][size:]
+    return fitted
 
 
 def require_useful_scorers(placement: Placement, method: Method, updates_per_step: int) -> None:

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from dataclasses import replace
 from itertools import islice
+from statistics import fmean
 
 from reprise.artifacts.checkpoints import DataPosition
 from reprise.artifacts.data.prompts import Prompt
@@ -42,6 +43,11 @@ class Producer:
     def position(self) -> DataPosition:
         return self._buffer.position
 
+    @property
+    def filtered(self) -> list[Sample]:
+        """Since the last batch."""
+        return [sample for group in self._buffer.filtered for sample in group]
+
     async def run(self, background: Background) -> None:
         while True:
             await self._changes.until(lambda: self._buffer.has_room)
@@ -58,22 +64,30 @@ class Producer:
         try:
             return await asyncio.wait_for(self._changes.until(self._next_batch), seconds)
         except asyncio.TimeoutError:
-            raise EngineError(
-                f"A batch of rollouts took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
-            ) from None
+            problem = f"A batch of rollouts took more than {seconds} s (`pool.timeout_seconds`)"
+            if (filtered := len(self._buffer.filtered)) >= self._job.rollout.prompts and self._equal_rewards():
+                raise self._nothing_to_learn(f"{problem}, in which {filtered} groups were filtered") from None
+            raise EngineError(f"{problem}. If it needs that, raise the limit.") from None
 
     def _next_batch(self) -> Batch[Group] | None:
         if batch := self._buffer.take():
             return batch
-        settings, equal = self._job.algorithm.dynamic_sampling, [each for each in self._latest if each is not None]
-        usable = len(self._latest) - len(equal)
+        settings, usable = self._job.algorithm.dynamic_sampling, self._latest.count(None)
         if len(self._latest) == settings.window and usable < settings.min_usable * settings.window:
-            raise NothingToLearnError(
+            raise self._nothing_to_learn(
                 f"Only {usable} of the last {settings.window} groups had differing rewards "
-                f"(`algorithm.dynamic_sampling.min_usable`). The others' averaged {sum(equal) / len(equal):.2f}: "
-                "the prompts are too hard or too easy, the answers are cut off, or the reward is wrong."
+                "(`algorithm.dynamic_sampling.min_usable`)"
             )
         return None
+
+    def _equal_rewards(self) -> list[float]:
+        return [reward for reward in self._latest if reward is not None]
+
+    def _nothing_to_learn(self, problem: str) -> NothingToLearnError:
+        return NothingToLearnError(
+            f"{problem}. Where all were equal, they averaged {fmean(self._equal_rewards()):.2f}: "
+            "the prompts are too hard or too easy, the answers are cut off, or the reward is wrong."
+        )
 
     async def _produce(self, seat: Seat, draw: int) -> None:
         prompt = self._prompts[row_of_draw(draw, len(self._prompts), self._job.seed)]

@@ -93,8 +93,8 @@ class WeightSync(Door):
 
     async def dismiss(self, replica: Replica[Generator]) -> None:
         async with self._turns.taken():
-            self._generators.remove(replica)
-            await self._drop([replica])
+            self._generators = [each for each in self._generators if each is not replica]
+            await self._drop([each for each in self._members if each is replica])  # it may have been lost meanwhile
 
     async def _drop(self, replicas: Sequence[Replica[Receiver]]) -> None:
         for replica in replicas:

@@ -73,6 +73,8 @@ def test_refuses_lengths_that_cannot_work(folder, override, message):
         (["rollout.tensor=[1, 3]"], "`rollout.tensor` is 3.*nearest that does is 2"),
         (["rollout.tensor=4", "pool.nodes=2"], "must be on one node"),
         (["rollout.replicas=2", "placement.colocate=true"], "only the trainer's 1"),
+        (["rollout.tensor=2", "pool.nodes=2", "train.parallel.data=2", "placement.colocate=true"], "on one node"),
+        (["recovery.generator_timeout_seconds=200"], "leaves no time"),
         (["placement.reference.devices=1"], "would have no work"),
         (["placement.old_policy.devices=1", "train.updates_per_step=2"], "would have no work"),
         (["placement.reference={devices: 3, tensor: 2}", "algorithm.kl.coefficient=1"], "Set it to 2"),

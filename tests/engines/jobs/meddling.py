@@ -22,6 +22,8 @@ def _take(name):
 async def episode(episode):
     while (CONTROL / "pause").exists():  # noqa: ASYNC110
         await asyncio.sleep(0.05)
+    if _take("hang-tool"):
+        await asyncio.to_thread(time.sleep, 6000)
     if "1" in await episode.generate(max_tokens=4):
         episode.add("user", "say 7")
     reply = asyncio.create_task(episode.generate())

@@ -1,5 +1,6 @@
 """Train jobs on two real Ray nodes, through every fault. The first tests go on from one another."""
 
+import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,11 +27,12 @@ data: {{train: {{path: train.jsonl}}}}
 reward: {{name: "meddling:reward", timeout_seconds: 5}}
 algorithm:
   {{name: dapo, loss: "meddling:loss", kl: {{coefficient: 0.01}}, correction: {{mode: truncate}}, overlong_tokens: 0}}
-train: {{steps: {STEPS}, save_every: 4, updates_per_step: 2, optimizer: {{learning_rate: 0.001}}}}
+train:
+  {{steps: {STEPS}, save_every: 4, updates_per_step: 2, parallel: {{pipeline: 2}}, optimizer: {{learning_rate: 0.001}}}}
 rollout:
   {{episode: "meddling:episode", prompts: 2, samples: 4, max_new_tokens: 60, max_staleness: {STALENESS},
     tensor: [1, 2], cache_tokens: 4096}}
-recovery: {{generator_timeout_seconds: 20, trainer_restarts: 1}}
+recovery: {{generator_timeout_seconds: 12, trainer_restarts: 1}}
 pool: {{nodes: 2, spare_devices: 2, timeout_seconds: 200}}
 eval: {{sets: [{{path: test.jsonl}}]}}
 """
@@ -50,7 +52,7 @@ def user(tmp_path_factory, tiny_models):
 
 @pytest.fixture(scope="module")
 def start(user):
-    pool = LocalPool(user.root / "pool", engine_python(), find_accelerator("cpu"), devices=4, nodes=2)
+    pool = LocalPool(user.root / "pool", engine_python(), find_accelerator("cpu"), devices=6, nodes=2)
     try:
         with pool.running() as api, sole_writer(user.workspace / "runs" / RUN):
             yield lambda *overrides: Job(user, pool, api, *overrides)
@@ -102,7 +104,7 @@ def test_a_generator_that_is_killed_while_generating_is_replaced(user, job):
 def test_a_replica_of_two_devices_is_added_on_the_other_node(user, job):
     with switched_on(user, "pause"):
         refused = user.reprise("scale", RUN, "3")
-        assert (refused.code, "lacks 2 devices" in refused.err) == (2, True)
+        assert (refused.code, "lacks 1 devices" in refused.err) == (2, True)
         assert user.succeeds("scale", RUN, "2") == {"run": RUN, "replicas": 2}
         job.wait_for("generator-3 is ready, with 2 of 2")
         added = job.generator("generator-3")
@@ -135,11 +137,17 @@ def test_a_replica_is_removed_once_it_has_finished_its_groups(user, job):
     assert not job.said("generator-3 failed")
 
 
-def test_a_frozen_generator_is_found_by_its_deadline_and_replaced(job):
-    frozen = job.generator("generator-4")
-    for process in frozen:
+def freeze(job, name):
+    for process in (frozen := job.generator(name)):
         process.suspend()
-    job.wait_for("generator-4 failed, and is replaced (3 of 5 times)")
+    return frozen
+
+
+def test_a_frozen_generator_is_found_by_its_deadline_and_replaced(user, job):
+    with switched_on(user, "pause"):  # so that no sync finds it first
+        eventually(lambda: time.time() - job.steps()[-1].time > 4)
+        frozen = freeze(job, "generator-4")
+    job.wait_for("generator-4 failed, and is replaced (3 of 5 times): It gave no sign of life for 12 s")
     job.wait_for("generator-5 is ready")
     assert not set(frozen) & set(descendants())
     job.wait_for_steps(1)
@@ -148,7 +156,7 @@ def test_a_frozen_generator_is_found_by_its_deadline_and_replaced(job):
 def test_a_killed_rank_restarts_the_run_from_its_checkpoint(job):
     job.wait_until(lambda: job.steps()[-1].step % 4 == 2)
     ranks()[0].kill()
-    job.wait_for("rank 0 of the trainer died. Training starts again from step")
+    job.wait_for("of the trainer died. Training starts again from step")
     assert job.outcome().values["step"] == STEPS
     assert not job.said("from step 0")
     assert max(Counter(step.step for step in job.steps()).values()) == 2
@@ -157,7 +165,7 @@ def test_a_killed_rank_restarts_the_run_from_its_checkpoint(job):
 @pytest.fixture(scope="module")
 def resumed(job, start):
     scorers = "reference: {devices: 1}, old_policy: {devices: 1}"
-    changes = ["rollout.sync=disk", "rollout.tensor=1", "eval.every=2", "train.parallel.tensor=2"]
+    changes = ["rollout.sync=disk", "rollout.tensor=1", "eval.every=2", "train.parallel={tensor: 2}"]
     resumed = start(f"train.steps={MORE_STEPS}", f"placement={{colocate: true, {scorers}}}", *changes)
     assert resumed.outcome().kind == "result", resumed.outcome().message
     return resumed
@@ -211,7 +219,7 @@ def test_both_sides_score_alike_whatever_the_sampling_until_a_sync_is_corrupted(
     job = start(
         *(f"rollout.{each}" for each in ("max_staleness=0", "temperature=0.7", "top_p=0.8", "top_k=20")),
         *(f"train.{each}" for each in ("steps=999", "save_every=999", "optimizer.learning_rate=1.0e-7")),
-        "placement.old_policy={devices: 2, pipeline: 2}",
+        "placement.old_policy={devices: 2, tensor: 2}",
         "alarms={stop: [gap], stall_seconds: 2}",
     )
     job.wait_for_steps(2)
@@ -225,20 +233,45 @@ def test_both_sides_score_alike_whatever_the_sampling_until_a_sync_is_corrupted(
     assert {step.values["max_staleness"] for step in before} == {0}
 
 
-def test_a_run_with_nothing_more_to_learn_says_so_and_keeps_what_it_has(user, start):
-    job = start("seed=1", "train.save_every=999", "algorithm.dynamic_sampling.window=20")
-    job.wait_for_steps(1)
+@pytest.fixture(scope="module")
+def colocated(start):
+    limits = ["algorithm.dynamic_sampling.window=20", "rollout.tool_timeout_seconds=3"]
+    return start("placement.colocate=true", "train.parallel={}", "train.save_every=999", "seed=1", *limits)
+
+
+def test_a_colocated_generator_that_freezes_during_a_sync_is_replaced(user, colocated):
+    colocated.wait_for_steps(1)
+    (user.control / "sync-is-held").unlink(missing_ok=True)
+    with switched_on(user, "hold-sync"):
+        colocated.wait_until((user.control / "sync-is-held").exists)
+        freeze(colocated, "generator-1")
+    colocated.wait_for("generator-2 is ready")
+    colocated.wait_for_steps(STALENESS + 1)
+
+
+def test_a_run_with_nothing_more_to_learn_says_so_keeps_what_it_has_and_waits_for_no_hung_tool(user, colocated):
+    job = colocated
+    write_text(user.control / "hang-tool", "now")
+    job.wait_for("no turn for 3 s")
     with switched_on(user, "all-right"):
         outcome = job.outcome()
     last = job.steps()[-1].step
     assert outcome.message.startswith("Only 0 of the last 20 groups had differing rewards")
     assert outcome.message.endswith(f"retry with `train.steps={last}`.")
     assert Checkpoint.open(Checkpoints(job.folder).folder(last)).state.step == last
+    assert {sample.reward for sample in job.samples("filtered")[last + 1]} >= {1}
+
+
+def test_a_generator_with_other_weights_than_the_trainers_never_generates(user, start):
+    with switched_on(user, "corrupt"):
+        job = start("seed=3", "train.parallel={}")
+        assert job.outcome().message.startswith("generator-1 does not hold the trainer's weights")
+    assert not job.said("is ready")
 
 
 def test_a_rank_that_keeps_dying_fails_the_stage(start):
     eventually(lambda: not ranks())
-    job = start("seed=2")
+    job = start("seed=2", "train.parallel={}")
     for starts in (1, 2):
         job.wait_until(lambda: len(job.said("starting Megatron")) == starts)  # noqa: B023
         eventually(lambda: with_command("ray::_Rank.start"))[0].kill()

@@ -69,17 +69,14 @@ def test_the_calculator(text, result):
 
 
 @pytest.mark.parametrize("budget", range(1, 40, 3))
-def test_an_endless_episode_ends_with_its_budget_on_a_token_of_the_models(tokenizer, budget):
+def test_an_endless_episode_ends_with_its_budget_on_a_token_of_the_models_and_with_its_own_reward(tokenizer, budget):
     async def endless(episode):
-        while True:
-            try:
-                await episode.generate()
-            except Exception:
-                continue
+        while await episode.generate():
             episode.add("user", "More")
+        return -5 * episode.out_of_tokens
 
-    _, said, _ = played(tokenizer, endless, ["a b c"] * 99, budget)
-    assert said.cut_off
+    _, said, reward = played(tokenizer, endless, ["a b c"] * 99, budget)
+    assert (said.cut_off, said.reply[0], reward) == (True, "a", -5)
     assert len(said.logprobs) + len(said.inserted) == len(said.token_ids) <= budget
     assert len(said.token_ids) - 1 not in said.inserted
 
@@ -103,6 +100,7 @@ def test_only_the_time_between_turns_is_bounded(tokenizer):
         ("pass", "ended without"),
         ("episode.add('user', 'hi')", "call `generate` before `add`"),
         ("await asyncio.gather(episode.generate(), episode.generate())", "one reply at a time"),
+        ("[await episode.generate() for _ in range(9999)]", "out_of_tokens"),
         ("raise SystemExit(3)", r"called exit\(3\)"),
         ("raise asyncio.CancelledError", "CancelledError"),
     ],
@@ -111,4 +109,4 @@ def test_misuse_is_an_ordinary_error(tokenizer, body, message):
     names = {"asyncio": asyncio}
     exec(f"async def function(episode): {body}", names)
     with pytest.raises(RuntimeError, match=message):
-        played(tokenizer, names["function"], ["a", "b"])
+        played(tokenizer, names["function"], ["a", "b"], budget=8)

@@ -1,0 +1,46 @@
+"""Which groups the producer keeps, over scripted rewards."""
+
+import asyncio
+from itertools import chain, repeat
+from types import SimpleNamespace
+
+import pytest
+
+from reprise.artifacts.checkpoints import DataPosition
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.recipe.schema import Algorithm, Pool, Rollout
+from reprise.engines.concurrency import Background
+from reprise.engines.rl.buffer import Buffer
+from reprise.engines.rl.producer import NothingToLearnError, Producer
+
+
+def first_batch(rewards, algorithm="dapo", seconds_a_group=0):
+    rewards, rollout = iter(rewards), Rollout(prompts=2, samples=3)
+    job = SimpleNamespace(seed=0, algorithm=Algorithm(name=algorithm), rollout=rollout, pool=Pool(timeout_seconds=1))
+
+    async def group(seat, draw, prompt, seed):
+        own = next(rewards)
+        await asyncio.sleep(seconds_a_group)
+        return [SimpleNamespace(group=draw, reward=reward) for reward in own]
+
+    async def main():
+        sampler, background = SimpleNamespace(seat=lambda: asyncio.sleep(0), group=group), Background()
+        producer = Producer(job, ["prompt"], sampler, None, Buffer(DataPosition(), range(1, 9), 2, 0))
+        background.start(producer.run(background))
+        return await background.run(producer.take())
+
+    batch = asyncio.run(main())
+    return [[each[0].group for each in groups] for groups in (batch.groups, batch.filtered)]
+
+
+@pytest.mark.parametrize(("algorithm", "expected"), [("dapo", [[3, 4], [0, 1, 2]]), ("grpo", [[0, 2], [1]])])
+def test_a_failed_reward_is_no_difference_and_equal_groups_go_only_under_dynamic_sampling(algorithm, expected):
+    rewards = [(1, 1, 1), (1, None, None), (1, None, 1), (0, None, 1), (0, 0, 0.5)]
+    assert first_batch(chain(rewards, repeat((0, 0, 1))), algorithm) == expected
+
+
+def test_a_slow_run_that_filters_everything_is_told_why_and_not_just_that_it_is_slow():
+    with pytest.raises(NothingToLearnError, match=r"groups were filtered\. Where all were equal, they averaged 0\.00"):
+        first_batch(repeat((0, 0, 0)), seconds_a_group=0.05)
+    with pytest.raises(EngineError, match="If it needs that"):
+        first_batch(repeat((0, 0, 1)), seconds_a_group=60)
