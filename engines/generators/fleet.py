@@ -47,7 +47,7 @@ class Replacements:
 
     def use(self, name: str, failure: EngineError) -> str:
         """Gives the warning, or raises the error that ends the stage."""
-        cause = str(failure).rstrip(".")
+        cause = str(failure).rstrip(".!")
         if not self.one_has_worked or not self.limit:  # if none has ever worked, another would not either
             raise EngineError(f"{name} failed: {cause}.", failure.log)
         if self.used == self.limit:

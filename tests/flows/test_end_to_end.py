@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from pathlib import Path
@@ -102,7 +103,8 @@ def test_a_retry_resumes_and_outlives_its_flow_and_a_dead_engine_is_reported(use
     failure = ended.json["failure"]
     assert (ended.code, ended.json["state"], failure["stage"]) == (1, "failed", "evaluate")
     assert "SGLang stopped" in ended.err
-    assert " ".join(Path(failure["log"]).read_text().split()).count(failure["message"].partition(": ")[2])
+    engines_words = re.fullmatch(r"generator-1 failed: SGLang stopped [^:]+: (.+)\.", failure["message"])[1]
+    assert engines_words in " ".join(Path(failure["log"]).read_text().split())
     assert f"Log: {failure['log']}" in ended.err
     assert "Traceback" not in ended.err
     assert len(list(stage_folder(ended.json, "train").glob("logs/attempt-*"))) == 2
