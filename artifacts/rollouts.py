@@ -63,6 +63,10 @@ def scored(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.reward is not None]
 
 
+def count_failed(samples: Sequence[Sample]) -> int:
+    return len(samples) - len(scored(samples))
+
+
 def to_table(samples: Sequence[Sample]) -> pa.Table:
     return pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA)
 

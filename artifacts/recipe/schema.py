@@ -193,6 +193,9 @@ class Rollout(Section):
     def size_of(self, replica: int) -> int:
         return self.tensor[min(replica, len(self.tensor) - 1)]
 
+    def sizes(self, replicas: int) -> list[int]:
+        return [self.size_of(replica) for replica in range(replicas)]
+
     def devices(self, replicas: int) -> int:
         return sum(self.tensor[:replicas]) + self.tensor[-1] * max(0, replicas - len(self.tensor))
 

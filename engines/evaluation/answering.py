@@ -9,7 +9,7 @@ from statistics import fmean
 from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import EventLog
-from reprise.artifacts.rollouts import Sample, is_right, scored
+from reprise.artifacts.rollouts import Sample, is_right
 from reprise.engines.concurrency import Background
 from reprise.engines.generators.base import Sampling
 from reprise.engines.rl.sampler import Sampler
@@ -48,7 +48,3 @@ async def answer_all(
 
 def accuracy(samples: Sequence[Sample]) -> float:
     return fmean(is_right(sample.reward) for sample in samples)
-
-
-def count_failed(samples: Sequence[Sample]) -> int:
-    return len(samples) - len(scored(samples))

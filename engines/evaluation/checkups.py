@@ -6,8 +6,8 @@ from reprise.artifacts.data.prompts import read_prompts
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.jobs import Checkup, TrainJob
-from reprise.artifacts.rollouts import EVALUATED, SampleFiles
-from reprise.engines.evaluation.answering import accuracy, answer_all, count_failed, greedy
+from reprise.artifacts.rollouts import EVALUATED, SampleFiles, count_failed
+from reprise.engines.evaluation.answering import accuracy, answer_all, greedy
 from reprise.engines.rl.sampler import Sampler
 
 

@@ -9,8 +9,8 @@ from reprise.artifacts.documents import read_table, write_table
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.jobs import EvaluateJob, SetToScore
 from reprise.artifacts.outputs import Scores, SetScore
-from reprise.artifacts.rollouts import Sample, from_table, is_right, to_table
-from reprise.engines.evaluation.answering import accuracy, answer_all, count_failed
+from reprise.artifacts.rollouts import Sample, count_failed, from_table, is_right, to_table
+from reprise.engines.evaluation.answering import accuracy, answer_all
 from reprise.engines.evaluation.statistics import paired_gain
 from reprise.engines.rl.sampler import Sampler
 

@@ -53,8 +53,7 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Scores:
         return await evaluate(job, sampler, load_starting_model, events)
 
     events.progress("starting SGLang")
-    sizes = [rollout.size_of(slot) for slot in range(rollout.replicas)]
-    with reserved(job.pool.accelerator, sizes, job.pool.timeout_seconds) as slots:
+    with reserved(job.pool.accelerator, rollout.sizes(rollout.replicas), job.pool.timeout_seconds) as slots:
         async with Grader(job.reward, job.pool.timeout_seconds) as grader:
             return await background.run(score())
 

@@ -76,7 +76,7 @@ class Roles:
 
     def _ranks_under(self, slot: int) -> Sequence[Place]:
         nodes = {place.node: [each for each in self._places if each.node == place.node] for place in self._places}
-        if places := first_fit(list(map(self._job.rollout.size_of, range(slot + 1))), nodes.values())[slot]:
+        if places := first_fit(self._job.rollout.sizes(slot + 1), nodes.values())[slot]:
             return places
         raise EngineError("No node has enough of the trainer's devices left. Lower `rollout.tensor` or `pool.nodes`.")
 

@@ -1,4 +1,4 @@
-"""Divides tensors into files or messages of a limited size."""
+"""Divides items into batches of a limited size: tensors into files or messages, answers into rows."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import psutil
 
-from reprise.artifacts.rollouts import Sample, scored
+from reprise.artifacts.rollouts import Sample, count_failed, scored
 from reprise.engines.generators.fleet import Fleet
 
 
@@ -23,7 +23,7 @@ def batch_metrics(samples: Sequence[Sample], filtered: Sequence[Sample], step: i
         "max_staleness": max(ages),
         "interrupted": fmean(sample.versions[0] != sample.versions[-1] for sample in trained),
         "filtered_groups": len({sample.group for sample in filtered}),
-        "failed_answers": len(everything) - len(scored(everything)),
+        "failed_answers": count_failed(everything),
     }
 
 

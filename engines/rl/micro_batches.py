@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 
 from reprise.artifacts.rollouts import Sample
+from reprise.engines.models.batching import in_batches
 
 # Smaller pieces balance better, but each repeats its prompt. These fractions of a rank's share are tried.
 _PIECES_PER_RANK = (1, 2, 4, 8, 16)
@@ -79,12 +80,5 @@ def _spread(pieces: Sequence[Tree], count: int) -> list[list[Tree]]:
 
 
 def _split(tree: Tree, limit: int) -> list[Tree]:
-    pieces: list[list[Answer]] = []
-    room = 0
-    for answer in tree.answers:
-        if len(answer.token_ids) > room:
-            pieces.append([])
-            room = limit - (len(tree.prompt) - 1)
-        pieces[-1].append(answer)
-        room -= len(answer.token_ids)
+    pieces = in_batches(tree.answers, lambda answer: len(answer.token_ids), limit - (len(tree.prompt) - 1))
     return [Tree(tree.prompt, answers) for answers in pieces]

@@ -31,7 +31,7 @@ class Devices:
     @property
     def replicas(self) -> list[int]:
         """The sizes of the first replicas, unless they are on the trainer's devices."""
-        return [] if self.placement.colocate else list(map(self.rollout.size_of, range(self.rollout.replicas)))
+        return [] if self.placement.colocate else self.rollout.sizes(self.rollout.replicas)
 
     @property
     def in_use(self) -> int:
@@ -55,7 +55,7 @@ class Devices:
             )
         if not self.placement.colocate and (short := self.ranks + needed - self.per_node * len(nodes)) > 0:
             raise InputError(f"The pool lacks {short} devices for {replicas} replicas. Raise `pool.spare_devices`.")
-        sizes = list(map(self.rollout.size_of, range(replicas)))
+        sizes = self.rollout.sizes(replicas)
         if self.placement.colocate:
             fitted = first_fit(sizes, [range(ranks)[node * self.per_node :][: self.per_node] for node in nodes])
         else:
