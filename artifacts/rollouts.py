@@ -46,12 +46,12 @@ class Sample:
     """None if the reward or the episode failed. Such a sample is not trained on."""
     cut_off: bool
     prompt_ids: list[int]
-    response_ids: list[int]
-    logprobs: list[float]
+    response_ids: Sequence[int]
+    logprobs: Sequence[float]
     """The generator's log-probability of each token that the model wrote, at the sampling temperature."""
-    versions: list[int]
+    versions: Sequence[int]
     """For each of those, the number of steps that the weights which produced it had been trained for."""
-    inserted: list[int] = field(default_factory=list)
+    inserted: Sequence[int] = field(default_factory=list)
     """The places in `response_ids` of the tokens that the model did not write."""
     reference_logprobs: list[float] | None = None
     """As `logprobs`, from a reference model with devices of its own."""
@@ -66,10 +66,6 @@ class Sample:
 
 def scored(samples: Sequence[Sample]) -> list[Sample]:
     return [sample for sample in samples if sample.reward is not None]
-
-
-def count_failed(samples: Sequence[Sample]) -> int:
-    return len(samples) - len(scored(samples))
 
 
 def to_table(samples: Sequence[Sample]) -> pa.Table:

@@ -1,6 +1,6 @@
 """What the driver spends on each token and each waiting sample, as the load grows: a line of JSON for each load.
 
-The real producer, sampler, seats and buffer run alone. In place of SGLang, replies are parsed from prepared JSON.
+The real producer, sampler, seats, SGLang client and buffer run alone. The client's transport has a prepared reply.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from resource import RUSAGE_SELF, getrusage
 from types import SimpleNamespace
 from typing import Any
 
+import httpx
 import psutil
 
 from reprise.artifacts.checkpoints import DataPosition
@@ -23,9 +24,10 @@ from reprise.artifacts.model_files import locate_model
 from reprise.artifacts.recipe.schema import Algorithm, Pool, Rollout
 from reprise.artifacts.rollouts import joined
 from reprise.engines.concurrency import Background
-from reprise.engines.generators.base import Completion, Sampling
+from reprise.engines.generators.base import Sampling
 from reprise.engines.generators.replica import Replica
 from reprise.engines.generators.seats import Seating
+from reprise.engines.generators.sglang.client import SglangGenerator
 from reprise.engines.rewards import Grade
 from reprise.engines.rewards.failures import Failures
 from reprise.engines.rl.buffer import Buffer
@@ -37,35 +39,36 @@ SAMPLES, ANSWERS_ON_A_REPLICA = 8, 256
 LOADS = ["320x200", "32x2000", "320x2000", "3200x200", "32x20000", "320x20000"]
 
 
-class Replies:
+def generator(tokens: int) -> SglangGenerator:
     """Answers end in random order, so nearly all are there before the first group is whole. That takes most memory."""
+    source = random.Random(0)
+    written = [[-source.random(), source.randrange(300, 20000), None] for _ in range(tokens)]
+    meta = {"finish_reason": {"type": "length"}, "weight_version": "0"}
+    empty, whole = (
+        json.dumps({"meta_info": meta | {"output_token_logprobs": each}}).encode() for each in ([], written)
+    )
 
-    def __init__(self, tokens: int) -> None:
-        source = self._source = random.Random(0)
-        self._reply = json.dumps([[-source.random(), source.randrange(300, 20000), None] for _ in range(tokens)])
+    async def reply(request: httpx.Request) -> httpx.Response:
+        await asyncio.sleep(source.random())
+        return httpx.Response(200, content=whole if b"return_logprob" in request.content else empty)
 
-    async def prefill(self, _: object) -> None:
-        return None
+    settings: Any = SimpleNamespace(timeout_seconds=3600, raw={}, log=None)
+    return SglangGenerator("http://replica", settings, httpx.MockTransport(reply))
 
-    async def complete(self, *_: object) -> Completion:
-        await asyncio.sleep(self._source.random())
-        logprobs, tokens, _ = zip(*json.loads(self._reply), strict=True)
-        return Completion(list(tokens), list(logprobs), [0] * len(tokens), cut_off=True)
 
-    async def grade(self, _: object) -> Grade:
-        return Grade(1.0)
+async def grade(_: object) -> Grade:
+    return Grade(1.0)
 
 
 async def one_batch(prompts: int, tokens: int) -> dict[str, float]:
-    replies: Any = Replies(tokens)
+    grader: Any = SimpleNamespace(grade=grade)
     rollout, seating = Rollout(prompts=prompts, samples=SAMPLES, max_new_tokens=tokens), Seating(ANSWERS_ON_A_REPLICA)
-    seating.open += [
-        Replica("", 1, replies, seating.note_change) for _ in range(0, prompts * SAMPLES, ANSWERS_ON_A_REPLICA)
-    ]
-    tokenizer, failures = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")), Failures(0, replies)
-    sampler = Sampler(seating, tokenizer, replies, failures, rollout, Sampling(tokens, 1.0, ()), SAMPLES)
+    replicas, engine = range(0, prompts * SAMPLES, ANSWERS_ON_A_REPLICA), generator(tokens)
+    seating.open += [Replica("", 1, engine, seating.note_change) for _ in replicas]
+    tokenizer, failures = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")), Failures(0, grader)
+    sampler = Sampler(seating, tokenizer, grader, failures, rollout, Sampling(tokens, 1.0, ()), SAMPLES)
     job: Any = SimpleNamespace(seed=0, parts=(), algorithm=Algorithm(), rollout=rollout, pool=Pool())
-    rows = [Prompt(row, "word " * 200, list(range(300, 500)), "1") for row in range(prompts)]
+    rows = [Prompt(row, "word " * 200, [row, *range(300, 500)], "1") for row in range(prompts)]
     producer, background = (
         Producer(job, rows, sampler, None, Buffer(DataPosition(), range(1, 2), prompts, 0)),
         Background(),

@@ -3,20 +3,17 @@
 import os
 import re
 import socket
-import ssl
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import httpx
 import psutil
 from pydantic import BaseModel
 
 from reprise.artifacts.errors import EngineError
 
-_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 LOOPBACK = "127.0.0.1"
 # A Python exception, the `error:` of a command with the indented causes under it, or a child's death.
 _ERROR = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b.*|(?:.*: )?error: .*(?:\n +\S.*)*|.* crashed .*)", re.MULTILINE)
@@ -110,14 +107,6 @@ def _wait_for_exit(processes: Sequence[psutil.Process], seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while any(map(_is_alive, processes)) and time.monotonic() < deadline:
         time.sleep(0.05)
-
-
-def answers_on(url: str) -> bool:
-    """For a server of ours, over plain HTTP. A client that loaded certificates at each poll would slow its start."""
-    try:
-        return httpx.get(url, timeout=5, trust_env=False, verify=_NO_CERTIFICATES).is_success
-    except httpx.TransportError:
-        return False
 
 
 def wait_until_ready(name: str, ready: Callable[[], bool], process: ProcessId, log: Path, seconds: float) -> None:

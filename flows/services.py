@@ -20,8 +20,9 @@ from reprise.artifacts.files import write_text
 from reprise.artifacts.locks import locked
 from reprise.artifacts.redaction import without_credentials
 from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
+from reprise.engines.health import answers_on
 from reprise.engines.leases import AfterExit, Lease, end_keepers
-from reprise.engines.processes import LOOPBACK, ProcessId, answers_on, end_processes, wait_until_ready
+from reprise.engines.processes import LOOPBACK, ProcessId, end_processes, wait_until_ready
 
 WORK_POOL = "reprise"
 OWN_WORKER_VARIABLE = "REPRISE_OWN_WORKER"

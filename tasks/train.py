@@ -133,11 +133,11 @@ class Train(JobStage[Trained]):
         recipe, jobs = self.recipe, {}
         if not recipe.eval.early_baseline or recipe.placement.colocate:  # its generators rest while it trains
             return {}
-        for precision in get_args(Precision):
+        for precision in get_args(Precision) if recipe.model.precision == "auto" else [recipe.model.precision]:
             exam = Exam(self._checked, self._tasks, precision)
             asked = Questionnaire(self.context, self.pool.environment, exam, self._functions)
             files = list(map(asked.known_answers, asked.conditions))
-            if recipe.model.precision in ("auto", precision) and not all(file.exists() for file in files):
+            if not all(file.exists() for file in files):
                 # This stage's fingerprint leaves out `eval`, and drafts hold only for the questions that they answer.
                 folder = self.logs / f"baseline-{digest_of([file.name for file in files])[:12]}"
                 jobs[precision] = asked.job(folder, self._checked.output.model.folder, with_baseline=True)

@@ -8,7 +8,7 @@ from reprise.artifacts.data.prompts import read_prompts
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.jobs import Checkup, TrainJob
-from reprise.artifacts.rollouts import EVALUATED, Sample, SampleFiles, count_failed, scored, to_table
+from reprise.artifacts.rollouts import EVALUATED, Sample, SampleFiles, scored, to_table
 from reprise.engines.evaluation.answering import ask_all
 from reprise.engines.generators.base import Sampling
 from reprise.engines.generators.seats import Seat
@@ -24,8 +24,9 @@ async def check_up(job: TrainJob, checkup: Checkup, version: int, sampler: Sampl
         samples = await _answers(sampler, prompts, job.pool.timeout_seconds, events, f"{name}: version {version}")
         if others := {each for sample in samples for each in sample.versions} - {version}:
             raise EngineError(f"The evaluation of version {version} got tokens of version {min(others)}.")
-        scores = {"cut_off": fmean(sample.cut_off for sample in samples), "failed": count_failed(samples)}
-        if graded := scored(samples):
+        graded = scored(samples)
+        scores = {"cut_off": fmean(sample.cut_off for sample in samples), "failed": len(samples) - len(graded)}
+        if graded:
             scores["accuracy"] = fmean(sample.right for sample in graded)
             events.progress(f"{name}: {scores['accuracy']:.1%} right after step {version}")
         events.metrics(version, {f"eval/{name}/{key}": value for key, value in scores.items()})

@@ -70,7 +70,8 @@ class Seat:
 
     def leave(self, *_: object) -> None:
         """For a group that will not be finished."""
-        self._give_up(self._answers)
+        if self._answers:
+            self._give_up(self._answers)
 
     def _give_up(self, answers: int) -> None:
         self._answers -= answers

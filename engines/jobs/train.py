@@ -133,10 +133,11 @@ class _Start:
             meter,
             events,
             self._baseline,
+            self._background,
         )
         self._background.start(self._follow_stop(producer))
         events.progress("the engines are ready")
-        await loop.run(steps, self._background)
+        await loop.run(steps)
 
     async def _resume(self, checkpoint: Checkpoint | None) -> tuple[int, DataPosition]:
         job, files = self._job, SampleFiles(self._job.output)

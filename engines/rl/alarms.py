@@ -13,9 +13,10 @@ from reprise.engines.concurrency import Background
 
 
 class Watch:
-    def __init__(self, limits: Alarms, events: EventLog) -> None:
+    def __init__(self, limits: Alarms, events: EventLog, background: Background) -> None:
         self._limits = limits
         self._events = events
+        self._background = background
         self._raised: set[Alarm] = set()
         self._rewards: deque[float] = deque(maxlen=limits.reward_window)
         self._best_reward: float | None = None
@@ -27,19 +28,19 @@ class Watch:
             self._raise(name, step, found[name])
 
     @contextmanager
-    def timing(self, step: int, background: Background) -> Iterator[None]:
-        self._timer = background.start(self._stall(step))
+    def timing(self, step: int) -> Iterator[None]:
+        self._timer = self._background.start(self._stall(step))
         try:
             yield
         finally:
             self._timer.cancel()
 
     @contextmanager
-    def not_timing(self, step: int, background: Background) -> Iterator[None]:
+    def not_timing(self, step: int) -> Iterator[None]:
         """Within `timing`, whose time starts anew afterwards."""
         self._timer.cancel()
         yield
-        self._timer = background.start(self._stall(step))
+        self._timer = self._background.start(self._stall(step))
 
     async def _stall(self, step: int) -> None:
         seconds = self._limits.stall_seconds

@@ -4,10 +4,11 @@ import asyncio
 import json
 import operator
 import random
-from collections.abc import Awaitable, Callable
+from array import array
+from collections.abc import Awaitable, Callable, MutableSequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from reprise.artifacts.data.examples import Message
@@ -22,15 +23,18 @@ _MOST_EMPTY_REPLIES = 1000
 
 @dataclass
 class Transcript:
-    """All that follows the prompt."""
+    """All that follows the prompt.
+
+    Lists would take ten times the memory, and each collection of garbage would go through every token in flight.
+    """
 
     before_reply: str
     """The text that the last reply followed."""
     reply: str = ""
-    token_ids: list[int] = field(default_factory=list)
-    inserted: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    token_ids: MutableSequence[int] = field(default_factory=partial(array, "i"))
+    inserted: MutableSequence[int] = field(default_factory=partial(array, "i"))
+    logprobs: MutableSequence[float] = field(default_factory=partial(array, "f"))
+    versions: MutableSequence[int] = field(default_factory=partial(array, "i"))
     cut_off: bool = False
 
 
@@ -79,7 +83,7 @@ class Episode:
         room = self._sampling.max_new_tokens - len(so_far.token_ids) - len(inserted)
         if room < 1:
             return await self._empty_reply()
-        context = self._prompt_ids + so_far.token_ids + inserted
+        context = [*self._prompt_ids, *so_far.token_ids, *inserted]
         sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))
         self._note_turn(generating=True)
         try:
@@ -88,10 +92,10 @@ class Episode:
             self._note_turn(generating=False)
 
         self._added = []
-        so_far.inserted += range(len(so_far.token_ids), len(so_far.token_ids) + len(inserted))
-        so_far.token_ids += inserted + completion.token_ids
-        so_far.logprobs += completion.logprobs
-        so_far.versions += completion.versions
+        so_far.inserted.extend(range(len(so_far.token_ids), len(so_far.token_ids) + len(inserted)))
+        so_far.token_ids.extend([*inserted, *completion.token_ids])
+        so_far.logprobs.extend(completion.logprobs)
+        so_far.versions.extend(completion.versions)
         so_far.cut_off, so_far.before_reply = completion.cut_off, between
         so_far.reply = self._tokenizer.decode(completion.token_ids[: None if completion.cut_off else -1])
         return so_far.reply
@@ -109,7 +113,7 @@ class Episode:
         text = self._tokenizer.render_after_reply(self._added)
         (token_ids,) = self._tokenizer.encode([text])
         # The template ends the reply with a stop token, and the model has written that already.
-        return text, token_ids[1:] if token_ids[:1] == self.transcript.token_ids[-1:] else token_ids
+        return text, token_ids[1:] if token_ids[:1] == [self.transcript.token_ids[-1]] else token_ids
 
     def _note_turn(self, generating: bool) -> None:
         self._generating = generating

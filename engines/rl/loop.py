@@ -34,17 +34,18 @@ class Loop:
     meter: Meter
     events: EventLog
     baseline: EvaluateJob | None
+    background: Background
 
-    async def run(self, steps: range, background: Background) -> None:
+    async def run(self, steps: range) -> None:
         """The generators hold the weights that the first step trains."""
-        watch = Watch(self.job.alarms, self.events)
-        background.start(self.producer.run(background))
+        watch = Watch(self.job.alarms, self.events, self.background)
+        self.background.start(self.producer.run(self.background))
         await self._check_up(steps.start - 1)
         for step in steps:
             metrics: dict[str, float] = {}
             try:
-                with watch.timing(step, background):
-                    await self._step(step, metrics, watch, background)
+                with watch.timing(step):
+                    await self._step(step, metrics, watch)
             except NothingToLearnError as error:
                 raise EngineError(f"{error}{await self._keep(step - 1, steps)}") from None
             except StoppedError:
@@ -60,13 +61,13 @@ class Loop:
                 await self._begin_save(self.job.train.steps)
         await self.saver.finish(wait=True)
 
-    async def _step(self, step: int, metrics: dict[str, float], watch: Watch, background: Background) -> None:
+    async def _step(self, step: int, metrics: dict[str, float], watch: Watch) -> None:
         timed, files, train = self.meter.timed, SampleFiles(self.job.output), self.job.train
         with timed("wait"):
             batch = await self.producer.take()
         samples, filtered = joined(batch.groups), joined(batch.filtered)
         async with self.sync.turn():
-            baseline = self._begin_baseline(step, background)
+            baseline = self._begin_baseline(step)
             with timed("save"):
                 await self.saver.finish(wait=False)
             with timed("train"):
@@ -77,7 +78,7 @@ class Loop:
             with timed("save"):
                 probe = await self._begin_save(step) if step % train.save_every == 0 or step == train.steps else None
             if baseline:
-                with timed("baseline"), watch.not_timing(step, background):
+                with timed("baseline"), watch.not_timing(step):
                     await baseline
             with timed("sync"):
                 await self.sync.push(version=step)
@@ -94,10 +95,11 @@ class Loop:
         old_logprobs = self.old_policy.promise("score", batch, True) if self.old_policy else None
         return metrics | await self.trainer.call("step", batch, old_logprobs)
 
-    def _begin_baseline(self, step: int, background: Background) -> "asyncio.Task[None] | None":
+    def _begin_baseline(self, step: int) -> "asyncio.Task[None] | None":
         if step > 1 or not self.baseline:
             return None
-        return background.start(score_starting_model(self.baseline, self.sampler, self.events, self.producer.stopped))
+        scoring = score_starting_model(self.baseline, self.sampler, self.events, self.producer.stopped)
+        return self.background.start(scoring)
 
     async def _check_up(self, version: int) -> None:
         if (checkup := self.job.checkup) and version % checkup.every == 0:

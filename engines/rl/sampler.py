@@ -15,7 +15,7 @@ from reprise.engines.rewards import Grade, Submission, failed, graded
 from reprise.engines.rewards.failures import Failures
 from reprise.engines.rewards.grader import Grader
 from reprise.engines.rewards.thinking import with_opened_thought
-from reprise.engines.rl.episodes import Episode, play, single_turn
+from reprise.engines.rl.episodes import Episode, Transcript, play, single_turn
 
 
 @dataclass
@@ -49,12 +49,11 @@ class Sampler:
             submission = Submission(reply, prompt.answer, prompt.text, prompt.source, prompt.columns, said.cut_off)
             grade = await self.grader.grade(submission)
         self.failures.note(grade, prompt.row)
-        ends_with_stop = len(said.token_ids) > 0 and said.token_ids[-1] in self.sampling.stop_ids
         return Sample(
             group=number,
             row=prompt.row,
             prompt=prompt.text,
-            response=self.tokenizer.decode(said.token_ids[: -1 if ends_with_stop else None]),
+            response=self._all_turns(said) if said.inserted else said.reply,
             answer=prompt.answer,
             reward=grade.reward,
             cut_off=said.cut_off,
@@ -68,6 +67,9 @@ class Sampler:
             final_answer=grade.final_answer,
             reward_parts=grade.parts or {},
         )
+
+    def _all_turns(self, said: Transcript) -> str:
+        return self.tokenizer.decode(said.token_ids[: -1 if said.token_ids[-1] in self.sampling.stop_ids else None])
 
     async def _play(self, episode: Episode) -> Grade | None:
         """None leaves the grade to the reward."""

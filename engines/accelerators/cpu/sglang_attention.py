@@ -24,8 +24,7 @@ class SingleTokens:
 
     def __init__(self, slots: torch.Tensor, lengths: torch.Tensor, heads: int, kv_heads: int) -> None:
         """`slots` has a row of places in the cache for each request, of which `lengths` count."""
-        visible = torch.arange(slots.shape[1]) < lengths[:, None]
-        shared, group = _shared_prefixes(slots, visible)
+        shared, group = _shared_prefixes(slots, lengths)
         self._to_table, self._from_table = _table_of(group, kv_heads)
         prefixes, in_prefix = _window(slots, torch.zeros_like(shared), shared)
         rests, in_rest = _window(slots, shared, lengths)
@@ -63,11 +62,12 @@ def _table_of(group: torch.Tensor, kv_heads: int) -> tuple[torch.Tensor, torch.T
     return there.index_copy_(0, back, torch.arange(len(back))), back
 
 
-def _shared_prefixes(slots: torch.Tensor, visible: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _shared_prefixes(slots: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """How many of its first slots each request has in common with its group, and the number of that group.
 
     None are shared if the padding of groups and prefixes would cost more than it saves.
     """
+    visible = torch.arange(slots.shape[1]) < lengths[:, None]
     slots = torch.where(visible, slots, 0)
     users = slots[visible].bincount(minlength=1)[slots] * visible
     # Answers that start with the same few words stay in their prompt's group.
@@ -77,7 +77,6 @@ def _shared_prefixes(slots: torch.Tensor, visible: torch.Tensor) -> tuple[torch.
     last = torch.where(shared > 0, slots.gather(1, (shared - 1).clamp(min=0)[:, None])[:, 0], -1)
     _, group, members = last.unique(return_inverse=True, return_counts=True)
     # The rest is padded to the longest, so a group's last survivor must not bring its prompt there.
-    lengths = visible.sum(dim=1)
     shared = torch.where(members[group] == 1, lengths, shared)
     of_prefixes = len(members) * shared.max() * (1 + members.max() / _QUERIES_FOR_A_READ)
     if of_prefixes + len(slots) * (lengths - shared).max() < len(slots) * lengths.max():

@@ -19,7 +19,7 @@ def keep_seeds(info: Any, _: type, batch: Any, *__: Any) -> None:
 def from_probabilities(probs: torch.Tensor, sampling_seed: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
     """A row's choice follows from its seed and position alone.
 
-    It finds a block of the vocabulary, and then a token in it: a running sum over all of them costs ten times more.
+    It finds a block of the vocabulary, and then a token in it: a running sum over all of them is slower.
     """
     places = zip(sampling_seed.tolist(), positions.tolist(), strict=True)
     uniform = torch.tensor([_uniform(seed, position) for seed, position in places], dtype=torch.float64)

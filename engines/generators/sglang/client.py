@@ -5,6 +5,7 @@ Before 0.5.21, it can neither empty its cache while requests wait nor say which 
 """
 
 import asyncio
+from array import array
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,12 +25,16 @@ _SECONDS_BETWEEN_ABORTS = 0.2
 
 
 class SglangGenerator:
-    def __init__(self, url: str, settings: GeneratorSettings) -> None:
+    def __init__(
+        self, url: str, settings: GeneratorSettings, transport: httpx.AsyncBaseTransport | None = None
+    ) -> None:
         self._settings = settings
         # No cap on connections: an update must never queue behind the requests that it is to stop.
         # No reuse either: the server closes an idle connection, and a request can be lost in that instant.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        self._http = httpx.AsyncClient(base_url=url, timeout=settings.timeout_seconds, limits=limits, trust_env=False)
+        self._http = httpx.AsyncClient(
+            base_url=url, timeout=settings.timeout_seconds, limits=limits, transport=transport, trust_env=False
+        )
         self._shares_prompts = not is_on(settings.raw, "disable-radix-cache")
         self._released = False
         self._receiving = False
@@ -51,9 +56,7 @@ class SglangGenerator:
                 self._prefilling.pop(key).set()
 
     async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Completion:
-        tokens: list[int] = []
-        logprobs: list[float] = []
-        versions: list[int] = []
+        tokens, logprobs, versions = array("i"), array("d"), array("i")  # an update interrupts all answers at once
         while True:
             if not self._running.is_set():  # the update empties the cache, and the rest of the group waits too
                 await self.prefill(prompt)
@@ -67,15 +70,16 @@ class SglangGenerator:
             }
             # An answer can take long. Pings tell whether the server lives, and the batch has a deadline.
             meta = await self._generate(None, [*prompt, *tokens], sampling_params=parameters, return_logprob=True)
-            for logprob, token, _ in meta.get("output_token_logprobs") or ():
-                tokens.append(token)
-                logprobs.append(logprob)
-                versions.append(int(meta["weight_version"]))
+            if written := meta.pop("output_token_logprobs", None):
+                tokens.extend([token for _, token, _ in written])
+                logprobs.extend([logprob for logprob, _, _ in written])
+                versions.extend([int(meta["weight_version"])] * len(written))
+            del written
             # An abort, or the length, hides a stop token of the same pass.
             ending = meta["finish_reason"]["type"]
             stopped = ending == "stop" or (bool(tokens) and tokens[-1] in sampling.stop_ids)
             if stopped or ending == "length" or len(tokens) >= sampling.max_new_tokens:
-                return Completion(tokens, logprobs, versions, cut_off=not stopped)
+                return Completion(tokens.tolist(), logprobs.tolist(), versions.tolist(), cut_off=not stopped)
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         while True:

@@ -20,15 +20,8 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.base import GeneratorSettings
 from reprise.engines.generators.sglang.ports import reserved_block
 from reprise.engines.generators.sglang.raw import is_on, overridden, raw_value
-from reprise.engines.processes import (
-    LOOPBACK,
-    ProcessId,
-    answers_on,
-    end_processes,
-    reserved_ports,
-    spawn,
-    wait_until_ready,
-)
+from reprise.engines.health import answers_on
+from reprise.engines.processes import LOOPBACK, ProcessId, end_processes, reserved_ports, spawn, wait_until_ready
 from reprise.engines.variables import unless_fixed
 
 START_VARIABLE = "REPRISE_SGLANG_START"

@@ -26,14 +26,14 @@ def events(tmp_path):
     ],
 )
 def test_an_alarm_is_raised_once_each_time_that_its_limit_is_crossed(events, metric, values, raised):
-    watch = Watch(Alarms(reward_window=2), events)
+    watch = Watch(Alarms(reward_window=2), events, None)
     for step, value in enumerate(values, 1):
         watch.check(step, CALM | {metric: value})
     assert [(event.values["name"], event.step) for event in events.read_new()] == raised
 
 
 def test_only_the_named_alarms_stop_and_the_others_are_not_lost(events):
-    watch = Watch(Alarms(stop=("gap",)), events)
+    watch = Watch(Alarms(stop=("gap",)), events, None)
     with pytest.raises(EngineError, match="Alarm `gap` at step 3"):
         watch.check(3, CALM | {"entropy": 0, "logprob_gap": 9})
     assert {event.values["name"] for event in events.read_new()} == {"gap", "entropy_collapse"}
@@ -41,13 +41,14 @@ def test_only_the_named_alarms_stop_and_the_others_are_not_lost(events):
 
 def test_a_stall_stops_a_step_that_waits_and_no_step_that_has_ended(events):
     async def steps():
-        watch, background = Watch(Alarms(stall_seconds=0.05, stop=("stall",)), events), Background()
+        background = Background()
+        watch = Watch(Alarms(stall_seconds=0.05, stop=("stall",)), events, background)
 
         async def main():
-            with watch.timing(1, background):
+            with watch.timing(1):
                 pass
             await asyncio.sleep(0.1)
-            with watch.timing(2, background):
+            with watch.timing(2):
                 await asyncio.sleep(600)
 
         await background.run(main())

@@ -48,7 +48,7 @@ def test_the_calculators_episode_has_the_tokens_of_the_whole_chat_and_marks_thos
         {"role": "assistant", "content": "19 pens"},
     ]
     expected = PreTrainedTokenizerFast.from_pretrained(smollm).apply_chat_template(chat).input_ids
-    assert prompt_ids + said.token_ids == expected[:-1]  # the template ends with a new line
+    assert [*prompt_ids, *said.token_ids] == expected[:-1]  # the template ends with a new line
     written = [token for place, token in enumerate(said.token_ids) if place not in said.inserted]
     assert written == [*first_ids, *tokenizer.encode(["19 pens"])[0], STOP]
     assert (len(said.logprobs), said.reply, said.cut_off, result) == (len(written), "19 pens", False, None)

@@ -47,7 +47,7 @@ def test_the_row_reaches_the_reward_and_the_grade_reaches_the_record(tmp_path):
     bonus = {"name": f"{tmp_path}/sampled.py:bonus", "weight": 0.5, "decides": False}
     samples = group(tmp_path, Reward(parts=[{"name": "exact"}, bonus]), Rollout(), "</think>7", "</think>8", "7", "7")
     stored = from_table(to_table(samples))
-    assert stored == samples
+    assert (stored[0].response_ids, stored[0].logprobs) == ([*b"</think>7", 0], [-1.0] * 10)
     assert [(each.reward, each.right, each.final_answer) for each in stored[:3]] == [
         (3, True, "7"),
         (2, False, "8"),

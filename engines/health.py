@@ -1,0 +1,15 @@
+"""Whether a server of ours answers, over plain HTTP."""
+
+import ssl
+
+import httpx
+
+# A client that loaded certificates at each poll would slow the server's start.
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def answers_on(url: str) -> bool:
+    try:
+        return httpx.get(url, timeout=5, trust_env=False, verify=_NO_CERTIFICATES).is_success
+    except httpx.TransportError:
+        return False
