@@ -60,9 +60,11 @@ class Training:
         return steps_in(self.events)
 
 
-def training_until(arguments: Sequence[str], is_enough: Callable[[list[Event]], bool]) -> Training:
-    """Cancels the run once its train job's events are enough, or its last ones."""
-    with _started([*arguments, "recovery.cancel_seconds=0"], subprocess.DEVNULL) as (process, home):
+def training_until(
+    arguments: Sequence[str], is_enough: Callable[[list[Event]], bool], before: Sequence[str] = ()
+) -> Training:
+    """Cancels the run once its train job's events are enough, or its last ones. `before` are commands to run first."""
+    with _started([*arguments, "recovery.cancel_seconds=0"], subprocess.DEVNULL, before) as (process, home):
         started = time.time()
 
         def events() -> list[Event]:
@@ -80,20 +82,26 @@ def training_until(arguments: Sequence[str], is_enough: Callable[[list[Event]], 
 
 
 @contextmanager
-def _started(arguments: Sequence[str], output: IO[bytes] | int) -> Iterator[tuple[psutil.Popen, Path]]:
+def _started(
+    arguments: Sequence[str], output: IO[bytes] | int, before: Sequence[str] = ()
+) -> Iterator[tuple[psutil.Popen, Path]]:
     """Only the engine environment is shared with your own workspace, so no score is reused."""
     images = Workspace.from_environment().images
     images.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as home:
         Workspace(Path(home)).images.symlink_to(images)
-        command = [str(Path(sys.executable).with_name("reprise")), "run", *arguments, "--json"]
-        process = psutil.Popen(command, stdout=output, env={**os.environ, HOME_VARIABLE: home})
+        reprise, variables = str(Path(sys.executable).with_name("reprise")), {**os.environ, HOME_VARIABLE: home}
+        for command in before:
+            subprocess.run([reprise, command], check=True, stdout=subprocess.DEVNULL, env=variables)
+        process = psutil.Popen([reprise, "run", *arguments, "--json"], stdout=output, env=variables)
         try:
             yield process, Path(home)
         finally:
             if process.poll() is None:
                 process.send_signal(signal.SIGTERM)
             process.wait()
+            if before:
+                subprocess.run([reprise, "down"], check=True, stdout=subprocess.DEVNULL, env=variables)
 
 
 def steps_of(train_folder: Path) -> list[dict[str, float]]:
