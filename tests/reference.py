@@ -9,12 +9,12 @@ def load(folder):
 
 
 def distributions(model, prompt, response, temperature=1.0):
-    logits = model(torch.tensor([prompt + response])).logits[0, len(prompt) - 1 : -1]
+    logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1]
     return torch.distributions.Categorical(logits=logits / temperature)
 
 
 def logprobs(model, prompt, response, temperature=1.0):
-    return distributions(model, prompt, response, temperature).log_prob(torch.tensor(response))
+    return distributions(model, prompt, response, temperature).log_prob(torch.tensor([*response]))
 
 
 def greedy(model, prompt, tokens):

@@ -44,10 +44,10 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
-    token_ids: list[int]
+    token_ids: Sequence[int]
     """With the stop token, if the model wrote one."""
-    logprobs: list[float]
-    versions: list[int]
+    logprobs: Sequence[float]
+    versions: Sequence[int]
     cut_off: bool
 
 

@@ -93,7 +93,8 @@ class Episode:
 
         self._added = []
         so_far.inserted.extend(range(len(so_far.token_ids), len(so_far.token_ids) + len(inserted)))
-        so_far.token_ids.extend([*inserted, *completion.token_ids])
+        so_far.token_ids.extend(inserted)
+        so_far.token_ids.extend(completion.token_ids)
         so_far.logprobs.extend(completion.logprobs)
         so_far.versions.extend(completion.versions)
         so_far.cut_off, so_far.before_reply = completion.cut_off, between

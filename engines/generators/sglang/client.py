@@ -56,7 +56,7 @@ class SglangGenerator:
                 self._prefilling.pop(key).set()
 
     async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Completion:
-        tokens, logprobs, versions = array("i"), array("d"), array("i")  # an update interrupts all answers at once
+        tokens, logprobs, versions = array("i"), array("f"), array("i")
         while True:
             if not self._running.is_set():  # the update empties the cache, and the rest of the group waits too
                 await self.prefill(prompt)
@@ -79,7 +79,7 @@ class SglangGenerator:
             ending = meta["finish_reason"]["type"]
             stopped = ending == "stop" or (bool(tokens) and tokens[-1] in sampling.stop_ids)
             if stopped or ending == "length" or len(tokens) >= sampling.max_new_tokens:
-                return Completion(tokens.tolist(), logprobs.tolist(), versions.tolist(), cut_off=not stopped)
+                return Completion(tokens, logprobs, versions, cut_off=not stopped)
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         while True:

@@ -85,7 +85,7 @@ def test_greedy_answers_of_an_uneven_batch_equal_transformers(wait, generator, m
 
     completions = [completion for (completion,) in wait(answer_all())]
     for prompt, completion in zip(prompts * 2, completions, strict=True):
-        assert completion.token_ids == reference.greedy(model, prompt, 32)
+        assert list(completion.token_ids) == reference.greedy(model, prompt, 32)
         assert error_of(completion, model, prompt) < 1e-3
         assert completion.cut_off == (completion.token_ids[-1] != 2)
     assert {completion.cut_off for completion in completions} == {True, False}
@@ -103,7 +103,7 @@ def test_a_cut_narrows_the_choice_and_leaves_the_logprobs_whole(wait, generator,
     for completion in completions:
         assert error_of(completion, model, prompts[2], temperature=1.3) < 1e-3
         probabilities = reference.distributions(model, prompts[2], completion.token_ids, 1.3).probs
-        likelier = probabilities > probabilities.gather(1, torch.tensor(completion.token_ids)[:, None])
+        likelier = probabilities > probabilities.gather(1, torch.tensor([*completion.token_ids])[:, None])
         assert likelier.sum(1).max() < cut.get("top_k", math.inf)
         assert (probabilities * likelier).sum(1).max() < cut.get("top_p", 1) + 1e-3
 
@@ -187,7 +187,7 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator,
 
     switch = interrupted.versions.index(1)
     assert switch > 0
-    assert interrupted.versions == [0] * switch + [1] * (64 - switch)
+    assert list(interrupted.versions) == [0] * switch + [1] * (64 - switch)
     old = reference.logprobs(model, prompt, interrupted.token_ids[:switch])
     assert reference.largest_difference(interrupted.logprobs[:switch], old) < 1e-3
     assert error_of(interrupted, updated, prompt, start=switch) < 1e-3

@@ -52,7 +52,7 @@ def answer(replies, pause=True, aborts_needed=1):
 def test_an_answer_goes_on_where_a_late_abort_stopped_it():
     completion, asked = answer([reply([5], "abort"), reply([6, 7], "length", "1")], aborts_needed=2)
     assert asked == [([9], 3), ([9], 0), ([9, 5], 2)]
-    assert (completion.token_ids, completion.versions, completion.cut_off) == ([5, 6, 7], [0, 1, 1], True)
+    assert ([*completion.token_ids], [*completion.versions], completion.cut_off) == ([5, 6, 7], [0, 1, 1], True)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_an_answer_goes_on_where_a_late_abort_stopped_it():
 )
 def test_an_answer_that_ends_in_the_pass_of_an_abort_is_finished(tokens, ending, cut_off):
     completion, _ = answer([reply(tokens, ending)])
-    assert (completion.token_ids, completion.cut_off) == (tokens, cut_off)
+    assert ([*completion.token_ids], completion.cut_off) == (tokens, cut_off)
 
 
 def test_an_abort_that_nobody_asked_for_is_an_error():

@@ -154,7 +154,7 @@ def test_every_token_is_that_of_its_version(accelerator, name, ranks, tiny_model
 
     assert any(len(set(answer.versions)) > 1 for *_, answer in answers)
     for prompt, sampling, answer in answers:
-        tokens = answer.token_ids
+        tokens = list(answer.token_ids)
         assert not set(tokens[:-1]) & set(sampling.stop_ids)
         assert answer.cut_off == (tokens[-1] not in sampling.stop_ids)
         assert len(tokens) == sampling.max_new_tokens or (len(tokens) < sampling.max_new_tokens and not answer.cut_off)
