@@ -93,6 +93,7 @@ class Checkup(BaseModel):
 
 class TrainJob(Job):
     seed: int
+    teacher: Path | None = None
     precision: Precision | None
     """None leaves the choice to the accelerator, on the pool's own hardware."""
     prompts: Path

@@ -52,8 +52,14 @@ class StartingModel(Output):
     template_options: TemplateOptions = {}
 
 
+class TeacherModel(Output):
+    folder: Path
+    digest: str
+
+
 class Inputs(Output):
     model: StartingModel
+    teacher: TeacherModel | None = None
     train: PromptSet
     eval: tuple[PromptSet, ...]
     warnings: tuple[str, ...]

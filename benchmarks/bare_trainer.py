@@ -131,6 +131,7 @@ def _train_settings(micro_batch_tokens: int) -> Any:
         overlap_reduce=True,
         overlap_gather=False,
         raw={},
+        lora=SimpleNamespace(rank=0),
         optimizer=SimpleNamespace(**optimizer),
         parallel=SimpleNamespace(**dict.fromkeys(("tensor", "pipeline", "context", "expert", "copies", "ranks"), 1)),
     )

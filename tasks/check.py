@@ -16,16 +16,17 @@ from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import declared_stop_ids, locate_model, model_digest
-from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel
+from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
 from reprise.artifacts.recipe.data import Source
 from reprise.engines.evaluation.gate import Bounds, too_small
 from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
-from reprise.engines.models.inventory import require_mapped_tensors
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.shape import read_outline
+from reprise.engines.trainers.support import require_tensors
 from reprise.tasks.preflight import preflight
 from reprise.tasks.progress import warn
 from reprise.tasks.recipe_data import RecipeData
 from reprise.tasks.stage import Stage
+from reprise.tasks.teacher import require_teacher
 from reprise.tasks.user_functions import UserFunctions
 
 
@@ -47,6 +48,14 @@ class Check(Stage[Inputs]):
     def _model_digest(self) -> str:
         return model_digest(self._model, self.context.workspace.digests)
 
+    @cached_property
+    def _teacher(self) -> TeacherModel | None:
+        if not (path := self.recipe.algorithm.teacher.path) or self.context.run.record.kind == "evaluate":
+            return None
+        return TeacherModel(
+            folder=(folder := locate_model(path)), digest=model_digest(folder, self.context.workspace.digests)
+        )
+
     def reads(self) -> dict[str, Any]:
         rows = {
             key: digest_of([(each.rows, each.digest.of(), each.first_broken) for each in datasets])
@@ -56,17 +65,21 @@ class Check(Stage[Inputs]):
             "data": True,
             "eval": {"sets": {"__all__": set(Source.model_fields)}, "max_new_tokens": True},
             "rollout": {"max_new_tokens", "cache_tokens"},
+            "train": {"lora"},
         }
         return {
             **self.recipe.model_dump(mode="json", include=wanted),
             "reward": UserFunctions(self.recipe).reward_identity(),
             "model": {"path": self.recipe.model.path, "folder": str(self._model), "digest": self._model_digest},
+            "teacher": self._teacher and self._teacher.model_dump(mode="json"),
             "rows": rows,
         }
 
     def produce(self) -> Inputs:
         recipe, data = self.recipe, self._data
-        require_mapped_tensors(self._model)
+        require_tensors(recipe.train, self._model)
+        if self._teacher:
+            require_teacher(self._teacher.folder, self._model, recipe.train)
         stop_ids = declared_stop_ids(self._model) | {Tokenizer(self._model).end_of_turn}
         tokenising = Tokenising(self._model, recipe.data, self.context.workspace)
         sets, problems = data.audited(recipe.reward, tokenising)
@@ -82,7 +95,8 @@ class Check(Stage[Inputs]):
             stop_ids=tuple(sorted(each for each in stop_ids if each is not None)),
             template_options=recipe.data.template_options,
         )
-        return Inputs(model=model, train=train, eval=tuple(held_out), warnings=tuple(dict.fromkeys(map(str, problems))))
+        warnings = tuple(dict.fromkeys(map(str, problems)))
+        return Inputs(model=model, teacher=self._teacher, train=train, eval=tuple(held_out), warnings=warnings)
 
     def metrics(self, output: Inputs) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -98,6 +112,9 @@ class Check(Stage[Inputs]):
         self.context.run.record.progress.warnings = warnings = (*output.warnings, *self._small_sets(output))
         for warning in warnings:
             warn(self.name, warning)
+        if output.train.rows and self.recipe.train.share_prompts and (model := read_outline(self._model)).unshareable:
+            what = "each answer has a pass of its own" if model.unpackable else "prompt sharing is off"
+            self.say(f"{what}, since {model.unshareable}")
         self.context.pipeline_run.log_datasets(dict(self._datasets(output)))
 
     def _small_sets(self, output: Inputs) -> Iterator[str]:
@@ -120,9 +137,11 @@ class Check(Stage[Inputs]):
     def _require_room(self, rows: RowSet, new_tokens: int) -> None:
         needed = rows.longest + new_tokens + CONTEXT_MARGIN
         limits = {
-            "the model's context": ModelShape.read(self._model).max_positions,
+            "the model's context": read_outline(self._model).max_positions,
             "`rollout.cache_tokens`": self.recipe.rollout.cache_tokens,
         }
+        if self._teacher and rows.name == "train":
+            limits["the teacher's context"] = read_outline(self._teacher.folder).max_positions
         for what, limit in limits.items():
             if needed > limit:
                 raise InputError(

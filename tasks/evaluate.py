@@ -12,7 +12,7 @@ from reprise.artifacts.report.scores import score_metrics, score_rows
 from reprise.engines.evaluation.drafts import DRAFTS
 from reprise.engines.evaluation.measures import score_set
 from reprise.engines.evaluation.requests import read_replies
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.shape import read_outline
 from reprise.tasks.context import Context
 from reprise.tasks.job_stage import JobStage
 from reprise.tasks.pool import Pool
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
     def unlikeness(self, starting: Path) -> str | None:
         """Prompts are token ids, and one server loads both models."""
-        if ModelShape.read(self.folder) != ModelShape.read(starting):
+        if read_outline(self.folder) != read_outline(starting):
             return "architecture"
         tokenizers = [read_json(folder / "tokenizer.json") for folder in (self.folder, starting)]
         if tokenizers[0] != tokenizers[1]:

@@ -7,7 +7,7 @@ from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.outputs import Inputs
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.shape import read_outline
 from reprise.tasks.patience import patiently
 from reprise.tasks.progress import say, warn
 
@@ -22,7 +22,7 @@ def load_harness_tasks(recipe: Recipe, inputs: Inputs) -> "list[Harness]":
 
     model, loaded = inputs.model.folder, []
     tokenizer = Tokenizer(model, inputs.model.template_options)
-    context = min(ModelShape.read(model).max_positions, recipe.rollout.cache_tokens) - CONTEXT_MARGIN
+    context = min(read_outline(model).max_positions, recipe.rollout.cache_tokens) - CONTEXT_MARGIN
     for settings in recipe.eval.lm_eval:
         load = partial(Harness, settings, tokenizer, recipe.data.system_prompt, context)
         loaded.append(patiently(load, recipe.recovery.retries, partial(warn, "check")))

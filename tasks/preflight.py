@@ -12,13 +12,14 @@ from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.generators.sglang.release import require_sglang
 from reprise.engines.images.choice import require_buildable
 from reprise.engines.images.spec import environment_spec
-from reprise.engines.models.layouts import require_batch, require_layout, require_replicas, require_scorer
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
+from reprise.engines.models.shape import ModelShape, read_outline
 from reprise.engines.pools.checks import require_pool
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices, require_useful_scorers
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.megatron.raw import raw_settings
+from reprise.engines.trainers.support import outline_for, require_ranks, require_settings
 from reprise.tasks.user_functions import UserFunctions
 
 # Of each data source. The check stage reads them all.
@@ -50,17 +51,33 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
         start = read_dataset(source.model_copy(update={"limit": min(source.limit or _ROWS_TRIED, _ROWS_TRIED)}))
         if start.broken and recipe.data.broken_rows == "refuse":
             raise InputError(f"{start.first_broken[0]} To leave such rows out, set data.broken_rows=drop.")
-    model = ModelShape.read(locate_model(recipe.model.path, config_only=True))
-    require_layout(model, recipe.train.parallel)
+    _require_layouts(recipe, accelerator, trains)
+    require_sglang(environment_spec(recipe.pool, recipe.image).versions["sglang"], recipe)
+
+
+def _require_layouts(recipe: Recipe, accelerator: Accelerator, trains: bool) -> None:
+    train, folder = recipe.train, locate_model(recipe.model.path, config_only=True)
+    model = reference = outline_for(train, folder) if trains else read_outline(folder)
+    require_settings(train)
+    require_ranks(train, model, train.parallel)
     if trains:
-        require_batch(recipe.train, recipe.rollout)
+        require_batch(train, recipe.rollout)
     require_replicas(model, recipe.rollout)
-    require_scorer(model, recipe.placement.reference, "placement.reference")
-    require_scorer(model, recipe.placement.old_policy, "placement.old_policy")
+    if trains and recipe.algorithm.teacher.path:
+        reference = outline_for(train, locate_model(recipe.algorithm.teacher.path, config_only=True))
+        try:
+            if not recipe.placement.reference.devices:
+                require_ranks(train, reference, train.parallel)
+        except InputError as error:
+            raise InputError(f"For the teacher: {error} Or give it devices, with `placement.reference`.") from None
+    for key, scored in (("reference", reference), ("old_policy", model)):
+        require_scorer(scorer := getattr(recipe.placement, key), f"placement.{key}")
+        if scorer.devices:
+            require_ranks(train, scored, scorer.layout, f"placement.{key}.")
     Devices.of(recipe).require_room_for(recipe.rollout.replicas)
     precision = accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision
-    raw_settings(recipe.train, accelerator, model, precision)
-    require_sglang(environment_spec(recipe.pool, recipe.image).versions["sglang"], recipe)
+    if train.backend == "megatron" and isinstance(model, ModelShape):
+        raw_settings(train, accelerator, model, precision)
 
 
 def _require_devices(recipe: Recipe, accelerator: Accelerator) -> None:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
-from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER, Checkpoints, newest_checkpoint
+from reprise.artifacts.checkpoints import Checkpoints, newest_checkpoint
 from reprise.artifacts.curves import is_training, steps_before
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.disk import describe_room, free_bytes
@@ -17,9 +17,8 @@ from reprise.artifacts.jobs import Attempt, Checkup, EvaluateJob, TrainJob
 from reprise.artifacts.manifests import discard_damage, verified_manifest
 from reprise.artifacts.outputs import Inputs, Trained
 from reprise.artifacts.recipe.schema import Precision
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.weight_map import parameter_count
 from reprise.engines.rl.methods import Method
+from reprise.engines.trainers.support import checkpoint_bytes
 from reprise.tasks.context import Context, Result
 from reprise.tasks.job_stage import JobStage
 from reprise.tasks.pool import Pool
@@ -39,7 +38,8 @@ _OUTSIDE_THE_LINEAGE = (
     "train.parallel.",
     "train.share_prompts",
     "train.recompute",
-    "train.offload_optimizer",
+    "train.offload_",
+    "train.prefetch_layers",
     "train.overlap_",
     "train.max_skipped_updates",
     "train.raw",
@@ -82,6 +82,7 @@ class Train(JobStage[Trained]):
             "checkup": recipe.eval.every
             and {"every": recipe.eval.every, "tokens": recipe.eval_new_tokens, "sets": sets},
             "model": {"digest": inputs.model.digest, "precision": self.recipe.model.precision},
+            "teacher": inputs.teacher and inputs.teacher.digest,
             "data": {"rows": inputs.train.rows, "digest": inputs.train.digest},
             "image": self.pool.environment.digest,
             "accelerator": self.recipe.pool.accelerator,
@@ -111,6 +112,7 @@ class Train(JobStage[Trained]):
             pool=recipe.pool,
             model=inputs.model,
             seed=recipe.seed,
+            teacher=inputs.teacher.folder if inputs.teacher else None,
             precision=None if recipe.model.precision == "auto" else recipe.model.precision,
             prompts=self._checked.folder / inputs.train.file,
             parts=inputs.train.parts,
@@ -180,8 +182,7 @@ class Train(JobStage[Trained]):
         self._note_step(output.step)
 
     def _require_room(self) -> None:
-        parameters = parameter_count(ModelShape.read(self._checked.output.model.folder))
-        needed = parameters * min(BYTES_PER_PARAMETER.values())
+        needed = checkpoint_bytes(self.recipe.train, self._checked.output.model.folder, "float32")  # the smaller
         if free_bytes(self.folder) < needed:
             raise InputError(
                 f"There is no room for a checkpoint. {describe_room(self.context.run.folder, needed)} "

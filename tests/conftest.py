@@ -48,6 +48,15 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
+def unmapped_models(tmp_path_factory):
+    """Of architectures that only FSDP trains. For the engine environment."""
+    from tests.tiny_models import WITHOUT_A_WEIGHT_MAP, save_all
+
+    save_all(folder := tmp_path_factory.mktemp("unmapped"), WITHOUT_A_WEIGHT_MAP)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def tiny_models(tmp_path_factory):
     """A folder with a small random model of each architecture, as transformers saves them."""
     folder = tmp_path_factory.mktemp("models")

@@ -15,6 +15,7 @@ from reprise.engines.images.virtualenv import ensure_environment, uv_environment
 
 ROOT = Path(__file__).parent.parent
 IMAGES = Path(sys.prefix) / "test-images"
+REFERENCES = ["peft==0.22.0", "accelerate==1.16.0"]
 
 
 def engine_python():
@@ -32,4 +33,5 @@ if __name__ == "__main__":
     install = [find_uv_bin(), "pip", "install", "--quiet", "--python", python, "--target", tools]
     wanted = [f"{name}=={version(name)}" for name in ("pytest", "hypothesis")]
     subprocess.run([*install, *wanted], check=True, env=uv_environment(os.environ))
+    subprocess.run([*install, "--no-deps", *REFERENCES], check=True, env=uv_environment(os.environ))
     sys.exit(subprocess.run([python, "-m", "pytest", *sys.argv[1:]], cwd=ROOT, env=engine_variables(tools)).returncode)

@@ -46,19 +46,58 @@ CONFIGS = {
     "moe": transformers.Qwen3MoeConfig(**YARN, **EXPERTS, norm_topk_prob=True, head_dim=32),
     "moe-raw": transformers.Qwen3MoeConfig(**SHAPE, **EXPERTS, norm_topk_prob=False),
 }
+# Qwen3.5-27B's and Qwen3.5-35B-A3B's configs, with smaller sizes.
+HYBRID = SHAPE | {
+    "vocab_size": VOCABULARY + 4,
+    "num_hidden_layers": 4,
+    "full_attention_interval": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_interleaved": True,
+        "mrope_section": [2, 1, 1],
+    },
+}
+TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64, "patch_size": 4}
+SEEING = {
+    "vision_config": TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": []},
+    **{f"{name}_token_id": VOCABULARY + n for n, name in enumerate(("vision_start", "vision_end", "image", "video"))},
+}
+HYBRID_EXPERTS = {key: value for key, value in (HYBRID | EXPERTS).items() if key != "intermediate_size"}
+WITHOUT_A_WEIGHT_MAP = {
+    "qwen3.5": transformers.Qwen3_5Config(text_config=HYBRID, **SEEING),
+    "qwen3.5-moe": transformers.Qwen3_5MoeConfig(
+        text_config=HYBRID_EXPERTS | {"shared_expert_intermediate_size": 24}, **SEEING
+    ),
+    "mistral": transformers.MistralConfig(**SHAPE, sliding_window=None),
+    "mixtral": transformers.MixtralConfig(**SHAPE, num_local_experts=4),
+    "gemma2": transformers.Gemma2Config(**SHAPE, head_dim=16, sliding_window=5, final_logit_softcapping=2.0),
+    "gpt2": transformers.GPT2Config(
+        vocab_size=VOCABULARY, n_positions=256, n_embd=64, n_layer=2, n_head=4, bos_token_id=None, eos_token_id=1
+    ),
+}
 
 
-def save_all(folder):
+def save_all(folder, configs=CONFIGS):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>", chat_template=TEMPLATE)
-    for name, config in CONFIGS.items():
+    for name, config in configs.items():
         torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config)
+        sees = hasattr(config, "vision_config")
+        model = (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM).from_config(
+            config
+        )
         # Norms of one and biases of zero would hide a wrong mapping.
-        for key, parameter in model.named_parameters():
-            torch.nn.init.normal_(parameter, mean=float("norm" in key), std=0.1)
-        model.save_pretrained(folder / name)
+        for parameter in model.parameters():
+            torch.nn.init.normal_(parameter, mean=float(parameter.mean() == 1), std=0.1)
+        model.save_pretrained(folder / name, save_original_format=not sees)  # Qwen3.5's files have the experts stacked
         tokenizer.save_pretrained(folder / name)
 
 

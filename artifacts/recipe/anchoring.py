@@ -49,10 +49,10 @@ def anchor_paths(settings: dict[str, Any], directory: Path) -> None:
         if isinstance(entry.get("task"), str) and entry["task"].endswith((".yaml", ".yml")):
             entry["task"] = absolute(entry["task"])
 
-    model = mapping_at(settings, "model")
-    path = model.get("path")
-    if path and isinstance(path, str) and (path.startswith((".", "~")) or Path(absolute(path)).exists()):
-        model["path"] = absolute(path)
+    for model in (mapping_at(settings, "model"), mapping_at(settings, "algorithm", "teacher")):
+        path = model.get("path")
+        if path and isinstance(path, str) and (path.startswith((".", "~")) or Path(absolute(path)).exists()):
+            model["path"] = absolute(path)
 
     anchor_patches(mapping_at(settings, "image"), absolute)
 

@@ -41,6 +41,13 @@ class Kl(Section):
     applied_to: Literal["loss", "reward"] | None = Field(default=None, description="Where the penalty goes.")
 
 
+class Teacher(Section):
+    path: str | None = Field(default=None, min_length=1, description="A model with the same tokenizer, to learn from.")
+    coefficient: float = Field(
+        default=1.0, gt=0, description="A token's advantage gains this times its log-probability's lead in the teacher."
+    )
+
+
 class Correction(Section):
     mode: CorrectionMode | None = Field(
         default=None, description="How the gap between generator and trainer is corrected."
@@ -59,7 +66,7 @@ class DynamicSampling(Section):
 
 
 class Algorithm(Section):
-    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp"] = Field(
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp", "distil"] = Field(
         default="grpo", description="The algorithm, which gives each null key of this section its value."
     )
     advantage: str | None = Field(default=None, description="A built-in advantage, or yours as `module:function`.")
@@ -76,6 +83,7 @@ class Algorithm(Section):
     )
     overlong_penalty: float = Field(default=1.0, gt=0, description="That penalty, at `rollout.max_new_tokens`.")
     kl: Kl = Kl()
+    teacher: Teacher = Teacher()
     correction: Correction = Correction()
     dynamic_sampling: DynamicSampling = DynamicSampling()
 
@@ -114,8 +122,22 @@ class Optimizer(Section):
     max_grad_norm: float = Field(default=1.0, gt=0, description="The gradient is clipped to this norm.")
 
 
+class Lora(Section):
+    rank: int = Field(default=0, ge=0, description="Trains adapters of this rank alone. 0 trains the whole model.")
+    alpha: float | None = Field(
+        default=None, gt=0, description="They count alpha / rank times. The default is the rank."
+    )
+    targets: tuple[str, ...] = Field(
+        default=(), description="The linear layers that get one, such as `q_proj`. The default is all but the output's."
+    )
+
+    @property
+    def scale(self) -> float:
+        return (self.alpha or self.rank) / self.rank
+
+
 class Train(Section):
-    backend: Literal["megatron"] = Field(default="megatron", description="The training engine.")
+    backend: Literal["megatron", "fsdp"] = Field(default="megatron", description="The training engine.")
     steps: Count = Field(default=100, description="Batches of rollouts to train on.")
     updates_per_step: Count = Field(default=1, description="Optimizer updates, each on an equal part of the batch.")
     max_skipped_updates: Count = Field(
@@ -129,11 +151,16 @@ class Train(Section):
         default="none", description="Saves memory by computing attention, or whole layers, again when going backward."
     )
     offload_optimizer: bool = Field(default=False, description="Keeps AdamW's moments in the host's memory.")
+    offload_weights: bool = Field(
+        default=False, description="FSDP keeps weights, gradients and moments in the host's memory, and updates there."
+    )
+    prefetch_layers: int = Field(default=1, ge=0, description="How many layers ahead FSDP gathers weights.")
     overlap_reduce: bool = Field(default=True, description="Sums gradients during the backward pass.")
     overlap_gather: bool = Field(
         default=False, description="Gathers new weights during the forward pass of a step's next update."
     )
     raw: RawSettings = Field(default={}, description="Megatron's own settings, by name.")
+    lora: Lora = Lora()
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
 
@@ -267,7 +294,7 @@ class Recipe(Section):
         per_node = max(sum(sizes[node::nodes]) for node in range(nodes))
         return self.model_copy(
             update={
-                "train": Train(parallel=Parallel(data=nodes * per_node)),
+                "train": Train(backend=self.train.backend, parallel=Parallel(data=nodes * per_node)),
                 "placement": Placement(colocate=True),
                 "pool": self.pool.model_copy(update={"nodes": nodes, "spare_devices": 0}),
             }

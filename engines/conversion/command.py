@@ -7,6 +7,7 @@ from pathlib import Path
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files import flush_folder
 from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.accelerators import host_accelerator
 from reprise.engines.conversion.directions import to_hugging_face, to_megatron
 
 
@@ -16,6 +17,7 @@ def convert(to: str, source: Path, target: Path, layout: Parallel) -> float:
     if to == "megatron":
         to_megatron(source, target, layout)
     else:
+        host_accelerator().prepare_transformers()
         to_hugging_face(source, target)
     flush_folder(target)
     return time.monotonic() - start

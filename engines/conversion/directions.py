@@ -28,7 +28,12 @@ def to_megatron(model: Path, checkpoint: Path, layout: Parallel) -> None:
     write_checkpoint(read, ModelShape.read(model), layout, checkpoint)
 
 
-def to_hugging_face(checkpoint: Path, model: Path) -> None:
+def to_hugging_face(checkpoint: Path, model: Path, starting_model: Path | None = None) -> None:
+    """`starting_model` is where that is now, if a checkpoint needs it."""
+    if record := origins.FsdpRecord.find(checkpoint):
+        from reprise.engines.conversion.from_fsdp import FsdpExport  # transformers takes seconds to import
+
+        return FsdpExport(checkpoint, record.model_copy(update={"model": starting_model or record.model})).write(model)
     origin, shape = origins.read_origin(checkpoint), ModelShape.read(checkpoint / origins.FOLDER)
     reader = CheckpointReader(checkpoint, shape)
 

@@ -39,8 +39,11 @@ def fits_in_memory(model_bytes: int) -> bool:
 @torch.no_grad()
 def transformers_logprobs(folder: Path, token_ids: Sequence[int]) -> list[float]:
     """The log-probability of each token but the first."""
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
+
+    from reprise.engines.models.skeleton import model_class
 
     ids = torch.tensor(token_ids)
-    logits = AutoModelForCausalLM.from_pretrained(folder, dtype="auto")(ids[None]).logits[0, :-1]
+    model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype="auto")
+    logits = model(ids[None]).logits[0, :-1]
     return logits.float().log_softmax(dim=1).gather(1, ids[1:, None])[:, 0].tolist()

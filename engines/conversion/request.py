@@ -1,5 +1,6 @@
 """A conversion outside a run: checks its input here, then has the engine environment do the work."""
 
+import math
 import os
 import shutil
 import uuid
@@ -80,7 +81,7 @@ def _layout(given: Mapping[str, int], to: str) -> Parallel:
 def _model(name: str, layout: Parallel) -> tuple[Path, int]:
     """The folder, and the bytes that its conversion takes."""
     if (Path(name) / origins.FOLDER).is_dir():
-        raise InputError(f"{name} is a Megatron checkpoint already, which any layout can load. Did you mean `--to hf`?")
+        raise InputError(f"{name} is a checkpoint already, which any layout can load. Did you mean `--to hf`?")
     folder = locate_weights(name)
     require_layout(ModelShape.read(folder), layout, prefix="--")
     return folder, sum(tensor.bytes for tensor in require_mapped_tensors(folder).values())
@@ -92,10 +93,13 @@ def _checkpoint(name: str) -> tuple[Path, int]:
         raise InputError(f"{folder} is not a folder. Give a run's `checkpoints/step-N`.")
     try:
         origins.read_origin(folder)
+        record = origins.FsdpRecord.find(folder)
         # Without a state, it takes at least the room of the smaller precision.
         precision = Checkpoint.open(folder).state.precision if Checkpoint.was_trained(folder) else "bfloat16"
     except DamagedError as error:
         raise InputError(f"{error} Use another checkpoint.") from None
+    if record:
+        return folder, TensorType((sum(map(math.prod, record.tensors.values())),), precision).bytes
     return folder, TensorType((parameter_count(ModelShape.read(folder / origins.FOLDER)),), precision).bytes
 
 

@@ -7,6 +7,7 @@ from reprise.artifacts.checkpoints import Checkpoint, CheckpointState
 from reprise.artifacts.disk import describe_room
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.jobs import Attempt, ConvertJob
+from reprise.artifacts.origins import FsdpRecord
 from reprise.artifacts.outputs import Exported
 from reprise.artifacts.tensor_files import TensorType, stored_tensors
 from reprise.engines.accelerators import find_accelerator
@@ -24,9 +25,10 @@ async def convert(job: ConvertJob, attempt: Attempt) -> Exported:
     tensors = stored_tensors(job.model.folder).values()
     size = sum(TensorType(tensor.shape, state.precision).bytes for tensor in tensors)
     shutil.rmtree(folder, ignore_errors=True)
+    find_accelerator(job.pool.accelerator).prepare_transformers()
     try:
         # Rounding to the starting model's precision could undo small updates, so the trained one stays.
-        to_hugging_face(job.checkpoint, folder)
+        to_hugging_face(job.checkpoint, folder, job.model.folder)
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise EngineError(f"The export could not be written: {error.strerror}. {describe_room(folder, size)}") from None
@@ -35,9 +37,9 @@ async def convert(job: ConvertJob, attempt: Attempt) -> Exported:
     if checker == "auto":
         checker = "transformers" if fits_in_memory(size) else "generator"
     attempt.events.progress(f"checking the export with {'the generator' if checker == 'generator' else checker}")
-    require_saved_weights(folder, state)
+    if not FsdpRecord.find(job.checkpoint):  # else each weight was checked as it was read
+        require_saved_weights(folder, state)
     if checker == "transformers":
-        find_accelerator(job.pool.accelerator).prepare_transformers()
         logprobs = transformers_logprobs(folder, state.probe.token_ids)
     else:
         logprobs = await _generator_logprobs(job, attempt, folder, state)

@@ -10,8 +10,8 @@ import ray
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.jobs.actors import Place, own_place, results_of
+from reprise.engines.trainers.backends import prepare_backend, start_rank
 from reprise.engines.trainers.base import Rendezvous, TrainerSettings
-from reprise.engines.trainers.megatron.raw import raw_settings_of
 
 Role = Literal["trainer", "reference", "old policy"]
 # A rank's death reaches its peers through their collective, which can be before Ray knows of it.
@@ -37,19 +37,17 @@ class _Rank:
 
     def start(self, rendezvous: Rendezvous, rank: int) -> None:
         self._accelerator.take_device(self.place().devices[0])
-        self._accelerator.prepare_megatron(raw_settings_of(self._settings)["model"])
+        prepare_backend(self._settings)
 
         import torch.distributed as dist
 
-        from reprise.engines.trainers.megatron.scorer import MegatronScorer
-        from reprise.engines.trainers.megatron.trainer import MegatronTrainer
         from reprise.engines.trainers.rendezvous import reach_store
 
         store = reach_store(rendezvous, self._timeout) if rank else self._store
         dist.init_process_group(
             rendezvous.backend, store=store, rank=rank, world_size=rendezvous.size, timeout=self._timeout
         )
-        self._engine = (MegatronTrainer if self._role == "trainer" else MegatronScorer)(self._settings)
+        self._engine = start_rank(self._settings, trains=self._role == "trainer")
 
     def call(self, method: str, *arguments: Any) -> Any:
         with self._accelerator.computing():

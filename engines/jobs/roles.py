@@ -96,8 +96,10 @@ class Roles:
             sync_timeout_seconds=job.recovery.generator_seconds(job.pool.timeout_seconds),
             colocated=job.placement.colocate,
             holds_reference=not job.placement.reference.devices,
+            teacher=job.teacher,
         )
         devices, accelerator = self._devices, find_accelerator(job.pool.accelerator)
         variables = accelerator.environment(devices.busy_beside(devices.ranks))
         variables |= accelerator.sharing_environment() if devices.shares_cores else {}
+        settings = settings.of_reference() if role == "reference" else settings
         return RayRanks(role, settings, list(islice(unused, layout.ranks)), variables)

@@ -34,6 +34,7 @@ from reprise.engines.rl.saving import Saver
 from reprise.engines.rl.schedules import horizon_warning
 from reprise.engines.rl.trial_process import run_trial
 from reprise.engines.rl.weight_sync import WeightSync
+from reprise.engines.trainers.backends import TITLES
 from reprise.engines.trainers.scorer_receiver import ScorerReceiver
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -49,7 +50,7 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
         job.recovery.generator_seconds(job.pool.timeout_seconds), job.recovery.generator_restarts
     )
     for restarts in count():
-        attempt.events.progress(f"starting Megatron-core and SGLang, in {precision}")
+        attempt.events.progress(f"starting {TITLES[job.train.backend]} and SGLang, in {precision}")
         with Roles.placed(job, precision, attempt.folder) as roles:
             try:
                 await _Start(job, attempt, precision, roles, replacements).run(checkpoint)
@@ -83,7 +84,7 @@ class _Start:
         self._baseline = job.baselines.get(precision)
         self._background = Background()
         trainer, checkpoints = roles.trainer, Checkpoints(job.output)
-        self._saver = Saver(trainer, checkpoints, job.model.folder, job.lineage, precision, job.train.keep_checkpoints)
+        self._saver = Saver(trainer, checkpoints, job.model.folder, job.lineage, precision, job.train)
         folder = job.output / "sync" if job.rollout.sync == "disk" else None
         self._sync = WeightSync(
             trainer, job.placement.colocate, folder, probe_tokens([self._prompts.longest()]), precision

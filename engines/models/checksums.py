@@ -12,6 +12,11 @@ OPTIMIZER_PREFIX = "optimizer."
 _BLOCK = 1 << 20
 
 
+def state_key(kind: str, weight: str) -> str:
+    """`kind` is a moment, or `param` for the master weight."""
+    return f"{OPTIMIZER_PREFIX}state.{kind}.{weight}"
+
+
 def checksum(tensor: "torch.Tensor") -> int:
     import torch  # a job's driver only compares checksums, and starts seconds sooner without it
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from reprise.artifacts.errors import InputError
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.outline import Outline
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Parallel, Rollout, Scorer, Train
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _VOCABULARY_MULTIPLE = 64
 
 
-def padded_vocabulary(model: ModelShape, layout: Parallel) -> int:
+def padded_vocabulary(model: Outline, layout: Parallel) -> int:
     return model.vocabulary + -model.vocabulary % (_VOCABULARY_MULTIPLE * layout.tensor)
 
 
@@ -26,7 +26,7 @@ def expert_tensor_ranks(layout: Parallel) -> int:
     return 1 if layout.expert > 1 else layout.tensor
 
 
-def require_layout(model: ModelShape, layout: Parallel, prefix: str = "train.parallel.") -> None:
+def require_layout(model: Outline, layout: Parallel, prefix: str = "train.parallel.") -> None:
     """`prefix` is how the user spells these settings."""
 
     def require(key: str, sizes: dict[str, int]) -> None:
@@ -45,7 +45,7 @@ def require_layout(model: ModelShape, layout: Parallel, prefix: str = "train.par
         raise InputError(f"`{prefix}expert` is {layout.expert}, but the model has no experts. Set it to 1.")
 
 
-def require_replicas(model: ModelShape, rollout: Rollout) -> None:
+def require_replicas(model: Outline, rollout: Rollout) -> None:
     """SGLang copies key-value heads where there are more ranks than heads, and Megatron does not."""
 
     def fits(ranks: int) -> bool:
@@ -61,12 +61,11 @@ def require_replicas(model: ModelShape, rollout: Rollout) -> None:
             )
 
 
-def require_scorer(model: ModelShape, scorer: Scorer, key: str) -> None:
+def require_scorer(scorer: Scorer, key: str) -> None:
     if scorer.model_dump(exclude_defaults=True):
         in_a_copy = scorer.tensor * scorer.pipeline
         if not scorer.devices or scorer.devices % in_a_copy:
             raise InputError(f"`{key}.devices` is {scorer.devices}. Set it to {in_a_copy}, or to a multiple of that.")
-        require_layout(model, scorer.layout, f"{key}.")
 
 
 def require_batch(train: Train, rollout: Rollout) -> None:

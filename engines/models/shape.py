@@ -1,11 +1,15 @@
 """A model's dimensions, read from its Hugging Face config. Needs no torch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import read_json
+from reprise.engines.models.outline import Experts, Outline, outline_of, positive
 from reprise.engines.models.rope import Rope, unsupported_rope
 
 
@@ -28,31 +32,16 @@ ARCHITECTURES = {
 }
 
 
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    per_token: int
-    renormalised: bool
+@dataclass(frozen=True, kw_only=True)
+class ModelShape(Outline):
+    """Of an architecture that has a weight map."""
 
-
-@dataclass(frozen=True)
-class ModelShape:
-    layers: int
-    hidden: int
-    intermediate: int
-    """Of each expert, if there are experts."""
-    experts: Experts | None
-    heads: int
-    kv_heads: int
-    head_dim: int
     qkv_bias: bool
     output_bias: bool
     qk_norm: bool
-    vocabulary: int
     tied: bool
     norm_epsilon: float
     rope: Rope
-    max_positions: int
 
     @classmethod
     def read(cls, model: Path) -> "ModelShape":
@@ -61,26 +50,17 @@ class ModelShape:
         architecture = ARCHITECTURES.get(str(config.get("model_type")))
         if architecture is None:
             raise InputError(
-                f"{path}: the architecture `{config.get('model_type')}` is not supported. "
-                f"Use a model of one of these: {', '.join(ARCHITECTURES)}."
+                f"{path}: the architecture `{config.get('model_type')}` is not supported on Megatron. "
+                f"Set train.backend=fsdp, or use a model of one of these: {', '.join(ARCHITECTURES)}."
             )
-        try:
+        with _explaining(path):
             if unsupported := _unsupported_features(config, architecture):
                 raise InputError(f"{path}: {' and '.join(unsupported)} is not supported. Use a model without it.")
             return cls._of(config, architecture)
-        except KeyError as missing:
-            raise InputError(f"{path} has no {missing}. Add it: a guess would train another model.") from None
-        except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-            raise InputError(f"{path} has a value that makes no sense ({error}). Mend it.") from None
 
     @classmethod
     def _of(cls, config: dict[str, Any], architecture: Architecture) -> "ModelShape":
-        def count(*names: str) -> int:
-            name = next((name for name in names if config.get(name) is not None), names[0])
-            if not isinstance(config[name], int) or config[name] < 1:
-                raise ValueError(f"{name} is {config[name]!r}")
-            return config[name]
-
+        count = partial(positive, config)
         heads, hidden = count("num_attention_heads"), count("hidden_size")
         head_dim = count("head_dim") if config.get("head_dim") else architecture.default_head_dim or hidden // heads
         output_bias = bool(config.get("attention_bias")) and not architecture.always_qkv_bias
@@ -107,6 +87,29 @@ class ModelShape:
             rope=rope,
             max_positions=count("max_position_embeddings"),
         )
+
+
+def read_outline(model: Path) -> Outline:
+    """A ModelShape wherever the architecture has one, since that also refuses what the generator would get wrong."""
+    config = read_json(path := model / "config.json")
+    if str(config.get("model_type")) in ARCHITECTURES:
+        return ModelShape.read(model)
+    if config.get("quantization_config"):
+        raise InputError(f"{path}: quantisation is not supported. Use a model without it.")
+    if config.get("is_encoder_decoder"):
+        raise InputError(f"{path}: `{config.get('model_type')}` has an encoder. Use a causal language model.")
+    with _explaining(path):
+        return outline_of(config)
+
+
+@contextmanager
+def _explaining(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as missing:
+        raise InputError(f"{path} has no {missing}. Add it: a guess would train another model.") from None
+    except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise InputError(f"{path} has a value that makes no sense ({error}). Mend it.") from None
 
 
 def _unsupported_features(config: dict[str, Any], architecture: Architecture) -> list[str]:

@@ -29,6 +29,10 @@ class Weight:
         return (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
     @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.parts.values()))
+
+    @property
     def label(self) -> str:
         return label(self.name, self.expert)
 
@@ -55,7 +59,7 @@ def weight_map(model: ModelShape) -> list[Weight]:
 
 
 def parameter_count(model: ModelShape) -> int:
-    return sum(math.prod(weight.shape) for weight in weight_map(model))
+    return sum(weight.size for weight in weight_map(model))
 
 
 def _attention(model: ModelShape) -> list[Weight]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.outline import Outline
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,19 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(self.tokens + other.tokens, self.pairs + other.pairs, self.logits + other.logits)
 
-    def operations(self, shape: ModelShape) -> int:
-        attention = 2 * shape.hidden * shape.head_dim * (shape.heads + shape.kv_heads)
-        feed_forward = 3 * shape.hidden * shape.intermediate
-        if shape.experts:
-            feed_forward = feed_forward * shape.experts.per_token + shape.hidden * shape.experts.count
-        in_layer = self.tokens * (attention + feed_forward) + self.pairs * 2 * shape.heads * shape.head_dim
-        return 2 * (shape.layers * in_layer + self.logits * shape.hidden * shape.vocabulary)
+    def operations(self, model: Outline) -> int:
+        """An architecture that is not known is counted as if its layers were Llama's."""
+        hidden, linear = model.hidden, model.linear
+        feed_forward = 3 * hidden * model.intermediate
+        if model.experts:
+            feed_forward = feed_forward * model.experts.per_token + hidden * model.experts.count
+        feed_forward += 3 * hidden * model.shared_intermediate
+        projections = hidden * model.head_dim * ((2 + model.gated_attention) * model.heads + 2 * model.kv_heads)
+        attention = self.tokens * projections + self.pairs * 2 * model.heads * model.head_dim
+        total = model.layers * (self.tokens * feed_forward + attention) + self.logits * hidden * model.vocabulary
+        if linear:
+            keys, values = linear.key_heads * linear.key_dim, linear.value_heads * linear.value_dim
+            # The state is read with the key, written, and read with the query.
+            of_a_token = hidden * (2 * keys + 3 * values + 2 * linear.value_heads) + 3 * values * linear.key_dim
+            total += linear.layers * (self.tokens * of_a_token - attention)
+        return 2 * total

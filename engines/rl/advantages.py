@@ -42,6 +42,11 @@ def batch_standardised(outcomes: Outcomes) -> torch.Tensor:
     return _unless_equal(outcomes.rewards.repeat_interleave(outcomes.lengths) + paid, _standard_scores)
 
 
+def nothing(outcomes: Outcomes) -> torch.Tensor:
+    """For distillation (Agarwal et al., 2024), where all of an advantage is the teacher's."""
+    return torch.zeros_like(outcomes.rewards)
+
+
 def overlong_penalties(lengths: torch.Tensor, limit: int, buffer: int) -> torch.Tensor:
     """DAPO (Yu et al., 2025): 0 until `buffer` tokens before the limit, then rising evenly to 1."""
     return ((lengths - (limit - buffer)) / buffer).clamp(0, 1)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     )
 
 BUILT_IN = {
-    "advantage": ("standardised", "centred", "leave_one_out", "batch_standardised"),
+    "advantage": ("standardised", "centred", "leave_one_out", "batch_standardised", "nothing"),
     "loss": ("ppo", "gspo", "cispo"),
 }
 
@@ -44,6 +44,7 @@ _PRESETS = {
     "cispo": _Preset(loss="cispo", clip_low=1.0, clip_high=4.0, loss_average="token"),
     "rloo": _Preset(advantage="leave_one_out", loss_average="constant", kl_applied_to="reward"),
     "reinforce_pp": _Preset(advantage="batch_standardised", kl_applied_to="reward"),
+    "distil": _Preset(advantage="nothing", loss_average="token"),
 }
 
 
@@ -69,6 +70,7 @@ class Method:
     correction_low: float
     correction_high: float
     dynamic_sampling: bool
+    teacher_coefficient: float = 0.0
 
     @classmethod
     def of(cls, algorithm: Algorithm, rollout: Rollout) -> Method:
@@ -93,6 +95,7 @@ class Method:
             correction_low=algorithm.correction.low,
             correction_high=algorithm.correction.high,
             dynamic_sampling=_given(algorithm.dynamic_sampling.enabled, preset.dynamic_sampling),
+            teacher_coefficient=algorithm.teacher.coefficient if algorithm.teacher.path else 0.0,
         )
         _require_sense(method, algorithm, rollout)
         return method
@@ -100,6 +103,11 @@ class Method:
     @property
     def user_functions(self) -> dict[str, str]:
         return {key: getattr(self, key) for key, names in BUILT_IN.items() if getattr(self, key) not in names}
+
+    @property
+    def needs_reference(self) -> bool:
+        """The starting model, or the teacher."""
+        return bool(self.kl_coefficient or self.teacher_coefficient)
 
     @property
     def kl_in_loss(self) -> float:
@@ -137,7 +145,16 @@ def _require_sense(method: Method, algorithm: Algorithm, rollout: Rollout) -> No
             f"`algorithm.overlong_tokens` is {method.overlong_tokens}, but an answer has at most "
             f"{method.max_new_tokens} tokens (`rollout.max_new_tokens`). Lower it."
         )
+    if method.advantage == "nothing" and not method.teacher_coefficient:
+        raise InputError(
+            "With the advantage `nothing`, only a teacher can be learnt from. Set `algorithm.teacher.path`."
+        )
+    if method.teacher_coefficient and method.kl_coefficient:
+        raise InputError("The teacher takes the starting model's place as the reference. Remove `algorithm.kl`.")
     without_effect = {
+        "`algorithm.teacher` has no effect. Set its `path` too": (
+            not algorithm.teacher.path and algorithm.teacher.model_dump(exclude_defaults=True)
+        ),
         "`algorithm.dual_clip` has no effect on the loss `cispo`. Remove it": (
             method.dual_clip and method.loss == "cispo"
         ),

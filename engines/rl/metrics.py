@@ -14,7 +14,7 @@ from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.rollouts import joined, scored_rows
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.fleet import Fleet
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.shape import read_outline
 from reprise.engines.models.work import Work
 
 
@@ -57,7 +57,7 @@ class Meter:
         self._job = job
         self._fleet = fleet
         self._peak_rate = peak_rate
-        self._shape = ModelShape.read(job.model.folder)
+        self._shape = read_outline(job.model.folder)
         self._accelerator = find_accelerator(job.pool.accelerator)
         self._generators_operations()  # those of the start
         self._seconds: dict[str, float] = {}

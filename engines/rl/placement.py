@@ -99,7 +99,7 @@ def first_fit(sizes: Sequence[int], nodes: Iterable[Sequence[DeviceT]]) -> list[
 
 
 def require_useful_scorers(placement: Placement, method: Method, updates_per_step: int) -> None:
-    if placement.reference.devices and not method.kl_coefficient:
+    if placement.reference.devices and not method.needs_reference:
         raise InputError("`placement.reference` would have no work. Remove it, or set `algorithm.kl.coefficient`.")
     if placement.old_policy.devices and (method.correction == "in_ratio" or updates_per_step == 1):
         raise InputError(

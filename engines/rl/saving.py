@@ -7,22 +7,14 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.checkpoints import (
-    BYTES_PER_PARAMETER,
-    Checkpoint,
-    Checkpoints,
-    CheckpointState,
-    DataPosition,
-    Probe,
-)
+from reprise.artifacts.checkpoints import Checkpoint, Checkpoints, CheckpointState, DataPosition, Probe
 from reprise.artifacts.disk import describe_room, free_bytes
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.origins import keep_origin
-from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.schema import Precision, Train
 from reprise.engines.models.checksums import require_checksums
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.weight_map import parameter_count
 from reprise.engines.trainers.base import Progress, Ranks
+from reprise.engines.trainers.support import checkpoint_bytes
 
 _RESCUE_SECONDS = 120
 _FULL_BELOW_BYTES = 1 << 20
@@ -36,15 +28,15 @@ class Saver:
         model: Path,
         lineage: dict[str, Any],
         precision: Precision,
-        keep: int,
+        train: Train,
     ) -> None:
         self._ranks = ranks
         self._checkpoints = checkpoints
         self._model = model
         self._lineage = lineage
         self._precision = precision
-        self._keep = keep
-        self._bytes = parameter_count(ModelShape.read(model)) * BYTES_PER_PARAMETER[precision]
+        self._keep = train.keep_checkpoints
+        self._bytes = checkpoint_bytes(train, model, precision)
         self._running: tuple[Path, CheckpointState] | None = None
 
     async def resume(self, checkpoint: Checkpoint) -> Progress:

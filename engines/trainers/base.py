@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -32,6 +32,11 @@ class TrainerSettings:
     colocated: bool = False
     holds_reference: bool = True
     """False if the reference's log-probabilities come with the batch."""
+    teacher: Path | None = None
+    """It takes the starting model's place as the reference."""
+
+    def of_reference(self) -> TrainerSettings:
+        return replace(self, model=self.teacher or self.model)
 
 
 @dataclass
@@ -79,7 +84,7 @@ class Trainer(Protocol):
         """The most floating-point operations a second that a whole device makes in this precision, as measured now."""
 
     def checksums(self) -> dict[str, int]:
-        """Of each weight, by its label in the weight map, and of the optimizer's state."""
+        """Of each weight, by its label, and of the optimizer's state."""
 
     def begin_save(self, folder: Path) -> None:
         """Returns when training can go on without changing what is saved."""

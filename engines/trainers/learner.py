@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -17,31 +17,11 @@ from reprise.engines.rl.objective import SUMS, Fixed, Objective
 from reprise.engines.rl.packing import Packed
 from reprise.engines.rl.schedules import first_horizon, learning_rate
 from reprise.engines.trainers.base import OldLogprobs, Progress
+from reprise.engines.trainers.engine import Engine
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Train
     from reprise.artifacts.rollouts import Sample
-
-Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
-"""From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
-
-
-class Engine(Protocol):
-    """Every rank gets the same arguments, takes its share of the work, and gives the same result."""
-
-    device: torch.device
-
-    @property
-    def operations(self) -> int:
-        """The floating-point operations of all ranks so far, as `Work` counts them."""
-
-    def score(self, trees: Sequence[Tree], tokens: int, reference: bool = False) -> torch.Tensor:
-        """The log-probabilities of the batch's `tokens`, with 0 for those that are not in `trees`."""
-
-    def backward(self, trees: Sequence[Tree], loss: Loss) -> tuple[torch.Tensor, float]:
-        """Finds the gradient. Gives the total SUMS, and the gradient's norm."""
-
-    def update(self, learning_rate: float) -> None: ...
 
 
 class Learner:
@@ -59,12 +39,15 @@ class Learner:
         parts = parts_of(len(samples), self._train)
 
         reference, divergences = None, torch.zeros_like(generated)
-        if method.kl_coefficient:
+        if method.needs_reference:
             reference = self._reference_logprobs(samples, len(generated))
             divergences = divergence(generated, reference.cpu(), method.kl_estimator)
         rewards, groups = (torch.tensor([getattr(each, name) for each in samples]) for name in ("reward", "group"))
         inserted = torch.tensor([len(sample.inserted) for sample in samples])
         advantages = self._objective.advantages(rewards, groups, lengths, divergences, inserted)
+        if reference is not None and method.teacher_coefficient:
+            # In expectation, the gradient is then that of each next token's divergence from the teacher.
+            advantages += method.teacher_coefficient * (reference.cpu() - generated)
         weights = torch.cat([token_weights(lengths[part], method) for part in parts]).repeat_interleave(lengths)
 
         # An answer that cannot change the gradient gets no pass. It still counts in the weights.
@@ -124,7 +107,7 @@ class Learner:
             return {}
         totals = {name: sum(update[name] for update in updates) for name in updates[0]}
         tokens = totals.pop("tokens")
-        if not self._method.kl_coefficient:
+        if not self._method.needs_reference:
             del totals["kl"]
         if self._method.correction not in ("truncate", "mask"):
             del totals["out_of_bounds"]

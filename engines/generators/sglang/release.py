@@ -9,7 +9,7 @@ from reprise.artifacts.model_files import locate_model
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.generators.sglang.flags import Flag
 from reprise.engines.generators.sglang.raw import read_raw, require_ranks
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.shape import read_outline
 
 TABLES = Path(__file__).parent / "releases"
 _OWN_VARIABLES = ("SGLANG_HOST_IP", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "SGLANG_RETURN_ORIGINAL_LOGPROB")
@@ -55,4 +55,4 @@ def require_sglang(release: str, recipe: Recipe) -> None:
 
 
 def _has_experts(model: str) -> bool:
-    return ModelShape.read(locate_model(model, config_only=True)).experts is not None
+    return read_outline(locate_model(model, config_only=True)).experts is not None

@@ -1,6 +1,5 @@
 """Writes and reads a Megatron distributed checkpoint. Each rank handles its own shards."""
 
-import random
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
@@ -18,11 +17,13 @@ from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.models.checksums import checksum
 from reprise.engines.models.weight_map import label
 from reprise.engines.trainers.base import Progress
+from reprise.engines.trainers.checkpointing import cause_of, random_state, set_random_state, unreadable
+from reprise.engines.trainers.collectives import from_all_ranks
 from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
-from reprise.engines.trainers.megatron.weights import ShardedWeights, from_all_ranks
+from reprise.engines.trainers.megatron.weights import ShardedWeights
 
 
-class Checkpointer:
+class MegatronCheckpointer:
     def __init__(
         self, weights: ShardedWeights, optimizer: ShardedOptimizer, layout: Parallel, device: torch.device
     ) -> None:
@@ -54,7 +55,7 @@ class Checkpointer:
         try:
             request = dist_checkpointing.save(state, str(folder), async_sharded_save=True)
         except (CheckpointException, OSError, RuntimeError) as error:
-            raise EngineError(_cause(error)) from None
+            raise EngineError(cause_of(error)) from None
         self._saves.schedule_async_request(request)
 
     def finish_save(self, wait: bool) -> bool:
@@ -62,18 +63,16 @@ class Checkpointer:
             self._saves.maybe_finalize_async_calls(blocking=wait)
         except CheckpointException as error:
             # Every rank learns that a writer failed, but only rank 0 why.
-            raise EngineError(from_all_ranks(_cause(error))[0]) from None
+            raise EngineError(from_all_ranks(cause_of(error))[0]) from None
         except OSError as error:
-            raise EngineError(_cause(error)) from None
+            raise EngineError(cause_of(error)) from None
         return not self._saves.get_num_unfinalized_calls()
 
     def load(self, folder: Path) -> Progress:
         try:
             state = dist_checkpointing.load(self._tensors(), str(folder))  # in place
         except CheckpointException as error:
-            raise EngineError(
-                f"The checkpoint {folder} cannot be read: {_cause(error)}. If it is damaged, remove it and retry."
-            ) from None
+            raise unreadable(folder, error) from None
         progress = Progress(**state["progress"])
         self._optimizer.set_updates_made(progress.updates - progress.skipped)
         if state["layout"] == self._layout:
@@ -87,24 +86,10 @@ class Checkpointer:
         return {"tensors": dict(enumerate([*(shard.stored() for shard in shards), *self._optimizer.stored(shards)]))}
 
     def _random_state(self) -> dict[str, Any]:
-        device = torch.get_device_module(self._device)
-        return {
-            "python": random.getstate(),
-            "torch": torch.get_rng_state(),
-            "device": {self._device.type: device.get_rng_state()} if hasattr(device, "get_rng_state") else {},
-            "megatron": {self._device.type: tensor_parallel.get_cuda_rng_tracker().get_states()},
-        }
+        own = {self._device.type: tensor_parallel.get_cuda_rng_tracker().get_states()}
+        return random_state(self._device) | {"megatron": own}
 
     def _set_random_state(self, state: dict[str, Any]) -> None:
-        random.setstate(state["python"])
-        torch.set_rng_state(state["torch"])
-        if self._device.type in state["device"]:
-            torch.get_device_module(self._device).set_rng_state(state["device"][self._device.type])
+        set_random_state(state, self._device)
         if self._device.type in state["megatron"]:
             tensor_parallel.get_cuda_rng_tracker().set_states(state["megatron"][self._device.type])
-
-
-def _cause(error: BaseException) -> str:
-    if isinstance(error, CheckpointException) and error.failures:
-        error, _ = next(iter(error.failures.values()))
-    return str(error).partition("\n")[0].removeprefix("Worker failure: ")

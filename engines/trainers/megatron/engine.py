@@ -9,25 +9,25 @@ from megatron.core.distributed import DistributedDataParallel, DistributedDataPa
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.models.weight_map import weight_map
 from reprise.engines.rl.micro_batches import Tree
-from reprise.engines.rl.objective import SUMS
-from reprise.engines.rl.packing import Packed
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.learner import Loss
+from reprise.engines.trainers.engine import Engine
 from reprise.engines.trainers.megatron.model import build_policy
 from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
-from reprise.engines.trainers.megatron.passes import Passes, load_frozen, total_over_copies
+from reprise.engines.trainers.megatron.passes import MegatronPasses, load_frozen
 from reprise.engines.trainers.megatron.raw import raw_settings_of
 from reprise.engines.trainers.megatron.weights import ShardedWeights
-from reprise.engines.trainers.parking import Parking
+from reprise.engines.trainers.passes import Finish
 
 
-class MegatronEngine:
+class MegatronEngine(Engine):
+    weights: ShardedWeights
+    reference: MegatronPasses | None
+
     def __init__(
         self, settings: TrainerSettings, device: torch.device, read: Callable[[str], torch.Tensor] | None = None
     ) -> None:
         """`read` gives Hugging Face tensors by name, in place of the model's folder."""
-        self.device = device
-        self._settings = settings
+        super().__init__(settings, device)
         shape, train, dtype = ModelShape.read(settings.model), settings.train, getattr(torch, settings.precision)
 
         self.policy = build_policy(shape, settings).to(device)
@@ -46,39 +46,20 @@ class MegatronEngine:
         else:
             self.weights.load(settings.model)
         self.optimizer = ShardedOptimizer(self._model, train, dtype)
-        self.passes = Passes(self._model, self._output_weight, settings, device)
-        self.parking = Parking(device)
+        self.passes = MegatronPasses(self._model, self._output_weight, settings, device)
+        if settings.method.needs_reference and settings.holds_reference:
+            self.reference, _ = load_frozen(settings.of_reference(), device)
 
-        self.reference: Passes | None = None
-        if settings.method.kl_coefficient and settings.holds_reference:
-            self.reference, _ = load_frozen(settings, device)
-
-    @property
-    def operations(self) -> int:
-        return self.passes.operations + (self.reference.operations if self.reference else 0)
-
-    def score(self, trees: Sequence[Tree], tokens: int, reference: bool = False) -> torch.Tensor:
-        passes = self.reference if reference else self.passes
-        assert passes, "the batch must bring the reference's log-probabilities"
-        return passes.score(trees, tokens)
-
-    def backward(self, trees: Sequence[Tree], loss: Loss) -> tuple[torch.Tensor, float]:
-        sums = torch.zeros(len(SUMS), device=self.device)
-
-        def count(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
-            value, more = loss(packed, logprobs, entropy)
-            sums.add_(more)
-            return value
-
+    def _find_gradient(self, trees: Sequence[Tree], finish: Finish) -> float:
         self._model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        self.passes.run(trees, count, self._settings.temperature)
-        return total_over_copies(sums), self.optimizer.gradient_norm()
+        self.passes.run(trees, finish, self._settings.temperature)
+        return self.optimizer.gradient_norm()
 
     def update(self, learning_rate: float) -> None:
         self.optimizer.update(learning_rate)
 
-    def gather_new_weights(self) -> None:
+    def end_step(self) -> None:
         """With overlap, a rank has the other ranks' updates only once a forward pass has asked for them."""
         if self._settings.train.overlap_gather:
             self._model.start_param_sync(force_sync=True)

@@ -11,7 +11,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.shape import ModelShape
-from reprise.engines.trainers.megatron.attention import SegmentAttention
+from reprise.engines.trainers.megatron.attention import CoreAttention
 
 
 class RMSNorm(torch.nn.Module):
@@ -29,7 +29,7 @@ class RMSNorm(torch.nn.Module):
 def block_spec(shape: ModelShape, config: TransformerConfig, accelerator: Accelerator) -> TransformerBlockSubmodules:
     spec, final_norm = (_transformer_engine if accelerator.has_transformer_engine else _plain)(shape, config)
     attention = spec.submodules.self_attention.submodules
-    attention.core_attention = partial(SegmentAttention, accelerator)
+    attention.core_attention = partial(CoreAttention, accelerator)
     if shape.output_bias:
         attention.linear_proj = _with_bias(attention.linear_proj)
     return TransformerBlockSubmodules(layer_specs=[spec] * get_num_layers_to_build(config), layer_norm=final_norm)

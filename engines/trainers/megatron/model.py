@@ -18,9 +18,11 @@ from reprise.engines.models.rope import Rope
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.rl.packing import Packed
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.megatron.attention import Segments
+from reprise.engines.trainers.megatron.attention import Row
 from reprise.engines.trainers.megatron.layers import block_spec
 from reprise.engines.trainers.megatron.raw import raw_settings_of
+from reprise.engines.trainers.passes import own_part
+from reprise.engines.trainers.segments import Segments
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Train
@@ -62,22 +64,13 @@ class Policy(GPTModel):
         return self.output_layer.weight
 
 
-def own_part(packed: Packed) -> slice:
-    """The tokens of the row that this context-parallel rank has."""
-    size = len(packed.token_ids) // parallel_state.get_context_parallel_world_size()
-    start = size * parallel_state.get_context_parallel_rank()
-    return slice(start, start + size)
-
-
 def forward_packed(model: torch.nn.Module, packed: Packed) -> torch.Tensor:
     """Hidden states of this rank's part, shaped [tokens, 1, hidden]."""
     # Given the segments' bounds, Megatron would work out positions of its own.
-    segments = Segments(
-        qkv_format="thd", lengths=packed.lengths, prefixes=packed.prefixes, device=packed.token_ids.device
-    )
-    part = own_part(packed)
+    row = Row(qkv_format="thd", segments=Segments(packed.lengths, packed.prefixes, packed.token_ids.device))
+    part = own_part(packed, parallel_state.get_context_parallel_group())
     token_ids, positions = packed.token_ids[None, part], packed.positions[None, part]
-    return model(token_ids, positions, attention_mask=None, packed_seq_params=segments)
+    return model(token_ids, positions, attention_mask=None, packed_seq_params=row)
 
 
 def build_policy(shape: ModelShape, settings: TrainerSettings) -> Policy:

@@ -10,7 +10,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
-from reprise.engines.models.checksums import OPTIMIZER_PREFIX
+from reprise.engines.models.checksums import state_key
 from reprise.engines.trainers.adamw import MOMENTS, AdamW
 from reprise.engines.trainers.megatron.shards import Shard
 
@@ -81,7 +81,7 @@ class ShardedOptimizer:
         for shard in shards:
             start, tensors = owned.get(shard.parameter, (0, {}))
             for name, values in tensors.items():
-                yield from shard.stored_range(f"{OPTIMIZER_PREFIX}state.{name}.", values, start)
+                yield from shard.stored_range(state_key(name, ""), values, start)
 
     def _owned(self) -> Iterator[tuple[torch.nn.Parameter, tuple[int, dict[str, Any]]]]:
         for part in self._parts:

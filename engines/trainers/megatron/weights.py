@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,7 @@ from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.models.fusing import fuse, unfuse
 from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.models.weight_map import Weight
+from reprise.engines.trainers.collectives import from_all_ranks
 from reprise.engines.trainers.megatron.shards import Shard, model_shards
 
 
@@ -27,8 +28,6 @@ class Place(NamedTuple):
 
 
 class ShardedWeights:
-    """Every rank makes the same calls, in the same order."""
-
     def __init__(self, policy: torch.nn.Module, weights: list[Weight]) -> None:
         self.weights = weights
         self.shards = model_shards(policy)
@@ -50,7 +49,6 @@ class ShardedWeights:
 
     @torch.no_grad()
     def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
-        """Keeps this rank's shards of the Hugging Face tensors that `read` gives."""
         for weight in weights:
             if shards := self._own.get(weight.label):
                 whole = fuse(weight, read)
@@ -62,7 +60,6 @@ class ShardedWeights:
 
     @torch.no_grad()
     def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
-        """The weight's Hugging Face tensors on rank 0, and nothing elsewhere."""
         own = {_place(shard): shard.data for shard in self._own.get(weight.label, [])}
         places = self._sources[weight.label]
         if dist.get_rank() != 0:
@@ -78,12 +75,6 @@ class ShardedWeights:
                 dist.recv(own[place], src=place.rank)
             whole[place.slices] = own[place]
         return unfuse(weight, whole)
-
-
-def from_all_ranks(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def _counts(shard: Shard) -> bool:

@@ -12,6 +12,7 @@ import torch
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.launch import JobVariables, runtime_env
+from reprise.engines.trainers.segments import SegmentAttention, Segments
 from tests.engines.accelerators.without_ascend import aligned_bottom_right, npu_fusion_attention
 
 
@@ -37,9 +38,6 @@ VENDORS_MODULES = {
 
 @pytest.mark.parametrize("name", ["cuda", "npu"])
 def test_a_row_with_shared_prompts_gets_the_attention_of_a_dense_mask(name):
-    find_accelerator("cpu").prepare_megatron({})
-    from reprise.engines.trainers.megatron import attention
-
     lengths, prefixes = [3, 2, 4, 1, 5, 2], [None, 0, 0, None, None, 4]
     segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     prefix = torch.tensor([-1 if each is None else each for each in prefixes])[segment]
@@ -50,13 +48,11 @@ def test_a_row_with_shared_prompts_gets_the_attention_of_a_dense_mask(name):
     expected = ((0.3 * query @ key.mT).masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(0, 1)
 
     with patch.dict(sys.modules, VENDORS_MODULES):
-        layer = attention.SegmentAttention(find_accelerator(name), softmax_scale=0.3)
-    with patch.object(attention.parallel_state, "get_context_parallel_group", lambda: SimpleNamespace(size=lambda: 1)):
-        output = layer(*inputs, packed_seq_params=attention.Segments(lengths=lengths, prefixes=prefixes))
+        layer = SegmentAttention(find_accelerator(name), softmax_scale=0.3)
+    output = layer(*inputs, Segments(lengths, prefixes, "cpu"), SimpleNamespace(size=lambda: 1))
 
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (output, expected)))
-    assert not layer.state_dict()
 
 
 def test_mindspeed_loads_after_torch_npu_and_before_megatron_and_gets_the_runs_settings(tmp_path, monkeypatch):

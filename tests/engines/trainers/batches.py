@@ -11,6 +11,7 @@ from tests import reference
 from tests.engines.trainers.ranks import MAX_NEW_TOKENS, TEMPERATURE, Ranks
 from tests.tiny_models import VOCABULARY
 
+FSDP = {"backend": "fsdp"}
 TEXT = list(range(3, 40, 2))
 EQUAL_REWARDS = 1
 _REWARDS = [[1, 0, 0, 0], [1, 1, 1, 1], [0, 1, 1, 0], [1, 1, 0, 1]]

@@ -1,4 +1,4 @@
-"""One rank of a real Megatron trainer, which makes the calls that it is sent."""
+"""One rank of a real trainer, which makes the calls that it is sent."""
 
 import json
 import os
@@ -20,6 +20,7 @@ import pickle
 import traceback
 import warnings
 from datetime import timedelta
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
@@ -29,17 +30,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from reprise.artifacts.errors import RepriseError
 from reprise.engines.rl.micro_batches import Answer, Tree
 from reprise.engines.rl.packing import pack
-from reprise.engines.trainers.megatron import logprobs
+from reprise.engines.trainers import logprobs
+from reprise.engines.trainers.backends import start_rank
+from reprise.engines.trainers.collectives import from_all_ranks
 from reprise.engines.trainers.megatron.model import forward_packed
-from reprise.engines.trainers.megatron.scorer import MegatronScorer
-from reprise.engines.trainers.megatron.trainer import MegatronTrainer
-from reprise.engines.trainers.megatron.weights import from_all_ranks
+from reprise.engines.trainers.trainer import TrainerRank
 
+# Once for all ranks, rather than in each after the fork.
+for module in ("megatron.ranks", "fsdp.ranks"):
+    import_module(f"reprise.engines.trainers.{module}")
+for module in ("auto", "llama", "qwen3_5", "qwen3_5_moe"):
+    import_module(f"transformers.models.{module}.modeling_{module}")
+gc.freeze()
 # So that tiny models have several chunks too.
 logprobs.LOGITS_PER_CHUNK = 2048
 
 
-class Inspected(MegatronTrainer):
+class Inspected(TrainerRank):
     def weights(self):
         sharded = self.engine.weights
         return {name: tensor.cpu() for weight in sharded.weights for name, tensor in sharded.gather(weight).items()}
@@ -49,6 +56,7 @@ class Inspected(MegatronTrainer):
         gc.collect()
         others = (torch.uint8, torch.bool)
         tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor) and each.dtype not in others]
+        tensors = [getattr(each, "_local_tensor", each) for each in tensors if not each.is_meta]
         return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
     def group_timeouts(self):
@@ -68,7 +76,9 @@ class Inspected(MegatronTrainer):
 
     def step_with_tokens_seen(self, batch):
         seen = []
-        with self.engine.policy.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].numel())):
+        with self.engine.policy.register_forward_pre_hook(
+            lambda _, inputs: seen.append(getattr(inputs[0], "token_ids", inputs[0]).numel())
+        ):
             return self.step(batch), sum(seen)
 
     def has_reference(self):
@@ -113,7 +123,9 @@ def serve(connection, settings, store, rank, role):
     dist.init_process_group(
         accelerator.collective_backend, f"file://{store}", timeout, settings.train.parallel.ranks, rank
     )
-    trainer = MegatronScorer(settings) if role == "scorer" else Inspected(settings)
+    trainer = start_rank(settings, trains=role != "scorer")
+    if role != "scorer":
+        trainer.__class__ = Inspected
     while True:
         method, arguments = pickle.loads(connection.recv_bytes())
         try:

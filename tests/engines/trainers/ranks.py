@@ -1,4 +1,4 @@
-"""Real Megatron-core ranks over gloo. They are forked from a process that has imported it, so they start at once."""
+"""Real ranks over gloo. They are forked from a process that has imported the engines, so they start at once."""
 
 import multiprocessing
 import os
@@ -8,13 +8,14 @@ import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import wait
+from pathlib import Path
 
 from reprise.artifacts.recipe.schema import Algorithm, Optimizer, Parallel, Rollout, Train
 from reprise.artifacts.rollouts import to_table
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.rl.methods import Method
+from reprise.engines.trainers.backends import prepare_backend
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.megatron.raw import raw_settings_of
 
 TEMPERATURE = 0.7
 MAX_NEW_TOKENS = 15
@@ -32,7 +33,7 @@ def _serve(*arguments, on=None):
         accelerator = find_accelerator(settings.accelerator)
         os.environ.update(accelerator.environment(settings.train.parallel.ranks))
         accelerator.take_device(on[rank % len(on)].id)
-        accelerator.prepare_megatron(raw_settings_of(settings)["model"])
+        prepare_backend(settings)
     from tests.engines.trainers.rank import serve
 
     serve(*arguments)
@@ -47,14 +48,19 @@ class Ranks:
         processes = multiprocessing.get_context("spawn") if accelerator else _PROCESSES
         devices = {"on": find_accelerator(accelerator).detect()} if accelerator else {}
         parallel = Parallel(**{key: options.pop(key) for key in list(options) if key in Parallel.model_fields})
-        if options.get("overlap_reduce", True):  # so that tiny models have several buckets too
+        if (
+            options.get("overlap_reduce", True) and "backend" not in options
+        ):  # so that tiny models have several buckets too
             options["raw"] = {"bucket_size": "5000", **options.get("raw", {})}
-        train = Train(optimizer=optimizer, parallel=parallel, **options)
+        train = self.settings = Train(optimizer=optimizer, parallel=parallel, **options)
         method = Method.of(Algorithm(**algorithm or {}), Rollout(max_new_tokens=MAX_NEW_TOKENS))
         settings = TrainerSettings(
             model, accelerator or "cpu", precision, train, method, TEMPERATURE, 0, DEADLINE_SECONDS
         )
-        settings = replace(settings, holds_reference=role != "trainer without reference")
+        teacher = (algorithm or {}).get("teacher", {}).get("path")
+        settings = replace(
+            settings, holds_reference=role != "trainer without reference", teacher=teacher and Path(teacher)
+        )
         self._scratch = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
         for rank in range(parallel.ranks):

@@ -13,7 +13,8 @@ class Saves:
     def __init__(self, ranks, model, stage_folder, precision="float32", keep=2, lineage=LINEAGE):
         self._ranks, self._stage_folder = ranks, stage_folder
         self.checkpoints = Checkpoints(stage_folder)
-        self.saver = Saver(ranks, self.checkpoints, model, lineage, precision, keep)
+        train = ranks.settings.model_copy(update={"keep_checkpoints": keep})
+        self.saver = Saver(ranks, self.checkpoints, model, lineage, precision, train)
 
     def begin(self, step):
         asyncio.run(

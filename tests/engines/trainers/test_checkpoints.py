@@ -14,7 +14,7 @@ from reprise.artifacts.files import files_under
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.models.weight_map import parameter_count
 from reprise.engines.rl import saving
-from tests.engines.trainers.batches import assert_same_update, make_batches
+from tests.engines.trainers.batches import FSDP, assert_same_update, make_batches
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
 from tests.engines.trainers.saving import LINEAGE, Saves
 
@@ -35,6 +35,8 @@ def loss(tokens, method):
         ("llama", "float32", {"data": 3}),
         ("qwen3", "bfloat16", {"data": 2, "pipeline": 2, "overlap_gather": True, "offload_optimizer": True}),
         ("moe", "bfloat16", {"tensor": 2, "context": 2, "expert": 2}),
+        ("moe", "bfloat16", FSDP | {"expert": 2}),
+        ("qwen3", "float32", FSDP | {"lora": {"rank": 3}}),
     ],
     ids=str,
 )
@@ -70,6 +72,7 @@ def test_a_run_that_is_killed_goes_on_bit_for_bit(tiny_models, tmp_path, model, 
         ("qwen2", {"pipeline": 2}, [{"tensor": 2, "context": 2}]),
         ("moe", {"expert": 2, "data": 4}, [{}, {"tensor": 2}, {"expert": 4, "tensor": 2}]),
         ("moe-raw", {"tensor": 2}, [{"expert": 2, "pipeline": 2}]),
+        ("moe", FSDP | {"expert": 2, "data": 6}, [FSDP | {"context": 2}]),
     ],
     ids=str,
 )

@@ -1,4 +1,4 @@
-"""Every layout, on real Megatron-core ranks over gloo, against transformers with plain autograd."""
+"""Every layout, on real ranks of both back ends over gloo, against transformers with plain autograd."""
 
 from functools import cache, partial
 
@@ -13,6 +13,7 @@ from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import (
     EQUAL_REWARDS,
+    FSDP,
     TEXT,
     assert_same_gradients,
     assert_same_update,
@@ -49,6 +50,12 @@ LAYOUTS = [
     ("qwen3", {"tensor": 2, "context": 2}),
     ("qwen2", {"data": 2, "pipeline": 2, **EVERYTHING}),
     ("moe", {"data": 2, "tensor": 2, "pipeline": 2, "context": 2, "expert": 4, **EVERYTHING}),
+    ("llama", FSDP),
+    ("moe", FSDP | {"micro_batch_tokens": 30, "prefetch_layers": 0, "offload_optimizer": True}),
+    ("qwen2", FSDP | {"data": 3, "micro_batch_tokens": 24, "recompute": "full", "prefetch_layers": 2}),
+    ("qwen3", FSDP | {"context": 4, "micro_batch_tokens": 8, "recompute": "selective", "offload_weights": True}),
+    ("moe-raw", FSDP | {"expert": 4, "micro_batch_tokens": 24}),
+    ("moe", FSDP | {"expert": 2, "context": 2, "data": 3, "recompute": "full"}),
 ]
 
 
@@ -83,7 +90,16 @@ def test_logprobs_gradients_and_updates_equal_plain_autograd(tiny_models, model,
         assert 0 < ours["clip_share"] < 1
 
 
-@pytest.mark.parametrize("options", [{}, {"share_prompts": False}, {"tensor": 2, "pipeline": 2}], ids=str)
+def test_both_back_ends_make_the_same_update(tiny_models):
+    folder, weights = tiny_models / "moe", []
+    for options in ({}, FSDP):
+        with Ranks(folder, **options) as ranks:
+            ranks.train(expected_of(folder)[0])
+            weights.append(ranks("weights"))
+    assert_same_update(*weights, folder)
+
+
+@pytest.mark.parametrize("options", [{}, {"share_prompts": False}, {"tensor": 2, "pipeline": 2}, FSDP], ids=str)
 def test_a_step_computes_each_prompt_once_and_nothing_without_an_advantage(tiny_models, options):
     folder = tiny_models / "qwen3"
     (batch,) = make_batches(folder, 1)
@@ -110,7 +126,9 @@ def test_smollm_agrees_with_transformers(smollm):
     assert error < 1e-3
 
 
-@pytest.mark.parametrize("options", [{"data": 2}, {"expert": 2, "context": 2, "data": 2}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"data": 2}, {"expert": 2, "context": 2, "data": 2}, FSDP | {"expert": 2, "data": 4}], ids=str
+)
 def test_ranks_with_nothing_to_do_keep_in_step(tiny_models, options):
     folder = tiny_models / "moe"
     (batch,) = make_batches(folder, 1)
@@ -119,7 +137,11 @@ def test_ranks_with_nothing_to_do_keep_in_step(tiny_models, options):
     assert idle["grad_norm"] == 0 < busy["grad_norm"]
 
 
-@pytest.mark.parametrize(("model", "options"), [("qwen3", {"data": 2}), ("moe", {"tensor": 2, "expert": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("qwen3", {"data": 2}), ("moe", {"tensor": 2, "expert": 2}), ("moe", FSDP | {"expert": 2})],
+    ids=str,
+)
 def test_bfloat16_stays_close(tiny_models, model, options):
     batches, *_, updates, _ = expected_of(tiny_models / model)
     with Ranks(tiny_models / model, "bfloat16", **options) as ranks:
@@ -127,14 +149,15 @@ def test_bfloat16_stays_close(tiny_models, model, options):
     assert metrics["grad_norm"] == pytest.approx(updates[0]["grad_norm"], rel=0.1)
 
 
-def test_master_weights_add_up_updates_that_bfloat16_cannot_hold(tiny_models):
+@pytest.mark.parametrize("options", [{}, FSDP], ids=str)
+def test_master_weights_add_up_updates_that_bfloat16_cannot_hold(tiny_models, options):
     """A norm's weight is near 1, where bfloat16 moves in steps of 0.004 or more. No update is a fifth of that."""
     folder, name = tiny_models / "llama", "model.norm.weight"
     small = OPTIMIZER.model_copy(update={"learning_rate": 5e-4, "epsilon": 1e-8})
     (batch,), model = make_batches(folder, 1), reference.load(folder).bfloat16().float()
     before = model.state_dict()[name].clone()
     reference.train(model, [partial(papers.grpo, batch=batch)] * 12, small)
-    with Ranks(folder, "bfloat16", optimizer=small) as ranks:
+    with Ranks(folder, "bfloat16", optimizer=small, **options) as ranks:
         ranks.train([batch] * 12)
         moved = ranks("weights")[name] - before
     assert moved.any()

@@ -10,7 +10,13 @@ from safetensors.torch import load_file
 from reprise.artifacts.rollouts import to_table
 from tests import reference
 from tests.engines.trainers import papers
-from tests.engines.trainers.batches import assert_same_gradients, assert_same_update, make_batches, trainers_gradients
+from tests.engines.trainers.batches import (
+    FSDP,
+    assert_same_gradients,
+    assert_same_update,
+    make_batches,
+    trainers_gradients,
+)
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
 
 
@@ -25,7 +31,7 @@ def written_scores(model, sample):
     return papers.scores(model, sample)[[p for p in range(len(sample.response_ids)) if p not in sample.inserted]]
 
 
-@pytest.mark.parametrize("layout", [{}, {"tensor": 2, "context": 2, "micro_batch_tokens": 16}], ids=str)
+@pytest.mark.parametrize("layout", [{}, {"tensor": 2, "context": 2, "micro_batch_tokens": 16}, FSDP], ids=str)
 def test_tokens_that_the_model_did_not_write_are_read_and_carry_no_loss(tiny_models, layout):
     folder = tiny_models / "qwen3"
     model, whole = reference.load(folder), make_batches(folder, 1)[0]
@@ -38,7 +44,8 @@ def test_tokens_that_the_model_did_not_write_are_read_and_carry_no_loss(tiny_mod
     assert_same_gradients(ours, reference.gradients(model, expected))
 
 
-def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models):
+@pytest.mark.parametrize(("backend", "layout"), [({}, {"pipeline": 2}), (FSDP, {})], ids=str)
+def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models, backend, layout):
     folder, algorithm = tiny_models / "qwen2", {"correction": {"mode": "none"}, "kl": {"coefficient": 0.5}}
     start, model = reference.load(folder), reference.load(folder)
     batch = [with_inserted_tokens(each) for each in make_batches(folder, 1)[0]]
@@ -51,10 +58,10 @@ def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models):
         return papers.over_sequences(gains) - 0.5 * papers.over_sequences([(-gap).exp() + gap - 1 for gap in gaps])
 
     reference.train(model, [partial(loss, part=part) for part in (batch[:8], batch[8:])], OPTIMIZER)
-    with Ranks(folder, role="scorer", updates_per_step=2, data=2, pipeline=2) as scorer:
+    with Ranks(folder, role="scorer", updates_per_step=2, data=2, **backend, **layout) as scorer:
         batch = [replace(each, reference_logprobs=scorer("score", to_table([each]), False)) for each in batch]
         old_logprobs = scorer("score", to_table(batch), True)
-    with Ranks(folder, algorithm=algorithm, role="trainer without reference", updates_per_step=2) as ranks:
+    with Ranks(folder, algorithm=algorithm, role="trainer without reference", updates_per_step=2, **backend) as ranks:
         assert not ranks("has_reference")
         ranks("step", to_table(batch), partial(list, old_logprobs))
         assert_same_update(ranks("weights"), reference.as_stored(model.named_parameters()), folder)
@@ -62,7 +69,11 @@ def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models):
 
 @pytest.mark.parametrize(
     ("model", "precision", "layout"),
-    [("qwen3", "float32", {}), ("moe", "bfloat16", {"expert": 2, "pipeline": 2})],
+    [
+        ("qwen3", "float32", {}),
+        ("moe", "bfloat16", {"expert": 2, "pipeline": 2}),
+        ("moe", "float32", FSDP | {"expert": 2}),
+    ],
     ids=str,
 )
 def test_released_memory_is_free_and_training_goes_on_bit_for_bit(tiny_models, tmp_path, model, precision, layout):
@@ -72,6 +83,8 @@ def test_released_memory_is_free_and_training_goes_on_bit_for_bit(tiny_models, t
         ranks.train(batches)
         expected = ranks("checksums")
 
+    # Beside the weights, both hold two moments and a reference. Between steps, only Megatron holds gradients.
+    share_of_weights = 1 / 3 if "backend" in layout else 1 / 4
     with Ranks(folder, precision, algorithm, **layout) as ranks:
         for batch in batches:
             ranks.train([batch])
@@ -80,7 +93,7 @@ def test_released_memory_is_free_and_training_goes_on_bit_for_bit(tiny_models, t
             ranks("write_weights", tmp_path)
             with_weights = ranks("bytes_held")
             ranks("release_memory", False)
-            assert ranks("bytes_held") < 0.02 * held < with_weights < 0.25 * held
+            assert ranks("bytes_held") < 0.02 * held < with_weights < share_of_weights * held
             ranks("restore_memory")
         assert ranks("checksums") == expected
     written = load_file(next(tmp_path.glob("*.safetensors")))

@@ -1,4 +1,4 @@
-"""The Trainer protocol on Megatron-core. It needs a default process group, from Ray actors or from torchrun."""
+"""The Trainer protocol on any back end. It needs a default process group, from Ray actors or from torchrun."""
 
 import random
 from collections.abc import Sequence
@@ -10,31 +10,29 @@ import torch
 from reprise.artifacts.rollouts import from_table
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.trainers.base import Bucket, OldLogprobs, Progress, Rendezvous, TrainerSettings
+from reprise.engines.trainers.checkpointing import Checkpointer
+from reprise.engines.trainers.engine import Engine
 from reprise.engines.trainers.learner import Learner
-from reprise.engines.trainers.megatron.checkpointing import Checkpointer
-from reprise.engines.trainers.megatron.engine import MegatronEngine
-from reprise.engines.trainers.megatron.sender import WeightSender
-from reprise.engines.trainers.megatron.world import arrange_ranks
 from reprise.engines.trainers.peak import peak_rate
+from reprise.engines.trainers.sender import WeightSender
 
 
-class MegatronTrainer:
-    def __init__(self, settings: TrainerSettings) -> None:
+class TrainerRank:
+    def __init__(self, settings: TrainerSettings, engine: Engine, checkpointer: Checkpointer) -> None:
         self._accelerator = find_accelerator(settings.accelerator)
         self._dtype = getattr(torch, settings.precision)
-        device, layout = arrange_ranks(settings), settings.train.parallel
         # Alike on all ranks, since those that share a row must compute the same loss.
         random.seed(settings.seed)
         torch.manual_seed(settings.seed)
 
-        self.engine = MegatronEngine(settings, device)
-        self._learner = Learner(self.engine, settings.method, settings.train)
-        self._checkpointer = Checkpointer(self.engine.weights, self.engine.optimizer, layout, device)
-        self._sender = WeightSender(self.engine.weights, settings)
+        self.engine = engine
+        self._learner = Learner(engine, settings.method, settings.train)
+        self._checkpointer = checkpointer
+        self._sender = WeightSender(engine.weights, settings)
 
     def step(self, batch: pa.Table, old_logprobs: OldLogprobs | None = None) -> dict[str, float]:
         metrics = self._learner.step(from_table(batch), old_logprobs)
-        self.engine.gather_new_weights()
+        self.engine.end_step()
         return metrics
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:

@@ -1,4 +1,4 @@
-"""The Scorer protocol on Megatron-core: a model that only goes forward, on devices of its own."""
+"""The Scorer protocol on any back end: a model that only goes forward, on devices of its own."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -11,17 +11,18 @@ import torch.distributed as dist
 from reprise.artifacts.rollouts import from_table
 from reprise.engines.rl.micro_batches import trees_of
 from reprise.engines.trainers.base import Bucket, Rendezvous, TrainerSettings
+from reprise.engines.trainers.engine import Weights
 from reprise.engines.trainers.learner import parts_of
-from reprise.engines.trainers.megatron.passes import load_frozen
-from reprise.engines.trainers.megatron.world import arrange_ranks
+from reprise.engines.trainers.passes import Passes
 from reprise.engines.trainers.rendezvous import join_group, reach_store
 
 
-class MegatronScorer:
-    def __init__(self, settings: TrainerSettings) -> None:
+class ScorerRank:
+    def __init__(self, settings: TrainerSettings, device: torch.device, passes: Passes, weights: Weights) -> None:
         self._settings = settings
-        self._device = arrange_ranks(settings)
-        self._passes, self._weights = load_frozen(settings, self._device)
+        self._device = device
+        self._passes = passes
+        self._weights = weights
 
     def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:
         samples = from_table(batch)

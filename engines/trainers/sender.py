@@ -1,6 +1,5 @@
 """The trainer's side of weight sync: gathers a bucket at a time on rank 0, which broadcasts it or writes it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +15,7 @@ from reprise.engines.models.batching import in_batches
 from reprise.engines.models.hugging_face import write_model
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.trainers.base import Bucket, Rendezvous, TrainerSettings
-from reprise.engines.trainers.megatron.weights import ShardedWeights
+from reprise.engines.trainers.engine import Weights
 from reprise.engines.trainers.rendezvous import host_store, join_group
 
 # Rank 0 and each receiver hold one bucket beside their model.
@@ -24,12 +23,12 @@ BUCKET_BYTES = 128 << 20
 
 
 class WeightSender:
-    def __init__(self, sharded: ShardedWeights, settings: TrainerSettings) -> None:
+    def __init__(self, sharded: Weights, settings: TrainerSettings) -> None:
         self._sharded = sharded
         self._settings = settings
         self._timeout = timedelta(seconds=settings.sync_timeout_seconds)
         capacity = BUCKET_BYTES // getattr(torch, settings.precision).itemsize
-        self._buckets = in_batches(sharded.weights, lambda weight: math.prod(weight.shape), capacity)
+        self._buckets = in_batches(sharded.weights, lambda weight: weight.size, capacity)
         self.buckets = [
             Bucket({name: shape for weight in bucket for name, shape in weight.parts.items()}, settings.precision)
             for bucket in self._buckets

@@ -1,0 +1,83 @@
+"""A policy with its gradients and its optimizer: what a back end supplies, and what follows from that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+
+from reprise.engines.models.weight_map import Weight
+from reprise.engines.rl.micro_batches import Tree
+from reprise.engines.rl.objective import SUMS
+from reprise.engines.rl.packing import Packed
+from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.parking import Parking
+from reprise.engines.trainers.passes import Finish, Passes
+
+Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+"""From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
+
+
+class Weights(Protocol):
+    """Between a sharded model and whole Hugging Face tensors. Every rank makes the same calls, in the same order."""
+
+    weights: list[Weight]
+
+    def load(self, model: Path) -> None: ...
+
+    def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
+        """Keeps this rank's shards of the Hugging Face tensors that `read` gives."""
+
+    def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
+        """The weight's Hugging Face tensors on rank 0, and nothing elsewhere."""
+
+
+class Engine(ABC):
+    """Every rank gets the same arguments, takes its share of the work, and gives the same result."""
+
+    weights: Weights
+    passes: Passes
+    reference: Passes | None = None
+
+    def __init__(self, settings: TrainerSettings, device: torch.device) -> None:
+        self.device = device
+        self.parking = Parking(device)
+        self._settings = settings
+
+    @property
+    def operations(self) -> int:
+        """The floating-point operations of all ranks so far, as `Work` counts them."""
+        return self.passes.operations + (self.reference.operations if self.reference else 0)
+
+    def score(self, trees: Sequence[Tree], tokens: int, reference: bool = False) -> torch.Tensor:
+        """The log-probabilities of the batch's `tokens`, with 0 for those that are not in `trees`."""
+        passes = self.reference if reference else self.passes
+        assert passes, "the batch must bring the reference's log-probabilities"
+        return passes.score(trees, tokens)
+
+    def backward(self, trees: Sequence[Tree], loss: Loss) -> tuple[torch.Tensor, float]:
+        """Finds the gradient. Gives the total SUMS, and the gradient's norm."""
+        sums = torch.zeros(len(SUMS), device=self.device)
+
+        def count(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
+            value, more = loss(packed, logprobs, entropy)
+            sums.add_(more)
+            return value
+
+        norm = self._find_gradient(trees, count)
+        return self.passes.total(sums), norm
+
+    @abstractmethod
+    def _find_gradient(self, trees: Sequence[Tree], finish: Finish) -> float:
+        """Gives its norm."""
+
+    @abstractmethod
+    def update(self, learning_rate: float) -> None: ...
+
+    def end_step(self) -> None:
+        return None
+
+    @abstractmethod
+    def park(self, keep_weights: bool) -> None:
+        """Until `parking.restore`."""

@@ -1,0 +1,98 @@
+"""Writes and reads a torch distributed checkpoint of what is trained. Each rank handles its own rows."""
+
+from collections import Counter
+from concurrent import futures
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.origins import FsdpRecord
+from reprise.artifacts.tensor_files import stored_tensors
+from reprise.engines.models.checksums import checksum, state_key
+from reprise.engines.trainers.base import Progress, TrainerSettings
+from reprise.engines.trainers.checkpointing import cause_of, random_state, set_random_state, unreadable
+from reprise.engines.trainers.collectives import from_all_ranks
+from reprise.engines.trainers.fsdp.optimizer import FsdpOptimizer
+from reprise.engines.trainers.fsdp.weights import FsdpWeights
+
+_COMMON = "common.pt"
+
+
+class FsdpCheckpointer:
+    def __init__(
+        self, weights: FsdpWeights, optimizer: FsdpOptimizer, settings: TrainerSettings, device: torch.device
+    ) -> None:
+        self._weights = weights
+        self._optimizer = optimizer
+        self._device = device
+        self._dtype = getattr(torch, settings.precision)
+        self._layout = [settings.train.parallel.ranks, settings.train.parallel.context]
+        self._record = FsdpRecord(
+            model=settings.model,
+            tensors={name: each.shape for name, each in stored_tensors(settings.model).items()},
+            precision=settings.precision,
+            lora=settings.train.lora,
+        )
+        # The writer's thread has a group of its own, so that its messages stay apart from those of training.
+        self._writers = dist.new_group(backend="gloo", timeout=timedelta(seconds=settings.timeout_seconds))
+        self._writing: futures.Future[Any] | None = None
+
+    def checksums(self) -> dict[str, int]:
+        own = {name: checksum(rows.values.to(self._dtype)) for name, rows in self._weights.rows.items()}
+        own |= {key: checksum(tensor.to_local()) for key, tensor in self._tensors().items()}
+        total: Counter[str] = Counter()
+        for each in from_all_ranks(own):
+            total.update(each)
+        return dict(sorted(total.items()))
+
+    def begin_save(self, folder: Path, progress: Progress) -> None:
+        states = from_all_ranks(random_state(self._device))
+        problem = None
+        try:
+            if dist.get_rank() == 0:
+                self._record.write(folder / FsdpRecord.FILE)
+                torch.save({"progress": asdict(progress), "layout": self._layout, "random": states}, folder / _COMMON)
+        except (OSError, RuntimeError) as error:
+            problem = cause_of(error)
+        _raise_together(problem)
+        self._writing = dcp.async_save(self._tensors(), checkpoint_id=folder, process_group=self._writers)
+
+    def finish_save(self, wait: bool) -> bool:
+        if not self._writing:
+            return True
+        done, _ = futures.wait([self._writing], None if wait else 0)
+        if not all(from_all_ranks(bool(done))):
+            return False
+        error, self._writing = self._writing.exception(), None
+        _raise_together(cause_of(error) if error else None)
+        return True
+
+    def load(self, folder: Path) -> Progress:
+        try:
+            dcp.load(self._tensors(), checkpoint_id=folder, process_group=self._writers)  # in place
+            common = torch.load(folder / _COMMON, weights_only=True)
+        except (dcp.CheckpointException, OSError, RuntimeError) as error:
+            raise unreadable(folder, error) from None
+        progress = Progress(**common["progress"])
+        self._optimizer.set_updates_made(progress.updates - progress.skipped)
+        # Under another layout, other ranks share a row, and they must draw alike.
+        set_random_state(common["random"][dist.get_rank() if common["layout"] == self._layout else 0], self._device)
+        return progress
+
+    def _tensors(self) -> dict[str, Any]:
+        return {
+            state_key(kind, name): self._weights.rows[name].spread(values)
+            for name, state in self._optimizer.state().items()
+            for kind, values in state.items()
+        }
+
+
+def _raise_together(problem: str | None) -> None:
+    for each in filter(None, from_all_ranks(problem)):
+        raise EngineError(each)

@@ -1,0 +1,19 @@
+"""A rank of a trainer or of a scorer, on FSDP."""
+
+from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.fsdp.checkpointing import FsdpCheckpointer
+from reprise.engines.trainers.fsdp.engine import FsdpEngine
+from reprise.engines.trainers.fsdp.passes import load_frozen
+from reprise.engines.trainers.fsdp.world import arrange_ranks
+from reprise.engines.trainers.scorer import ScorerRank
+from reprise.engines.trainers.trainer import TrainerRank
+
+
+def trainer(settings: TrainerSettings) -> TrainerRank:
+    engine = FsdpEngine(settings, arrange_ranks(settings))
+    return TrainerRank(settings, engine, FsdpCheckpointer(engine.weights, engine.optimizer, settings, engine.device))
+
+
+def scorer(settings: TrainerSettings) -> ScorerRank:
+    world = arrange_ranks(settings)
+    return ScorerRank(settings, world.device, *load_frozen(settings, world))

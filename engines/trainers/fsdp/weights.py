@@ -1,0 +1,102 @@
+"""Moves weights between a model that FSDP has sharded and whole Hugging Face tensors."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from reprise.artifacts.tensor_files import stored_tensors
+from reprise.engines.models.hugging_face import read_tensor
+from reprise.engines.models.weight_map import Weight
+from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.collectives import from_all_ranks
+from reprise.engines.trainers.fsdp.model import Policy
+from reprise.engines.trainers.fsdp.world import World
+
+
+@dataclass(frozen=True)
+class Rows:
+    """This rank's rows of one parameter. Each axis of the mesh cuts what the one before has left."""
+
+    parameter: torch.nn.Parameter
+    mesh: DeviceMesh
+    shape: torch.Size
+    """Of the whole, with all experts."""
+
+    @property
+    def values(self) -> torch.Tensor:
+        return self.parameter.detach().to_local()
+
+    @property
+    def place(self) -> slice:
+        rows = range(self.shape[0])
+        for ranks, rank in zip(self.mesh.shape, self.mesh.get_coordinate(), strict=True):
+            size = -(-len(rows) // ranks)
+            rows = rows[rank * size :][:size]
+        return slice(rows.start, rows.start + len(rows))
+
+    def spread(self, values: torch.Tensor) -> DTensor:
+        """Says where values that are shaped like this rank's belong in the whole."""
+        stride = torch.empty(self.shape, device="meta").stride()
+        return DTensor.from_local(values, self.mesh, [Shard(0)] * self.mesh.ndim, shape=self.shape, stride=stride)
+
+
+class FsdpWeights:
+    def __init__(self, policy: Policy, settings: TrainerSettings, world: World) -> None:
+        """Loads the model of the settings."""
+        self._naming, self._adapters = policy.naming, policy.adapters
+        self._device, self._dtype = world.device, getattr(torch, settings.precision)
+        self._buffers = dict(policy.model.named_buffers())
+        self.weights = policy.naming.weights
+        divided = {parameter for stack in policy.stacks for parameter in stack.parameters()}
+        self.rows: dict[str, Rows] = {}
+        for name, parameter in policy.model.named_parameters():
+            mesh, parts = (world.experts, world.experts.size(0)) if parameter in divided else (world.everybody, 1)
+            self.rows[name] = Rows(parameter, mesh, torch.Size([parts * len(parameter), *parameter.shape[1:]]))
+        self._places = from_all_ranks({name: rows.place for name, rows in self.rows.items()})
+        self.load(settings.model)
+        for name in self._adapters.names:
+            self._keep(name, self._adapters.initial(name, self.rows[name].shape, settings.seed))
+
+    def load(self, model: Path) -> None:
+        stored = stored_tensors(model)
+        self.take(self.weights, lambda name: read_tensor(stored[name]))
+
+    def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
+        for weight in weights:
+            self._keep(weight.name, self._naming.join(weight, read))
+
+    def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
+        """With its adapter merged in."""
+        whole = self._whole(weight.name, self._dtype)
+        factors = [self._whole(name, torch.float32) for name in self._adapters.factors.get(weight.name, ())]
+        if dist.get_rank():
+            return {}
+        return self._naming.split(weight, self._adapters.merged(whole, *factors) if factors else whole)
+
+    def _keep(self, name: str, whole: torch.Tensor) -> None:
+        if rows := self.rows.get(name):
+            rows.values.copy_(whole[rows.place])
+        else:
+            self._buffers[name].copy_(whole)
+
+    def _whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """Only on rank 0."""
+        if name not in self.rows:
+            return self._buffers[name].to(dtype)
+        rows = self.rows[name]
+        own = rows.values.to(self._device, dtype)
+        if dist.get_rank() and len(own):
+            dist.send(own, dst=0)
+        if dist.get_rank() or len(own) == rows.shape[0]:
+            return own
+        whole = own.new_empty(rows.shape)
+        whole[rows.place] = own
+        for rank, places in enumerate(self._places):
+            if rank and len(part := whole[places[name]]):
+                dist.recv(part, src=rank)
+        return whole

@@ -1,0 +1,80 @@
+"""What each back end can train, and how much it stores. Needs no torch."""
+
+import math
+from pathlib import Path
+
+from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Lora, Parallel, Precision, Train
+from reprise.artifacts.tensor_files import stored_tensors
+from reprise.engines.models.inventory import require_mapped_tensors
+from reprise.engines.models.layouts import require_layout
+from reprise.engines.models.outline import Outline
+from reprise.engines.models.shape import ModelShape, read_outline
+from reprise.engines.models.weight_map import parameter_count
+
+_ONLY_ON = {
+    "megatron": ("raw", "overlap_reduce", "overlap_gather"),
+    "fsdp": ("lora", "offload_weights", "prefetch_layers"),
+}
+# No linear layers of the language model, though their tensors are named like those.
+_WITHOUT_ADAPTERS = ("embed", "lm_head", ".experts.", ".gate.", "visual", "vision", "mtp.")
+
+
+def outline_for(train: Train, model: Path) -> Outline:
+    return ModelShape.read(model) if train.backend == "megatron" else read_outline(model)
+
+
+def require_settings(train: Train) -> None:
+    given = train.model_dump(exclude_defaults=True)
+    for backend, keys in _ONLY_ON.items():
+        for key in (key for key in keys if given.get(key) not in (None, {}) and backend != train.backend):
+            raise InputError(f"`train.{key}` is not for `{train.backend}`. Remove it, or set train.backend={backend}.")
+    if not train.lora.rank and train.lora != Lora():
+        raise InputError("`train.lora` has no effect. Set its `rank` too.")
+    if train.offload_weights and train.offload_optimizer:
+        raise InputError("`train.offload_weights` keeps the moments on the host too. Remove `train.offload_optimizer`.")
+
+
+def require_ranks(train: Train, model: Outline, layout: Parallel, prefix: str = "train.parallel.") -> None:
+    """`prefix` is how the user spells the layout's settings."""
+    if train.backend == "fsdp":
+        for key in (key for key in ("tensor", "pipeline") if getattr(layout, key) > 1):
+            nearest = f", and set train.parallel.data={layout.ranks // layout.context}" * prefix.startswith("train")
+            raise InputError(
+                f"`{prefix}{key}` is for Megatron: FSDP shards the weights over all ranks. Remove it{nearest}."
+            )
+        if model.unpackable and layout.context > 1:
+            raise InputError(
+                f"`{prefix}context` needs packed rows, but {model.unpackable}. Use `{prefix}data` instead."
+            )
+        if model.unpackable and train.recompute == "selective":
+            raise InputError(f"`selective` needs packed rows, but {model.unpackable}. Set train.recompute=full.")
+    require_layout(model, layout, prefix)
+
+
+def require_tensors(train: Train, model: Path) -> None:
+    """Without a weight map, transformers is asked when the ranks start."""
+    stored = require_mapped_tensors(model) if isinstance(read_outline(model), ModelShape) else stored_tensors(model)
+    if train.lora.rank and stored:
+        kinds = sorted({kind for kind, _ in _linear_layers(model)})
+        for target in (each for each in train.lora.targets if each not in kinds):
+            raise InputError(f"`train.lora.targets` has `{target}`, which is no linear layer. Use: {', '.join(kinds)}.")
+
+
+def checkpoint_bytes(train: Train, model: Path, precision: Precision) -> int:
+    if train.backend == "megatron":
+        return parameter_count(ModelShape.read(model)) * BYTES_PER_PARAMETER[precision]
+    if lora := train.lora.rank:
+        sizes = [lora * sum(shape) for kind, shape in _linear_layers(model) if kind in (train.lora.targets or [kind])]
+    else:
+        sizes = [math.prod(each.shape) for each in stored_tensors(model).values()]
+    return sum(sizes) * BYTES_PER_PARAMETER["float32"]  # the working copy is not stored
+
+
+def _linear_layers(model: Path) -> list[tuple[str, tuple[int, ...]]]:
+    return [
+        (name.split(".")[-2], each.shape)
+        for name, each in stored_tensors(model).items()
+        if len(each.shape) == 2 and name.endswith(".weight") and not any(word in name for word in _WITHOUT_ADAPTERS)
+    ]
