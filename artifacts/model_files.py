@@ -24,6 +24,10 @@ SIDE_FILES = (
     "vocab.json",
     "merges.txt",
     "tokenizer.model",
+    "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
 )
 
 
@@ -122,7 +126,8 @@ def declared_stop_ids(folder: Path) -> set[int]:
     """Both configs count: Qwen's name different end tokens."""
     stop_ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
-        declared = read_json(path).get("eos_token_id") if path.is_file() else None
-        if declared is not None:
-            stop_ids.update(declared if isinstance(declared, list) else [declared])
+        config = read_json(path) if path.is_file() else {}
+        for section in (config, config.get("text_config") or {}):
+            if (declared := section.get("eos_token_id")) is not None:
+                stop_ids.update(declared if isinstance(declared, list) else [declared])
     return stop_ids

@@ -29,8 +29,11 @@ SCHEMA = pa.schema(
         "right": pa.bool_(),
         "final_answer": pa.string(),
         "reward_parts": pa.map_(pa.string(), pa.float32()),
+        "experts": pa.large_binary(),
     }
 )
+# Only the trainer needs these, and they are many times the size of the rest.
+_NOT_STORED = ("experts",)
 TRAINED, FILTERED, EVALUATED = "rollouts", "filtered", "evaluations"
 
 
@@ -62,6 +65,8 @@ class Sample:
     """What the reward took as the answer, in a normal form. None if there is none, or if the reward does not say."""
     reward_parts: dict[str, float] = field(default_factory=dict)
     """If the reward is a sum: each part's score, before its weight."""
+    experts: bytes | None = None
+    """For each token of the prompt and the response but the last, and each layer: the generator's experts, as int16."""
 
 
 def scored(samples: Sequence[Sample]) -> list[Sample]:
@@ -95,7 +100,7 @@ class SampleFiles:
 
     def write(self, kind: str, step: int, samples: pa.Table) -> None:
         if len(samples):
-            write_table(samples, self.path(kind, step))
+            write_table(samples.drop_columns(_NOT_STORED), self.path(kind, step))
 
     def go_on_from(self, step: int, stage_folder: Path) -> None:
         """Leaves the samples that led to a checkpoint of that folder. Later steps are made again, with others."""

@@ -61,6 +61,7 @@ class Sample:
     response_ids: list[int]
     logprobs: list[float]
     inserted: list[int] = field(default_factory=list)
+    experts: None = None
 
 
 def random_batch(vocabulary: int, prompts: int, samples: int, prompt_tokens: int, answer_tokens: int) -> list[Sample]:
@@ -131,6 +132,7 @@ def _train_settings(micro_batch_tokens: int) -> Any:
         overlap_reduce=True,
         overlap_gather=False,
         raw={},
+        replay_experts=False,
         lora=SimpleNamespace(rank=0),
         optimizer=SimpleNamespace(**optimizer),
         parallel=SimpleNamespace(**dict.fromkeys(("tensor", "pipeline", "context", "expert", "copies", "ranks"), 1)),

@@ -19,7 +19,7 @@ from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices, require_useful_scorers
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.megatron.raw import raw_settings
-from reprise.engines.trainers.support import outline_for, require_ranks, require_settings
+from reprise.engines.trainers.support import outline_for, require_ranks, require_replay, require_settings
 from reprise.tasks.user_functions import UserFunctions
 
 # Of each data source. The check stage reads them all.
@@ -59,6 +59,7 @@ def _require_layouts(recipe: Recipe, accelerator: Accelerator, trains: bool) -> 
     train, folder = recipe.train, locate_model(recipe.model.path, config_only=True)
     model = reference = outline_for(train, folder) if trains else read_outline(folder)
     require_settings(train)
+    require_replay(train, model)
     require_ranks(train, model, train.parallel)
     if trains:
         require_batch(train, recipe.rollout)

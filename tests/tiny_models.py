@@ -1,5 +1,6 @@
 """Small random models, made by transformers alone. Usage: python -m tests.tiny_models FOLDER"""
 
+import copy
 import sys
 from pathlib import Path
 
@@ -84,6 +85,14 @@ WITHOUT_A_WEIGHT_MAP = {
 }
 
 
+def processor_of(tokenizer):
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.add_tokens(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"], special_tokens=True)
+    sizes = {"patch_size": TOWER["patch_size"], "size": {"shortest_edge": 64, "longest_edge": 1024}}
+    images, videos = transformers.Qwen2VLImageProcessor(**sizes), transformers.Qwen3VLVideoProcessor(**sizes)
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=TEMPLATE)
+
+
 def save_all(folder, configs=CONFIGS):
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "<unk>"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -97,8 +106,10 @@ def save_all(folder, configs=CONFIGS):
         # Norms of one and biases of zero would hide a wrong mapping.
         for parameter in model.parameters():
             torch.nn.init.normal_(parameter, mean=float(parameter.mean() == 1), std=0.1)
+        if sees:  # the real configs have it, and transformers would leave it out
+            model.config.text_config.full_attention_interval = HYBRID["full_attention_interval"]
         model.save_pretrained(folder / name, save_original_format=not sees)  # Qwen3.5's files have the experts stacked
-        tokenizer.save_pretrained(folder / name)
+        (processor_of(tokenizer) if sees else tokenizer).save_pretrained(folder / name)
 
 
 if __name__ == "__main__":

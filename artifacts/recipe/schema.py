@@ -147,6 +147,7 @@ class Train(Section):
     keep_checkpoints: Count = Field(default=2, description="How many of the newest checkpoints stay.")
     micro_batch_tokens: Count = Field(default=2048, description="Tokens in a forward pass, for each context rank.")
     share_prompts: bool = Field(default=True, description="The answers to a prompt share one pass over it.")
+    replay_experts: bool = Field(default=False, description="Each token goes to the experts that the generator chose.")
     recompute: Literal["none", "selective", "full"] = Field(
         default="none", description="Saves memory by computing attention, or whole layers, again when going backward."
     )

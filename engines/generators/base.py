@@ -27,6 +27,7 @@ class GeneratorSettings:
     """With random weights, so that a tensor that a sync misses cannot pass for the trainer's."""
     releases_memory: bool = False
     shares_cores: bool = False
+    records_experts: bool = False
     raw: RawSettings = field(default_factory=dict)
 
 
@@ -40,6 +41,7 @@ class Sampling:
     stop_ids: tuple[int, ...]
     top_p: float = 1.0
     top_k: int | None = None
+    with_experts: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Completion:
     logprobs: Sequence[float]
     versions: Sequence[int]
     cut_off: bool
+    experts: bytes | None = None
+    """As `Sample.experts`, if they were asked for. After an update, all are the new weights' choice."""
 
 
 class Receiver(Protocol):

@@ -69,6 +69,7 @@ class Roles:
             starts_empty=True,
             releases_memory=job.placement.colocate,
             shares_cores=self._devices.shares_cores,
+            records_experts=job.train.replay_experts,
             raw=rollout.raw,
         )
         if job.placement.colocate:

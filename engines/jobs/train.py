@@ -110,7 +110,12 @@ class _Start:
 
         steps = range(done + 1, job.train.steps + 1)
         sampling = Sampling(
-            rollout.max_new_tokens, rollout.temperature, job.model.stop_ids, rollout.top_p, rollout.top_k
+            rollout.max_new_tokens,
+            rollout.temperature,
+            job.model.stop_ids,
+            rollout.top_p,
+            rollout.top_k,
+            job.train.replay_experts,
         )
         failures = Failures(job.reward.max_failure_share, events)
         tokenizer = Tokenizer(job.model.folder, job.model.template_options)

@@ -36,6 +36,7 @@ class Transcript:
     logprobs: MutableSequence[float] = field(default_factory=partial(array, "f"))
     versions: MutableSequence[int] = field(default_factory=partial(array, "i"))
     cut_off: bool = False
+    experts: bytes | None = None
 
 
 class Episode:
@@ -97,7 +98,7 @@ class Episode:
         so_far.token_ids.extend(completion.token_ids)
         so_far.logprobs.extend(completion.logprobs)
         so_far.versions.extend(completion.versions)
-        so_far.cut_off, so_far.before_reply = completion.cut_off, between
+        so_far.cut_off, so_far.experts, so_far.before_reply = completion.cut_off, completion.experts, between
         so_far.reply = self._tokenizer.decode(completion.token_ids[: None if completion.cut_off else -1])
         return so_far.reply
 

@@ -27,6 +27,8 @@ class Answer:
     """Where its scored tokens lie among those of all the batch's answers."""
     inserted: Sequence[int] = ()
     """The places of the tokens that the model did not write. They are read, and not scored."""
+    experts: bytes | None = None
+    """As `Sample.experts`."""
 
     @cached_property
     def written(self) -> list[int]:
@@ -53,10 +55,16 @@ class Tree:
         return [Tree(self.prompt, [answer]) for answer in self.answers]
 
 
-def trees_of(samples: Sequence[Sample], chosen: Iterable[int]) -> list[Tree]:
+def trees_of(samples: Sequence[Sample], chosen: Iterable[int], replays: bool = True) -> list[Tree]:
+    """The generator's choice of experts holds only for the model that it had."""
     starts = [0, *accumulate(len(sample.logprobs) for sample in samples)]
+
+    def answer(index: int) -> Answer:
+        sample = samples[index]
+        return Answer(list(sample.response_ids), starts[index], sample.inserted, sample.experts if replays else None)
+
     return [
-        Tree(prompt, [Answer(samples[i].response_ids, starts[i], samples[i].inserted) for i in members])
+        Tree(prompt, list(map(answer, members)))
         for prompt, members in groupby(chosen, key=lambda index: samples[index].prompt_ids)
     ]
 

@@ -23,6 +23,8 @@ class Packed:
     places: torch.Tensor
     """Where that token lies among those of all the batch's answers."""
     answer_lengths: list[int]
+    experts: torch.Tensor | None = None
+    """For each token, the experts that the generator chose, layer after layer."""
 
 
 def pack(trees: Sequence[Tree], multiple: int, device: torch.device) -> Packed:
@@ -64,4 +66,19 @@ def pack(trees: Sequence[Tree], multiple: int, device: torch.device) -> Packed:
         targets=tensor([answer.token_ids[place] for answer in answers for place in answer.written]),
         places=tensor([answer.start + place for answer in answers for place in range(len(answer.written))]),
         answer_lengths=[len(answer.written) for answer in answers],
+        experts=_experts_of(trees, len(token_ids)).to(device) if answers and answers[0].experts else None,
     )
+
+
+def _experts_of(trees: Sequence[Tree], tokens: int) -> torch.Tensor:
+    pieces = []
+    for tree in trees:
+        shared = len(tree.prompt) - 1
+        rows = [
+            torch.frombuffer(bytearray(answer.experts or b""), dtype=torch.int16).view(
+                shared + len(answer.token_ids), -1
+            )
+            for answer in tree.answers
+        ]
+        pieces += [rows[0][:shared], *(each[shared:] for each in rows)]
+    return torch.cat([*pieces, pieces[-1][-1:].expand(tokens - sum(map(len, pieces)), -1)])

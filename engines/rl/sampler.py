@@ -66,6 +66,7 @@ class Sampler:
             right=grade.right,
             final_answer=grade.final_answer,
             reward_parts=grade.parts or {},
+            experts=said.experts,
         )
 
     def _all_turns(self, said: Transcript) -> str:

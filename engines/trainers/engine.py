@@ -56,8 +56,8 @@ class Engine(ABC):
         assert passes, "the batch must bring the reference's log-probabilities"
         return passes.score(trees, tokens)
 
-    def backward(self, trees: Sequence[Tree], loss: Loss) -> tuple[torch.Tensor, float]:
-        """Finds the gradient. Gives the total SUMS, and the gradient's norm."""
+    def backward(self, trees: Sequence[Tree], loss: Loss) -> tuple[torch.Tensor, dict[str, float]]:
+        """Finds the gradient. Gives the total SUMS, and figures of the whole update, with `grad_norm` among them."""
         sums = torch.zeros(len(SUMS), device=self.device)
 
         def count(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
@@ -65,8 +65,9 @@ class Engine(ABC):
             sums.add_(more)
             return value
 
+        self.passes.routing.reset()
         norm = self._find_gradient(trees, count)
-        return self.passes.total(sums), norm
+        return self.passes.total(sums), {"grad_norm": norm, **self.passes.routing.balance()}
 
     @abstractmethod
     def _find_gradient(self, trees: Sequence[Tree], finish: Finish) -> float:

@@ -73,7 +73,7 @@ class Learner:
     def _reference_logprobs(self, samples: Sequence[Sample], tokens: int) -> torch.Tensor:
         if given := [logprob for sample in samples for logprob in sample.reference_logprobs or ()]:
             return torch.tensor(given, device=self._engine.device)
-        return self._engine.score(trees_of(samples, range(len(samples))), tokens, reference=True)
+        return self._engine.score(trees_of(samples, range(len(samples)), replays=False), tokens, reference=True)
 
     def _learning_rate(self) -> float:
         progress, train = self.progress, self._train
@@ -85,11 +85,11 @@ class Learner:
         def loss(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             return self._objective.loss(logprobs, entropy, packed.answer_lengths, fixed.at(packed.places))
 
-        sums, grad_norm = self._engine.backward(trees, loss)
-        result = dict(zip(SUMS, sums.tolist(), strict=True), grad_norm=grad_norm)
+        sums, figures = self._engine.backward(trees, loss)
+        result = dict(zip(SUMS, sums.tolist(), strict=True), **figures)
         rate, progress = self._learning_rate(), self.progress
         progress.updates += 1
-        if math.isfinite(grad_norm) and math.isfinite(result["loss"]):
+        if math.isfinite(result["grad_norm"]) and math.isfinite(result["loss"]):
             self._engine.update(rate)
             progress.skipped_in_a_row = 0
             return result
@@ -111,7 +111,7 @@ class Learner:
             del totals["kl"]
         if self._method.correction not in ("truncate", "mask"):
             del totals["out_of_bounds"]
-        counts = dict.fromkeys(totals, tokens) | dict.fromkeys(("loss", "grad_norm"), len(updates))
+        counts = {name: tokens if name in SUMS and name != "loss" else len(updates) for name in totals}
         return {"trained_tokens": tokens, **{name: total / counts[name] for name, total in totals.items()}}
 
 

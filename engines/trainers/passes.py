@@ -11,6 +11,7 @@ from reprise.engines.models.work import Work
 from reprise.engines.rl.micro_batches import Answer, Tree, deal
 from reprise.engines.rl.packing import Packed, pack
 from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.routing import Routing
 
 Finish = Callable[[Packed, torch.Tensor, torch.Tensor], torch.Tensor]
 """From a row, its log-probabilities and its entropy, to its loss."""
@@ -18,13 +19,16 @@ Scores = tuple[torch.Tensor, torch.Tensor]
 
 
 class Passes(ABC):
-    def __init__(self, settings: TrainerSettings, device: torch.device, copy: int, counts: bool) -> None:
+    def __init__(
+        self, settings: TrainerSettings, device: torch.device, copy: int, counts: bool, routing: Routing | None = None
+    ) -> None:
         """This rank belongs to that `copy` of the model. Of the ranks with the same results, only one `counts`."""
         self._outline = read_outline(settings.model)
         self._settings = settings
         self._device = device
         self._copy = copy
         self._counts = counts
+        self.routing = routing or Routing(self._outline, device)
         self.operations = 0
         """Of all ranks, so far."""
 

@@ -28,7 +28,9 @@ class ScorerRank:
         samples = from_table(batch)
         first = len(parts_of(len(samples), self._settings.train)[0]) if after_first_update else 0
         tokens = sum(len(sample.logprobs) for sample in samples)
-        return self._passes.score(trees_of(samples, range(first, len(samples))), tokens).tolist()
+        return self._passes.score(
+            trees_of(samples, range(first, len(samples)), replays=after_first_update), tokens
+        ).tolist()
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self._passes.score_text(token_ids)

@@ -36,6 +36,19 @@ def require_settings(train: Train) -> None:
         raise InputError("`train.offload_weights` keeps the moments on the host too. Remove `train.offload_optimizer`.")
 
 
+def require_replay(train: Train, model: Outline) -> None:
+    if not train.replay_experts:
+        return
+    if not model.experts or model.unpackable:
+        problem = "the model has no experts" if not model.experts else "it is not known how this model chooses them"
+        raise InputError(f"`train.replay_experts` is on, but {problem}. Remove it.")
+    raw = {name.replace("-", "_"): value for name, value in train.raw.items()}
+    if "moe" in raw.get("recompute_modules", ()) and train.parallel.pipeline > 1:
+        raise InputError(
+            "A pipeline cannot replay experts that it computes again on their own. Set train.recompute=full."
+        )
+
+
 def require_ranks(train: Train, model: Outline, layout: Parallel, prefix: str = "train.parallel.") -> None:
     """`prefix` is how the user spells the layout's settings."""
     if train.backend == "fsdp":

@@ -95,7 +95,14 @@ class Cpu(Accelerator):
         ctypes.CDLL(None).malloc_trim(0)
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
-        return ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule", "--sleep-on-idle"]
+        states = "--max-mamba-cache-size=128"  # those of linear attention would take a share of the whole machine
+        return [
+            "--device=cpu",
+            "--attention-backend=torch_native",
+            "--disable-overlap-schedule",
+            "--sleep-on-idle",
+            states,
+        ]
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
         # Without this, it refuses more ranks than NUMA nodes. Only its compiled kernels would bind to these cores.

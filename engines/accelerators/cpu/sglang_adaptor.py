@@ -8,7 +8,14 @@ from multiprocessing import set_start_method
 from types import ModuleType
 from typing import Any, NoReturn
 
-from reprise.engines.accelerators.cpu import cores, sglang_attention, sglang_layers, sglang_products, sglang_sampling
+from reprise.engines.accelerators.cpu import (
+    cores,
+    sglang_attention,
+    sglang_hybrid,
+    sglang_layers,
+    sglang_products,
+    sglang_sampling,
+)
 from reprise.engines.accelerators.cpu.sglang_memory import release_pages
 from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
 
@@ -56,19 +63,28 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     f"{_SCHEDULER}.on_idle": ("before", cores.give_back),
     f"{_SCHEDULER}._record_scheduler_state_for_paused_engine": ("before", _rest),
     f"{_UPDATER}.release_memory_occupation": ("after", release_pages),
-    # It pads layers to the tiles of the compiled kernels, and then cannot load the weights of every model.
-    "sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp": ("replace", lambda config, *_: config),
+    "sglang.kernels.ops.attention.fla.layernorm_gated.RMSNorm.forward": ("replace", sglang_hybrid.gated_norm),
+    "sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add": (
+        "replace",
+        sglang_hybrid.add_shared_expert,
+    ),
+    # The record of each token's experts is pinned for a GPU.
+    "sglang.srt.mem_cache.pool_host.common._cuda_host_register": ("replace", lambda *_: None),
+    "sglang.srt.configs.update_config.adjust_config_with_unaligned_cpu_tp": (
+        "replace",
+        sglang_hybrid.with_unpadded_heads,
+    ),
     # Only a device's runtime forbids a fork. Spawned children would import everything again, which doubles the start.
     "sglang.srt.entrypoints.engine._set_envs_and_config": ("after", lambda *_: set_start_method("fork", force=True)),
 }
 
 
 def adapt_sglang() -> None:
-    # These two cannot be hooks: SGLang's imports need them before it loads any plug-in.
+    # These cannot be hooks: SGLang's imports need them before it loads any plug-in.
     declare_missing_operators()
     stand_in = ModuleType("sgl_kernel")
     vars(stand_in).update(dict.fromkeys(_UNUSED_KERNELS, _refuse))
-    sys.modules["sgl_kernel"] = stand_in
+    sys.modules.update({"sgl_kernel": stand_in, "sgl_kernel.mamba": sglang_hybrid.supply_kernels()})
 
     from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 

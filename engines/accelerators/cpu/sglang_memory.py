@@ -12,7 +12,7 @@ from reprise.engines.accelerators.cpu.sglang_products import forget_packed
 def release_pages(_: Any, updater: Any, request: Any) -> None:
     forget_packed()
     runner = updater.tp_worker.model_runner
-    cache = runner.token_to_kv_pool
+    cache = getattr(runner.token_to_kv_pool, "full_kv_pool", runner.token_to_kv_pool)  # beside linear attention
     tensors = {"weights": runner.model.parameters(), "kv_cache": [*cache.k_buffer, *cache.v_buffer]}
     for tag in request.tags:
         for tensor in tensors.get(tag, ()):

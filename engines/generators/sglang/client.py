@@ -5,6 +5,7 @@ Before 0.5.21, it can neither empty its cache while requests wait nor say which 
 """
 
 import asyncio
+import base64
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+import numpy as np
 
 from reprise.artifacts.errors import EngineError
 from reprise.engines.generators.base import Completion, GeneratorSettings, Sampling
@@ -57,6 +59,7 @@ class SglangGenerator:
 
     async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Completion:
         tokens, logprobs, versions = array("i"), array("f"), array("i")
+        wanted = {"return_logprob": True, "return_routed_experts": sampling.with_experts}
         while True:
             if not self._running.is_set():  # the update empties the cache, and the rest of the group waits too
                 await self.prefill(prompt)
@@ -69,7 +72,7 @@ class SglangGenerator:
                 "top_k": sampling.top_k or -1,
             }
             # An answer can take long. Pings tell whether the server lives, and the batch has a deadline.
-            meta = await self._generate(None, [*prompt, *tokens], sampling_params=parameters, return_logprob=True)
+            meta = await self._generate(None, [*prompt, *tokens], sampling_params=parameters, **wanted)
             if written := meta.pop("output_token_logprobs", None):
                 tokens.extend([token for _, token, _ in written])
                 logprobs.extend([logprob for logprob, _, _ in written])
@@ -79,7 +82,16 @@ class SglangGenerator:
             ending = meta["finish_reason"]["type"]
             stopped = ending == "stop" or (bool(tokens) and tokens[-1] in sampling.stop_ids)
             if stopped or ending == "length" or len(tokens) >= sampling.max_new_tokens:
-                return Completion(tokens, logprobs, versions, cut_off=not stopped)
+                experts = await self._experts_of([*prompt, *tokens], meta) if sampling.with_experts else None
+                return Completion(tokens, logprobs, versions, cut_off=not stopped, experts=experts)
+
+    async def _experts_of(self, token_ids: list[int], meta: dict[str, Any]) -> bytes:
+        while meta["finish_reason"]["type"] == "abort":  # a request that was handed back has none
+            one_more = {"max_new_tokens": 1, "temperature": 0}
+            meta = await self._generate(None, token_ids[:-1], sampling_params=one_more, return_routed_experts=True)
+        if not meta.get("routed_experts"):
+            raise EngineError("SGLang did not tell its experts. Remove `train.replay_experts`.", self._settings.log)
+        return np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32).astype(np.int16).tobytes()
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         while True:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.model_files import locate_model, read_json
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.generators.sglang.flags import Flag
 from reprise.engines.generators.sglang.raw import read_raw, require_ranks
@@ -51,6 +51,13 @@ def require_sglang(release: str, recipe: Recipe) -> None:
         raise InputError(
             f"On `{accelerator}`, SGLang {release} cannot update the weights of a model with experts. "
             "Use a dense model, or a `pool.device` or an image with SGLang 0.5.15 or later."
+        )
+    config = locate_model(recipe.model.path, config_only=True) / "config.json"
+    text = read_json(config).get("text_config") or {}
+    if str(text.get("model_type")).startswith("qwen3_5") and "full_attention_interval" not in text:
+        raise InputError(
+            f"{config} has no `text_config.full_attention_interval`, which transformers drops when it saves. "
+            "SGLang needs it: copy it from the original model's config."
         )
 
 

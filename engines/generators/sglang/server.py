@@ -115,6 +115,7 @@ def flags(settings: GeneratorSettings, host: str, port: int) -> list[str]:
         # A server that cannot bind its port would wait minutes for its own warm-up request.
         "--skip-server-warmup",
         "--log-level-http=warning",
+        *["--enable-return-routed-experts"] * settings.records_experts,
         *defaults,
     ]
 
@@ -135,6 +136,8 @@ def environment(settings: GeneratorSettings, host: str, scratch: str) -> dict[st
         "SGLANG_ENABLE_HEALTH_ENDPOINT_GENERATION": "0",
         # A shell that has this on would get log-probabilities without the temperature.
         "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
+        # The last inputs of linear attention would be kept in bfloat16, whatever the precision.
+        "SGLANG_MAMBA_CONV_DTYPE": settings.precision,
         # An answer that was retracted is scored again in one pass: 1.2 MB of Qwen3's logits for each token.
         "SGLANG_ENABLE_LOGITS_PROCESSER_CHUNK": "1",
         # The trainer's ranks leave different amounts of memory on their devices.

@@ -1,4 +1,4 @@
-"""Expert parallelism: each rank keeps some of a layer's experts, and tokens travel to theirs and back."""
+"""Layers of experts: whom a token goes to, and how it gets there when each rank keeps only some of them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,14 +6,30 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
+from reprise.engines.models.outline import Experts
 from reprise.engines.trainers.collectives import all_to_all
+from reprise.engines.trainers.routing import Routing
 
 
 def stacks_of(model: torch.nn.Module) -> list[Any]:
     """The modules of transformers' interface for experts. Each of their parameters has a row for each expert."""
     return [each for each in model.modules() if hasattr(each, "is_concatenated") and hasattr(each, "num_experts")]
+
+
+def connect_router(layer: Any, number: int, routing: Routing, experts: Experts) -> None:
+    def before_experts(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+        states, choices, weights = inputs
+        if (replayed := routing.replayed_in(number)) is not None:
+            shares = linear(states, layer.mlp.gate.weight).softmax(dim=1, dtype=torch.float32).gather(1, replayed)
+            shares = shares / shares.sum(dim=1, keepdim=True) if experts.renormalised else shares
+            choices, weights = replayed, shares.to(weights.dtype)
+        routing.count(number, choices.flatten().bincount(minlength=experts.count))
+        return states, choices, weights
+
+    for stack in stacks_of(layer):
+        stack.register_forward_pre_hook(before_experts)
 
 
 def divide(stack: Any, group: dist.ProcessGroup) -> None:

@@ -20,6 +20,7 @@ from reprise.engines.trainers.fsdp.layers import Mixing, recomputed
 from reprise.engines.trainers.fsdp.world import World
 from reprise.engines.trainers.logprobs import score_logits, score_targets
 from reprise.engines.trainers.passes import Scores, own_part, score_row
+from reprise.engines.trainers.routing import Routing
 from reprise.engines.trainers.segments import Segments
 
 
@@ -29,7 +30,9 @@ class Policy(torch.nn.Module):
     def __init__(self, settings: TrainerSettings, world: World, trains: bool) -> None:
         super().__init__()
         train, self._context = settings.train, world.context
-        self._packs = not read_outline(settings.model).unpackable
+        outline = read_outline(settings.model)
+        self._packs = not outline.unpackable
+        self.routing = Routing(outline, world.device)
         self._mixing = Mixing(find_accelerator(settings.accelerator), world.context, train.recompute == "selective")
         self.model = build_skeleton(settings.model)
         self.naming = Naming(self.model, {name: each.shape for name, each in stored_tensors(settings.model).items()})
@@ -42,6 +45,9 @@ class Policy(torch.nn.Module):
             experts.divide(stack, world.experts.get_group("divided"))
         if self._packs:
             self._keep_answers_apart()
+        for number, layer in enumerate(self._layers()):
+            if self._packs and outline.experts:
+                experts.connect_router(layer, number, self.routing, outline.experts)
         for layer in self._layers() if train.recompute == "full" else ():
             layer.forward = recomputed(layer.forward)
         self._shard(settings, world)
@@ -52,6 +58,7 @@ class Policy(torch.nn.Module):
             return score_logits(logits[packed.scored], packed.targets, temperature)
         self._mixing.segments = Segments(packed.lengths, packed.prefixes, packed.token_ids.device)
         part, head = own_part(packed, self._context), self.model.get_output_embeddings().weight
+        self.routing.replayed = None if packed.experts is None else packed.experts[part]
         inputs = {"input_ids": packed.token_ids[None, part], "position_ids": packed.positions[None, part]}
         states = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state[0]
 

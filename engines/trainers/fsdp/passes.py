@@ -15,7 +15,9 @@ from reprise.engines.trainers.passes import Finish, Passes
 
 class FsdpPasses(Passes):
     def __init__(self, policy: Policy, settings: TrainerSettings, world: World, with_adapters: bool = True) -> None:
-        super().__init__(settings, world.device, dist.get_rank() // world.context.size(), not world.context.rank())
+        super().__init__(
+            settings, world.device, dist.get_rank() // world.context.size(), not world.context.rank(), policy.routing
+        )
         self._policy = policy
         self._with_adapters = with_adapters
 

@@ -14,6 +14,8 @@ from reprise.engines.trainers.segments import SegmentAttention, Segments
 @dataclass(kw_only=True)
 class Row(PackedSeqParams):
     segments: Segments
+    experts: torch.Tensor | None
+    """Of this context rank's part."""
 
 
 class CoreAttention(torch.nn.Module):

@@ -67,8 +67,9 @@ class Policy(GPTModel):
 def forward_packed(model: torch.nn.Module, packed: Packed) -> torch.Tensor:
     """Hidden states of this rank's part, shaped [tokens, 1, hidden]."""
     # Given the segments' bounds, Megatron would work out positions of its own.
-    row = Row(qkv_format="thd", segments=Segments(packed.lengths, packed.prefixes, packed.token_ids.device))
+    segments = Segments(packed.lengths, packed.prefixes, packed.token_ids.device)
     part = own_part(packed, parallel_state.get_context_parallel_group())
+    row = Row(qkv_format="thd", segments=segments, experts=None if packed.experts is None else packed.experts[part])
     token_ids, positions = packed.token_ids[None, part], packed.positions[None, part]
     return model(token_ids, positions, attention_mask=None, packed_seq_params=row)
 

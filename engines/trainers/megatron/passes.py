@@ -14,6 +14,7 @@ from reprise.engines.rl.packing import Packed
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.logprobs import score_targets
 from reprise.engines.trainers.megatron.model import build_policy, forward_packed
+from reprise.engines.trainers.megatron.routers import connect_routers
 from reprise.engines.trainers.megatron.weights import ShardedWeights
 from reprise.engines.trainers.passes import Finish, Passes, Scores, score_row
 
@@ -29,6 +30,7 @@ class MegatronPasses(Passes):
         # Only the last stage has results, and its tensor- and context-parallel ranks all have the same.
         counts = not parallel_state.get_tensor_and_context_parallel_rank()
         super().__init__(settings, device, parallel_state.get_data_parallel_rank(), counts)
+        connect_routers(model, self.routing, settings.train.replay_experts)
         self.model = model
         self._output_weight = output_weight
 

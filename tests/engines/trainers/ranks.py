@@ -1,5 +1,6 @@
 """Real ranks over gloo. They are forked from a process that has imported the engines, so they start at once."""
 
+import asyncio
 import multiprocessing
 import os
 import pickle
@@ -41,6 +42,8 @@ def _serve(*arguments, on=None):
 
 class Ranks:
     """Options are keys of `train` or of `train.parallel`. The block ends with kill -9."""
+
+    host = "127.0.0.1"
 
     def __init__(self, model, precision="float32", algorithm=None, optimizer=OPTIMIZER, role="trainer", **options):
         accelerator = options.pop("accelerator", None)
@@ -97,7 +100,7 @@ class Ranks:
         return results[self._pipes[0]]
 
     async def call(self, method, *arguments):
-        return self(method, *arguments)
+        return await asyncio.to_thread(self, method, *arguments)
 
     def train(self, batches):
         return [self("step", to_table(batch)) for batch in batches]

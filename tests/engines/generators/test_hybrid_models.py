@@ -1,0 +1,65 @@
+"""Qwen3.5 on a real SGLang, with the weights that a real FSDP trainer sends it."""
+
+import asyncio
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+import torch
+
+from reprise.engines.generators.base import GeneratorSettings, Sampling
+from reprise.engines.generators.replica import Replica
+from reprise.engines.generators.sglang.client import SglangGenerator
+from reprise.engines.generators.sglang.server import SglangServer
+from reprise.engines.rl.weight_sync import WeightSync
+from tests import reference
+from tests.engines.trainers.batches import FSDP, TEXT, make_batches
+from tests.engines.trainers.ranks import Ranks
+
+PROMPTS = [TEXT[:2], TEXT, list(range(5, 95))]  # shorter than the convolution, and longer than a chunk of the rule
+
+
+@contextmanager
+def serving(folder, scratch, **options):
+    settings = GeneratorSettings(folder, "cpu", "float32", 200, 4096, 1, 240, scratch / "server.log", **options)
+    server = SglangServer(replace(settings, starts_empty=True), "127.0.0.1")
+    try:
+        yield lambda: SglangGenerator(server.wait_until_ready(), settings)
+    finally:
+        server.stop()
+
+
+async def assert_answers_as(generator, model):
+    for prompt in PROMPTS:
+        await generator.prefill(prompt)
+    sampling = Sampling(12, 0.8, (), with_experts=hasattr(model.config, "num_experts"))
+    asked = [(prompt, seed) for prompt in PROMPTS for seed in range(2)]
+    answers = await asyncio.gather(*(generator.complete(prompt, sampling, seed) for prompt, seed in asked))
+    for (prompt, _), answer in zip(asked, answers, strict=True):
+        with torch.no_grad():
+            expected = reference.logprobs(model, prompt, answer.token_ids, 0.8)
+        assert reference.largest_difference(answer.logprobs, expected) < 1e-4
+        if sampling.with_experts:
+            logits = model(torch.tensor([[*prompt, *answer.token_ids[:-1]]]), output_router_logits=True).router_logits
+            theirs = torch.stack(logits, dim=1).topk(2).indices
+            ours = torch.frombuffer(bytearray(answer.experts), dtype=torch.int16).view(theirs.shape)
+            assert torch.equal(ours.sort().values.long(), theirs.sort().values)
+
+
+@pytest.mark.parametrize("name", [pytest.param("qwen3.5", marks=pytest.mark.slow), "qwen3.5-moe"])
+def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_models, tmp_path, name):
+    folder = unmapped_models / name
+
+    async def train_once(generator, ranks):
+        sync = WeightSync(ranks, False, None, TEXT, "float32")
+        await sync.open(version=0)
+        await sync.welcome(replica := Replica("SGLang", 1, generator))
+        assert not replica.is_lost, replica.failure.result()
+        await assert_answers_as(generator, reference.load(folder))
+        ranks.train(make_batches(folder, 1))
+        await sync.push(version=1)
+        ranks("write_weights", tmp_path / "trained")
+        await assert_answers_as(generator, reference.load(tmp_path / "trained"))
+
+    with serving(folder, tmp_path, records_experts="moe" in name) as ready, Ranks(folder, data=2, **FSDP) as ranks:
+        asyncio.run(train_once(ready(), ranks))
