@@ -29,6 +29,7 @@ SCHEMA = pa.schema(
         "right": pa.bool_(),
         "final_answer": pa.string(),
         "reward_parts": pa.map_(pa.string(), pa.float32()),
+        "images": pa.list_(pa.string()),
         "experts": pa.large_binary(),
     }
 )
@@ -65,6 +66,8 @@ class Sample:
     """What the reward took as the answer, in a normal form. None if there is none, or if the reward does not say."""
     reward_parts: dict[str, float] = field(default_factory=dict)
     """If the reward is a sum: each part's score, before its weight."""
+    images: Sequence[str] = field(default_factory=list)
+    """The files of the prompt's images."""
     experts: bytes | None = None
     """For each token of the prompt and the response but the last, and each layer: the generator's experts, as int16."""
 

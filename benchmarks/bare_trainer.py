@@ -61,6 +61,7 @@ class Sample:
     response_ids: list[int]
     logprobs: list[float]
     inserted: list[int] = field(default_factory=list)
+    images: tuple[()] = ()
     experts: None = None
 
 

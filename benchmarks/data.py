@@ -34,7 +34,7 @@ from reprise.artifacts.recipe.data import Data
 from reprise.artifacts.workspace import Workspace
 data = Data(train={"path": sys.argv[1]})
 tokenising = Tokenising(locate_tokenizer(sys.argv[2]), data, Workspace.from_environment())
-prompts = RowSet("train", [read_dataset(data.sources[0])]).prompts(tokenising)
+prompts = RowSet("train", [read_dataset(data.sources[0])]).prompts(tokenising, Path(sys.argv[3]).parent)
 write_prompt_batches((batch for _, batch in prompts), Path(sys.argv[3]))
 """
 DRAW = """

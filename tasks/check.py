@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from reprise.artifacts.data.prompts import write_prompt_batches
 from reprise.artifacts.data.row_sets import RowSet
+from reprise.artifacts.data.sight import Sight, image_marks
 from reprise.artifacts.data.table_digest import TableDigest
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.data.tokenizer import Tokenizer
@@ -19,7 +21,9 @@ from reprise.artifacts.model_files import declared_stop_ids, locate_model, model
 from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
 from reprise.artifacts.recipe.data import Source
 from reprise.engines.evaluation.gate import Bounds, too_small
+from reprise.engines.generators.sglang.release import require_images
 from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
+from reprise.engines.images.spec import environment_spec
 from reprise.engines.models.shape import read_outline
 from reprise.engines.trainers.support import require_tensors
 from reprise.tasks.preflight import preflight
@@ -80,11 +84,14 @@ class Check(Stage[Inputs]):
         require_tensors(recipe.train, self._model)
         if self._teacher:
             require_teacher(self._teacher.folder, self._model, recipe.train)
-        stop_ids = declared_stop_ids(self._model) | {Tokenizer(self._model).end_of_turn}
+        # An answer with an image's token in it could not be read again.
+        stop_ids = declared_stop_ids(self._model) | {Tokenizer(self._model).end_of_turn, *image_marks(self._model)}
         tokenising = Tokenising(self._model, recipe.data, self.context.workspace)
         sets, problems = data.audited(recipe.reward, tokenising)
         if any(each.action == "refuse" for each in problems):
             raise InputError("\n".join(str(each) for each in problems if each.action != "keep"))
+        if any(dataset.has_images for rows in sets.values() for dataset in rows.datasets):
+            self._require_sight()
         for key, rows in sets.items():
             self._require_room(rows, recipe.rollout.max_new_tokens if key == "train" else recipe.eval_new_tokens)
         stored = {key: self._store(rows, f"{key}.parquet", tokenising) for key, rows in sets.items()}
@@ -134,6 +141,12 @@ class Check(Stage[Inputs]):
         for each, held_out in zip(output.eval, self.recipe.eval.sets, strict=True):
             yield f"eval/{each.name}", {"digest": each.digest, **_origin(held_out), "use": "evaluation"}
 
+    def _require_sight(self) -> None:
+        require_images(environment_spec(self.recipe.pool, self.recipe.image).versions["sglang"])
+        teacher = self._teacher
+        if teacher and not (image_marks(teacher.folder) and Sight.of(teacher.folder) == Sight.of(self._model)):
+            raise InputError("The teacher does not take images as the student does. Use one of the student's family.")
+
     def _require_room(self, rows: RowSet, new_tokens: int) -> None:
         needed = rows.longest + new_tokens + CONTEXT_MARGIN
         limits = {
@@ -150,11 +163,13 @@ class Check(Stage[Inputs]):
                 )
 
     def _store(self, rows: RowSet, file: str, tokenising: Tokenising) -> PromptSet:
-        digests = [TableDigest("token_ids", "answer", "source", "columns") for _ in rows.datasets]
+        digests = [TableDigest("token_ids", "answer", "source", "columns", "images") for _ in rows.datasets]
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for source, batch in rows.prompts(tokenising):
-                digests[source].add(batch)
+            for source, batch in rows.prompts(tokenising, self.folder):
+                digests[source].add(
+                    batch.set_column(batch.num_columns - 1, "images", pc.binary_join(batch["images"], " "))
+                )
                 yield batch
 
         write_prompt_batches(batches(), self.folder / file)

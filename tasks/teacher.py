@@ -10,7 +10,7 @@ from reprise.engines.trainers.support import require_tensors
 
 
 def require_teacher(teacher: Path, student: Path, train: Train) -> None:
-    require_tensors(train.model_copy(update={"lora": Lora()}), teacher)
+    require_tensors(train.model_copy(update={"lora": Lora(), "freeze_vision": True}), teacher)
     theirs, ours = _ids_of(teacher), _ids_of(student)
     for token in (token for token, number in ours.items() if theirs.get(token) != number):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Small random models, made by transformers alone. Usage: python -m tests.tiny_models FOLDER"""
+"""Small random models, made by transformers alone. Usage: python -m tests.tiny_models FOLDER [NAME...]"""
 
 import copy
 import sys
@@ -71,11 +71,24 @@ SEEING = {
     **{f"{name}_token_id": VOCABULARY + n for n, name in enumerate(("vision_start", "vision_end", "image", "video"))},
 }
 HYBRID_EXPERTS = {key: value for key, value in (HYBRID | EXPERTS).items() if key != "intermediate_size"}
+OF_VL = SHAPE | {
+    "vocab_size": VOCABULARY + 4,
+    "head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "mrope_interleaved": True,
+        "mrope_section": [4, 2, 2],
+    },
+}
+DEEP_STACK = SEEING | {"vision_config": SEEING["vision_config"] | {"depth": 2, "deepstack_visual_indexes": [0]}}
 WITHOUT_A_WEIGHT_MAP = {
     "qwen3.5": transformers.Qwen3_5Config(text_config=HYBRID, **SEEING),
     "qwen3.5-moe": transformers.Qwen3_5MoeConfig(
         text_config=HYBRID_EXPERTS | {"shared_expert_intermediate_size": 24}, **SEEING
     ),
+    "qwen3-vl": transformers.Qwen3VLConfig(text_config=OF_VL, **DEEP_STACK),
+    "qwen3-vl-moe": transformers.Qwen3VLMoeConfig(text_config=OF_VL | EXPERTS, **DEEP_STACK),
     "mistral": transformers.MistralConfig(**SHAPE, sliding_window=None),
     "mixtral": transformers.MixtralConfig(**SHAPE, num_local_experts=4),
     "gemma2": transformers.Gemma2Config(**SHAPE, head_dim=16, sliding_window=5, final_logit_softcapping=2.0),
@@ -106,11 +119,14 @@ def save_all(folder, configs=CONFIGS):
         # Norms of one and biases of zero would hide a wrong mapping.
         for parameter in model.parameters():
             torch.nn.init.normal_(parameter, mean=float(parameter.mean() == 1), std=0.1)
-        if sees:  # the real configs have it, and transformers would leave it out
+        if name.startswith("qwen3.5"):  # the real configs have it, and transformers would leave it out
             model.config.text_config.full_attention_interval = HYBRID["full_attention_interval"]
-        model.save_pretrained(folder / name, save_original_format=not sees)  # Qwen3.5's files have the experts stacked
+        model.save_pretrained(
+            folder / name, save_original_format=not name.startswith("qwen3.5")
+        )  # Qwen3.5's files have the experts stacked
         (processor_of(tokenizer) if sees else tokenizer).save_pretrained(folder / name)
 
 
 if __name__ == "__main__":
-    save_all(Path(sys.argv[1]))
+    folder, *names = sys.argv[1:]
+    save_all(Path(folder), {name: WITHOUT_A_WEIGHT_MAP[name] for name in names} or CONFIGS)

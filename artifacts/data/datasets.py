@@ -1,5 +1,6 @@
 """A source's examples in one Arrow schema. They wait in a temporary file, so memory holds only keys and answers."""
 
+import hashlib
 import tempfile
 import weakref
 from bisect import bisect_right
@@ -22,9 +23,11 @@ from reprise.artifacts.data.table_digest import TableDigest
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Source
 
-_TEXTS = ("messages", "tools", "columns", "answer", "source")
+_TEXTS = ("messages", "tools", "columns", "answer", "source", "image_digests")
 _NUMBERS = ("row", "line", "number", "prompt_key", "wording_key", "problem_key", "answer_key")
-SCHEMA = pa.schema(dict.fromkeys(_TEXTS, pa.string()) | dict.fromkeys(_NUMBERS, pa.int64()))
+SCHEMA = pa.schema(
+    dict.fromkeys(_TEXTS, pa.string()) | dict.fromkeys(_NUMBERS, pa.int64()) | {"images": pa.list_(pa.binary())}
+)
 """`messages`, `tools` and `columns` are JSON. `row` counts from 0 through all files, broken rows too."""
 _SUMMARY = ["answer", "source", *_NUMBERS]
 
@@ -42,6 +45,7 @@ class Dataset:
         self.rows = 0
         """Broken ones too."""
         self.broken = 0
+        self.has_images = False
         self.first_broken: list[str] = []
         self.notes: list[str] = []
         self.unused: dict[str, None] = {}
@@ -117,8 +121,10 @@ class Dataset:
             try:
                 if row.problem:
                     raise BrokenRow(row.problem)
-                messages, tools, answer, source, others = layout.example(row.columns)
+                messages, tools, answer, source, others, images = layout.example(row.columns)
                 prompt, described = _to_json(messages), _to_json(tools) if tools else b""
+                # Many problems have the same few words, and differ in their figure.
+                seen = b"".join(hashlib.sha256(each).hexdigest().encode() for each in images) if images else b""
                 wording = wording_of(messages)
                 example = (
                     prompt,
@@ -126,13 +132,15 @@ class Dataset:
                     _to_json(others) if others else b"{}",
                     answer.encode(),
                     source.encode(),
+                    seen,
                     self.rows,
                     row.line,
                     row.number,
-                    hash(prompt + described),
-                    hash(wording),
-                    hash(instructions.removed_from(wording)),
+                    hash(prompt + described + seen),
+                    hash(wording + seen),
+                    hash(instructions.removed_from(wording) + seen),
                     answer_key(answer),
+                    images,
                 )
             except BrokenRow as problem:
                 self._note_broken(file, row, str(problem))
@@ -141,6 +149,7 @@ class Dataset:
                 self._note_broken(file, row, "it holds half of a character" if is_half else f"it is no JSON ({error})")
             else:
                 self.rows += 1
+                self.has_images |= bool(images)
                 yield example
 
     def _note_broken(self, file: str, row: Row, problem: str) -> None:
@@ -167,7 +176,7 @@ def _in_batches(examples: Iterator[tuple[Any, ...]]) -> Iterator[pa.RecordBatch]
         held, size = [], 0
         for example in islice(examples, _BATCH_ROWS):
             held.append(example)
-            size += len(example[0]) + len(example[1]) + len(example[2]) + len(example[3])
+            size += len(example[0]) + len(example[1]) + len(example[2]) + len(example[3]) + sum(map(len, example[-1]))
             if size > _BATCH_BYTES:
                 break
         if not held:

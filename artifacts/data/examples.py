@@ -13,6 +13,7 @@ from reprise.artifacts.data.columns import (
     unpacked,
     value_at,
 )
+from reprise.artifacts.data.images import find_image_column, images_in, with_places
 from reprise.artifacts.data.messages import Message as Message
 from reprise.artifacts.data.messages import PromptTemplate, messages_in
 from reprise.artifacts.errors import InputError
@@ -33,6 +34,7 @@ class Example(NamedTuple):
     source: str
     """Its own `data_source`, if it has one."""
     columns: Columns
+    images: list[bytes]
 
 
 class Layout:
@@ -49,17 +51,23 @@ class Layout:
             raise InputError(f"{place}: the prompt would give away the answer, `{self._answer}`. Use another column.")
         self._source = next(iter(find_columns(sample, "data_source")), "data_source")
         self._tools = next(iter(find_columns(sample, "tools")), "tools")
+        self._images, self._image_folder = find_image_column(source, sample, place), source.images_from
+        self._has_images = bool(self._images and any(value_at(row, self._images) for row in sample))
         self._taken = {self._prompt, self._answer, self._source, _PANDAS_INDEX}
+        self._taken.update(find_columns(sample, self._images) if self._images else ())
 
     def example(self, columns: Columns) -> Example:
         """Raises BrokenRow."""
+        images = images_in(value_at(columns, self._images), self._images, self._image_folder) if self._images else []
         if self._template:
             messages = self._template.fill(columns)
         else:
-            messages = messages_in(value_at(columns, self._prompt), self._prompt)
+            messages = messages_in(value_at(columns, self._prompt), self._prompt, bool(images))
+        if images or (self._images and self._has_images):
+            messages = with_places(messages, len(images))
         answer = answer_in(value_at(columns, self._answer), self._answer, is_solution=self._is_solution)
         tools = _tools_in(columns[self._tools]) if self._tools in columns else None
-        return Example(messages, tools, answer, str(columns.get(self._source) or ""), self._others(columns))
+        return Example(messages, tools, answer, str(columns.get(self._source) or ""), self._others(columns), images)
 
     def _others(self, columns: Columns) -> Columns:
         others = {}
@@ -70,7 +78,10 @@ class Layout:
 
     def unused_text(self) -> list[str]:
         """Some sets split a problem over several columns, and half of it would be trained on unnoticed."""
-        used = {name.partition(".")[0].strip().lower() for name in (*self._in_prompt, self._answer, self._tools)}
+        used = {
+            name.partition(".")[0].strip().lower()
+            for name in (*self._in_prompt, self._answer, self._tools, self._images or "")
+        }
         names = dict.fromkeys(name for columns in self._sample for name in columns)
         return [
             name

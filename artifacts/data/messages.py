@@ -6,18 +6,20 @@ from typing import Any
 from reprise.artifacts.data.columns import BrokenRow, Columns, unpacked, value_at
 
 Message = dict[str, str]
+IMAGE = "<image>"
+"""Where in its text a prompt has its next image."""
 
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # The braces of a LaTeX command are its own: in \boxed{answer}, a column would give the answer away.
 _PLACEHOLDER = re.compile(r"(\{\{|\}\})|\\[a-zA-Z]{2,}(?:\{[^{}]*\})+|(?<![_^])\{([^\W\d][\w .-]*)\}")
 
 
-def messages_in(value: Any, column: str) -> list[Message]:
+def messages_in(value: Any, column: str, has_images: bool = False) -> list[Message]:
     if isinstance(value, str):
         if value.strip() and not _SAVED_MESSAGES.match(value):
             return [{"role": "user", "content": value}]
         value = unpacked(value)
-    messages = list(map(_message, value)) if isinstance(value, list) else []
+    messages = [_message(each, has_images) for each in value] if isinstance(value, list) else []
     if not messages or not all(messages) or not messages[-1]["content"].strip():
         raise BrokenRow(f"`{column}` must be text, or a list of messages with `role` and `content` of text")
     if messages[-1]["role"] == "assistant":
@@ -25,13 +27,15 @@ def messages_in(value: Any, column: str) -> list[Message]:
     return messages
 
 
-def _message(value: Any) -> Message:
+def _message(value: Any, has_images: bool) -> Message:
     """Empty if it is none. Further keys, such as `tool_calls`, stay for the chat template."""
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         return {}
     content = value.get("content")
     if isinstance(content, str) and len(value) == 2:
         return {"role": value["role"], "content": content}
+    if has_images and isinstance(content, list):
+        content = [{"text": IMAGE} if value_at(part, "type") == "image" else part for part in content]
     if isinstance(content, list) and all(isinstance(value_at(part, "text"), str) for part in content):
         content = "".join(value_at(part, "text") for part in content)
     elif content is None and value.get("tool_calls"):

@@ -1,16 +1,18 @@
 """Prompts as the engines get them: rendered and tokenised once, in the check stage."""
 
+import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import overload
+from typing import Any, overload
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from reprise.artifacts.documents import open_table, reading, write_batches
+from reprise.artifacts.files import replacing
 
 SCHEMA = pa.schema(
     {
@@ -20,6 +22,7 @@ SCHEMA = pa.schema(
         "answer": pa.string(),
         "source": pa.string(),
         "columns": pa.string(),
+        "images": pa.list_(pa.string()),
     }
 )
 _LENGTH = pa.field("length", pa.int32())
@@ -38,6 +41,8 @@ class Prompt:
     """The row's `data_source`, or else the name of its data set. A reward can be chosen by it."""
     columns: str = "{}"
     """The row's other columns, as a JSON object, for the reward."""
+    images: Sequence[str] = ()
+    """Their files. In `token_ids`, each has as many tokens as the model makes of it."""
 
 
 class Prompts(Sequence[Prompt]):
@@ -63,21 +68,34 @@ class Prompts(Sequence[Prompt]):
             return [self[each] for each in chosen]
         group = bisect_right(self._starts, chosen) - 1
         (row,) = self._group(group).slice(chosen - self._starts[group], 1).to_pylist()
-        return Prompt(**row)
+        return self._prompt(row)
 
     def __iter__(self) -> Iterator[Prompt]:
-        return (Prompt(**row) for group in range(len(self._starts) - 1) for row in self._group(group).to_pylist())
+        return (self._prompt(row) for group in range(len(self._starts) - 1) for row in self._group(group).to_pylist())
 
     def longest(self) -> Prompt:
         with reading(self._path):
             lengths = self._file.read([_LENGTH.name]).column(0)
         return self[int(pc.index(lengths, pc.max(lengths)).as_py())]
 
+    def _prompt(self, row: dict[str, Any]) -> Prompt:
+        return Prompt(**row | {"images": tuple(str(self._path.parent / name) for name in row.get("images", ()))})
+
     def _group(self, group: int) -> pa.Table:
         if self._held is None or self._held[0] != group:
             with reading(self._path):
                 self._held = group, self._file.read_row_group(group, SCHEMA.names, use_threads=False)
         return self._held[1]
+
+
+def stored_images(images: pa.ListArray, folder: Path) -> pa.ListArray:
+    """Gives their names within the folder, in their place."""
+    names = []
+    for content in images.flatten().to_pylist():
+        names.append(f"images/{hashlib.sha256(content).hexdigest()[:32]}.png")
+        with replacing(folder / names[-1]) as draft:
+            draft.write_bytes(content)
+    return pa.ListArray.from_arrays(pc.subtract(images.offsets, images.offsets[0]), pa.array(names, pa.string()))
 
 
 def write_prompts(prompts: Sequence[Prompt], path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reprise.artifacts.data.datasets import Dataset
-from reprise.artifacts.data.prompts import SCHEMA
+from reprise.artifacts.data.prompts import SCHEMA, stored_images
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.outputs import TokenLengths
@@ -60,7 +61,7 @@ class RowSet:
     @property
     def digest(self) -> str:
         """Of the prompts and answers alone, which are the same in every format and under any name."""
-        return digest_of([each.digest.of("messages", "tools", "answer") for each in self.datasets])
+        return digest_of([each.digest.of("messages", "tools", "answer", "image_digests") for each in self.datasets])
 
     @property
     def token_lengths(self) -> TokenLengths | None:
@@ -93,8 +94,8 @@ class RowSet:
             if action != "keep":
                 self.kept &= ~rows
 
-    def prompts(self, tokenising: Tokenising) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """The rows that stay, each batch with the index of its source."""
+    def prompts(self, tokenising: Tokenising, folder: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """The rows that stay, each batch with the index of its source. Their images are written under `folder`."""
         first_row = 0
         for source, (dataset, kept) in enumerate(self.by_source(self.kept)):
             for batch, tokens in tokenising.of(dataset):
@@ -106,7 +107,8 @@ class RowSet:
                     "columns": batch.column("columns"),
                 }
                 own, kept = np.split(kept, [batch.num_rows])
-                yield source, pa.record_batch(columns, schema=SCHEMA).filter(own)
+                images = stored_images(tokens.column("images").filter(own).combine_chunks(), folder)
+                yield source, pa.record_batch(columns).filter(own).append_column("images", images).cast(SCHEMA)
             first_row += dataset.rows
 
 

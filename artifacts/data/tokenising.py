@@ -20,6 +20,8 @@ import pyarrow as pa
 from joblib.externals import loky  # type: ignore[import-untyped]
 
 from reprise.artifacts.data.datasets import Dataset
+from reprise.artifacts.data.messages import IMAGE
+from reprise.artifacts.data.sight import Sight, image_marks
 from reprise.artifacts.data.table_digest import TableDigest
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.digests import digest_of
@@ -29,7 +31,7 @@ from reprise.artifacts.model_files import side_files
 from reprise.artifacts.recipe.data import Data
 from reprise.artifacts.workspace import Workspace
 
-_SCHEMA = pa.schema({"text": pa.string(), "token_ids": pa.list_(pa.int32())})
+_SCHEMA = pa.schema({"text": pa.string(), "token_ids": pa.list_(pa.int32()), "images": pa.list_(pa.binary())})
 # A process takes seconds to start, which so many rows repay.
 _ROWS_WORTH_A_PROCESS = 20_000
 
@@ -45,10 +47,11 @@ class _Renderer:
     """Of the tokenizer's files and the settings."""
     options: tuple[tuple[str, bool | int | str], ...]
     system_prompt: str | None
+    max_image_tokens: int | None
 
     def tokenise(self, batch: pa.RecordBatch, templated: bool, entry: Path) -> pa.Table:
         tokenizer, texts = _tokenizer_of(self), []
-        for index, example in enumerate(batch.to_pylist()):
+        for index, example in enumerate(batch.select(["messages", "tools"]).to_pylist()):
             try:
                 texts.append(self._render(tokenizer, example["messages"], example["tools"], templated))
             except (jinja2.TemplateError, TypeError) as error:
@@ -56,9 +59,21 @@ class _Renderer:
                 raise _Unrenderable(index, reason) from None
             except ValueError as error:
                 raise _Unrenderable(index, str(error)) from None
-        table = pa.table([texts, tokenizer.encode(texts)], schema=_SCHEMA)
+        token_ids, images = tokenizer.encode(texts), batch.column("images").to_pylist()
+        for index in (index for index, own in enumerate(images) if own):
+            try:
+                texts[index], token_ids[index], images[index] = self._with_images(texts[index], images[index])
+            except (InputError, ValueError) as error:
+                raise _Unrenderable(index, str(error)) from None
+        table = pa.table([texts, token_ids, images], schema=_SCHEMA)
         write_table(table, entry)
         return table
+
+    def _with_images(self, text: str, contents: list[bytes]) -> tuple[str, list[int], list[bytes]]:
+        tokenizer, sight = _tokenizer_of(self), _sight_of(self)
+        text = text.replace(IMAGE, tokenizer.spell(sight.marks[:3]))
+        images, sizes = zip(*(sight.prepared(each, self.max_image_tokens) for each in contents), strict=True)
+        return text, sight.expanded(tokenizer.encode([text])[0], sizes), list(images)
 
     def _render(self, tokenizer: Tokenizer, prompt: str, tools: str, templated: bool) -> str:
         messages = json.loads(prompt)
@@ -80,6 +95,11 @@ def _tokenizer_of(renderer: _Renderer) -> Tokenizer:
     return tokenizer
 
 
+@lru_cache(maxsize=1)
+def _sight_of(renderer: _Renderer) -> Sight:
+    return Sight.of(renderer.model)
+
+
 class Tokenising:
     def __init__(self, model: Path, data: Data, workspace: Workspace) -> None:
         self._model = model
@@ -87,7 +107,7 @@ class Tokenising:
         self._workspace = workspace
 
     def of(self, dataset: Dataset) -> Iterator[tuple[pa.RecordBatch, pa.Table]]:
-        """Each batch of examples, with its `text` and `token_ids`."""
+        """Each batch of examples, with its `text`, `token_ids` and prepared `images`."""
         # The tokenizer spreads its own work over the cores, but the template is Python's, and needs processes.
         processes = min(loky.cpu_count(), dataset.rows // _ROWS_WORTH_A_PROCESS)
         pool = None
@@ -114,8 +134,11 @@ class Tokenising:
                 pool.shutdown(kill_workers=bool(pending))
 
     def _start(self, batch: pa.RecordBatch, templated: bool, pool: Executor | None) -> "Future[pa.Table]":
-        prompts = batch.select(["messages", "tools"])
-        key = digest_of([self._renderer.identity, templated, TableDigest(*prompts.schema.names).add(prompts).of()])
+        prompts, content = (
+            batch.select(["messages", "tools", "images"]),
+            TableDigest("messages", "tools", "image_digests"),
+        )
+        key = digest_of([self._renderer.identity, templated, content.add(batch).of()])
         entry = self._workspace.tokens / f"{key}.parquet"
         result: Future[pa.Table] = Future()
         with suppress(DamagedError):
@@ -136,10 +159,23 @@ class Tokenising:
         data, files = self._data, self._workspace.digests.by_name(self._model, side_files(self._model))
         libraries = [version(name) for name in ("tokenizers", "transformers")]
         code = [
-            self._workspace.digests.of(Path(__file__).with_name(name)) for name in ("tokenising.py", "tokenizer.py")
+            self._workspace.digests.of(Path(__file__).with_name(name))
+            for name in ("tokenising.py", "tokenizer.py", "sight.py")
         ]
-        identity = digest_of([files, libraries, code, data.template_options, data.system_prompt])
-        return _Renderer(self._model, identity, tuple(data.template_options.items()), data.system_prompt)
+        identity = digest_of(
+            [
+                files,
+                libraries,
+                code,
+                data.template_options,
+                data.system_prompt,
+                data.max_image_tokens,
+                image_marks(self._model),
+            ]
+        )
+        return _Renderer(
+            self._model, identity, tuple(data.template_options.items()), data.system_prompt, data.max_image_tokens
+        )
 
 
 def _become_a_worker(parent: int) -> None:

@@ -38,6 +38,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
 
+    def spell(self, ids: Sequence[int]) -> str:
+        return "".join(map(self._tokenizer.id_to_token, ids))
+
     def render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
         return self._templater.apply_chat_template(
             messages, tools, tokenize=False, add_generation_prompt=True, **self._options

@@ -43,6 +43,8 @@ def anchor_paths(settings: dict[str, Any], directory: Path) -> None:
             path = mapping_at(source).get("path")
             if path and isinstance(path, str):
                 mapping_at(source)["path"] = anchor_data(path, directory)
+            if isinstance(folder := mapping_at(source).get("image_folder"), str):
+                mapping_at(source)["image_folder"] = absolute(folder)
 
     tasks = mapping_at(settings, "eval").get("lm_eval")
     for entry in map(mapping_at, tasks if isinstance(tasks, list) else []):

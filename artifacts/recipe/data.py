@@ -1,6 +1,7 @@
 """The recipe's `data` section."""
 
 import re
+from itertools import takewhile
 from pathlib import Path, PurePath
 from typing import Any, ClassVar, Literal
 
@@ -10,6 +11,7 @@ from reprise.artifacts.recipe.section import Count, Section
 
 BUILT_IN_PREFIX = "builtin:"
 HUB_PREFIX = "hf:"
+NO_IMAGES = "none"
 WILDCARD = re.compile(r"[*?]|\[[^]/]+\]")
 _SUFFIX = re.compile(r"\.(parquet|jsonl|ndjson|json|csv|tsv)(\.gz|\.zst)?$", re.IGNORECASE)
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -39,6 +41,10 @@ class Source(Section):
         default=None, description="Makes the prompt from columns, as in `{Body} {Question}`."
     )
     answer_column: str | None = Field(default=None, description="The answer's column, if it has no usual name.")
+    image_column: str | None = Field(
+        default=None, description="The images' column, if not `images` or `image`; or `none`."
+    )
+    image_folder: str | None = Field(default=None, description="Where their paths start. Default: the data's folder.")
     templated: bool = Field(default=False, description="The prompts have the chat template already, and stay as is.")
     limit: Count | None = Field(default=None, description="Use only this many rows, from the start.")
 
@@ -59,6 +65,11 @@ class Source(Section):
         return bool(format_of(name)) and not self.path.startswith(HUB_PREFIX) and not WILDCARD.search(self.path)
 
     @property
+    def images_from(self) -> Path:
+        start = Path(*takewhile(lambda part: not WILDCARD.search(part), Path(self.path).parts))
+        return Path(self.image_folder or (start.parent if self.is_one_file else start))
+
+    @property
     def title(self) -> str:
         """The data set's name."""
         if self.name or self.path.startswith(HUB_PREFIX):
@@ -74,9 +85,17 @@ class Source(Section):
 
     def redirected_to(self, snapshot: Path) -> dict[str, Any]:
         """The keys that make it read a copy of its files, among which nothing is left to choose."""
+        images = (
+            {} if self.path.startswith(HUB_PREFIX) else {"image_folder": str(self.images_from)}
+        )  # they are not copied
         if self.is_one_file and format_of(snapshot.name):
-            return {"path": str(snapshot)}
-        return {"path": f"{snapshot}/**/*", "name": self.title, "config": None, "split": None, "revision": None}
+            return {"path": str(snapshot), **images}
+        return {
+            "path": f"{snapshot}/**/*",
+            "name": self.title,
+            **dict.fromkeys(("config", "split", "revision")),
+            **images,
+        }
 
 
 class TrainSource(Source):
@@ -94,6 +113,7 @@ class Data(Section):
         default={}, description="Variables of the chat template, such as `enable_thinking: false`."
     )
     max_prompt_tokens: Count = Field(default=1024, description="The longest prompt, template included.")
+    max_image_tokens: Count | None = Field(default=None, description="Larger images are scaled down to so many tokens.")
     too_long: Literal["drop", "refuse"] = Field(default="drop", description="What is done with longer prompts.")
     broken_rows: Literal["drop", "refuse"] = Field(
         default="refuse", description="What is done with rows that cannot be read."

@@ -161,6 +161,7 @@ class Train(Section):
         default=False, description="Gathers new weights during the forward pass of a step's next update."
     )
     raw: RawSettings = Field(default={}, description="Megatron's own settings, by name.")
+    freeze_vision: bool = Field(default=True, description="A vision tower keeps its weights.")
     lora: Lora = Lora()
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()

@@ -76,10 +76,11 @@ class Receiver(Protocol):
 
 
 class Generator(Receiver, Protocol):
-    async def prefill(self, prompt: Sequence[int]) -> None:
+    async def prefill(self, prompt: Sequence[int], *images: str) -> None:
         """Equal prompts that arrive together share no work, unless the prompt is in the cache first."""
 
-    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Completion: ...
+    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int, *images: str) -> Completion:
+        """`images` are files on the shared storage. The prompt has all the tokens of each."""
 
     def take_work(self) -> Work:
         """What it has computed since the last call, for the requests that have come back."""

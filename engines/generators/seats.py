@@ -54,11 +54,11 @@ class Seat:
         self._answers = answers
         replica.answers += answers
 
-    async def prefill(self, prompt: Sequence[int]) -> None:
-        await self._call(lambda generator: generator.prefill(prompt))
+    async def prefill(self, prompt: Sequence[int], *images: str) -> None:
+        await self._call(lambda generator: generator.prefill(prompt, *images))
 
-    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Completion:
-        completion = await self._call(lambda generator: generator.complete(prompt, sampling, seed))
+    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int, *images: str) -> Completion:
+        completion = await self._call(lambda generator: generator.complete(prompt, sampling, seed, *images))
         self._seating.tokens += len(completion.token_ids)
         return completion
 

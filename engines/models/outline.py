@@ -5,7 +5,18 @@ from dataclasses import dataclass
 from typing import Any
 
 # In these, tokens meet only in layers that the FSDP trainer keeps apart, and logits are a plain product.
-_PACKABLE = {"llama", "qwen2", "qwen3", "qwen3_moe", "mistral", "mixtral", "qwen3_5_text", "qwen3_5_moe_text"}
+_PACKABLE = {
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "mistral",
+    "mixtral",
+    "qwen3_vl_text",
+    "qwen3_vl_moe_text",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+}
 _SAY_NOTHING_OF_THE_MODEL = {"dtype", "torch_dtype", "transformers_version", "use_cache", "_name_or_path"}
 
 

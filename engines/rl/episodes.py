@@ -17,7 +17,8 @@ from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.engines.concurrency import first_of
 from reprise.engines.generators.base import Completion, Sampling
 
-Complete = Callable[[list[int], Sampling, int], Awaitable[Completion]]
+Complete = Callable[..., Awaitable[Completion]]
+"""As `Generator.complete`."""
 _MOST_EMPTY_REPLIES = 1000
 
 
@@ -49,6 +50,7 @@ class Episode:
         self.transcript = Transcript(before_reply=prompt.text)
         self._columns = prompt.columns
         self._prompt_ids = prompt.token_ids
+        self._images = prompt.images
         self._complete = complete
         self._tokenizer = tokenizer
         self._sampling = sampling
@@ -88,7 +90,7 @@ class Episode:
         sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))
         self._note_turn(generating=True)
         try:
-            completion = await self._complete(context, sampling, self._seeds.getrandbits(62))
+            completion = await self._complete(context, sampling, self._seeds.getrandbits(62), *self._images)
         finally:
             self._note_turn(generating=False)
 

@@ -41,6 +41,7 @@ class Tree:
 
     prompt: list[int]
     answers: list[Answer]
+    images: Sequence[str] = ()
 
     @cached_property
     def tokens(self) -> int:
@@ -52,7 +53,7 @@ class Tree:
         return sum((Work.of(len(each.token_ids), shared, len(each.written)) for each in self.answers), Work.of(shared))
 
     def unshared(self) -> list[Tree]:
-        return [Tree(self.prompt, [answer]) for answer in self.answers]
+        return [Tree(self.prompt, [answer], self.images) for answer in self.answers]
 
 
 def trees_of(samples: Sequence[Sample], chosen: Iterable[int], replays: bool = True) -> list[Tree]:
@@ -64,8 +65,8 @@ def trees_of(samples: Sequence[Sample], chosen: Iterable[int], replays: bool = T
         return Answer(list(sample.response_ids), starts[index], sample.inserted, sample.experts if replays else None)
 
     return [
-        Tree(prompt, list(map(answer, members)))
-        for prompt, members in groupby(chosen, key=lambda index: samples[index].prompt_ids)
+        Tree(prompt, list(map(answer, members)), images)
+        for (prompt, images), members in groupby(chosen, key=lambda i: (samples[i].prompt_ids, samples[i].images))
     ]
 
 
@@ -103,4 +104,4 @@ def _spread(pieces: Sequence[Tree], count: int) -> list[list[Tree]]:
 
 def _split(tree: Tree, limit: int) -> list[Tree]:
     pieces = in_batches(tree.answers, lambda answer: len(answer.token_ids), limit - (len(tree.prompt) - 1))
-    return [Tree(tree.prompt, answers) for answers in pieces]
+    return [Tree(tree.prompt, answers, tree.images) for answers in pieces]

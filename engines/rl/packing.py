@@ -23,6 +23,7 @@ class Packed:
     places: torch.Tensor
     """Where that token lies among those of all the batch's answers."""
     answer_lengths: list[int]
+    trees: Sequence[Tree] = ()
     experts: torch.Tensor | None = None
     """For each token, the experts that the generator chose, layer after layer."""
 
@@ -66,6 +67,7 @@ def pack(trees: Sequence[Tree], multiple: int, device: torch.device) -> Packed:
         targets=tensor([answer.token_ids[place] for answer in answers for place in answer.written]),
         places=tensor([answer.start + place for answer in answers for place in range(len(answer.written))]),
         answer_lengths=[len(answer.written) for answer in answers],
+        trees=trees,
         experts=_experts_of(trees, len(token_ids)).to(device) if answers and answers[0].experts else None,
     )
 

@@ -37,7 +37,7 @@ class Sampler:
     async def group(self, seat: Seat, number: int, prompt: Prompt, seed: str) -> list[Sample]:
         answers: Sequence[int] = range(self.samples_per_prompt)
         if len(answers) > 1:
-            await seat.prefill(prompt.token_ids)
+            await seat.prefill(prompt.token_ids, *prompt.images)
         return await together(self._sample(seat, number, prompt, f"{seed} {answer}") for answer in answers)
 
     async def _sample(self, seat: Seat, number: int, prompt: Prompt, seed: str) -> Sample:
@@ -66,6 +66,7 @@ class Sampler:
             right=grade.right,
             final_answer=grade.final_answer,
             reward_parts=grade.parts or {},
+            images=list(prompt.images),
             experts=said.experts,
         )
 

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER
+from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Lora, Parallel, Precision, Train
 from reprise.artifacts.tensor_files import stored_tensors
@@ -15,7 +16,7 @@ from reprise.engines.models.weight_map import parameter_count
 
 _ONLY_ON = {
     "megatron": ("raw", "overlap_reduce", "overlap_gather"),
-    "fsdp": ("lora", "offload_weights", "prefetch_layers"),
+    "fsdp": ("lora", "offload_weights", "prefetch_layers", "freeze_vision"),
 }
 # No linear layers of the language model, though their tensors are named like those.
 _WITHOUT_ADAPTERS = ("embed", "lm_head", ".experts.", ".gate.", "visual", "vision", "mtp.")
@@ -43,6 +44,8 @@ def require_replay(train: Train, model: Outline) -> None:
         problem = "the model has no experts" if not model.experts else "it is not known how this model chooses them"
         raise InputError(f"`train.replay_experts` is on, but {problem}. Remove it.")
     raw = {name.replace("-", "_"): value for name, value in train.raw.items()}
+    if str(raw.get("moe_router_fusion", "false")).lower() != "false":
+        raise InputError("A fused router makes its own choice. Remove `train.raw.moe_router_fusion`.")
     if "moe" in raw.get("recompute_modules", ()) and train.parallel.pipeline > 1:
         raise InputError(
             "A pipeline cannot replay experts that it computes again on their own. Set train.recompute=full."
@@ -68,6 +71,9 @@ def require_ranks(train: Train, model: Outline, layout: Parallel, prefix: str = 
 
 def require_tensors(train: Train, model: Path) -> None:
     """Without a weight map, transformers is asked when the ranks start."""
+    if not train.freeze_vision and (train.lora.rank or not image_marks(model)):
+        problem = "adapters leave the model frozen" if train.lora.rank else "the model takes no images"
+        raise InputError(f"`train.freeze_vision` has no effect: {problem}. Remove it.")
     stored = require_mapped_tensors(model) if isinstance(read_outline(model), ModelShape) else stored_tensors(model)
     if train.lora.rank and stored:
         kinds = sorted({kind for kind, _ in _linear_layers(model)})
@@ -81,7 +87,11 @@ def checkpoint_bytes(train: Train, model: Path, precision: Precision) -> int:
     if lora := train.lora.rank:
         sizes = [lora * sum(shape) for kind, shape in _linear_layers(model) if kind in (train.lora.targets or [kind])]
     else:
-        sizes = [math.prod(each.shape) for each in stored_tensors(model).values()]
+        sizes = [
+            math.prod(each.shape)
+            for name, each in stored_tensors(model).items()
+            if not (train.freeze_vision and ".visual." in name)
+        ]
     return sum(sizes) * BYTES_PER_PARAMETER["float32"]  # the working copy is not stored
 
 

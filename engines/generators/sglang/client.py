@@ -9,12 +9,15 @@ import base64
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import httpx
 import numpy as np
 
+from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.errors import EngineError
 from reprise.engines.generators.base import Completion, GeneratorSettings, Sampling
 from reprise.engines.generators.sglang.raw import is_on
@@ -41,28 +44,30 @@ class SglangGenerator:
         self._released = False
         self._receiving = False
         self._under_way = 0
-        self._prefilling: dict[tuple[int, ...], asyncio.Event] = {}
+        self._prefilling: dict[tuple[int | str, ...], asyncio.Event] = {}
         self._work = Work()
         self._running, self._quiet = asyncio.Event(), asyncio.Event()
         self._running.set()
         self._quiet.set()
 
-    async def prefill(self, prompt: Sequence[int]) -> None:
-        if done := self._prefilling.get(key := tuple(prompt)):
+    async def prefill(self, prompt: Sequence[int], *images: str) -> None:
+        if done := self._prefilling.get(key := (*prompt, *images)):
             await done.wait()
         elif self._shares_prompts:
             self._prefilling[key] = asyncio.Event()
             try:
-                await self._generate(self._settings.timeout_seconds, prompt, sampling_params={"max_new_tokens": 0})
+                await self._generate(
+                    self._settings.timeout_seconds, prompt, images, sampling_params={"max_new_tokens": 0}
+                )
             finally:
                 self._prefilling.pop(key).set()
 
-    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int) -> Completion:
+    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int, *images: str) -> Completion:
         tokens, logprobs, versions = array("i"), array("f"), array("i")
         wanted = {"return_logprob": True, "return_routed_experts": sampling.with_experts}
         while True:
             if not self._running.is_set():  # the update empties the cache, and the rest of the group waits too
-                await self.prefill(prompt)
+                await self.prefill(prompt, *images)
             parameters = {
                 "max_new_tokens": sampling.max_new_tokens - len(tokens),
                 "temperature": sampling.temperature,
@@ -72,7 +77,7 @@ class SglangGenerator:
                 "top_k": sampling.top_k or -1,
             }
             # An answer can take long. Pings tell whether the server lives, and the batch has a deadline.
-            meta = await self._generate(None, [*prompt, *tokens], sampling_params=parameters, **wanted)
+            meta = await self._generate(None, [*prompt, *tokens], images, sampling_params=parameters, **wanted)
             if written := meta.pop("output_token_logprobs", None):
                 tokens.extend([token for _, token, _ in written])
                 logprobs.extend([logprob for logprob, _, _ in written])
@@ -82,13 +87,15 @@ class SglangGenerator:
             ending = meta["finish_reason"]["type"]
             stopped = ending == "stop" or (bool(tokens) and tokens[-1] in sampling.stop_ids)
             if stopped or ending == "length" or len(tokens) >= sampling.max_new_tokens:
-                experts = await self._experts_of([*prompt, *tokens], meta) if sampling.with_experts else None
+                experts = await self._experts_of([*prompt, *tokens], images, meta) if sampling.with_experts else None
                 return Completion(tokens, logprobs, versions, cut_off=not stopped, experts=experts)
 
-    async def _experts_of(self, token_ids: list[int], meta: dict[str, Any]) -> bytes:
+    async def _experts_of(self, token_ids: list[int], images: Sequence[str], meta: dict[str, Any]) -> bytes:
         while meta["finish_reason"]["type"] == "abort":  # a request that was handed back has none
             one_more = {"max_new_tokens": 1, "temperature": 0}
-            meta = await self._generate(None, token_ids[:-1], sampling_params=one_more, return_routed_experts=True)
+            meta = await self._generate(
+                None, token_ids[:-1], images, sampling_params=one_more, return_routed_experts=True
+            )
         if not meta.get("routed_experts"):
             raise EngineError("SGLang did not tell its experts. Remove `train.replay_experts`.", self._settings.log)
         return np.frombuffer(base64.b64decode(meta["routed_experts"]), np.int32).astype(np.int16).tobytes()
@@ -169,14 +176,16 @@ class SglangGenerator:
         await self.post("/continue_generation")
         self._running.set()
 
-    async def _generate(self, seconds: int | None, token_ids: Sequence[int], **fields: Any) -> dict[str, Any]:
+    async def _generate(
+        self, seconds: int | None, token_ids: Sequence[int], images: Sequence[str] = (), **fields: Any
+    ) -> dict[str, Any]:
         """Waits for the end of a pause. The next one may abort it."""
         while not self._running.is_set():
             await self._running.wait()
         self._under_way += 1
         self._quiet.clear()
         try:
-            body = {"input_ids": list(token_ids), **fields}
+            body = {**self._inputs(token_ids, images), **fields}
             reply = await self._request("POST", "/generate", json=body, timeout=seconds)
         finally:
             self._under_way -= 1
@@ -185,8 +194,22 @@ class SglangGenerator:
         meta: dict[str, Any] = reply.json()["meta_info"]
         if meta["finish_reason"]["type"] == "abort" and self._running.is_set():
             raise EngineError(f"SGLang did not finish a request: {meta['finish_reason']}", self._settings.log)
+        if images and meta["finish_reason"]["type"] != "abort" and meta["prompt_tokens"] != len(token_ids):
+            problem = f"SGLang made {meta['prompt_tokens']} tokens of a prompt with images that has {len(token_ids)}."
+            raise EngineError(problem, self._settings.log)
         self._work += _work_of(meta, len(token_ids))
         return meta
+
+    def _inputs(self, token_ids: Sequence[int], images: Sequence[str]) -> dict[str, Any]:
+        if not images:
+            return {"input_ids": list(token_ids)}
+        # The server wants one token for each image.
+        once = [each for token, run in groupby(token_ids) for each in ([token] if token == self._image_token else run)]
+        return {"input_ids": once, "image_data": list(images)}
+
+    @cached_property
+    def _image_token(self) -> int:
+        return image_marks(self._settings.model)[1]
 
     async def _pause(self) -> None:
         self._running.clear()

@@ -12,6 +12,7 @@ from reprise.engines.generators.sglang.raw import read_raw, require_ranks
 from reprise.engines.models.shape import read_outline
 
 TABLES = Path(__file__).parent / "releases"
+_KEEPS_TOKENS_BESIDE_IMAGES = "0.5.21"
 _OWN_VARIABLES = ("SGLANG_HOST_IP", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "SGLANG_RETURN_ORIGINAL_LOGPROB")
 
 
@@ -58,6 +59,14 @@ def require_sglang(release: str, recipe: Recipe) -> None:
         raise InputError(
             f"{config} has no `text_config.full_attention_interval`, which transformers drops when it saves. "
             "SGLang needs it: copy it from the original model's config."
+        )
+
+
+def require_images(release: str) -> None:
+    if number_of(release) < number_of(_KEEPS_TOKENS_BESIDE_IMAGES):
+        raise InputError(
+            f"SGLang {release} may tokenise a prompt with images again, and so change it. "
+            f"Use an image with SGLang {_KEEPS_TOKENS_BESIDE_IMAGES} or later."
         )
 
 

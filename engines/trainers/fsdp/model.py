@@ -7,6 +7,7 @@ import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers import AttentionInterface
 
+from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.accelerators import find_accelerator
@@ -17,6 +18,7 @@ from reprise.engines.rl.packing import Packed
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.fsdp import experts
 from reprise.engines.trainers.fsdp.layers import Mixing, recomputed
+from reprise.engines.trainers.fsdp.vision import Vision
 from reprise.engines.trainers.fsdp.world import World
 from reprise.engines.trainers.logprobs import score_logits, score_targets
 from reprise.engines.trainers.passes import Scores, own_part, score_row
@@ -36,7 +38,8 @@ class Policy(torch.nn.Module):
         self._mixing = Mixing(find_accelerator(settings.accelerator), world.context, train.recompute == "selective")
         self.model = build_skeleton(settings.model)
         self.naming = Naming(self.model, {name: each.shape for name, each in stored_tensors(settings.model).items()})
-        self._freeze(everything=not trains or bool(train.lora.rank), dtype=getattr(torch, settings.precision))
+        self._vision = Vision(self.model, settings.model) if image_marks(settings.model) else None
+        self._freeze(settings, everything=not trains or bool(train.lora.rank))
         self.adapters = Adapters(self.model, train.lora if trains else type(train.lora)())
         self.stacks = experts.stacks_of(self.model) if train.parallel.expert > 1 else []
         if train.parallel.expert > 1 and not self.stacks:
@@ -60,6 +63,7 @@ class Policy(torch.nn.Module):
         part, head = own_part(packed, self._context), self.model.get_output_embeddings().weight
         self.routing.replayed = None if packed.experts is None else packed.experts[part]
         inputs = {"input_ids": packed.token_ids[None, part], "position_ids": packed.positions[None, part]}
+        inputs = self._vision.inputs(packed, part) if self._vision else inputs
         states = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state[0]
 
         def score(states: torch.Tensor, targets: torch.Tensor) -> Scores:
@@ -73,14 +77,14 @@ class Policy(torch.nn.Module):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _freeze(self, everything: bool, dtype: torch.dtype) -> None:
-        """No token reaches a vision tower. What is frozen needs no master copy."""
+    def _freeze(self, settings: TrainerSettings, everything: bool) -> None:
+        """What is frozen needs no master copy."""
         trained = {*self.model.get_decoder().parameters(), *self.model.get_output_embeddings().parameters()}
-        sees = hasattr(self.model.config, "vision_config")
+        only_text = hasattr(self.model.config, "vision_config") and settings.train.freeze_vision
         for parameter in self.model.parameters():
-            if everything or (sees and parameter not in trained):
+            if everything or (only_text and parameter not in trained):
                 parameter.requires_grad_(False)
-                parameter.data = parameter.data.to(dtype)
+                parameter.data = parameter.data.to(getattr(torch, settings.precision))
 
     def _keep_answers_apart(self) -> None:
         AttentionInterface.register(name := f"reprise_{id(self)}", self._mixing.attend)

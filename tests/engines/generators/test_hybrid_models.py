@@ -1,4 +1,4 @@
-"""Qwen3.5 on a real SGLang, with the weights that a real FSDP trainer sends it."""
+"""Qwen3.5 and Qwen3-VL on a real SGLang, with the weights that a real FSDP trainer sends it."""
 
 import asyncio
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForImageTextToText
 
 from reprise.engines.generators.base import GeneratorSettings, Sampling
 from reprise.engines.generators.replica import Replica
@@ -15,6 +16,8 @@ from reprise.engines.rl.weight_sync import WeightSync
 from tests import reference
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches
 from tests.engines.trainers.ranks import Ranks
+from tests.engines.trainers.seeing import Seeing
+from tests.tiny_models import VOCABULARY
 
 PROMPTS = [TEXT[:2], TEXT, list(range(5, 95))]  # shorter than the convolution, and longer than a chunk of the rule
 
@@ -32,7 +35,7 @@ def serving(folder, scratch, **options):
 async def assert_answers_as(generator, model):
     for prompt in PROMPTS:
         await generator.prefill(prompt)
-    sampling = Sampling(12, 0.8, (), with_experts=hasattr(model.config, "num_experts"))
+    sampling = Sampling(12, 0.8, (), with_experts=hasattr(model.config.text_config, "num_experts"))
     asked = [(prompt, seed) for prompt in PROMPTS for seed in range(2)]
     answers = await asyncio.gather(*(generator.complete(prompt, sampling, seed) for prompt, seed in asked))
     for (prompt, _), answer in zip(asked, answers, strict=True):
@@ -46,7 +49,22 @@ async def assert_answers_as(generator, model):
             assert torch.equal(ours.sort().values.long(), theirs.sort().values)
 
 
-@pytest.mark.parametrize("name", [pytest.param("qwen3.5", marks=pytest.mark.slow), "qwen3.5-moe"])
+async def assert_sees_as_transformers(generator, seeing):
+    sampling = Sampling(9, 0.8, tuple(range(VOCABULARY, VOCABULARY + 4)))
+    for prompt in seeing.prompts:
+        await generator.prefill(prompt.token_ids, *prompt.images)
+    asking = (generator.complete(each.token_ids, sampling, 0, *each.images) for each in seeing.prompts)
+    for row, answer in enumerate(await asyncio.gather(*asking)):
+        assert reference.largest_difference(answer.logprobs, seeing.logprobs(row, answer.token_ids, 0.8)) < 1e-4
+
+
+def load(folder):
+    return AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3.5-moe", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3.5", "qwen3-vl"))]
+)
 def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_models, tmp_path, name):
     folder = unmapped_models / name
 
@@ -55,11 +73,12 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         await sync.open(version=0)
         await sync.welcome(replica := Replica("SGLang", 1, generator))
         assert not replica.is_lost, replica.failure.result()
-        await assert_answers_as(generator, reference.load(folder))
+        await assert_answers_as(generator, load(folder))
+        await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
         await sync.push(version=1)
         ranks("write_weights", tmp_path / "trained")
-        await assert_answers_as(generator, reference.load(tmp_path / "trained"))
+        await assert_answers_as(generator, load(tmp_path / "trained"))
 
     with serving(folder, tmp_path, records_experts="moe" in name) as ready, Ranks(folder, data=2, **FSDP) as ranks:
         asyncio.run(train_once(ready(), ranks))

@@ -33,7 +33,7 @@ def test_the_rope_base_is_found_in_both_places_and_never_guessed(model):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "one of these: llama, qwen2, qwen3, qwen3_moe"),
+        ({"model_type": "gpt2"}, "train.backend=fsdp, or use a model of one of these: llama, qwen2, qwen3, qwen3_moe"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope scaling of the kind dynamic"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "attention_factor": 1}}, "rope option attention_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -1,0 +1,45 @@
+"""Batches that mix rows with and without images, against transformers with its own processor."""
+
+import random
+
+import pytest
+import torch
+
+from reprise.artifacts.rollouts import Sample
+from tests.engines.trainers import papers
+from tests.engines.trainers.batches import FSDP, assert_same_gradients, trainers_gradients
+from tests.engines.trainers.ranks import TEMPERATURE
+from tests.engines.trainers.seeing import Seeing
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3-vl", {"freeze_vision": False, "data": 2, "context": 2, "micro_batch_tokens": 16}),
+        ("qwen3-vl-moe", {"expert": 2, "recompute": "full"}),
+        ("qwen3.5", {"freeze_vision": False}),
+    ],
+    ids=str,
+)
+def test_gradients_are_those_of_transformers(unmapped_models, tmp_path, name, options):
+    seeing, source, batch, scores = Seeing(unmapped_models / name, tmp_path), random.Random(0), [], []
+    for prompt in seeing.prompts:
+        for reward in (0, 1):
+            ids = source.choices(range(100), k=source.randint(1, 9))
+            scores.append(seeing.logprobs(prompt.row, ids, TEMPERATURE))
+            recorded = prompt.token_ids, ids, scores[-1].tolist(), [0] * len(ids)
+            batch.append(Sample(prompt.row, prompt.row, "", "", "", reward, False, *recorded, images=prompt.images))
+    terms = [
+        (own - own.detach()).exp() * papers.standard_score(each, batch) for own, each in zip(scores, batch, strict=True)
+    ]
+    papers.over_sequences(terms).backward()
+
+    ours, metrics = trainers_gradients(unmapped_models / name, batch, **FSDP, **options)
+    tower = {name for name in ours if ".visual." in name}
+    compared = {name for name in ours if ".experts." not in name}  # files may have those transposed
+    if options.get("freeze_vision", True):
+        assert all(torch.all(ours[name] == 0) for name in tower)
+        compared -= tower
+    theirs = {name: each.grad for name, each in seeing.model.named_parameters() if name in compared}
+    assert_same_gradients({name: ours[name] for name in compared}, theirs)
+    assert metrics["logprob_gap"] < 1e-5

@@ -1,0 +1,73 @@
+"""Whole runs on FSDP, with the real engines and servers."""
+
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from reprise.artifacts.events import EventLog
+from reprise.artifacts.tensor_files import stored_tensors
+from reprise.engines.processes import end_processes
+from tests.engine_pytest import engine_python, engine_variables
+from tests.files import write_rows
+from tests.flows.records import stage_folder
+from tests.flows.user import User
+from tests.pictures import noise
+
+pytestmark = pytest.mark.slow
+FSDP = ["recipe.yaml", "train.backend=fsdp"]
+
+
+@pytest.fixture(autouse=True)
+def _leave_no_process():
+    yield
+    end_processes(psutil.Process().children(), patience=20)
+
+
+def steps_of(run):
+    logs = sorted(stage_folder(run, "train").glob("logs/attempt-*/events.jsonl"))
+    return {event.step: event.values for log in logs for event in EventLog(log).read_new() if "reward" in event.values}
+
+
+def test_qwen35_learns_from_rows_with_and_without_images_and_is_resumed_exported_and_evaluated(tmp_path):
+    command = [engine_python(), "-m", "tests.tiny_models", tmp_path, "qwen3.5-moe"]
+    subprocess.run(command, check=True, env=engine_variables())
+    user = User(tmp_path, tmp_path / "qwen3.5-moe")
+    for name, numbers in [("train", range(10, 60)), ("test", range(60, 90))]:
+        for number in numbers:
+            (user.folder / f"{number}.png").write_bytes(noise((20, number), number))
+        rows = [{"question": f"say {n}", "answer": 7, "images": [f"{n}.png"] * (n % 2)} for n in numbers]
+        write_rows(user.folder / f"{name}.jsonl", rows)
+    options = ["train.parallel.expert=2", "train.replay_experts=true", "train.freeze_vision=false", "train.steps=25"]
+
+    doomed = user.start("reprise", "run", *FSDP, *options, "rollout.max_staleness=0", "--json")
+    doomed.wait_for("step 3/")
+    doomed.process.terminate()
+    cancelled = doomed.wait()
+    ended = user.reprise("retry", cancelled.json["run"], "--json")
+
+    assert ended.code == 0, ended.err
+    assert "prompt sharing is off, since the model has linear attention" in cancelled.err
+    assert "going on from step" in ended.err
+    steps, (score,) = steps_of(ended.json), ended.json["eval"]
+    assert max(each["logprob_gap"] for each in steps.values()) < 1e-4
+    assert all(each["experts/imbalance"] >= 1 for each in steps.values())
+    assert score["accuracy"] > 0.5 > score["baseline"]
+    assert stored_tensors(Path(ended.json["model"])).keys() == stored_tensors(user.folder / "model").keys()
+
+
+def test_adapters_are_distilled_from_a_teacher_with_a_device_of_its_own(tmp_path, tiny_models):
+    user = User(tmp_path, tiny_models / "llama")
+    teacher = [
+        "algorithm.name=distil",
+        f"algorithm.teacher.path={tiny_models / 'moe'}",
+        "placement.reference.devices=1",
+    ]
+    run = user.succeeds("run", *FSDP, *teacher, "train.lora.rank=8", "train.steps=30", "rollout.max_staleness=0")
+    divergences = [each["kl"] for each in steps_of(run).values()]
+    assert sum(divergences[-5:]) < 0.7 * sum(divergences[:5])
+    assert Path(run["model"], "adapter/adapter_model.safetensors").is_file()
+    (checkpoint,) = stage_folder(run, "train").glob("checkpoints/step-000030")
+    converted = user.succeeds("convert", str(checkpoint), "again", "--to", "hf")
+    assert converted["tensors"] == len(stored_tensors(Path(run["model"])))

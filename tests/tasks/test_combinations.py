@@ -1,0 +1,63 @@
+"""What a back end cannot do is refused before any device is taken, with the nearest that it can."""
+
+import json
+import shutil
+
+import pytest
+
+from reprise.artifacts.errors import InputError
+from reprise.engines.models.shape import read_outline
+from reprise.tasks.preflight import preflight
+from tests.flows.user import User
+from tests.tasks.test_stages import check, train
+
+FSDP = "train.backend=fsdp"
+GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "vocab_size": 101}
+
+
+@pytest.fixture
+def folder(tmp_path, tiny_models):
+    user = User(tmp_path, tiny_models / "llama")
+    for name in ("qwen2", "moe"):
+        shutil.copytree(tiny_models / name, user.folder / name)
+    (shutil.copytree(tiny_models / "llama", user.folder / "gpt2") / "config.json").write_text(json.dumps(GPT2))
+    return user.folder
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model.path=gpt2", "`gpt2` is not supported on Megatron. Set train.backend=fsdp"),
+        (f"{FSDP} train.parallel.tensor=2", "is for Megatron.*set train.parallel.data=2"),
+        (f"{FSDP} train.overlap_gather=true", "`train.overlap_gather` is not for `fsdp`"),
+        (f"{FSDP} model.path=gpt2 train.parallel.context=2", "not known whether `gpt2` keeps packed answers apart"),
+        (f"{FSDP} train.lora.alpha=8", "Set its `rank` too"),
+        (f"{FSDP} train.lora.rank=2 train.lora.targets.0=query", "`query`, which is no linear layer. Use: down_proj, "),
+        (f"{FSDP} train.freeze_vision=false", "the model takes no images"),
+        ("train.lora.rank=2", "`train.lora` is not for `megatron`. Remove it, or set train.backend=fsdp"),
+        ("train.replay_experts=true", "the model has no experts"),
+        ("algorithm.name=distil", "Set `algorithm.teacher.path`"),
+        ("algorithm.teacher.coefficient=2", "Set its `path` too"),
+        ("algorithm.teacher.path=qwen2 algorithm.kl.coefficient=0.1", "Remove `algorithm.kl`"),
+        ("model.path=qwen2 algorithm.teacher.path=moe", "scores 101 ids, but the student can write 150"),
+        ("model.path=moe algorithm.teacher.path=qwen2 train.parallel.expert=2", "For the teacher: .*no experts"),
+    ],
+)
+def test_it_is_refused(folder, overrides, message):
+    with pytest.raises(InputError, match=message):
+        check(folder, *overrides.split()).produce()
+
+
+def test_another_teacher_starts_afresh_and_one_with_other_tokens_is_refused(folder):
+    taught = "algorithm.name=distil", "algorithm.teacher.path=qwen2"
+    assert train(folder, *taught).lineage != train(folder, *taught, "algorithm.teacher.path=moe").lineage
+    file = folder / "qwen2/tokenizer.json"
+    file.write_text(file.read_text().replace('"say"', '"tell"'))
+    with pytest.raises(InputError, match="does not give 'say' the id 5"):
+        check(folder, *taught).produce()
+
+
+def test_fsdp_takes_an_architecture_that_has_no_weight_map(folder):
+    preflight(check(folder, FSDP, "model.path=gpt2", "train.parallel.data=2").recipe)
+    outline = read_outline(folder / "gpt2")
+    assert (outline.hidden, outline.kv_heads, outline.max_positions) == (64, 4, 256)
