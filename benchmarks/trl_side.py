@@ -20,7 +20,7 @@ task = json.loads(Path(sys.argv[1]).read_text())
 # AutoTokenizer would give this model other ids than its tokenizer.json does.
 tokenizer = PreTrainedTokenizerFast.from_pretrained(task["model"], padding_side="left")
 grade = MathReward(Reward())
-result: dict[str, Any] = {"tokens": 0, "accuracies": [], "generating_seconds": 0.0, "step_seconds": []}
+result: dict[str, Any] = {"tokens": [], "accuracies": [], "generating_seconds": [], "seconds": []}
 
 
 def is_right(token_ids: list[int], answer: str) -> bool:
@@ -29,8 +29,8 @@ def is_right(token_ids: list[int], answer: str) -> bool:
 
 
 def reward(completion_ids: list[list[int]], answer: list[str], **_: Any) -> list[float]:
-    result["tokens"] += sum(map(len, completion_ids))
-    result["generating_seconds"] += time.time() - clock.step_began
+    result["tokens"].append(sum(map(len, completion_ids)))
+    result["generating_seconds"].append(time.time() - clock.step_began)
     return [float(is_right(*each)) for each in zip(completion_ids, answer, strict=True)]
 
 
@@ -55,7 +55,7 @@ class Clock(TrainerCallback):
         self.step_began = time.time()
 
     def on_step_end(self, _: Any, state: Any, control: Any, model: Any, **__: Any) -> None:
-        result["step_seconds"].append(time.time() - self.step_began)
+        result["seconds"].append(time.time() - self.step_began)
         self._check(state, control, model)
 
     def _check(self, state: Any, control: Any, model: Any) -> None:

@@ -30,6 +30,8 @@ from reprise.engines.rl.prompt_order import PromptOrder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_PROMPT_TOKENS = 256
+WARM_UP = 1
+"""Steps that are not counted, on either side."""
 CPU = find_accelerator("cpu")
 # The last two are for Reprise's reward, which both sides use.
 TRL_PACKAGES = ["trl==1.20.0", "torch==2.13.0", "math-verify==0.9.0", "pydantic"]
@@ -66,7 +68,7 @@ def row(question: str, answer: str, system: str | None = None) -> Row:
 
 
 def task_of(workload: str, gsm8k: list[Row], seed: int, arguments: argparse.Namespace) -> Task:
-    steps, prompts = arguments.steps, arguments.prompts
+    steps, prompts = WARM_UP + arguments.steps, arguments.prompts
     if workload == "long":
         return Task([row(each["question"], each["answer"]) for each in gsm8k[:512]], 256, steps, seed, prompts)
     if workload == "short":
@@ -113,7 +115,7 @@ def run_reprise(task: Task, folder: Path, overrides: list[str]) -> Row:
     run = training_until([str(folder / "recipe.yaml"), "rollout.max_staleness=0", *checks, *overrides], is_enough)
 
     def total(name: str) -> float:
-        return sum(step.get(name, 0) for step in run.steps)
+        return sum(step.get(name, 0) for step in run.steps[WARM_UP:])
 
     tokens, seconds = total("length") * task.prompts * task.samples, total("seconds/step") - total("seconds/save")
     most = seconds * run.steps[0]["operations/peak_per_second"]
@@ -143,7 +145,8 @@ def run_trl(task: Task, folder: Path, settings: Row) -> Row:
     if process.wait():
         raise subprocess.CalledProcessError(process.returncode, command)
     result = json.loads((folder / "result.json").read_text())
-    return result | {"seconds": sum(result["step_seconds"]), "peak_gib": peak}
+    sums = {name: round(sum(result[name][WARM_UP:]), 1) for name in ("seconds", "tokens", "generating_seconds")}
+    return result | sums | {"peak_gib": peak}
 
 
 def trl_python() -> Path:
@@ -165,9 +168,10 @@ def figures_of(task: Task, result: Row) -> Row:
         reached = next((round(at, 1) for _, accuracy, at in accuracies if accuracy >= task.target), None)
         curve = {step: round(accuracy, 3) for step, accuracy, _ in accuracies}
         return {"seconds_to_target": reached, "peak_gib": result["peak_gib"], "accuracies": curve}
+    steps = task.steps - WARM_UP
     return {
-        "seconds_per_step": round(seconds / task.steps, 2),
-        "samples_per_second": round(task.steps * task.prompts * task.samples / seconds, 3),
+        "seconds_per_step": round(seconds / steps, 2),
+        "samples_per_second": round(steps * task.prompts * task.samples / seconds, 3),
         "tokens_per_second": round(tokens / seconds, 1),
         **result,
     }
@@ -196,7 +200,7 @@ def main(arguments: argparse.Namespace) -> None:
         runs: dict[str, list[Row]] = {side: [] for side in arguments.sides.split(",")}
         for seed in range(arguments.repeats):
             task = task_of(workload, gsm8k, seed, arguments)
-            for side, so_far in runs.items():
+            for side, so_far in list(runs.items())[:: -1 if seed % 2 else 1]:  # the machine's speed drifts
                 with tempfile.TemporaryDirectory() as folder:
                     so_far.append(figures_of(task, sides[side](task, Path(folder))))
                 print(json.dumps({"workload": workload, "side": side, "seed": seed, **so_far[-1]}), flush=True)
@@ -214,7 +218,7 @@ if __name__ == "__main__":
     parser.add_argument("--workloads", default="short,long,accuracy")
     parser.add_argument("--sides", default="trl,reprise")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=2, help="In each run of `short` and `long`.")
+    parser.add_argument("--steps", type=int, default=2, help="In each run of `short` and `long`, after the warm-up.")
     parser.add_argument("--prompts", type=int, default=4, help="In each step.")
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="Other settings for TRL.")
     main(parser.parse_args())

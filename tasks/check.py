@@ -69,7 +69,7 @@ class Check(Stage[Inputs]):
             "data": True,
             "eval": {"sets": {"__all__": set(Source.model_fields)}, "max_new_tokens": True},
             "rollout": {"max_new_tokens", "cache_tokens"},
-            "train": {"lora"},
+            "train": {"lora", "freeze_vision"},
         }
         return {
             **self.recipe.model_dump(mode="json", include=wanted),
@@ -143,6 +143,8 @@ class Check(Stage[Inputs]):
 
     def _require_sight(self) -> None:
         require_images(environment_spec(self.recipe.pool, self.recipe.image).versions["sglang"])
+        if reason := read_outline(self._model).unpackable:
+            raise InputError(f"Images are trained in packed rows, but {reason}. Use a model without that.")
         teacher = self._teacher
         if teacher and not (image_marks(teacher.folder) and Sight.of(teacher.folder) == Sight.of(self._model)):
             raise InputError("The teacher does not take images as the student does. Use one of the student's family.")
@@ -163,7 +165,10 @@ class Check(Stage[Inputs]):
                 )
 
     def _store(self, rows: RowSet, file: str, tokenising: Tokenising) -> PromptSet:
-        digests = [TableDigest("token_ids", "answer", "source", "columns", "images") for _ in rows.datasets]
+        digests = [
+            TableDigest("token_ids", "answer", "source", "columns", *["images"] * each.has_images)
+            for each in rows.datasets
+        ]
 
         def batches() -> Iterator[pa.RecordBatch]:
             for source, batch in rows.prompts(tokenising, self.folder):

@@ -19,7 +19,13 @@ from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices, require_useful_scorers
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.megatron.raw import raw_settings
-from reprise.engines.trainers.support import outline_for, require_ranks, require_replay, require_settings
+from reprise.engines.trainers.support import (
+    outline_for,
+    require_ranks,
+    require_replay,
+    require_settings,
+    require_transformers,
+)
 from reprise.tasks.user_functions import UserFunctions
 
 # Of each data source. The check stage reads them all.
@@ -52,7 +58,10 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
         if start.broken and recipe.data.broken_rows == "refuse":
             raise InputError(f"{start.first_broken[0]} To leave such rows out, set data.broken_rows=drop.")
     _require_layouts(recipe, accelerator, trains)
-    require_sglang(environment_spec(recipe.pool, recipe.image).versions["sglang"], recipe)
+    versions = environment_spec(recipe.pool, recipe.image).versions
+    require_sglang(versions["sglang"], recipe)
+    if trains and "transformers" in versions:
+        require_transformers(recipe.train, versions["transformers"])
 
 
 def _require_layouts(recipe: Recipe, accelerator: Accelerator, trains: bool) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 
 from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
 
@@ -124,6 +125,9 @@ def save_all(folder, configs=CONFIGS):
         model.save_pretrained(
             folder / name, save_original_format=not name.startswith("qwen3.5")
         )  # Qwen3.5's files have the experts stacked
+        if name == "qwen3-vl-moe":  # the real files have the experts transposed
+            tensors = load_file(file := folder / name / "model.safetensors")
+            save_file({key: (t.mT if ".experts." in key else t).contiguous() for key, t in tensors.items()}, file)
         (processor_of(tokenizer) if sees else tokenizer).save_pretrained(folder / name)
 
 

@@ -109,7 +109,7 @@ class Dataset:
         if not start:
             return
         sample = [row.columns for row in start if not row.problem]
-        layout = Layout(self.source, sample, place_of(file, start[0].line, start[0].number))
+        layout = Layout(self.source, sample, place_of(file, start[0].line, start[0].number), file)
         self.unused |= dict.fromkeys(layout.unused_text())
         wordings = []
         for columns in sample:

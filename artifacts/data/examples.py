@@ -13,7 +13,7 @@ from reprise.artifacts.data.columns import (
     unpacked,
     value_at,
 )
-from reprise.artifacts.data.images import find_image_column, images_in, with_places
+from reprise.artifacts.data.images import ImageReader
 from reprise.artifacts.data.messages import Message as Message
 from reprise.artifacts.data.messages import PromptTemplate, messages_in
 from reprise.artifacts.errors import InputError
@@ -40,7 +40,7 @@ class Example(NamedTuple):
 class Layout:
     """What each column of a file is for, as its first rows show."""
 
-    def __init__(self, source: Source, sample: Sequence[Columns], place: str) -> None:
+    def __init__(self, source: Source, sample: Sequence[Columns], place: str, file: str = "") -> None:
         self._sample = sample
         self._template = PromptTemplate(source.prompt_template) if source.prompt_template else None
         self._prompt = "" if self._template else find_role(sample, "prompt", source.prompt_column, place)
@@ -51,37 +51,34 @@ class Layout:
             raise InputError(f"{place}: the prompt would give away the answer, `{self._answer}`. Use another column.")
         self._source = next(iter(find_columns(sample, "data_source")), "data_source")
         self._tools = next(iter(find_columns(sample, "tools")), "tools")
-        self._images, self._image_folder = find_image_column(source, sample, place), source.images_from
-        self._has_images = bool(self._images and any(value_at(row, self._images) for row in sample))
+        self._images = ImageReader(source, sample, place, file)
         self._taken = {self._prompt, self._answer, self._source, _PANDAS_INDEX}
-        self._taken.update(find_columns(sample, self._images) if self._images else ())
 
     def example(self, columns: Columns) -> Example:
         """Raises BrokenRow."""
-        images = images_in(value_at(columns, self._images), self._images, self._image_folder) if self._images else []
+        column = self._images.column_of(columns)
+        images = self._images.read(columns, column) if column else []
         if self._template:
-            messages = self._template.fill(columns)
+            messages = self._template.fill(columns, bool(images))
         else:
             messages = messages_in(value_at(columns, self._prompt), self._prompt, bool(images))
-        if images or (self._images and self._has_images):
-            messages = with_places(messages, len(images))
+        messages = self._images.placed(messages, len(images))
         answer = answer_in(value_at(columns, self._answer), self._answer, is_solution=self._is_solution)
         tools = _tools_in(columns[self._tools]) if self._tools in columns else None
-        return Example(messages, tools, answer, str(columns.get(self._source) or ""), self._others(columns), images)
+        return Example(
+            messages, tools, answer, str(columns.get(self._source) or ""), self._others(columns, column), images
+        )
 
-    def _others(self, columns: Columns) -> Columns:
+    def _others(self, columns: Columns, images: str | None) -> Columns:
         others = {}
-        for name in sorted(columns.keys() - self._taken):
+        for name in sorted(columns.keys() - self._taken - {images}):
             value = columns[name]
             others[name] = unpacked(value) if type(value) is str and name in _RECORDS else value
         return others
 
     def unused_text(self) -> list[str]:
         """Some sets split a problem over several columns, and half of it would be trained on unnoticed."""
-        used = {
-            name.partition(".")[0].strip().lower()
-            for name in (*self._in_prompt, self._answer, self._tools, self._images or "")
-        }
+        used = {name.partition(".")[0].strip().lower() for name in (*self._in_prompt, self._answer, self._tools)}
         names = dict.fromkeys(name for columns in self._sample for name in columns)
         return [
             name

@@ -16,38 +16,50 @@ from reprise.artifacts.recipe.data import NO_IMAGES, Source
 
 # Pillow knows more, but hands some to other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
-_NAMES_AN_IMAGE = re.compile(r"^data:image/|\.(png|jpe?g|webp|gif|bmp|tiff?)$", re.IGNORECASE)
+_NAMES_AN_IMAGE = re.compile(
+    r"^data:|^(https?|file)://|\.(png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic)$|^\S{300}", re.IGNORECASE
+)
 _MOST_BYTES = 64 << 20
+_NARROWEST = 200
 
 
-def find_image_column(source: Source, sample: Sequence[Columns], place: str) -> str | None:
-    """Unless it is named, it must hold images: some sets keep a container's name under `image`."""
-    if named := source.image_column:
-        if named != NO_IMAGES and not find_columns(sample, named) and not any(named in row for row in sample):
+class ImageReader:
+    """For the rows of one file, of which any may be the first with an image."""
+
+    def __init__(self, source: Source, sample: Sequence[Columns], place: str, file: str) -> None:
+        named, self._source = source.image_column, source
+        self._folders = source.image_folders(Path(file))
+        wanted = () if named == NO_IMAGES else (named,) if named else ("images", "image")
+        self._names = list(dict.fromkeys(each for name in wanted for each in [*find_columns(sample, name), name]))
+        if named and wanted and not find_columns(sample, named) and not any(named in row for row in sample):
             raise InputError(f"{place}: `image_column` is `{named}`, but the columns are {listed(sample)}. Name one.")
-        return None if named == NO_IMAGES else named
-    for name in ("images", "image"):
-        items = [item for row in sample for item in _items(value_at(row, name))]
-        if any(isinstance(item, bytes) or _NAMES_AN_IMAGE.search(str(item)) for item in items):
-            return name
-    # The first image may come after these rows.
-    return next(
-        (name for name in ("images", "image") if all(name in row and not _items(row[name]) for row in sample)), None
-    )
+        self._are_usual = any(map(self.column_of, sample))
 
+    def column_of(self, row: Columns) -> str | None:
+        for name in self._names:
+            if (name in row or "." in name) and (items := _items(value_at(row, name))):
+                # Some sets keep a container's name under `image`.
+                is_doubtful = name.lower() == "image" and not self._source.image_column
+                if not is_doubtful or any(not isinstance(each, str) or _NAMES_AN_IMAGE.search(each) for each in items):
+                    return name
+        return None
 
-def images_in(value: Any, column: str, folder: Path) -> list[bytes]:
-    return [_sound(_content(item, column, folder), item) for item in _items(value)]
+    def read(self, row: Columns, column: str) -> list[bytes]:
+        try:
+            return [_sound(_content(item, column, self._folders), item) for item in _items(value_at(row, column))]
+        except BrokenRow as problem:
+            raise BrokenRow(f"{problem} (`image_column: none` leaves `{column}` unread)") from None
 
-
-def with_places(messages: list[Message], images: int) -> list[Message]:
-    """Images that the text does not place come before the last message's text."""
-    places = sum(message["content"].count(IMAGE) for message in messages)
-    if not places:
+    def placed(self, messages: list[Message], images: int) -> list[Message]:
+        """Images that the text does not place come before the last message's text."""
+        if not images and not self._are_usual:
+            return messages
+        places = sum(message["content"].count(IMAGE) for message in messages)
+        if places and places != images:
+            raise BrokenRow(f"its prompt has `{IMAGE}` {places} times, but it has {images} images")
+        if places or self._source.templated:
+            return messages
         return [*messages[:-1], messages[-1] | {"content": IMAGE * images + messages[-1]["content"]}]
-    if places != images:
-        raise BrokenRow(f"its prompt has `{IMAGE}` {places} times, but it has {images} images")
-    return messages
 
 
 def _items(value: Any) -> list[Any]:
@@ -70,7 +82,7 @@ def _inside(item: Any) -> Any:
     return item
 
 
-def _content(item: Any, column: str, folder: Path) -> bytes:
+def _content(item: Any, column: str, folders: Sequence[Path]) -> bytes:
     if isinstance(item, bytes):
         return item
     if not isinstance(item, str):
@@ -82,10 +94,11 @@ def _content(item: Any, column: str, folder: Path) -> bytes:
             raise BrokenRow("its image is no valid base64") from None
     if "://" in (name := item.removeprefix("file://")):
         raise BrokenRow(f"its image {name.partition('?')[0]} is a URL, and must be downloaded first")
-    path = folder / name
+    path = folders[0] / name
     try:
+        path = next((each / name for each in folders if (each / name).is_file()), path)
         if not path.is_file():
-            raise BrokenRow(f"its image {path} is missing (paths start from `image_folder`)")
+            raise BrokenRow(f"its image {path} is missing, or needs an `image_folder`")
         if path.stat().st_size > _MOST_BYTES:
             raise BrokenRow(f"its image {path} is larger than {_MOST_BYTES >> 20} MiB")
         return path.read_bytes()
@@ -94,12 +107,18 @@ def _content(item: Any, column: str, folder: Path) -> bytes:
 
 
 def _sound(content: bytes, item: Any) -> bytes:
-    """As far as can be told without decoding it."""
     from PIL import Image
 
+    name = f" {item}" if isinstance(item, str) and not item.startswith("data:") else ""
     try:
-        Image.open(io.BytesIO(content), formats=FORMATS).verify()
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
-        name = f" {item}" if isinstance(item, str) and not item.startswith("data:") else ""
+        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        shortest, longest = sorted(image.size)
+        image.draft(None, (1, 1))  # a JPEG is then decoded at an eighth of its size
+        image.load()
+    except Exception:  # Pillow's errors are of many kinds
         raise BrokenRow(f"its image{name} is broken, too large, or none of {', '.join(FORMATS)}") from None
+    if image.mode.startswith(("I", "F")):
+        raise BrokenRow(f"its image{name} has more than 8 bits of grey")
+    if longest > _NARROWEST * shortest:
+        raise BrokenRow(f"its image{name} is over {_NARROWEST} times as long as it is wide")
     return content

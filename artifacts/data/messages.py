@@ -52,7 +52,7 @@ class PromptTemplate:
         self._text = text
         self.columns = [found[2] for found in _PLACEHOLDER.finditer(text) if found[2]]
 
-    def fill(self, columns: Columns) -> list[Message]:
+    def fill(self, columns: Columns, has_images: bool = False) -> list[Message]:
         """Of a column of messages it takes the last one's text, and keeps those before."""
         earlier: list[Message] = []
 
@@ -61,7 +61,7 @@ class PromptTemplate:
                 return found[1][0] if found[1] else found[0]
             value = value_at(columns, name)
             if isinstance(value, list) or (isinstance(value, str) and _SAVED_MESSAGES.match(value)):
-                *earlier[:], last = messages_in(value, name)
+                *earlier[:], last = messages_in(value, name, has_images)
                 return last["content"]
             if value is None or isinstance(value, dict | bytes) or value != value:  # the last is NaN
                 raise BrokenRow(f"`{name}`, which `prompt_template` uses, must be text or a number")

@@ -61,7 +61,12 @@ class RowSet:
     @property
     def digest(self) -> str:
         """Of the prompts and answers alone, which are the same in every format and under any name."""
-        return digest_of([each.digest.of("messages", "tools", "answer", "image_digests") for each in self.datasets])
+        return digest_of(
+            [
+                each.digest.of("messages", "tools", "answer", *["image_digests"] * each.has_images)
+                for each in self.datasets
+            ]
+        )
 
     @property
     def token_lengths(self) -> TokenLengths | None:

@@ -65,6 +65,6 @@ class Sight:
     def expanded(self, token_ids: list[int], sizes: Sequence[int]) -> list[int]:
         """With each image's one token repeated to its size. Raises ValueError."""
         if token_ids.count(self.marks[1]) != len(sizes) or self.marks[3] in token_ids:
-            raise ValueError("its text has a token that stands for an image or a video. Write <image> for an image")
+            raise ValueError("its text has the tokens of more or fewer images than it has. Write <image> for each")
         remaining = iter(sizes)
         return [each for token in token_ids for each in [token] * (next(remaining) if token == self.marks[1] else 1)]

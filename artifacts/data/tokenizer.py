@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 
 from reprise.artifacts.data.messages import Message
+from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import TemplateOptions
 
@@ -37,6 +38,14 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+
+    @property
+    def ids(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
+    @cached_property
+    def image_marks(self) -> frozenset[int]:
+        return frozenset(image_marks(self._model))
 
     def spell(self, ids: Sequence[int]) -> str:
         return "".join(map(self._tokenizer.id_to_token, ids))

@@ -64,10 +64,15 @@ class Source(Section):
         name = PurePath(self.path).name
         return bool(format_of(name)) and not self.path.startswith(HUB_PREFIX) and not WILDCARD.search(self.path)
 
+    def image_folders(self, file: Path) -> list[Path]:
+        """Where the paths in one of its files may start: beside the file, or at the top."""
+        top = Path(self.image_folder or self._top)
+        return [top / file.parent.relative_to(self._top), top] if file.parent.is_relative_to(self._top) else [top]
+
     @property
-    def images_from(self) -> Path:
+    def _top(self) -> Path:
         start = Path(*takewhile(lambda part: not WILDCARD.search(part), Path(self.path).parts))
-        return Path(self.image_folder or (start.parent if self.is_one_file else start))
+        return start.parent if self.is_one_file else start
 
     @property
     def title(self) -> str:
@@ -86,7 +91,7 @@ class Source(Section):
     def redirected_to(self, snapshot: Path) -> dict[str, Any]:
         """The keys that make it read a copy of its files, among which nothing is left to choose."""
         images = (
-            {} if self.path.startswith(HUB_PREFIX) else {"image_folder": str(self.images_from)}
+            {} if self.path.startswith(HUB_PREFIX) else {"image_folder": self.image_folder or str(self._top)}
         )  # they are not copied
         if self.is_one_file and format_of(snapshot.name):
             return {"path": str(snapshot), **images}

@@ -10,7 +10,7 @@ from reprise.artifacts.checkpoints import CheckpointState
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.models.checksums import OPTIMIZER_PREFIX, checksum, require_checksums
-from reprise.engines.models.hugging_face import read_tensor
+from reprise.engines.models.hugging_face import model_class, read_tensor
 from reprise.engines.models.inventory import first_mismatch
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.models.weight_map import weight_map
@@ -40,8 +40,6 @@ def fits_in_memory(model_bytes: int) -> bool:
 def transformers_logprobs(folder: Path, token_ids: Sequence[int]) -> list[float]:
     """The log-probability of each token but the first."""
     from transformers import AutoConfig
-
-    from reprise.engines.models.skeleton import model_class
 
     ids = torch.tensor(token_ids)
     model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype="auto")

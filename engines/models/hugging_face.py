@@ -4,6 +4,7 @@ import json
 import mmap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -14,6 +15,14 @@ from reprise.engines.models.batching import in_batches
 
 SHARD_BYTES = 1 << 30
 _GENERATION_CONFIG = "generation_config.json"
+
+
+def model_class(config: Any) -> Any:
+    """A model with a vision tower stays whole, so that its tensors keep their names."""
+    import transformers
+
+    sees = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def read_tensor(stored: StoredTensor) -> torch.Tensor:

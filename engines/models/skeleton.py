@@ -1,6 +1,7 @@
 """A model of transformers without its weights, and which stored tensors make each of them."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 from reprise.artifacts.errors import InputError
+from reprise.engines.models.hugging_face import model_class
 from reprise.engines.models.weight_map import Shape, Weight
-
-
-def model_class(config: Any) -> Any:
-    """A model with a vision tower stays whole, so that its tensors keep their names."""
-    sees = hasattr(config, "vision_config")
-    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def build_skeleton(folder: Path, **options: Any) -> Any:
@@ -41,7 +37,9 @@ class Naming:
         self._model = model
         self._stored = stored
         rules = get_model_conversion_mapping(model, add_legacy=False)
-        self._loading = [rule for rule in rules if not isinstance(rule, PrefixChange)]
+        self._loading = [deepcopy(rule) for rule in rules if not isinstance(rule, PrefixChange)]
+        for operation in (each for rule in self._loading for each in getattr(rule, "operations", ())):
+            operation.check_dims = False  # else a transposition would never be undone
         self._saving = [rule.reverse_transform() for rule in reversed(self._loading)]
         # Early models were saved without their head, and so without the prefix.
         prefix = f"{model.base_model_prefix}."

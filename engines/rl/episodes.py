@@ -84,7 +84,8 @@ class Episode:
         so_far = self.transcript
         between, inserted = self._between_replies() if so_far.token_ids else (self.prompt, [])
         room = self._sampling.max_new_tokens - len(so_far.token_ids) - len(inserted)
-        if room < 1:
+        # The generator would take a further image's token for one more image.
+        if room < 1 or (self._images and not self._tokenizer.image_marks.isdisjoint([*so_far.token_ids, *inserted])):
             return await self._empty_reply()
         context = [*self._prompt_ids, *so_far.token_ids, *inserted]
         sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))

@@ -18,6 +18,7 @@ _ONLY_ON = {
     "megatron": ("raw", "overlap_reduce", "overlap_gather"),
     "fsdp": ("lora", "offload_weights", "prefetch_layers", "freeze_vision"),
 }
+_OLDEST_TRANSFORMERS = "5.12"
 # No linear layers of the language model, though their tensors are named like those.
 _WITHOUT_ADAPTERS = ("embed", "lm_head", ".experts.", ".gate.", "visual", "vision", "mtp.")
 
@@ -35,6 +36,14 @@ def require_settings(train: Train) -> None:
         raise InputError("`train.lora` has no effect. Set its `rank` too.")
     if train.offload_weights and train.offload_optimizer:
         raise InputError("`train.offload_weights` keeps the moments on the host too. Remove `train.offload_optimizer`.")
+
+
+def require_transformers(train: Train, release: str) -> None:
+    if train.backend == "fsdp" and _minor(release) < _minor(_OLDEST_TRANSFORMERS):
+        raise InputError(
+            f"FSDP needs transformers {_OLDEST_TRANSFORMERS} or later, and the image has {release}. "
+            "Set train.backend=megatron, or use another `pool.device` or image."
+        )
 
 
 def require_replay(train: Train, model: Outline) -> None:
@@ -93,6 +102,10 @@ def checkpoint_bytes(train: Train, model: Path, precision: Precision) -> int:
             if not (train.freeze_vision and ".visual." in name)
         ]
     return sum(sizes) * BYTES_PER_PARAMETER["float32"]  # the working copy is not stored
+
+
+def _minor(release: str) -> list[int]:
+    return [int(part) for part in release.split(".")[:2]]
 
 
 def _linear_layers(model: Path) -> list[tuple[str, tuple[int, ...]]]:

@@ -6,7 +6,10 @@ import shutil
 import pytest
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Train
+from reprise.engines.generators.sglang.release import require_images
 from reprise.engines.models.shape import read_outline
+from reprise.engines.trainers.support import require_transformers
 from reprise.tasks.preflight import preflight
 from tests.flows.user import User
 from tests.tasks.test_stages import check, train
@@ -55,6 +58,17 @@ def test_another_teacher_starts_afresh_and_one_with_other_tokens_is_refused(fold
     file.write_text(file.read_text().replace('"say"', '"tell"'))
     with pytest.raises(InputError, match="does not give 'say' the id 5"):
         check(folder, *taught).produce()
+
+
+def test_what_the_images_engines_would_fail_on_is_refused(folder):
+    with pytest.raises(InputError, match=r"FSDP needs transformers 5\.12 or later, and the image has 5\.3\.0"):
+        require_transformers(Train(backend="fsdp"), "5.3.0")
+    with pytest.raises(InputError, match=r"SGLang 0\.5\.15\.post1 may tokenise a prompt with images again"):
+        require_images("0.5.15.post1")
+    saved_again = {"model_type": "qwen3_5", "text_config": GPT2 | {"model_type": "qwen3_5_text"}}
+    (folder / "gpt2/config.json").write_text(json.dumps(saved_again))
+    with pytest.raises(InputError, match="full_attention_interval"):
+        preflight(check(folder, FSDP, "model.path=gpt2").recipe)
 
 
 def test_fsdp_takes_an_architecture_that_has_no_weight_map(folder):

@@ -28,6 +28,7 @@ class FsdpOptimizer:
             rows.parameter.grad = self._masters[name].grad = None
 
     def gradient_norm(self) -> float:
+        self._follow_weights()
         for name, rows in self._rows.items():
             master, gradient = self._masters[name], rows.parameter.grad
             master.grad = torch.zeros_like(master) if gradient is None else gradient.to_local()
@@ -51,7 +52,13 @@ class FsdpOptimizer:
 
     def state(self) -> dict[str, dict[str, torch.Tensor]]:
         """For each trained parameter, this rank's rows of it and of its moments."""
+        self._follow_weights()
         return {
             name: {"param": master, **{moment: self._adamw.state[master][moment] for moment in MOMENTS}}
             for name, master in self._masters.items()
         }
+
+    def _follow_weights(self) -> None:
+        """FSDP may move a short shard into padded memory at its first pass."""
+        for name, rows in self._rows.items():
+            self._masters[name].data = rows.values

@@ -42,7 +42,11 @@ class Rows:
     def spread(self, values: torch.Tensor) -> DTensor:
         """Says where values that are shaped like this rank's belong in the whole."""
         stride = torch.empty(self.shape, device="meta").stride()
-        return DTensor.from_local(values, self.mesh, [Shard(0)] * self.mesh.ndim, shape=self.shape, stride=stride)
+        # Given the values themselves, this would copy offloaded ones to the device.
+        like = DTensor.from_local(
+            values.to("meta"), self.mesh, [Shard(0)] * self.mesh.ndim, shape=self.shape, stride=stride
+        )
+        return DTensor(values, like._spec, requires_grad=False)
 
 
 class FsdpWeights:

@@ -70,7 +70,17 @@ def test_every_way_to_give_an_image_reads_alike(tmp_path):
 
 def test_paths_start_from_the_original_when_a_run_reads_its_copy(tmp_path):
     source = TrainSource(path=str(tmp_path / "data/part-*.jsonl"))
-    assert source.model_copy(update=source.redirected_to(tmp_path / "copy")).images_from == tmp_path / "data"
+    assert source.model_copy(update=source.redirected_to(tmp_path / "copy")).image_folders(
+        tmp_path / "copy/a/b.csv"
+    ) == [tmp_path / "data/a", tmp_path / "data"]
+
+
+def test_the_first_image_may_come_late_and_through_a_template(tmp_path):
+    (tmp_path / "a.png").write_bytes(FIGURE)
+    parts = [{"role": "user", "content": [{"type": "text", "text": "See "}, {"type": "image"}]}]
+    rows = [{"prompt": "?", "answer": 1}] * 150 + [{"prompt": parts, "answer": 1, "image": "a.png"}]
+    *_, last = examples(write_rows(tmp_path / "a.jsonl", rows), prompt_template="{prompt}!")
+    assert (json.loads(last["messages"])[0]["content"], last["images"]) == ("See <image>!", [FIGURE])
 
 
 def test_a_column_of_that_name_with_other_things_is_left_to_the_reward(tmp_path):
@@ -87,6 +97,9 @@ def test_a_column_of_that_name_with_other_things_is_left_to_the_reward(tmp_path)
         ("?", "half.png", r"its image half\.png is broken"),
         ("?", "a.jsonl", "is broken, too large, or none of PNG"),
         ("?", "https://example.invalid/a.png?key=secret", r"a\.png is a URL"),
+        ("?", "half.jpg", "is broken"),
+        ("?", "deep.png", "more than 8 bits"),
+        ("?", "thin.png", "200 times as long"),
         ("?", 7, "must hold images"),
         ("<image><image>", "a.png", "`<image>` 2 times, but it has 1"),
         ("<image>", None, "`<image>` 1 times, but it has 0"),
@@ -95,15 +108,16 @@ def test_a_column_of_that_name_with_other_things_is_left_to_the_reward(tmp_path)
 def test_a_bad_image_names_its_row(tmp_path, text, image, problem):
     (tmp_path / "a.png").write_bytes(FIGURE)
     (tmp_path / "half.png").write_bytes(FIGURE[: len(FIGURE) // 2])
-    rows = [{"prompt": "?", "answer": 1, "image": "a.png"}, {"prompt": text, "answer": 1, "image": image}]
+    (tmp_path / "half.jpg").write_bytes(noise((99, 99), kind="JPEG")[:-999])
+    Image.new("I;16", (9, 9)).save(tmp_path / "deep.png")
+    Image.new("RGB", (1, 201)).save(tmp_path / "thin.png")
+    rows = [{"prompt": "?", "answer": 1, "images": "a.png"}, {"prompt": text, "answer": 1, "images": image}]
     with pytest.raises(InputError, match=rf"a\.jsonl, line 2: .*{problem}"):
         examples(write_rows(tmp_path / "a.jsonl", rows))
 
 
-def test_what_only_decoding_or_the_model_can_tell_names_its_row_too(tmp_path, model):
-    with pytest.raises(InputError, match="line 1: its image is broken"):
-        prepared(tmp_path, model, noise((99, 99), kind="JPEG")[:-999])
-    with pytest.raises(InputError, match="line 1: its text has a token that stands for an image"):
+def test_what_only_the_model_can_tell_names_its_row_too(tmp_path, model):
+    with pytest.raises(InputError, match="line 1: its text has the tokens of more or fewer images"):
         prepared(tmp_path, model, FIGURE, "say <image> <|image_pad|>")
     (text_only := save_tokenizer(tmp_path / "other")).joinpath("config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(InputError, match="line 1: it has images, and the model takes none"):

@@ -5,13 +5,16 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
+from torch.distributed.device_mesh import DeviceMesh
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import files_under
 from reprise.artifacts.rollouts import to_table
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.conversion.directions import to_hugging_face
+from reprise.engines.trainers.fsdp.weights import Rows
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches, worst_error
@@ -92,11 +95,14 @@ def test_with_two_ranks_each_holds_half(tiny_models):
     assert held[1] / held[0] == pytest.approx(0.5, abs=0.02)
 
 
-def test_a_scorer_takes_weights_that_are_stored_in_another_shape(tiny_models):
-    with Ranks(tiny_models / "moe", role="scorer", data=2, **FSDP) as scorer:
-        expected = reference.logprobs(reference.load(tiny_models / "moe"), TEXT[:1], TEXT[1:])
-        scorer("load", tiny_models / "moe")
-        assert reference.largest_difference(scorer("logprobs", TEXT), expected) < 1e-4
+def test_offloaded_state_is_described_to_a_checkpoint_where_it_lies():
+    """torch's own way copies it to the mesh's device, and a resume would fill that copy."""
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        values, mesh = torch.ones(3, 2), DeviceMesh.from_group(dist.group.WORLD, "meta")
+        assert Rows(None, mesh, values.shape).spread(values).to_local().data_ptr() == values.data_ptr()
+    finally:
+        dist.destroy_process_group()
 
 
 class TestAdapters:

@@ -36,10 +36,10 @@ def test_gradients_are_those_of_transformers(unmapped_models, tmp_path, name, op
 
     ours, metrics = trainers_gradients(unmapped_models / name, batch, **FSDP, **options)
     tower = {name for name in ours if ".visual." in name}
-    compared = {name for name in ours if ".experts." not in name}  # files may have those transposed
+    compared = set(ours)
     if options.get("freeze_vision", True):
         assert all(torch.all(ours[name] == 0) for name in tower)
         compared -= tower
     theirs = {name: each.grad for name, each in seeing.model.named_parameters() if name in compared}
-    assert_same_gradients({name: ours[name] for name in compared}, theirs)
+    assert_same_gradients({name: ours[name].mT if ".experts." in name else ours[name] for name in compared}, theirs)
     assert metrics["logprob_gap"] < 1e-5
