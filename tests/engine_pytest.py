@@ -31,7 +31,7 @@ if __name__ == "__main__":
     python, tools = engine_python(), IMAGES / "tools"
     # Beside the environment, not in it, so that it stays what users get.
     install = [find_uv_bin(), "pip", "install", "--quiet", "--python", python, "--target", tools]
-    wanted = [f"{name}=={version(name)}" for name in ("pytest", "hypothesis")]
+    wanted = [f"{name}=={version(name)}" for name in ("pytest", "hypothesis", "joblib")]
     subprocess.run([*install, *wanted], check=True, env=uv_environment(os.environ))
     subprocess.run([*install, "--no-deps", *REFERENCES], check=True, env=uv_environment(os.environ))
     sys.exit(subprocess.run([python, "-m", "pytest", *sys.argv[1:]], cwd=ROOT, env=engine_variables(tools)).returncode)

@@ -101,6 +101,10 @@ WITHOUT_A_WEIGHT_MAP = {
 
 def processor_of(tokenizer):
     tokenizer = copy.deepcopy(tokenizer)
+    tokenizer.pad_token = "<end>"
+    # SGLang finds an image in the decoded text, where Qwen's tokenizer puts no space between its tokens.
+    spaced = tokenizers.decoders.Replace(tokenizers.Regex(r"^(?!<\|)"), " ")
+    tokenizer.backend_tokenizer.decoder = tokenizers.decoders.Sequence([spaced, tokenizers.decoders.Fuse()])
     tokenizer.add_tokens(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"], special_tokens=True)
     sizes = {"patch_size": TOWER["patch_size"], "size": {"shortest_edge": 64, "longest_edge": 1024}}
     images, videos = transformers.Qwen2VLImageProcessor(**sizes), transformers.Qwen3VLVideoProcessor(**sizes)

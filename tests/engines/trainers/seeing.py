@@ -4,7 +4,7 @@ import json
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2VLImageProcessorPil
 
 from reprise.artifacts.data.datasets import read_dataset
 from reprise.artifacts.data.prompts import read_prompts, write_prompt_batches
@@ -26,7 +26,8 @@ ROWS = [
 class Seeing:
     def __init__(self, folder, scratch):
         self.model = AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
-        self._processor, self._scratch = AutoProcessor.from_pretrained(folder, backend="pil"), scratch
+        self._processor, self._scratch = AutoProcessor.from_pretrained(folder), scratch
+        self._processor.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
         rows = [
             {"problem": text, "answer": 1, "images": [f"{row}-{n}.png" for n in range(len(sizes))]}
             for row, (text, sizes) in enumerate(ROWS)
