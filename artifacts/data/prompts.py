@@ -79,7 +79,8 @@ class Prompts(Sequence[Prompt]):
         return self[int(pc.index(lengths, pc.max(lengths)).as_py())]
 
     def _prompt(self, row: dict[str, Any]) -> Prompt:
-        return Prompt(**row | {"images": tuple(str(self._path.parent / name) for name in row.get("images", ()))})
+        images = tuple(str(self._path.parent / name) for name in row.pop("images", ()))
+        return Prompt(**row, images=images)
 
     def _group(self, group: int) -> pa.Table:
         if self._held is None or self._held[0] != group:

@@ -34,7 +34,7 @@ class Transcript:
     reply: str = ""
     token_ids: MutableSequence[int] = field(default_factory=partial(array, "i"))
     inserted: MutableSequence[int] = field(default_factory=partial(array, "i"))
-    logprobs: MutableSequence[float] = field(default_factory=partial(array, "f"))
+    logprobs: MutableSequence[float] = field(default_factory=lambda: array("f"))
     versions: MutableSequence[int] = field(default_factory=partial(array, "i"))
     cut_off: bool = False
     experts: bytes | None = None

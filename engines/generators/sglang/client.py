@@ -44,7 +44,7 @@ class SglangGenerator:
         self._released = False
         self._receiving = False
         self._under_way = 0
-        self._prefilling: dict[tuple[int | str, ...], asyncio.Event] = {}
+        self._prefilling: dict[tuple[object, ...], asyncio.Event] = {}
         self._work = Work()
         self._running, self._quiet = asyncio.Event(), asyncio.Event()
         self._running.set()

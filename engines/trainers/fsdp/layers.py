@@ -37,8 +37,8 @@ class Mixing:
         if layer not in self._attention:
             self._attention[layer] = SegmentAttention(self._accelerator, scaling)
         attend = recomputed(self._attention[layer]) if self._recomputes else self._attention[layer]
-        by_token = (each[0].transpose(0, 1) for each in (query, key, value))
-        return attend(*by_token, self.segments, self._context)[None], None
+        q, k, v = (each[0].transpose(0, 1) for each in (query, key, value))
+        return attend(q, k, v, self.segments, self._context)[None], None
 
     def separately(self, forward: Callable[..., torch.Tensor], hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
         """For a layer with a state, which must start anew for each answer. Each context rank computes the whole row."""

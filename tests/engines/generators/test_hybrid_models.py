@@ -6,7 +6,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
 
 from reprise.engines.generators.base import GeneratorSettings, Sampling
 from reprise.engines.generators.replica import Replica
@@ -58,10 +57,6 @@ async def assert_sees_as_transformers(generator, seeing):
         assert reference.largest_difference(answer.logprobs, seeing.logprobs(row, answer.token_ids, 0.8)) < 1e-4
 
 
-def load(folder):
-    return AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
-
-
 @pytest.mark.parametrize(
     "name", ["qwen3.5-moe", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3.5", "qwen3-vl"))]
 )
@@ -73,12 +68,12 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         await sync.open(version=0)
         await sync.welcome(replica := Replica("SGLang", 1, generator))
         assert not replica.is_lost, replica.failure.result()
-        await assert_answers_as(generator, load(folder))
+        await assert_answers_as(generator, reference.load(folder))
         await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
         await sync.push(version=1)
         ranks("write_weights", tmp_path / "trained")
-        await assert_answers_as(generator, load(tmp_path / "trained"))
+        await assert_answers_as(generator, reference.load(tmp_path / "trained"))
 
     with serving(folder, tmp_path, records_experts="moe" in name) as ready, Ranks(folder, data=2, **FSDP) as ranks:
         asyncio.run(train_once(ready(), ranks))

@@ -4,7 +4,7 @@ import json
 
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, Qwen2VLImageProcessorPil
+from transformers import AutoProcessor, Qwen2VLImageProcessorPil
 
 from reprise.artifacts.data.datasets import read_dataset
 from reprise.artifacts.data.prompts import read_prompts, write_prompt_batches
@@ -12,6 +12,7 @@ from reprise.artifacts.data.row_sets import RowSet
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.recipe.data import Data, TrainSource
 from reprise.artifacts.workspace import Workspace
+from tests import reference
 from tests.pictures import noise
 
 # The first two have the same tokens, and only their images differ.
@@ -25,7 +26,7 @@ ROWS = [
 
 class Seeing:
     def __init__(self, folder, scratch):
-        self.model = AutoModelForImageTextToText.from_pretrained(folder, experts_implementation="eager")
+        self.model = reference.load(folder)
         self._processor, self._scratch = AutoProcessor.from_pretrained(folder), scratch
         self._processor.image_processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
         rows = [

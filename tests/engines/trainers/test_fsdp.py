@@ -59,7 +59,9 @@ def test_a_model_without_a_weight_map_trains_as_with_plain_autograd(unmapped_mod
     batches, model = make_batches(folder, 2), reference.load(folder)
     reference.train(model, [partial(papers.grpo, batch=batch) for batch in batches], OPTIMIZER)
     _, export = trained_and_exported(folder, batches, tmp_path, **options)
-    assert_moved_alike(export, dict(model.named_parameters()), folder)
+    assert_moved_alike(
+        export, {name: each for name, each in model.named_parameters() if ".visual." not in name}, folder
+    )
 
 
 def test_linear_attention_carries_no_state_from_one_packed_answer_to_the_next(unmapped_models):
