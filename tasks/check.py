@@ -171,7 +171,7 @@ class Check(Stage[Inputs]):
         ]
 
         def batches() -> Iterator[pa.RecordBatch]:
-            for source, batch in rows.prompts(tokenising, self.folder):
+            for source, batch in rows.prompts(tokenising, (self.folder / file).parent):
                 digests[source].add(
                     batch.set_column(batch.num_columns - 1, "images", pc.binary_join(batch["images"], " "))
                 )

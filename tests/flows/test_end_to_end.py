@@ -172,6 +172,7 @@ def test_every_stage_has_a_manifest_and_one_mlflow_run(user, mlflow):
     assert not list((user.workspace / "services").rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_a_finished_run_needs_no_pool_and_a_damaged_output_is_made_again(user):
     before = user.succeeds("retry", first_run(user)["run"])
     assert reused(before) == {"check", "image", *JOBS}
@@ -258,6 +259,7 @@ def test_experts_train_on_a_users_loss_and_a_plugins_devices_and_the_generator_p
     assert [event.values["kl"] > 0 for event in EventLog(events).read_new() if event.kind == "metrics"] == [True] * 2
 
 
+@pytest.mark.slow
 def test_eval_scores_a_model_on_its_own_with_one_device_and_the_math_reward(user):
     command = ["eval", first_run(user)["model"], "--set", "test.jsonl", "--samples", "4", "eval.max_new_tokens=1"]
     summary = user.succeeds(*command, "eval.sets.0.temperature=2", "rollout.cache_tokens=2048")

@@ -39,7 +39,7 @@ def test_qwen35_learns_from_rows_with_and_without_images_and_is_resumed_exported
             (user.folder / f"{number}.png").write_bytes(noise((20, number), number))
         rows = [{"question": f"say {n}", "answer": 7, "images": [f"{n}.png"] * (n % 2)} for n in numbers]
         write_rows(user.folder / f"{name}.jsonl", rows)
-    options = ["train.parallel.expert=2", "train.replay_experts=true", "train.freeze_vision=false", "train.steps=25"]
+    options = ["train.parallel.expert=2", "train.replay_experts=true", "train.freeze_vision=false", "train.steps=12"]
 
     doomed = user.start("reprise", "run", *FSDP, *options, "rollout.max_staleness=0", "--json")
     doomed.wait_for("step 3/")

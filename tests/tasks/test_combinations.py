@@ -2,19 +2,25 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
+import tokenizers
 
+from reprise.artifacts.data.prompts import read_prompts
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Train
 from reprise.engines.generators.sglang.release import require_images
 from reprise.engines.models.shape import read_outline
 from reprise.engines.trainers.support import require_transformers
 from reprise.tasks.preflight import preflight
+from tests.files import write_rows
 from tests.flows.user import User
+from tests.pictures import noise
 from tests.tasks.test_stages import check, train
 
 FSDP = "train.backend=fsdp"
+MARKS = ("vision_start", "image", "vision_end", "video")
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "vocab_size": 101}
 
 
@@ -69,6 +75,24 @@ def test_what_the_images_engines_would_fail_on_is_refused(folder):
     (folder / "gpt2/config.json").write_text(json.dumps(saved_again))
     with pytest.raises(InputError, match="full_attention_interval"):
         preflight(check(folder, FSDP, "model.path=gpt2").recipe)
+
+
+def test_the_images_of_every_set_are_where_its_prompts_say(folder):
+    words = tokenizers.Tokenizer.from_file(str(folder / "gpt2/tokenizer.json"))
+    words.add_special_tokens([f"<{name}_token>" for name in MARKS])
+    words.save(str(folder / "gpt2/tokenizer.json"))
+    ids = {f"{name}_token_id": 101 + number for number, name in enumerate(MARKS)}
+    config = {"model_type": "qwen3_vl", "text_config": GPT2 | {"model_type": "qwen3_vl_text"}, **ids}
+    (folder / "gpt2/config.json").write_text(json.dumps(config))
+    (folder / "gpt2/preprocessor_config.json").write_text("{}")
+    for name in ("train", "test"):
+        (folder / f"{name}.png").write_bytes(noise((9, 9), name))
+        write_rows(folder / f"{name}.jsonl", [{"question": "say", "answer": 7, "image": f"{name}.png"}])
+    stage = check(folder, FSDP, "model.path=gpt2")
+    inputs = stage.produce()
+    files = [Path(file) for each in inputs.sets for file in read_prompts(stage.folder / each.file)[0].images]
+    assert len({file.read_bytes() for file in files}) == 2
+    assert set(ids.values()) < set(inputs.model.stop_ids)
 
 
 def test_fsdp_takes_an_architecture_that_has_no_weight_map(folder):

@@ -227,6 +227,7 @@ def test_raw_settings_reach_the_server_and_replace_defaults(wait, generator):
     assert used["dist_timeout"] == TIMEOUT.seconds
 
 
+@pytest.mark.slow
 def test_a_server_whose_port_is_taken_says_so(tiny_models, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         monkeypatch.setattr(server_module, "reserved_ports", lambda *_: nullcontext([taken.getsockname()[1]]))

@@ -232,6 +232,7 @@ def test_no_token_was_too_old_and_some_answers_span_versions_and_turns(resumed):
     assert any("<user> say 7" in sample.response for _, sample in samples)
 
 
+@pytest.mark.slow
 def test_both_sides_score_alike_whatever_the_sampling_until_a_sync_is_corrupted(user, start):
     job = start(
         *(f"rollout.{each}" for each in ("max_staleness=0", "temperature=0.7", "top_p=0.8", "top_k=20")),
@@ -288,6 +289,7 @@ def test_a_generator_with_other_weights_than_the_trainers_never_generates(user, 
     assert not job.said("is ready")
 
 
+@pytest.mark.slow
 def test_a_rank_that_keeps_dying_fails_the_stage(start):
     eventually(lambda: not ranks())
     job = start("seed=2", "train.parallel={}")

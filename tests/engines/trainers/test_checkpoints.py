@@ -69,8 +69,10 @@ def test_a_run_that_is_killed_goes_on_bit_for_bit(tiny_models, tmp_path, model, 
     ("model", "saved", "others"),
     [
         ("qwen2", {"tensor": 2, "data": 2}, [{}, {"pipeline": 2, "data": 3}]),
-        ("qwen2", {"pipeline": 2}, [{"tensor": 2, "context": 2}]),
-        ("moe", {"expert": 2, "data": 4}, [{}, {"tensor": 2}, {"expert": 4, "tensor": 2}]),
+        pytest.param("qwen2", {"pipeline": 2}, [{"tensor": 2, "context": 2}], marks=pytest.mark.slow),
+        pytest.param(
+            "moe", {"expert": 2, "data": 4}, [{}, {"tensor": 2}, {"expert": 4, "tensor": 2}], marks=pytest.mark.slow
+        ),
         ("moe-raw", {"tensor": 2}, [{"expert": 2, "pipeline": 2}]),
         ("moe", FSDP | {"expert": 2, "data": 6}, [FSDP | {"context": 2}]),
     ],
