@@ -100,7 +100,7 @@ class RowSet:
                 self.kept &= ~rows
 
     def prompts(self, tokenising: Tokenising, folder: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
-        """The rows that stay, each batch with the index of its source. Images go to the `folder` of the prompts' file."""
+        """The rows that stay, each batch with the index of its source. Images go to their file's `folder`."""
         first_row = 0
         for source, (dataset, kept) in enumerate(self.by_source(self.kept)):
             for batch, tokens in tokenising.of(dataset):
