@@ -117,7 +117,7 @@ def test_a_stored_recipe_takes_overrides_and_keeps_the_rest(load):
         ("train.steps=many", "", "`train.steps` is 'many'"),
         ("train.steps=0", "", "greater than or equal to 1"),
         ("rollout.temperature=nan", "", "finite"),
-        ("train.backend=fsdp", "", "should be 'megatron'"),
+        ("train.backend=deepspeed", "", "should be 'megatron' or 'fsdp'"),
         ("model=gpt2", "", "`model` is a section, not 'gpt2'. Write it as {path: ...}"),
         ("eval.sets.3.path=x", "", "The next free index is 1"),
         ("eval.sets.1.path=a/test.json", "", "two sets are called 'test'"),
