@@ -79,7 +79,7 @@ def _inside(item: Any) -> Any:
         return next(
             (item[key] for key in ("bytes", "path", "image") if item.get(key)), item if any(item.values()) else None
         )
-    return item
+    return item.strip() if isinstance(item, str) else item
 
 
 def _content(item: Any, column: str, folders: Sequence[Path]) -> bytes:

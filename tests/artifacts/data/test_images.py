@@ -53,7 +53,7 @@ def test_every_way_to_give_an_image_reads_alike(tmp_path):
     (tmp_path / "my figures/a.png").write_bytes(FIGURE)
     parts = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Find x."}]}]
     rows = [
-        {"problem": "<image>Find x.", "answer": 3, "images": ["my figures/a.png"]},
+        {"problem": "<image>Find x.", "answer": 3, "images": [" my figures/a.png "]},
         {"problem": "Find x.", "answer": 3, "images": str(tmp_path / "my figures/a.png")},
         {"problem": parts, "answer": 3, "images": [{"image": f"file://{tmp_path}/my figures/a.png"}]},
         {"problem": "Find x.", "answer": 3, "images": f"data:image/png;base64,{base64.b64encode(FIGURE).decode()}"},
