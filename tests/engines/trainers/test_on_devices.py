@@ -10,7 +10,7 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
 from tests import reference
 from tests.engines.trainers import papers
-from tests.engines.trainers.batches import TEXT, make_batches
+from tests.engines.trainers.batches import FSDP, TEXT, make_batches
 from tests.engines.trainers.ranks import Ranks
 
 pytestmark = pytest.mark.device
@@ -21,6 +21,9 @@ LAYOUTS = [
     ("qwen3", {"context": 2}),
     ("llama", {"pipeline": 2}),
     ("moe", {"expert": 2}),
+    ("qwen3", FSDP | {"offload_optimizer": True}),
+    ("moe", FSDP | {"recompute": "full", "offload_weights": True}),
+    ("moe", FSDP | {"context": 2, "expert": 2}),
 ]
 
 

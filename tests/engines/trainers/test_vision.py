@@ -6,10 +6,33 @@ import pytest
 import torch
 
 from reprise.artifacts.rollouts import Sample
+from reprise.engines.models.probes import TOLERANCES
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import FSDP, assert_same_gradients, trainers_gradients
-from tests.engines.trainers.ranks import TEMPERATURE
+from tests.engines.trainers.ranks import TEMPERATURE, Ranks
 from tests.engines.trainers.seeing import Seeing
+
+
+def scored_batch(seeing):
+    source, batch, scores = random.Random(0), [], []
+    for prompt in seeing.prompts:
+        for reward in (0, 1):
+            ids = source.choices(range(100), k=source.randint(1, 9))
+            scores.append(seeing.logprobs(prompt.row, ids, TEMPERATURE))
+            recorded = prompt.token_ids, ids, scores[-1].tolist(), [0] * len(ids)
+            batch.append(Sample(prompt.row, prompt.row, "", "", "", reward, False, *recorded, images=prompt.images))
+    return batch, scores
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("qwen3.5-moe", {"lora": {"rank": 2}}), ("qwen3-vl", {"freeze_vision": False})], ids=str
+)
+def test_bfloat16_stays_within_the_probes_tolerance(unmapped_models, tmp_path, name, options):
+    batch, _ = scored_batch(Seeing(unmapped_models / name, tmp_path))
+    with Ranks(unmapped_models / name, "bfloat16", **FSDP, **options) as ranks:
+        (metrics,) = ranks.train([batch])
+    assert 0 < metrics["logprob_gap"] < TOLERANCES["bfloat16"]
+    assert metrics["grad_norm"] > 0
 
 
 @pytest.mark.parametrize(
@@ -22,13 +45,7 @@ from tests.engines.trainers.seeing import Seeing
     ids=str,
 )
 def test_gradients_are_those_of_transformers(unmapped_models, tmp_path, name, options):
-    seeing, source, batch, scores = Seeing(unmapped_models / name, tmp_path), random.Random(0), [], []
-    for prompt in seeing.prompts:
-        for reward in (0, 1):
-            ids = source.choices(range(100), k=source.randint(1, 9))
-            scores.append(seeing.logprobs(prompt.row, ids, TEMPERATURE))
-            recorded = prompt.token_ids, ids, scores[-1].tolist(), [0] * len(ids)
-            batch.append(Sample(prompt.row, prompt.row, "", "", "", reward, False, *recorded, images=prompt.images))
+    batch, scores = scored_batch(seeing := Seeing(unmapped_models / name, tmp_path))
     terms = [
         (own - own.detach()).exp() * papers.standard_score(each, batch) for own, each in zip(scores, batch, strict=True)
     ]
