@@ -1,16 +1,15 @@
-"""Finds the teacher of a distillation, and makes sure that it can score the student's tokens."""
+"""Makes sure that the teacher of a distillation can score the student's tokens."""
 
 from pathlib import Path
 
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Lora, Train
 from reprise.engines.models.shape import read_outline
 from reprise.engines.trainers.support import require_tensors
 
 
-def require_teacher(teacher: Path, student: Path, train: Train) -> None:
-    require_tensors(train.model_copy(update={"lora": Lora(), "freeze_vision": True}), teacher)
+def require_teacher(teacher: Path, student: Path) -> None:
+    require_tensors(teacher)
     theirs, ours = Tokenizer(teacher).ids, Tokenizer(student).ids
     for token in (token for token, number in ours.items() if theirs.get(token) != number):
         raise InputError(

@@ -15,7 +15,7 @@ from reprise.engines.models.hugging_face import model_class
 from reprise.engines.models.weight_map import Shape, Weight
 
 
-def build_skeleton(folder: Path, **options: Any) -> Any:
+def build_skeleton(folder: Path) -> Any:
     """Its parameters are on the meta device. Its buffers, of which most are in no file, are real."""
 
     def without_values(_: torch.nn.Module, __: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
@@ -24,7 +24,7 @@ def build_skeleton(folder: Path, **options: Any) -> Any:
     try:
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         with torch.nn.modules.module.register_module_parameter_registration_hook(without_values):
-            return model_class(config).from_config(config, dtype=torch.float32, **options).eval()
+            return model_class(config).from_config(config, dtype=torch.float32).eval()
     except ValueError as error:
         problem = str(error).partition("\n")[0]
         raise InputError(f"transformers {transformers.__version__} cannot build {folder}: {problem}") from None

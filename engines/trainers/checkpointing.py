@@ -1,6 +1,8 @@
 """What the checkpoints of both back ends have in common."""
 
 import random
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,6 +11,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from reprise.artifacts.errors import EngineError
 from reprise.engines.trainers.base import Progress
+from reprise.engines.trainers.collectives import from_all_ranks
 
 
 class Checkpointer(Protocol):
@@ -21,6 +24,13 @@ class Checkpointer(Protocol):
     def finish_save(self, wait: bool) -> bool: ...
 
     def load(self, folder: Path) -> Progress: ...
+
+
+def summed_over_ranks(checksums: Mapping[str, int]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for each in from_all_ranks(checksums):
+        total.update(each)
+    return dict(sorted(total.items()))
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

@@ -3,10 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import torch
 
+from reprise.artifacts.tensor_files import stored_tensors
+from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.rl.micro_batches import Tree
 from reprise.engines.rl.objective import SUMS
@@ -19,16 +20,21 @@ Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.
 """From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
 
 
-class Weights(Protocol):
+class Weights(ABC):
     """Between a sharded model and whole Hugging Face tensors. Every rank makes the same calls, in the same order."""
 
     weights: list[Weight]
 
-    def load(self, model: Path) -> None: ...
+    def load(self, model: Path) -> None:
+        """The folder has been held against the model."""
+        stored = stored_tensors(model)
+        self.take(self.weights, lambda name: read_tensor(stored[name]))
 
+    @abstractmethod
     def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
         """Keeps this rank's shards of the Hugging Face tensors that `read` gives."""
 
+    @abstractmethod
     def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
         """The weight's Hugging Face tensors on rank 0, and nothing elsewhere."""
 

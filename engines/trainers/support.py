@@ -78,13 +78,19 @@ def require_ranks(train: Train, model: Outline, layout: Parallel, prefix: str = 
     require_layout(model, layout, prefix)
 
 
-def require_tensors(train: Train, model: Path) -> None:
-    """Without a weight map, transformers is asked when the ranks start."""
+def require_tensors(model: Path) -> None:
+    """Without a weight map, only the files' headers are read here. transformers is asked when the ranks start."""
+    if isinstance(read_outline(model), ModelShape):
+        require_mapped_tensors(model)
+    else:
+        stored_tensors(model)
+
+
+def require_trained_parts(train: Train, model: Path) -> None:
     if not train.freeze_vision and (train.lora.rank or not image_marks(model)):
         problem = "adapters leave the model frozen" if train.lora.rank else "the model takes no images"
         raise InputError(f"`train.freeze_vision` has no effect: {problem}. Remove it.")
-    stored = require_mapped_tensors(model) if isinstance(read_outline(model), ModelShape) else stored_tensors(model)
-    if train.lora.rank and stored:
+    if train.lora.rank:
         kinds = sorted({kind for kind, _ in _linear_layers(model)})
         for target in (each for each in train.lora.targets if each not in kinds):
             raise InputError(f"`train.lora.targets` has `{target}`, which is no linear layer. Use: {', '.join(kinds)}.")

@@ -53,7 +53,10 @@ def require_sglang(release: str, recipe: Recipe) -> None:
             f"On `{accelerator}`, SGLang {release} cannot update the weights of a model with experts. "
             "Use a dense model, or a `pool.device` or an image with SGLang 0.5.15 or later."
         )
-    config = locate_model(recipe.model.path, config_only=True) / "config.json"
+
+
+def require_config(model: Path) -> None:
+    config = model / "config.json"
     text = read_json(config).get("text_config") or {}
     if str(text.get("model_type")).startswith("qwen3_5") and "full_attention_interval" not in text:
         raise InputError(

@@ -1,6 +1,5 @@
 """Writes and reads a torch distributed checkpoint of what is trained. Each rank handles its own rows."""
 
-from collections import Counter
 from concurrent import futures
 from dataclasses import asdict
 from datetime import timedelta
@@ -16,7 +15,13 @@ from reprise.artifacts.origins import FsdpRecord
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.models.checksums import checksum, state_key
 from reprise.engines.trainers.base import Progress, TrainerSettings
-from reprise.engines.trainers.checkpointing import cause_of, random_state, set_random_state, unreadable
+from reprise.engines.trainers.checkpointing import (
+    cause_of,
+    random_state,
+    set_random_state,
+    summed_over_ranks,
+    unreadable,
+)
 from reprise.engines.trainers.collectives import from_all_ranks
 from reprise.engines.trainers.fsdp.optimizer import FsdpOptimizer
 from reprise.engines.trainers.fsdp.weights import FsdpWeights
@@ -46,10 +51,7 @@ class FsdpCheckpointer:
     def checksums(self) -> dict[str, int]:
         own = {name: checksum(rows.values.to(self._dtype)) for name, rows in self._weights.rows.items()}
         own |= {key: checksum(tensor.to_local()) for key, tensor in self._tensors().items()}
-        total: Counter[str] = Counter()
-        for each in from_all_ranks(own):
-            total.update(each)
-        return dict(sorted(total.items()))
+        return summed_over_ranks(own)
 
     def begin_save(self, folder: Path, progress: Progress) -> None:
         states = from_all_ranks(random_state(self._device))

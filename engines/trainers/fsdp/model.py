@@ -9,6 +9,7 @@ from transformers import AttentionInterface
 
 from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Lora
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.lora import Adapters
@@ -40,7 +41,7 @@ class Policy(torch.nn.Module):
         self.naming = Naming(self.model, {name: each.shape for name, each in stored_tensors(settings.model).items()})
         self._vision = Vision(self.model, settings.model) if image_marks(settings.model) else None
         self._freeze(settings, everything=not trains or bool(train.lora.rank))
-        self.adapters = Adapters(self.model, train.lora if trains else type(train.lora)())
+        self.adapters = Adapters(self.model, train.lora if trains else Lora())
         self.stacks = experts.stacks_of(self.model) if train.parallel.expert > 1 else []
         if train.parallel.expert > 1 and not self.stacks:
             raise InputError("transformers does not stack this model's experts. Set train.parallel.expert=1.")
@@ -95,7 +96,7 @@ class Policy(torch.nn.Module):
 
     def _layers(self) -> list[Any]:
         kinds = self.model._no_split_modules or ()
-        return [each for each in self.model.get_decoder().modules() if _kind_of(each) in kinds]
+        return [each for each in self.model.get_decoder().modules() if type(each).__name__ in kinds]
 
     def _shard(self, settings: TrainerSettings, world: World) -> None:
         train, layers = settings.train, self._layers()
@@ -121,7 +122,3 @@ class Policy(torch.nn.Module):
         self.to_empty(device="cpu" if train.offload_weights else world.device)
         for module, name, values in buffers:
             setattr(module, name, values.to(world.device))
-
-
-def _kind_of(module: torch.nn.Module) -> str:
-    return type(module).__name__

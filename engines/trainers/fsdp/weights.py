@@ -2,18 +2,16 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
-from reprise.artifacts.tensor_files import stored_tensors
-from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.collectives import from_all_ranks
+from reprise.engines.trainers.engine import Weights
 from reprise.engines.trainers.fsdp.model import Policy
 from reprise.engines.trainers.fsdp.world import World
 
@@ -49,7 +47,7 @@ class Rows:
         return DTensor(values, like._spec, requires_grad=False)
 
 
-class FsdpWeights:
+class FsdpWeights(Weights):
     def __init__(self, policy: Policy, settings: TrainerSettings, world: World) -> None:
         """Loads the model of the settings."""
         self._naming, self._adapters = policy.naming, policy.adapters
@@ -65,10 +63,6 @@ class FsdpWeights:
         self.load(settings.model)
         for name in self._adapters.names:
             self._keep(name, self._adapters.initial(name, self.rows[name].shape, settings.seed))
-
-    def load(self, model: Path) -> None:
-        stored = stored_tensors(model)
-        self.take(self.weights, lambda name: read_tensor(stored[name]))
 
     def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
         for weight in weights:

@@ -17,7 +17,13 @@ from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.models.checksums import checksum
 from reprise.engines.models.weight_map import label
 from reprise.engines.trainers.base import Progress
-from reprise.engines.trainers.checkpointing import cause_of, random_state, set_random_state, unreadable
+from reprise.engines.trainers.checkpointing import (
+    cause_of,
+    random_state,
+    set_random_state,
+    summed_over_ranks,
+    unreadable,
+)
 from reprise.engines.trainers.collectives import from_all_ranks
 from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
 from reprise.engines.trainers.megatron.weights import ShardedWeights
@@ -44,10 +50,7 @@ class MegatronCheckpointer:
                 # The padding differs between layouts.
                 data = piece.data[: max(0, vocabulary - first)] if piece.allow_shape_mismatch else piece.data
                 own[label(piece.key, first if piece.key.endswith(stacks) else None)] += checksum(data)
-        total: Counter[str] = Counter()
-        for each in from_all_ranks(own):
-            total.update(each)
-        return dict(sorted(total.items()))
+        return summed_over_ranks(own)
 
     def begin_save(self, folder: Path, progress: Progress) -> None:
         state = {**self._tensors(), "progress": asdict(progress), "layout": self._layout}

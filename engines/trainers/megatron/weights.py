@@ -2,18 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 
-from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.models.fusing import fuse, unfuse
-from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.trainers.collectives import from_all_ranks
+from reprise.engines.trainers.engine import Weights
 from reprise.engines.trainers.megatron.shards import Shard, model_shards
 
 
@@ -27,7 +25,7 @@ class Place(NamedTuple):
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.shape, strict=True))
 
 
-class ShardedWeights:
+class ShardedWeights(Weights):
     def __init__(self, policy: torch.nn.Module, weights: list[Weight]) -> None:
         self.weights = weights
         self.shards = model_shards(policy)
@@ -41,11 +39,6 @@ class ShardedWeights:
                 self._sources[label].append(place)
         if unmatched := sorted(self._sources.keys() ^ {weight.label for weight in weights}):
             raise RuntimeError(f"The weight map and Megatron's model disagree about {unmatched[0]}.")
-
-    def load(self, model: Path) -> None:
-        """The check stage has held the folder against the weight map."""
-        stored = stored_tensors(model)
-        self.take(self.weights, lambda name: read_tensor(stored[name]))
 
     @torch.no_grad()
     def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
