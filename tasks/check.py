@@ -23,9 +23,9 @@ from reprise.artifacts.recipe.data import Source
 from reprise.engines.evaluation.gate import Bounds, too_small
 from reprise.engines.generators.sglang.release import require_images
 from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
-from reprise.engines.images.spec import environment_spec
+from reprise.engines.images.spec import spec_of
 from reprise.engines.models.shape import read_outline
-from reprise.engines.trainers.support import require_tensors
+from reprise.engines.trainers.support import require_tensors, require_trained_parts
 from reprise.tasks.preflight import preflight
 from reprise.tasks.progress import warn
 from reprise.tasks.recipe_data import RecipeData
@@ -81,9 +81,10 @@ class Check(Stage[Inputs]):
 
     def produce(self) -> Inputs:
         recipe, data = self.recipe, self._data
-        require_tensors(recipe.train, self._model)
+        require_tensors(self._model)
+        require_trained_parts(recipe.train, self._model)
         if self._teacher:
-            require_teacher(self._teacher.folder, self._model, recipe.train)
+            require_teacher(self._teacher.folder, self._model)
         # An answer with an image's token in it could not be read again.
         stop_ids = declared_stop_ids(self._model) | {Tokenizer(self._model).end_of_turn, *image_marks(self._model)}
         tokenising = Tokenising(self._model, recipe.data, self.context.workspace)
@@ -142,7 +143,7 @@ class Check(Stage[Inputs]):
             yield f"eval/{each.name}", {"digest": each.digest, **_origin(held_out), "use": "evaluation"}
 
     def _require_sight(self) -> None:
-        require_images(environment_spec(self.recipe.pool, self.recipe.image).versions["sglang"])
+        require_images(spec_of(self.recipe).versions["sglang"])
         if reason := read_outline(self._model).unpackable:
             raise InputError(f"Images are trained in packed rows, but {reason}. Use a model without that.")
         teacher = self._teacher

@@ -4,7 +4,7 @@ from typing import Any
 
 from reprise.artifacts.outputs import Environment
 from reprise.engines.images.choice import provide_environment
-from reprise.engines.images.spec import environment_spec
+from reprise.engines.images.spec import spec_of
 from reprise.tasks.stage import Stage
 
 
@@ -20,7 +20,7 @@ class Image(Stage[Environment]):
             "accelerator": pool.accelerator,
             "pool": pool.kind,
             **image.model_dump(mode="json", exclude_defaults=True),
-            "spec": environment_spec(pool, image).digest,
+            "spec": spec_of(self.recipe).digest,
         }
 
     def produce(self) -> Environment:

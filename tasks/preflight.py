@@ -1,6 +1,7 @@
 """The checks that take no time. The command line makes them before it starts anything at all."""
 
 from importlib.util import find_spec
+from pathlib import Path
 
 from reprise.artifacts.data.datasets import read_dataset
 from reprise.artifacts.errors import InputError
@@ -9,9 +10,9 @@ from reprise.artifacts.recipe.layers import OTHERS
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import accelerator_names, find_accelerator
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.generators.sglang.release import require_sglang
+from reprise.engines.generators.sglang.release import require_config, require_sglang
 from reprise.engines.images.choice import require_buildable
-from reprise.engines.images.spec import environment_spec
+from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
 from reprise.engines.models.shape import ModelShape, read_outline
 from reprise.engines.pools.checks import require_pool
@@ -57,15 +58,17 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
         start = read_dataset(source.model_copy(update={"limit": min(source.limit or _ROWS_TRIED, _ROWS_TRIED)}))
         if start.broken and recipe.data.broken_rows == "refuse":
             raise InputError(f"{start.first_broken[0]} To leave such rows out, set data.broken_rows=drop.")
-    _require_layouts(recipe, accelerator, trains)
-    versions = environment_spec(recipe.pool, recipe.image).versions
+    folder = locate_model(recipe.model.path, config_only=True)
+    _require_layouts(recipe, folder, accelerator, trains)
+    versions = spec_of(recipe).versions
     require_sglang(versions["sglang"], recipe)
+    require_config(folder)
     if trains and "transformers" in versions:
         require_transformers(recipe.train, versions["transformers"])
 
 
-def _require_layouts(recipe: Recipe, accelerator: Accelerator, trains: bool) -> None:
-    train, folder = recipe.train, locate_model(recipe.model.path, config_only=True)
+def _require_layouts(recipe: Recipe, folder: Path, accelerator: Accelerator, trains: bool) -> None:
+    train = recipe.train
     model = reference = outline_for(train, folder) if trains else read_outline(folder)
     require_settings(train)
     require_replay(train, model)

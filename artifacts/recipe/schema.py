@@ -168,7 +168,7 @@ class Train(Section):
 
 
 class Rollout(Section):
-    backend: Literal["sglang"] = Field(default="sglang", description="The generating engine.")
+    backend: Literal["sglang", "vllm"] = Field(default="sglang", description="The generating engine.")
     prompts: Count = Field(default=8, description="Prompts in a step.")
     samples: Count = Field(default=8, description="Answers to each prompt. Most algorithms compare them.")
     max_new_tokens: Count = Field(default=256, description="An answer is cut off at this length.")
@@ -193,7 +193,7 @@ class Rollout(Section):
     concurrency: Count = Field(default=64, description="Answers that a replica works on at once.")
     cache_tokens: Count = Field(default=16384, description="Size of each replica's key-value cache.")
     sync: Literal["broadcast", "disk"] = Field(default="broadcast", description="How new weights reach the replicas.")
-    raw: RawSettings = Field(default={}, description="SGLang's own flags, by name.")
+    raw: RawSettings = Field(default={}, description="The generating engine's own flags, by name.")
 
     @field_validator("tensor", mode="before")
     @classmethod

@@ -1,6 +1,7 @@
 """Devices, as a vendor sells them and as a machine has them."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 SPECS = Path(__file__).parents[1] / "images" / "specs"
@@ -12,8 +13,10 @@ class DeviceModel:
     """A value of `pool.device`."""
 
     spec: Path
-    """The file that pins the engines for it."""
+    """The file that pins the engines for it: SGLang, and both trainers."""
     memory_gib: float | None = None
+    specs: Mapping[tuple[str, str], Path] = field(default_factory=dict)
+    """By `train.backend` and `rollout.backend`, for the pairs that have another file."""
 
 
 @dataclass(frozen=True)

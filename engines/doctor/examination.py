@@ -10,10 +10,9 @@ from reprise.artifacts.doctor import DoctorJob, KnownGood, Report
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.jobs import Attempt
 from reprise.artifacts.model_files import locate_model
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.doctor.storage import check_replies, list_model, offer_token
-from reprise.engines.images.spec import environment_spec
+from reprise.engines.images.spec import spec_of
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.processes import last_error
 
@@ -23,10 +22,10 @@ _POLL_SECONDS = 0.1
 _SPARE_SECONDS = 60
 
 
-def doctor_job(pool: Pool, image: Image, devices: int, model: Path | None, attempt: Attempt) -> DoctorJob:
-    spec, is_built_here = environment_spec(pool, image), pool.kind == "local" and not image.python
+def doctor_job(recipe: Recipe, devices: int, model: Path | None, attempt: Attempt) -> DoctorJob:
+    spec, is_built_here = spec_of(recipe), recipe.pool.kind == "local" and not recipe.image.python
     return DoctorJob(
-        pool=pool,
+        pool=recipe.pool,
         devices=devices,
         known_good=KnownGood(versions=spec.versions, digest=spec.digest, exact=is_built_here),
         shared=attempt.folder / "shared",

@@ -14,7 +14,7 @@ from reprise.engines.images.containerfile import PYTHON, image_platform
 from reprise.engines.images.interpreter import check_interpreter
 from reprise.engines.images.registry import pinned_reference
 from reprise.engines.images.sources import mirror_for
-from reprise.engines.images.spec import EnvironmentSpec, environment_spec
+from reprise.engines.images.spec import EnvironmentSpec, spec_of
 from reprise.engines.images.virtualenv import ensure_environment
 
 _FOR_A_VIRTUALENV = ("packages", "patches", "indexes", "mirrors")
@@ -45,7 +45,7 @@ def require_buildable(recipe: Recipe) -> None:
             f"A `{kind}` pool starts containers. Set `image.repository` to where their image is to be pushed, "
             "or `image.prebuilt` to one that is there."
         )
-    _require_useful_mirrors(environment_spec(recipe.pool, image), image)
+    _require_useful_mirrors(spec_of(recipe), image)
 
 
 def spec_to_build(recipe: Recipe) -> EnvironmentSpec:
@@ -55,7 +55,7 @@ def spec_to_build(recipe: Recipe) -> EnvironmentSpec:
         raise InputError("`image.prebuilt` names an image, so there is none to build. Add image.prebuilt=null.")
     if image.insecure_registry and not image.repository:
         raise InputError("`image.insecure_registry` would have no effect without `image.repository`. Set that too.")
-    spec = environment_spec(recipe.pool, image)
+    spec = spec_of(recipe)
     _require_useful_mirrors(spec, image)
     return spec
 
@@ -64,7 +64,7 @@ def provide_environment(recipe: Recipe, images: Path, log: Path, say: Callable[[
     """Builds it if need be, in the workspace's folder `images` or in the registry."""
     require_buildable(recipe)
     image, kind = recipe.image, recipe.pool.kind
-    spec, python = environment_spec(recipe.pool, image), Path(image.python or PYTHON)
+    spec, python = spec_of(recipe), Path(image.python or PYTHON)
     if kind == "existing":
         return Environment(digest=spec.digest, python=python, built=False)
     if kind == "local" and image.python:

@@ -13,6 +13,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import read_text
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.section import Section
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.patches import Diff
@@ -116,9 +117,16 @@ def read_spec(file: Path) -> EnvironmentSpec:
     return spec
 
 
-def environment_spec(pool: Pool, image: Image) -> EnvironmentSpec:
+def spec_of(recipe: Recipe) -> EnvironmentSpec:
+    return environment_spec(recipe.pool, recipe.image, recipe.train.backend, recipe.rollout.backend)
+
+
+def environment_spec(pool: Pool, image: Image, trainer: str = "megatron", generator: str = "sglang") -> EnvironmentSpec:
     """The known-good set of the pool's devices, with what the user adds."""
-    spec = read_spec(find_accelerator(pool.accelerator).model(pool.device).spec)
+    model = find_accelerator(pool.accelerator).model(pool.device)
+    if (trainer, generator) not in model.specs and generator != "sglang":
+        raise InputError(f"No image has {generator} with {trainer} for these devices. Set rollout.backend=sglang.")
+    spec = read_spec(model.specs.get((trainer, generator), model.spec))
     base = image.base or spec.container.base
     container = spec.container.model_copy(update={"base": base, "extra": image.system_packages})
     patches = tuple(map(Diff.read, image.patches))

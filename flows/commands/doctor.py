@@ -134,7 +134,7 @@ class _Visit:
         """The logs are kept if a check fails."""
         recipe, attempt, code = self._recipe, Attempt(self._run.folder), store_code(self._workspace)
         model = model_on_disk(recipe.model.path) if self._has_recipe else None
-        job = doctor_job(recipe.pool, recipe.image, pool.devices, model, attempt)
+        job = doctor_job(recipe, pool.devices, model, attempt)
 
         def submit(job_id: str, module: str, attempt: Attempt) -> None:
             pool.submit(job_id, ["-m", module, str(attempt.folder), str(pool.lease.path)], code, attempt.log)

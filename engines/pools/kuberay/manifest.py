@@ -6,7 +6,7 @@ from typing import Any
 
 from reprise.artifacts.recipe.pool import Kubernetes, Mount
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.engines.images.spec import environment_spec
+from reprise.engines.images.spec import spec_of
 from reprise.engines.pools.demand import Demand
 from reprise.engines.pools.kuberay.ownership import CLUSTER_LABEL, NODE_TYPE_LABEL, OURS
 
@@ -32,7 +32,7 @@ def ray_cluster(recipe: Recipe, workspace: Path, name: str, image: str, labels: 
         "kind": "RayCluster",
         "metadata": {"name": name, **_given(namespace=site.namespace), "labels": labels},
         "spec": {
-            "rayVersion": environment_spec(recipe.pool, recipe.image).versions["ray"],
+            "rayVersion": spec_of(recipe).versions["ray"],
             # The operator makes the token, in a Secret that has the cluster's name and goes with it.
             "authOptions": {"mode": "token"},
             "headGroupSpec": pods.head_group(),

@@ -8,10 +8,11 @@ import pytest
 
 from reprise.artifacts.doctor import Report
 from reprise.artifacts.jobs import Attempt
-from reprise.artifacts.recipe.schema import Image, Pool
+from reprise.artifacts.recipe.schema import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor.examination import doctor_job, examine
 from reprise.engines.pools.local import LocalPool
+from reprise.flows.recipe_files import read_recipe
 from tests.engine_pytest import ROOT, engine_python
 
 # One path, which is another folder for a process that works elsewhere.
@@ -47,7 +48,7 @@ def examined(code):
 
     def run(fault, seconds=300, model=None, **changes):
         attempt = Attempt(code / f"it's $A é {fault}")
-        job = doctor_job(Pool(), Image(), 2, model, attempt)
+        job = doctor_job(read_recipe("demo", [], Path.cwd()), 2, model, attempt)
         job = job.model_copy(update={"pool": Pool(accelerator=fault, timeout_seconds=seconds), **changes})
         report = examine(job, attempt, api, fault, submit)
         assert Report.read(attempt.folder / "report.json") == report
