@@ -117,4 +117,5 @@ class TrainJob(Job):
 class ConvertJob(Job):
     checkpoint: Path
     convert: Convert
+    generator: str = "sglang"
     generator_devices: int

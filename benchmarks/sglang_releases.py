@@ -21,9 +21,10 @@ import httpx
 
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.generators.base import GeneratorSettings, Sampling
+from reprise.engines.generators.flags import number_of
 from reprise.engines.generators.sglang import client, server
 from reprise.engines.generators.sglang.command_line import installed_command_line
-from reprise.engines.generators.sglang.release import TABLES, Release, number_of
+from reprise.engines.generators.sglang.release import TABLES, Release
 from reprise.engines.trainers.base import Bucket, Rendezvous
 
 ACCELERATORS = ("cpu", "cuda", "npu")
@@ -162,13 +163,6 @@ def start_problems(source: Source, parser: argparse.ArgumentParser, table: Relea
                 yield f"no variable {variable}"
 
 
-def text_of(table: Release) -> str:
-    """A line for each flag."""
-    head = json.dumps(table.model_dump(exclude={"flags"}))[:-1]
-    lines = [f'"{name}": {flag.model_dump_json(exclude_defaults=True)}' for name, flag in sorted(table.flags.items())]
-    return head + ', "flags": {\n' + ",\n".join(lines) + "\n}}\n"
-
-
 def problems_of(folder: Path, write: bool = False) -> list[str]:
     """The folder's SGLang must be the one that `import sglang` finds."""
     source = Source(folder)
@@ -177,7 +171,7 @@ def problems_of(folder: Path, write: bool = False) -> list[str]:
     table = Release(transposes_experts_on=source.transposes_experts_on(), flags=flags)
     path = TABLES / f"{'.'.join(map(str, number_of(source.release)))}.json"
     if write:
-        path.write_text(text_of(table))
+        path.write_text(table.text())
     problems = {*request_problems(source), *reply_problems(source, table), *start_problems(source, parser, table)}
     if not path.exists() or Release.read(path) != table:
         problems.add(f"{path.name} is not this release's table: run with --write")

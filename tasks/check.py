@@ -21,8 +21,8 @@ from reprise.artifacts.model_files import declared_stop_ids, locate_model, model
 from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
 from reprise.artifacts.recipe.data import Source
 from reprise.engines.evaluation.gate import Bounds, too_small
+from reprise.engines.generators.base import CONTEXT_MARGIN
 from reprise.engines.generators.sglang.release import require_images
-from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.shape import read_outline
 from reprise.engines.trainers.support import require_tensors, require_trained_parts
@@ -143,7 +143,8 @@ class Check(Stage[Inputs]):
             yield f"eval/{each.name}", {"digest": each.digest, **_origin(held_out), "use": "evaluation"}
 
     def _require_sight(self) -> None:
-        require_images(spec_of(self.recipe).versions["sglang"])
+        if self.recipe.rollout.backend == "sglang":
+            require_images(spec_of(self.recipe).versions["sglang"])
         if reason := read_outline(self._model).unpackable:
             raise InputError(f"Images are trained in packed rows, but {reason}. Use a model without that.")
         teacher = self._teacher

@@ -35,6 +35,7 @@ class Convert(JobStage[Exported]):
             model=self._model,
             checkpoint=checkpoint,
             convert=recipe.convert,
+            generator=recipe.rollout.backend,
             generator_devices=recipe.rollout.size_of(0),
         )
 

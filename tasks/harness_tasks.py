@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.outputs import Inputs
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
+from reprise.engines.generators.base import CONTEXT_MARGIN
 from reprise.engines.models.shape import read_outline
 from reprise.tasks.patience import patiently
 from reprise.tasks.progress import say, warn

@@ -10,7 +10,8 @@ from reprise.artifacts.recipe.layers import OTHERS
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import accelerator_names, find_accelerator
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.generators.sglang.release import require_config, require_sglang
+from reprise.engines.generators.backends import GENERATORS
+from reprise.engines.generators.sglang.release import require_config
 from reprise.engines.images.choice import require_buildable
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
@@ -61,8 +62,9 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
     folder = locate_model(recipe.model.path, config_only=True)
     _require_layouts(recipe, folder, accelerator, trains)
     versions = spec_of(recipe).versions
-    require_sglang(versions["sglang"], recipe)
-    require_config(folder)
+    GENERATORS[recipe.rollout.backend].require(versions[recipe.rollout.backend], recipe)
+    if recipe.rollout.backend == "sglang":
+        require_config(folder)
     if trains and "transformers" in versions:
         require_transformers(recipe.train, versions["transformers"])
 

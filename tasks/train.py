@@ -43,6 +43,7 @@ _OUTSIDE_THE_LINEAGE = (
     "train.overlap_",
     "train.max_skipped_updates",
     "train.raw",
+    "rollout.backend",
     "rollout.raw",
     "rollout.cache_tokens",
     "rollout.replicas",

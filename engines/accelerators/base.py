@@ -152,6 +152,13 @@ class Accelerator(ABC):
         """Runs once SGLang has loaded its plug-ins. Raises if what was prepared did not take effect."""
         return None
 
+    def vllm_flags(self, releases_memory: bool) -> list[str]:
+        return ["--enable-sleep-mode"] * releases_memory
+
+    def vllm_environment(self, ranks: int) -> dict[str, str]:
+        """Called in a process whose visible-devices variable lists the server's devices."""
+        return {}
+
     def prepare_transformers(self) -> None:
         """Runs before a model of transformers is imported."""
         return None

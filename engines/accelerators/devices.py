@@ -19,6 +19,11 @@ class DeviceModel:
     """By `train.backend` and `rollout.backend`, for the pairs that have another file."""
 
 
+def with_vllm(spec: Path) -> dict[tuple[str, str], Path]:
+    """For a file that serves both trainers."""
+    return {("megatron", "vllm"): spec, ("fsdp", "vllm"): spec}
+
+
 @dataclass(frozen=True)
 class Device:
     id: str

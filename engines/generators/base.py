@@ -10,6 +10,9 @@ from reprise.artifacts.recipe.section import RawSettings
 from reprise.engines.models.work import Work
 from reprise.engines.trainers.base import Bucket, Rendezvous
 
+# SGLang shortens an answer that would come within a few tokens of its context length.
+CONTEXT_MARGIN = 8
+
 
 @dataclass(frozen=True)
 class GeneratorSettings:
@@ -29,6 +32,7 @@ class GeneratorSettings:
     shares_cores: bool = False
     records_experts: bool = False
     raw: RawSettings = field(default_factory=dict)
+    backend: str = "sglang"
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ async def _generator_logprobs(job: ConvertJob, attempt: Attempt, folder: Path, s
         timeout_seconds=job.pool.timeout_seconds,
         log=attempt.folder / "generator.log",
         tensor=job.generator_devices,
+        backend=job.generator,
     )
     async with running_generator(settings, on_devices(job.pool, settings.tensor)) as generator:
         return await generator.logprobs(state.probe.token_ids)

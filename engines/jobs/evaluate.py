@@ -8,6 +8,7 @@ from reprise.artifacts.jobs import Attempt, EvaluateJob
 from reprise.artifacts.outputs import Output
 from reprise.engines.concurrency import Background, together
 from reprise.engines.evaluation.examiner import Examiner
+from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.base import Generator, GeneratorSettings, Sampling
 from reprise.engines.generators.fleet import Door, Fleet, Replacements
 from reprise.engines.generators.replica import Replica, ReplicaLostError
@@ -52,6 +53,7 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
             tensor=rollout.size_of(slot),
             concurrency=rollout.concurrency,
             raw=rollout.raw,
+            backend=rollout.backend,
         )
         return running_generator(settings, slots[slot])
 
@@ -73,7 +75,7 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
         await Examiner(job, sampler, serve, events).examine()
         return Output()
 
-    events.progress("starting SGLang")
+    events.progress(f"starting {GENERATORS[rollout.backend].server.title}")
     with reserved(job.pool, rollout.sizes(rollout.replicas)) as slots:
         async with Grader(job.reward, job.pool.timeout_seconds) as grader:
             return await background.run(score())

@@ -10,9 +10,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from reprise.artifacts.errors import EngineError
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.base import Generator, GeneratorSettings
-from reprise.engines.generators.sglang.client import SglangGenerator
-from reprise.engines.generators.sglang.server import SglangServer
 from reprise.engines.jobs.actors import Place, own_place, results_of
 
 _STOP_SECONDS = 15
@@ -23,7 +22,7 @@ class _GeneratorHost:
         # Ray would set it too, but not for borrowed devices, nor on a cluster that was told not to.
         if variable := find_accelerator(settings.accelerator).visible_devices_variable:
             os.environ[variable] = ",".join(borrowed or own_place(settings.accelerator).devices)
-        self._server = SglangServer(settings, ray.util.get_node_ip_address())
+        self._server = GENERATORS[settings.backend].server(settings, ray.util.get_node_ip_address())
 
     def wait_until_ready(self) -> str:
         return self._server.wait_until_ready()
@@ -48,7 +47,7 @@ async def running_generator(
         await results_of([host.start.remote(settings, borrowed)], "The wait for devices", settings.timeout_seconds)
         # Longer than the server's own deadline, whose error can say more.
         (url,) = await results_of([host.wait_until_ready.remote()], "Its start", settings.timeout_seconds + 30)
-        yield SglangGenerator(url, settings)
+        yield GENERATORS[settings.backend].client(url, settings)
     finally:
         # If this fails, the server still ends with its actor, unless it is frozen.
         with suppress(EngineError):

@@ -71,6 +71,7 @@ class Roles:
             shares_cores=self._devices.shares_cores,
             records_experts=job.train.replay_experts,
             raw=rollout.raw,
+            backend=rollout.backend,
         )
         if job.placement.colocate:
             return running_generator(settings, self._ranks_under(slot))

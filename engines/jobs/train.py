@@ -17,6 +17,7 @@ from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.rollouts import SampleFiles
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.concurrency import Background
+from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.base import Sampling
 from reprise.engines.generators.fleet import Fleet, Replacements
 from reprise.engines.generators.replica import Replica
@@ -50,7 +51,8 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
         job.recovery.generator_seconds(job.pool.timeout_seconds), job.recovery.generator_restarts
     )
     for restarts in count():
-        attempt.events.progress(f"starting {TITLES[job.train.backend]} and SGLang, in {precision}")
+        generator = GENERATORS[job.rollout.backend].server.title
+        attempt.events.progress(f"starting {TITLES[job.train.backend]} and {generator}, in {precision}")
         with Roles.placed(job, precision, attempt.folder) as roles:
             try:
                 await _Start(job, attempt, precision, roles, replacements).run(checkpoint)

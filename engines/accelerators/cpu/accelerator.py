@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel
+from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision
@@ -25,7 +25,7 @@ SHARING_VARIABLE = "REPRISE_SHARED_CORES"
 
 class Cpu(Accelerator):
     name = "cpu"
-    models = {"cpu": DeviceModel(SPECS / "cpu.yaml")}
+    models = {"cpu": DeviceModel(SPECS / "cpu.yaml", specs=with_vllm(SPECS / "cpu-vllm.yaml"))}
     torch_device = "cpu"
     ray_resource = "CPU"
     collective_backend = "gloo"
@@ -117,6 +117,15 @@ class Cpu(Accelerator):
         from reprise.engines.accelerators.cpu.sglang_adaptor import verify_hooks
 
         verify_hooks()
+
+    def vllm_flags(self, releases_memory: bool) -> list[str]:
+        return ["--enforce-eager", "--block-size=32"]
+
+    def vllm_environment(self, ranks: int) -> dict[str, str]:
+        return {
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # each replica would take all the cores of a NUMA node
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank then needs no process beside the scheduler's
+        }
 
     def prepare_transformers(self) -> None:
         from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators

@@ -3,20 +3,19 @@
 import gc
 import json
 import os
-import signal
 import sys
-import threading
-import traceback
 from datetime import timedelta
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.generators.process import serve_for_owner
+from reprise.engines.generators.raw import read_raw, with_raw
 from reprise.engines.generators.sglang.command_line import installed_command_line
-from reprise.engines.generators.sglang.raw import read_raw, with_raw
+from reprise.engines.generators.sglang.reserved import SGLANG
 from reprise.engines.generators.sglang.server import ASKED_FILE, START_VARIABLE, Start
-from reprise.engines.generators.sglang.timeouts import time_every_group
+from reprise.engines.generators.timeouts import time_every_group
 
 gc.set_threshold(50_000)  # the default slows the imports, and then every pass
 start = Start.model_validate_json(os.environ[START_VARIABLE])
@@ -25,21 +24,10 @@ accelerator.prepare_sglang()
 time_every_group(timedelta(seconds=start.timeout_seconds))
 
 
-def _end_with_owner() -> None:
-    """The owner holds the other end of standard input, which closes however the owner dies."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    _end_group()
-
-
-def _end_group() -> None:
-    os.killpg(os.getpid(), signal.SIGKILL)
-
-
 def _arguments() -> list[str]:
     """Adds the raw settings, and leaves their values, as this release reads them, for the owner."""
     parser, flags = installed_command_line()
-    settings = read_raw(start.raw, flags, version("sglang"))
+    settings = read_raw(start.raw, flags, SGLANG, version("sglang"))
     arguments = with_raw(sys.argv[1:], settings, flags)
     parsed = vars(parser.parse_args(arguments))
     asked = {
@@ -51,8 +39,6 @@ def _arguments() -> list[str]:
 
 
 def main() -> None:
-    threading.Thread(target=_end_with_owner, daemon=True).start()
-
     from sglang.launch_server import run_server
     from sglang.srt.server_args import prepare_server_args
 
@@ -65,9 +51,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except Exception:
-        traceback.print_exc()
-    finally:
-        _end_group()  # a plain exit would wait for ever for the children that are still alive
+    serve_for_owner(main)

@@ -1,14 +1,14 @@
 """What each pinned release of SGLang takes and cannot do. benchmarks/sglang_releases.py writes the tables."""
 
-import re
 from pathlib import Path
 
-from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import locate_model, read_json
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.engines.generators.sglang.flags import Flag
-from reprise.engines.generators.sglang.raw import read_raw, require_ranks
+from reprise.engines.generators.flags import FlagTable, find_table, number_of
+from reprise.engines.generators.raw import read_raw
+from reprise.engines.generators.sglang.raw import require_ranks
+from reprise.engines.generators.sglang.reserved import SGLANG
 from reprise.engines.models.shape import read_outline
 
 TABLES = Path(__file__).parent / "releases"
@@ -16,36 +16,19 @@ _KEEPS_TOKENS_BESIDE_IMAGES = "0.5.21"
 _OWN_VARIABLES = ("SGLANG_HOST_IP", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "SGLANG_RETURN_ORIGINAL_LOGPROB")
 
 
-class Release(Document):
+class Release(FlagTable):
     transposes_experts_on: tuple[str, ...]
     """Accelerators on which it reshapes the experts at the start, so that no later weights fit them."""
-    flags: dict[str, Flag]
-
-
-def number_of(release: str) -> tuple[int, ...]:
-    """Without a suffix such as `.post1`."""
-    if not (found := re.match(r"v?(\d+)\.(\d+)\.(\d+)", release)):
-        raise InputError(f"`{release}` is no release of SGLang. Pin one, such as 0.5.15.")
-    return tuple(map(int, found.groups()))
 
 
 def find_release(release: str) -> Release:
-    """One that has no table gets its neighbours' flags and the older one's limits. Its server has the last word."""
-    number, tables = number_of(release), sorted(TABLES.glob("*.json"), key=lambda path: number_of(path.stem))
-    older = [path for path in tables if number_of(path.stem) <= number]
-    newer = [path for path in tables if number_of(path.stem) >= number]
-    if not older:
-        raise InputError(f"The image has SGLang {release}. Use one with {tables[0].stem} or later.")
-    found = Release.read(older[-1])
-    if newer and newer[0] != older[-1]:
-        found.flags |= Release.read(newer[0]).flags
-    return found
+    return find_table(Release, TABLES, SGLANG.title, release)
 
 
 def require_sglang(release: str, recipe: Recipe) -> None:
     """Raises InputError for what the recipe asks and this release cannot do."""
     found, accelerator = find_release(release), recipe.pool.accelerator
-    require_ranks(read_raw(recipe.rollout.raw, found.flags, release), recipe.rollout.tensor)
+    require_ranks(read_raw(recipe.rollout.raw, found.flags, SGLANG, release), recipe.rollout.tensor)
     if name := next((name for name in _OWN_VARIABLES if name in recipe.pool.environment), None):
         raise InputError(f"`pool.environment` sets {name}, which Reprise needs to set itself. Remove it.")
     if accelerator in found.transposes_experts_on and _has_experts(recipe.model.path):

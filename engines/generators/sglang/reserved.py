@@ -1,6 +1,6 @@
 """The flags that `rollout.raw` may not set, as patterns over their fields."""
 
-from fnmatch import fnmatchcase
+from reprise.engines.generators.raw import Dialect
 
 _SET_BY_KEY = {
     "model.path": "model_path revision download_dir json_model_override_args decrypted_* model_config_parser",
@@ -48,18 +48,4 @@ _REASONS = {
         "pp_* disaggregation_* enable_pd* pdmux_* encoder_* language_only"
     ),
 }
-
-
-def why_reserved(field: str) -> str | None:
-    """The end of a sentence, or None for a flag that is free."""
-    for key, patterns in _SET_BY_KEY.items():
-        if _matches(field, patterns):
-            return f"it follows from `{key}`. Set that instead"
-    for reason, patterns in _REASONS.items():
-        if _matches(field, patterns):
-            return f"{reason}. Remove it"
-    return None
-
-
-def _matches(field: str, patterns: str) -> bool:
-    return any(fnmatchcase(field, pattern) for pattern in patterns.split())
+SGLANG = Dialect("SGLang", "sglang serve", _SET_BY_KEY, _REASONS)

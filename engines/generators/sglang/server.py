@@ -1,14 +1,6 @@
-"""An SGLang server in a child process. It signals its parent when it fails, so it gets a group of its own."""
+"""How an SGLang server is started, and what it must have kept of that."""
 
 import json
-import os
-import shutil
-import signal
-import subprocess
-import sys
-import tempfile
-from contextlib import ExitStack, suppress
-from functools import partial
 from pathlib import Path
 
 import httpx
@@ -17,18 +9,16 @@ from pydantic import BaseModel
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.section import RawSettings
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.generators.base import GeneratorSettings
+from reprise.engines.generators.base import CONTEXT_MARGIN, GeneratorSettings
+from reprise.engines.generators.process import ServerProcess
+from reprise.engines.generators.raw import is_on, raw_value
 from reprise.engines.generators.sglang.ports import reserved_block
-from reprise.engines.generators.sglang.raw import is_on, overridden, raw_value
-from reprise.engines.health import answers_on
-from reprise.engines.processes import LOOPBACK, ProcessId, end_processes, reserved_ports, spawn, wait_until_ready
-from reprise.engines.variables import unless_fixed
+from reprise.engines.generators.sglang.raw import overridden
+from reprise.engines.processes import LOOPBACK
 
 START_VARIABLE = "REPRISE_SGLANG_START"
 ASKED_FILE = "asked.json"
-# SGLang shortens an answer that would come within a few tokens of its context length.
-CONTEXT_MARGIN = 8
-# It rounds its cache down to pages and a prompt up, and keeps a page free.
+# SGLang rounds its cache down to pages and a prompt up, and keeps a page free.
 _PAGES_LOST = 3
 
 
@@ -41,37 +31,19 @@ class Start(BaseModel):
     scratch: str
 
 
-class SglangServer:
-    def __init__(self, settings: GeneratorSettings, host: str) -> None:
-        """Starts the server, and returns before it is ready."""
-        self._settings = settings
-        self._scratch = tempfile.mkdtemp(prefix="reprise-sglang-")
-        self._reservation = ExitStack()
-        (port,) = self._reservation.enter_context(reserved_ports(1, host))
-        self.url = f"http://{host}:{port}"
-        command = [sys.executable, "-m", "reprise.engines.generators.sglang.launch", *flags(settings, host, port)]
-        if is_on(settings.raw, "enable-dp-attention"):
-            command.append(f"--dist-init-addr={LOOPBACK}:{self._reservation.enter_context(reserved_block())}")
-        variables = {**os.environ, **unless_fixed(environment(settings, host, self._scratch))}
-        self._child = spawn(command, settings.log, variables, stdin=subprocess.PIPE)
-        self.process = ProcessId.of(self._child.pid)
+class SglangServer(ServerProcess):
+    title = "SGLang"
+
+    def _command(self, host: str, port: int) -> tuple[list[str], dict[str, str]]:
+        arguments = ["reprise.engines.generators.sglang.launch", *flags(self._settings, host, port)]
+        if is_on(self._settings.raw, "enable-dp-attention"):
+            arguments.append(f"--dist-init-addr={LOOPBACK}:{self._reservation.enter_context(reserved_block())}")
+        return arguments, environment(self._settings, host, self._scratch)
 
     def wait_until_ready(self) -> str:
-        settings = self._settings
-        is_ready = partial(answers_on, f"{self.url}/health")
-        wait_until_ready("SGLang", is_ready, self.process, settings.log, settings.timeout_seconds)
+        url = super().wait_until_ready()
         self._require_settings()
-        return self.url
-
-    def stop(self) -> None:
-        # It keeps no state, and SIGTERM would make it wait for unfinished requests.
-        if process := self.process.find():
-            end_processes([process], patience=0)
-        with suppress(ProcessLookupError):
-            os.killpg(self._child.pid, signal.SIGKILL)
-        self._child.communicate()
-        self._reservation.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        return url
 
     def _require_settings(self) -> None:
         settings = self._settings
@@ -126,8 +98,6 @@ def environment(settings: GeneratorSettings, host: str, scratch: str) -> dict[st
         accelerator=settings.accelerator, timeout_seconds=settings.timeout_seconds, raw=settings.raw, scratch=scratch
     )
     return {
-        **accelerator.environment(settings.busy_processes),
-        **(accelerator.sharing_environment() if settings.shares_cores else {}),
         **accelerator.sglang_environment(settings.tensor),
         START_VARIABLE: start.model_dump_json(),
         "SGLANG_HOST_IP": host,
@@ -145,6 +115,4 @@ def environment(settings: GeneratorSettings, host: str, scratch: str) -> dict[st
         # With these dumps, a crashed server lingers for a minute.
         "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
         "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
-        "HF_HUB_OFFLINE": "1",
-        "TMPDIR": scratch,
     }

@@ -1,34 +1,23 @@
-"""Qwen3.5 and Qwen3-VL on a real SGLang, with the weights that a real FSDP trainer sends it."""
+"""Qwen3.5 and Qwen3-VL on real servers, with the weights that a real FSDP trainer sends them."""
 
 import asyncio
-from contextlib import contextmanager
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 from reprise.engines.generators.base import GeneratorSettings, Sampling
 from reprise.engines.generators.replica import Replica
-from reprise.engines.generators.sglang.client import SglangGenerator
-from reprise.engines.generators.sglang.server import SglangServer
 from reprise.engines.rl.weight_sync import WeightSync
 from tests import reference
+from tests.engines.generators.serving import serving
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches
 from tests.engines.trainers.ranks import Ranks
 from tests.engines.trainers.seeing import Seeing
 from tests.tiny_models import VOCABULARY
 
 PROMPTS = [TEXT[:2], TEXT, list(range(5, 95))]  # shorter than the convolution, and longer than a chunk of the rule
-
-
-@contextmanager
-def serving(folder, scratch, **options):
-    settings = GeneratorSettings(folder, "cpu", "float32", 200, 4096, 1, 240, scratch / "server.log", **options)
-    server = SglangServer(replace(settings, starts_empty=True), "127.0.0.1")
-    try:
-        yield lambda: SglangGenerator(server.wait_until_ready(), settings)
-    finally:
-        server.stop()
 
 
 async def assert_answers_as(generator, model):
@@ -58,15 +47,19 @@ async def assert_sees_as_transformers(generator, seeing):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3.5-moe", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3.5", "qwen3-vl"))]
+    ("backend", "name"),
+    [
+        pytest.param(*case, marks=() if case == ("sglang", "qwen3.5-moe") else pytest.mark.slow)
+        for case in product(["sglang", "vllm"], ["qwen3.5-moe", "qwen3.5", "qwen3-vl"])
+    ],
 )
-def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_models, tmp_path, name):
+def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_models, tmp_path, backend, name):
     folder = unmapped_models / name
 
     async def train_once(generator, ranks):
         sync = WeightSync(ranks, False, None, TEXT, "float32")
         await sync.open(version=0)
-        await sync.welcome(replica := Replica("SGLang", 1, generator))
+        await sync.welcome(replica := Replica(backend, 1, generator))
         assert not replica.is_lost, replica.failure.result()
         await assert_answers_as(generator, reference.load(folder))
         await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
@@ -75,5 +68,9 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         ranks("write_weights", tmp_path / "trained")
         await assert_answers_as(generator, reference.load(tmp_path / "trained"))
 
-    with serving(folder, tmp_path, records_experts="moe" in name) as ready, Ranks(folder, data=2, **FSDP) as ranks:
+    settings = GeneratorSettings(folder, "cpu", "float32", 200, 4096, 1, 240, tmp_path / "server.log", backend=backend)
+    with (
+        serving(replace(settings, starts_empty=True, records_experts="moe" in name)) as ready,
+        Ranks(folder, data=2, **FSDP) as ranks,
+    ):
         asyncio.run(train_once(ready(), ranks))

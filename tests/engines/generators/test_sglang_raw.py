@@ -7,8 +7,10 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.engines.generators.sglang.raw import overridden, read_raw, with_raw
+from reprise.engines.generators.raw import read_raw, with_raw
+from reprise.engines.generators.sglang.raw import overridden
 from reprise.engines.generators.sglang.release import find_release, require_sglang
+from reprise.engines.generators.sglang.reserved import SGLANG
 
 PINNED = ["0.5.10", "0.5.15", "0.5.15.post1", "0.5.21"]
 REFERENCE = {
@@ -120,7 +122,7 @@ def test_raw_settings_take_the_place_of_defaults():
         "crash-dump-folder": "-a b$",
     }
     defaults = ["--port=1", "--page-size=128", "--sleep-on-idle", "--cuda-graph-bs-decode=2"]
-    assert with_raw(defaults, read_raw(raw, flags, "0.5.15"), flags) == [
+    assert with_raw(defaults, read_raw(raw, flags, SGLANG, "0.5.15"), flags) == [
         *("--port=1", "--page-size=64", "--disable-radix-cache"),
         *("--cuda-graph-bs", "4", "8", "--crash-dump-folder=-a b$"),
     ]
@@ -128,7 +130,9 @@ def test_raw_settings_take_the_place_of_defaults():
 
 def test_false_gives_the_opposite_flag_where_there_is_one():
     flags = find_release("0.5.21").flags
-    assert with_raw([], read_raw({"dcp-replicate-q-proj": "false"}, flags, ""), flags) == ["--no-dcp-replicate-q-proj"]
+    assert with_raw([], read_raw({"dcp-replicate-q-proj": "false"}, flags, SGLANG, ""), flags) == [
+        "--no-dcp-replicate-q-proj"
+    ]
 
 
 def test_a_value_that_the_server_chose_or_shared_out_is_not_overridden():

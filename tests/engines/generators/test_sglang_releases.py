@@ -45,7 +45,7 @@ def test_a_group_that_asks_for_two_hours_gets_the_timeout_of_the_recipe(tmp_path
     script = """
 import sys, torch.distributed as dist
 from datetime import timedelta
-from reprise.engines.generators.sglang.timeouts import time_every_group
+from reprise.engines.generators.timeouts import time_every_group
 time_every_group(timedelta(seconds=1))
 dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1]), rank=0, world_size=2, timeout=timedelta(hours=2))
 """

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def time_every_group(timeout: timedelta) -> None:
-    """`--dist-timeout` reaches neither SGLang's gloo groups, which wait two hours, nor the group for updates."""
+    """An engine's own flag reaches neither its gloo groups, which may wait for hours, nor the group for updates."""
     from torch.distributed import distributed_c10d
 
     new_group = distributed_c10d._new_process_group_helper

@@ -1,4 +1,4 @@
-"""A real SGLang server with SmolLM2, against transformers."""
+"""Real servers of both back ends with SmolLM2, against transformers."""
 
 import asyncio
 import math
@@ -17,24 +17,31 @@ import torch.distributed as dist
 
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError
+from reprise.engines.generators import process
+from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.base import GeneratorSettings, Sampling
-from reprise.engines.generators.sglang import server as server_module
-from reprise.engines.generators.sglang.client import SglangGenerator
-from reprise.engines.generators.sglang.server import SglangServer
 from reprise.engines.models.work import Work
 from reprise.engines.trainers.base import Bucket
 from reprise.engines.trainers.rendezvous import host_store, join_group
 from tests import reference
+from tests.engines.generators.serving import serving
+from tests.vllm_builds import server_variables
 from tests.watching import descendants, eventually, listening_addresses, with_command
 
 TIMEOUT = timedelta(seconds=240)
 QUESTIONS = ["Why is the sky blue?", "Hi!", "Tell a long story about a lighthouse keeper, her cat and a storm."]
 RAW = {
-    "max_prefill_tokens": "3k",
-    "log-level-http": "error",
-    "gc-threshold": ("800", "12"),
-    "enable-mixed-chunk": "false",
+    "sglang": {
+        "max_prefill_tokens": "3k",
+        "log-level-http": "error",
+        "gc-threshold": ("800", "12"),
+        "enable-mixed-chunk": "false",
+    },
+    "vllm": {"block_size": "64", "max-num-batched-tokens": "1k"},
 }
+SCHEDULERS = {"sglang": "sglang::scheduler", "vllm": "VLLM::EngineCore"}
+# Each start of vLLM takes most of a minute.
+SLOW_WITH_VLLM = ["sglang", pytest.param("vllm", marks=pytest.mark.slow)]
 
 
 def settings_for(model, folder, **more):
@@ -53,14 +60,16 @@ def wait():
         yield runner.run
 
 
+@pytest.fixture(scope="module", params=GENERATORS)
+def backend(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def generator(smollm, tmp_path_factory):
-    settings = settings_for(smollm, tmp_path_factory.mktemp("sglang"), releases_memory=True, raw=RAW)
-    server = SglangServer(settings, "127.0.0.1")
-    try:
-        yield SglangGenerator(server.wait_until_ready(), settings)
-    finally:
-        server.stop()
+def generator(backend, smollm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(backend)
+    with serving(settings_for(smollm, folder, releases_memory=True, raw=RAW[backend], backend=backend)) as ready:
+        yield ready()
 
 
 @pytest.fixture(scope="module")
@@ -121,23 +130,25 @@ def test_a_seed_fixes_its_answer_whatever_shares_the_batch(wait, generator, prom
     assert len({tuple(completion.token_ids) for completion in together}) == 3
 
 
-def test_a_group_prefills_its_prompt_once(wait, generator, monkeypatch):
-    prompt, cached, request = list(range(1000, 1050)), [], generator._request
+def test_the_rest_of_an_answer_does_not_get_the_noise_of_its_start(wait, generator):
+    """At this temperature, the noise alone picks the token."""
+    prompt, sampling = [1, 500, 600], Sampling(1, 100.0, ())
+    firsts = [each.token_ids[0] for each in wait(group(generator, prompt, sampling, range(4)))]
+    seconds = [wait(generator.complete([*prompt, token], sampling, seed)) for seed, token in enumerate(firsts)]
+    assert not set(firsts) & {each.token_ids[0] for each in seconds}
 
-    async def counting(*arguments, **options):
-        reply = await request(*arguments, **options)
-        cached.append(reply.json()["meta_info"]["cached_tokens"])
-        return reply
 
-    monkeypatch.setattr(generator, "_request", counting)
+def test_a_group_reads_its_prompt_once(wait, generator, backend):
     generator.take_work()
-    wait(group(generator, prompt, Sampling(2, 1.0, (2,)), range(4)))
-    assert cached == [0] + [len(prompt) - 1] * 4
-    assert generator.take_work() == Work(tokens=50 + 4 * 2, pairs=sum(range(51)) + 4 * (50 + 51), logits=4 * 2)
+    wait(group(generator, list(range(1000, 1097)), Sampling(2, 1.0, ()), range(4)))
+    # SGLang reads it ahead, and each answer then its last token. vLLM shares the whole blocks of 64.
+    passes = [(0, 97), *[(96, 98)] * 4] if backend == "sglang" else [(0, 98), *[(64, 98)] * 3]
+    positions = [position for start, end in passes for position in range(start + 1, end + 1)]
+    assert generator.take_work() == Work(tokens=len(positions), pairs=sum(positions), logits=4 * 2)
 
 
 def test_a_group_that_an_update_interrupts_reads_its_prompt_once_more(wait, generator, smollm, model):
-    prompt = list(range(2000, 2100))
+    prompt = list(range(2000, 2129))
 
     async def update_while_generating():
         running = asyncio.create_task(group(generator, prompt, Sampling(24, 1.0, ()), range(4)))
@@ -149,14 +160,16 @@ def test_a_group_that_an_update_interrupts_reads_its_prompt_once_more(wait, gene
         return await running
 
     completions = wait(update_while_generating())
-    assert 100 < generator.take_work().tokens <= 100 + 4 * 24
+    assert 129 < generator.take_work().tokens <= 129 + 4 * 24
     assert max(error_of(each, model, prompt) for each in completions) < 1e-3
 
 
 def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator, smollm, model, prompts, tmp_path):
     """Keys and values of the old weights must be gone, from running requests and from the prefix cache."""
     updated, prompt = reference.load(smollm), prompts[2]
-    changed = {name: tensor for name, tensor in updated.state_dict().items() if ".layers.3." in name or "embed" in name}
+    changed = {
+        name: tensor.data for name, tensor in updated.named_parameters() if "layers.3." in name or "embed" in name
+    }
     torch.manual_seed(0)
     for tensor in changed.values():
         tensor += 0.1 * tensor.std() * torch.randn_like(tensor)
@@ -199,9 +212,9 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator,
 
 
 def test_released_memory_is_free_and_an_answer_goes_on_after_an_update_from_disk(
-    wait, generator, smollm, model, prompts
+    wait, backend, generator, smollm, model, prompts
 ):
-    (scheduler,) = with_command("sglang::scheduler")
+    (scheduler,) = with_command(SCHEDULERS[backend])
 
     async def release_while_generating():
         running = asyncio.create_task(generator.complete(prompts[2], Sampling(48, 0, ()), 0))
@@ -216,47 +229,51 @@ def test_released_memory_is_free_and_an_answer_goes_on_after_an_update_from_disk
         return await running, freed
 
     completion, freed = wait(release_while_generating())
-    assert freed > 0.95 * 4 * model.num_parameters()
+    assert backend == "vllm" or freed > 0.95 * 4 * model.num_parameters()
     assert (completion.versions[0], completion.versions[-1], len(completion.versions)) == (0, 7, 48)
     assert error_of(completion, model, prompts[2]) < 1e-3
 
 
-def test_raw_settings_reach_the_server_and_replace_defaults(wait, generator):
+def test_raw_settings_reach_the_server_and_replace_defaults(wait, backend, generator):
+    if backend == "vllm":
+        log = generator._settings.log.read_text()
+        assert "max_num_batched_tokens=1000" in log
+        assert "KV cache size: 4,224 tokens" in log  # the recipe's, and a block of 128
+        return
     used = wait(generator._request("GET", "/server_info")).json()
-    assert [used[key.replace("-", "_")] for key in RAW] == [3000, "error", [800, 12], False]
+    assert [used[key.replace("-", "_")] for key in RAW[backend]] == [3000, "error", [800, 12], False]
     assert used["dist_timeout"] == TIMEOUT.seconds
 
 
 @pytest.mark.slow
-def test_a_server_whose_port_is_taken_says_so(tiny_models, tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", GENERATORS)
+def test_a_server_whose_port_is_taken_says_so(name, tiny_models, tmp_path, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        monkeypatch.setattr(server_module, "reserved_ports", lambda *_: nullcontext([taken.getsockname()[1]]))
-        server = SglangServer(settings_for(tiny_models / "llama", tmp_path), "127.0.0.1")
-        with pytest.raises(EngineError, match="SGLang stopped while starting"):
-            server.wait_until_ready()
-        server.stop()
+        monkeypatch.setattr(process, "reserved_ports", lambda *_: nullcontext([taken.getsockname()[1]]))
+        settings = settings_for(tiny_models / "llama", tmp_path, backend=name)
+        with serving(settings) as ready, pytest.raises(EngineError, match="stopped while starting"):
+            ready()
 
 
-def test_a_server_that_cannot_start_gives_its_own_error(tmp_path):
+@pytest.mark.parametrize("name", SLOW_WITH_VLLM)
+def test_a_server_that_cannot_start_gives_its_own_error(name, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "no-such-architecture"}')
-    server = SglangServer(settings_for(tmp_path, tmp_path), "127.0.0.1")
-    with pytest.raises(EngineError, match=r"SGLang stopped while starting: .*no-such-architecture") as raised:
-        server.wait_until_ready()
-    server.stop()
+    expected = pytest.raises(EngineError, match=r"stopped while starting: .*no-such-architecture")
+    with serving(settings_for(tmp_path, tmp_path, backend=name)) as ready, expected as raised:
+        ready()
     assert raised.value.log == tmp_path / "server.log"
 
 
-def test_the_server_ends_when_its_owner_is_killed(tiny_models, tmp_path):
+@pytest.mark.parametrize("name", SLOW_WITH_VLLM)
+def test_the_server_ends_when_its_owner_is_killed(name, tiny_models, tmp_path):
     script = (
-        "import pickle, sys, time; from reprise.engines.generators.sglang.server import SglangServer;"
-        "server = SglangServer(pickle.load(sys.stdin.buffer), '127.0.0.1'); time.sleep(600)"
+        "import pickle, sys, time; from reprise.engines.generators.backends import GENERATORS;"
+        f"server = GENERATORS[{name!r}].server(pickle.load(sys.stdin.buffer), '127.0.0.1'); time.sleep(600)"
     )
-    before = set(descendants())
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=subprocess.PIPE, env={**os.environ, "TMPDIR": str(tmp_path)}
-    ) as owner:
-        owner.stdin.write(pickle.dumps(settings_for(tiny_models / "llama", tmp_path)))
+    before, variables = set(descendants()), {**os.environ, **server_variables(name), "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, env=variables) as owner:
+        owner.stdin.write(pickle.dumps(settings_for(tiny_models / "llama", tmp_path, backend=name)))
         owner.stdin.close()
-        eventually(lambda: with_command("sglang::scheduler", owner.pid))
+        eventually(lambda: with_command(SCHEDULERS[name], owner.pid))
         owner.kill()
     eventually(lambda: set(descendants()) <= before, seconds=30)

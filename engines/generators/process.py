@@ -1,0 +1,86 @@
+"""A generator's server in a child process. An engine may signal its parent when it fails, so it gets its own group."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import ClassVar
+
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.generators.base import GeneratorSettings
+from reprise.engines.health import answers_on
+from reprise.engines.processes import ProcessId, end_processes, reserved_ports, spawn, wait_until_ready
+from reprise.engines.variables import unless_fixed
+
+
+class ServerProcess(ABC):
+    title: ClassVar[str]
+
+    def __init__(self, settings: GeneratorSettings, host: str) -> None:
+        """Starts the server, and returns before it is ready."""
+        self._settings = settings
+        self._scratch = tempfile.mkdtemp(prefix=f"reprise-{self.title.lower()}-")
+        self._reservation = ExitStack()
+        (port,) = self._reservation.enter_context(reserved_ports(1, host))
+        self.url = f"http://{host}:{port}"
+        accelerator = find_accelerator(settings.accelerator)
+        arguments, own = self._command(host, port)
+        variables = {
+            **accelerator.environment(settings.busy_processes),
+            **(accelerator.sharing_environment() if settings.shares_cores else {}),
+            **own,
+            "HF_HUB_OFFLINE": "1",
+            "TMPDIR": self._scratch,
+        }
+        environment = {**os.environ, **unless_fixed(variables)}
+        self._child = spawn([sys.executable, "-m", *arguments], settings.log, environment, stdin=subprocess.PIPE)
+        self.process = ProcessId.of(self._child.pid)
+
+    @abstractmethod
+    def _command(self, host: str, port: int) -> tuple[list[str], dict[str, str]]:
+        """The module with its arguments, and the engine's own variables."""
+
+    def wait_until_ready(self) -> str:
+        is_ready = partial(answers_on, f"{self.url}/health")
+        wait_until_ready(self.title, is_ready, self.process, self._settings.log, self._settings.timeout_seconds)
+        return self.url
+
+    def stop(self) -> None:
+        # It keeps no state, and SIGTERM would make it wait for unfinished requests.
+        if process := self.process.find():
+            end_processes([process], patience=0)
+        with suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.communicate()
+        self._reservation.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def serve_for_owner(serve: Callable[[], None]) -> None:
+    """In the child. Its whole group ends when it does, or when the owner does."""
+    threading.Thread(target=_end_with_owner, daemon=True).start()
+    try:
+        serve()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        _end_group()  # a plain exit would wait for ever for the children that are still alive
+
+
+def _end_with_owner() -> None:
+    """The owner holds the other end of standard input, which closes however the owner dies."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    _end_group()
+
+
+def _end_group() -> None:
+    os.killpg(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,68 @@
+"""The main module of a server around vLLM. A child that it spawns imports this again, before anything of vLLM's."""
+
+import asyncio
+import gc
+import logging
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.generators.process import serve_for_owner
+from reprise.engines.generators.raw import read_raw, with_raw
+from reprise.engines.generators.timeouts import time_every_group
+from reprise.engines.generators.vllm.cache import cache_bytes
+from reprise.engines.generators.vllm.release import installed_command_line
+from reprise.engines.generators.vllm.reserved import VLLM
+from reprise.engines.generators.vllm.server import START_VARIABLE, Start
+
+
+def _meet_through_a_file() -> None:
+    """Before 0.29, the ranks' torch store would listen on every interface."""
+    from vllm.utils import network_utils
+
+    network_utils.get_distributed_init_method = lambda *_: f"file://{start.scratch}/store"
+
+
+gc.set_threshold(50_000)  # the default slows the imports
+logging.basicConfig(level=logging.INFO, format="%(asctime)s %(processName)s %(levelname)s %(message)s")
+start = Start.model_validate_json(os.environ[START_VARIABLE])
+find_accelerator(start.accelerator).prepare_transformers()
+time_every_group(timedelta(seconds=start.timeout_seconds))
+_meet_through_a_file()
+
+
+def _configuration() -> Any:
+    import vllm
+
+    parser, flags = installed_command_line()
+    arguments = with_raw(sys.argv[1:], read_raw(start.raw, flags, VLLM, vllm.__version__), flags)
+    config = vllm.AsyncEngineArgs.from_cli_args(parser.parse_args(arguments)).create_engine_config()
+    config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
+    return config
+
+
+async def _serve() -> None:
+    from aiohttp import web
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+    from reprise.engines.generators.vllm.routes import Routes
+
+    config = _configuration()
+    try:
+        engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
+    except RuntimeError as error:
+        if "See root cause above" in str(error):
+            return  # so that the cause is the log's last error
+        raise
+    await engine.collective_rpc("keep_logprobs_whole")
+    # A request whose caller has gone is cancelled, and vLLM then aborts it.
+    runner = web.AppRunner(Routes(engine).application(), handler_cancellation=True, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, start.host, start.port, backlog=4096).start()
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    serve_for_owner(lambda: asyncio.run(_serve()))

@@ -1,0 +1,3 @@
+from reprise.engines.generators.raw import Dialect
+
+VLLM = Dialect("vLLM", "vllm serve", {}, {})
