@@ -16,7 +16,10 @@ from reprise.artifacts.errors import EngineError
 
 LOOPBACK = "127.0.0.1"
 # A Python exception, the `error:` of a command with the indented causes under it, or a child's death.
-_ERROR = re.compile(r"^(?:[\w.]*(?:Error|Exception)\b.*|(?:.*: )?error: .*(?:\n +\S.*)*|.* crashed .*)", re.MULTILINE)
+_ERROR = re.compile(
+    r"^(?:[\w.]*(?:Error|Exception)\b.*(?:\n +Value error, .*)?|(?:.*: )?error: .*(?:\n +\S.*)*|.* crashed .*)",
+    re.MULTILINE,
+)
 _RECENT_LINES = 100
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 

@@ -159,6 +159,10 @@ class Accelerator(ABC):
         """Called in a process whose visible-devices variable lists the server's devices."""
         return {}
 
+    def prepare_vllm(self, architectures: Sequence[str]) -> None:
+        """Runs in a server's first process, before vLLM looks at a model of these classes."""
+        return None
+
     def prepare_transformers(self) -> None:
         """Runs before a model of transformers is imported."""
         return None

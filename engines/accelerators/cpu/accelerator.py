@@ -6,7 +6,7 @@ import platform
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -126,6 +126,13 @@ class Cpu(Accelerator):
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # each replica would take all the cores of a NUMA node
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank then needs no process beside the scheduler's
         }
+
+    def prepare_vllm(self, architectures: Sequence[str]) -> None:
+        from vllm import ModelRegistry
+
+        # It would import the class in a new process, which lacks what `prepare_transformers` has done.
+        for name in set(architectures) & set(ModelRegistry.models):
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
     def prepare_transformers(self) -> None:
         from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators

@@ -6,8 +6,10 @@ import logging
 import os
 import sys
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.model_files import read_json
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.process import serve_for_owner
 from reprise.engines.generators.raw import read_raw, with_raw
@@ -28,7 +30,8 @@ def _meet_through_a_file() -> None:
 gc.set_threshold(50_000)  # the default slows the imports
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(processName)s %(levelname)s %(message)s")
 start = Start.model_validate_json(os.environ[START_VARIABLE])
-find_accelerator(start.accelerator).prepare_transformers()
+accelerator = find_accelerator(start.accelerator)
+accelerator.prepare_transformers()
 time_every_group(timedelta(seconds=start.timeout_seconds))
 _meet_through_a_file()
 
@@ -38,7 +41,9 @@ def _configuration() -> Any:
 
     parser, flags = installed_command_line()
     arguments = with_raw(sys.argv[1:], read_raw(start.raw, flags, VLLM, vllm.__version__), flags)
-    config = vllm.AsyncEngineArgs.from_cli_args(parser.parse_args(arguments)).create_engine_config()
+    parsed = parser.parse_args(arguments)
+    accelerator.prepare_vllm(read_json(Path(parsed.model, "config.json")).get("architectures") or ())
+    config = vllm.AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
     config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
     return config
 
