@@ -1,6 +1,7 @@
 """The recipes for devices pass every check that comes before a pool, on a host whose vendor's tool is a stand-in."""
 
 import json
+from argparse import Namespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.demand import Demand
 from reprise.engines.pools.local import inherited_variables
+from reprise.flows.commands.grade import grade
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.preflight import preflight
 from tests.engines.accelerators.vendor_tools import IDLE, install_tool, npu_table, printing
@@ -20,7 +22,37 @@ DENSE |= {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 3
 SPARSE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "tie_word_embeddings": False}
 SPARSE |= {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "num_key_value_heads": 4}
 SPARSE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-MODELS = {"qwen3-4b-dapo": QWEN3 | DENSE, "qwen3-30b-a3b-grpo": QWEN3 | SPARSE}
+MODELS = {"qwen3-4b-dapo": QWEN3 | DENSE, "qwen3-4b-grpo-vllm": QWEN3 | DENSE, "qwen3-30b-a3b-grpo": QWEN3 | SPARSE}
+HYBRID = QWEN3 | {"head_dim": 256, "vocab_size": 248320, "full_attention_interval": 4, "linear_num_key_heads": 16}
+HYBRID |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_conv_kernel_dim": 4}
+
+
+def qwen3_5(model_type, layers, **sizes):
+    kinds = (3 * ["linear_attention"] + ["full_attention"]) * (layers // 4)
+    text = HYBRID | sizes | {"model_type": f"{model_type}_text", "num_hidden_layers": layers, "layer_types": kinds}
+    return {"model_type": model_type, "text_config": text, "vision_start_token_id": 1, "image_token_id": 2}
+
+
+MODELS["qwen3.5-27b-grpo"] = qwen3_5(
+    "qwen3_5",
+    64,
+    hidden_size=5120,
+    num_attention_heads=24,
+    num_key_value_heads=4,
+    intermediate_size=17408,
+    linear_num_value_heads=48,
+)
+MODELS["qwen3.5-35b-a3b-grpo"] = qwen3_5(
+    "qwen3_5_moe",
+    40,
+    hidden_size=2048,
+    num_attention_heads=16,
+    num_key_value_heads=2,
+    linear_num_value_heads=32,
+    num_experts=256,
+    num_experts_per_tok=8,
+    moe_intermediate_size=512,
+)
 REMOTE = ["pool.kind=existing", "pool.address=http://head.invalid:8265"]
 
 
@@ -53,10 +85,33 @@ def checked(tmp_path, monkeypatch):
         ("qwen3-4b-dapo", "cuda", (1, 8)),
         ("qwen3-30b-a3b-grpo", "npu", (1, 16)),
         ("qwen3-30b-a3b-grpo", "cuda", (2, 8)),
+        ("qwen3-4b-grpo-vllm", "npu", (1, 4)),
+        ("qwen3-4b-grpo-vllm", "cuda", (1, 4)),
+        ("qwen3.5-27b-grpo", "npu", (1, 16)),
+        ("qwen3.5-27b-grpo", "cuda", (2, 8)),
+        ("qwen3.5-35b-a3b-grpo", "npu", (1, 16)),
+        ("qwen3.5-35b-a3b-grpo", "cuda", (2, 8)),
     ],
 )
 def test_each_moves_by_its_accelerator_alone(checked, name, accelerator, devices):
     assert checked(name, *REMOTE, f"pool.accelerator={accelerator}") == devices
+
+
+def test_geometry_is_rewarded_for_its_answer_and_its_form(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPRISE_HOME", str(tmp_path))
+    cases = [
+        (r"<think>Halve it.</think> So \boxed{\frac{26}{3}}.", r"\frac { 26 } { 3 }", 1.0),
+        ("<think>\nAbout 29.7\n</think>\n\n$\\boxed{2\\sqrt{221}}$", r"2 \sqrt { 221 }", 1.0),
+        (r"<think></think>\boxed{48^\circ}", "48", 1.0),
+        (r"\boxed{6\pi}", r"6 \pi", 0.9),
+        (r"<think>It is 18.9</think> \boxed{19}", "18.9", 0.1),
+        (r"<think>It is \boxed{3}", "3", 0.0),
+        ("<think>Three.</think> Perhaps 3", "3", 0.0),
+    ]
+    file = write_rows(tmp_path / "a.jsonl", [{"response": response, "answer": gold} for response, gold, _ in cases])
+    outcome = grade(Namespace(file=str(file), reward=None, recipe="qwen3.5-35b-a3b-grpo", overrides=[]))
+    assert outcome.data["scores"] == pytest.approx([score for *_, score in cases])
+    assert outcome.data["correct"] == 4
 
 
 def test_a_host_is_compared_with_the_recipe(checked, tmp_path):

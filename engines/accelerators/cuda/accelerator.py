@@ -5,23 +5,25 @@ from typing import TYPE_CHECKING, Any
 
 from reprise.engines.accelerators.base import Accelerator, AttentionKernel
 from reprise.engines.accelerators.cuda import detection, sglang_settings
-from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel
+from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 from reprise.engines.accelerators.megatron_settings import RawSetting
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision
 
-_SPEC = SPECS / "cuda.yaml"
+
+def _model(memory_gib: float) -> DeviceModel:
+    return DeviceModel(SPECS / "cuda.yaml", memory_gib, with_vllm(SPECS / "cuda-vllm.yaml"))
 
 
 class Cuda(Accelerator):
     name = "cuda"
     models = {
-        "a100-80g": DeviceModel(_SPEC, 80),
-        "a100-40g": DeviceModel(_SPEC, 40),
-        "h100": DeviceModel(_SPEC, 80),
-        "h200": DeviceModel(_SPEC, 140),
-        "l40s": DeviceModel(_SPEC, 45),
+        "a100-80g": _model(80),
+        "a100-40g": _model(40),
+        "h100": _model(80),
+        "h200": _model(140),
+        "l40s": _model(45),
     }
     torch_device = "cuda"
     ray_resource = "GPU"
@@ -72,6 +74,9 @@ class Cuda(Accelerator):
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
         return sglang_settings.environment()
+
+    def vllm_environment(self, ranks: int) -> dict[str, str]:
+        return sglang_settings.environment()  # its sleep mode has the memory saver's limit
 
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         # Megatron would fall back to its own layers with a warning, and fail much later.

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError
+from reprise.engines.concurrency import together
 from reprise.engines.generators import process
 from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.base import GeneratorSettings, Sampling
@@ -124,18 +125,21 @@ def test_scores_a_given_text(wait, generator, model, prompts):
 
 
 def test_a_seed_fixes_its_answer_whatever_shares_the_batch(wait, generator, prompts):
-    together = wait(group(generator, prompts[2], Sampling(8, 1.0, (2,)), [5, 6, 7]))
-    (alone,) = wait(group(generator, prompts[2], Sampling(8, 1.0, (2,)), [6]))
-    assert alone.token_ids == together[1].token_ids
-    assert len({tuple(completion.token_ids) for completion in together}) == 3
+    shared = wait(group(generator, prompts[2], Sampling(8, 1.5, (2,)), [5, 6, 7]))
+    (alone,) = wait(group(generator, prompts[2], Sampling(8, 1.5, (2,)), [6]))
+    assert alone.token_ids == shared[1].token_ids
+    assert len({tuple(completion.token_ids) for completion in shared}) == 3
 
 
 def test_the_rest_of_an_answer_does_not_get_the_noise_of_its_start(wait, generator):
-    """At this temperature, the noise alone picks the token."""
-    prompt, sampling = [1, 500, 600], Sampling(1, 100.0, ())
-    firsts = [each.token_ids[0] for each in wait(group(generator, prompt, sampling, range(4)))]
-    seconds = [wait(generator.complete([*prompt, token], sampling, seed)) for seed, token in enumerate(firsts)]
-    assert not set(firsts) & {each.token_ids[0] for each in seconds}
+    """At this temperature, the same noise would often pick the same token."""
+    prompt, sampling = [1, 500, 600], Sampling(1, 2.0, ())
+
+    async def repeats(seed):
+        first = await generator.complete(prompt, sampling, seed)
+        return (await generator.complete([*prompt, *first.token_ids], sampling, seed)).token_ids == first.token_ids
+
+    assert sum(wait(together(map(repeats, range(16))))) <= 1
 
 
 def test_a_group_reads_its_prompt_once(wait, generator, backend):
@@ -238,7 +242,8 @@ def test_raw_settings_reach_the_server_and_replace_defaults(wait, backend, gener
     if backend == "vllm":
         log = generator._settings.log.read_text()
         assert "max_num_batched_tokens=1000" in log
-        assert "KV cache size: 4,224 tokens" in log  # the recipe's, and a block of 128
+        # Requests of four blocks of 64. The cache has the recipe's tokens, and 128 more.
+        assert f"for 208 tokens per request: {(4096 + 128) / 256:.2f}x" in log
         return
     used = wait(generator._request("GET", "/server_info")).json()
     assert [used[key.replace("-", "_")] for key in RAW[backend]] == [3000, "error", [800, 12], False]

@@ -1,0 +1,13 @@
+"""Writes the table of flags of the vLLM that `import vllm` finds, for `rollout.raw`. Run it in an engine environment."""
+
+from reprise.engines.accelerators import host_accelerator
+from reprise.engines.generators.flags import FlagTable, number_of
+from reprise.engines.generators.vllm.release import TABLES, installed_command_line
+
+if __name__ == "__main__":
+    host_accelerator().prepare_transformers()
+    import vllm
+
+    path = TABLES / f"{'.'.join(map(str, number_of(vllm.__version__)))}.json"
+    path.write_text(FlagTable(flags=installed_command_line()[1]).text())
+    print(path)
