@@ -1,4 +1,4 @@
-"""Writes the table of flags of the vLLM that `import vllm` finds, for `rollout.raw`. Run it in an engine environment."""
+"""Writes the table of flags of the vLLM that `import vllm` finds, for `rollout.raw`."""
 
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.generators.flags import FlagTable, number_of

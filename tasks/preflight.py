@@ -91,6 +91,8 @@ def _require_layouts(recipe: Recipe, folder: Path, accelerator: Accelerator, tra
             require_ranks(train, scored, scorer.layout, f"placement.{key}.")
     Devices.of(recipe).require_room_for(recipe.rollout.replicas)
     precision = accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision
+    if recipe.rollout.backend == "vllm":
+        accelerator.require_for_vllm(bool(model.linear), precision, train.replay_experts)
     if train.backend == "megatron" and isinstance(model, ModelShape):
         raw_settings(train, accelerator, model, precision)
 

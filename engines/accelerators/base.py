@@ -159,8 +159,12 @@ class Accelerator(ABC):
         """Called in a process whose visible-devices variable lists the server's devices."""
         return {}
 
-    def prepare_vllm(self, architectures: Sequence[str]) -> None:
-        """Runs in a server's first process, before vLLM looks at a model of these classes."""
+    def require_for_vllm(self, linear_attention: bool, precision: Precision, replays_experts: bool) -> None:
+        """Raises InputError for what its kernels for this type lack."""
+        return None
+
+    def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
+        """Runs in a server's first process, before vLLM reads its parsed arguments and the model's config."""
         return None
 
     def prepare_transformers(self) -> None:

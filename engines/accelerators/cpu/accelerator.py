@@ -6,11 +6,12 @@ import platform
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 
@@ -127,9 +128,23 @@ class Cpu(Accelerator):
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank then needs no process beside the scheduler's
         }
 
-    def prepare_vllm(self, architectures: Sequence[str]) -> None:
+    def require_for_vllm(self, linear_attention: bool, precision: Precision, replays_experts: bool) -> None:
+        if linear_attention and precision != "bfloat16":
+            raise InputError(
+                "On a CPU, vLLM has linear attention only in bfloat16. "
+                "Set model.precision=bfloat16, or rollout.backend=sglang."
+            )
+        if replays_experts:
+            raise InputError(
+                "On a CPU, vLLM does not tell its experts. Remove `train.replay_experts`, or set rollout.backend=sglang."
+            )
+
+    def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
         from vllm import ModelRegistry
 
+        architectures = config.get("architectures") or []
+        if config.get("model_type") == "qwen3_vl":  # 0.29 asks the language model for its class, which has none
+            arguments.hf_overrides = {"text_config": {"architectures": architectures}}
         # It would import the class in a new process, which lacks what `prepare_transformers` has done.
         for name in set(architectures) & set(ModelRegistry.models):
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())

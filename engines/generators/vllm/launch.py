@@ -42,7 +42,7 @@ def _configuration() -> Any:
     parser, flags = installed_command_line()
     arguments = with_raw(sys.argv[1:], read_raw(start.raw, flags, VLLM, vllm.__version__), flags)
     parsed = parser.parse_args(arguments)
-    accelerator.prepare_vllm(read_json(Path(parsed.model, "config.json")).get("architectures") or ())
+    accelerator.prepare_vllm(parsed, read_json(Path(parsed.model, "config.json")))
     config = vllm.AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
     config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
     return config

@@ -3,7 +3,7 @@
 from reprise.engines.generators.raw import Dialect
 
 _SET_BY_KEY = {
-    "model.path": "model *revision download_dir hf_* config_format model_class_overrides runner convert ignore_patterns",
+    "model.path": "model *revision download_dir hf_* config_format model_class_* runner convert ignore_patterns",
     "model.precision": "dtype",
     "pool.timeout_seconds": "*distributed_timeout_seconds",
     "placement.colocate": "enable_sleep_mode",

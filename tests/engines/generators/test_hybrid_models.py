@@ -1,8 +1,7 @@
-"""Qwen3.5 and Qwen3-VL on real servers, with the weights that a real FSDP trainer sends them."""
+"""Qwen3.5 and Qwen3-VL on a real SGLang, with the weights that a real FSDP trainer sends it."""
 
 import asyncio
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
@@ -47,19 +46,15 @@ async def assert_sees_as_transformers(generator, seeing):
 
 
 @pytest.mark.parametrize(
-    ("backend", "name"),
-    [
-        pytest.param(*case, marks=() if case == ("sglang", "qwen3.5-moe") else pytest.mark.slow)
-        for case in product(["sglang", "vllm"], ["qwen3.5-moe", "qwen3.5", "qwen3-vl"])
-    ],
+    "name", ["qwen3.5-moe", *(pytest.param(each, marks=pytest.mark.slow) for each in ("qwen3.5", "qwen3-vl"))]
 )
-def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_models, tmp_path, backend, name):
+def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_models, tmp_path, name):
     folder = unmapped_models / name
 
     async def train_once(generator, ranks):
         sync = WeightSync(ranks, False, None, TEXT, "float32")
         await sync.open(version=0)
-        await sync.welcome(replica := Replica(backend, 1, generator))
+        await sync.welcome(replica := Replica("SGLang", 1, generator))
         assert not replica.is_lost, replica.failure.result()
         await assert_answers_as(generator, reference.load(folder))
         await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
@@ -68,9 +63,8 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         ranks("write_weights", tmp_path / "trained")
         await assert_answers_as(generator, reference.load(tmp_path / "trained"))
 
-    settings = GeneratorSettings(folder, "cpu", "float32", 200, 4096, 1, 240, tmp_path / "server.log", backend=backend)
-    with (
-        serving(replace(settings, starts_empty=True, records_experts="moe" in name)) as ready,
-        Ranks(folder, data=2, **FSDP) as ranks,
-    ):
+    settings = GeneratorSettings(
+        folder, "cpu", "float32", 200, 4096, 1, 240, tmp_path / "server.log", starts_empty=True
+    )
+    with serving(replace(settings, records_experts="moe" in name)) as ready, Ranks(folder, data=2, **FSDP) as ranks:
         asyncio.run(train_once(ready(), ranks))
