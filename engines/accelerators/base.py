@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from reprise.artifacts.errors import InputError
@@ -154,6 +155,13 @@ class Accelerator(ABC):
 
     def prepare_transformers(self) -> None:
         """Runs before a model of transformers is imported."""
+        return None
+
+    def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:
+        """For an FSDP rank: the vendor's own build of this model, if it has one.
+
+        It has the modules of transformers' build, and parameters of the same names and shapes, in float32 on `meta`.
+        """
         return None
 
     @abstractmethod

@@ -1,8 +1,9 @@
 """What an engine environment holds. Its digest names every build of it."""
 
 import re
+from functools import reduce
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import yaml
 from pydantic import ValidationError, model_validator
@@ -102,10 +103,11 @@ class EnvironmentSpec(Section):
 
 def read_spec(file: Path) -> EnvironmentSpec:
     try:
-        settings = yaml.safe_load(read_text(file))
-        require_known_format(settings.pop("format", FORMAT), file)
+        settings = _settings_in(file)
         if lock := settings.pop("lock", None):
-            settings["pinned"] = [*settings.get("pinned", ()), *read_text(file.with_name(lock)).splitlines()]
+            own = settings.get("pinned", ())
+            replaced = tuple(f"{pin.partition('==')[0]}==" for pin in own)
+            settings["pinned"] = [*own, *(pin for pin in read_text(lock).splitlines() if not pin.startswith(replaced))]
         spec = EnvironmentSpec.model_validate({"extra": (), **settings})
     except ValidationError as error:
         problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
@@ -115,6 +117,29 @@ def read_spec(file: Path) -> EnvironmentSpec:
     if unpinned := [name for name in spec.known_good if name not in spec.versions]:
         raise InputError(f"{file} has {unpinned[0]} in `known_good`, but no release of it. Pin it with ==.")
     return spec
+
+
+def _settings_in(file: Path, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """On top of those of the files in its `extends`."""
+    if file.resolve() in extending:
+        raise InputError(f"{file} extends itself. Remove it from `extends` in {extending[-1]}.")
+    own = yaml.safe_load(read_text(file))
+    require_known_format(own.pop("format", FORMAT), file)
+    if own.get("lock"):
+        own["lock"] = file.parent / own["lock"]
+    names = own.pop("extends", [])
+    names = [names] if isinstance(names, str) else names
+    return reduce(_extended, [*(_settings_in(file.parent / name, (*extending, file.resolve())) for name in names), own])
+
+
+def _extended(earlier: Any, later: Any) -> Any:
+    """Mappings merge and lists grow. A step takes the place of one that brings the same wheels."""
+    if isinstance(earlier, dict) and isinstance(later, dict):
+        return earlier | {key: _extended(earlier.get(key), value) for key, value in later.items()}
+    if isinstance(earlier, list) and isinstance(later, list):
+        brought = [each["wheels"] for each in later if isinstance(each, dict) and "wheels" in each]
+        return [each for each in earlier if not (isinstance(each, dict) and each.get("wheels") in brought)] + later
+    return later
 
 
 def spec_of(recipe: Recipe) -> EnvironmentSpec:

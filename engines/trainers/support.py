@@ -42,7 +42,7 @@ def require_transformers(train: Train, release: str) -> None:
     if train.backend == "fsdp" and _minor(release) < _minor(_OLDEST_TRANSFORMERS):
         raise InputError(
             f"FSDP needs transformers {_OLDEST_TRANSFORMERS} or later, and the image has {release}. "
-            "Set train.backend=megatron, or use another `pool.device` or image."
+            "Set rollout.backend=vllm, whose image for FSDP has it, or train.backend=megatron."
         )
 
 

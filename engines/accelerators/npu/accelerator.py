@@ -3,6 +3,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reprise.engines.accelerators.base import Accelerator, AttentionKernel
@@ -17,7 +18,23 @@ if TYPE_CHECKING:
 
 class Npu(Accelerator):
     name = "npu"
-    models = {"910c": DeviceModel(SPECS / "ascend-a3.yaml", 64), "910b": DeviceModel(SPECS / "ascend-a2.yaml", 64)}
+    models = {
+        "910c": DeviceModel(
+            SPECS / "ascend-a3.yaml",
+            64,
+            {
+                ("fsdp", "sglang"): SPECS / "ascend-a3-fsdp.yaml",
+                ("megatron", "vllm"): SPECS / "ascend-a3-vllm.yaml",
+                ("fsdp", "vllm"): SPECS / "ascend-a3-fsdp-vllm.yaml",
+            },
+        ),
+        # Its SGLang pins a transformers that is too old for FSDP.
+        "910b": DeviceModel(
+            SPECS / "ascend-a2.yaml",
+            64,
+            {("megatron", "vllm"): SPECS / "ascend-a2-vllm.yaml", ("fsdp", "vllm"): SPECS / "ascend-a2-fsdp-vllm.yaml"},
+        ),
+    }
     torch_device = "npu"
     ray_resource = "NPU"
     collective_backend = "hccl"
@@ -96,6 +113,11 @@ class Npu(Accelerator):
             **hccl.port_ranges(first, generates=True),
             **sglang_settings.environment(),
         }
+
+    def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:
+        from reprise.engines.accelerators.npu.mindspeed_mm import build_with_mindspeed_mm
+
+        return build_with_mindspeed_mm(folder, precision)
 
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         from reprise.engines.accelerators.npu.megatron_adaptor import adapt_megatron

@@ -1,36 +1,12 @@
 # Ascend A2 (910B): CANN 8.5.0 with SGLang 0.5.10, the set of verl's image for them. The host needs driver 25.3.RC1.
 format: 1
+extends: [ascend.yaml]
 pythons: ["3.11"]
 torch: torch==2.8.0
-torch_build: cpu
 resolved: [torchvision==0.23.0]
 pinned: [sglang==0.5.10]
 lock: ascend-a2.txt
-# It would overwrite triton-ascend's files.
-excluded: [triton]
-scripts:
-  - /usr/local/Ascend/ascend-toolkit/set_env.sh
-  - /usr/local/Ascend/nnal/atb/set_env.sh
-script_arguments:
-  # Otherwise it imports torch to find out, in every shell, and in KubeRay's small init container.
-  /usr/local/Ascend/nnal/atb/set_env.sh: [--cxx_abi=1]
-build_variables:
-  # Without this, `import torch` loads torch_npu, which wants the driver.
-  TORCH_DEVICE_BACKEND_AUTOLOAD: "0"
-  # The toolkit's stand-ins for the driver's libraries. They must not be there at run time.
-  LD_LIBRARY_PATH: /usr/local/Ascend/ascend-toolkit/latest/$(uname -m)-linux/devlib/linux/$(uname -m):${LD_LIBRARY_PATH:-}
 steps:
-  - name: torch's build and CANN's modules
-    run:
-      - >-
-        python -c 'import sys, torch; sys.exit(torch.version.cuda and
-        "error: torch_npu needs the CPU build of torch. Add an index or a folder of wheels that has it.")'
-      # A job has a PYTHONPATH of its own, which hides what set_env.sh put there.
-      - site=$(python -c 'import site; print(site.getsitepackages()[0])')
-      - echo "${PYTHONPATH:-}" | tr ':' '\n' | sed -n '/^\/usr\/local\/Ascend\//p' > "$site/cann.pth"
-  - name: MindSpeed at commit e4772499 of its branch core_r0.16.0
-    wheels: [mindspeed]
-    installs: [mindspeed==0.16.0]
   - name: SGLang's kernels
     download: https://github.com/sgl-project/sgl-kernel-npu/releases/download/2026.02.01/sgl-kernel-npu-2026.02.01-torch2.8.0-py311-cann8.5.0-910b-{platform}.zip
     run:
@@ -39,9 +15,6 @@ steps:
       # deep_ep imports its extension by a top-level name.
       - cd "$(python -c 'import site; print(site.getsitepackages()[0])')"
       - ln -sf deep_ep/deep_ep_cpp*.so .
-# What wants a device at import is checked by its release alone.
-imports: [ray, torch, transformers, pyarrow, pydantic, scipy, math_verify]
-known_good: [torch, torch-npu, triton-ascend, mindspeed, ray, sglang, megatron-core, transformers]
+known_good: [sglang]
 container:
   base: swr.cn-south-1.myhuaweicloud.com/ascendhub/cann:8.5.0-910b-ubuntu22.04-py3.11
-  system_packages: [build-essential, cmake, curl, git, libnuma-dev, libsndfile1, patchelf, procps, unzip, wget]

@@ -48,6 +48,7 @@ def _across_ranks(
     states: torch.Tensor,
     choices: torch.Tensor,
     weights: torch.Tensor,
+    **_: Any,
 ) -> torch.Tensor:
     experts, order = choices.flatten().sort(stable=True)
     sending = experts.bincount(minlength=own_experts * group.size())

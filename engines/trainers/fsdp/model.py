@@ -36,8 +36,9 @@ class Policy(torch.nn.Module):
         outline = read_outline(settings.model)
         self._packs = not outline.unpackable
         self.routing = Routing(outline, world.device)
-        self._mixing = Mixing(find_accelerator(settings.accelerator), world.context, train.recompute == "selective")
-        self.model = build_skeleton(settings.model)
+        accelerator = find_accelerator(settings.accelerator)
+        self._mixing = Mixing(accelerator, world.context, train.recompute == "selective")
+        self.model = accelerator.vendors_skeleton(settings.model, settings.precision) or build_skeleton(settings.model)
         self.naming = Naming(self.model, {name: each.shape for name, each in stored_tensors(settings.model).items()})
         self._vision = Vision(self.model, settings.model) if image_marks(settings.model) else None
         self._freeze(settings, everything=not trains or bool(train.lora.rank))

@@ -47,7 +47,9 @@ class Vision:
                 prompt = packed.token_ids[None, start : answers + 1]
                 is_image = prompt == self._model.config.image_token_id
                 own_grids = torch.stack([grids[file] for file in tree.images])
-                own, shift = self._model.get_rope_index(prompt, is_image.int(), own_grids)
+                own, shift = self._model.get_rope_index(
+                    prompt, mm_token_type_ids=is_image.int(), image_grid_thw=own_grids
+                )
                 positions[:, start:answers] = own[:, 0, :-1]
                 positions[:, answers : start + tree.tokens] += shift[0]
                 sources[start : answers + 1][is_image[0]] = torch.cat([rows[file] for file in tree.images])

@@ -50,6 +50,7 @@ def npu_grouped_matmul(inputs, weights, *, bias, group_list, split_item, group_t
     assert (bias, group_list_type) == (None, 1)
     (x,), sizes = inputs, group_list.tolist()
     if group_type == 0:
+        weights = weights[0] if weights[0].dim() == 3 else weights
         return [torch.cat([part @ weight for part, weight in zip(x.split(sizes), weights, strict=True)])]
     return [torch.stack([a @ b for a, b in zip(x.split(sizes, dim=1), weights[0].split(sizes), strict=True)])]
 

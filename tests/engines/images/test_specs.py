@@ -2,6 +2,7 @@ import os
 import re
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -9,20 +10,28 @@ import pytest
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.schema import Train
+from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.choice import provide_environment, require_buildable
 from reprise.engines.images.containerfile import render
 from reprise.engines.images.interpreter import check_interpreter
 from reprise.engines.images.spec import environment_spec, read_spec
+from reprise.engines.trainers.support import require_transformers
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.images.fixtures import PASSWORD, write_patch, write_wheel
 
 POOLS = [Pool(), Pool(accelerator="cuda"), *(Pool(accelerator="npu", device=each) for each in ("910b", "910c"))]
-each_set = pytest.mark.parametrize("pool", POOLS, ids=lambda pool: pool.device or pool.accelerator)
+SETS = {
+    "-".join([pool.device or pool.accelerator, *pair]): (pool, pair)
+    for pool in POOLS
+    for pair in [("megatron", "sglang"), *find_accelerator(pool.accelerator).model(pool.device).specs]
+}
+each_set = pytest.mark.parametrize(("pool", "pair"), SETS.values(), ids=SETS)
 
 
-def containerfile(pool, **settings):
+def containerfile(pool, pair=(), **settings):
     image = Image(**settings)
-    return render(environment_spec(pool, image), image)
+    return render(environment_spec(pool, image, *pair), image)
 
 
 def commands(text):
@@ -32,29 +41,69 @@ def commands(text):
 
 
 @each_set
-def test_each_set_pins_the_engines_once_and_names_no_index(pool):
-    spec = environment_spec(pool, Image())
-    assert {"torch", "ray", "sglang", "megatron-core", "transformers"} <= spec.versions.keys()
+def test_each_set_pins_the_engines_once_and_names_no_index(pool, pair):
+    spec, (trainer, generator) = environment_spec(pool, Image(), *pair), pair
+    engines = {generator, *["megatron-core"] * (trainer == "megatron")}
+    assert {"torch", "ray", "transformers", *engines} <= spec.versions.keys()
+    require_transformers(Train(backend=trainer), spec.versions["transformers"])
     assert spec.versions["ray"] == environment_spec(Pool(), Image()).versions["ray"]
     assert all("==" in line and "://" not in line for line in spec.pinned)
     releases = {tuple(pin.split("==")) for pin in spec.pins if ";" not in pin}
     assert len(releases) == len(dict(releases))
 
 
+@pytest.mark.parametrize("name", [name for name in SETS if name.startswith("910")])
+def test_an_ascend_set_has_the_vendors_code_for_its_engines_and_its_chip(name):
+    pool, (trainer, generator) = SETS[name]
+    spec = environment_spec(pool, Image(), trainer, generator)
+    brought = [wheel for step in spec.steps for wheel in step.wheels]
+    assert spec.versions["torch-npu"].startswith(f"{spec.versions['torch']}.post")
+    assert {"910b": "-910b-", "910c": "-a3-"}[pool.device] in spec.container.base
+    assert spec.container.base.endswith(f"py{spec.pythons[0]}")
+    assert brought.count("mindspeed") == 1
+    assert spec.versions["mindspeed"] == {"megatron": "0.16.0", "fsdp": "0.12.1"}[trainer]
+    assert ("mindspeed-mm" in brought) == ("mindspeed-mm" in spec.versions) == (trainer == "fsdp")
+    assert spec.versions.get("vllm-ascend") == spec.versions.get("vllm")
+    assert ("vllm-ascend" in brought) == (generator == "vllm" and pool.device == "910c")
+
+
+def test_every_pair_of_engines_has_an_ascend_set_or_is_refused_with_one_that_has():
+    pairs = product(("910b", "910c"), ("megatron", "fsdp"), ("sglang", "vllm"))
+    assert {"-".join(each) for each in pairs} - SETS.keys() == {"910b-fsdp-sglang"}
+    versions = environment_spec(Pool(accelerator="npu", device="910b"), Image(), "fsdp", "sglang").versions
+    with pytest.raises(InputError, match=r"Set rollout\.backend=vllm"):
+        require_transformers(Train(backend="fsdp"), versions["transformers"])
+
+
+def test_a_spec_extends_others(tmp_path):
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/pins.txt").write_text("a==1\nab==1\n")
+    (tmp_path / "parts/base.yaml").write_text(
+        "{pythons: ['3.11'], torch: torch==1, imports: [a], lock: pins.txt, container: {base: x, system_packages: [y]},"
+        " steps: [{name: old, wheels: [w]}, {name: kept}]}"
+    )
+    own = "torch: torch==2, imports: [b], pinned: [a==2], container: {base: z}, steps: [{name: new, wheels: [w]}]"
+    (tmp_path / "own.yaml").write_text(f"{{extends: [parts/base.yaml], {own}}}")
+    spec = read_spec(tmp_path / "own.yaml")
+    assert (spec.torch, spec.imports, spec.pinned) == ("torch==2", ("a", "b"), ("a==2", "ab==1"))
+    assert (spec.container.base, spec.container.system_packages) == ("z", ("y",))
+    assert [step.name for step in spec.steps] == ["kept", "new"]
+
+
 @each_set
-def test_each_containerfile_is_valid_bash_and_a_users_changes_come_last(pool, tmp_path):
+def test_each_containerfile_is_valid_bash_and_a_users_changes_come_last(pool, pair, tmp_path):
     patch = {"package": "sglang", "file": str(write_patch(tmp_path / "a.patch", "sglang", "a", "b"))}
-    plain = containerfile(pool)
-    changed = containerfile(pool, packages=["sympy"], system_packages=["jq"], patches=[patch])
+    plain = containerfile(pool, pair)
+    changed = containerfile(pool, pair, packages=["sympy"], system_packages=["jq"], patches=[patch])
     assert changed.startswith(plain[: plain.index("# the import check")])
     subprocess.run(["bash", "-n"], input="\n".join(commands(changed)), text=True, check=True)
 
 
 @each_set
-def test_mirrors_leave_no_address_of_the_internet_in_use(pool):
-    base = environment_spec(pool, Image()).container.base.partition("/")[0]
+def test_mirrors_leave_no_address_of_the_internet_in_use(pool, pair):
+    base = environment_spec(pool, Image(), *pair).container.base.partition("/")[0]
     mirrors = [{"of": base, "at": "site.example"}, {"of": "https://", "at": "https://site.example/"}]
-    text = containerfile(pool, mirrors=mirrors, platform="aarch64")
+    text = containerfile(pool, pair, mirrors=mirrors, platform="aarch64")
     assert text.startswith("FROM --platform=linux/arm64 site.example/")
     assert all(url.startswith("https://site.example/") for url in re.findall(r"--remote-name '?([^\s';]+)", text))
     assert "url.https://site.example/.insteadOf" in text
@@ -127,7 +176,13 @@ def test_what_cannot_work_is_refused_with_the_fix(tmp_path, overrides, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("[a]", "must be YAML with keys"), ("format: 99", "Upgrade Reprise"), ("torch: a\nstep: 1", "pythons: .* step: ")],
+    [
+        ("[a]", "must be YAML with keys"),
+        ("format: 99", "Upgrade Reprise"),
+        ("torch: a\nstep: 1", "pythons: .* step: "),
+        ("extends: own.yaml", "extends itself"),
+        ("extends: [absent.yaml]", "absent.yaml"),
+    ],
 )
 def test_another_packages_spec_is_checked(tmp_path, text, message):
     (tmp_path / "own.yaml").write_text(text)

@@ -81,6 +81,9 @@ class Inspected(TrainerRank):
         ):
             return self.step(batch), sum(seen)
 
+    def package_of_model(self):
+        return type(self.engine.policy.model).__module__.partition(".")[0]
+
     def has_reference(self):
         return self.engine.reference is not None
 
@@ -123,6 +126,8 @@ def serve(connection, settings, store, rank, role):
     dist.init_process_group(
         accelerator.collective_backend, f"file://{store}", timeout, settings.train.parallel.ranks, rank
     )
+    if role.startswith("MindSpeed-MM"):
+        import_module("tests.engines.accelerators.without_ascend_mm").build_as_an_npu_does(fused="fused" in role)
     trainer = start_rank(settings, trains=role != "scorer")
     if role != "scorer":
         trainer.__class__ = Inspected
