@@ -42,6 +42,15 @@ def assert_moved_alike(export, expected, folder):
     assert error < 1e-3, name
 
 
+def assert_trains_as_with_plain_autograd(folder, scratch, **options):
+    batches, model = make_batches(folder, 2), reference.load(folder)
+    reference.train(model, [partial(papers.grpo, batch=batch) for batch in batches], OPTIMIZER)
+    _, export = trained_and_exported(folder, batches, scratch, **options)
+    assert_moved_alike(
+        export, {name: each for name, each in model.named_parameters() if ".visual." not in name}, folder
+    )
+
+
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -55,13 +64,7 @@ def assert_moved_alike(export, expected, folder):
     ids=str,
 )
 def test_a_model_without_a_weight_map_trains_as_with_plain_autograd(unmapped_models, tmp_path, name, options):
-    folder = unmapped_models / name
-    batches, model = make_batches(folder, 2), reference.load(folder)
-    reference.train(model, [partial(papers.grpo, batch=batch) for batch in batches], OPTIMIZER)
-    _, export = trained_and_exported(folder, batches, tmp_path, **options)
-    assert_moved_alike(
-        export, {name: each for name, each in model.named_parameters() if ".visual." not in name}, folder
-    )
+    assert_trains_as_with_plain_autograd(unmapped_models / name, tmp_path, **options)
 
 
 def test_linear_attention_carries_no_state_from_one_packed_answer_to_the_next(unmapped_models):

@@ -7,7 +7,6 @@ import os
 import shutil
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -18,10 +17,14 @@ from tests import reference
 from tests.engines.accelerators.without_ascend_mm import SOURCES
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import FSDP, TEXT, assert_same_gradients, make_batches, trainers_gradients
-from tests.engines.trainers.ranks import OPTIMIZER, Ranks
+from tests.engines.trainers.ranks import Ranks
 from tests.engines.trainers.saving import Saves
 from tests.engines.trainers.seeing import Seeing
-from tests.engines.trainers.test_fsdp import assert_moved_alike, trained_and_exported
+from tests.engines.trainers.test_fsdp import (
+    assert_moved_alike,
+    assert_trains_as_with_plain_autograd,
+    trained_and_exported,
+)
 from tests.engines.trainers.test_vision import scored_batch
 from tests.tiny_models import WITHOUT_A_WEIGHT_MAP, save_all
 
@@ -47,11 +50,7 @@ def gradients_of(model, loss, names):
     ids=str,
 )
 def test_packed_rows_train_and_export_as_with_plain_autograd(unmapped_models, tmp_path, name, options):
-    folder = unmapped_models / name
-    batches, model = make_batches(folder, 2), reference.load(folder)
-    reference.train(model, [partial(papers.grpo, batch=batch) for batch in batches], OPTIMIZER)
-    _, export = trained_and_exported(folder, batches, tmp_path, **options)
-    assert_moved_alike(export, {key: each for key, each in model.named_parameters() if ".visual." not in key}, folder)
+    assert_trains_as_with_plain_autograd(unmapped_models / name, tmp_path, **options)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
