@@ -149,6 +149,12 @@ class Cpu(Accelerator):
         for name in set(architectures) & set(ModelRegistry.models):
             ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
+    def before_vllm_update(self, model: Any) -> None:
+        # vLLM packs the experts only as it builds their kernel, and would read new ones as if they were packed.
+        for method in (getattr(layer, "quant_method", None) for layer in model.modules()):
+            if method is not None and hasattr(method, "moe_kernel"):
+                method.moe_kernel = None
+
     def prepare_transformers(self) -> None:
         from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
 

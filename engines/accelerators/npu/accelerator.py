@@ -107,11 +107,19 @@ class Npu(Accelerator):
         return sglang_settings.flags(releases_memory)
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
+        # An update copies into slices of the experts' weights, which the tiled NZ format does not have.
+        return self._of_a_generator() | {"SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"}
+
+    def vllm_environment(self, ranks: int) -> dict[str, str]:
+        return self._of_a_generator() | {"VLLM_ASCEND_ENABLE_NZ": "0"}  # it refuses to update weights in that format
+
+    def _of_a_generator(self) -> dict[str, str]:
         first = os.environ.get(self.visible_devices_variable, "0").partition(",")[0]
         return {
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
             **hccl.port_ranges(first, generates=True),
-            **sglang_settings.environment(),
+            # Sites turn this on for training, and neither engine can release memory with it.
+            "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False",
         }
 
     def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:

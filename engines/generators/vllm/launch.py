@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -17,7 +16,7 @@ from reprise.engines.generators.timeouts import time_every_group
 from reprise.engines.generators.vllm.cache import cache_bytes
 from reprise.engines.generators.vllm.release import installed_command_line
 from reprise.engines.generators.vllm.reserved import VLLM
-from reprise.engines.generators.vllm.server import START_VARIABLE, Start
+from reprise.engines.generators.vllm.server import Start
 
 
 def _meet_through_a_file() -> None:
@@ -29,7 +28,7 @@ def _meet_through_a_file() -> None:
 
 gc.set_threshold(50_000)  # the default slows the imports
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(processName)s %(levelname)s %(message)s")
-start = Start.model_validate_json(os.environ[START_VARIABLE])
+start = Start.of_this_process()
 accelerator = find_accelerator(start.accelerator)
 accelerator.prepare_transformers()
 time_every_group(timedelta(seconds=start.timeout_seconds))

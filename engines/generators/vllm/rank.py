@@ -16,6 +16,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, 
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
 from reprise.artifacts.tensor_files import stored_tensors
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.generators.vllm.server import Start
 from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.trainers.base import Rendezvous
 from reprise.engines.trainers.rendezvous import join_group, reach_store
@@ -78,6 +80,7 @@ class Rank:
         """Each layer is loaded as from a checkpoint, and rearranged for its kernel in place."""
         with self._loading() as model:
             if not self._is_receiving:
+                find_accelerator(Start.of_this_process().accelerator).before_vllm_update(model)
                 initialize_layerwise_reload(model)
                 self._is_receiving = True
             model.load_weights(tensors)

@@ -1,6 +1,7 @@
 """How a server around vLLM's engine is started."""
 
 import json
+import os
 
 from pydantic import BaseModel
 
@@ -11,7 +12,7 @@ from reprise.engines.generators.base import CONTEXT_MARGIN, GeneratorSettings
 from reprise.engines.generators.process import ServerProcess
 from reprise.engines.processes import LOOPBACK
 
-START_VARIABLE = "REPRISE_VLLM_START"
+_START_VARIABLE = "REPRISE_VLLM_START"
 OWN_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     # A replica's ranks are on one node. Without this, vLLM finds its address by a route to the internet.
@@ -32,6 +33,10 @@ class Start(BaseModel):
     raw: RawSettings
     scratch: str
 
+    @classmethod
+    def of_this_process(cls) -> "Start":
+        return cls.model_validate_json(os.environ[_START_VARIABLE])
+
 
 class VllmServer(ServerProcess):
     title = "vLLM"
@@ -50,7 +55,7 @@ class VllmServer(ServerProcess):
         variables = {
             **find_accelerator(settings.accelerator).vllm_environment(settings.tensor),
             **OWN_VARIABLES,
-            START_VARIABLE: start.model_dump_json(),
+            _START_VARIABLE: start.model_dump_json(),
             "VLLM_CONFIGURE_LOGGING": "0",  # its prefix on each line would hide the error in a log
             "VLLM_ENGINE_READY_TIMEOUT_S": str(settings.timeout_seconds),
             "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(settings.timeout_seconds),
