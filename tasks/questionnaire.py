@@ -55,6 +55,7 @@ class Questionnaire:
         return {
             "baseline": self._inputs.model.digest,
             "precision": self._exam.precision,
+            "generator": self._recipe.rollout.backend,
             "raw": self._recipe.rollout.raw,
             "image": self._environment.digest,
         }

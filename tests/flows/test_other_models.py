@@ -1,4 +1,4 @@
-"""Whole runs on FSDP, with the real engines and servers."""
+"""Whole runs on FSDP and on vLLM, with the real engines and servers."""
 
 import subprocess
 from pathlib import Path
@@ -9,11 +9,12 @@ import pytest
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.processes import end_processes
-from tests.engine_pytest import engine_python, engine_variables
+from tests.engine_pytest import IMAGES, engine_python, engine_variables
 from tests.files import write_rows
 from tests.flows.records import stage_folder
 from tests.flows.user import User
 from tests.pictures import noise
+from tests.vllm_builds import vllm_python
 
 pytestmark = pytest.mark.slow
 FSDP = ["recipe.yaml", "train.backend=fsdp"]
@@ -55,6 +56,21 @@ def test_qwen35_learns_from_rows_with_and_without_images_and_is_resumed_exported
     assert all(each["experts/imbalance"] >= 1 for each in steps.values())
     assert score["accuracy"] > 0.5 > score["baseline"]
     assert stored_tensors(Path(ended.json["model"])).keys() == stored_tensors(user.folder / "model").keys()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["rollout.max_staleness=1"], ["train.backend=fsdp", "placement.colocate=true", "rollout.sync=disk"]],
+    ids=["asynchronous", "colocated"],
+)
+def test_a_run_learns_with_vllm(tmp_path, tiny_models, options):
+    user = User(tmp_path, tiny_models / "qwen3")
+    with_vllm = ["rollout.backend=vllm", f"image.python={vllm_python(IMAGES)}"]
+    run = user.succeeds("run", "recipe.yaml", *with_vllm, "train.steps=20", "rollout.max_staleness=0", *options)
+    (score,) = run["eval"]
+    assert score["accuracy"] > 0.5 > score["baseline"]
+    assert steps_of(run)[1]["logprob_gap"] < 1e-4
+    assert any("V1 LLM engine" in log.read_text() for log in stage_folder(run, "train").glob("logs/attempt-*/*.log"))
 
 
 def test_adapters_are_distilled_from_a_teacher_with_a_device_of_its_own(tmp_path, tiny_models):

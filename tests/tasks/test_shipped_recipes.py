@@ -131,6 +131,19 @@ def test_experts_are_refused_where_sglang_cannot_update_them(checked):
         checked("qwen3-30b-a3b-grpo", *REMOTE, "pool.device=910b", "pool.nodes=2")
 
 
+@pytest.mark.parametrize(
+    ("overrides", "advice"),
+    [
+        (["model.precision=float32"], "Set model.precision=bfloat16, or rollout.backend=sglang"),
+        (["model.precision=bfloat16", "train.replay_experts=true"], "Remove `train.replay_experts`"),
+    ],
+)
+def test_what_vllm_lacks_on_a_cpu_is_refused_there_alone(checked, overrides, advice):
+    assert checked("qwen3.5-35b-a3b-grpo", *REMOTE, *overrides)
+    with pytest.raises(InputError, match=advice):
+        checked("qwen3.5-35b-a3b-grpo", *REMOTE, "pool.accelerator=cpu", *overrides)
+
+
 def test_replicas_on_the_trainers_npus_get_their_weights_through_the_disk(checked):
     colocated = "qwen3-30b-a3b-grpo", *REMOTE, "placement.colocate=true"
     with pytest.raises(InputError, match=r"set rollout\.sync=disk"):

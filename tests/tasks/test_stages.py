@@ -69,6 +69,7 @@ def test_drafts_of_the_baseline_are_kept_apart_for_each_set_of_questions(folder)
     assert len({train(folder, change).folder for change in changes}) == 1
     assert len({baselines(change)["float32"].output for change in changes}) == len(changes)
     assert len({job.output for job in baselines("model.precision=auto").values()}) == 2
+    assert baselines("rollout.backend=vllm")["float32"].sets[0].baseline != baselines()["float32"].sets[0].baseline
     assert not baselines("eval.early_baseline=false") and not baselines("placement.colocate=true")
     write_text(baselines()["float32"].sets[0].baseline, "known")
     assert not baselines()

@@ -68,6 +68,14 @@ def test_every_way_to_give_an_image_reads_alike(tmp_path):
     assert "images" not in examples(files[2])[0]["columns"]
 
 
+def test_geometry3k_as_published_takes_its_instruction_from_a_template(tmp_path):
+    row = {"images": [{"bytes": FIGURE, "path": None}], "problem": "<image>Find x.", "answer": r"\frac { 26 } { 3 }"}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "train-00000-of-00001.parquet")
+    (read,) = examples(tmp_path, prompt_template=r"{problem} Reason within <think> and </think>, then \boxed{}.")
+    assert json.loads(read["messages"])[0]["content"].endswith(r"x. Reason within <think> and </think>, then \boxed{}.")
+    assert (read["images"], read["answer"]) == ([FIGURE], row["answer"])
+
+
 def test_paths_start_from_the_original_when_a_run_reads_its_copy(tmp_path):
     source = TrainSource(path=str(tmp_path / "data/part-*.jsonl"))
     assert source.model_copy(update=source.redirected_to(tmp_path / "copy")).image_folders(
