@@ -136,24 +136,18 @@ class Cpu(Accelerator):
             )
         if replays_experts:
             raise InputError(
-                "On a CPU, vLLM does not tell its experts. Remove `train.replay_experts`, or set rollout.backend=sglang."
+                "On a CPU, vLLM records no experts. Remove `train.replay_experts`, or set rollout.backend=sglang."
             )
 
     def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
-        from vllm import ModelRegistry
+        from reprise.engines.accelerators.cpu.vllm_adaptor import prepare_model
 
-        architectures = config.get("architectures") or []
-        if config.get("model_type") == "qwen3_vl":  # 0.29 asks the language model for its class, which has none
-            arguments.hf_overrides = {"text_config": {"architectures": architectures}}
-        # It would import the class in a new process, which lacks what `prepare_transformers` has done.
-        for name in set(architectures) & set(ModelRegistry.models):
-            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+        prepare_model(arguments, config)
 
     def before_vllm_update(self, model: Any) -> None:
-        # vLLM packs the experts only as it builds their kernel, and would read new ones as if they were packed.
-        for method in (getattr(layer, "quant_method", None) for layer in model.modules()):
-            if method is not None and hasattr(method, "moe_kernel"):
-                method.moe_kernel = None
+        from reprise.engines.accelerators.cpu.vllm_adaptor import drop_kernels_of_experts
+
+        drop_kernels_of_experts(model)
 
     def prepare_transformers(self) -> None:
         from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators

@@ -14,7 +14,6 @@ from reprise.engines.generators.process import serve_for_owner
 from reprise.engines.generators.raw import read_raw, with_raw
 from reprise.engines.generators.timeouts import time_every_group
 from reprise.engines.generators.vllm.cache import cache_bytes
-from reprise.engines.generators.vllm.release import installed_command_line
 from reprise.engines.generators.vllm.reserved import VLLM
 from reprise.engines.generators.vllm.server import Start
 
@@ -37,6 +36,8 @@ _meet_through_a_file()
 
 def _configuration() -> Any:
     import vllm
+
+    from reprise.engines.generators.vllm.command_line import installed_command_line
 
     parser, flags = installed_command_line()
     arguments = with_raw(sys.argv[1:], read_raw(start.raw, flags, VLLM, vllm.__version__), flags)

@@ -70,7 +70,7 @@ class Rank:
         self._noted = [(module, dict(module.named_parameters(recurse=False))) for module in modules]
 
     def restore_parameters(self) -> None:
-        """As it wakes, vllm-ascend replaces the experts by transposed views, which no update fits."""
+        """As it wakes, a vendor's plug-in may replace the experts by transposed views, which no update fits."""
         while self._noted:
             module, parameters = self._noted.pop()
             for name, parameter in parameters.items():

@@ -1,26 +1,16 @@
 """What each pinned release of vLLM takes. benchmarks/vllm_releases.py writes the tables."""
 
-import argparse
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.engines.generators.flags import Flag, FlagTable, find_table, flags_of
+from reprise.engines.generators.flags import FlagTable, find_table
 from reprise.engines.generators.raw import read_raw
 from reprise.engines.generators.vllm.reserved import VLLM
 from reprise.engines.generators.vllm.server import OWN_VARIABLES
 
 TABLES = Path(__file__).parent / "releases"
 _HOTTEST = 2
-
-
-def installed_command_line() -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
-    """Imports vLLM."""
-    from vllm import AsyncEngineArgs
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm"))
-    return parser, flags_of(parser, dir(AsyncEngineArgs))
 
 
 def require_vllm(release: str, recipe: Recipe) -> None:

@@ -14,6 +14,7 @@ DEVICE_NAME = re.compile(
 # The engines' own words, which they use on every accelerator.
 ENGINES_WORDS = re.compile(
     r"cuda[_-]graph|cuda_manual_seed|cuda_rng|SGLANG_CUDA_COREDUMP|nccl[_-]port|num.gpus|\"GPU\"|base.gpu.id|gpu.id.step"
+    r"|gpu.memory.utilization|num_gpu_blocks"
 )
 
 

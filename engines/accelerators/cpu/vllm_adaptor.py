@@ -1,0 +1,22 @@
+"""What vLLM needs on a CPU, beyond its own support for one."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from vllm import ModelRegistry
+
+
+def prepare_model(arguments: Any, config: Mapping[str, Any]) -> None:
+    architectures = config.get("architectures") or []
+    if config.get("model_type") == "qwen3_vl":  # 0.29 asks the language model for its class, which has none
+        arguments.hf_overrides = {"text_config": {"architectures": architectures}}
+    # It would import the class in a new process, which lacks what `prepare_transformers` has done.
+    for name in set(architectures) & set(ModelRegistry.models):
+        ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+def drop_kernels_of_experts(model: Any) -> None:
+    """vLLM packs the experts only as it builds their kernel, and would read new ones as if they were packed."""
+    for method in (getattr(layer, "quant_method", None) for layer in model.modules()):
+        if method is not None and hasattr(method, "moe_kernel"):
+            method.moe_kernel = None
