@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Overrides for the demo recipe, as in: make demo ARGS="seed=1"
 ARGS ?=
 
-.PHONY: setup demo test test-engines test-end-to-end test-others test-slow lint lock
+.PHONY: setup demo test test-engines test-end-to-end test-others test-slow lint docs lock
 
 setup: .venv/installed
 
@@ -42,6 +42,9 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: setup
+	$(BIN)/python -m tests.docs.recipe_keys
 
 lock: setup
 	echo torch > .venv/not-locked.txt

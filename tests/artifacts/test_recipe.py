@@ -1,10 +1,8 @@
-import json
 from pathlib import Path
 
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.keys import all_keys, is_section
 from reprise.artifacts.recipe.load import load_recipe, override_recipe
 from tests.files import SAVED_AS
 
@@ -137,13 +135,3 @@ def test_all_mistakes_in_a_file_are_listed_at_once(load):
     with pytest.raises(InputError) as raised:
         load(more="seed: x\ntrain: {step: 1}\nrollout: {samples: 0}")
     assert len(str(raised.value).splitlines()) == 3
-
-
-def test_the_docs_list_every_key_with_its_default_and_description():
-    page = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
-    rows = {line.split("`")[1]: line for line in page.splitlines() if line.startswith("| `")}
-    for key, field in all_keys():
-        if not is_section(field.annotation):
-            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`".replace('"', "")
-            assert f"| {default} | {field.description}" in rows.pop(key)
-    assert not rows
