@@ -12,6 +12,7 @@ from reprise.engines.accelerators import accelerator_names, find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.sglang.release import require_config
+from reprise.engines.generators.vllm.release import require_architecture
 from reprise.engines.images.choice import require_buildable
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
@@ -65,6 +66,8 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
     GENERATORS[recipe.rollout.backend].require(versions[recipe.rollout.backend], recipe)
     if recipe.rollout.backend == "sglang":
         require_config(folder)
+    else:
+        require_architecture(versions["vllm"], folder)
     if trains and "transformers" in versions:
         require_transformers(recipe.train, versions["transformers"])
 
@@ -92,7 +95,7 @@ def _require_layouts(recipe: Recipe, folder: Path, accelerator: Accelerator, tra
     Devices.of(recipe).require_room_for(recipe.rollout.replicas)
     precision = accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision
     if recipe.rollout.backend == "vllm":
-        accelerator.require_for_vllm(bool(model.linear), precision, train.replay_experts)
+        accelerator.require_for_vllm(recipe, bool(model.linear), precision)
     if train.backend == "megatron" and isinstance(model, ModelShape):
         raw_settings(train, accelerator, model, precision)
 

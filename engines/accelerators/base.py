@@ -14,7 +14,7 @@ from reprise.engines.accelerators.devices import Device, DeviceModel
 from reprise.engines.accelerators.megatron_settings import RawSetting
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Precision
+    from reprise.artifacts.recipe.schema import Precision, Recipe
 
 
 class Sequences(NamedTuple):
@@ -160,7 +160,7 @@ class Accelerator(ABC):
         """Called in a process whose visible-devices variable lists the server's devices."""
         return {}
 
-    def require_for_vllm(self, linear_attention: bool, precision: Precision, replays_experts: bool) -> None:
+    def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
         """Raises InputError for what its kernels for this type lack."""
         return None
 

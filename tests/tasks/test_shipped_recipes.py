@@ -144,6 +144,13 @@ def test_what_vllm_lacks_on_a_cpu_is_refused_there_alone(checked, overrides, adv
         checked("qwen3.5-35b-a3b-grpo", *REMOTE, "pool.accelerator=cpu", *overrides)
 
 
+def test_vllm_may_not_sleep_with_its_experts_spread_over_npus(checked):
+    spread = "qwen3.5-35b-a3b-grpo", *REMOTE, "rollout.raw.enable_expert_parallel=true"
+    with pytest.raises(InputError, match="loses the table of its experts"):
+        checked(*spread)
+    assert checked(*spread, "pool.accelerator=cuda")
+
+
 def test_replicas_on_the_trainers_npus_get_their_weights_through_the_disk(checked):
     colocated = "qwen3-30b-a3b-grpo", *REMOTE, "placement.colocate=true"
     with pytest.raises(InputError, match=r"set rollout\.sync=disk"):

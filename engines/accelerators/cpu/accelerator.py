@@ -16,7 +16,7 @@ from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Precision
+    from reprise.artifacts.recipe.schema import Precision, Recipe
 
 # Without one of these, bfloat16 is emulated and several times slower than float32.
 _BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}
@@ -128,13 +128,13 @@ class Cpu(Accelerator):
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank then needs no process beside the scheduler's
         }
 
-    def require_for_vllm(self, linear_attention: bool, precision: Precision, replays_experts: bool) -> None:
+    def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
         if linear_attention and precision != "bfloat16":
             raise InputError(
                 "On a CPU, vLLM has linear attention only in bfloat16. "
                 "Set model.precision=bfloat16, or rollout.backend=sglang."
             )
-        if replays_experts:
+        if recipe.train.replay_experts:
             raise InputError(
                 "On a CPU, vLLM records no experts. Remove `train.replay_experts`, or set rollout.backend=sglang."
             )

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.base import Accelerator, AttentionKernel
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel
 from reprise.engines.accelerators.megatron_settings import RawSetting
@@ -13,7 +14,7 @@ from reprise.engines.accelerators.npu import detection, hccl, sglang_settings
 from reprise.engines.variables import unless_fixed
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Precision
+    from reprise.artifacts.recipe.schema import Precision, Recipe
 
 
 class Npu(Accelerator):
@@ -112,6 +113,14 @@ class Npu(Accelerator):
 
     def vllm_environment(self, ranks: int) -> dict[str, str]:
         return self._of_a_generator() | {"VLLM_ASCEND_ENABLE_NZ": "0"}  # it refuses to update weights in that format
+
+    def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
+        for key in recipe.rollout.raw:
+            if key.replace("_", "-") == "enable-expert-parallel" and recipe.placement.colocate:
+                raise InputError(
+                    f"With `rollout.raw.{key}`, vllm-ascend loses the table of its experts when it sleeps. "
+                    "Remove that, or `placement.colocate`."
+                )
 
     def _of_a_generator(self) -> dict[str, str]:
         first = os.environ.get(self.visible_devices_variable, "0").partition(",")[0]

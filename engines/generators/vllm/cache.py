@@ -5,8 +5,6 @@ from typing import Any
 
 # The largest block that a platform picks by itself.
 _BLOCK_TOKENS = 128
-# A request's state, and the one that it leaves in the prefix cache.
-_STATES_PER_REQUEST = 2
 
 
 def cache_bytes(config: Any, tokens: int) -> int:
@@ -18,7 +16,8 @@ def cache_bytes(config: Any, tokens: int) -> int:
     if model.is_hybrid:
         # All layers take blocks of one size, which grows until one holds a state of linear attention.
         block *= math.ceil(_state_bytes(config) / per_token / block)
-        states = (model.get_num_layers(parallel) - attending) * _STATES_PER_REQUEST
+        # A request's own, and the one that it leaves in the prefix cache.
+        states = (model.get_num_layers(parallel) - attending) * (1 + config.cache_config.enable_prefix_caching)
     blocks = math.ceil(tokens / block) + 1  # one is kept empty
     return int((attending * blocks + states * config.scheduler_config.max_num_seqs) * block * per_token)
 

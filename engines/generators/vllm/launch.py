@@ -36,6 +36,7 @@ _meet_through_a_file()
 
 def _configuration() -> Any:
     import vllm
+    from vllm.usage.usage_lib import UsageContext
 
     from reprise.engines.generators.vllm.command_line import installed_command_line
 
@@ -43,7 +44,8 @@ def _configuration() -> Any:
     arguments = with_raw(sys.argv[1:], read_raw(start.raw, flags, VLLM, vllm.__version__), flags)
     parsed = parser.parse_args(arguments)
     accelerator.prepare_vllm(parsed, read_json(Path(parsed.model, "config.json")))
-    config = vllm.AsyncEngineArgs.from_cli_args(parsed).create_engine_config()
+    # The context picks the default size of a pass.
+    config = vllm.AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER)
     config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
     return config
 
@@ -66,7 +68,9 @@ async def _serve() -> None:
     runner = web.AppRunner(Routes(engine).application(), handler_cancellation=True, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, start.host, start.port, backlog=4096).start()
-    await asyncio.Event().wait()
+    # A call that waits for a core which has died would never end.
+    while not engine.errored:  # noqa: ASYNC110 (it has no event for that)
+        await asyncio.sleep(0.5)
 
 
 if __name__ == "__main__":

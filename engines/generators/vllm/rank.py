@@ -33,6 +33,8 @@ class Rank:
     def keep_logprobs_whole(self) -> None:
         """vLLM gives them without the temperature, or else with top-k and top-p too. The trainer has the first only."""
         sampler, whole = self.model_runner.sampler.topk_topp_sampler, []
+        # A vendor's plug-in may build its sampler without the flag.
+        sampler.logprobs_mode = self.model_runner.sampler.logprobs_mode = "processed_logprobs"
 
         def before_the_cuts(_: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
             logits, _generators, top_k, top_p = arguments

@@ -269,6 +269,23 @@ def test_a_server_that_cannot_start_gives_its_own_error(name, tmp_path):
     assert raised.value.log == tmp_path / "server.log"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERATORS)
+def test_a_call_fails_at_once_when_the_scheduler_dies_under_it(name, tiny_models, tmp_path):
+    before = set(descendants())
+
+    async def kill_during_an_update(generator):
+        (scheduler,) = set(with_command(SCHEDULERS[name])) - before
+        await generator.begin_update()
+        scheduler.suspend()
+        asyncio.get_running_loop().call_later(1, scheduler.kill)
+        await generator.load(tiny_models / "qwen3", version=1)
+
+    expected = pytest.raises(EngineError, match="stopped during")  # and not that it gave no answer in time
+    with serving(settings_for(tiny_models / "qwen3", tmp_path, backend=name)) as ready, expected:
+        asyncio.run(kill_during_an_update(ready()))
+
+
 @pytest.mark.parametrize("name", SLOW_WITH_VLLM)
 def test_the_server_ends_when_its_owner_is_killed(name, tiny_models, tmp_path):
     script = (

@@ -10,7 +10,7 @@ from reprise.engines.generators.base import GeneratorSettings
 from reprise.engines.generators.flags import FlagTable
 from reprise.engines.generators.raw import read_raw, with_raw
 from reprise.engines.generators.vllm import server
-from reprise.engines.generators.vllm.release import TABLES, require_vllm
+from reprise.engines.generators.vllm.release import TABLES, require_architecture, require_vllm
 from reprise.engines.generators.vllm.reserved import VLLM
 from reprise.flows.recipe_files import read_recipe
 
@@ -36,6 +36,13 @@ def test_a_raw_flag_replaces_a_default_and_json_stays_whole(release):
     raw, flags = {"enforce_eager": "false", "compilation-config": '{"a": 1}'}, flags_of(release)
     written = with_raw(["--enforce-eager", "--block-size=32"], read_raw(raw, flags, VLLM, release), flags)
     assert written == ["--block-size=32", "--no-enforce-eager", '--compilation-config={"a": 1}']
+
+
+def test_qwen35_without_its_tower_needs_the_newer_release(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text"}')
+    require_architecture("0.29.0", tmp_path)
+    with pytest.raises(InputError, match="only with its vision tower"):
+        require_architecture("0.23.0", tmp_path)
 
 
 @pytest.mark.parametrize(
