@@ -34,6 +34,8 @@ def _parser() -> argparse.ArgumentParser:
         added.set_defaults(module=module)
         return added
 
+    init = command("init", "starters", "write a first recipe, for your data and this machine's devices")
+    imported = command("import", "starters", "write a recipe from a launch script of slime, Relax, vime or verl")
     run = command("run", "runs", "run the whole pipeline, here")
     retry = command("retry", "runs", "continue a run, and reuse its finished stages")
     status = command("status", "status", "show one run, or list them all")
@@ -52,6 +54,16 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = command("eval", "runs", "measure a model's accuracy, alone or against another")
     rollback = command("rollback", "rollback", "make the previous champion the champion again")
 
+    init.add_argument("data", metavar="DATA", nargs="?", help="a file, folder, glob or hub name (default: a file here)")
+    init.add_argument("--eval", metavar="DATA", help="the held-out set (default: one beside DATA, or a part of it)")
+    init.add_argument("--model", metavar="MODEL", help="a model's folder or hub name (default: a small one)")
+    init.add_argument("--output", "-o", metavar="FILE", default="recipe.yaml", help="default: recipe.yaml")
+    imported.set_defaults(command="import_script")
+    imported.add_argument("script", metavar="SCRIPT", help="it is read, and never run")
+    imported.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="a variable of the script's")
+    imported.add_argument("--output", "-o", metavar="FILE", help="default: the script's name, with .yaml")
+    for each in (init, imported):
+        each.add_argument("--force", action="store_true", help="replace FILE if it exists")
     retry.add_argument("run", metavar="RUN", help="the run's id, or the start of it")
     retry.add_argument("--from", dest="from_stage", metavar="STAGE", help="redo this stage and the later ones")
     status.add_argument("run", metavar="RUN", nargs="?", help="the run's id, or the start of it")
@@ -90,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         each.add_argument("recipe", metavar="RECIPE", nargs="?", help="takes the accelerator and the pool from this")
     for each in (run, deploy, plan, image, pool):
         each.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as `demo`")
-    for each in (run, retry, deploy, plan, image, pool, doctor, gc, data, grade, evaluate):
+    for each in (init, imported, run, retry, deploy, plan, image, pool, doctor, gc, data, grade, evaluate):
         each.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
     return parser
 

@@ -1,0 +1,45 @@
+"""What `reprise import` makes of launch scripts: python benchmarks/import_scripts.py SCRIPT... It writes no file."""
+
+import argparse
+import time
+from collections import Counter
+from pathlib import Path
+
+from reprise.artifacts.errors import InputError
+from reprise.flows.importing.importer import import_script
+
+STATES = ("mapped", "not_needed", "unmapped")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scripts", nargs="+", type=Path)
+    parser.add_argument("--details", action="store_true", help="also each script, and the commonest gaps")
+    arguments = parser.parse_args()
+    flags, recipes, gaps, start = Counter(), Counter(), Counter(), time.perf_counter()
+    for script in arguments.scripts:
+        try:
+            imported = import_script(script, {}, [], Path.cwd())
+        except InputError as error:
+            recipes["refused"] += 1
+            print(f"refused: {error}")
+            continue
+        own = Counter(fate.state for fate in imported.fates.values())
+        flags += own
+        only_steps = list(imported.open) == ["train.steps"]
+        state = "lack only train.steps" if only_steps else "have keys to fill in" if imported.open else "complete"
+        recipes["have values to mend" if imported.problems else state] += 1
+        gaps.update(f"unmapped {flag}" for flag, fate in imported.fates.items() if fate.state == "unmapped")
+        gaps.update(f"open {key}: {reason[:110]}" for key, reason in imported.open.items())
+        gaps.update(f"mend {problem[:110]}" for problem in imported.problems)
+        if arguments.details:
+            print(script.name, *(own[state] for state in STATES), *imported.open)
+    for gap, count in gaps.most_common() if arguments.details else ():
+        print(f"{count:4} {gap}")
+    total, seconds = flags.total() or 1, (time.perf_counter() - start) / len(arguments.scripts)
+    print(f"{len(arguments.scripts)} scripts, {seconds:.2f} s each: {dict(recipes)}")
+    print(f"{flags.total()} flags:", ", ".join(f"{flags[state] / total:.1%} {state}" for state in STATES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""`import` and `init`: each writes a first recipe."""
+
+import os
+import re
+from argparse import Namespace
+from collections import defaultdict
+from pathlib import Path
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.files import replacing, write_text
+from reprise.flows.commands.outcome import Outcome
+from reprise.flows.importing.draft import OPEN, Draft, require_free
+from reprise.flows.recipe_files import read_recipe
+
+
+def import_script(arguments: Namespace) -> Outcome:
+    from reprise.flows.importing import importer
+
+    script = Path(arguments.script)
+    file = _target(arguments.output or f"{script.stem}.yaml", arguments.force)
+    if file.resolve() == script.resolve():
+        raise InputError(f"{file} is the script. Give another name with --output.")
+    if not all(re.match(r"\w+=", each) for each in arguments.env):
+        raise InputError("--env takes NAME=VALUE, as in --env MODEL_DIR=/models.")
+    variables = dict(each.split("=", 1) for each in arguments.env)
+    imported = importer.import_script(script, variables, arguments.overrides, Path.cwd())
+    try:
+        write_text(file, imported.text)
+    except OSError as error:
+        raise _unwritable(file, error) from None
+
+    flags: dict[str, list[dict[str, str]]] = {"mapped": [], "not_needed": [], "unmapped": []}
+    for flag, (state, detail) in imported.fates.items():
+        flags[state].append({"flag": flag, "to" if state == "mapped" else "reason": detail})
+    counts = ", ".join(f"{len(own)} {state.replace('_', ' ')}" for state, own in flags.items())
+    lines = [f"Wrote {file}. Of {len(imported.fates)} flags: {counts}."]
+    lines += _paragraph("Not needed", _by_reason(flags["not_needed"]))
+    lines += _paragraph("Unmapped", _by_reason(flags["unmapped"]))
+    lines += _paragraph("Notes", imported.notes)
+    lines += _paragraph("Mend", imported.problems)
+    lines += _paragraph(
+        f"Replace {OPEN} in the recipe, or import again with KEY=VALUE or --env NAME=VALUE",
+        [f"{key}: {reason}" for key, reason in imported.open.items()],
+    )
+    data = {
+        "state": "completed",
+        "recipe": str(file),
+        **flags,
+        "fill_in": [{"key": key, "reason": reason} for key, reason in imported.open.items()],
+        "problems": imported.problems,
+        "notes": imported.notes,
+    }
+    return Outcome(data, "\n".join(lines))
+
+
+def init(arguments: Namespace) -> Outcome:
+    from reprise.flows.starter import starter
+    from reprise.tasks.preflight import preflight
+
+    file, data, overrides = _target(arguments.output, arguments.force), arguments.data, list(arguments.overrides)
+    if data and "=" in data and not os.path.exists(data):  # noqa: PTH110 (Path's may raise)
+        data, overrides = None, [data, *overrides]
+    named = {"model.path": arguments.model, "eval.sets.0.path": arguments.eval}
+    draft = starter(data, [*(f"{key}={value}" for key, value in named.items() if value), *overrides], Path.cwd())
+    _anchor(draft, file)
+    text = draft.text(["A first recipe. docs/recipes.md lists every key."])
+    try:
+        with replacing(file) as trial:  # nothing is left of a recipe that cannot run
+            trial.write_text(text, encoding="utf-8")
+            preflight(read_recipe(str(trial), [], Path.cwd()))
+    except OSError as error:
+        raise _unwritable(file, error) from None
+    shown = os.path.relpath(file)
+    return Outcome({"state": "completed", "recipe": str(file), "unmapped": []}, f"{text}\nNext: reprise run {shown}")
+
+
+def _target(name: str, replace: bool) -> Path:
+    require_free(file := Path(name).absolute(), replace)
+    return file
+
+
+def _unwritable(file: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot write {file}: {error.strerror}. Give another place with --output.")
+
+
+def _anchor(draft: Draft, file: Path) -> None:
+    """The user's paths start here, and a recipe's from its folder."""
+    for key, value in draft.values.items():
+        is_path = key.endswith((".path", "_folder")) or ".py:" in str(value)
+        start = re.split(r"[/:]", str(value))[0]
+        if is_path and file.parent != Path.cwd() and (os.path.exists(start) or "*" in start):  # noqa: PTH110
+            draft.values[key] = str(Path.cwd() / value)
+
+
+def _by_reason(flags: list[dict[str, str]]) -> list[str]:
+    grouped = defaultdict(list)
+    for each in flags:
+        grouped[each["reason"]].append(each["flag"])
+    return [f"{' '.join(names)}: {reason}" for reason, names in grouped.items()]
+
+
+def _paragraph(title: str, lines: list[str]) -> list[str]:
+    return ["", f"{title}:", *(f"  {line}" for line in lines)] if lines else []

@@ -1,0 +1,1 @@
+"""From another project's launch script to a recipe."""

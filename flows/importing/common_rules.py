@@ -1,0 +1,104 @@
+"""What means the same in every project, once its table has named the flags."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from reprise.artifacts.data.datasets import read_dataset
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.data import TrainSource
+from reprise.artifacts.recipe.keys import type_at
+from reprise.artifacts.recipe.load import build_recipe
+from reprise.artifacts.recipe.parsing import parse_yaml
+from reprise.artifacts.recipe.section import Count
+from reprise.flows.importing.translation import Translation, Untranslatable
+
+KL_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3"}
+DECAYS = {name: name for name in ("constant", "linear", "cosine")}
+
+
+def copy_plain_keys(job: Translation) -> None:
+    for key in (name for name in job.table.read if "." in name):
+        with job.rule(key):
+            if job.text(key) is not None:
+                is_count = type_at(key.split(".")) in (int, Count | None)
+                job.put(key, job.count(key) if is_count else job.number(key))
+    with job.rule("algorithm.clip_low"):
+        job.put("algorithm.clip_low", min(1.0, job.number("clip_low")))  # a ratio is never below 0
+    with job.rule("rollout.top_k"):
+        job.put("rollout.top_k", job.positive("top_k"))
+    with job.rule("seed"):
+        job.put("seed", job.count("seed", least=0) if job.text("seed") else None)
+    with job.rule("model.path"):
+        path = job.required("model")
+        is_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not (job.directory / path).parent.exists()
+        job.put("model.path", path if is_on_hub else anchored(job, path))
+    with job.rule():
+        job.choice("optimizer", {"adam": True, "adamw": True})
+        job.mark("optimizer", "not_needed", "Reprise's optimizer is AdamW")
+    with job.rule():
+        if not job.is_on("shuffle"):
+            job.mark("shuffle", "unmapped", "Reprise always shuffles the prompts")
+            job.notes.append("The script takes the prompts in the file's order. Reprise shuffles them.")
+        else:
+            job.mark("shuffle", "not_needed", "Reprise does this anyway")
+
+
+def anchored(job: Translation, path: str) -> str:
+    """The recipe may be written to another folder than the one that the script is started in."""
+    if "://" in path:
+        raise Untranslatable("", "the script gives a URL. Download it, and give the path of the copy")
+    return os.path.normpath(path if path.startswith("~") else job.directory / path)
+
+
+def put_sampling(job: Translation, source: str, temperature: float) -> None:
+    """Of an evaluation set. Greedy answers are all the same, so one is enough."""
+    job.consider("eval_samples", "eval_top_p", "eval_top_k")
+    job.put(f"{source}.temperature", temperature)
+    if temperature:
+        job.put(f"{source}.samples", job.count("eval_samples"))
+        job.put(f"{source}.top_p", job.number("eval_top_p"))
+        job.put(f"{source}.top_k", job.positive("eval_top_k"))
+
+
+def put_steps(job: Translation) -> None:
+    with job.rule("train.steps"):
+        if job.text("steps"):
+            return job.put("train.steps", job.count("steps"))
+        epochs, prompts = job.count("epochs"), int(job.setting("rollout.prompts"))
+        try:
+            rows = sum(read_dataset(source).rows for source in _sources(job))
+        except InputError:
+            reason = f"the data cannot be read here. Write {epochs} * (its rows // {prompts})"
+            raise Untranslatable("epochs", reason) from None
+        job.put("train.steps", epochs * (rows // prompts))
+
+
+def _sources(job: Translation) -> tuple[TrainSource, ...]:
+    data = parse_yaml(job.draft.text(), "The recipe").get("data", {})
+    others = {"model": {"path": "none"}, "eval": {"sets": [{"path": "none"}]}}
+    return build_recipe({"data": {"train": data.get("train")}, **others}, [], job.directory).data.sources
+
+
+def put_kl(job: Translation, weight: str, estimator: str, applied_to: str) -> None:
+    if coefficient := job.number(weight):
+        job.put("algorithm.kl.coefficient", coefficient)
+        job.put("algorithm.kl.estimator", job.choice(estimator, KL_ESTIMATORS))
+        job.put("algorithm.kl.applied_to", applied_to)
+
+
+def put_reward(job: Translation, name: str, which: str) -> None:
+    """Their graders of mathematics all ask for a marked answer."""
+    job.put("reward.name", name)
+    job.put("reward.last_number", "never" if name == "math" else None)
+    job.notes.append(
+        f"Reprise's `{name}` stands in for {which}. It scores 0 or 1, and may accept other forms of an answer. "
+        "Try it with `reprise grade`."
+    )
+
+
+def put_options(job: Translation, options: Mapping[str, object]) -> None:
+    for name, value in options.items():
+        if not isinstance(value, str | int):
+            raise Untranslatable("chat_options", "a template's option must be text, a whole number or a switch")
+        job.put(f"data.template_options.{name}", value)

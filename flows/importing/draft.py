@@ -1,0 +1,119 @@
+"""A recipe that is being written: dotted keys with values and comments, some of them left to the user."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.keys import all_keys, flatten, split_key, type_at
+from reprise.artifacts.recipe.parsing import parse_yaml
+from reprise.artifacts.recipe.section import Count
+
+OPEN = "FILL_IN"
+_PLAIN = re.compile(r"(?!null$|Null$|NULL$)(~?/|-?\w)[\w./+-]*(:[\w./-]+)?", re.ASCII)
+FIELDS = dict(all_keys())
+_ORDER = {key: place for place, key in enumerate(FIELDS)}
+
+
+class Draft:
+    def __init__(self, overrides: Sequence[str] = ()) -> None:
+        """Nothing that is put later replaces an override."""
+        self.values: dict[str, Any] = {}
+        self.open: dict[str, str] = {}
+        self.comments: dict[str, str] = {}
+        self._fixed: set[str] = set()
+        for override in overrides:
+            key, equals, text = override.partition("=")
+            if not equals:
+                raise InputError(f"`{override}` is not an override. Write KEY=VALUE, as in train.steps=20.")
+            is_nested = type_at(split_key(key)) not in (str, str | None) and text.startswith(("[", "{"))
+            self._fixed.add(key)
+            given = flatten(parse_yaml(text, f"The override of `{key}`") if is_nested else text, key)
+            self.values |= {own: _typed(own, value) for own, value in given.items() if value not in (None, "null")}
+
+    def put(self, key: str, value: Any, comment: str = "") -> None:
+        if not self._is_fixed(key) and key not in self.open:
+            self.values[key] = value
+            self.comments |= {key: comment} if comment else {}
+
+    def leave_open(self, key: str, reason: str) -> None:
+        if not self._is_fixed(key):
+            self.values.pop(key, None)
+            self.open.setdefault(key, reason)
+
+    def _is_fixed(self, key: str) -> bool:
+        return any(f"{key}.".startswith(f"{fixed}.") for fixed in self._fixed)
+
+    def text(self, heading: Sequence[str] = ()) -> str:
+        entries = {key: (value, self.comments.get(key, "")) for key, value in self.values.items()}
+        entries |= {key: (OPEN, reason) for key, reason in self.open.items()}
+        tree: dict[str, Any] = {}
+        for key in sorted(entries, key=_place):
+            *sections, name = key.split(".") if key.startswith("accelerators.") else split_key(key)
+            holder = tree
+            for section in sections:
+                holder = holder.setdefault(section, {})
+                if not isinstance(holder, dict):
+                    raise InputError(f"`{key}` is inside a key that has a value. Set that one instead.")
+            holder[name] = entries[key]
+        return "\n".join([*(f"# {_one_line(line)}" for line in heading), "extends: [site]", *_lines(tree), ""])
+
+
+def require_free(file: Path, replace: bool) -> None:
+    if file.is_dir():
+        raise InputError(f"{file} is a folder. Give a file's name to --output.")
+    if not replace and (file.exists() or file.is_symlink()):
+        raise InputError(f"{file} exists. Give another name with --output, or add --force to replace it.")
+
+
+def _typed(key: str, value: Any) -> Any:
+    """Other keys are computed from counts and switches, so those cannot stay text."""
+    kind, field = type_at(split_key(key)), FIELDS.get(key)
+    if kind not in (bool, int, Count, Count | None):
+        return value
+    try:
+        return TypeAdapter(field.rebuild_annotation() if field else kind).validate_python(value)
+    except ValidationError as error:
+        raise InputError(f"`{key}` is {value!r}. {error.errors()[0]['msg']}.") from None
+
+
+def _place(key: str) -> list[int]:
+    """As in the schema, with a list's items in turn."""
+    parts = key.split(".")
+    listed = re.sub(r"^data\.train\.\d+", "data.train", re.sub(r"^eval\.sets\.\d+", "eval.sets.0", key)).split(".")
+    places = [_ORDER.get(".".join(listed[:depth]), len(_ORDER)) for depth in range(1, len(listed) + 1)]
+    return [*places[:2], *(int(part) for part in parts[2:] if part.isdecimal()), *places[2:]]
+
+
+def _lines(tree: dict[str, Any]) -> Iterator[str]:
+    is_list = all(name.isdecimal() for name in tree)
+    for name, item in tree.items():
+        start = "-" if is_list else f"{_scalar(name)}:"
+        if isinstance(item, tuple):
+            yield f"{start} {_scalar(item[0])}" + (f"  # {_one_line(item[1])}" if item[1] else "")
+        else:
+            inner = list(_lines(item))
+            yield f"- {inner.pop(0)}" if is_list else start
+            yield from (f"  {line}" for line in inner)
+
+
+def _scalar(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_scalar, value))}]"
+    if isinstance(value, str) and _PLAIN.fullmatch(value):
+        return value
+    return re.sub(
+        r"[^ -~\xa0-\u2027\u202a-\ud7ff\U00010000-\U0010ffff]", _escape, json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _escape(found: re.Match[str]) -> str:
+    return f"\\u{ord(found[0]):04x}"
+
+
+def _one_line(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text)

@@ -1,0 +1,129 @@
+"""The whole import: read the script, apply its project's rules, and check what comes of them."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.load import build_recipe
+from reprise.artifacts.recipe.parsing import parse_yaml
+from reprise.artifacts.recipe.schema import Pool
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.models.layouts import require_batch
+from reprise.engines.rl.methods import Method
+from reprise.engines.rl.placement import Devices
+from reprise.engines.rl.schedules import require_schedule
+from reprise.engines.trainers.support import require_settings
+from reprise.flows.importing import slime, verl
+from reprise.flows.importing.common_rules import copy_plain_keys
+from reprise.flows.importing.draft import FIELDS, OPEN, Draft
+from reprise.flows.importing.generator_rules import put_raw_flags
+from reprise.flows.importing.launch import hidden, read_launch
+from reprise.flows.importing.layout_rules import put_accelerator, put_degrees, put_memory, put_timeout
+from reprise.flows.importing.table import Fate
+from reprise.flows.importing.translation import Translation
+
+# Worth reading even where they have Reprise's default.
+_ALWAYS_SHOWN = (
+    "reward.name",
+    "algorithm.name",
+    "train.steps",
+    "rollout.prompts",
+    "rollout.samples",
+    "pool.accelerator",
+)
+
+
+@dataclass(frozen=True)
+class Imported:
+    text: str
+    fates: dict[str, Fate]
+    open: dict[str, str]
+    """The keys that the user must fill in, each with the reason."""
+    problems: list[str]
+    """What Reprise has against the values that there are."""
+    notes: list[str]
+
+
+def import_script(script: Path, variables: Mapping[str, str], overrides: Sequence[str], directory: Path) -> Imported:
+    launch = read_launch(script, variables, directory)
+    job, project = Translation(launch, directory, Draft(overrides)), {"slime": slime, "verl": verl}[launch.project]
+    accelerator = put_accelerator(job, script.name)
+    project.put_engines(job)
+    copy_plain_keys(job)
+    project.put_data(job)
+    project.put_batches(job)
+    project.put_algorithm(job)
+    project.put_schedule(job)
+    put_degrees(job, accelerator)
+    project.put_roles(job)
+    put_memory(job)
+    put_timeout(job, "timeout_minutes", 60, Pool().timeout_seconds)
+    put_timeout(job, "timeout_seconds", 1, Pool().timeout_seconds)
+    put_raw_flags(job, accelerator)
+
+    draft, fates = job.draft, job.fates()
+    if draft.values.get("placement.colocate") and not accelerator.shared_device_backend:
+        draft.put("rollout.sync", "disk", "No collective joins two processes of one such device")
+    problems = [hidden(each, launch.secrets) for each in _problems(draft, directory)]
+    notes = [hidden(each, launch.secrets) for each in dict.fromkeys([*job.notes, *_absent_files(draft)])]
+    _tidy(draft, accelerator)
+    heading = [f"Imported from {script.name}.", *(f"Mend: {each}" for each in problems), *notes]
+    heading += [f"Unmapped: {flag}: {fate.detail}." for flag, fate in fates.items() if fate.state == "unmapped"]
+    return Imported(draft.text(heading), fates, draft.open, problems, notes)
+
+
+def _problems(draft: Draft, directory: Path) -> list[str]:
+    """The checks that need neither the model nor a device. One that an open key could change is not made."""
+    checked = Draft()
+    checked.values = draft.values | {key: OPEN for key in draft.open if key.endswith(".path")}
+    settings = parse_yaml(checked.text(), "The recipe")
+    del settings["extends"]
+    try:
+        recipe = build_recipe(settings, [], directory)
+    except InputError as error:
+        return str(error).splitlines()
+    checks: dict[tuple[str, ...], Callable[[], object]] = {
+        ("algorithm.", "rollout.samples", "rollout.max_new"): lambda: Method.of(recipe.algorithm, recipe.rollout),
+        ("train.optimizer.", "train.steps"): lambda: require_schedule(recipe.train),
+        ("train.backend", "train.lora"): lambda: require_settings(recipe.train),
+        ("train.parallel", "train.updates", "rollout."): lambda: require_batch(recipe.train, recipe.rollout),
+        ("train.parallel", "placement", "rollout."): lambda: Devices.of(recipe).require_room_for(
+            recipe.rollout.replicas
+        ),
+    }
+    problems = []
+    for reads, check in checks.items():
+        try:
+            if not any(key.startswith(reads) for key in draft.open):
+                check()
+        except InputError as error:
+            problems.append(str(error))
+    return problems
+
+
+def _absent_files(draft: Draft) -> list[str]:
+    paths = {key: str(path) for key, path in draft.values.items() if key.endswith(".path") and str(path)[:1] in "/~"}
+    absent = [key for key, path in paths.items() if not os.path.exists(os.path.expanduser(path))]  # noqa: PTH110, PTH111
+    return [f"Not on this machine: {', '.join(f'`{key}`' for key in absent)}."] if absent else []
+
+
+def _tidy(draft: Draft, accelerator: Accelerator) -> None:
+    """Drops defaults, and keeps what suits one accelerator from hindering a move to another."""
+    for key, value in list(draft.values.items()):
+        if key.startswith(("rollout.raw.", "train.raw.moe_")):
+            draft.values[f"accelerators.{accelerator.name}.{key}"] = draft.values.pop(key)
+        elif key not in _ALWAYS_SHOWN and key not in draft.comments and _is_default(key, value):
+            del draft.values[key]
+
+
+def _is_default(key: str, value: object) -> bool:
+    if not (field := FIELDS.get(key)):
+        return False
+    try:
+        return bool(TypeAdapter(field.annotation).validate_python(value) == field.default)
+    except ValidationError:
+        return False

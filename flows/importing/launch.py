@@ -1,0 +1,85 @@
+"""Finds the command that starts training among a script's, and cuts it into flags."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.redaction import HIDDEN, without_credentials
+from reprise.flows.importing.shell.gaps import as_tested, first_gap, origins, unknown, without_gaps
+from reprise.flows.importing.shell.reader import Command, Reader
+
+Project = Literal["slime", "verl"]
+"""Relax and vime take slime's flags, and add some."""
+
+_SHORTEST_SECRET = 6
+_SIGNS: dict[Project, re.Pattern[str]] = {
+    "slime": re.compile(r"--(rollout-batch-size|num-rollout|prompt-data|n-samples-per-prompt)\b"),
+    "verl": re.compile(r"\+*(actor_rollout_ref\.|algorithm\.adv_estimator=)"),
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    project: Project
+    program: str
+    flags: dict[str, list[str]]
+    """By name, without dashes or pluses before it. Of two with one name, the later counts."""
+    variables: dict[str, str]
+    """Those that are certainly set."""
+    secrets: set[str]
+    notes: list[str]
+
+
+def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Launch:
+    reader = Reader(given, directory)
+    reader.read(script)
+    launches = [found for command in reader.commands if (found := _as_launch(command))]
+    if not launches:
+        problem = f"{script} has no command that starts RL training with slime, Relax, vime or verl."
+        advice = "Give the script that has the flags, in its place among the files that it reads."
+        raise InputError("\n".join([f"{problem} {advice}", *(hidden(each, reader.secrets) for each in reader.notes)]))
+    command, project, start = launches[0]
+    words, notes = command.words[start + 1 :], list(reader.notes)
+    if others := [other.place for other, *_ in launches if other.words != command.words]:
+        notes.append(f"This is the launch at {command.place}. The script has another, at {others[0]}.")
+    notes += [f"Not resolved: {origin}." for origin in origins(*words)]
+    texts = {name: as_tested(" ".join(values)) for name, values in command.variables.items()}
+    known = {name: text for name, text in texts.items() if text and not first_gap(text)}
+    return Launch(project, command.words[start], _flags(words, project), known, reader.secrets, notes)
+
+
+def hidden(text: str, secrets: set[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else text
+    return without_credentials(text)
+
+
+def _as_launch(command: Command) -> tuple[Command, Project, int] | None:
+    """With the place of the program among its words, after any `ray job submit ... --`, `uv run` or `srun`."""
+    words = command.words
+    for project, sign in _SIGNS.items():
+        first_sign = next((place for place, word in enumerate(words) if sign.match(word)), 0)
+        for place in range(first_sign):
+            follows_python = place and re.search(r"(^|/)python[\d.]*$", words[place - 1]) and words[place][:1] != "-"
+            if words[place].endswith(".py") or (place and words[place - 1] == "-m") or follows_python:
+                return command, project, place
+    return None
+
+
+def _flags(words: Sequence[str], project: Project) -> dict[str, list[str]]:
+    flags: dict[str, list[str]] = {}
+    values: list[str] = []
+    for word in words:
+        if word.startswith("--") or (project == "verl" and re.match(r"[+~]*[\w.@/]+=|~\w", word)):
+            name, equals, value = word.partition("=")
+            doubt = first_gap(name)
+            values = [value + doubt] if equals or doubt else []
+            if project == "verl" and "${" in value:
+                values = [unknown("an interpolation of Hydra's")]
+            flags[without_gaps(name).lstrip("-+~")] = ["null"] if name.startswith("~") else values
+        elif word.strip() and not (project == "verl" and values and first_gap(word) == word):
+            values.append(word)
+    return flags

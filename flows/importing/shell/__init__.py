@@ -1,0 +1,1 @@
+"""Follows a bash script without running any of it."""

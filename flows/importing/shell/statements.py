@@ -1,0 +1,200 @@
+"""Walks a script's statements. Where a condition cannot be decided, it takes each branch and keeps what they share."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from reprise.artifacts.errors import InputError
+from reprise.flows.importing.shell.conditions import Truth, any_holds, holds, matches, negated
+from reprise.flows.importing.shell.expansion import Expander, Variables
+from reprise.flows.importing.shell.gaps import as_tested, either, first_gap, origins, unknown
+from reprise.flows.importing.shell.words import split_words
+
+_BASH = Language(tree_sitter_bash.language())
+_MOST_STATEMENTS = 100_000
+
+
+class Leaving(Exception):
+    """`exit`, `return`, `break` or `continue`, which is its argument."""
+
+
+def text_of(node: Node | None) -> str:
+    return (node.text or b"").decode() if node else ""
+
+
+class Statements(ABC):
+    def __init__(self, variables: Variables) -> None:
+        self.variables = variables
+        self.expand = Expander(variables, self.output_of)
+        self.functions: dict[str, Node] = {}
+        self.file, self.line = "", 0
+        self.open_conditions = 0
+        self._statements, self._tested = 0, list[str]()
+
+    @abstractmethod
+    def output_of(self, script: str) -> str: ...
+
+    @abstractmethod
+    def command(self, written: str) -> Truth: ...
+
+    @abstractmethod
+    def assign(self, written: str) -> None: ...
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
+
+    def follow(self, script: str, first_line: int = 1) -> Truth:
+        # The grammar takes `$(((` for a command in brackets.
+        source = "\n" * (first_line - 1) + script.replace("$(((", "$(( (") + "\n"
+        return self.run(Parser(_BASH).parse(source.encode()).root_node)
+
+    def run(self, node: Node) -> Truth:
+        self.line, self._statements = node.start_point[0] + 1, self._statements + 1
+        if self._statements > _MOST_STATEMENTS:
+            raise InputError(f"{self.place}: the script repeats too much to follow. Import a copy without that loop.")
+        if node.type == "ERROR" or any(child.is_missing for child in node.children):
+            raise InputError(f"{self.place}: this cannot be read as bash. Look for a quote or bracket left open.")
+        written, children = text_of(node), [each for each in node.named_children if each.type != "comment"]
+        match node.type:
+            case "command":
+                return self.command(written)
+            case "variable_assignment":
+                self.assign(written)
+                return True
+            case "unset_command":
+                for name in self.expand.words(written)[1:]:
+                    self.variables.pop(name, None)
+                return True
+            case "function_definition":
+                self.functions[text_of(children[0])] = children[1]
+                return True
+            case "test_command" | "compound_statement" if written.startswith(("[", "((")):
+                return self._test(written)
+            case "negated_command":
+                return negated(self._all(children))
+            case "list":
+                return self._joined(children[0], children[-1], any(each.type == "&&" for each in node.children))
+            case "if_statement":
+                return self._if(node)
+            case "case_statement":
+                return self._case(self.expand.text(text_of(children[0])), children[1:])
+            case "for_statement" | "while_statement" | "c_style_for_statement":
+                return self._loop(node, children[-1])
+            case "subshell":
+                return self.apart(partial(self._all, children))
+            case "pipeline":
+                for child in children:
+                    self.apart(partial(self.run, child))
+                return None
+            case "redirected_statement":
+                return self.run(children[0])
+            case "program" | "compound_statement" | "do_group" | "variable_assignments" | "declaration_command":
+                return self._all(children)
+        return None
+
+    def apart(self, work: Callable[[], Truth]) -> Truth:
+        """As in a subshell."""
+        before = dict(self.variables)
+        try:
+            return work()
+        except Leaving:
+            return None
+        finally:
+            self._restore(before)
+
+    def _restore(self, variables: Variables) -> None:
+        self.variables.clear()
+        self.variables.update(variables)
+
+    def _all(self, nodes: Sequence[Node]) -> Truth:
+        return [True, *(self.run(node) for node in nodes if node.is_named and node.type != "comment")][-1]
+
+    def _test(self, written: str) -> Truth:
+        if written.startswith("(("):
+            if changed := re.match(r"[(\s+-]*(\w+)\s*(\+\+|--|[-+*/]?=(?!=))", written):
+                self.variables[changed[1]] = [unknown(f"${changed[1]}, from arithmetic in line {self.line}")]
+            number = self.expand.number(written)
+            return None if first_gap(number) else number != "0"
+        words = [self.expand.text(word) for word in split_words(written.strip("[]"))[0]]
+        self._tested += words
+        return holds(words, with_patterns=written.startswith("[["))
+
+    def _joined(self, left: Node, right: Node, is_and: bool) -> Truth:
+        first = self.run(left)
+        second = self._choose(first if is_and else negated(first), partial(self.run, right), lambda: not is_and)
+        return negated(any_holds([negated(first), negated(second)])) if is_and else any_holds([first, second])
+
+    def _if(self, clause: Node, later: Sequence[Node] = ()) -> Truth:
+        own = [each for each in clause.children if each.type not in ("elif_clause", "else_clause")]
+        later = later or [each for each in clause.children if each not in own]
+        if clause.type == "else_clause":
+            return self._all(own)
+        self._tested = []
+        then = next((index for index, each in enumerate(own) if each.type == "then"), 0)
+        otherwise = partial(self._if, later[0], later[1:]) if later else lambda: True
+        return self._choose(self._all(own[:then]), partial(self._all, own[then:]), otherwise)
+
+    def _case(self, value: str, items: Sequence[Node]) -> Truth:
+        if not items:
+            return True
+        patterns, self._tested = items[0].children_by_field_name("value"), [value]
+        fits = any_holds(matches(value, self.expand.text(text_of(each))) for each in patterns)
+        body = [each for each in items[0].children if each not in patterns]
+        return self._choose(fits, partial(self._all, body), partial(self._case, value, items[1:]))
+
+    def _loop(self, node: Node, body: Node) -> Truth:
+        name = text_of(node.child_by_field_name("variable"))
+        if not name:
+            entered = node.type == "c_style_for_statement" or text_of(node).startswith("until")
+            is_skipped = not entered and self._all(node.children_by_field_name("condition")) is False
+            return self._choose(False if is_skipped else None, partial(self.run, body), lambda: True)
+        listed = node.children_by_field_name("value")
+        written = (node.text or b"")[: listed[-1].end_byte - node.start_byte].decode() if listed else 'for _ in "$@"'
+        for value in self.expand.words(written)[3:]:
+            self.variables[name] = [value]
+            try:
+                self.run(body)
+            except Leaving as leaving:
+                if leaving.args[0] == "break":
+                    break
+                if leaving.args[0] != "continue":
+                    raise
+        return True
+
+    def _choose(self, truth: Truth, then: Callable[[], Truth], otherwise: Callable[[], Truth]) -> Truth:
+        if truth is not None:
+            return then() if truth else otherwise()
+        tested = [each.partition(",")[0] for each in origins(*map(as_tested, self._tested))]
+        cause = f"{' and '.join(dict.fromkeys(tested)) or 'a condition'} near line {self.line}"
+        before, outcomes, truths, self._tested = dict(self.variables), [], [], []
+        for branch in (then, otherwise):
+            self.open_conditions += 1
+            try:
+                truths.append(branch())
+                outcomes.append(dict(self.variables))
+            except Leaving:
+                truths.append(None)  # a script that is worth importing gets past this
+            self.open_conditions -= 1
+            self._restore(before)
+        for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
+            gap = unknown(f"${name}, which depends on {cause}")
+            self.settle(name, _merged([outcome.get(name, []) for outcome in outcomes], gap))
+        return truths[0]
+
+    def settle(self, name: str, values: list[str]) -> None:
+        self.variables[name] = values
+
+
+def _merged(outcomes: list[list[str]], gap: str) -> list[str]:
+    if all(each == outcomes[0] for each in outcomes):
+        return outcomes[0]
+    if any(len(each) > 1 for each in outcomes):
+        return either(outcomes, gap)
+    texts = [as_tested("".join(each)) for each in outcomes]
+    has_flags = any(re.search(r"(^|\s)(--\w|\+*\w+\.[\w.]+=)", each) for each in texts)
+    return [" ".join(either([each.split() for each in texts], gap)) if has_flags else gap]

@@ -1,0 +1,158 @@
+"""The books of one import: what each rule read and wrote, and so what became of each flag."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+from reprise.flows.importing.draft import Draft
+from reprise.flows.importing.launch import Launch, hidden
+from reprise.flows.importing.shell.gaps import origins
+from reprise.flows.importing.table import Fate, State, Table
+
+T = TypeVar("T")
+
+
+class Untranslatable(Exception):
+    def __init__(self, name: str, reason: str) -> None:
+        self.name, self.reason = name, reason
+
+
+class Translation:
+    """Rules ask for values by the table's names, and get the project's default where the script is silent."""
+
+    def __init__(self, launch: Launch, directory: Path, draft: Draft) -> None:
+        self.launch, self.directory, self.draft, self.table = launch, directory, draft, Table.of(launch.project)
+        self.notes = list(launch.notes)
+        self.decided: dict[str, Fate] = {}
+        self._implied: dict[str, Fate] = {}
+        self._read: list[str] = []
+        self._written: dict[str, Any] = {}
+
+    @contextmanager
+    def rule(self, *needed: str) -> Iterator[None]:
+        """If the rule cannot finish, it writes nothing, and the user must fill in these keys."""
+        self._read, self._written = [], {}
+        try:
+            yield
+        except Untranslatable as problem:
+            flag = next(iter(self.given(problem.name)), None)
+            self.mark(problem.name, "unmapped", problem.reason)
+            for key in needed:
+                self.draft.leave_open(key, f"{self.spelt(flag)}: {problem.reason}" if flag else problem.reason)
+            implied = Fate("unmapped", f"it goes with `{needed[0]}`, which is open" if needed else problem.reason)
+        else:
+            for key, value in self._written.items():
+                self.draft.put(key, value)
+            implied = Fate("not_needed", "with the script's other settings, it changes nothing")
+            for flag in self._read if self._written else ():
+                self.decided.setdefault(flag, Fate("mapped", ", ".join(self._written)))
+        for flag in self._read:
+            self._implied.setdefault(flag, implied)
+
+    def put(self, key: str, value: Any) -> None:
+        if value is not None:
+            self._written[key] = value
+
+    def mark(self, name: str, state: State, reason: str) -> None:
+        for flag in self.given(name)[:1]:
+            self.decided[flag] = Fate(state, reason)
+
+    def fates(self) -> dict[str, Fate]:
+        return {
+            hidden(self.spelt(flag), self.launch.secrets): self.decided.get(flag)
+            or self._implied.get(flag)
+            or self.table.fate_of(flag, values)
+            or Fate("unmapped", "Reprise has no such setting")
+            for flag, values in self.launch.flags.items()
+        }
+
+    def spelt(self, flag: str) -> str:
+        return flag if self.launch.project == "verl" and "-" not in flag else f"--{flag}"
+
+    def given(self, name: str) -> list[str]:
+        return self.table.flags_of(name, self.launch.flags)
+
+    def setting(self, key: str) -> Any:
+        """What an earlier rule wrote, or the user."""
+        if key not in self.draft.values:
+            raise Untranslatable("", f"it follows from `{key}`")
+        return self.draft.values[key]
+
+    def values(self, name: str) -> list[str]:
+        if not (flags := self.given(name)):
+            return self.table.default_of(name, self.launch.program)
+        values = self.launch.flags[flags[0]]
+        for flag in flags:
+            if self.launch.flags[flag] == values:
+                self._read.append(flag)
+            else:
+                self._implied.setdefault(flag, Fate("unmapped", f"{self.spelt(flags[0])} takes its place"))
+        if problem := self.withheld(values):
+            raise Untranslatable(name, problem)
+        return values
+
+    def consider(self, *names: str) -> None:
+        """Counts flags as the rule's, whether or not it comes to need their values."""
+        self._read += [flag for name in names for flag in self.given(name)]
+
+    def withheld(self, values: list[str]) -> str | None:
+        if causes := origins(*values):
+            return f"its value needs {causes[0]}"
+        return "it holds a secret" if any(hidden(each, self.launch.secrets) != each for each in values) else None
+
+    def text(self, name: str) -> str | None:
+        text = next(iter(self.values(name)), None)
+        if text is None or self.launch.project != "verl":
+            return text
+        return None if text.lower() in ("null", "none") else text.strip("'\"")
+
+    def required(self, name: str) -> str:
+        if not (text := self.text(name)):
+            raise Untranslatable(name, "the script gives no value for it")
+        return text
+
+    def items(self, name: str) -> list[str]:
+        """Several words, or a list in brackets."""
+        values = self.values(name)
+        if (joined := " ".join(values).strip("'\"")).startswith("["):
+            values = joined.strip("[]").split(",")
+        return [text for each in values if (text := each.strip(" \n'\""))]
+
+    def number(self, name: str) -> float:
+        try:
+            if math.isfinite(number := float(self.required(name))):
+                return number
+        except ValueError:
+            pass
+        raise Untranslatable(name, "its value is no number")
+
+    def count(self, name: str, least: int = 1) -> int:
+        if (number := self.number(name)) % 1 or number < least:
+            raise Untranslatable(name, f"its value is no whole number from {least} on")
+        return int(number)
+
+    def positive(self, name: str) -> int | None:
+        """Where -1, 0 or nothing means off."""
+        return self.count(name) if self.text(name) and self.number(name) > 0 else None
+
+    def is_on(self, name: str) -> bool:
+        if self.launch.project == "verl":
+            return (self.text(name) or "").lower() in ("true", "1")
+        self.values(name)
+        return bool(self.given(name))
+
+    def mapping(self, name: str) -> dict[str, Any]:
+        try:
+            if isinstance(found := json.loads(self.text(name) or "{}"), dict):
+                return found
+        except ValueError:
+            pass
+        raise Untranslatable(name, "its value is no JSON object")
+
+    def choice(self, name: str, meanings: Mapping[str, T]) -> T:
+        if (text := self.required(name).lower()) not in meanings:
+            raise Untranslatable(name, f"Reprise has no `{text}`, only the like of {', '.join(meanings)}")
+        return meanings[text]

@@ -1,0 +1,243 @@
+"""`reprise import`. The expected values are those of the other projects' own sources."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.keys import flatten
+from reprise.engines.rl.methods import Method
+from reprise.flows.cli import _execute
+from reprise.flows.recipe_files import read_recipe
+from tests.files import SAVED_AS, write_rows
+
+SLIME = """ray job submit --address=http://127.0.0.1:8265 -- python3 train.py \\
+  --hf-checkpoint /models/small --prompt-data /data/train.jsonl --label-key label --rm-type math \\
+  --eval-prompt-data held /data/test.jsonl --rollout-max-response-len 512 --num-rollout 30 \\
+  --rollout-batch-size 16 --n-samples-per-prompt 4 --global-batch-size 32 --rollout-num-gpus 8 """
+VERL = """python3 -m verl.trainer.main_ppo algorithm.adv_estimator=grpo actor_rollout_ref.model.path=org/small \\
+  actor_rollout_ref.rollout.name=sglang actor_rollout_ref.rollout.n=4 trainer.total_training_steps=9 """
+ACTOR = "actor_rollout_ref.actor"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REPRISE_HOME", str(tmp_path / "workspace"))
+
+
+def imported(script, *arguments):
+    Path("run.sh").write_text(script)
+    outcome = _execute(["import", "run.sh", "--force", *arguments])
+    assert outcome.exit_code == 0, outcome.problem
+    return outcome.data
+
+
+def settings():
+    """Of the written recipe, with what its algorithm comes to."""
+    recipe = read_recipe("run.yaml", [], Path.cwd())
+    return flatten(recipe.model_dump()) | vars(Method.of(recipe.algorithm, recipe.rollout))
+
+
+def named(result, state):
+    return [each.get("flag") or each["key"] for each in result[state]]
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        (
+            SLIME,
+            {
+                "train.optimizer.decay": "linear",
+                "train.optimizer.weight_decay": 0.01,
+                "train.updates_per_step": 2,
+                "train.parallel.data": 8,
+                "rollout.max_staleness": 0,
+                "rollout.replicas": 8,
+                "pool.nodes": 2,
+                "pool.accelerator": "cuda",
+                "data.train.prompt_column": "input",
+                "data.train.templated": True,
+                "eval.sets.0.temperature": 1,
+                "correction": "none",
+                "seed": 42,
+            },
+        ),
+        (SLIME + "--advantage-estimator gspo --eps-clip 0.1", {"loss": "gspo", "clip_high": 0.1, "correction": "none"}),
+        (SLIME + "--lr 1 --lr=2e-6 --kl-coef 0.1", {"train.optimizer.learning_rate": 2e-6, "kl_coefficient": 0}),
+        (SLIME + "--kl-loss-coef 0.1", {"kl_coefficient": 0}),
+        (SLIME + "--use-kl-loss --kl-loss-coef 0.1", {"kl_coefficient": 0.1, "kl_estimator": "k1"}),
+        (SLIME + "--use-tis --tis-clip 3", {"correction": "truncate", "correction_high": 3}),
+        (
+            SLIME + "--use-rollout-logprobs --calculate-per-token-loss",
+            {"correction": "in_ratio", "loss_average": "token"},
+        ),
+        (SLIME + "--lr-warmup-iters 10 --rollout-top-k -1", {"train.optimizer.warmup_steps": 5, "rollout.top_k": None}),
+        (SLIME + "--rollout-temperature 0.7 --eval-top-p 0.5", {"eval.sets.0.temperature": 0.7, "rollout.top_p": 1}),
+        (SLIME + "--colocate --context-parallel-size 2", {"pool.nodes": 1, "train.parallel.data": 4}),
+        (SLIME.replace("train.py", "train_async.py"), {"rollout.max_staleness": 1}),
+        (SLIME + "--vllm-enforce-eager", {"rollout.backend": "vllm", "rollout.raw.enforce-eager": "true"}),
+        (
+            f"export HCCL_BUFFSIZE=1\n{SLIME} --colocate --sglang-cuda-graph-bs 1 2",
+            {"pool.accelerator": "npu", "rollout.sync": "disk", "rollout.raw.cuda-graph-bs.1": "2"},
+        ),
+        (
+            SLIME.replace("--rollout-num-gpus 8", "").replace("train.py", "-m relax.entrypoints.train")
+            + """--resource '{"actor": [1, 2], "rollout": [1, 4], "reference": [1, 1], "actor_fwd": [1, 1]}'"""
+            + " --fully-async --max-staleness 2",
+            {
+                "train.parallel.data": 2,
+                "rollout.replicas": 4,
+                "rollout.max_staleness": 2,
+                "placement.old_policy.devices": 1,
+                "placement.reference.devices": 0,
+            },
+        ),
+        (
+            VERL,
+            {
+                "train.backend": "fsdp",
+                "train.recompute": "full",
+                "train.updates_per_step": 4,
+                "train.optimizer.weight_decay": 0.01,
+                "rollout.prompts": 1024,
+                "rollout.replicas": 4,
+                "rollout.max_staleness": 0,
+                "placement.colocate": True,
+                "data.max_prompt_tokens": 512,
+                "data.too_long": "refuse",
+                "dual_clip": 3,
+                "loss_average": "token",
+                "correction": "none",
+                "kl_coefficient": 0,
+            },
+        ),
+        (VERL + f"{ACTOR}.use_kl_loss=True", {"kl_coefficient": 0.001, "kl_estimator": "k3"}),
+        (
+            VERL + f"{ACTOR}.policy_loss.loss_mode=gspo",
+            {"loss_average": "sequence", "dual_clip": None, "clip_low": 0.2},
+        ),
+        (
+            VERL
+            + f"model_engine=megatron ++{ACTOR}.megatron.tensor_model_parallel_size=4 {ACTOR}.optim.betas=[0.8,0.9]",
+            {"train.parallel.data": 2, "train.recompute": "none", "train.optimizer.beta2": 0.9},
+        ),
+        (
+            VERL + """data.val_files="['/a/test.parquet', '/b/test.parquet']" data.train_files=[/a/x.csv,/b/x.csv]""",
+            {"eval.sets.1.path": "/b/test.parquet", "data.train.1.path": "/b/x.csv"},
+        ),
+        (
+            VERL
+            + "algorithm.rollout_correction.rollout_is=token algorithm.rollout_correction.rollout_is_threshold=0.5_5",
+            {"correction": "mask", "correction_low": 0.5, "correction_high": 5},
+        ),
+        (
+            VERL + "+data.apply_chat_template_kwargs.enable_thinking=False",
+            {"data.template_options.enable_thinking": False},
+        ),
+        (
+            VERL.replace("trainer.main_ppo", "experimental.fully_async_policy.fully_async_main")
+            + f"{ACTOR}.ppo_mini_batch_size=8 rollout.total_rollout_steps=320",
+            {"rollout.prompts": 32, "train.steps": 10, "correction": "in_ratio", "placement.colocate": False},
+        ),
+    ],
+    ids=lambda value: value[-40:] if isinstance(value, str) else "",
+)
+def test_the_recipe_means_what_the_script_meant(script, expected):
+    result = imported(script)
+    assert (result["fill_in"], result["problems"]) == ([], [])
+    assert {key: settings()[key] for key in expected} == expected
+
+
+def test_each_flag_is_in_one_list():
+    result = imported(SLIME + "--num-layers 2 --use-opsm --hidden-dropout 0.1 --attention-dropout 0 --sglang-port 1")
+    assert named(result, "unmapped") == ["--use-opsm", "--hidden-dropout", "--sglang-port"]
+    assert named(result, "not_needed") == ["--num-layers", "--attention-dropout"]
+    assert named(result, "mapped") == [word for word in SLIME.partition(".py")[2].split() if word.startswith("--")]
+    assert "# Unmapped: --use-opsm" in Path("run.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("script", "key"),
+    [
+        (SLIME + "--advantage-estimator ppo", "algorithm.name"),
+        (VERL.replace("algorithm.adv_estimator=grpo", ""), "algorithm.name"),
+        (SLIME + "--custom-rm-path mine.score", "reward.name"),
+        (SLIME + "--lr $RATE", "train.optimizer.learning_rate"),
+        (SLIME + "--lr fast", "train.optimizer.learning_rate"),
+        (SLIME + "--global-batch-size 48", "train.updates_per_step"),
+        (f"if probe; then MORE=(--use-tis); fi\n{SLIME} ${{MORE[@]}}", "algorithm.correction.mode"),
+        (VERL + f"{ACTOR}.optim.lr='${{critic.optim.lr}}'", "train.optimizer.learning_rate"),
+    ],
+    ids=range(8),
+)
+def test_what_cannot_be_known_is_named_and_keeps_the_recipe_from_loading(script, key):
+    assert named(imported(script), "fill_in") == [key]
+    with pytest.raises(InputError, match="FILL_IN"):
+        settings()
+
+
+def test_variables_and_overrides_fill_in_and_count_in_what_follows_from_them():
+    script = SLIME + "--rollout-batch-size $(probe) --hf-checkpoint $MODELS/small"
+    assert {"model.path", "rollout.prompts", "train.updates_per_step"} == set(named(imported(script), "fill_in"))
+    assert not imported(script, "--env", "MODELS=/m", "rollout.prompts=64")["fill_in"]
+    assert (settings()["model.path"], settings()["train.updates_per_step"]) == ("/m/small", 8)
+
+
+def test_epochs_become_steps_where_the_data_is_here():
+    script = VERL.replace("total_training_steps=9", "total_epochs=3")
+    script += f"data.train_files=a.jsonl data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size=4"
+    assert "3 * (its rows // 4)" in imported(script)["fill_in"][0]["reason"]
+    write_rows(Path("a.jsonl"), [{"prompt": "a", "reward_model": {"ground_truth": "1"}}] * 11)
+    imported(script)
+    assert settings()["train.steps"] == 6
+
+
+def test_values_that_reprise_refuses_are_reported():
+    assert "`rollout.samples` is 1" in imported(VERL + "actor_rollout_ref.rollout.n=1")["problems"][0]
+
+
+def test_secrets_reach_neither_the_recipe_nor_the_output():
+    Path("run.sh").write_text(f"""
+        export HF_TOKEN=hush-one; INPUT_KEY=question; NOW=$(curl -H 'key: hush-two' x)
+        source /nowhere/$HF_TOKEN.sh
+        {SLIME} --wandb-key hush-three --sglang-api-key=hush-four --own-flag hush-five --input-key $INPUT_KEY \\
+          --system-prompt "use $HF_TOKEN" --rm-url http://me:hush-six@host --wandb-group $NOW --rm-type $API_KEY""")
+    outcome = _execute(["import", "run.sh", "--env", "API_KEY=hush-seven"])
+    assert "hush" not in json.dumps(outcome.data) + outcome.text + Path("run.yaml").read_text()
+    assert "prompt_column: question" in Path("run.yaml").read_text()
+
+
+@pytest.mark.parametrize("text", ["no", "null", "a: b # c", "两\n行\u2028", " 025"])
+def test_text_stays_text(text):
+    imported(f"{SLIME} --system-prompt '{text}'")
+    assert settings()["data.system_prompt"] == text
+
+
+@pytest.mark.parametrize("form", ["bom", "crlf", "utf-16"])
+def test_a_script_reads_alike_however_it_was_saved(form):
+    expected = imported(SLIME)
+    Path("run.sh").write_bytes(SAVED_AS[form](SLIME))
+    assert _execute(["import", "run.sh", "--force"]).data == expected
+
+
+def test_flags_after_a_broken_continuation_are_reported():
+    result = imported(SLIME + "\\\n  # --lr 1e-5 \\\n  --use-tis\n")
+    assert any("line 6: bash takes this line for a new command" in note for note in result["notes"])
+
+
+def test_a_file_is_replaced_only_when_asked():
+    Path("run.sh").write_text(SLIME)
+    Path("run.yaml").write_text("mine")
+    assert "--force" in _execute(["import", "run.sh"]).problem
+    assert "is the script" in _execute(["import", "run.sh", "-o", "run.sh", "--force"]).problem
+    assert (Path("run.yaml").read_text(), Path("run.sh").read_text()) == ("mine", SLIME)
+
+
+def test_a_script_without_a_launch_is_refused():
+    Path("run.sh").write_text("echo python3 train.py --num-rollout 3\nsource other.sh")
+    outcome = _execute(["import", "run.sh"])
+    assert outcome.exit_code == 2
+    assert "no command that starts" in outcome.problem and "other.sh is not here" in outcome.problem
