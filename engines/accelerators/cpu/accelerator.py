@@ -11,8 +11,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel
+from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision
@@ -25,7 +26,7 @@ SHARING_VARIABLE = "REPRISE_SHARED_CORES"
 
 class Cpu(Accelerator):
     name = "cpu"
-    models = {"cpu": DeviceModel(SPECS / "cpu.yaml")}
+    models = {"cpu": DeviceModel(SPECS / "cpu.yaml", specs=with_vllm(SPECS / "cpu-vllm.yaml"))}
     torch_device = "cpu"
     ray_resource = "CPU"
     collective_backend = "gloo"
@@ -117,6 +118,36 @@ class Cpu(Accelerator):
         from reprise.engines.accelerators.cpu.sglang_adaptor import verify_hooks
 
         verify_hooks()
+
+    def vllm_flags(self, releases_memory: bool) -> list[str]:
+        return ["--enforce-eager", "--block-size=32"]
+
+    def vllm_environment(self, ranks: int) -> dict[str, str]:
+        return {
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # each replica would take all the cores of a NUMA node
+            "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank then needs no process beside the scheduler's
+        }
+
+    def require_for_vllm(self, linear_attention: bool, precision: Precision, replays_experts: bool) -> None:
+        if linear_attention and precision != "bfloat16":
+            raise InputError(
+                "On a CPU, vLLM has linear attention only in bfloat16. "
+                "Set model.precision=bfloat16, or rollout.backend=sglang."
+            )
+        if replays_experts:
+            raise InputError(
+                "On a CPU, vLLM does not tell its experts. Remove `train.replay_experts`, or set rollout.backend=sglang."
+            )
+
+    def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
+        from vllm import ModelRegistry
+
+        architectures = config.get("architectures") or []
+        if config.get("model_type") == "qwen3_vl":  # 0.29 asks the language model for its class, which has none
+            arguments.hf_overrides = {"text_config": {"architectures": architectures}}
+        # It would import the class in a new process, which lacks what `prepare_transformers` has done.
+        for name in set(architectures) & set(ModelRegistry.models):
+            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
     def prepare_transformers(self) -> None:
         from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators

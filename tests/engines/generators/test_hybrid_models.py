@@ -1,7 +1,6 @@
 """Qwen3.5 and Qwen3-VL on a real SGLang, with the weights that a real FSDP trainer sends it."""
 
 import asyncio
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -9,26 +8,15 @@ import torch
 
 from reprise.engines.generators.base import GeneratorSettings, Sampling
 from reprise.engines.generators.replica import Replica
-from reprise.engines.generators.sglang.client import SglangGenerator
-from reprise.engines.generators.sglang.server import SglangServer
 from reprise.engines.rl.weight_sync import WeightSync
 from tests import reference
+from tests.engines.generators.serving import serving
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches
 from tests.engines.trainers.ranks import Ranks
 from tests.engines.trainers.seeing import Seeing
 from tests.tiny_models import VOCABULARY
 
 PROMPTS = [TEXT[:2], TEXT, list(range(5, 95))]  # shorter than the convolution, and longer than a chunk of the rule
-
-
-@contextmanager
-def serving(folder, scratch, **options):
-    settings = GeneratorSettings(folder, "cpu", "float32", 200, 4096, 1, 240, scratch / "server.log", **options)
-    server = SglangServer(replace(settings, starts_empty=True), "127.0.0.1")
-    try:
-        yield lambda: SglangGenerator(server.wait_until_ready(), settings)
-    finally:
-        server.stop()
 
 
 async def assert_answers_as(generator, model):
@@ -75,5 +63,8 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         ranks("write_weights", tmp_path / "trained")
         await assert_answers_as(generator, reference.load(tmp_path / "trained"))
 
-    with serving(folder, tmp_path, records_experts="moe" in name) as ready, Ranks(folder, data=2, **FSDP) as ranks:
+    settings = GeneratorSettings(
+        folder, "cpu", "float32", 200, 4096, 1, 240, tmp_path / "server.log", starts_empty=True
+    )
+    with serving(replace(settings, records_experts="moe" in name)) as ready, Ranks(folder, data=2, **FSDP) as ranks:
         asyncio.run(train_once(ready(), ranks))
