@@ -8,7 +8,7 @@ from pathlib import Path
 from reprise.artifacts.errors import InputError
 from reprise.flows.importing.importer import import_script
 
-STATES = ("mapped", "not_needed", "unmapped")
+STATES = ("mapped", "dropped", "unmapped")
 
 
 def main() -> None:

@@ -9,15 +9,12 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import locate_model
 from reprise.artifacts.recipe.anchoring import anchor_data
 from reprise.artifacts.recipe.data import format_of
+from reprise.artifacts.recipe.draft import Draft
 from reprise.artifacts.recipe.evaluation import EvalSet
-from reprise.artifacts.recipe.load import build_recipe
-from reprise.artifacts.recipe.parsing import parse_yaml
-from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.vendor_tools import ToolError, VisibilityError
 from reprise.engines.models.shape import ModelShape, read_outline
-from reprise.flows.importing.draft import Draft
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +37,7 @@ def starter(data: str | None, overrides: Sequence[str], directory: Path) -> Draf
             "data.train.path", f"{_BUILT_IN}/train", "No data was found. Yours needs a prompt and an answer in each row"
         )
         draft.put("eval.sets.0.path", f"{_BUILT_IN}/held-out")
-    recipe = recipe_of(draft, directory, "eval.sets.0.path=none")
+    recipe = draft.recipe(directory)
     start = read_dataset(recipe.data.sources[0].model_copy(update={"limit": _ROWS_READ}))
     _put_held_out(draft, start, directory)
     _put_reward(draft, start.summary["answer"].to_pylist())
@@ -55,12 +52,6 @@ def starter(data: str | None, overrides: Sequence[str], directory: Path) -> Draf
     if read_recipe(str(SHIPPED / "parts" / "site-only.yaml"), [], directory).pool.kind == "local":
         _put_devices(draft)
     return draft
-
-
-def recipe_of(draft: Draft, directory: Path, *overrides: str) -> Recipe:
-    settings = parse_yaml(draft.text(), "The recipe")
-    del settings["extends"]
-    return build_recipe(settings, overrides, directory)
 
 
 def _data_files(folder: Path) -> list[Path]:

@@ -9,10 +9,13 @@ from pydantic import ValidationError
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.anchoring import anchor_paths, mapping_at
-from reprise.artifacts.recipe.keys import all_keys, is_section, one_or_several, split_key, type_at, unknown_key
+from reprise.artifacts.recipe.keys import all_keys, flatten, is_section, one_or_several, split_key, type_at, unknown_key
 from reprise.artifacts.recipe.layers import BY_ACCELERATOR, OTHERS, Settings, flattened, moved, read_layers
 from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.schema import Pool, Recipe
+
+OPEN = "FILL_IN"
+"""Stands for a value that `reprise import` could not know."""
 
 
 def load_recipe(
@@ -56,6 +59,8 @@ def _finish(settings: dict[str, Any], overrides: Sequence[str], directory: Path)
     for override in overrides:
         _apply(settings, override)
     _drop_nulls(settings)
+    if keys := [f"`{key}`" for key, value in flatten(settings).items() if value == OPEN]:
+        raise InputError(f"{OPEN} still stands for {', '.join(keys)}. Put a value in its place, or remove the key.")
     anchor_paths(settings, directory)
     try:
         return Recipe.model_validate(settings)

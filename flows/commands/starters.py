@@ -8,8 +8,9 @@ from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import replacing, write_text
+from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.load import OPEN
 from reprise.flows.commands.outcome import Outcome
-from reprise.flows.importing.draft import OPEN, Draft, require_free
 from reprise.flows.recipe_files import read_recipe
 
 
@@ -29,12 +30,12 @@ def import_script(arguments: Namespace) -> Outcome:
     except OSError as error:
         raise _unwritable(file, error) from None
 
-    flags: dict[str, list[dict[str, str]]] = {"mapped": [], "not_needed": [], "unmapped": []}
+    flags: dict[str, list[dict[str, str]]] = {"mapped": [], "dropped": [], "unmapped": []}
     for flag, (state, detail) in imported.fates.items():
         flags[state].append({"flag": flag, "to" if state == "mapped" else "reason": detail})
-    counts = ", ".join(f"{len(own)} {state.replace('_', ' ')}" for state, own in flags.items())
+    counts = ", ".join(f"{len(own)} {state}" for state, own in flags.items())
     lines = [f"Wrote {file}. Of {len(imported.fates)} flags: {counts}."]
-    lines += _paragraph("Not needed", _by_reason(flags["not_needed"]))
+    lines += _paragraph("Dropped", _by_reason(flags["dropped"]))
     lines += _paragraph("Unmapped", _by_reason(flags["unmapped"]))
     lines += _paragraph("Notes", imported.notes)
     lines += _paragraph("Mend", imported.problems)
@@ -75,7 +76,10 @@ def init(arguments: Namespace) -> Outcome:
 
 
 def _target(name: str, replace: bool) -> Path:
-    require_free(file := Path(name).absolute(), replace)
+    if (file := Path(name).absolute()).is_dir():
+        raise InputError(f"{file} is a folder. Give a file's name to --output.")
+    if not replace and os.path.lexists(file):
+        raise InputError(f"{file} exists. Give another name with --output, or add --force to replace it.")
     return file
 
 

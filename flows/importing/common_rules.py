@@ -6,10 +6,7 @@ from collections.abc import Mapping
 
 from reprise.artifacts.data.datasets import read_dataset
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import TrainSource
 from reprise.artifacts.recipe.keys import type_at
-from reprise.artifacts.recipe.load import build_recipe
-from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.section import Count
 from reprise.flows.importing.translation import Translation, Untranslatable
 
@@ -35,13 +32,13 @@ def copy_plain_keys(job: Translation) -> None:
         job.put("model.path", path if is_on_hub else anchored(job, path))
     with job.rule():
         job.choice("optimizer", {"adam": True, "adamw": True})
-        job.mark("optimizer", "not_needed", "Reprise's optimizer is AdamW")
+        job.mark("optimizer", "dropped", "Reprise's optimizer is AdamW")
     with job.rule():
         if not job.is_on("shuffle"):
             job.mark("shuffle", "unmapped", "Reprise always shuffles the prompts")
             job.notes.append("The script takes the prompts in the file's order. Reprise shuffles them.")
         else:
-            job.mark("shuffle", "not_needed", "Reprise does this anyway")
+            job.mark("shuffle", "dropped", "Reprise does this anyway")
 
 
 def anchored(job: Translation, path: str) -> str:
@@ -67,17 +64,13 @@ def put_steps(job: Translation) -> None:
             return job.put("train.steps", job.count("steps"))
         epochs, prompts = job.count("epochs"), int(job.setting("rollout.prompts"))
         try:
-            rows = sum(read_dataset(source).rows for source in _sources(job))
+            rows = sum(
+                read_dataset(source).rows for source in job.draft.recipe(job.directory, "data.train.").data.sources
+            )
         except InputError:
             reason = f"the data cannot be read here. Write {epochs} * (its rows // {prompts})"
             raise Untranslatable("epochs", reason) from None
         job.put("train.steps", epochs * (rows // prompts))
-
-
-def _sources(job: Translation) -> tuple[TrainSource, ...]:
-    data = parse_yaml(job.draft.text(), "The recipe").get("data", {})
-    others = {"model": {"path": "none"}, "eval": {"sets": [{"path": "none"}]}}
-    return build_recipe({"data": {"train": data.get("train")}, **others}, [], job.directory).data.sources
 
 
 def put_kl(job: Translation, weight: str, estimator: str, applied_to: str) -> None:

@@ -1,82 +1,71 @@
 """Flags that a script hands to SGLang or vLLM, as `rollout.raw`."""
 
+from collections.abc import Mapping
+
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Image, Pool
-from reprise.artifacts.recipe.section import RawSettings
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.generators.sglang.raw import is_on, read_raw, require_ranks
-from reprise.engines.generators.sglang.release import Release, find_release
-from reprise.engines.generators.sglang.reserved import why_reserved
+from reprise.engines.generators.flags import Flag, FlagTable, find_table
+from reprise.engines.generators.raw import Dialect, Setting, read_raw
+from reprise.engines.generators.sglang.raw import require_ranks
+from reprise.engines.generators.sglang.release import find_release
+from reprise.engines.generators.sglang.reserved import SGLANG
+from reprise.engines.generators.vllm.release import TABLES as VLLM_TABLES
+from reprise.engines.generators.vllm.reserved import VLLM
 from reprise.engines.images.spec import environment_spec
 from reprise.flows.importing.table import Fate
 from reprise.flows.importing.translation import Translation
 
-# These change only the speed. Others are left to the user, who can put them in `rollout.raw`.
-_OF_VLLM = ("enforce-eager", "max-num-batched-tokens", "enable-chunked-prefill", "enable-prefix-caching")
 _DIVIDING = ("dp_size", "ep_size", "enable_dp_attention", "enable_dp_lm_head")
 
 
 def put_raw_flags(job: Translation, accelerator: Accelerator) -> None:
-    backend = job.draft.values.get("rollout.backend", "")
-    prefixes, passed = job.table.engines.get(backend, ()), job.table.passed_to_vllm.split() * (backend == "vllm")
-    names = {flag: flag.rpartition(".")[2] for flag in passed}
-    names |= {
-        flag: flag.removeprefix(start) for flag in job.launch.flags for start in prefixes if flag.startswith(start)
-    }
-    release = _release(accelerator) if backend == "sglang" else None
-    raw: RawSettings = {}
-    flags = {}
+    if (backend := job.draft.values.get("rollout.backend")) not in job.table.engines:
+        return
+    trainer = job.draft.values.get("train.backend", "megatron")
+    release = environment_spec(Pool(accelerator=accelerator.name), Image(), trainer, backend).versions[backend]
+    is_sglang = backend == "sglang"
+    known = (find_release(release) if is_sglang else find_table(FlagTable, VLLM_TABLES, VLLM.title, release)).flags
+    settings: dict[str, Setting] = {}
     for flag, values in job.launch.flags.items():
-        if flag not in names or flag in job.decided or job.table.fate_of(flag, values):
+        name = job.table.engine_name_of(flag, backend)
+        if not name or flag in job.decided or job.table.fate_of(flag, values):
             continue
-        name = names[flag].replace("_", "-")
-        value = _value_of(values)
-        if problem := job.withheld(values) or (_refusal(release, name, value) if release else _not_passed(name)):
-            job.decided[flag] = Fate("unmapped", problem)
+        found = job.withheld(values) or _setting(name, values, known, SGLANG if is_sglang else VLLM, release)
+        if isinstance(found, str):
+            job.decided[flag] = Fate("unmapped", found)
         else:
-            raw[name], flags[name], job.decided[flag] = value, flag, Fate("mapped", f"rollout.raw.{name}")
-    for name, fate in _misfits(job, release, raw).items() if release else ():
-        job.decided[flags[name]] = fate
-        del raw[name]
-    for name, value in raw.items():
-        job.draft.put(f"rollout.raw.{name}", value if isinstance(value, str) else list(value))
+            settings[flag] = found
+    job.decided |= _misfits(settings, int(job.draft.values.get("rollout.tensor", 1))) if is_sglang else {}
+    for flag, each in settings.items():
+        if flag not in job.decided:
+            job.decided[flag] = Fate("mapped", key := f"rollout.raw.{each.name}")
+            job.draft.put(key, list(each.values) if each.values[1:] else each.values[0])
 
 
-def _value_of(values: list[str]) -> str | tuple[str, ...]:
-    if values[:1] in ([], ["True"], ["False"]):
-        return "".join(values).lower() or "true"
-    return values[0] if len(values) == 1 else tuple(values)
-
-
-def _release(accelerator: Accelerator) -> Release:
-    return find_release(environment_spec(Pool(accelerator=accelerator.name), Image()).versions["sglang"])
-
-
-def _not_passed(name: str) -> str | None:
-    return None if name in _OF_VLLM else "it is not known to be safe. If it is, put it in `rollout.raw`"
-
-
-def _refusal(release: Release, name: str, value: str | tuple[str, ...]) -> str | None:
-    if name not in release.flags:
-        return "the SGLang of Reprise's image has no such flag"
-    if reason := why_reserved(release.flags[name].field):
+def _setting(name: str, values: list[str], known: Mapping[str, Flag], dialect: Dialect, release: str) -> Setting | str:
+    """Or why there can be none."""
+    if name not in known:
+        return f"{dialect.title} {release} has no such flag"
+    if reason := dialect.why_reserved(known[name].field):
         return reason.rpartition(". ")[0]
+    if known[name].takes == "nothing":
+        values = [each.lower() for each in values] or ["true"]
     try:
-        read_raw({name: value}, release.flags, "")
+        raw = {name: values[0] if len(values) == 1 else tuple(values)}
+        return read_raw(raw, known, dialect, release)[known[name].field]
     except InputError:
-        return "the SGLang of Reprise's image does not take this value"
-    return None
+        return f"{dialect.title} {release} does not take this value"
 
 
-def _misfits(job: Translation, release: Release, raw: RawSettings) -> dict[str, Fate]:
-    """The flags that divide a replica's ranks, if they cannot."""
-    dividing = {name: value for name, value in raw.items() if release.flags[name].field in _DIVIDING}
-    has_size = any(release.flags[name].field == "dp_size" and value != "1" for name, value in dividing.items())
-    idle = {name for name in dividing if is_on(raw, name) and not has_size}
-    misfits = dict.fromkeys(idle, Fate("not_needed", "SGLang ignores it without a `dp-size` above 1"))
-    rest = {name: value for name, value in dividing.items() if name not in idle}
+def _misfits(settings: Mapping[str, Setting], ranks: int) -> dict[str, Fate]:
+    """SGLang's flags that divide a replica's ranks, if they cannot."""
+    dividing = {flag: each for flag, each in settings.items() if each.flag.field in _DIVIDING}
+    has_size = any(each.flag.field == "dp_size" and each.values != ("1",) for each in dividing.values())
+    idle = [flag for flag, each in dividing.items() if each.is_on and not has_size]
+    misfits = dict.fromkeys(idle, Fate("dropped", "SGLang ignores it without a `dp-size` above 1"))
     try:
-        require_ranks(read_raw(rest, release.flags, ""), [int(job.draft.values.get("rollout.tensor", 1))])
+        require_ranks({each.flag.field: each for flag, each in dividing.items() if flag not in idle}, [ranks])
     except InputError as error:
-        misfits |= dict.fromkeys(rest, Fate("unmapped", str(error).rstrip(".")))
+        return dict.fromkeys(dividing, Fate("unmapped", str(error).rstrip("."))) | misfits
     return misfits

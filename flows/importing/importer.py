@@ -8,21 +8,21 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.load import build_recipe
-from reprise.artifacts.recipe.parsing import parse_yaml
-from reprise.artifacts.recipe.schema import Pool
+from reprise.artifacts.recipe.draft import FIELDS, Draft
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices
 from reprise.engines.rl.schedules import require_schedule
-from reprise.engines.trainers.support import require_settings
+from reprise.engines.trainers.support import require_settings, require_transformers
 from reprise.flows.importing import slime, verl
 from reprise.flows.importing.common_rules import copy_plain_keys
-from reprise.flows.importing.draft import FIELDS, OPEN, Draft
 from reprise.flows.importing.generator_rules import put_raw_flags
-from reprise.flows.importing.launch import hidden, read_launch
+from reprise.flows.importing.launch import read_launch
 from reprise.flows.importing.layout_rules import put_accelerator, put_degrees, put_memory, put_timeout
+from reprise.flows.importing.secrecy import hidden
 from reprise.flows.importing.table import Fate
 from reprise.flows.importing.translation import Translation
 
@@ -61,14 +61,13 @@ def import_script(script: Path, variables: Mapping[str, str], overrides: Sequenc
     put_degrees(job, accelerator)
     project.put_roles(job)
     put_memory(job)
-    put_timeout(job, "timeout_minutes", 60, Pool().timeout_seconds)
-    put_timeout(job, "timeout_seconds", 1, Pool().timeout_seconds)
+    put_timeout(job)
     put_raw_flags(job, accelerator)
 
     draft, fates = job.draft, job.fates()
     if draft.values.get("placement.colocate") and not accelerator.shared_device_backend:
         draft.put("rollout.sync", "disk", "No collective joins two processes of one such device")
-    problems = [hidden(each, launch.secrets) for each in _problems(draft, directory)]
+    problems = [hidden(each, launch.secrets) for each in (*job.problems, *_problems(draft, directory))]
     notes = [hidden(each, launch.secrets) for each in dict.fromkeys([*job.notes, *_absent_files(draft)])]
     _tidy(draft, accelerator)
     heading = [f"Imported from {script.name}.", *(f"Mend: {each}" for each in problems), *notes]
@@ -78,18 +77,15 @@ def import_script(script: Path, variables: Mapping[str, str], overrides: Sequenc
 
 def _problems(draft: Draft, directory: Path) -> list[str]:
     """The checks that need neither the model nor a device. One that an open key could change is not made."""
-    checked = Draft()
-    checked.values = draft.values | {key: OPEN for key in draft.open if key.endswith(".path")}
-    settings = parse_yaml(checked.text(), "The recipe")
-    del settings["extends"]
     try:
-        recipe = build_recipe(settings, [], directory)
+        recipe = draft.recipe(directory)
     except InputError as error:
         return str(error).splitlines()
     checks: dict[tuple[str, ...], Callable[[], object]] = {
         ("algorithm.", "rollout.samples", "rollout.max_new"): lambda: Method.of(recipe.algorithm, recipe.rollout),
         ("train.optimizer.", "train.steps"): lambda: require_schedule(recipe.train),
         ("train.backend", "train.lora"): lambda: require_settings(recipe.train),
+        ("train.backend", "rollout.backend"): lambda: _require_image(recipe),
         ("train.parallel", "train.updates", "rollout."): lambda: require_batch(recipe.train, recipe.rollout),
         ("train.parallel", "placement", "rollout."): lambda: Devices.of(recipe).require_room_for(
             recipe.rollout.replicas
@@ -103,6 +99,11 @@ def _problems(draft: Draft, directory: Path) -> list[str]:
         except InputError as error:
             problems.append(str(error))
     return problems
+
+
+def _require_image(recipe: Recipe) -> None:
+    if release := spec_of(recipe).versions.get("transformers"):
+        require_transformers(recipe.train, release)
 
 
 def _absent_files(draft: Draft) -> list[str]:

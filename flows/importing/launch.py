@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Literal
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.redaction import HIDDEN, without_credentials
+from reprise.flows.importing.secrecy import hidden, secrets_in
 from reprise.flows.importing.shell.gaps import as_tested, first_gap, origins, unknown, without_gaps
 from reprise.flows.importing.shell.reader import Command, Reader
 
 Project = Literal["slime", "verl"]
 """Relax and vime take slime's flags, and add some."""
 
-_SHORTEST_SECRET = 6
 _SIGNS: dict[Project, re.Pattern[str]] = {
     "slime": re.compile(r"--(rollout-batch-size|num-rollout|prompt-data|n-samples-per-prompt)\b"),
     "verl": re.compile(r"\+*(actor_rollout_ref\.|algorithm\.adv_estimator=)"),
@@ -48,13 +47,9 @@ def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Laun
     notes += [f"Not resolved: {origin}." for origin in origins(*words)]
     texts = {name: as_tested(" ".join(values)) for name, values in command.variables.items()}
     known = {name: text for name, text in texts.items() if text and not first_gap(text)}
-    return Launch(project, command.words[start], _flags(words, project), known, reader.secrets, notes)
-
-
-def hidden(text: str, secrets: set[str]) -> str:
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_SECRET else text
-    return without_credentials(text)
+    flags = _flags(words, project)
+    secrets = reader.secrets | secrets_in(command.variables) | secrets_in(flags)
+    return Launch(project, command.words[start], flags, known, secrets, notes)
 
 
 def _as_launch(command: Command) -> tuple[Command, Project, int] | None:

@@ -2,7 +2,8 @@
 
 import re
 
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Parallel, Pool
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
@@ -35,6 +36,8 @@ def put_accelerator(job: Translation, script_name: str) -> Accelerator:
 def put_degrees(job: Translation, accelerator: Accelerator) -> None:
     with job.rule("rollout.tensor"):
         job.put("rollout.tensor", job.count("replica_size"))
+    if not str(job.draft.values.get("rollout.tensor", 1)).isdecimal():
+        raise InputError("Here, `rollout.tensor` takes one number, as in rollout.tensor=2.")
     for degree in _DEGREES:
         with job.rule(f"train.parallel.{degree}"):
             job.put(f"train.parallel.{degree}", job.count(degree))
@@ -46,7 +49,7 @@ def put_degrees(job: Translation, accelerator: Accelerator) -> None:
             and job.count("expert_tensor") != expert_tensor_ranks(layout)
         ):
             raise Untranslatable("expert_tensor", "with expert parallelism, Reprise keeps each expert whole")
-        job.mark("expert_tensor", "not_needed", "it follows from `train.parallel`")
+        job.mark("expert_tensor", "dropped", "it follows from `train.parallel`")
     for end in ("first", "last"):
         with job.rule(key := f"train.raw.num_layers_in_{end}_pipeline_stage"):
             if job.text(f"{end}_stage") and _layout(job).pipeline > 1:
@@ -75,8 +78,6 @@ def _layout(job: Translation) -> Parallel:
 
 
 def put_replicas(job: Translation, devices: int, in_all: int, per_node: int) -> None:
-    if not str(job.setting("rollout.tensor")).isdecimal():
-        raise Untranslatable("", "`rollout.tensor` is no count")
     if not 0 < (size := int(job.setting("rollout.tensor"))) <= devices:
         raise Untranslatable("replica_size", f"a replica of {size} devices does not fit in {devices}")
     job.put("rollout.replicas", devices // size)
@@ -89,12 +90,12 @@ def put_memory(job: Translation) -> None:
     with job.rule("train.micro_batch_tokens"):
         if job.is_on("token_budget_is_on"):
             job.put("train.micro_batch_tokens", job.count("token_budget"))
-            job.mark("micro_batch_answers", "not_needed", "the budget of tokens takes its place")
+            job.mark("micro_batch_answers", "dropped", "the budget of tokens takes its place")
         else:
             job.put(
                 "train.micro_batch_tokens", job.count("micro_batch_answers") * _longest(job) // _layout(job).context
             )
-            job.mark("token_budget", "not_needed", "the script does not turn it on")
+            job.mark("token_budget", "dropped", "the script does not turn it on")
     with job.rule("train.recompute"):
         job.consider("recompute", "layer_checkpoints")
         if not is_megatron(job):
@@ -134,9 +135,10 @@ def _longest(job: Translation, evaluating: bool = False) -> int:
     return int(job.setting("data.max_prompt_tokens")) + max(int(job.setting("rollout.max_new_tokens")), in_evaluation)
 
 
-def put_timeout(job: Translation, name: str, unit_seconds: int, usual_seconds: int) -> None:
+def put_timeout(job: Translation) -> None:
+    name, unit_seconds = ("timeout_minutes", 60) if job.given("timeout_minutes") else ("timeout_seconds", 1)
     with job.rule():
-        if job.text(name) and (seconds := job.count(name) * unit_seconds) > usual_seconds:
+        if job.text(name) and (seconds := job.count(name) * unit_seconds) > Pool().timeout_seconds:
             job.put("pool.timeout_seconds", seconds)
         else:
-            job.mark(name, "not_needed", "`pool.timeout_seconds` is at least as long")
+            job.mark(name, "dropped", "`pool.timeout_seconds` is at least as long")

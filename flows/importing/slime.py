@@ -1,7 +1,7 @@
 """What slime's flags mean, and Relax's and vime's."""
 
 from reprise.flows.importing import common_rules as common
-from reprise.flows.importing.layout_rules import put_copies, put_replicas
+from reprise.flows.importing.layout_rules import is_megatron, put_copies, put_replicas
 from reprise.flows.importing.translation import Translation, Untranslatable
 
 _REWARDS = {"math": "math", "dapo": "math", "deepscaler": "math", "gpqa": "multiple_choice"}
@@ -12,11 +12,16 @@ _PROMPT_TOKENS = 2048
 def put_engines(job: Translation) -> None:
     with job.rule("train.backend"):
         job.put("train.backend", job.choice("trainer", {"megatron": "megatron", "fsdp": "fsdp"}))
+    if (signs := job.given("other_architecture")) and is_megatron(job):
+        job.problems.append(
+            f"--{signs[0]} shows an architecture that Reprise's Megatron does not train. Set train.backend=fsdp, "
+            "and give the ranks of `train.parallel.tensor` and `pipeline` to `data`."
+        )
     words = [*job.launch.flags, *job.launch.flags.get("rollout-function-path", [])]
     job.draft.put("rollout.backend", "vllm" if any(each.startswith(("vllm-", "vime.")) for each in words) else "sglang")
     with job.rule():
         start, model = (job.launch.flags.get(next(iter(job.given(name)), ""), []) for name in ("start", "model"))
-        job.mark("start", "not_needed", "Reprise starts from `model.path`, which needs no conversion")
+        job.mark("start", "dropped", "Reprise starts from `model.path`, which needs no conversion")
         if start and model and not start[0].startswith(model[0].rstrip("/")):
             job.notes.append("The script starts from --ref-load. If that has other weights, set `model.path` to them.")
 
@@ -150,7 +155,7 @@ def put_algorithm(job: Translation) -> None:
             job.put(key, job.is_on(name) or None)
     for name in ("attention_dropout", "hidden_dropout"):
         with job.rule():
-            job.mark(name, "not_needed", "Reprise has no dropout")
+            job.mark(name, "dropped", "Reprise has no dropout")
             if job.number(name):
                 job.notes.append(f"The script trains with {name.replace('_', ' ')}, which Reprise does not have.")
                 raise Untranslatable(name, "Reprise has no dropout")
@@ -188,6 +193,8 @@ def put_roles(job: Translation) -> None:
                 job.notes.append("The script has no bound on staleness. `rollout.max_staleness` sets one.")
         else:
             job.consider("staleness")
+            if job.text("staleness") != "0":
+                job.mark("staleness", "unmapped", "the script is not asynchronous, so the recipe has 0")
             job.put("rollout.max_staleness", 0)
     with job.rule():
         job.put("rollout.sync", "disk" if job.text("transport") == "disk" else None)

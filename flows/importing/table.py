@@ -10,7 +10,7 @@ from reprise.artifacts.files import read_text
 from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.section import Section
 
-State = Literal["mapped", "not_needed", "unmapped"]
+State = Literal["mapped", "dropped", "unmapped"]
 
 
 class Fate(NamedTuple):
@@ -23,10 +23,10 @@ class Table(Section):
     read: dict[str, str]
     programs: dict[str, dict[str, str]] = {}
     """By a part of the program's name, the defaults that it has in place of those."""
-    engines: dict[str, tuple[str, ...]]
-    passed_to_vllm: str = ""
+    engines: dict[str, str]
+    """The flags that go to each generating engine. Its name for one is what `*` fits, or the key's last part."""
     unmapped: dict[str, str]
-    not_needed: dict[str, str]
+    dropped: dict[str, str]
     usual: dict[str, str]
 
     @classmethod
@@ -44,10 +44,16 @@ class Table(Section):
         own = next((defaults for part, defaults in self.programs.items() if part in program), {})
         return own.get(name, self.read.get(name, "").partition(" = ")[2]).split()
 
+    def engine_name_of(self, flag: str, engine: str) -> str | None:
+        for pattern in (each for each in self.engines[engine].split() if fnmatchcase(flag, each)):
+            start = pattern[:-1] if pattern.endswith("*") else pattern[: pattern.rfind(".") + 1]
+            return flag.removeprefix(start).replace("_", "-")
+        return None
+
     def fate_of(self, flag: str, values: list[str]) -> Fate | None:
         if any(fnmatchcase(flag, pattern) and _same(values, usual) for pattern, usual in self.usual.items()):
-            return Fate("not_needed", "with this value, it asks for what Reprise does")
-        reasons: dict[State, dict[str, str]] = {"unmapped": self.unmapped, "not_needed": self.not_needed}
+            return Fate("dropped", "with this value, it asks for what Reprise does")
+        reasons: dict[State, dict[str, str]] = {"unmapped": self.unmapped, "dropped": self.dropped}
         for state, own in reasons.items():
             for reason, patterns in own.items():
                 if any(fnmatchcase(flag, pattern) for pattern in patterns.split()):

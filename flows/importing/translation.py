@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reprise.flows.importing.draft import Draft
-from reprise.flows.importing.launch import Launch, hidden
+from reprise.artifacts.recipe.draft import Draft
+from reprise.flows.importing.launch import Launch
+from reprise.flows.importing.secrecy import hidden
 from reprise.flows.importing.shell.gaps import origins
 from reprise.flows.importing.table import Fate, State, Table
 
@@ -26,6 +27,7 @@ class Translation:
     def __init__(self, launch: Launch, directory: Path, draft: Draft) -> None:
         self.launch, self.directory, self.draft, self.table = launch, directory, draft, Table.of(launch.project)
         self.notes = list(launch.notes)
+        self.problems: list[str] = []
         self.decided: dict[str, Fate] = {}
         self._implied: dict[str, Fate] = {}
         self._read: list[str] = []
@@ -46,7 +48,7 @@ class Translation:
         else:
             for key, value in self._written.items():
                 self.draft.put(key, value)
-            implied = Fate("not_needed", "with the script's other settings, it changes nothing")
+            implied = Fate("dropped", "with the script's other settings, it changes nothing")
             for flag in self._read if self._written else ():
                 self.decided.setdefault(flag, Fate("mapped", ", ".join(self._written)))
         for flag in self._read:

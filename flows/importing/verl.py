@@ -31,7 +31,7 @@ def put_engines(job: Translation) -> None:
             has_megatron = "megatron" in config or any(".megatron." in flag for flag in job.launch.flags)
             job.put("train.backend", "megatron" if has_megatron else "fsdp")
             job.mark("trainer", "unmapped", "Reprise has no such trainer, and takes the nearest")
-        job.mark("config_folder", "not_needed", "the defaults are those of verl's own config")
+        job.mark("config_folder", "dropped", "the defaults are those of verl's own config")
         if not _CONFIGS.fullmatch(config):
             job.notes.append("The script's own Hydra config is not read. verl's usual defaults stand in for it.")
             for name in ("config", "config_folder"):
@@ -98,7 +98,7 @@ def _put_columns(job: Translation, source: str) -> None:
             # verl does not mind if the images' column is missing, and Reprise finds `images` itself.
             job.put(f"{source}.{column}", None if (name := job.text(column)) == "images" else name)
             if name == "images":
-                job.mark(column, "not_needed", "Reprise finds that column itself")
+                job.mark(column, "dropped", "Reprise finds that column itself")
     job.draft.put(f"{source}.answer_column", "reward_model.ground_truth")
 
 
@@ -113,7 +113,7 @@ def put_batches(job: Translation) -> None:
         job.put("train.updates_per_step", prompts // size)
     common.put_steps(job)
     if job.given("steps"):
-        job.mark("epochs", "not_needed", "the number of steps takes its place")
+        job.mark("epochs", "dropped", "the number of steps takes its place")
     return None
 
 
@@ -135,7 +135,7 @@ def put_algorithm(job: Translation) -> None:
         job.put("algorithm.name", name := job.choice("estimator", _ALGORITHMS))
         job.put("algorithm.advantage", "centred" if not job.is_on("with_deviation") and name == "grpo" else None)
     for flag in job.given("critic") if "algorithm.name" in job.draft.values else ():
-        job.decided[flag] = Fate("not_needed", "with this estimator, verl has no critic either")
+        job.decided[flag] = Fate("dropped", "with this estimator, verl has no critic either")
     with job.rule("algorithm.loss"):
         job.put("algorithm.loss", job.choice("loss", _LOSSES))
     loss = job.draft.values.get("algorithm.loss")

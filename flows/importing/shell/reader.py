@@ -10,7 +10,7 @@ from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import read_text
-from reprise.artifacts.redaction import SECRET_NAME
+from reprise.flows.importing.secrecy import secrets_in
 from reprise.flows.importing.shell.conditions import Truth, holds
 from reprise.flows.importing.shell.expansion import Variables
 from reprise.flows.importing.shell.gaps import as_tested, first_gap, origins, unknown, without_gaps
@@ -18,7 +18,6 @@ from reprise.flows.importing.shell.statements import Leaving, Statements
 from reprise.flows.importing.shell.words import split_words
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=(.*)", re.DOTALL)
-_NAMES_A_COLUMN = re.compile(r"(INPUT|LABEL|PROMPT|REWARD|IMAGE|TOOL|METADATA|ANSWER)_KEY$", re.IGNORECASE)
 _STRAY_FLAG = re.compile(r"--\w|\+*\w+\.[\w.]+=")
 
 
@@ -49,8 +48,7 @@ class Reader(Statements):
     def settle(self, name: str, values: list[str]) -> None:
         is_replaced = name in self._given and len(values) == 1 and first_gap(*values)
         self.variables[name] = [self._given[name]] if is_replaced else values
-        if SECRET_NAME.search(name) and name != "PWD" and not _NAMES_A_COLUMN.search(name):
-            self.secrets.update(each for each in map(without_gaps, values) if not each.isdecimal())  # as MAX_TOKEN
+        self.secrets |= secrets_in({name: values})
 
     def assign(self, written: str) -> None:
         if not (found := _ASSIGNMENT.fullmatch(written)):
@@ -153,7 +151,11 @@ class Reader(Statements):
             shown = without_gaps(name, "...")
             self.notes.append(f"{self.place}: {shown} is not here, so whatever it sets is missing.")
             return None
-        return self._source(Path(path), arguments, is_own_process)
+        try:
+            return self._source(Path(path), arguments, is_own_process)
+        except InputError as error:  # a vendor's set-up script must not hold up the import
+            self.notes.append(f"{error} The rest of that file was left out.")
+            return None
 
     def _source(self, file: Path, arguments: Sequence[str], is_own_process: bool) -> Truth:
         script, outer = read_text(file), (self.file, self.variables.get("BASH_SOURCE", []))

@@ -19,6 +19,9 @@ read:
 
   model: hf-checkpoint
   start: ref-load
+  other_architecture: >-
+    spec multi-latent-attention attention-output-gate use-gated-attention apply-layernorm-1p post-*-layernorm
+    moe-shared-expert-intermediate-size moe-router-enable-expert-bias
   trainer: train-backend = megatron
   seed: rollout-seed seed = 42
   data: prompt-data
@@ -115,10 +118,9 @@ read:
   timeout_minutes: distributed-timeout-minutes
   device: sglang-device
 
-# Prefixes of flags that go to the generating engine.
 engines:
-  sglang: [sglang-]
-  vllm: [vllm-]
+  sglang: sglang-*
+  vllm: vllm-*
 
 # The first pattern that fits a flag which no rule has read gives its reason. `unmapped` is searched first.
 unmapped:
@@ -135,7 +137,7 @@ unmapped:
   Reprise finds the teacher by `algorithm.teacher.path`: opd-*
   Reprise has no such kernel or schedule: >-
     moe-enable-deepep moe-deepep-* *virtual-pipeline* pipeline-model-parallel-layout deterministic-mode
-not_needed:
+dropped:
   Reprise reads it from the model's config: >-
     swiglu num-layers hidden-size ffn-hidden-size num-attention-heads group-query-attention num-query-groups
     kv-channels vocab-size padded-vocab-size make-vocab-size-divisible-by normalization norm-epsilon
@@ -166,7 +168,7 @@ not_needed:
     num-iters-per-train-update log-probs-* overlap-cpu-optimizer-d2h-h2d use-precision-aware-optimizer
     rollout-health-check-* train-memory-margin-bytes use-slime-router slime-router-* router-* *-router-ip *-router-port
     sglang-router-* vllm-router-* vllm-weight-sync-* vllm-gpu-memory-utilization metadata-key
-# As `not_needed`, if the flag has this value.
+# As `dropped`, if the flag has this value.
 usual:
   moe-router-dtype: fp32
   moe-aux-loss-coeff: "0"

@@ -118,18 +118,18 @@ programs:
   one_step_off_policy: {generator_ratio: "true", rollout_nodes: "1"}
 
 engines:
-  sglang: [actor_rollout_ref.rollout.engine_kwargs.sglang.]
-  vllm: [actor_rollout_ref.rollout.engine_kwargs.vllm.]
-# verl's own keys, which it hands to vLLM under the same name.
-passed_to_vllm: >-
-  actor_rollout_ref.rollout.enforce_eager actor_rollout_ref.rollout.max_num_batched_tokens
-  actor_rollout_ref.rollout.enable_chunked_prefill actor_rollout_ref.rollout.enable_prefix_caching
+  sglang: actor_rollout_ref.rollout.engine_kwargs.sglang.*
+  vllm: >-
+    actor_rollout_ref.rollout.engine_kwargs.vllm.*
+    actor_rollout_ref.rollout.enforce_eager actor_rollout_ref.rollout.max_num_batched_tokens
+    actor_rollout_ref.rollout.enable_chunked_prefill actor_rollout_ref.rollout.enable_prefix_caching
 
 unmapped:
   Reprise has no critic: critic.* trainer.critic_warmup algorithm.gamma algorithm.lam
   Reprise has no reward model. Serve it, and use the reward `http`: reward_model.* reward.reward_model.*
   it names code or settings that are written for that project: >-
     data.custom_cls.* *.multi_turn.* *.rollout.agent.* *.external_lib *.mindspeed.*_kwargs.*
+  the reference is the starting model: actor_rollout_ref.ref.model.*
   Reprise trains on each answer once: "*.actor.ppo_epochs"
   a replica is divided by `rollout.tensor` alone: "*.rollout.*_parallel_size"
   Reprise does not train multi-token prediction: "*.mtp.*"
@@ -138,7 +138,7 @@ unmapped:
   Reprise has no profiler's settings: "*profiler*"
   "`rollout.max_staleness` alone says how the two sides overlap": async_training.* trainer.v1.*
   Reprise distils by `algorithm.teacher`, with a loss of its own: distillation.*
-not_needed:
+dropped:
   Reprise logs to MLflow and the run's folder: >-
     trainer.logger trainer.project_name trainer.experiment_name trainer.log_val_generations trainer.*_data_dir
     *.disable_log_stats *.overlong_buffer*.log

@@ -154,7 +154,7 @@ def test_the_recipe_means_what_the_script_meant(script, expected):
 def test_each_flag_is_in_one_list():
     result = imported(SLIME + "--num-layers 2 --use-opsm --hidden-dropout 0.1 --attention-dropout 0 --sglang-port 1")
     assert named(result, "unmapped") == ["--use-opsm", "--hidden-dropout", "--sglang-port"]
-    assert named(result, "not_needed") == ["--num-layers", "--attention-dropout"]
+    assert named(result, "dropped") == ["--num-layers", "--attention-dropout"]
     assert named(result, "mapped") == [word for word in SLIME.partition(".py")[2].split() if word.startswith("--")]
     assert "# Unmapped: --use-opsm" in Path("run.yaml").read_text()
 

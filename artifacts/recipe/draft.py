@@ -10,10 +10,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.keys import all_keys, flatten, split_key, type_at
+from reprise.artifacts.recipe.load import OPEN, build_recipe
 from reprise.artifacts.recipe.parsing import parse_yaml
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.section import Count
 
-OPEN = "FILL_IN"
 _PLAIN = re.compile(r"(?!null$|Null$|NULL$)(~?/|-?\w)[\w./+-]*(:[\w./-]+)?", re.ASCII)
 FIELDS = dict(all_keys())
 _ORDER = {key: place for place, key in enumerate(FIELDS)}
@@ -48,6 +49,17 @@ class Draft:
     def _is_fixed(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{fixed}.") for fixed in self._fixed)
 
+    def recipe(self, directory: Path, section: str = "") -> Recipe:
+        """Of the values so far, or of one section's. It has no site, and a stand-in for each path that is lacking."""
+        known = Draft()
+        known.values = {key: value for key, value in self.values.items() if key.startswith(section)}
+        lacking = [key for key in self.open if key.startswith(section) and key.endswith(".path")]
+        for key in (*lacking, "model.path", "eval.sets.0.path"):
+            known.values.setdefault(key, "none")
+        settings = parse_yaml(known.text(), "The recipe")
+        del settings["extends"]
+        return build_recipe(settings, [], directory)
+
     def text(self, heading: Sequence[str] = ()) -> str:
         entries = {key: (value, self.comments.get(key, "")) for key, value in self.values.items()}
         entries |= {key: (OPEN, reason) for key, reason in self.open.items()}
@@ -61,13 +73,6 @@ class Draft:
                     raise InputError(f"`{key}` is inside a key that has a value. Set that one instead.")
             holder[name] = entries[key]
         return "\n".join([*(f"# {_one_line(line)}" for line in heading), "extends: [site]", *_lines(tree), ""])
-
-
-def require_free(file: Path, replace: bool) -> None:
-    if file.is_dir():
-        raise InputError(f"{file} is a folder. Give a file's name to --output.")
-    if not replace and (file.exists() or file.is_symlink()):
-        raise InputError(f"{file} exists. Give another name with --output, or add --force to replace it.")
 
 
 def _typed(key: str, value: Any) -> Any:
