@@ -1,12 +1,14 @@
-"""What `reprise import` makes of launch scripts: python benchmarks/import_scripts.py SCRIPT... It writes no file."""
+"""What `reprise import` makes of launch scripts: python benchmarks/import_scripts.py SCRIPT... It leaves no file."""
 
 import argparse
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 from reprise.flows.importing.importer import import_script
+from reprise.flows.recipe_files import read_recipe
 
 STATES = ("mapped", "dropped", "unmapped")
 
@@ -29,6 +31,10 @@ def main() -> None:
         only_steps = list(imported.open) == ["train.steps"]
         state = "lack only train.steps" if only_steps else "have keys to fill in" if imported.open else "complete"
         recipes["have values to mend" if imported.problems else state] += 1
+        if not imported.open and not imported.problems:
+            with tempfile.TemporaryDirectory() as folder:
+                (Path(folder) / "recipe.yaml").write_text(imported.text, encoding="utf-8")
+                read_recipe("recipe.yaml", [], Path(folder))  # raises if a complete recipe does not load
         gaps.update(f"unmapped {flag}" for flag, fate in imported.fates.items() if fate.state == "unmapped")
         gaps.update(f"open {key}: {reason[:110]}" for key, reason in imported.open.items())
         gaps.update(f"mend {problem[:110]}" for problem in imported.problems)

@@ -37,16 +37,16 @@ class Draft:
             self.values |= {own: _typed(own, value) for own, value in given.items() if value not in (None, "null")}
 
     def put(self, key: str, value: Any, comment: str = "") -> None:
-        if not self._is_fixed(key) and key not in self.open:
+        if not self.is_fixed(key) and key not in self.open:
             self.values[key] = value
             self.comments |= {key: comment} if comment else {}
 
     def leave_open(self, key: str, reason: str) -> None:
-        if not self._is_fixed(key):
+        if not self.is_fixed(key):
             self.values.pop(key, None)
             self.open.setdefault(key, reason)
 
-    def _is_fixed(self, key: str) -> bool:
+    def is_fixed(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{fixed}.") for fixed in self._fixed)
 
     def recipe(self, directory: Path, section: str = "") -> Recipe:

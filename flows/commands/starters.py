@@ -43,6 +43,7 @@ def import_script(arguments: Namespace) -> Outcome:
         f"Replace {OPEN} in the recipe, or import again with KEY=VALUE or --env NAME=VALUE",
         [f"{key}: {reason}" for key, reason in imported.open.items()],
     )
+    lines += ["", f"Next: reprise plan {os.path.relpath(file)}"]
     data = {
         "state": "completed",
         "recipe": str(file),

@@ -51,6 +51,7 @@ def anchored(job: Translation, path: str) -> str:
 def put_sampling(job: Translation, source: str, temperature: float) -> None:
     """Of an evaluation set. Greedy answers are all the same, so one is enough."""
     job.consider("eval_samples", "eval_top_p", "eval_top_k")
+    temperature = 0 if job.positive("eval_top_k") == 1 else temperature
     job.put(f"{source}.temperature", temperature)
     if temperature:
         job.put(f"{source}.samples", job.count("eval_samples"))

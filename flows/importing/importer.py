@@ -33,6 +33,7 @@ _ALWAYS_SHOWN = (
     "train.steps",
     "rollout.prompts",
     "rollout.samples",
+    "rollout.max_staleness",
     "pool.accelerator",
 )
 

@@ -44,7 +44,8 @@ def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Laun
     words, notes = command.words[start + 1 :], list(reader.notes)
     if others := [other.place for other, *_ in launches if other.words != command.words]:
         notes.append(f"This is the launch at {command.place}. The script has another, at {others[0]}.")
-    notes += [f"Not resolved: {origin}." for origin in origins(*words)]
+    whole_gaps = [word for word in words if not without_gaps(word)]
+    notes += [f"Not known, nor any flags that it may hold: {origin}." for origin in origins(*whole_gaps)]
     texts = {name: as_tested(" ".join(values)) for name, values in command.variables.items()}
     known = {name: text for name, text in texts.items() if text and not first_gap(text)}
     flags = _flags(words, project)

@@ -29,7 +29,7 @@ def put_accelerator(job: Translation, script_name: str) -> Accelerator:
     with job.rule():
         job.put("pool.accelerator", job.choice("device", {each.name: each.name for each in known}))
     if "pool.accelerator" not in job.draft.values:
-        job.draft.put("pool.accelerator", found.name, "The script does not say. This is what it suggests")
+        job.draft.put("pool.accelerator", found.name, "Inferred: no flag names it")
     return find_accelerator(job.draft.values.get("pool.accelerator", found.name))
 
 
@@ -98,10 +98,10 @@ def put_memory(job: Translation) -> None:
             job.mark("token_budget", "dropped", "the script does not turn it on")
     with job.rule("train.recompute"):
         job.consider("recompute", "layer_checkpoints")
-        if not is_megatron(job):
-            job.put("train.recompute", "full" if job.is_on("layer_checkpoints") else "none")
-        elif job.text("recompute"):
+        if job.text("recompute"):
             job.put("train.recompute", job.choice("recompute", {"full": "full", "selective": "selective"}))
+        elif not is_megatron(job):
+            job.put("train.recompute", "full" if job.is_on("layer_checkpoints") else "none")
     with job.rule():
         recompute = job.draft.values.get("train.recompute") if is_megatron(job) else None
         method, layers, modules = (

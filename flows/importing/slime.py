@@ -6,6 +6,7 @@ from reprise.flows.importing.translation import Translation, Untranslatable
 
 _REWARDS = {"math": "math", "dapo": "math", "deepscaler": "math", "gpqa": "multiple_choice"}
 _ALGORITHMS = {"grpo": "grpo", "gspo": "gspo", "cispo": "cispo", "reinforce_plus_plus": "reinforce_pp"}
+_FOLDERS = ("hf-checkpoint", "ref-load", "load", "save")
 _PROMPT_TOKENS = 2048
 
 
@@ -14,16 +15,17 @@ def put_engines(job: Translation) -> None:
         job.put("train.backend", job.choice("trainer", {"megatron": "megatron", "fsdp": "fsdp"}))
     if (signs := job.given("other_architecture")) and is_megatron(job):
         job.problems.append(
-            f"--{signs[0]} shows an architecture that Reprise's Megatron does not train. Set train.backend=fsdp, "
-            "and give the ranks of `train.parallel.tensor` and `pipeline` to `data`."
+            f"--{signs[0]} shows an architecture that Reprise's Megatron does not train. Import again with "
+            "train.backend=fsdp train.parallel.tensor=1 train.parallel.pipeline=1."
         )
     words = [*job.launch.flags, *job.launch.flags.get("rollout-function-path", [])]
     job.draft.put("rollout.backend", "vllm" if any(each.startswith(("vllm-", "vime.")) for each in words) else "sglang")
-    with job.rule():
-        start, model = (job.launch.flags.get(next(iter(job.given(name)), ""), []) for name in ("start", "model"))
-        job.mark("start", "dropped", "Reprise starts from `model.path`, which needs no conversion")
-        if start and model and not start[0].startswith(model[0].rstrip("/")):
-            job.notes.append("The script starts from --ref-load. If that has other weights, set `model.path` to them.")
+    job.mark("start", "dropped", "Reprise starts from `model.path`, which needs no conversion")
+    folders = {flag: "".join(job.launch.flags.get(flag, [])).rstrip("/") for flag in _FOLDERS}
+    model = folders["hf-checkpoint"]
+    for flag in ("ref-load", "load"):
+        if folders[flag] not in ("", model, f"{model}_torch_dist", folders["save"]):
+            job.notes.append(f"The script starts from --{flag}. If that has other weights, set `model.path` to them.")
 
 
 def put_data(job: Translation) -> None:

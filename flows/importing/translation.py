@@ -42,9 +42,14 @@ class Translation:
         except Untranslatable as problem:
             flag = next(iter(self.given(problem.name)), None)
             self.mark(problem.name, "unmapped", problem.reason)
+            if needed and all(map(self.draft.is_fixed, needed)):
+                self.mark(problem.name, "dropped", f"your `{needed[0]}` takes its place")
             for key in needed:
                 self.draft.leave_open(key, f"{self.spelt(flag)}: {problem.reason}" if flag else problem.reason)
-            implied = Fate("unmapped", f"it goes with `{needed[0]}`, which is open" if needed else problem.reason)
+            implied = Fate(
+                "unmapped",
+                f"it goes with `{needed[0]}`, which the script does not settle" if needed else problem.reason,
+            )
         else:
             for key, value in self._written.items():
                 self.draft.put(key, value)

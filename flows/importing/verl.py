@@ -172,6 +172,8 @@ def _put_correction(job: Translation) -> None:
     level, bounds = job.text("correction_level"), (job.text("correction_bounds") or "2.0").split("_")
     if job.is_on("generator_ratio"):
         job.put("algorithm.correction.mode", "in_ratio")
+        for name in ("correction_level", "correction_bounds") if level else ():
+            job.mark(name, "unmapped", "Reprise has no weights beside a ratio to the generator")
     elif not level:
         job.put("algorithm.correction.mode", "none")
     else:

@@ -18,6 +18,8 @@ from reprise.flows.importing.shell.statements import Leaving, Statements
 from reprise.flows.importing.shell.words import split_words
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=(.*)", re.DOTALL)
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_SMALL_COUNT = re.compile(r"[1-9][0-9]{0,3}")
 _STRAY_FLAG = re.compile(r"--\w|\+*\w+\.[\w.]+=")
 
 
@@ -66,7 +68,7 @@ class Reader(Statements):
         return self.settle(name, [*before, "".join(after[:1] if appends else []) + text, *after[1:]])
 
     def output_of(self, script: str) -> str:
-        """Known only where the script does no more than work on paths, as when it finds its own folder."""
+        """Known only where the script does no more than count or work on paths, as when it finds its own folder."""
         outer, line, self._printed = self._printed, self.line, []
         try:
             self.apart(partial(self.follow, script, line))
@@ -108,8 +110,8 @@ class Reader(Statements):
                 return self._call(arguments)
             case ["shift", *count]:
                 self.variables["@"] = self.variables["@"][int(count[0]) if count and count[0].isdecimal() else 1 :]
-            case ["read" | "mapfile" | "readarray", *arguments]:
-                for name in filter(str.isidentifier, arguments):
+            case ["read" | "mapfile" | "readarray" | "getopts" | "let", *arguments] | ["printf", "-v", *arguments]:
+                for name in {found[0] for found in map(_NAME.match, arguments) if found}:
                     self.settle(name, [unknown(f"${name}, from `{words[0]}`")])
             case ["eval", *arguments]:
                 return self.follow(" ".join(arguments), self.line)
@@ -121,6 +123,9 @@ class Reader(Statements):
                 return self.apart(partial(self._include, file, arguments, is_own_process=True))
             case ["cd" | "pwd" | "dirname" | "basename" | "realpath" | "readlink" | "echo" as name, *arguments]:
                 return self._on_paths(name, [each for each in arguments if not re.fullmatch(r"--|-[a-zA-Z]", each)])
+            case ["seq", *numbers] if 0 < len(numbers) < 4 and all(map(_SMALL_COUNT.fullmatch, numbers)):
+                first, step = map(int, [*numbers[:-1], "1", "1"][:2])
+                self._printed += map(str, range(first, int(numbers[-1]) + 1, step))
             case [name, *_] if _STRAY_FLAG.match(name):
                 self.notes.append(f"{self.place}: bash takes this line for a new command, so it was left out.")
             case _:

@@ -179,7 +179,8 @@ class Statements(ABC):
                 outcomes.append(dict(self.variables))
             except Leaving:
                 truths.append(None)  # a script that is worth importing gets past this
-            self.open_conditions -= 1
+            finally:
+                self.open_conditions -= 1
             self._restore(before)
         for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
             gap = unknown(f"${name}, which depends on {cause}")

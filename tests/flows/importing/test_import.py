@@ -76,6 +76,7 @@ def named(result, state):
         ),
         (SLIME + "--lr-warmup-iters 10 --rollout-top-k -1", {"train.optimizer.warmup_steps": 5, "rollout.top_k": None}),
         (SLIME + "--rollout-temperature 0.7 --eval-top-p 0.5", {"eval.sets.0.temperature": 0.7, "rollout.top_p": 1}),
+        (SLIME + "--eval-top-k 1 --n-samples-per-eval-prompt 4", {"eval.sets.0.temperature": 0}),
         (SLIME + "--colocate --context-parallel-size 2", {"pool.nodes": 1, "train.parallel.data": 4}),
         (SLIME.replace("train.py", "train_async.py"), {"rollout.max_staleness": 1}),
         (SLIME + "--vllm-enforce-eager", {"rollout.backend": "vllm", "rollout.raw.enforce-eager": "true"}),
@@ -113,6 +114,10 @@ def named(result, state):
                 "correction": "none",
                 "kl_coefficient": 0,
             },
+        ),
+        (
+            VERL + "actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.enable_prefix_caching=False",
+            {"rollout.backend": "vllm", "rollout.raw.enable-prefix-caching": "false"},
         ),
         (VERL + f"{ACTOR}.use_kl_loss=True", {"kl_coefficient": 0.001, "kl_estimator": "k3"}),
         (
@@ -166,12 +171,13 @@ def test_each_flag_is_in_one_list():
         (VERL.replace("algorithm.adv_estimator=grpo", ""), "algorithm.name"),
         (SLIME + "--custom-rm-path mine.score", "reward.name"),
         (SLIME + "--lr $RATE", "train.optimizer.learning_rate"),
+        (SLIME + '--system-prompt "$(cat prompt.txt)"', "data.system_prompt"),
         (SLIME + "--lr fast", "train.optimizer.learning_rate"),
         (SLIME + "--global-batch-size 48", "train.updates_per_step"),
         (f"if probe; then MORE=(--use-tis); fi\n{SLIME} ${{MORE[@]}}", "algorithm.correction.mode"),
         (VERL + f"{ACTOR}.optim.lr='${{critic.optim.lr}}'", "train.optimizer.learning_rate"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_cannot_be_known_is_named_and_keeps_the_recipe_from_loading(script, key):
     assert named(imported(script), "fill_in") == [key]
@@ -182,8 +188,15 @@ def test_what_cannot_be_known_is_named_and_keeps_the_recipe_from_loading(script,
 def test_variables_and_overrides_fill_in_and_count_in_what_follows_from_them():
     script = SLIME + "--rollout-batch-size $(probe) --hf-checkpoint $MODELS/small"
     assert {"model.path", "rollout.prompts", "train.updates_per_step"} == set(named(imported(script), "fill_in"))
-    assert not imported(script, "--env", "MODELS=/m", "rollout.prompts=64")["fill_in"]
+    result = imported(script, "--env", "MODELS=/m", "rollout.prompts=64")
+    assert (result["fill_in"], named(result, "dropped")) == ([], ["--rollout-batch-size"])
     assert (settings()["model.path"], settings()["train.updates_per_step"]) == ("/m/small", 8)
+
+
+def test_a_script_for_megatron_moves_to_fsdp_with_as_many_ranks():
+    script = SLIME + "--spec a b --tensor-model-parallel-size 2 --recompute-granularity full"
+    assert not imported(script, "train.backend=fsdp", "train.parallel.tensor=1")["problems"]
+    assert (settings()["train.parallel.data"], settings()["train.recompute"]) == (8, "full")
 
 
 def test_epochs_become_steps_where_the_data_is_here():
@@ -195,8 +208,29 @@ def test_epochs_become_steps_where_the_data_is_here():
     assert settings()["train.steps"] == 6
 
 
-def test_values_that_reprise_refuses_are_reported():
-    assert "`rollout.samples` is 1" in imported(VERL + "actor_rollout_ref.rollout.n=1")["problems"][0]
+@pytest.mark.parametrize(
+    ("script", "problem"),
+    [
+        (VERL + "actor_rollout_ref.rollout.n=1", "`rollout.samples` is 1"),
+        (VERL + "trainer.device=npu", "Set rollout.backend=vllm"),
+        (SLIME + "--multi-latent-attention", "with train.backend=fsdp"),
+    ],
+    ids=range(3),
+)
+def test_what_reprise_would_refuse_is_reported(script, problem):
+    assert problem in imported(script)["problems"][0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_noted"),
+    [
+        ("--ref-load /models/small_torch_dist --load /out --save /out/", False),
+        ("--ref-load /models/small-tuned_torch_dist", True),
+        ("--load /earlier --save /out", True),
+    ],
+)
+def test_weights_that_may_not_be_the_models_are_noted(flags, is_noted):
+    assert any("starts from" in note for note in imported(SLIME + flags)["notes"]) == is_noted
 
 
 def test_secrets_reach_neither_the_recipe_nor_the_output():
@@ -204,7 +238,8 @@ def test_secrets_reach_neither_the_recipe_nor_the_output():
         export HF_TOKEN=hush-one; INPUT_KEY=question; NOW=$(curl -H 'key: hush-two' x)
         source /nowhere/$HF_TOKEN.sh
         {SLIME} --wandb-key hush-three --sglang-api-key=hush-four --own-flag hush-five --input-key $INPUT_KEY \\
-          --system-prompt "use $HF_TOKEN" --rm-url http://me:hush-six@host --wandb-group $NOW --rm-type $API_KEY""")
+          --system-prompt "use $HF_TOKEN" --rm-url http://me:hush-six@host --wandb-group $NOW --rm-type $API_KEY \\
+          --prompt-data /data/hush-three.jsonl --label-key ${{NEW_TOKEN:=hush-eight}}""")
     outcome = _execute(["import", "run.sh", "--env", "API_KEY=hush-seven"])
     assert "hush" not in json.dumps(outcome.data) + outcome.text + Path("run.yaml").read_text()
     assert "prompt_column: question" in Path("run.yaml").read_text()

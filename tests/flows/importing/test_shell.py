@@ -33,6 +33,7 @@ SCRIPTS = {
     "arithmetic": """
         a=3; b=$((a * 1024)); c=$(((a + b) * 2))
         show $b $c $((-7 / 2)) $((-7 % 2)) $((2 ** 10)) $(( $a > 2 ? 5 : 6 )) $[a+1] $((!a || a == 3))
+        show $(seq 3) $(seq 2 4) $(seq 16 8 40) "$(seq 2)"
     """,
     "conditions": """
         K=big; N=2
@@ -133,8 +134,20 @@ def test_a_condition_that_cannot_be_decided_leaves_only_what_it_changes_open(tmp
     assert shown(read(tmp_path, script, KIND="y")) == [["1", "16", "--a", "1", "--b"]]
 
 
+@pytest.mark.parametrize("command", ["printf -v N %d 3", "let N+=1", "read -r N"])
+def test_a_variable_that_a_command_sets_is_not_known(tmp_path, command):
+    assert origins(*shown(read(tmp_path, f"N=1; {command}; show ${{N:-2}}"))[0])
+
+
 def test_a_given_variable_stands_in_for_a_commands_output(tmp_path):
     assert shown(read(tmp_path, "N=$(probe | wc -l); M=1; show $((N * 2)) $M", N="4", M="5")) == [["8", "1"]]
+
+
+def test_a_sourced_file_that_cannot_be_read_is_named_and_passed_over(tmp_path):
+    (tmp_path / "vendor.sh").write_text('A=1\nB=(--x "open\n')
+    reader = read(tmp_path, "source vendor.sh; show on")
+    assert shown(reader) == [["on"]]
+    assert reader.notes[0].startswith("vendor.sh, line")
 
 
 @pytest.mark.parametrize(
