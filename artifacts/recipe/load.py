@@ -59,7 +59,8 @@ def _finish(settings: dict[str, Any], overrides: Sequence[str], directory: Path)
     for override in overrides:
         _apply(settings, override)
     _drop_nulls(settings)
-    if keys := [f"`{key}`" for key, value in flatten(settings).items() if value == OPEN]:
+    # A file's paths have its folder before them by now.
+    if keys := [f"`{key}`" for key, value in flatten(settings).items() if str(value).rpartition("/")[2] == OPEN]:
         raise InputError(f"{OPEN} still stands for {', '.join(keys)}. Put a value in its place, or remove the key.")
     anchor_paths(settings, directory)
     try:

@@ -23,7 +23,8 @@ def put_raw_flags(job: Translation, accelerator: Accelerator) -> None:
     if (backend := job.draft.values.get("rollout.backend")) not in job.table.engines:
         return
     trainer = job.draft.values.get("train.backend", "megatron")
-    release = environment_spec(Pool(accelerator=accelerator.name), Image(), trainer, backend).versions[backend]
+    pool = Pool(accelerator=accelerator.name, device=job.draft.values.get("pool.device"))
+    release = environment_spec(pool, Image(), trainer, backend).versions[backend]
     is_sglang = backend == "sglang"
     known = (find_release(release) if is_sglang else find_table(FlagTable, VLLM_TABLES, VLLM.title, release)).flags
     settings: dict[str, Setting] = {}

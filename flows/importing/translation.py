@@ -46,10 +46,7 @@ class Translation:
                 self.mark(problem.name, "dropped", f"your `{needed[0]}` takes its place")
             for key in needed:
                 self.draft.leave_open(key, f"{self.spelt(flag)}: {problem.reason}" if flag else problem.reason)
-            implied = Fate(
-                "unmapped",
-                f"it goes with `{needed[0]}`, which the script does not settle" if needed else problem.reason,
-            )
+            implied = Fate("unmapped", f"`{needed[0]}` could not be worked out" if needed else problem.reason)
         else:
             for key, value in self._written.items():
                 self.draft.put(key, value)

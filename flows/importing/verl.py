@@ -80,6 +80,7 @@ def _put_sources(job: Translation, section: str, name: str, limit: str) -> list[
     with job.rule(f"{first}.path"):
         if not (paths := [common.anchored(job, each) for each in job.items(name)]):
             raise Untranslatable(name, "the script gives no file")
+        paths = paths[:1] if job.draft.is_fixed(f"{section}.path") else paths  # the user's one source replaces all
         sources = [f"{section}.{index}" for index in range(len(paths))] if paths[1:] else [first]
         for index, (source, path) in enumerate(zip(sources, paths, strict=True)):
             job.put(f"{source}.path", path)

@@ -172,12 +172,13 @@ def test_each_flag_is_in_one_list():
         (SLIME + "--custom-rm-path mine.score", "reward.name"),
         (SLIME + "--lr $RATE", "train.optimizer.learning_rate"),
         (SLIME + '--system-prompt "$(cat prompt.txt)"', "data.system_prompt"),
+        (SLIME.replace("--eval-prompt-data held /data/test.jsonl", ""), "eval.sets.0.path"),
         (SLIME + "--lr fast", "train.optimizer.learning_rate"),
         (SLIME + "--global-batch-size 48", "train.updates_per_step"),
         (f"if probe; then MORE=(--use-tis); fi\n{SLIME} ${{MORE[@]}}", "algorithm.correction.mode"),
         (VERL + f"{ACTOR}.optim.lr='${{critic.optim.lr}}'", "train.optimizer.learning_rate"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_cannot_be_known_is_named_and_keeps_the_recipe_from_loading(script, key):
     assert named(imported(script), "fill_in") == [key]
@@ -191,6 +192,15 @@ def test_variables_and_overrides_fill_in_and_count_in_what_follows_from_them():
     result = imported(script, "--env", "MODELS=/m", "rollout.prompts=64")
     assert (result["fill_in"], named(result, "dropped")) == ([], ["--rollout-batch-size"])
     assert (settings()["model.path"], settings()["train.updates_per_step"]) == ("/m/small", 8)
+
+
+def test_engines_that_the_devices_image_lacks_are_reported():
+    assert "Set rollout.backend=vllm" in imported(VERL + "trainer.device=npu", "pool.device=910b")["problems"][0]
+
+
+def test_one_source_of_the_users_replaces_the_scripts_list():
+    imported(VERL + "data.train_files=[/a/x.csv,/b/x.csv]", "data.train.path=/c/x.csv")
+    assert settings()["data.train.path"] == "/c/x.csv"
 
 
 def test_a_script_for_megatron_moves_to_fsdp_with_as_many_ranks():
@@ -212,10 +222,9 @@ def test_epochs_become_steps_where_the_data_is_here():
     ("script", "problem"),
     [
         (VERL + "actor_rollout_ref.rollout.n=1", "`rollout.samples` is 1"),
-        (VERL + "trainer.device=npu", "Set rollout.backend=vllm"),
         (SLIME + "--multi-latent-attention", "with train.backend=fsdp"),
     ],
-    ids=range(3),
+    ids=range(2),
 )
 def test_what_reprise_would_refuse_is_reported(script, problem):
     assert problem in imported(script)["problems"][0]
