@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     deploy = command("deploy", "services", "as `up`, with a deployment for one recipe")
     command("down", "services", "stop what `up` started")
     doctor = command("doctor", "doctor", "check this machine's devices, engines and collectives")
+    plan = command("plan", "plan", "show who sits on which device, and whether the memory suffices")
     image = command("image", "image", "print a recipe's Containerfile, or build and push its image")
     pool = command("pool", "pool", "print a recipe's RayCluster manifest")
     gc = command("gc", "gc", "remove expired pools, and the weights and rollouts of old runs")
@@ -82,13 +83,14 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--samples", type=int, metavar="N", help="answers to each row of those (default: 1, greedy)")
     evaluate.add_argument("--baseline", metavar="MODEL", help="compare with this one (default: the recipe's, or none)")
     evaluate.add_argument("--recipe", metavar="RECIPE", help="takes the sets, the reward and the pool from this")
+    plan.add_argument("--devices", type=int, metavar="N", help="propose a layout for this many devices")
     image.add_argument("action", choices=["render", "build"])
     pool.add_argument("action", choices=["render"])
     for each in (doctor, gc):
         each.add_argument("recipe", metavar="RECIPE", nargs="?", help="takes the accelerator and the pool from this")
-    for each in (run, deploy, image, pool):
+    for each in (run, deploy, plan, image, pool):
         each.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as `demo`")
-    for each in (run, retry, deploy, image, pool, doctor, gc, data, grade, evaluate):
+    for each in (run, retry, deploy, plan, image, pool, doctor, gc, data, grade, evaluate):
         each.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
     return parser
 
