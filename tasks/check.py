@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,10 @@ from reprise.engines.generators.sglang.release import require_images
 from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.shape import read_outline
+from reprise.engines.planning.census import UncountableError
+from reprise.engines.planning.job import Job
+from reprise.engines.planning.plan import Plan
+from reprise.engines.planning.verdict import is_hopeless, require_memory
 from reprise.engines.trainers.support import require_tensors, require_trained_parts
 from reprise.tasks.preflight import preflight
 from reprise.tasks.progress import warn
@@ -42,6 +47,10 @@ class Check(Stage[Inputs]):
     def _data(self) -> RecipeData:
         trains = self.context.run.record.kind != "evaluate"
         preflight(self.recipe, trains=trains)
+        with suppress(UncountableError):
+            # Before weights are fetched and data is read, if even the shortest prompts would not help.
+            if is_hopeless(Plan(Job.of(self.recipe, prompt_tokens=1, trains=trains))):
+                require_memory(Job.of(self.recipe, trains=trains))
         return RecipeData(self.recipe.data, self.recipe.eval.sets, trains=trains)
 
     @cached_property
@@ -117,13 +126,31 @@ class Check(Stage[Inputs]):
 
     def report(self, output: Inputs) -> None:
         self.say(", ".join(f"{each.name}: {each.rows} rows of up to {each.longest} tokens" for each in output.sets))
-        self.context.run.record.progress.warnings = warnings = (*output.warnings, *self._small_sets(output))
+        self.context.run.record.progress.warnings = warnings = (
+            *output.warnings,
+            *self._small_sets(output),
+            *self._tight_memory(output),
+        )
         for warning in warnings:
             warn(self.name, warning)
         if output.train.rows and self.recipe.train.share_prompts and (model := read_outline(self._model)).unshareable:
             what = "each answer has a pass of its own" if model.unpackable else "prompt sharing is off"
             self.say(f"{what}, since {model.unshareable}")
         self.context.pipeline_run.log_datasets(dict(self._datasets(output)))
+
+    def _tight_memory(self, output: Inputs) -> Iterator[str]:
+        """Also for a result that is reused, since a retry may have changed the layout."""
+        trains = self.context.run.record.kind != "evaluate"
+        folders = [each.folder for each in (output.model, output.teacher) if each]
+        try:
+            job = Job.of(self.recipe, prompt_tokens=output.train.longest, trains=trains, folders=folders)
+            if warning := require_memory(job):
+                yield warning
+        except UncountableError as reason:
+            self.say(f"memory is not estimated, since {reason}")
+        except InputError:
+            self.tracked.set_state("failed")
+            raise
 
     def _small_sets(self, output: Inputs) -> Iterator[str]:
         if self.context.run.record.kind == "pipeline":

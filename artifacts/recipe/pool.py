@@ -87,6 +87,15 @@ class Pool(Section):
     device: str | None = Field(
         default=None, description="Its model, which picks the image. The default is the accelerator's."
     )
+    memory_gib: float | None = Field(
+        default=None,
+        gt=0,
+        le=1e6,
+        description="Of each device, or on `cpu` of each host, for the plan. The default is that of `pool.device`.",
+    )
+    memory_check: Literal["refuse", "warn"] = Field(
+        default="refuse", description="What the check stage does when the plan is far above that memory."
+    )
     device_type: _Label | None = Field(
         default=None, description="Uses only nodes whose Ray label `ray.io/accelerator-type` has this value."
     )

@@ -53,7 +53,7 @@ class ModelShape(Outline):
                 f"{path}: the architecture `{config.get('model_type')}` is not supported on Megatron. "
                 f"Set train.backend=fsdp, or use a model of one of these: {', '.join(ARCHITECTURES)}."
             )
-        with _explaining(path):
+        with explaining(path):
             if unsupported := _unsupported_features(config, architecture):
                 raise InputError(f"{path}: {' and '.join(unsupported)} is not supported. Use a model without it.")
             return cls._of(config, architecture)
@@ -98,12 +98,12 @@ def read_outline(model: Path) -> Outline:
         raise InputError(f"{path}: quantisation is not supported. Use a model without it.")
     if config.get("is_encoder_decoder"):
         raise InputError(f"{path}: `{config.get('model_type')}` has an encoder. Use a causal language model.")
-    with _explaining(path):
+    with explaining(path):
         return outline_of(config)
 
 
 @contextmanager
-def _explaining(path: Path) -> Iterator[None]:
+def explaining(path: Path) -> Iterator[None]:
     try:
         yield
     except KeyError as missing:

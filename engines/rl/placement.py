@@ -62,6 +62,20 @@ class Devices:
     def _overlapping(self) -> bool:
         return self.rollout.max_staleness > 0 and not self.placement.colocate
 
+    def seats(self, replicas: int) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
+        """Devices, numbered node after node, for each of `tensor_groups` and for each replica, if there is room.
+
+        Ray may find another way to fit them.
+        """
+        sizes, groups, per_node = self.rollout.sizes(replicas), self.tensor_groups, self.per_node
+        nodes = [range(node * per_node, (node + 1) * per_node) for node in range(self.pool.nodes)]
+        if not self.placement.colocate:
+            fitted = _largest_first([*groups, *sizes], nodes)
+            return fitted[: len(groups)], fitted[len(groups) :]
+        fitted = _largest_first(groups, nodes)
+        trainers = {device for group in fitted[: self.trainer.ranks // self.trainer.tensor] for device in group}
+        return fitted, first_fit(sizes, [[device for device in node if device in trainers] for node in nodes])
+
     def require_room_for(self, replicas: int) -> None:
         needed, nodes, ranks = self.rollout.devices(replicas), range(self.pool.nodes), self.trainer.ranks
         if self.placement.colocate and needed > ranks:
@@ -71,15 +85,8 @@ class Devices:
             )
         if not self.placement.colocate and (short := self.ranks + needed - self.per_node * len(nodes)) > 0:
             raise InputError(f"The pool lacks {short} devices for {replicas} replicas. Raise `pool.spare_devices`.")
-        sizes, groups = self.rollout.sizes(replicas), self.tensor_groups
-        whole_nodes = [range(self.per_node) for _ in nodes]
-        if self.placement.colocate:
-            each = self.per_node - self.per_node % self.trainer.tensor
-            fitted = first_fit(sorted(groups, reverse=True), whole_nodes)
-            fitted += first_fit(sizes, [range(ranks)[node * each :][:each] for node in nodes])
-        else:
-            fitted = first_fit(sorted([*groups, *sizes], reverse=True), whole_nodes)
-        if not all(fitted):
+        groups, placed = self.seats(replicas)
+        if not all([*groups, *placed]):
             raise InputError(
                 f"The devices of a replica or a tensor-parallel group must be on one node, and {len(nodes)} nodes with "
                 f"{self.per_node} each leave no room for that. Lower `pool.nodes`, `rollout.tensor` or "
@@ -96,6 +103,13 @@ def first_fit(sizes: Sequence[int], nodes: Iterable[Sequence[DeviceT]]) -> list[
         if node is not None:
             free[node] = free[node][size:]
     return fitted
+
+
+def _largest_first(sizes: Sequence[int], nodes: Iterable[Sequence[int]]) -> list[Sequence[int]]:
+    """In the order of `sizes`."""
+    order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    fitted = dict(zip(order, first_fit([sizes[index] for index in order], nodes), strict=True))
+    return [fitted[index] for index in range(len(sizes))]
 
 
 def require_useful_scorers(placement: Placement, method: Method, updates_per_step: int) -> None:

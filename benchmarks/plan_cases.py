@@ -1,0 +1,101 @@
+"""The models and recipes on which `plan_accuracy.py` compares the plan with real ranks."""
+
+from typing import Any
+
+
+def _sizes(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
+    names = "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"
+    return dict(zip(names, (layers, hidden, inner, heads, kv_heads), strict=True), vocab_size=vocabulary)
+
+
+def _experts(count: int, per_token: int, inner: int) -> dict[str, Any]:
+    return {"num_experts": count, "num_experts_per_tok": per_token, "moe_intermediate_size": inner}
+
+
+def _linear(key_heads: int, value_heads: int, width: int) -> dict[str, Any]:
+    heads = {"linear_num_key_heads": key_heads, "linear_num_value_heads": value_heads}
+    return heads | {"linear_key_head_dim": width, "linear_value_head_dim": width}
+
+
+def _seeing(text: dict[str, Any], **more: Any) -> dict[str, Any]:
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    tower = {"depth": 2, "hidden_size": 128, "intermediate_size": 256, "num_heads": 2, "num_position_embeddings": 16}
+    tower |= {"out_hidden_size": text["hidden_size"], "patch_size": 4, "deepstack_visual_indexes": [0]}
+    return {"text_config": text | {"rope_parameters": rope}, "vision_config": tower, **more}
+
+
+_TIED, _NORMED = {"tie_word_embeddings": True}, {"norm_topk_prob": True}
+MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+    "dense": ("qwen3", _sizes(4, 128, 384, 4, 2, 1024) | {"head_dim": 64} | _TIED),
+    "wide": ("llama", _sizes(2, 384, 1024, 6, 2, 4096)),
+    "wordy": ("qwen2", _sizes(2, 64, 192, 4, 2, 100_000) | _TIED),
+    "sparse": ("qwen3_moe", _sizes(4, 128, 128, 4, 2, 1024) | _experts(8, 2, 96) | {"head_dim": 32} | _NORMED),
+    "hybrid": ("qwen3_5", _seeing(_sizes(4, 128, 256, 4, 2, 1024) | _linear(2, 4, 32) | {"head_dim": 32})),
+    # Only the held-out cases use the rest.
+    "deep": ("qwen3", _sizes(12, 96, 320, 8, 4, 3000) | {"head_dim": 16}),
+    "flat": ("qwen2", _sizes(3, 256, 1280, 4, 4, 12_000) | _TIED),
+    "many experts": ("qwen3_moe", _sizes(2, 192, 128, 8, 2, 2000) | _experts(16, 4, 64) | {"head_dim": 32} | _NORMED),
+    "mixtral": ("mixtral", _sizes(3, 128, 256, 4, 1, 2000) | {"num_local_experts": 4}),
+    "windowed": ("mistral", _sizes(3, 128, 448, 4, 2, 8000) | {"sliding_window": 64}),
+    "seeing": ("qwen3_vl", _seeing(_sizes(5, 160, 512, 4, 2, 5000) | {"head_dim": 32}, **_TIED)),
+    "sparse hybrid": (
+        "qwen3_5_moe",
+        _seeing(
+            _sizes(4, 96, 64, 2, 1, 2000)
+            | _linear(1, 2, 64)
+            | _experts(8, 2, 48)
+            | {"head_dim": 32, "shared_expert_intermediate_size": 48}
+        ),
+    ),
+    "SmolLM2-135M": ("llama", _sizes(30, 576, 1536, 9, 3, 49_152) | _TIED),
+}
+
+
+def _batch(prompts: int, samples: int, prompt_tokens: int, answer_tokens: int, budget: int) -> str:
+    return (
+        f"rollout.prompts={prompts} rollout.samples={samples} data.max_prompt_tokens={prompt_tokens} "
+        f"rollout.max_new_tokens={answer_tokens} train.micro_batch_tokens={budget}"
+    )
+
+
+FSDP, HALF, KL = "train.backend=fsdp", "model.precision=bfloat16", "algorithm.kl.coefficient=0.1"
+FULL, SELECTIVE, BY = "train.recompute=full", "train.recompute=selective", "train.parallel."
+SHORT, USUAL, LONG = _batch(4, 2, 17, 24, 64), _batch(4, 4, 65, 112, 512), _batch(2, 2, 65, 448, 256)
+
+# The formulas were checked against these while they were written.
+DERIVED_ON = [
+    ("dense", USUAL),
+    ("dense", f"{USUAL} {HALF} {BY}tensor=2"),
+    ("dense", f"{USUAL} {FULL} {BY}pipeline=2"),
+    ("dense", f"{LONG} {SELECTIVE} {BY}context=2"),
+    ("wide", f"{SHORT} {HALF} {KL} {BY}data=2"),
+    ("wordy", _batch(2, 4, 65, 192, 832)),
+    ("sparse", f"{USUAL} {BY}expert=2"),
+    ("sparse", f"{USUAL} {HALF} {BY}tensor=2"),
+    ("dense", f"{USUAL} {KL} placement.reference.devices=1"),
+    ("dense", f"{FSDP} {USUAL} {HALF}"),
+    ("dense", f"{FSDP} {USUAL} {FULL} {BY}data=2"),
+    ("dense", f"{FSDP} {USUAL} train.lora.rank=8"),
+    ("wide", f"{FSDP} {SHORT}"),
+    ("wide", f"{FSDP} {SHORT} {HALF} {BY}data=2"),
+    ("wordy", f"{FSDP} {SHORT} {BY}data=2"),
+    ("sparse", f"{FSDP} {USUAL} {BY}expert=2"),
+    ("hybrid", f"{FSDP} {_batch(2, 2, 65, 192, 512)}"),
+]
+# These were written down beforehand, and first run when the formulas were finished.
+HELD_OUT = [
+    ("deep", f"{_batch(8, 3, 41, 120, 400)} {BY}pipeline=3"),
+    ("deep", f"{_batch(2, 2, 129, 640, 384)} {HALF} {FULL} {BY}tensor=2 {BY}context=2"),
+    ("flat", f"{_batch(4, 2, 33, 112, 256)} {KL} train.offload_optimizer=true {BY}data=2"),
+    ("flat", f"{_batch(2, 4, 97, 72, 336)} {SELECTIVE} train.share_prompts=false algorithm.entropy_bonus=0.01"),
+    ("many experts", f"{_batch(4, 4, 33, 152, 640)} {HALF} {BY}tensor=2 {BY}expert=4"),
+    ("SmolLM2-135M", _batch(2, 2, 33, 48, 128)),
+    ("deep", f"{FSDP} {_batch(2, 2, 129, 640, 384)} {SELECTIVE} {BY}context=2"),
+    ("flat", f"{FSDP} {_batch(3, 2, 33, 112, 256)} train.offload_weights=true {BY}data=3"),
+    ("flat", f"{FSDP} {_batch(4, 2, 33, 112, 256)} {KL} placement.reference.devices=2"),
+    ("mixtral", f"{FSDP} {_batch(4, 4, 33, 152, 640)} {FULL} {KL} {BY}data=2"),
+    ("windowed", f"{FSDP} {_batch(1, 2, 65, 320, 2048)}"),
+    ("seeing", f"{FSDP} {_batch(2, 4, 49, 100, 448)} {HALF} train.lora.rank=16 train.lora.targets=[q_proj,v_proj]"),
+    ("sparse hybrid", f"{FSDP} {_batch(2, 4, 41, 152, 384)} {HALF} {FULL} {BY}expert=2"),
+    ("SmolLM2-135M", f"{FSDP} {_batch(2, 2, 33, 48, 128)} {BY}data=2"),
+]

@@ -1,0 +1,97 @@
+"""The most tensor memory that real ranks hold, by torch's own record of each allocation and release."""
+
+import random
+import tempfile
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from itertools import accumulate, islice
+from multiprocessing.context import BaseContext
+from pathlib import Path
+from typing import Any
+
+from reprise.artifacts.recipe.load import build_recipe
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.rollouts import Sample, to_table
+from reprise.engines.models.shape import read_outline
+from reprise.engines.planning.job import Job
+from reprise.engines.planning.plan import Plan
+from reprise.engines.rl.methods import Method
+from reprise.engines.trainers.backends import start_rank
+from reprise.engines.trainers.base import TrainerSettings
+
+
+def recipe_for(model: Path, overrides: str) -> Recipe:
+    unread = {"data": {"train": {"path": "unused"}}, "eval": {"sets": [{"path": "unused"}]}}
+    return build_recipe({"model": {"path": str(model), "precision": "float32"}, **unread}, overrides.split(), model)
+
+
+def estimated_and_measured(recipe: Recipe, processes: BaseContext) -> list[tuple[int, int]]:
+    """For the fullest rank of each stage: the reference's if that has devices, and else the trainer's.
+
+    The processes must have been prepared for the back end. On a CPU, what is offloaded is in the same memory.
+    """
+    role = "reference" if recipe.placement.reference.devices else "trainer"
+    peaks = iter(measured_peaks(recipe, role, processes))
+    teams = [team for team in Plan(Job.of(recipe)).teams if team.role == role]
+    return [(team.footprint.peak + team.footprint.host, max(islice(peaks, len(team.devices)))) for team in teams]
+
+
+def measured_peaks(recipe: Recipe, role: str, processes: BaseContext) -> list[int]:
+    method = Method.of(recipe.algorithm, recipe.rollout)
+    layout = recipe.train.parallel if role == "trainer" else recipe.placement.reference.layout
+    train = recipe.train.model_copy(update={"parallel": layout})
+    settings = TrainerSettings(Path(recipe.model.path), "cpu", recipe.model.precision, train, method, 1.0, 0, 120)
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(layout.ranks, processes) as pool:
+        arguments = settings, longest_batch(recipe), role == "trainer", f"{scratch}/store"
+        return [each.result() for each in [pool.submit(_rank, rank, *arguments) for rank in range(layout.ranks)]]
+
+
+def longest_batch(recipe: Recipe) -> list[Sample]:
+    """Every prompt and answer is as long as the recipe allows, and every group has differing rewards."""
+    source, vocabulary, rollout = random.Random(0), read_outline(Path(recipe.model.path)).vocabulary, recipe.rollout
+
+    def tokens(count: int) -> list[int]:
+        return [source.randrange(vocabulary) for _ in range(count)]
+
+    rest = dict.fromkeys(("prompt", "response", "answer"), "") | {"row": 0, "cut_off": False, "versions": []}
+    rest |= {"logprobs": [-8.0] * rollout.max_new_tokens}
+    return [
+        Sample(group=group, reward=number % 2, prompt_ids=prompt, response_ids=tokens(rollout.max_new_tokens), **rest)
+        for group, prompt in enumerate([tokens(recipe.data.max_prompt_tokens) for _ in range(rollout.prompts)])
+        for number in range(rollout.samples)
+    ]
+
+
+def _rank(rank: int, settings: TrainerSettings, batch: list[Sample], trains: bool, store: str) -> int:
+    """From before the model is built, through two steps, to the gathering of the weights for a sync."""
+    import torch
+
+    warnings.simplefilter("ignore")
+    _release_on_this_thread(torch.distributed.Work)
+    torch.distributed.init_process_group("gloo", f"file://{store}", world_size=settings.train.parallel.ranks, rank=rank)
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        worker: Any = start_rank(settings, trains)
+        for _ in range(2):
+            worker.step(to_table(batch)) if trains else worker.score(to_table(batch), False)
+        for bucket in range(len(worker.buckets())) if trains else ():
+            worker.send(bucket, [])
+    torch.distributed.barrier()
+    return _peak(profile.kineto_results.events())
+
+
+def _release_on_this_thread(work: Any) -> None:
+    """The record misses what gloo's threads release, which would count for ever. A pause lets them let go first."""
+    wait = work.wait
+
+    def wait_longer(*arguments: Any, **options: Any) -> bool:
+        result = wait(*arguments, **options)
+        time.sleep(0.003)
+        return result
+
+    work.wait = wait_longer
+
+
+def _peak(events: list[Any]) -> int:
+    changes = sorted((each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]")
+    return max(accumulate(size for _, size in changes))

@@ -1,0 +1,142 @@
+"""What a rank of FSDP holds. All ranks hold as much."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.planning.activations import Activations
+from reprise.engines.planning.census import Census, Layer
+from reprise.engines.planning.footprint import FLOAT, Footprint, Moment, beside
+from reprise.engines.planning.job import Job
+from reprise.engines.planning.logits import scoring, scoring_at_once
+from reprise.engines.planning.rows import longest_row
+from reprise.engines.planning.sync import largest_tensor, sending
+
+
+def trained_parameters(job: Job) -> int:
+    census, train = job.model, job.recipe.train
+    if train.lora.rank:
+        return sum(count * layer.adapters(train.lora) for layer, count in Counter(census.layers).items())
+    return census.parameters - (census.tower.size if census.tower and train.freeze_vision else 0)
+
+
+def scorer_footprints(job: Job, census: Census, layout: Parallel) -> list[Footprint]:
+    weights: Moment = {"weights": job.width * census.parameters / layout.ranks}
+    held, offloaded = ({}, weights) if job.recipe.train.offload_weights else (weights, {})
+    return [Footprint(held, _Passes(job, census, layout).forward_only(), offloaded)]
+
+
+def trainer_footprints(job: Job) -> list[Footprint]:
+    train, layout, trained = job.recipe.train, job.recipe.train.parallel, trained_parameters(job)
+    frozen = job.model.parameters - (0 if train.lora.rank else trained)
+    # Under adapters, the model itself is the reference.
+    has_reference = job.holds_reference and bool(job.recipe.algorithm.teacher.path or not train.lora.rank)
+    state: Moment = {
+        "weights": (FLOAT * trained + job.width * frozen) / layout.ranks,
+        "optimizer": 2 * FLOAT * trained / layout.ranks,
+        "reference": job.width * job.reference.parameters / layout.ranks * has_reference,
+    }
+    gradients = FLOAT * trained / layout.ranks
+    moments = _Passes(job, job.model, layout).both_ways(gradients * (not train.offload_weights))
+    moments += _Passes(job, job.reference, layout).forward_only() if has_reference else []
+    moments += [{"sync": sending(job)}]
+    if train.offload_weights:
+        return [Footprint({}, moments, {**state, "gradients": gradients})]
+    if train.offload_optimizer:
+        moments += [{"gradients": gradients, "optimizer": 2 * FLOAT * min(trained, largest_tensor(job)) / layout.ranks}]
+        return [Footprint({**state, "optimizer": 0}, moments, {"optimizer": state["optimizer"]})]
+    return [Footprint(state, moments)]
+
+
+@dataclass(frozen=True)
+class _Passes:
+    """What lies outside the layers is whole during all of a pass. Each layer is whole while it works."""
+
+    job: Job
+    census: Census
+    layout: Parallel
+
+    @cached_property
+    def _kept(self) -> Activations:
+        return Activations(self.job, self.census, self.layout, longest_row(self.job, self.census.outline, self.layout))
+
+    @cached_property
+    def _layers(self) -> Counter[Layer]:
+        return Counter(self.census.layers)
+
+    @cached_property
+    def _layer_size(self) -> float:
+        return max(each.size - each.experts + each.experts / self.layout.expert for each in self._layers)
+
+    @property
+    def _outside(self) -> int:
+        return self.job.width * self.census.outside_layers
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.layout.ranks > 1
+
+    @cached_property
+    def _gathered(self) -> float:
+        """The layer at work, and those on their way."""
+        ahead = min(max(1, self.job.recipe.train.prefetch_layers), len(self.census.layers) - 1)
+        return self.job.width * self._layer_size * (1 + ahead * self._is_sharded)
+
+    def forward_only(self) -> list[Moment]:
+        # A gathered message is copied out, and stays until the next has arrived.
+        arrived = self.job.width * self._layer_size * self._is_sharded
+        moments: list[Moment] = [
+            {"buffers": self._outside if self._is_sharded else 0},
+            {"buffers": self._gathered + arrived, "activations": self._kept.forward_only()},
+            *beside({"activations": 2 * self._kept.states}, self._scoring(0, backward=False)),
+        ]
+        return beside({"buffers": self._outside}, moments)
+
+    def both_ways(self, gradients: float) -> list[Moment]:
+        job, census, kept, lora = self.job, self.census, self._kept, self.job.recipe.train.lora
+        table = 0 if lora.rank else job.width * census.table
+        layer = max(each.adapters(lora) for each in self._layers) if lora.rank else self._layer_size
+        frozen = census.tower.size if census.tower and job.recipe.train.freeze_vision else 0
+        outside = 0 if lora.rank else census.outside_layers - frozen
+        # During an update's first row, the gradients come as the activations go.
+        earlier = gradients * (kept.row.count > 1)
+        of_layers = earlier or max(0, gradients - FLOAT * outside / self.layout.ranks)
+        total, again = self._activations()
+        at_work = self._gathered + table + (job.width + FLOAT) * layer
+        moments: list[Moment] = [
+            *beside({"gradients": earlier, "activations": total}, self._scoring(table, backward=True)),
+            {"gradients": earlier, "activations": total + again + kept.working(), "buffers": at_work},
+            {"gradients": of_layers, "activations": total / len(census.layers) + again, "buffers": at_work},
+            {
+                "gradients": of_layers,
+                "buffers": table + self._gathered - job.width * self._layer_size + self._sum(layer),
+            },
+            # The sum of a tied table's two gradients is a third tensor.
+            {"gradients": of_layers, "buffers": table * (3 if census.tied else 2) + FLOAT * layer},
+        ]
+        return [*beside({"buffers": self._outside}, moments), {"gradients": of_layers, "buffers": self._sum(outside)}]
+
+    def _sum(self, parameters: float) -> float:
+        """Gradients are copied into one float32 message, of which a part comes back. A rank alone copies it again."""
+        is_copied = self.job.copies_to_reduce or not self._is_sharded
+        return parameters * (FLOAT + max(self.job.width, FLOAT / self.layout.ranks + FLOAT * is_copied))
+
+    def _activations(self) -> tuple[float, float]:
+        """Those that a row keeps, and those of the layer that is computed again."""
+        kept, recompute = self._kept, self.job.recipe.train.recompute
+        spared = dict.fromkeys(self._layers, 0.0)
+        if recompute == "full":
+            spared = {layer: kept.layer(layer) - kept.states for layer in self._layers}
+        elif recompute == "selective":
+            spared = {layer: kept.core(layer) - kept.core_inputs(layer) for layer in self._layers}
+        total = sum(count * (kept.layer(layer) - spared[layer]) for layer, count in self._layers.items())
+        # Attention alone is computed again when the layer's feed-forward has been freed.
+        again = max(0, max(spared.values()) - kept.feed_forward() * (recompute == "selective"))
+        return total + kept.norm() + kept.states + kept.tower(), again
+
+    def _scoring(self, gradient: float, backward: bool) -> list[Moment]:
+        model, row = self.census.outline, self._kept.row
+        if model.unpackable:
+            return scoring_at_once(self.job, row.tokens, row.scored, model.vocabulary)
+        return scoring(self.job, row.scored / self.layout.context, model.vocabulary, gradient, backward)

@@ -1,0 +1,135 @@
+"""All that a plan is made from: a recipe, its models' sizes, and the memory that it has."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any, TypeVar
+
+from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.recipe.schema import Pool, Precision, Recipe
+from reprise.artifacts.recipe.section import Section
+from reprise.engines.accelerators import find_accelerator, host_accelerator
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.models.shape import read_outline
+from reprise.engines.planning.census import Census, UncountableError, take_census
+from reprise.engines.planning.footprint import FLOAT, GIB
+from reprise.engines.planning.rules import require_layouts
+from reprise.engines.rl.methods import Method
+from reprise.engines.trainers.support import outline_for
+
+Change = Mapping[str, Any]
+"""New values, by their dotted keys."""
+SectionT = TypeVar("SectionT", bound=Section)
+
+
+@dataclass(frozen=True)
+class Job:
+    recipe: Recipe
+    model: Census
+    reference: Census
+    """The teacher, if there is one."""
+    accelerator: Accelerator
+    precision: Precision
+    method: Method
+    memory: int | None
+    """In bytes, of a device. If the devices are the host's processors, it is of all that share a host."""
+    prompt_tokens: int
+    trains: bool
+
+    @classmethod
+    def of(
+        cls, recipe: Recipe, *, prompt_tokens: int | None = None, trains: bool = True, folders: Sequence[Path] = ()
+    ) -> "Job":
+        """Raises InputError for a layout that cannot work, and UncountableError for a model that is not known.
+
+        `folders` are the model's and the teacher's, if they have been found already.
+        """
+        accelerator, teacher = find_accelerator(recipe.pool.accelerator), trains and recipe.algorithm.teacher.path
+        folders = folders or [_config_folder(path) for path in (recipe.model.path, teacher) if path]
+        outlines = [outline_for(recipe.train, each) if trains else read_outline(each) for each in folders]
+        require_layouts(recipe, outlines[0], outlines[-1], accelerator, trains)
+        model = take_census(folders[0])
+        return cls(
+            recipe=recipe,
+            model=model,
+            reference=_teacher(folders[1]) if teacher else model,
+            accelerator=accelerator,
+            precision=accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision,
+            method=Method.of(recipe.algorithm, recipe.rollout),
+            memory=memory_of(recipe.pool, accelerator),
+            prompt_tokens=prompt_tokens or recipe.data.max_prompt_tokens,
+            trains=trains,
+        )
+
+    @property
+    def width(self) -> int:
+        """The bytes of a number."""
+        return FLOAT if self.precision == "float32" else FLOAT // 2
+
+    @property
+    def is_megatron(self) -> bool:
+        return self.recipe.train.backend == "megatron"
+
+    @property
+    def on_host(self) -> bool:
+        return is_host(self.accelerator)
+
+    @property
+    def copies_to_reduce(self) -> bool:
+        """gloo sums a copy of the gradients, where the vendors' collectives work in place."""
+        return self.accelerator.collective_backend == "gloo"
+
+    @property
+    def holds_reference(self) -> bool:
+        """On the trainer's devices."""
+        return self.method.needs_reference and not self.recipe.placement.reference.devices
+
+    def differing(self, change: Change) -> dict[str, Any]:
+        return {key: value for key, value in change.items() if reduce(getattr, key.split("."), self.recipe) != value}
+
+    def changed(self, change: Change) -> "Job":
+        recipe = self.recipe
+        for key, value in change.items():
+            recipe = _with(recipe, key.split("."), value)
+        return replace(self, recipe=recipe)
+
+
+def as_overrides(change: Change) -> list[str]:
+    values = {key: value[0] if isinstance(value, tuple) else value for key, value in change.items()}
+    return [f"{key}={str(value).lower()}" for key, value in values.items()]
+
+
+def is_host(accelerator: Accelerator) -> bool:
+    return accelerator.torch_device == host_accelerator().torch_device
+
+
+def memory_of(pool: Pool, accelerator: Accelerator) -> int | None:
+    listed = accelerator.model(pool.device).memory_gib
+    gib = pool.memory_gib or listed
+    if not gib and is_host(accelerator):
+        gib = host_accelerator().detect()[0].memory_gib if pool.kind == "local" else pod_limit_gib(pool)
+    return int(gib * GIB) if gib else None
+
+
+def pod_limit_gib(pool: Pool) -> int | None:
+    """A request alone limits nothing."""
+    return pool.kubernetes.worker_memory_gib if pool.kind == "kuberay" and pool.kubernetes.limits else None
+
+
+def _config_folder(path: str) -> Path:
+    """`locate_model` would ask a local folder for its weights too."""
+    is_there = Path(path).is_absolute() and (Path(path) / "config.json").is_file()
+    return Path(path) if is_there else locate_model(path, config_only=True)
+
+
+def _teacher(folder: Path) -> Census:
+    try:
+        return take_census(folder)
+    except UncountableError as reason:
+        raise UncountableError(f"for the teacher, {reason}") from None
+
+
+def _with(section: SectionT, key: list[str], value: Any) -> SectionT:
+    first, *rest = key
+    return section.model_copy(update={first: _with(getattr(section, first), rest, value) if rest else value})

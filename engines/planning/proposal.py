@@ -1,0 +1,83 @@
+"""A layout for a given number of devices."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from reprise.artifacts.errors import InputError
+from reprise.engines.planning.job import Change, Job
+from reprise.engines.planning.options import MOST_DEVICES, Options
+from reprise.engines.planning.plan import MARGIN
+from reprise.engines.planning.roles import scorers_of
+from reprise.engines.planning.savings import fewest_savings, generator_savings, strongest, trainer_savings
+
+
+def propose(job: Job, devices: int) -> Change | None:
+    """It leaves the margin free if it can, and keeps the batch and the lengths."""
+    if not 1 <= devices <= MOST_DEVICES:
+        raise InputError(f"`--devices` is {devices}. Give a number from 1 to {MOST_DEVICES}.")
+    for share in (1 - MARGIN, 1):
+        options = Options(job, share)
+        for first in _scorers(job, options):
+            if (change := _divide(job.changed(first), devices, options)) is not None:
+                return job.differing({**first, **change})
+    return None
+
+
+def _scorers(job: Job, options: Options) -> Iterator[Change]:
+    """The trainer's ranks do their work, unless a teacher does not fit there."""
+    none = {"devices": 0, "tensor": 1, "pipeline": 1}
+    yield (
+        alone := {f"placement.{key}.{name}": n for key in scorers_of(job) for name, n in none.items()}
+        | {"pool.spare_devices": 0}
+    )
+    if job.recipe.algorithm.teacher.path:
+        apart = alone | {f"placement.reference.{name}": 1 for name in none}
+        if (layout := next(options.scorer_layouts(job.changed(apart), "reference"), None)) is not None:
+            yield {**apart, **layout}
+
+
+def _divide(job: Job, devices: int, options: Options) -> Change | None:
+    devices -= job.recipe.placement.reference.devices
+    layouts = {ranks: each for ranks, each in options.trainer_layouts(job).items() if ranks <= devices}
+    replicas = _replicas(job, options)
+
+    def preference(split: tuple[Change, int, bool]) -> tuple[int, bool, float]:
+        """All devices in use, the recipe's own placement, and then half of them for each side."""
+        replica, ranks, colocated = split
+        idle = devices - ranks if colocated else (devices - ranks) % replica["rollout.tensor"][0]
+        return idle, colocated != job.recipe.placement.colocate, abs(ranks - devices / 2)
+
+    splits = [(replica, ranks, colocated) for replica in replicas for ranks in layouts for colocated in (False, True)]
+
+    @cache
+    def fitting(ranks: int) -> list[Change]:
+        """Those that need no saving come first."""
+        moved = [(layout, job.changed(layout)) for layout in layouts[ranks]]
+        moved = [
+            (layout, each)
+            for layout, each in moved
+            if options.trainer_fits(each.changed(strongest(trainer_savings(each))))
+        ]
+        return [layout for layout, _ in sorted(moved, key=lambda pair: not options.trainer_fits(pair[1]))]
+
+    for replica, ranks, colocated in sorted(splits, key=preference):
+        if count := (ranks if colocated else devices - ranks) // replica["rollout.tensor"][0]:
+            split = {**replica, "rollout.replicas": count, "placement.colocate": colocated}
+            split |= {"rollout.sync": "disk"} if colocated and not job.accelerator.shared_device_backend else {}
+            for layout in fitting(ranks):
+                moved = job.changed(change := {**split, **layout})
+                moved = moved.changed(nodes := options.nodes_for(moved))
+                savings = [*trainer_savings(moved), *generator_savings(moved)]
+                savings = [saving for saving in savings if "rollout.replicas" not in saving[0]]
+                if options.fits(moved.changed(strongest(savings))):
+                    return {**change, **nodes, **(fewest_savings(moved, savings, options.fits) or {})}
+    return None
+
+
+def _replicas(job: Job, options: Options) -> list[Change]:
+    """The smallest that holds the recipe's cache, and then the smallest that holds any."""
+    sizes, thrifty = list(options.replica_sizes(job)), job.changed(strongest(generator_savings(job)))
+    smallest = [
+        next((size for size in sizes if options.replica_fits(each.changed(size))), None) for each in (job, thrifty)
+    ]
+    return [size for size in reversed(sizes) if size in smallest]

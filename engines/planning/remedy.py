@@ -1,0 +1,63 @@
+"""The smallest change that makes a job fit: the fewest more devices, and then the fewest keys."""
+
+from reprise.engines.planning.job import Change, Job
+from reprise.engines.planning.options import Options
+from reprise.engines.planning.plan import MARGIN
+from reprise.engines.planning.roles import scorers_of
+from reprise.engines.planning.savings import fewest_savings, generator_savings, strongest, trainer_savings
+
+_ADAPTERS = {"train.backend": "fsdp", "train.lora.rank": 16, "train.parallel.tensor": 1, "train.parallel.pipeline": 1}
+
+
+def smallest_change(job: Job) -> Change | None:
+    """One that leaves the margin free, if there is one. Adapters come last, since they change what is learnt."""
+    for first in ({}, job.differing(_ADAPTERS)) if job.trains and not job.recipe.train.lora.rank else ({},):
+        for share in (1 - MARGIN, 1):
+            if (change := _search(job.changed(first), Options(job, share))) is not None:
+                return job.differing({**first, **change})
+    return None
+
+
+def _search(job: Job, options: Options) -> Change | None:
+    if (others := _room_for_others(job, options)) is None:
+        return None
+    job, own = job.changed(others), job.recipe.train.parallel.ranks
+    by_ranks = options.trainer_layouts(job) if job.trains else {}
+    # More processes on one host only need more of its memory, so there a layout may shrink instead.
+    others_ranks = (
+        [ranks for ranks in reversed(by_ranks) if ranks < own] if job.on_host else [r for r in by_ranks if r > own]
+    )
+    for layouts in ([{}, *by_ranks.get(own, [])], *(by_ranks[ranks] for ranks in others_ranks)):
+        best: Change | None = None
+        for layout in sorted(map(job.differing, layouts), key=len):
+            if best is not None and len(layout) >= len(best):
+                break
+            if (change := _with_savings(job, layout, options)) is not None and (
+                best is None or len(change) < len(best)
+            ):
+                best = change
+        if best is not None:
+            return {**others, **best}
+    return None
+
+
+def _with_savings(job: Job, layout: Change, options: Options) -> Change | None:
+    moved = job.changed(layout)
+    savings = [*trainer_savings(moved), *generator_savings(moved)]
+    if not options.trainer_fits(moved.changed(strongest(savings))):
+        return None
+    nodes = {key: count for key, count in options.nodes_for(moved).items() if count > job.recipe.pool.nodes}
+    moved = moved.changed(nodes)
+    if not options.fits(moved.changed(strongest(savings))):
+        return None
+    return {**layout, **nodes, **(fewest_savings(moved, savings, options.fits) or {})}
+
+
+def _room_for_others(job: Job, options: Options) -> Change | None:
+    """More devices for a replica or a scorer that no saving would make fit."""
+    thrifty = job.changed(strongest([*trainer_savings(job), *generator_savings(job)]))
+    sizes = (size for size in ({}, *options.replica_sizes(job)) if options.replica_fits(thrifty.changed(size)))
+    changes = [next(sizes, None), *(next(options.scorer_layouts(thrifty, key), None) for key in scorers_of(job))]
+    if None in changes:
+        return None
+    return {key: value for change in changes for key, value in (change or {}).items()}

@@ -1,0 +1,35 @@
+"""Whether a recipe's layouts suit its models, its batch and its nodes."""
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
+from reprise.engines.models.outline import Outline
+from reprise.engines.models.shape import ModelShape
+from reprise.engines.rl.placement import Devices
+from reprise.engines.trainers.megatron.raw import raw_settings
+from reprise.engines.trainers.support import require_ranks, require_replay, require_settings
+
+
+def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelerator: Accelerator, trains: bool) -> None:
+    """`reference` is the teacher, or else the model."""
+    train = recipe.train
+    require_settings(train)
+    require_replay(train, model)
+    require_ranks(train, model, train.parallel)
+    if trains:
+        require_batch(train, recipe.rollout)
+    require_replicas(model, recipe.rollout)
+    try:
+        if not recipe.placement.reference.devices:
+            require_ranks(train, reference, train.parallel)
+    except InputError as error:
+        raise InputError(f"For the teacher: {error} Or give it devices, with `placement.reference`.") from None
+    for key, scored in (("reference", reference), ("old_policy", model)):
+        require_scorer(scorer := getattr(recipe.placement, key), f"placement.{key}")
+        if scorer.devices:
+            require_ranks(train, scored, scorer.layout, f"placement.{key}.")
+    Devices.of(recipe).require_room_for(recipe.rollout.replicas)
+    if train.backend == "megatron" and isinstance(model, ModelShape):
+        precision = accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision
+        raw_settings(train, accelerator, model, precision)

@@ -1,0 +1,70 @@
+"""The settings that save memory without more devices, and the fewest of them that make a job fit."""
+
+from collections.abc import Callable
+from itertools import combinations
+
+from reprise.engines.planning.job import Change, Job
+
+Goal = Callable[[Job], bool]
+Saving = list[Change]
+"""One setting's values, from the mildest to the strongest."""
+
+# Below this, a pass is too small to be worth its overhead.
+_FEWEST_TOKENS = 256
+# SGLang wants a few more in its cache than a prompt and its answer have.
+_SPARE_TOKENS = 8
+
+
+def generator_savings(job: Job) -> list[Saving]:
+    recipe, rollout = job.recipe, job.recipe.rollout
+    longest = recipe.data.max_prompt_tokens + max(rollout.max_new_tokens, recipe.eval_new_tokens) + _SPARE_TOKENS
+    savings = [
+        _halvings("rollout.cache_tokens", rollout.cache_tokens, longest),
+        _halvings("rollout.concurrency", rollout.concurrency, rollout.samples),
+        _halvings("rollout.replicas", rollout.replicas, 1) if job.on_host else [],
+    ]
+    return list(filter(None, savings))
+
+
+def trainer_savings(job: Job) -> list[Saving]:
+    """The cheapest comes first."""
+    train = job.recipe.train
+    longest = job.prompt_tokens + job.recipe.rollout.max_new_tokens
+    levels = ["none", "selective", "full"]
+    # Megatron's raw settings belong to one level.
+    stronger = [] if any("recompute" in name for name in train.raw) else levels[levels.index(train.recompute) + 1 :]
+    offloads: Saving = [{"train.offload_optimizer": True}]
+    offloads += [] if job.is_megatron else [{"train.offload_weights": True, "train.offload_optimizer": False}]
+    savings: list[Saving] = [
+        _halvings(
+            "train.micro_batch_tokens", train.micro_batch_tokens, max(_FEWEST_TOKENS, longest // train.parallel.context)
+        ),
+        [{"train.recompute": level} for level in stronger if level == "full" or not job.model.outline.unpackable],
+        [] if job.on_host or train.offload_weights else list(filter(None, map(job.differing, offloads))),
+    ]
+    return list(filter(None, savings)) if job.trains else []
+
+
+def strongest(savings: list[Saving]) -> Change:
+    return {key: value for saving in savings for key, value in saving[-1].items()}
+
+
+def fewest_savings(job: Job, savings: list[Saving], goal: Goal) -> Change | None:
+    """Of those that are used, each is as mild as the others allow."""
+    for count in range(len(savings) + 1):
+        for chosen in map(list, combinations(savings, count)):
+            if goal(job.changed(strongest(chosen))):
+                for place, saving in reversed(list(enumerate(chosen))):
+                    for value in saving:
+                        chosen[place] = [value]
+                        if goal(job.changed(strongest(chosen))):
+                            break
+                return strongest(chosen)
+    return None
+
+
+def _halvings(key: str, value: int, least: int) -> Saving:
+    saving: Saving = []
+    while value > least:
+        saving.append({key: (value := max(least, value // 2))})
+    return saving
