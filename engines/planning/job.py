@@ -11,11 +11,11 @@ from reprise.artifacts.recipe.schema import Pool, Precision, Recipe
 from reprise.artifacts.recipe.section import Section
 from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.models.shape import read_outline
 from reprise.engines.planning.census import Census, UncountableError, take_census
 from reprise.engines.planning.footprint import FLOAT, GIB
 from reprise.engines.planning.rules import require_layouts
 from reprise.engines.rl.methods import Method
+from reprise.engines.rl.placement import require_useful_scorers
 from reprise.engines.trainers.support import outline_for
 
 Change = Mapping[str, Any]
@@ -41,14 +41,14 @@ class Job:
     def of(
         cls, recipe: Recipe, *, prompt_tokens: int | None = None, trains: bool = True, folders: Sequence[Path] = ()
     ) -> "Job":
-        """Raises InputError for a layout that cannot work, and UncountableError for a model that is not known.
+        """Raises InputError for a model that the back end cannot train, and UncountableError for one not known.
 
         `folders` are the model's and the teacher's, if they have been found already.
         """
         accelerator, teacher = find_accelerator(recipe.pool.accelerator), trains and recipe.algorithm.teacher.path
         folders = folders or [_config_folder(path) for path in (recipe.model.path, teacher) if path]
-        outlines = [outline_for(recipe.train, each) if trains else read_outline(each) for each in folders]
-        require_layouts(recipe, outlines[0], outlines[-1], accelerator, trains)
+        for folder in folders if trains else ():
+            outline_for(recipe.train, folder)
         model = take_census(folders[0])
         return cls(
             recipe=recipe,
@@ -85,6 +85,13 @@ class Job:
         """On the trainer's devices."""
         return self.method.needs_reference and not self.recipe.placement.reference.devices
 
+    def require_layouts(self) -> None:
+        recipe = self.recipe
+        require_layouts(recipe, self.model.outline, self.reference.outline, self.accelerator, self.trains)
+        require_useful_scorers(recipe.placement, self.method, recipe.train.updates_per_step)
+        if self.trains and recipe.rollout.sync == "broadcast":
+            self.accelerator.sync_backend(recipe.placement.colocate)
+
     def differing(self, change: Change) -> dict[str, Any]:
         return {key: value for key, value in change.items() if reduce(getattr, key.split("."), self.recipe) != value}
 
@@ -92,7 +99,7 @@ class Job:
         recipe = self.recipe
         for key, value in change.items():
             recipe = _with(recipe, key.split("."), value)
-        return replace(self, recipe=recipe)
+        return replace(self, recipe=recipe if self.trains else recipe.without_training())
 
 
 def as_overrides(change: Change) -> list[str]:

@@ -13,7 +13,6 @@ from reprise.engines.planning.generator import generator_footprint, static_share
 from reprise.engines.planning.job import Change, Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.roles import scorer_footprints, trainer_footprints
-from reprise.engines.planning.rules import require_layouts
 from reprise.engines.rl.placement import Devices
 from reprise.engines.trainers.support import require_ranks
 
@@ -32,9 +31,10 @@ class Options:
         """A recipe does not say how many devices a host has, only how many it uses."""
 
     def fits(self, job: Job) -> bool:
-        outlines = job.model.outline, job.reference.outline
-        is_allowed = _passes(lambda: require_layouts(job.recipe, *outlines, job.accelerator, job.trains))
-        return is_allowed and Plan(job).fullest.share <= self._share
+        try:
+            return Plan(job).fullest.share <= self._share
+        except InputError:
+            return False
 
     def trainer_fits(self, job: Job) -> bool:
         """Far quicker than `fits`, and needed for it."""

@@ -38,6 +38,9 @@ class Load:
 class Plan:
     job: Job
 
+    def __post_init__(self) -> None:
+        self.job.require_layouts()
+
     @cached_property
     def teams(self) -> list[Team]:
         return teams_of(self.job)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import product
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.planning.job import Change, Job
@@ -9,16 +10,22 @@ from reprise.engines.planning.options import MOST_DEVICES, Options
 from reprise.engines.planning.plan import MARGIN
 from reprise.engines.planning.roles import scorers_of
 from reprise.engines.planning.savings import fewest_savings, generator_savings, strongest, trainer_savings
+from reprise.engines.rl.placement import Devices
+from reprise.engines.trainers.support import require_replay, require_settings
 
 
 def propose(job: Job, devices: int) -> Change | None:
-    """It leaves the margin free if it can, and keeps the batch and the lengths."""
+    """It keeps the batch and the lengths. If it can, it uses every device, and leaves the margin free."""
     if not 1 <= devices <= MOST_DEVICES:
         raise InputError(f"`--devices` is {devices}. Give a number from 1 to {MOST_DEVICES}.")
-    for share in (1 - MARGIN, 1):
+    require_settings(job.recipe.train)
+    require_replay(job.recipe.train, job.model.outline)
+    for may_idle, share in product((False, True), (1 - MARGIN, 1)):
         options = Options(job, share)
+        if Devices.of(job.recipe).in_use == devices and options.fits(job):
+            return {}
         for first in _scorers(job, options):
-            if (change := _divide(job.changed(first), devices, options)) is not None:
+            if (change := _divide(job.changed(first), devices, may_idle, options)) is not None:
                 return job.differing({**first, **change})
     return None
 
@@ -36,13 +43,13 @@ def _scorers(job: Job, options: Options) -> Iterator[Change]:
             yield {**apart, **layout}
 
 
-def _divide(job: Job, devices: int, options: Options) -> Change | None:
+def _divide(job: Job, devices: int, may_idle: bool, options: Options) -> Change | None:
     devices -= job.recipe.placement.reference.devices
     layouts = {ranks: each for ranks, each in options.trainer_layouts(job).items() if ranks <= devices}
     replicas = _replicas(job, options)
 
     def preference(split: tuple[Change, int, bool]) -> tuple[int, bool, float]:
-        """All devices in use, the recipe's own placement, and then half of them for each side."""
+        """The fewest idle devices, the recipe's own placement, and then half of them for each side."""
         replica, ranks, colocated = split
         idle = devices - ranks if colocated else (devices - ranks) % replica["rollout.tensor"][0]
         return idle, colocated != job.recipe.placement.colocate, abs(ranks - devices / 2)
@@ -60,6 +67,7 @@ def _divide(job: Job, devices: int, options: Options) -> Change | None:
         ]
         return [layout for layout, _ in sorted(moved, key=lambda pair: not options.trainer_fits(pair[1]))]
 
+    splits = [split for split in splits if bool(preference(split)[0]) == may_idle]
     for replica, ranks, colocated in sorted(splits, key=preference):
         if count := (ranks if colocated else devices - ranks) // replica["rollout.tensor"][0]:
             split = {**replica, "rollout.replicas": count, "placement.colocate": colocated}
@@ -68,7 +76,6 @@ def _divide(job: Job, devices: int, options: Options) -> Change | None:
                 moved = job.changed(change := {**split, **layout})
                 moved = moved.changed(nodes := options.nodes_for(moved))
                 savings = [*trainer_savings(moved), *generator_savings(moved)]
-                savings = [saving for saving in savings if "rollout.replicas" not in saving[0]]
                 if options.fits(moved.changed(strongest(savings))):
                     return {**change, **nodes, **(fewest_savings(moved, savings, options.fits) or {})}
     return None

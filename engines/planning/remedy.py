@@ -4,7 +4,7 @@ from reprise.engines.planning.job import Change, Job
 from reprise.engines.planning.options import Options
 from reprise.engines.planning.plan import MARGIN
 from reprise.engines.planning.roles import scorers_of
-from reprise.engines.planning.savings import fewest_savings, generator_savings, strongest, trainer_savings
+from reprise.engines.planning.savings import fewest_savings, generator_savings, host_savings, strongest, trainer_savings
 
 _ADAPTERS = {"train.backend": "fsdp", "train.lora.rank": 16, "train.parallel.tensor": 1, "train.parallel.pipeline": 1}
 
@@ -43,7 +43,7 @@ def _search(job: Job, options: Options) -> Change | None:
 
 def _with_savings(job: Job, layout: Change, options: Options) -> Change | None:
     moved = job.changed(layout)
-    savings = [*trainer_savings(moved), *generator_savings(moved)]
+    savings = [*trainer_savings(moved), *generator_savings(moved), *host_savings(moved)]
     if not options.trainer_fits(moved.changed(strongest(savings))):
         return None
     nodes = {key: count for key, count in options.nodes_for(moved).items() if count > job.recipe.pool.nodes}

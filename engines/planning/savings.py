@@ -21,9 +21,15 @@ def generator_savings(job: Job) -> list[Saving]:
     savings = [
         _halvings("rollout.cache_tokens", rollout.cache_tokens, longest),
         _halvings("rollout.concurrency", rollout.concurrency, rollout.samples),
-        _halvings("rollout.replicas", rollout.replicas, 1) if job.on_host else [],
     ]
     return list(filter(None, savings))
+
+
+def host_savings(job: Job) -> list[Saving]:
+    """Where all roles share one memory, fewer of them at a time need less."""
+    taking_turns = [] if job.recipe.placement.colocate else [{"placement.colocate": True}]
+    savings = [_halvings("rollout.replicas", job.recipe.rollout.replicas, 1), taking_turns]
+    return list(filter(None, savings)) if job.on_host else []
 
 
 def trainer_savings(job: Job) -> list[Saving]:

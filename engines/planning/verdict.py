@@ -27,8 +27,10 @@ def is_hopeless(plan: Plan) -> bool:
 def advice(job: Job, change: Change | None) -> str:
     if change is None:
         return "No setting or layout makes it fit. Use more memory, a smaller model or shorter answers."
-    more = Plan(job.changed(change)).devices.in_use - Plan(job).devices.in_use
-    cost = f", with {more} more device{'s' * (more > 1)}" * (more > 0)
+    changed = Plan(job.changed(change))
+    more = changed.devices.in_use - Plan(job).devices.in_use
+    cost = ", though near the limit" * is_tight(changed)
+    cost += f", with {more} more device{'s' * (more > 1)}" * (more > 0)
     cost += ", by training adapters alone" * ("train.lora.rank" in change)
     return f"The smallest change that makes it fit{cost}: {' '.join(as_overrides(change))}"
 

@@ -39,7 +39,9 @@ def plan(arguments: Namespace) -> Outcome:
         return Outcome({**data, "overrides": [], "note": CAVEAT}, CAVEAT, problem, 1)
     else:
         planned = Plan(job.changed(change))
-        last = f"For {arguments.devices} devices: {' '.join(as_overrides(change)) or 'the recipe as it is'}"
+        idle = arguments.devices - planned.devices.in_use
+        last = f"For {arguments.devices} devices{f', of which {idle} stay idle' * bool(idle)}: "
+        last += " ".join(as_overrides(change)) or "the recipe as it is"
     data = {**_as_data(planned), "overrides": as_overrides(change or {})}
     text = "\n\n".join([*_sections(planned), "\n".join(filter(None, [CAVEAT, verdict(planned), last]))])
     return Outcome(data, text, exit_code=int(planned.fits is False))

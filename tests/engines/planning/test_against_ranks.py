@@ -1,0 +1,49 @@
+"""The plan against transformers' own models, and against the tensors of real ranks."""
+
+import multiprocessing
+
+import pytest
+import torch
+
+from benchmarks.tensor_memory import estimated_and_measured, recipe_for
+from reprise.artifacts.recipe.schema import Lora
+from reprise.engines.models.hugging_face import model_class
+from reprise.engines.models.lora import Adapters
+from reprise.engines.planning import footprint
+from reprise.engines.planning.census import UncountableError, take_census
+from reprise.engines.trainers import logprobs, sender
+from tests.engines.trainers import ranks  # noqa: F401 (it has forked processes start with the engines imported)
+from tests.tiny_models import CONFIGS, WITHOUT_A_WEIGHT_MAP
+
+UNKNOWN = ("gemma2", "gpt2")
+KNOWN = {name: config for name, config in (CONFIGS | WITHOUT_A_WEIGHT_MAP).items() if name not in UNKNOWN}
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_counts_what_transformers_builds(name, tmp_path):
+    KNOWN[name].save_pretrained(tmp_path)
+    with torch.device("meta"):
+        model = model_class(KNOWN[name]).from_config(KNOWN[name])
+    census, whole = take_census(tmp_path), model.num_parameters()
+    assert census.parameters == whole
+    Adapters(model, lora := Lora(rank=3))
+    assert sum(layer.adapters(lora) for layer in census.layers) == model.num_parameters() - whole
+
+
+@pytest.mark.parametrize("name", UNKNOWN)
+def test_leaves_the_others_uncounted(name, tmp_path):
+    WITHOUT_A_WEIGHT_MAP[name].save_pretrained(tmp_path)
+    with pytest.raises(UncountableError, match=name):
+        take_census(tmp_path)
+
+
+def test_has_the_trainers_sizes():
+    assert (footprint.BUCKET_BYTES, footprint.LOGITS_PER_CHUNK) == (sender.BUCKET_BYTES, logprobs.LOGITS_PER_CHUNK)
+
+
+@pytest.mark.parametrize("layout", ["train.parallel.pipeline=2", "train.backend=fsdp train.recompute=full"])
+def test_is_within_15_percent_of_real_ranks(layout, tiny_models):
+    batch = "rollout.prompts=2 rollout.samples=2 data.max_prompt_tokens=33 rollout.max_new_tokens=112"
+    recipe = recipe_for(tiny_models / "qwen3", f"{batch} train.micro_batch_tokens=256 {layout}")
+    for estimated, measured in estimated_and_measured(recipe, multiprocessing.get_context("forkserver")):
+        assert estimated == pytest.approx(measured, rel=0.15)

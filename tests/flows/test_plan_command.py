@@ -1,0 +1,62 @@
+"""`reprise plan`, with nothing but a config."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.engines.planning.jobs import write_configs
+
+_SHOWING_IMPORTS = """
+import sys
+from reprise.flows.cli import main
+code = main()
+print(*sys.modules, file=sys.stderr)
+sys.exit(code)
+"""
+
+
+@pytest.fixture
+def plan(tmp_path):
+    write_configs(tmp_path)
+
+    def plan(*arguments):
+        command, variables = [sys.executable, "-c", _SHOWING_IMPORTS, "plan", *arguments], dict(os.environ)
+        variables["REPRISE_HOME"] = str(tmp_path / "workspace")
+        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+
+    return plan
+
+
+def test_a_shipped_recipe_needs_no_data_no_workspace_and_no_large_library(plan, tmp_path):
+    ended = plan("qwen3-4b-dapo", "model.path=4b", "--json")
+    result = json.loads(ended.stdout)
+    assert (ended.returncode, result["parameters"], result["devices"], result["fits"]) == (0, 4_022_468_096, 8, True)
+    assert {name: role["devices"] for name, role in result["roles"].items()} == {
+        "trainer": 2,
+        "old_policy": 2,
+        "generator": 4,
+    }
+    assert 36 == result["roles"]["generator"]["parts_gib"]["kv_cache"] < result["roles"]["generator"]["memory_gib"]
+    assert not {"prefect", "mlflow", "pyarrow", "numpy", "transformers"} & set(ended.stderr.split())
+    assert not (tmp_path / "workspace").exists()
+
+
+def test_what_does_not_fit_fails_and_names_a_change(plan):
+    ended = plan("qwen3-30b-a3b-grpo", "model.path=30b", "train.offload_optimizer=false")
+    assert ended.returncode == 1 and "not calibrated on devices" in ended.stdout
+    assert "node 0: devices 0-7" in ended.stdout and ended.stdout.endswith(": train.offload_optimizer=true\n")
+
+
+def test_proposes_a_layout(plan):
+    result = json.loads(plan("qwen3-4b-dapo", "model.path=4b", "--devices", "16", "--json").stdout)
+    assert (result["devices"], result["fits"], len(result["placement"])) == (16, True, 16)
+    assert "pool.nodes=2" in result["overrides"]
+
+
+def test_an_unknown_architecture_gets_no_guess(plan):
+    ended = plan("demo", "model.path=unknown", "train.backend=fsdp", "--json")
+    result = json.loads(ended.stdout)
+    assert (ended.returncode, result["parameters"], result["fits"]) == (0, None, None) and "gpt2" in result["note"]
