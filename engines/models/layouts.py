@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -88,8 +89,8 @@ def require_batch(train: Train, rollout: Rollout) -> None:
 
 
 def _require_divisor(key: str, value: int, sizes: dict[str, int]) -> None:
-    nearest = _nearest(value, lambda n: all(size % n == 0 for size in sizes.values()), min(sizes.values()))
-    if nearest != value:
+    if (common := math.gcd(*sizes.values())) % value:
+        nearest = _nearest(value, lambda n: common % n == 0, common)
         listed = " and the ".join(f"{size} {name}" for name, size in sizes.items())
         raise InputError(f"`{key}` is {value}, which does not divide the {listed}. The nearest that does is {nearest}.")
 

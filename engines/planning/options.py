@@ -36,6 +36,13 @@ class Options:
         except InputError:
             return False
 
+    def overfills_hosts(self, job: Job) -> bool:
+        """Beside devices. No other layout of as many ranks would then do better."""
+        try:
+            return not job.on_host and any(load.share > self._share for load in Plan(job).host_loads())
+        except InputError:
+            return False
+
     def trainer_fits(self, job: Job) -> bool:
         """Far quicker than `fits`, and needed for it."""
         return not job.trains or self._hold(lambda: trainer_footprints(job))

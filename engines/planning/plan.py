@@ -15,7 +15,7 @@ from reprise.engines.rl.placement import Devices
 # How far the estimate may be off. Above 1 minus this a load is near the limit, and above 1 plus this clearly over.
 MARGIN = 0.15
 # A process that has imported torch and Megatron-core has 0.42 GiB of its own.
-_PROCESS_BYTES = GIB // 2
+PROCESS_BYTES = GIB // 2
 _SERVICES = ("the job's driver", "Ray", "Prefect", "MLflow")
 
 
@@ -52,7 +52,7 @@ class Plan:
     @cached_property
     def loads(self) -> list[Load]:
         """The largest of each kind."""
-        loads = self._shared_hosts() if self.job.on_host else [*self._devices(), *self._hosts()]
+        loads = self._shared_hosts() if self.job.on_host else [*self._devices(), *self.host_loads()]
         return list({load.what: load for load in sorted(loads, key=lambda load: load.needed) if load.needed}.values())
 
     @property
@@ -81,7 +81,8 @@ class Plan:
                 )
                 yield Load("a device of both, during a sync", round(both), job.memory)
 
-    def _hosts(self) -> Iterator[Load]:
+    def host_loads(self) -> Iterator[Load]:
+        """Of hosts whose devices have memory of their own."""
         limit, is_colocated = pod_limit_gib(self.job.recipe.pool), self.job.recipe.placement.colocate
         for seated in self._by_host(self.devices.per_node):
             trainers = [team.footprint for team in seated if team.role == TRAINER]
@@ -109,7 +110,7 @@ class Plan:
             scoring = sum(team.footprint.peak for team in seated if team.role not in (TRAINER, GENERATOR))
             # Each replica has a server beside its ranks.
             processes = len(seated) + len({team.title for team in seated if team.role == GENERATOR}) + len(_SERVICES)
-            needed = busy + scoring + sum(team.footprint.host for team in seated) + processes * _PROCESS_BYTES
+            needed = busy + scoring + sum(team.footprint.host for team in seated) + processes * PROCESS_BYTES
             yield Load("a host, with all its roles and processes", round(needed), job.memory)
 
     def _by_host(self, devices: int) -> list[list[Team]]:

@@ -78,6 +78,8 @@ def _divide(job: Job, devices: int, may_idle: bool, options: Options) -> Change 
                 savings = [*trainer_savings(moved), *generator_savings(moved)]
                 if options.fits(moved.changed(strongest(savings))):
                     return {**change, **nodes, **(fewest_savings(moved, savings, options.fits) or {})}
+                if options.overfills_hosts(moved.changed(strongest(savings))):
+                    break
     return None
 
 

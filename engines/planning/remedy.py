@@ -1,5 +1,7 @@
 """The smallest change that makes a job fit: the fewest more devices, and then the fewest keys."""
 
+import math
+
 from reprise.engines.planning.job import Change, Job
 from reprise.engines.planning.options import Options
 from reprise.engines.planning.plan import MARGIN
@@ -28,29 +30,28 @@ def _search(job: Job, options: Options) -> Change | None:
         [ranks for ranks in reversed(by_ranks) if ranks < own] if job.on_host else [r for r in by_ranks if r > own]
     )
     for layouts in ([{}, *by_ranks.get(own, [])], *(by_ranks[ranks] for ranks in others_ranks)):
-        best: Change | None = None
-        for layout in sorted(map(job.differing, layouts), key=len):
-            if best is not None and len(layout) >= len(best):
-                break
-            if (change := _with_savings(job, layout, options)) is not None and (
-                best is None or len(change) < len(best)
-            ):
-                best = change
-        if best is not None:
+        if (best := _fewest_keys(job, layouts, options)) is not None:
             return {**others, **best}
     return None
 
 
-def _with_savings(job: Job, layout: Change, options: Options) -> Change | None:
-    moved = job.changed(layout)
-    savings = [*trainer_savings(moved), *generator_savings(moved), *host_savings(moved)]
-    if not options.trainer_fits(moved.changed(strongest(savings))):
-        return None
-    nodes = {key: count for key, count in options.nodes_for(moved).items() if count > job.recipe.pool.nodes}
-    moved = moved.changed(nodes)
-    if not options.fits(moved.changed(strongest(savings))):
-        return None
-    return {**layout, **nodes, **(fewest_savings(moved, savings, options.fits) or {})}
+def _fewest_keys(job: Job, layouts: list[Change], options: Options) -> Change | None:
+    """The layouts have the same number of ranks."""
+    best: Change | None = None
+    for layout in sorted(map(job.differing, layouts), key=len):
+        moved = job.changed(layout)
+        nodes = {key: count for key, count in options.nodes_for(moved).items() if count > job.recipe.pool.nodes}
+        if (keys_left := (math.inf if best is None else len(best)) - len(layout) - len(nodes)) <= 0:
+            break
+        savings = [*trainer_savings(moved), *generator_savings(moved), *host_savings(moved)]
+        if not options.trainer_fits(thrifty := moved.changed({**nodes, **strongest(savings)})):
+            continue
+        if options.fits(thrifty):
+            saved = fewest_savings(moved.changed(nodes), savings, options.fits, fewer_than=keys_left)
+            best = best if saved is None else {**layout, **nodes, **saved}
+        elif options.overfills_hosts(thrifty):
+            break
+    return best
 
 
 def _room_for_others(job: Job, options: Options) -> Change | None:

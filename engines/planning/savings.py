@@ -1,5 +1,6 @@
 """The settings that save memory without more devices, and the fewest of them that make a job fit."""
 
+import math
 from collections.abc import Callable
 from itertools import combinations
 
@@ -55,9 +56,9 @@ def strongest(savings: list[Saving]) -> Change:
     return {key: value for saving in savings for key, value in saving[-1].items()}
 
 
-def fewest_savings(job: Job, savings: list[Saving], goal: Goal) -> Change | None:
+def fewest_savings(job: Job, savings: list[Saving], goal: Goal, fewer_than: float = math.inf) -> Change | None:
     """Of those that are used, each is as mild as the others allow."""
-    for count in range(len(savings) + 1):
+    for count in range(int(min(len(savings) + 1, fewer_than))):
         for chosen in map(list, combinations(savings, count)):
             if goal(job.changed(strongest(chosen))):
                 for place, saving in reversed(list(enumerate(chosen))):

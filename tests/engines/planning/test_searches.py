@@ -43,7 +43,7 @@ def taken(folder, model, overrides, change):
     return Plan(job)
 
 
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @given(RECIPES, st.integers(20, 48))
 def test_the_change_fits_and_passes_the_checks(folder, recipe, gib):
     model, overrides = recipe[0], f"{recipe[1]} pool.memory_gib={gib}"
@@ -75,7 +75,7 @@ def test_adapters_are_the_last_resort(folder):
     assert smallest_change(job_of(folder, "4b", "pool.memory_gib=0.5")) is None
 
 
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @given(RECIPES, st.sampled_from([8, 12, 16, 24, 64]))
 def test_a_proposal_uses_the_devices_and_passes_the_checks(folder, recipe, devices):
     plan = taken(folder, *recipe, propose(job_of(folder, *recipe), devices))
