@@ -6,6 +6,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from reprise.artifacts.errors import InputError
@@ -152,8 +153,30 @@ class Accelerator(ABC):
         """Runs once SGLang has loaded its plug-ins. Raises if what was prepared did not take effect."""
         return None
 
+    def vllm_flags(self, releases_memory: bool) -> list[str]:
+        return ["--enable-sleep-mode"] * releases_memory
+
+    def vllm_environment(self, ranks: int) -> dict[str, str]:
+        """Called in a process whose visible-devices variable lists the server's devices."""
+        return {}
+
+    def require_for_vllm(self, linear_attention: bool, precision: Precision, replays_experts: bool) -> None:
+        """Raises InputError for what its kernels for this type lack."""
+        return None
+
+    def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
+        """Runs in a server's first process, before vLLM reads its parsed arguments and the model's config."""
+        return None
+
     def prepare_transformers(self) -> None:
         """Runs before a model of transformers is imported."""
+        return None
+
+    def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:
+        """For an FSDP rank: the vendor's own build of this model, if it has one.
+
+        It has the modules of transformers' build, and parameters of the same names and shapes, in float32 on `meta`.
+        """
         return None
 
     @abstractmethod
