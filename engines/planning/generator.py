@@ -1,6 +1,6 @@
 """What one device of a generator replica holds."""
 
-from reprise.engines.generators.sglang.raw import raw_value
+from reprise.engines.generators.raw import raw_value
 from reprise.engines.planning.footprint import FLOAT, Footprint, Moment
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.sync import receiving
