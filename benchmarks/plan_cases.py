@@ -1,6 +1,11 @@
 """The models and recipes on which `plan_accuracy.py` compares the plan with real ranks."""
 
+import random
+from collections.abc import Iterator
 from typing import Any
+
+Model = tuple[str, dict[str, Any]]
+"""A `model_type`, and its config."""
 
 
 def _sizes(layers: int, hidden: int, inner: int, heads: int, kv_heads: int, vocabulary: int) -> dict[str, Any]:
@@ -25,13 +30,12 @@ def _seeing(text: dict[str, Any], **more: Any) -> dict[str, Any]:
 
 
 _TIED, _NORMED = {"tie_word_embeddings": True}, {"norm_topk_prob": True}
-MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+_MODELS: dict[str, Model] = {
     "dense": ("qwen3", _sizes(4, 128, 384, 4, 2, 1024) | {"head_dim": 64} | _TIED),
     "wide": ("llama", _sizes(2, 384, 1024, 6, 2, 4096)),
     "wordy": ("qwen2", _sizes(2, 64, 192, 4, 2, 100_000) | _TIED),
     "sparse": ("qwen3_moe", _sizes(4, 128, 128, 4, 2, 1024) | _experts(8, 2, 96) | {"head_dim": 32} | _NORMED),
     "hybrid": ("qwen3_5", _seeing(_sizes(4, 128, 256, 4, 2, 1024) | _linear(2, 4, 32) | {"head_dim": 32})),
-    # Only the held-out cases use the rest.
     "deep": ("qwen3", _sizes(12, 96, 320, 8, 4, 3000) | {"head_dim": 16}),
     "flat": ("qwen2", _sizes(3, 256, 1280, 4, 4, 12_000) | _TIED),
     "many experts": ("qwen3_moe", _sizes(2, 192, 128, 8, 2, 2000) | _experts(16, 4, 64) | {"head_dim": 32} | _NORMED),
@@ -62,8 +66,7 @@ FSDP, HALF, KL = "train.backend=fsdp", "model.precision=bfloat16", "algorithm.kl
 FULL, SELECTIVE, BY = "train.recompute=full", "train.recompute=selective", "train.parallel."
 SHORT, USUAL, LONG = _batch(4, 2, 17, 24, 64), _batch(4, 4, 65, 112, 512), _batch(2, 2, 65, 448, 256)
 
-# The formulas were checked against these while they were written.
-DERIVED_ON = [
+_FIXED = [
     ("dense", USUAL),
     ("dense", f"{USUAL} {HALF} {BY}tensor=2"),
     ("dense", f"{USUAL} {FULL} {BY}pipeline=2"),
@@ -81,9 +84,6 @@ DERIVED_ON = [
     ("wordy", f"{FSDP} {SHORT} {BY}data=2"),
     ("sparse", f"{FSDP} {USUAL} {BY}expert=2"),
     ("hybrid", f"{FSDP} {_batch(2, 2, 65, 192, 512)}"),
-]
-# These were written down beforehand, and first run when the formulas were finished.
-HELD_OUT = [
     ("deep", f"{_batch(8, 3, 41, 120, 400)} {BY}pipeline=3"),
     ("deep", f"{_batch(2, 2, 129, 640, 384)} {HALF} {FULL} {BY}tensor=2 {BY}context=2"),
     ("flat", f"{_batch(4, 2, 33, 112, 256)} {KL} train.offload_optimizer=true {BY}data=2"),
@@ -99,3 +99,47 @@ HELD_OUT = [
     ("sparse hybrid", f"{FSDP} {_batch(2, 4, 41, 152, 384)} {HALF} {FULL} {BY}expert=2"),
     ("SmolLM2-135M", f"{FSDP} {_batch(2, 2, 33, 48, 128)} {BY}data=2"),
 ]
+
+
+def fixed() -> list[tuple[Model, str]]:
+    """These were at hand while the formulas were written, so they cannot show how well those generalise."""
+    return [(_MODELS[name], overrides) for name, overrides in _FIXED]
+
+
+def drawn(seed: int, count: int) -> Iterator[tuple[Model, str]]:
+    """Nobody has picked these. The back ends take turns."""
+    source = random.Random(seed)
+    for number in range(count):
+        kinds = ["llama", "qwen2", "qwen3", "qwen3_moe"]
+        kinds += ["mixtral", "qwen3_vl", "qwen3_5", "qwen3_5_moe"] * (on_fsdp := bool(number % 2))
+        kind = source.choice(kinds)
+        yield (kind, _drawn_config(source, kind)), _drawn_settings(source, on_fsdp, _has_experts(kind))
+
+
+def _has_experts(kind: str) -> bool:
+    return kind == "mixtral" or kind.endswith("_moe")
+
+
+def _drawn_config(source: random.Random, kind: str) -> dict[str, Any]:
+    pick, is_hybrid = source.choice, kind.startswith("qwen3_5")
+    layers, hidden = pick([4, 8] if is_hybrid else [2, 4, 6, 8]), pick([64, 128, 192, 256, 384])
+    config = _sizes(layers, hidden, hidden * pick([2, 3, 4]), pick([4, 8]), pick([2, 4]), source.randint(1000, 30_000))
+    config |= {"head_dim": pick([32, 64])} if kind.startswith("qwen3") else {}
+    config |= {"num_local_experts": pick([4, 8])} if kind == "mixtral" else {}
+    config |= _experts(pick([4, 8, 16]), pick([2, 4]), pick([32, 64, 128])) | _NORMED if "moe" in kind else {}
+    config |= _linear(pick([1, 2]), pick([2, 4]), pick([32, 64])) if is_hybrid else {}
+    config |= {"shared_expert_intermediate_size": pick([32, 96])} if kind == "qwen3_5_moe" else {}
+    tied = {"tie_word_embeddings": pick([True, False])}
+    return _seeing(config, **tied) if is_hybrid or kind == "qwen3_vl" else config | tied
+
+
+def _drawn_settings(source: random.Random, on_fsdp: bool, has_experts: bool) -> str:
+    pick = source.choice
+    degrees = ["data", "context", *["expert"] * has_experts, *["tensor", "pipeline"] * (not on_fsdp)]
+    settings = [FSDP] * on_fsdp + [f"{BY}{name}=2" for name in source.sample(degrees, pick([0, 1, 1, 2]))]
+    lengths = source.randint(16, 128), source.randint(32, 256), source.randint(128, 768)
+    settings.append(_batch(pick([2, 4]), pick([2, 4]), *lengths))
+    offloads = ["train.offload_optimizer=true", *["train.offload_weights=true", "train.lora.rank=8"] * on_fsdp]
+    for options in ([HALF], [FULL, SELECTIVE], [KL], offloads, ["train.share_prompts=false"]):
+        settings += [pick(options)] * (source.random() < 0.4)
+    return " ".join(settings)
