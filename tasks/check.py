@@ -47,10 +47,7 @@ class Check(Stage[Inputs]):
     def _data(self) -> RecipeData:
         trains = self.context.run.record.kind != "evaluate"
         preflight(self.recipe, trains=trains)
-        with suppress(UncountableError):
-            # Before weights are fetched and data is read, if even the shortest prompts would not help.
-            if is_hopeless(Plan(Job.of(self.recipe, prompt_tokens=1, trains=trains))):
-                require_memory(Job.of(self.recipe, trains=trains))
+        self._refuse_what_no_data_would_fit(trains)
         return RecipeData(self.recipe.data, self.recipe.eval.sets, trains=trains)
 
     @cached_property
@@ -138,8 +135,17 @@ class Check(Stage[Inputs]):
             self.say(f"{what}, since {model.unshareable}")
         self.context.pipeline_run.log_datasets(dict(self._datasets(output)))
 
+    def _refuse_what_no_data_would_fit(self, trains: bool) -> None:
+        """Before weights are fetched and data is read."""
+        if self.recipe.pool.memory_check == "refuse":
+            with suppress(UncountableError):
+                if is_hopeless(Plan(Job.of(self.recipe, prompt_tokens=1, trains=trains))):
+                    require_memory(Job.of(self.recipe, trains=trains))
+
     def _tight_memory(self, output: Inputs) -> Iterator[str]:
         """Also for a result that is reused, since a retry may have changed the layout."""
+        if self.recipe.pool.memory_check == "skip":
+            return
         trains = self.context.run.record.kind != "evaluate"
         folders = [each.folder for each in (output.model, output.teacher) if each]
         try:

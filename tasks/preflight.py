@@ -1,7 +1,6 @@
 """The checks that take no time. The command line makes them before it starts anything at all."""
 
 from importlib.util import find_spec
-from pathlib import Path
 
 from reprise.artifacts.data.datasets import read_dataset
 from reprise.artifacts.errors import InputError
@@ -14,20 +13,13 @@ from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.sglang.release import require_config
 from reprise.engines.images.choice import require_buildable
 from reprise.engines.images.spec import spec_of
-from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
-from reprise.engines.models.shape import ModelShape, read_outline
+from reprise.engines.models.shape import read_outline
+from reprise.engines.planning.rules import require_layouts
 from reprise.engines.pools.checks import require_pool
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices, require_useful_scorers
 from reprise.engines.rl.schedules import require_schedule
-from reprise.engines.trainers.megatron.raw import raw_settings
-from reprise.engines.trainers.support import (
-    outline_for,
-    require_ranks,
-    require_replay,
-    require_settings,
-    require_transformers,
-)
+from reprise.engines.trainers.support import outline_for, require_transformers
 from reprise.tasks.user_functions import UserFunctions
 
 # Of each data source. The check stage reads them all.
@@ -60,41 +52,16 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
         if start.broken and recipe.data.broken_rows == "refuse":
             raise InputError(f"{start.first_broken[0]} To leave such rows out, set data.broken_rows=drop.")
     folder = locate_model(recipe.model.path, config_only=True)
-    _require_layouts(recipe, folder, accelerator, trains)
+    model = reference = outline_for(recipe.train, folder) if trains else read_outline(folder)
+    if trains and recipe.algorithm.teacher.path:
+        reference = outline_for(recipe.train, locate_model(recipe.algorithm.teacher.path, config_only=True))
+    require_layouts(recipe, model, reference, accelerator, trains)
     versions = spec_of(recipe).versions
     GENERATORS[recipe.rollout.backend].require(versions[recipe.rollout.backend], recipe)
     if recipe.rollout.backend == "sglang":
         require_config(folder)
     if trains and "transformers" in versions:
         require_transformers(recipe.train, versions["transformers"])
-
-
-def _require_layouts(recipe: Recipe, folder: Path, accelerator: Accelerator, trains: bool) -> None:
-    train = recipe.train
-    model = reference = outline_for(train, folder) if trains else read_outline(folder)
-    require_settings(train)
-    require_replay(train, model)
-    require_ranks(train, model, train.parallel)
-    if trains:
-        require_batch(train, recipe.rollout)
-    require_replicas(model, recipe.rollout)
-    if trains and recipe.algorithm.teacher.path:
-        reference = outline_for(train, locate_model(recipe.algorithm.teacher.path, config_only=True))
-        try:
-            if not recipe.placement.reference.devices:
-                require_ranks(train, reference, train.parallel)
-        except InputError as error:
-            raise InputError(f"For the teacher: {error} Or give it devices, with `placement.reference`.") from None
-    for key, scored in (("reference", reference), ("old_policy", model)):
-        require_scorer(scorer := getattr(recipe.placement, key), f"placement.{key}")
-        if scorer.devices:
-            require_ranks(train, scored, scorer.layout, f"placement.{key}.")
-    Devices.of(recipe).require_room_for(recipe.rollout.replicas)
-    precision = accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision
-    if recipe.rollout.backend == "vllm":
-        accelerator.require_for_vllm(bool(model.linear), precision, train.replay_experts)
-    if train.backend == "megatron" and isinstance(model, ModelShape):
-        raw_settings(train, accelerator, model, precision)
 
 
 def _require_devices(recipe: Recipe, accelerator: Accelerator) -> None:

@@ -93,8 +93,9 @@ class Pool(Section):
         le=1e6,
         description="Of each device, or on `cpu` of each host, for the plan. The default is that of `pool.device`.",
     )
-    memory_check: Literal["refuse", "warn"] = Field(
-        default="refuse", description="What the check stage does when the plan is far above that memory."
+    memory_check: Literal["refuse", "warn", "skip"] = Field(
+        default="refuse",
+        description="What the check stage does when the plan is far above that memory. `skip` makes no plan.",
     )
     device_type: _Label | None = Field(
         default=None, description="Uses only nodes whose Ray label `ray.io/accelerator-type` has this value."

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.models.layouts import expert_tensor_ranks
 from reprise.engines.planning.census import Census, Layer
 from reprise.engines.planning.footprint import FLOAT
 from reprise.engines.planning.job import Job
@@ -151,7 +152,7 @@ class Activations:
     @property
     def _expert_copies(self) -> int:
         """Where tensor-parallel ranks cut the experts, each gets all tokens."""
-        return 1 if self.layout.expert > 1 else self.layout.tensor
+        return expert_tensor_ranks(self.layout)
 
     @property
     def _norm_bytes(self) -> int:

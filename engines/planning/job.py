@@ -13,7 +13,7 @@ from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.planning.census import Census, UncountableError, take_census
 from reprise.engines.planning.footprint import FLOAT, GIB
-from reprise.engines.planning.rules import require_layouts
+from reprise.engines.planning.rules import precision_of, require_layouts
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import require_useful_scorers
 from reprise.engines.trainers.support import outline_for
@@ -55,9 +55,9 @@ class Job:
             model=model,
             reference=_teacher(folders[1]) if teacher else model,
             accelerator=accelerator,
-            precision=accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision,
+            precision=precision_of(recipe, accelerator),
             method=Method.of(recipe.algorithm, recipe.rollout),
-            memory=memory_of(recipe.pool, accelerator),
+            memory=_memory_of(recipe.pool, accelerator),
             prompt_tokens=prompt_tokens or recipe.data.max_prompt_tokens,
             trains=trains,
         )
@@ -73,7 +73,7 @@ class Job:
 
     @property
     def on_host(self) -> bool:
-        return is_host(self.accelerator)
+        return _is_host(self.accelerator)
 
     @property
     def copies_to_reduce(self) -> bool:
@@ -107,14 +107,14 @@ def as_overrides(change: Change) -> list[str]:
     return [f"{key}={str(value).lower()}" for key, value in values.items()]
 
 
-def is_host(accelerator: Accelerator) -> bool:
+def _is_host(accelerator: Accelerator) -> bool:
     return accelerator.torch_device == host_accelerator().torch_device
 
 
-def memory_of(pool: Pool, accelerator: Accelerator) -> int | None:
+def _memory_of(pool: Pool, accelerator: Accelerator) -> int | None:
     listed = accelerator.model(pool.device).memory_gib
     gib = pool.memory_gib or listed
-    if not gib and is_host(accelerator):
+    if not gib and _is_host(accelerator):
         gib = host_accelerator().detect()[0].memory_gib if pool.kind == "local" else pod_limit_gib(pool)
     return int(gib * GIB) if gib else None
 

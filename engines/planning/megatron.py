@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from reprise.artifacts.recipe.schema import Parallel
-from reprise.engines.models.layouts import padded_vocabulary
+from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabulary
 from reprise.engines.models.shape import ModelShape
 from reprise.engines.planning.activations import Activations
 from reprise.engines.planning.census import Census
@@ -61,8 +61,7 @@ class _Stage:
 
     @cached_property
     def experts(self) -> float:
-        layout = self.kept.layout
-        return self.layers * self.kept.census.layers[0].experts / self.expert_parts(layout)
+        return self.layers * self.kept.census.layers[0].experts / self.expert_parts
 
     @cached_property
     def size(self) -> float:
@@ -74,9 +73,9 @@ class _Stage:
             self.layers * (cut + layer.rest) + self.experts + self.table * (min(1, tables) if census.tied else tables)
         )
 
-    @staticmethod
-    def expert_parts(layout: Parallel) -> int:
-        return layout.expert if layout.expert > 1 else layout.tensor
+    @property
+    def expert_parts(self) -> int:
+        return self.kept.layout.expert * expert_tensor_ranks(self.kept.layout)
 
     def scoring(self, backward: bool = False) -> list[Moment]:
         kept, layout = self.kept, self.kept.layout
@@ -117,7 +116,7 @@ class _Stage:
 def _trainer(stage: _Stage) -> Footprint:
     job, census, layout, width = stage.job, stage.kept.census, stage.kept.layout, stage.job.width
     # Each rank with the same parameters has the master weights and moments of one range of them.
-    copies, of_experts = layout.copies * layout.context, layout.ranks // layout.pipeline // stage.expert_parts(layout)
+    copies, of_experts = layout.copies * layout.context, layout.ranks // layout.pipeline // stage.expert_parts
     own = (stage.size - stage.experts) / copies + stage.experts / of_experts
     gradient_width = FLOAT if stage.raw.get("grad_reduce_in_fp32", True) else width
     offloaded = 2 * FLOAT * own * job.recipe.train.offload_optimizer

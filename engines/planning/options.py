@@ -9,7 +9,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.models.layouts import require_replicas
 from reprise.engines.planning.footprint import Footprint
-from reprise.engines.planning.generator import generator_footprint, static_share
+from reprise.engines.planning.generator import fewest_ranks, generator_footprint, static_share
 from reprise.engines.planning.job import Change, Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.roles import scorer_footprints, trainer_footprints
@@ -52,9 +52,9 @@ class Options:
         return footprint.peak <= self._room and sum(footprint.held.values()) <= share * self._room
 
     def replica_sizes(self, job: Job) -> Iterator[Change]:
-        for size in range(1, self.node + 1):
+        for size in range(step := fewest_ranks(job), self.node + 1, step):
             rollout = job.changed(change := {"rollout.tensor": (size,)}).recipe.rollout
-            if _passes(lambda: require_replicas(job.model.outline, rollout)):  # noqa: B023 (it is called at once)
+            if _passes(require_replicas, job.model.outline, rollout):
                 yield change
 
     def scorer_layouts(self, job: Job, key: str) -> Iterator[Change]:
@@ -106,7 +106,7 @@ class Options:
     def _scorer_fits(self, job: Job, key: str) -> bool:
         layout: Parallel = getattr(job.recipe.placement, key).layout
         model = (job.reference if key == "reference" else job.model).outline
-        is_allowed = _passes(lambda: require_ranks(job.recipe.train, model, layout))
+        is_allowed = _passes(require_ranks, job.recipe.train, model, layout)
         return is_allowed and self._hold(lambda: scorer_footprints(job, key))
 
     def _hold(self, footprints: Callable[[], list[Footprint]]) -> bool:
@@ -116,9 +116,9 @@ class Options:
             return False
 
 
-def _passes(check: Callable[[], object]) -> bool:
+def _passes(check: Callable[..., None], *arguments: object) -> bool:
     try:
-        check()
+        check(*arguments)
     except InputError:
         return False
     return True

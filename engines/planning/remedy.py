@@ -7,16 +7,21 @@ from reprise.engines.planning.options import Options
 from reprise.engines.planning.plan import MARGIN
 from reprise.engines.planning.roles import scorers_of
 from reprise.engines.planning.savings import fewest_savings, generator_savings, host_savings, strongest, trainer_savings
+from reprise.engines.rl.placement import Devices
 
 _ADAPTERS = {"train.backend": "fsdp", "train.lora.rank": 16, "train.parallel.tensor": 1, "train.parallel.pipeline": 1}
 
 
 def smallest_change(job: Job) -> Change | None:
-    """One that leaves the margin free, if there is one. Adapters come last, since they change what is learnt."""
+    """It leaves the margin free, unless that takes more devices. Adapters come last: they change what is learnt."""
+
+    def devices(change: Change) -> int:
+        return max(Devices.of(each.recipe).in_use for each in (job, job.changed(change)))
+
     for first in ({}, job.differing(_ADAPTERS)) if job.trains and not job.recipe.train.lora.rank else ({},):
-        for share in (1 - MARGIN, 1):
-            if (change := _search(job.changed(first), Options(job, share))) is not None:
-                return job.differing({**first, **change})
+        found = (_search(job.changed(first), Options(job, share)) for share in (1 - MARGIN, 1))
+        if changes := [{**first, **change} for change in found if change is not None]:
+            return job.differing(min(changes, key=devices))
     return None
 
 

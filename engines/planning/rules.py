@@ -1,7 +1,7 @@
 """Whether a recipe's layouts suit its models, its batch and its nodes."""
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
 from reprise.engines.models.outline import Outline
@@ -13,7 +13,7 @@ from reprise.engines.trainers.support import require_ranks, require_replay, requ
 
 def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelerator: Accelerator, trains: bool) -> None:
     """`reference` is the teacher, or else the model."""
-    train = recipe.train
+    train, precision = recipe.train, precision_of(recipe, accelerator)
     require_settings(train)
     require_replay(train, model)
     require_ranks(train, model, train.parallel)
@@ -30,6 +30,11 @@ def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelera
         if scorer.devices:
             require_ranks(train, scored, scorer.layout, f"placement.{key}.")
     Devices.of(recipe).require_room_for(recipe.rollout.replicas)
+    if recipe.rollout.backend == "vllm":
+        accelerator.require_for_vllm(bool(model.linear), precision, train.replay_experts)
     if train.backend == "megatron" and isinstance(model, ModelShape):
-        precision = accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision
         raw_settings(train, accelerator, model, precision)
+
+
+def precision_of(recipe: Recipe, accelerator: Accelerator) -> Precision:
+    return accelerator.fastest_precision() if recipe.model.precision == "auto" else recipe.model.precision

@@ -6,6 +6,7 @@ from reprise.engines.planning.plan import MARGIN, Plan
 from reprise.engines.planning.remedy import smallest_change
 
 CAVEAT = "The estimate is checked against tensor memory on a CPU. It is not calibrated on devices."
+_WAYS_ROUND = "If there is more memory, give it as `pool.memory_gib`. To run all the same, set pool.memory_check=warn."
 
 
 def verdict(plan: Plan) -> str:
@@ -44,5 +45,5 @@ def require_memory(job: Job) -> str | None:
         return problem
     remedy = advice(job, smallest_change(job))
     if is_hopeless(plan) and job.recipe.pool.memory_check == "refuse":
-        raise InputError(f"{problem} To run it all the same, set pool.memory_check=warn.\n{remedy}")
+        raise InputError(f"{problem}\n{_WAYS_ROUND}\n{remedy}")
     return f"{problem} {remedy}"

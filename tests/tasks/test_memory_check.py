@@ -11,7 +11,7 @@ from reprise.engines.planning.plan import Plan
 from reprise.tasks import check as check_module
 from reprise.tasks import progress
 from tests.flows.user import User
-from tests.tasks.test_stages import check
+from tests.tasks.test_stages import check, train
 
 # Prompts of this length would take gigabytes. The data's have a few tokens.
 LONG_PROMPTS = "data.max_prompt_tokens=2000000"
@@ -33,6 +33,16 @@ def test_refuses_before_it_reads_the_data_unless_told_to_warn(folder, monkeypatc
     monkeypatch.delattr(check_module, "RecipeData")
     with pytest.raises(InputError, match=r"does not fit.*pool\.memory_check=warn"):
         check(folder, "pool.memory_gib=1").reads()
+
+
+def test_no_estimate_can_stop_a_run_that_skips_it(folder, monkeypatch):
+    monkeypatch.delattr(check_module, "Job")
+    assert not warnings_of(check(folder, "pool.memory_gib=1", "pool.memory_check=skip"))
+
+
+def test_overruling_the_estimate_loses_no_result(folder):
+    for stage in (check, train):
+        assert stage(folder, "pool.memory_gib=9", "pool.memory_check=warn").folder == stage(folder).folder
 
 
 def test_takes_the_prompts_real_lengths(folder):

@@ -1,21 +1,24 @@
 """Sums that can be made by hand, and what shares which memory. Real ranks are in test_against_ranks.py."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
 from reprise.artifacts.errors import InputError
+from reprise.engines.generators.vllm import cache
 from reprise.engines.planning.census import UncountableError, take_census
-from reprise.engines.planning.host import fits_on_host
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.storage import disk_bytes
-from reprise.engines.planning.verdict import require_memory
+from reprise.engines.planning.verdict import require_memory, verdict
+from reprise.flows.recipe_files import read_recipe
 from tests.engines.planning.jobs import HYBRID, job_of, recipe_of, write_configs
+from tests.tasks.test_shipped_recipes import MODELS
 
 GIB = 2**30
 # By transformers, on the meta device.
-PARAMETERS = {"4b": 4_022_468_096, "30b": 30_532_122_624, "27b": 27_356_728_560}
+PARAMETERS = {"4b": 4_022_468_096, "30b": 30_532_122_624, "27b": 27_356_728_560, "35b": 35_107_181_936}
 SMALL, FSDP, ON_HOST = PARAMETERS["4b"], "train.backend=fsdp", "pool.accelerator=cpu"
 
 
@@ -72,12 +75,32 @@ def test_bytes_for_each_parameter(plan, overrides, on_device, on_host):
 
 def test_only_attention_has_a_cache_and_only_linear_attention_states(plan):
     assert of(plan("rollout.cache_tokens=1000"), "generator").most("kv_cache", "states") == 1000 * 36 * 2 * 8 * 128 * 2
-    for backend in ("sglang", "vllm"):
-        hybrid = of(
-            plan(f"{FSDP} rollout.backend={backend} rollout.tensor=8 rollout.concurrency=9", "27b"), "generator"
-        )
-        assert hybrid.most("kv_cache") == 16384 * 16 * 2 * 256 * 2  # each of the 8 ranks has one of the 4 heads
-        assert hybrid.most("states") == 10 * 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2) / 8
+    hybrid = f"{FSDP} rollout.tensor=8 rollout.concurrency=9 rollout.cache_tokens=16384"
+    uncached = of(plan(f"{hybrid} rollout.raw.disable-radix-cache=true", "27b"), "generator")
+    assert uncached.most("kv_cache") == 16384 * 16 * 2 * 256 * 2  # each of the 8 ranks has one of the 4 heads
+    assert uncached.most("states") == 10 * 48 * (48 * 128 * 128 * 4 + 3 * 10240 * 2) / 8
+    assert of(plan(hybrid, "27b"), "generator").most("states") == round(0.9 * uncached.most("kv_cache"))
+
+
+@pytest.mark.parametrize(
+    ("model", "layers", "attending", "heads", "width"), [("4b", 36, 36, 4, 128), ("27b", 64, 16, 2, 256)]
+)
+def test_vllms_cache_is_what_its_server_is_given(plan, monkeypatch, model, layers, attending, heads, width):
+    monkeypatch.setattr(cache, "_state_bytes", lambda _: (48 * 128 * 128 * 4 + 3 * 10240 * 2) // 2)
+    config = Mock(**{"cache_config.block_size": None, "scheduler_config.max_num_seqs": 10})
+    config.model_config.configure_mock(is_hybrid=layers > attending, dtype=Mock(itemsize=2))
+    sizes = {"num_layers": layers, "num_layers_by_block_type": attending, "num_kv_heads": heads, "head_size": width}
+    config.model_config.configure_mock(**{f"get_{name}.return_value": size for name, size in sizes.items()})
+    planned = plan(
+        f"{FSDP} rollout.backend=vllm rollout.tensor=2 rollout.concurrency=9 rollout.cache_tokens=5000", model
+    )
+    assert of(planned, "generator").most("kv_cache", "states") == cache.cache_bytes(config, 5000)
+
+
+def test_data_parallel_attention_copies_attention_and_the_cache(plan):
+    divided, copied = (of(plan(f"rollout.tensor=2 {raw}"), "generator") for raw in ("", "rollout.raw.dp-size=2"))
+    assert copied.most("kv_cache") == 2 * divided.most("kv_cache")
+    assert copied.most("weights") - divided.most("weights") == 36 * 2560 * 2 * (4096 + 1024)
 
 
 def test_who_sits_where(plan):
@@ -120,10 +143,12 @@ def test_roles_on_a_host_share_its_memory(plan):
     assert plan(f"{remote} pool.kubernetes.limits=true").fits is False
 
 
-def test_any_recipe_can_be_held_against_a_hosts_memory(folder):
-    recipe = recipe_of(folder, "4b", "pool.device=h100 pool.kind=kuberay pool.memory_gib=1")
-    assert [fits_on_host(recipe, gib * GIB) for gib in (80, 200)] == [False, True]
-    assert fits_on_host(recipe_of(folder, "unknown", FSDP), GIB) is None
+@pytest.mark.parametrize("accelerator", ["npu", "cuda"])
+@pytest.mark.parametrize("name", MODELS)
+def test_each_shipped_recipe_for_devices_fits_with_the_margin_free(folder, monkeypatch, name, accelerator):
+    monkeypatch.setenv("REPRISE_HOME", str(folder))
+    recipe = read_recipe(name, [f"model.path={name.split('-')[1]}", f"pool.accelerator={accelerator}"], folder)
+    assert verdict(Plan(Job.of(recipe))) == "It fits."
 
 
 def test_disk(folder):

@@ -9,6 +9,7 @@ from reprise.engines.planning.job import as_overrides
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.proposal import propose
 from reprise.engines.planning.remedy import smallest_change
+from reprise.engines.planning.verdict import advice
 from reprise.tasks.preflight import preflight
 from tests.engines.planning.jobs import CONFIGS, job_of, write_configs
 from tests.files import write_rows
@@ -68,6 +69,17 @@ def test_the_change_fits_and_passes_the_checks(folder, recipe, gib):
 def test_the_change_is_for_what_is_too_large(folder, overrides, expected):
     job = job_of(folder, "4b", overrides)
     assert not Plan(job).fits and as_overrides(smallest_change(job)) == expected.split()
+
+
+def test_more_devices_are_named_only_if_no_setting_would_do(folder):
+    needed = Plan(job_of(folder, "4b", "train.offload_optimizer=true")).fullest.needed / 2**30
+    job = job_of(folder, "4b", f"pool.memory_gib={needed / 0.99}")
+    assert advice(job, smallest_change(job)).endswith("though near the limit: train.offload_optimizer=true")
+
+
+def test_a_replica_keeps_a_size_that_its_raw_settings_divide(folder):
+    overrides = "rollout.tensor=4 rollout.raw.dp-size=4 rollout.raw.enable-dp-attention=true"
+    assert taken(folder, "4b", overrides, propose(job_of(folder, "4b", overrides), 12)).fits
 
 
 def test_adapters_are_the_last_resort(folder):
