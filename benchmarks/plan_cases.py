@@ -64,6 +64,7 @@ def _batch(prompts: int, samples: int, prompt_tokens: int, answer_tokens: int, b
 
 FSDP, HALF, KL = "train.backend=fsdp", "model.precision=bfloat16", "algorithm.kl.coefficient=0.1"
 FULL, SELECTIVE, BY = "train.recompute=full", "train.recompute=selective", "train.parallel."
+_UNSHARED = "train.share_prompts=false"
 SHORT, USUAL, LONG = _batch(4, 2, 17, 24, 64), _batch(4, 4, 65, 112, 512), _batch(2, 2, 65, 448, 256)
 
 _FIXED = [
@@ -87,7 +88,7 @@ _FIXED = [
     ("deep", f"{_batch(8, 3, 41, 120, 400)} {BY}pipeline=3"),
     ("deep", f"{_batch(2, 2, 129, 640, 384)} {HALF} {FULL} {BY}tensor=2 {BY}context=2"),
     ("flat", f"{_batch(4, 2, 33, 112, 256)} {KL} train.offload_optimizer=true {BY}data=2"),
-    ("flat", f"{_batch(2, 4, 97, 72, 336)} {SELECTIVE} train.share_prompts=false algorithm.entropy_bonus=0.01"),
+    ("flat", f"{_batch(2, 4, 97, 72, 336)} {SELECTIVE} {_UNSHARED} algorithm.entropy_bonus=0.01"),
     ("many experts", f"{_batch(4, 4, 33, 152, 640)} {HALF} {BY}tensor=2 {BY}expert=4"),
     ("SmolLM2-135M", _batch(2, 2, 33, 48, 128)),
     ("deep", f"{FSDP} {_batch(2, 2, 129, 640, 384)} {SELECTIVE} {BY}context=2"),
@@ -112,34 +113,34 @@ def drawn(seed: int, count: int) -> Iterator[tuple[Model, str]]:
     for number in range(count):
         kinds = ["llama", "qwen2", "qwen3", "qwen3_moe"]
         kinds += ["mixtral", "qwen3_vl", "qwen3_5", "qwen3_5_moe"] * (on_fsdp := bool(number % 2))
-        kind = source.choice(kinds)
-        yield (kind, _drawn_config(source, kind)), _drawn_settings(source, on_fsdp, _has_experts(kind))
+        kind, in_half = source.choice(kinds), source.random() < 0.4
+        config = _drawn_config(source, kind, small=in_half)  # many processors are slow in bfloat16
+        yield (kind, config), " ".join([*[FSDP] * on_fsdp, *[HALF] * in_half, *_drawn_settings(source, kind, on_fsdp)])
 
 
-def _has_experts(kind: str) -> bool:
-    return kind == "mixtral" or kind.endswith("_moe")
-
-
-def _drawn_config(source: random.Random, kind: str) -> dict[str, Any]:
+def _drawn_config(source: random.Random, kind: str, small: bool) -> dict[str, Any]:
     pick, is_hybrid = source.choice, kind.startswith("qwen3_5")
-    layers, hidden = pick([4, 8] if is_hybrid else [2, 4, 6, 8]), pick([64, 128, 192, 256, 384])
-    config = _sizes(layers, hidden, hidden * pick([2, 3, 4]), pick([4, 8]), pick([2, 4]), source.randint(1000, 30_000))
+    layers, hidden = 4 if is_hybrid else pick([2, 4, 6]), pick([64, 128] if small else [128, 192, 256, 384])
+    vocabulary = source.randint(1000, 4000 if small else 30_000)
+    config = _sizes(layers, hidden, hidden * pick([2, 3, 4]), pick([4, 8]), pick([2, 4]), vocabulary)
     config |= {"head_dim": pick([32, 64])} if kind.startswith("qwen3") else {}
     config |= {"num_local_experts": pick([4, 8])} if kind == "mixtral" else {}
     config |= _experts(pick([4, 8, 16]), pick([2, 4]), pick([32, 64, 128])) | _NORMED if "moe" in kind else {}
     config |= _linear(pick([1, 2]), pick([2, 4]), pick([32, 64])) if is_hybrid else {}
     config |= {"shared_expert_intermediate_size": pick([32, 96])} if kind == "qwen3_5_moe" else {}
-    tied = {"tie_word_embeddings": pick([True, False])}
+    tied = {"tie_word_embeddings": pick([True, False]) and kind != "qwen3_moe"}
     return _seeing(config, **tied) if is_hybrid or kind == "qwen3_vl" else config | tied
 
 
-def _drawn_settings(source: random.Random, on_fsdp: bool, has_experts: bool) -> str:
-    pick = source.choice
+def _drawn_settings(source: random.Random, kind: str, on_fsdp: bool) -> list[str]:
+    pick, has_experts = source.choice, kind == "mixtral" or "moe" in kind
     degrees = ["data", "context", *["expert"] * has_experts, *["tensor", "pipeline"] * (not on_fsdp)]
-    settings = [FSDP] * on_fsdp + [f"{BY}{name}=2" for name in source.sample(degrees, pick([0, 1, 1, 2]))]
-    lengths = source.randint(16, 128), source.randint(32, 256), source.randint(128, 768)
-    settings.append(_batch(pick([2, 4]), pick([2, 4]), *lengths))
+    settings = [f"{BY}{name}=2" for name in source.sample(degrees, pick([0, 1, 1, 2]))]
     offloads = ["train.offload_optimizer=true", *["train.offload_weights=true", "train.lora.rank=8"] * on_fsdp]
-    for options in ([HALF], [FULL, SELECTIVE], [KL], offloads, ["train.share_prompts=false"]):
+    for options in ([FULL, SELECTIVE], [KL], offloads, [_UNSHARED]):
         settings += [pick(options)] * (source.random() < 0.4)
-    return " ".join(settings)
+    samples, prompt, answer = pick([2, 4]), source.randint(16, 96), source.randint(32, 160)
+    # The plan is for a pass at the token budget, so the budget is what some of a prompt's answers fill.
+    in_a_row = pick([1, 2, samples])
+    tokens = (prompt - 1) * (in_a_row if _UNSHARED in settings or "qwen3_5" in kind else 1) + in_a_row * answer
+    return [*settings, _batch(2, samples, prompt, answer, -(-tokens // (1 + (f"{BY}context=2" in settings))))]

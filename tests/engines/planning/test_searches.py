@@ -72,8 +72,8 @@ def test_the_change_is_for_what_is_too_large(folder, overrides, expected):
 
 
 def test_more_devices_are_named_only_if_no_setting_would_do(folder):
-    needed = Plan(job_of(folder, "4b", "train.offload_optimizer=true")).fullest.needed / 2**30
-    job = job_of(folder, "4b", f"pool.memory_gib={needed / 0.99}")
+    needed = Plan(job_of(folder, "4b", "train.recompute=full train.offload_optimizer=true")).fullest.needed / 2**30
+    job = job_of(folder, "4b", f"train.recompute=full pool.memory_gib={needed / 0.99}")
     assert advice(job, smallest_change(job)).endswith("though near the limit: train.offload_optimizer=true")
 
 
