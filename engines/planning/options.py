@@ -8,10 +8,10 @@ from itertools import product
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.models.layouts import require_replicas
-from reprise.engines.planning.footprint import Footprint
+from reprise.engines.planning.footprint import GIB, Footprint
 from reprise.engines.planning.generator import fewest_ranks, generator_footprint, static_share
 from reprise.engines.planning.job import Change, Job
-from reprise.engines.planning.plan import Plan
+from reprise.engines.planning.plan import MARGIN, Plan
 from reprise.engines.planning.roles import scorer_footprints, trainer_footprints
 from reprise.engines.rl.placement import Devices
 from reprise.engines.trainers.support import require_ranks
@@ -31,15 +31,9 @@ class Options:
         """A recipe does not say how many devices a host has, only how many it uses."""
 
     def fits(self, job: Job) -> bool:
+        """A pod's limit does not count, since `larger_pods` raises it."""
         try:
-            return Plan(job).fullest.share <= self._share
-        except InputError:
-            return False
-
-    def overfills_hosts(self, job: Job) -> bool:
-        """Beside devices. No other layout of as many ranks would then do better."""
-        try:
-            return not job.on_host and any(load.share > self._share for load in Plan(job).host_loads())
+            return all(load.share <= self._share for load in Plan(job).device_loads)
         except InputError:
             return False
 
@@ -114,6 +108,12 @@ class Options:
             return all(each.peak <= self._room for each in footprints())
         except InputError:  # `train.raw` does not suit the layout
             return False
+
+
+def larger_pods(job: Job) -> Change:
+    if not (load := Plan(job).host_load) or load.share <= 1:
+        return {}
+    return {"pool.kubernetes.worker_memory_gib": math.ceil(load.needed / GIB / (1 - MARGIN))}
 
 
 def _passes(check: Callable[..., None], *arguments: object) -> bool:

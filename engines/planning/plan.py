@@ -50,10 +50,25 @@ class Plan:
         return Devices.of(self.job.recipe)
 
     @cached_property
+    def device_loads(self) -> list[Load]:
+        """The largest of each kind, from the largest down."""
+        loads = sorted(self._shared_hosts() if self.job.on_host else self._devices(), key=lambda load: load.needed)
+        return sorted({load.what: load for load in loads}.values(), key=lambda load: -load.needed)
+
+    @cached_property
+    def host_load(self) -> Load | None:
+        """Of the fullest host, if its devices have memory of their own."""
+        if self.job.on_host or not self.job.trains:
+            return None
+        needed, limit = (
+            max(map(self._on_the_host, self._by_host(self.devices.per_node))),
+            pod_limit_gib(self.job.recipe.pool),
+        )
+        return Load("a host's own memory, during a save", needed, limit and limit * GIB)
+
+    @property
     def loads(self) -> list[Load]:
-        """The largest of each kind."""
-        loads = self._shared_hosts() if self.job.on_host else [*self._devices(), *self.host_loads()]
-        return list({load.what: load for load in sorted(loads, key=lambda load: load.needed) if load.needed}.values())
+        return [*self.device_loads, *filter(None, [self.host_load])]
 
     @property
     def fullest(self) -> Load:
@@ -81,14 +96,10 @@ class Plan:
                 )
                 yield Load("a device of both, during a sync", round(both), job.memory)
 
-    def host_loads(self) -> Iterator[Load]:
-        """Of hosts whose devices have memory of their own."""
-        limit, is_colocated = pod_limit_gib(self.job.recipe.pool), self.job.recipe.placement.colocate
-        for seated in self._by_host(self.devices.per_node):
-            trainers = [team.footprint for team in seated if team.role == TRAINER]
-            needed = sum(team.footprint.host for team in seated) + is_colocated * _parked(trainers)
-            needed += self._copy_to_save(trainers)
-            yield Load("a host's own memory, during a save", round(needed), limit and limit * GIB)
+    def _on_the_host(self, seated: list[Team]) -> int:
+        trainers = [team.footprint for team in seated if team.role == TRAINER]
+        parked = _parked(trainers) * self.job.recipe.placement.colocate
+        return sum(team.footprint.host for team in seated) + parked + self._copy_to_save(trainers)
 
     def _shared_hosts(self) -> Iterator[Load]:
         job, pool = self.job, self.job.recipe.pool

@@ -6,27 +6,31 @@ from itertools import product
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.planning.job import Change, Job
-from reprise.engines.planning.options import MOST_DEVICES, Options
+from reprise.engines.planning.options import MOST_DEVICES, Options, larger_pods
 from reprise.engines.planning.plan import MARGIN
 from reprise.engines.planning.roles import scorers_of
 from reprise.engines.planning.savings import fewest_savings, generator_savings, strongest, trainer_savings
 from reprise.engines.rl.placement import Devices
 from reprise.engines.trainers.support import require_replay, require_settings
 
+# Where the devices are a host's processors, each is a process.
+_MOST_PROCESSES = 64
+
 
 def propose(job: Job, devices: int) -> Change | None:
     """It keeps the batch and the lengths. If it can, it uses every device, and leaves the margin free."""
-    if not 1 <= devices <= MOST_DEVICES:
-        raise InputError(f"`--devices` is {devices}. Give a number from 1 to {MOST_DEVICES}.")
+    if not 1 <= devices <= (most := _MOST_PROCESSES if job.on_host else MOST_DEVICES):
+        raise InputError(f"`--devices` is {devices}. Give a number from 1 to {most}.")
     require_settings(job.recipe.train)
     require_replay(job.recipe.train, job.model.outline)
     for may_idle, share in product((False, True), (1 - MARGIN, 1)):
         options = Options(job, share)
         if Devices.of(job.recipe).in_use == devices and options.fits(job):
-            return {}
+            return larger_pods(job)
         for first in _scorers(job, options):
             if (change := _divide(job.changed(first), devices, may_idle, options)) is not None:
-                return job.differing({**first, **change})
+                change = job.differing({**first, **change})
+                return {**change, **larger_pods(job.changed(change))}
     return None
 
 
@@ -78,8 +82,6 @@ def _divide(job: Job, devices: int, may_idle: bool, options: Options) -> Change 
                 savings = [*trainer_savings(moved), *generator_savings(moved)]
                 if options.fits(moved.changed(strongest(savings))):
                     return {**change, **nodes, **(fewest_savings(moved, savings, options.fits) or {})}
-                if options.overfills_hosts(moved.changed(strongest(savings))):
-                    break
     return None
 
 

@@ -3,7 +3,7 @@
 import math
 
 from reprise.engines.planning.job import Change, Job
-from reprise.engines.planning.options import Options
+from reprise.engines.planning.options import Options, larger_pods
 from reprise.engines.planning.plan import MARGIN
 from reprise.engines.planning.roles import scorers_of
 from reprise.engines.planning.savings import fewest_savings, generator_savings, host_savings, strongest, trainer_savings
@@ -18,10 +18,13 @@ def smallest_change(job: Job) -> Change | None:
     def devices(change: Change) -> int:
         return max(Devices.of(each.recipe).in_use for each in (job, job.changed(change)))
 
+    if Options(job, 1).fits(job):
+        return larger_pods(job)
     for first in ({}, job.differing(_ADAPTERS)) if job.trains and not job.recipe.train.lora.rank else ({},):
         found = (_search(job.changed(first), Options(job, share)) for share in (1 - MARGIN, 1))
         if changes := [{**first, **change} for change in found if change is not None]:
-            return job.differing(min(changes, key=devices))
+            change = job.differing(min(changes, key=devices))
+            return {**change, **larger_pods(job.changed(change))}
     return None
 
 
@@ -49,13 +52,9 @@ def _fewest_keys(job: Job, layouts: list[Change], options: Options) -> Change | 
         if (keys_left := (math.inf if best is None else len(best)) - len(layout) - len(nodes)) <= 0:
             break
         savings = [*trainer_savings(moved), *generator_savings(moved), *host_savings(moved)]
-        if not options.trainer_fits(thrifty := moved.changed({**nodes, **strongest(savings)})):
-            continue
-        if options.fits(thrifty):
+        if options.trainer_fits(thrifty := moved.changed({**nodes, **strongest(savings)})) and options.fits(thrifty):
             saved = fewest_savings(moved.changed(nodes), savings, options.fits, fewer_than=keys_left)
             best = best if saved is None else {**layout, **nodes, **saved}
-        elif options.overfills_hosts(thrifty):
-            break
     return best
 
 

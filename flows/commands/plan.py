@@ -93,7 +93,7 @@ def _sections(plan: Plan) -> list[str]:
     memory = [[name, *(f"{n / GIB:.2f}" if n else "" for n in sizes)] for name, sizes in figures.items() if any(sizes)]
     stored = f"Disk: {checkpoints_at_once(job)} x {amount(one_checkpoint(job))} for checkpoints, "
     stored += f"{amount(disk['export'])} for the export" + f", {amount(disk['sync'])} for syncs" * bool(disk["sync"])
-    loads = [str(load)[0].upper() + str(load)[1:] for load in reversed(plan.loads)]
+    loads = [str(load)[0].upper() + str(load)[1:] for load in plan.loads]
     return [head, _table(seats, "<"), _table([["GiB a device", *roles], *memory], ">"), "\n".join([*loads, stored])]
 
 
