@@ -19,7 +19,8 @@ _MOST_PROCESSES = 64
 
 def propose(job: Job, devices: int) -> Change | None:
     """It keeps the batch and the lengths. If it can, it uses every device, and leaves the margin free."""
-    if not 1 <= devices <= (most := _MOST_PROCESSES if job.on_host else MOST_DEVICES):
+    most = _MOST_PROCESSES if job.on_host else MOST_DEVICES
+    if not 1 <= devices <= most:
         raise InputError(f"`--devices` is {devices}. Give a number from 1 to {most}.")
     require_settings(job.recipe.train)
     require_replay(job.recipe.train, job.model.outline)
