@@ -72,6 +72,15 @@ def locate_tokenizer(path: str) -> Path:
     return folder
 
 
+def locate_description(path: str) -> Path:
+    """As `locate_tokenizer`, for a model that has its config too."""
+    if Path(path).is_absolute() and not Path(path).is_dir():
+        raise InputError(f"The model {path} is not a folder. Give a model's folder or its name on the hub.")
+    if not ((folder := locate_tokenizer(path)) / "config.json").is_file():
+        raise InputError(f"The model {path} has no config.json. Copy it from the original model.")
+    return folder
+
+
 def _download(name: str, config_only: bool, with_weights: bool = True) -> Path:
     import httpx
     from huggingface_hub import hf_hub_download, snapshot_download

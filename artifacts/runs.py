@@ -14,9 +14,10 @@ from reprise.artifacts.locks import is_locked, locked
 from reprise.artifacts.outputs import SetScore, Verdict
 from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.rehearsals import Rehearsal
 
 STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
-_WITH_OCCASIONAL_STAGES = (*STAGES[:-1], "champion", "publish", STAGES[-1])
+_WITH_OCCASIONAL_STAGES = (*STAGES[:2], "twin", *STAGES[2:-1], "champion", "publish", STAGES[-1])
 RECORD = "run.json"
 REPORT = "report.html"
 _LOCK = "lock"
@@ -71,7 +72,7 @@ class StartingPoint(BaseModel):
 class RunStatus(Document):
     """The part of a record that a list of runs shows."""
 
-    kind: Literal["pipeline", "image", "evaluate"] = "pipeline"
+    kind: Literal["pipeline", "image", "evaluate", "rehearsal"] = "pipeline"
     series: str | None = None
     created: float = Field(default_factory=time.time)
     progress: Progress = Progress()
@@ -81,6 +82,8 @@ class RunRecord(RunStatus):
     recipe: Recipe
     subject: Path | None = None
     """The model that a run of the kind `evaluate` scores."""
+    rehearsal: Rehearsal | None = None
+    """What a run of that kind stands for."""
     snapshots: dict[str, Path] = {}
     """For the `selection` of each data source, the copy that the run reads."""
     champion: StartingPoint | None = None
@@ -124,6 +127,8 @@ class Run:
 
     def revise(self, overrides: Sequence[str], directory: Path, from_stage: str | None) -> None:
         """Changes the recipe for this retry and all later ones, and forces `from_stage` and what follows it."""
+        if self.record.rehearsal:
+            raise InputError(f"Run {self.id} is a rehearsal, which cannot be continued. Rehearse again.")
         self.record.recipe = override_recipe(self.record.recipe, overrides, directory)
         if from_stage:
             if from_stage not in STAGES:

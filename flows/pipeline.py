@@ -1,9 +1,11 @@
 """The flows that retrain: one recipe goes in, and a model comes out with a verdict."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prefect import flow, runtime
 
+from reprise.artifacts.outputs import Inputs
 from reprise.artifacts.report.markdown import plan
 from reprise.artifacts.runs import Run, RunRecord
 from reprise.artifacts.workspace import Workspace
@@ -13,7 +15,7 @@ from reprise.flows.recipe_files import read_recipe
 from reprise.flows.single_stages import SINGLE_STAGES
 from reprise.tasks.champion import champions_answers
 from reprise.tasks.check import Check
-from reprise.tasks.context import Context
+from reprise.tasks.context import Context, Result
 from reprise.tasks.convert import Convert
 from reprise.tasks.evaluate import Candidate, Evaluate
 from reprise.tasks.harness_tasks import load_harness_tasks
@@ -22,9 +24,13 @@ from reprise.tasks.pool import Pool
 from reprise.tasks.promote import Promote
 from reprise.tasks.publish import Publish, require_storage
 from reprise.tasks.questionnaire import Exam
+from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTwins
 from reprise.tasks.series import alone_in_its_series
 from reprise.tasks.starting_point import fixing_the_start
 from reprise.tasks.train import Train
+
+if TYPE_CHECKING:
+    from reprise.engines.evaluation.harness import Harness
 
 
 @flow(name=FLOW, persist_result=False)
@@ -78,17 +84,17 @@ def rerun(
     return attempt(Workspace.from_environment().find_run(run).id, revised, work)
 
 
+@flow(name=FLOW, persist_result=False)
+def rehearse(record: str) -> Ending:
+    """The pipeline on a tiny twin, for `reprise rehearse`, which gives the run's record as JSON."""
+    return attempt(*new_run(lambda: RunRecord.model_validate_json(record)), _rehearse)
+
+
 def _retrain(context: Context, *, may_skip: bool) -> None:
     run = context.run
     with alone_in_its_series(context.workspace, run, may_skip=may_skip):
-        with fixing_the_start(context, may_skip=may_skip):
-            checked = Check(context).run()
-        note_recipe(context)
-        context.board.show_markdown("plan", plan(run.id, run.recipe, checked.output, Demand.of(run.recipe).devices))
-        require_storage(context)
-        tasks = load_harness_tasks(run.recipe, checked.output)
-        environment = Image(context).run().output
-        with Pool(context, environment) as pool:
+        checked, tasks = _check(context, may_skip=may_skip)
+        with Pool(context, Image(context).run().output) as pool:
             trained = Train(context, pool, checked, tasks).run()
             exported = Convert(context, pool, checked.output.model, trained).run()
             model = Candidate(exported.folder / exported.output.folder, exported.digest)
@@ -98,3 +104,27 @@ def _retrain(context: Context, *, may_skip: bool) -> None:
         if run.recipe.storage.uri:
             Publish(context, exported).run()
         Promote(context, exported, scored, rivals).run()
+
+
+def _rehearse(context: Context) -> None:
+    """The image comes first, since it takes torch to make the weights that the check reads."""
+    environment, rehearsal = Image(context).run().output, context.run.record.rehearsal
+    assert rehearsal
+    MakeTwins(context, environment, rehearsal.twins).run()
+    checked, tasks = _check(context, may_skip=False)
+    with Pool(context, environment) as pool:
+        trained = DrilledTrain(context, pool, checked, tasks).run()
+        exported = ComparedConvert(context, pool, checked.output.model, trained).run()
+        model = Candidate(exported.folder / exported.output.folder, exported.digest)
+        scored = Evaluate(context, pool, Exam(checked, tasks, trained.output.precision), model).run()
+    Judge(context, scored).run()
+
+
+def _check(context: Context, *, may_skip: bool) -> "tuple[Result[Inputs], list[Harness]]":
+    run = context.run
+    with fixing_the_start(context, may_skip=may_skip):
+        checked = Check(context).run()
+    note_recipe(context)
+    context.board.show_markdown("plan", plan(run.id, run.recipe, checked.output, Demand.of(run.recipe).devices))
+    require_storage(context)
+    return checked, load_harness_tasks(run.recipe, checked.output)

@@ -18,11 +18,15 @@ def describe_run(summary: Summary) -> str:
 
 
 def _run_lines(summary: Summary) -> Iterator[str]:
-    yield f"Run {summary['run']}: {summary['state']}"
+    is_rehearsal = summary["kind"] == "rehearsal"
+    yield f"{'Rehearsal' if is_rehearsal else 'Run'} {summary['run']}: {summary['state']}"
     for name, stage in summary["stages"].items():
         took = "" if stage["state"] in ("skipped", "running") else f"{stage['seconds']:5.0f} s"
         state = "reused" if stage["reused"] else stage["state"]
         yield f"  {name:9} {state:10} {took:7}  {stage['reason'] or ''}".rstrip()
+    if is_rehearsal:  # its scores and its model are of no use
+        yield from _finding_lines(summary)
+        return
     if summary["skipped_because"]:
         yield f"\n{summary['skipped_because']}"
     for score in summary["eval"]:
@@ -39,6 +43,14 @@ def _run_lines(summary: Summary) -> Iterator[str]:
         yield f"Report: {summary['report']}"
 
 
+def _finding_lines(summary: Summary) -> Iterator[str]:
+    for title, key in (("Warnings", "warnings"), ("Proved", "proved"), ("Not proved", "not_proved")):
+        if lines := summary.get(key):
+            yield f"\n{title}:"
+            yield from (f"  - {line}" for line in lines)
+    yield f"\nFolder: {summary['dir']}"
+
+
 def _score_lines(score: SetScore) -> Iterator[str]:
     rows = score_rows(score)
     yield f"\n{rows[0]['set']}, with 95% intervals"
@@ -53,7 +65,8 @@ def describe_failure(summary: Summary) -> str:
     lines = [f"The {failure['stage']} stage failed." if failure["stage"] else "The run failed.", failure["message"]]
     if failure["log"]:
         lines.append(f"Log: {failure['log']}")
-    return "\n".join([*lines, f"When it is mended: {command_name()} retry {summary['run']}"])
+    again = "rehearse again" if summary["kind"] == "rehearsal" else f"{command_name()} retry {summary['run']}"
+    return "\n".join([*lines, f"When it is mended: {again}"])
 
 
 def describe_runs(summaries: list[Summary]) -> str:

@@ -14,6 +14,7 @@ from reprise.engines.concurrency import Background
 from reprise.engines.evaluation.checkups import check_up
 from reprise.engines.evaluation.early_baseline import score_starting_model
 from reprise.engines.rl.alarms import Watch
+from reprise.engines.rl.drill import die_once
 from reprise.engines.rl.metrics import Meter, batch_metrics
 from reprise.engines.rl.producer import NothingToLearnError, Producer, StoppedError
 from reprise.engines.rl.sampler import Sampler
@@ -74,6 +75,7 @@ class Loop:
                 metrics |= await self._train(step, samples, filtered)
             files.write(TRAINED, step, samples)
             files.write(FILTERED, step, filtered)
+            await die_once(self.job, step, self.saver, self.events)
             watch.check(step, metrics)  # before a save, so that no checkpoint has the update that stopped the run
             with timed("save"):
                 probe = await self._begin_save(step) if step % train.save_every == 0 or step == train.steps else None

@@ -18,6 +18,7 @@ from reprise.artifacts.rollouts import Sample, joined, scored, to_table
 from reprise.engines.concurrency import Background, Changes
 from reprise.engines.generators.seats import Seat
 from reprise.engines.rl.buffer import Batch, Buffer
+from reprise.engines.rl.drill import with_made_up_points
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.prompt_order import PromptOrder
 from reprise.engines.rl.sampler import Sampler
@@ -114,6 +115,7 @@ class Producer:
     async def _produce(self, seat: Seat, draw: int) -> None:
         prompt = self._prompts[self._order.row_of(draw)]
         group = await self._sampler.group(seat, draw, prompt, seed=f"{self._job.seed} {draw}")
+        group = with_made_up_points(self._job, draw, group)
         if self._is_usable(group):
             self._buffer.finish(draw, to_table(await self._with_reference(group)))
         else:

@@ -59,21 +59,23 @@ def evaluate(arguments: Namespace) -> Outcome:
 def _run_flow(workspace: Workspace, flow: str, **parameters: Any) -> Outcome:
     webhook_url()
     services = Services(workspace)
-
-    def import_flows() -> None:
-        # Prefect reads its settings when it is imported. Its console would show tracebacks.
-        os.environ.update(services.client_variables(), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
-        import_module("reprise.flows.pipeline")
-
-    with services.running(meanwhile=import_flows):
-        summary = _call_flow(flow, parameters | {"directory": str(Path.cwd())}).summary()
-
+    summary = run_here(services, flow, parameters | {"directory": str(Path.cwd())}).summary()
     text = describe_run(summary)
     if summary["state"] == "cancelled":
         return Outcome(summary, text, f"Cancelled. To go on: {command_name()} retry {summary['run']}", INTERRUPTED)
     if summary["failure"]:
         return Outcome(summary, text, describe_failure(summary), summary["failure"]["exit_code"])
     return Outcome(summary | interface_urls(services), f"{text}\n\n{describe_interfaces(services)}")
+
+
+def run_here(services: Services, flow: str, parameters: dict[str, Any]) -> Run:
+    def import_flows() -> None:
+        # Prefect reads its settings when it is imported. Its console would show tracebacks.
+        os.environ.update(services.client_variables(), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
+        import_module("reprise.flows.pipeline")
+
+    with services.running(meanwhile=import_flows):
+        return _call_flow(flow, parameters)
 
 
 def _call_flow(flow: str, parameters: dict[str, Any]) -> Run:

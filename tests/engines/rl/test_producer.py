@@ -18,7 +18,7 @@ from reprise.engines.rl.producer import NothingToLearnError, Producer
 def first_batch(rewards, algorithm="dapo", seconds_a_group=0):
     rewards, rollout = iter(rewards), Rollout(prompts=2, samples=3)
     job = SimpleNamespace(
-        seed=0, parts=(), algorithm=Algorithm(name=algorithm), rollout=rollout, pool=Pool(timeout_seconds=1)
+        seed=0, lineage={}, parts=(), algorithm=Algorithm(name=algorithm), rollout=rollout, pool=Pool(timeout_seconds=1)
     )
 
     async def group(seat, draw, prompt, seed):

@@ -1,0 +1,114 @@
+"""What a rehearsal has proved. Each line is read from what a stage has left, and none from what was asked of it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow.compute as pc
+
+from reprise.artifacts.checkpoints import Checkpoints
+from reprise.artifacts.manifests import MANIFEST, Manifest
+from reprise.artifacts.model_files import read_json
+from reprise.artifacts.outputs import Exported, Scores, Trained
+from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.rehearsals import Judged, Rehearsal, TwinsMade
+from reprise.artifacts.runs import Run
+from reprise.engines.rehearsal.training import Training
+from reprise.engines.rl.drill import DRILL, KILLED_IN_STEP
+from reprise.engines.rl.methods import Method
+
+CHANGED = "changed_tensors"
+
+
+def result_of(run: Run, stage: str) -> Path | None:
+    """The folder of a stage that has completed."""
+    status = run.record.progress.stages.get(stage)
+    return run.folder / stage / str(status.fingerprint) if status and status.state == "completed" else None
+
+
+def describe_layout(layout: Parallel) -> str:
+    degrees = layout.model_dump() | {"data": layout.copies}
+    return ", ".join(f"{kind} {degree}" for kind, degree in degrees.items() if degree > 1) or "one rank"
+
+
+def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
+    sets = "; ".join(f"{each.name}, {each.rows} rows of up to {each.longest} tokens" for each in rehearsal.sets)
+    yield f"Data: every row was read, put through the chat template and tokenised ({sets})."
+    yield "Sizes: the recipe's own layout, batch and lengths suit the real model's config and those prompts."
+    if folder := result_of(run, "twin"):
+        made = TwinsMade.model_validate(Manifest.read(folder / MANIFEST).output)
+        for role, twin, parameters in zip(("Model", "Teacher"), rehearsal.twins, made.parameters, strict=False):
+            kind = read_json(twin.folder / "config.json")["model_type"]
+            yield f"{role}: transformers builds its config, as a `{kind}` twin of {parameters:,} parameters."
+    if folder := result_of(run, "train"):
+        training = Training(folder)
+        yield from _of_answers(training)
+        yield from _of_updates(training, Trained.model_validate(Manifest.read(folder / MANIFEST).output))
+        yield from _of_the_resume(training)
+    if folder := result_of(run, "convert"):
+        manifest = Manifest.read(folder / MANIFEST)
+        export = Exported.model_validate(manifest.output)
+        checker = "the generator" if export.checked_with == "generator" else export.checked_with
+        yield (
+            f"Export: {manifest.metrics[CHANGED]:.0f} of its {export.tensors} tensors differ from the twin's. In "
+            f"{checker}, its log-probabilities are within {export.logprob_error:.1e} of the trainer's, on average."
+        )
+    if folder := result_of(run, "evaluate"):
+        scores = Scores.model_validate(Manifest.read(folder / MANIFEST).output).sets
+        sets = ", ".join(f"{each.rows} rows of {each.name}" for each in scores)
+        yield f"Evaluation: the export and the starting model were scored on {sets}."
+    if folder := result_of(run, "promote"):
+        reasons = Judged.model_validate(Manifest.read(folder / MANIFEST).output).reasons
+        yield f"Gate: it judged the export against the starting model, on {len(reasons)} set(s)."
+
+
+def _of_answers(training: Training) -> Iterator[str]:
+    job, answers = training.last_job, training.answers
+    ended = answers["cut_off"].to_pylist().count(False)
+    yield (
+        f"Generation: {job.rollout.backend}, on {job.rollout.size_of(0)} rank(s), wrote {len(answers)} answers, "
+        f"of which {ended} ended with a stop token."
+    )
+    if with_images := sum(map(bool, training.trained["images"].to_pylist())):
+        yield f"Images: {with_images} answers to prompts with images were trained on."
+    if turns := sum(map(bool, training.trained["inserted"].to_pylist())):
+        yield f"Turns: {turns} episodes of several turns were trained on."
+    grader = "your episode and reward" if job.rollout.episode else "your reward"
+    made_up = sum(DRILL in dict(parts) for parts in answers["reward_parts"].to_pylist())
+    yield (
+        f"Reward: {grader} scored {pc.count(answers['reward'])} of them. "
+        f"For {made_up}, whose group had equal scores, points were then made up."
+    )
+    filtered = sum(step["filtered_groups"] for step in training.steps)
+    if filtered and not training.errors:
+        yield f"Dynamic sampling: it replaced {filtered:.0f} group(s)."
+    if checkups := training.checkups:
+        yield f"Held-out sets were scored during training, at steps {' and '.join(map(str, checkups))}."
+
+
+def _of_updates(training: Training, trained: Trained) -> Iterator[str]:
+    job, steps = training.last_job, training.steps
+    method = Method.of(job.algorithm, job.rollout)
+    yield (
+        f"Training: {job.train.backend} ({describe_layout(job.train.parallel)}) made {len(steps)} steps of "
+        f"{job.algorithm.name} in {trained.precision}, with a gradient norm of up to {training.largest_gradient:.2g}."
+    )
+    if divergences := [step["kl"] for step in steps if "kl" in step]:
+        other = "teacher" if method.teacher_coefficient else "reference model"
+        yield f"The {other} scored the answers, at a divergence of up to {max(divergences, key=abs):.2g}."
+    gap, age = (max(step.get(name, 0) for step in steps) for name in ("logprob_gap", "max_staleness"))
+    yield (
+        f"Weight sync: by {job.rollout.sync}, the generator reached version "
+        f"{pc.max(pc.list_flatten(training.trained['versions']))}. With tokens up to {age:.0f} step(s) old, its "
+        f"log-probabilities were within {gap:.1e} of the trainer's, on average."
+    )
+
+
+def _of_the_resume(training: Training) -> Iterator[str]:
+    job, saved = training.last_job, Checkpoints(training.folder).survey()[0]
+    repeats = Counter(training.trained["group"].to_pylist())
+    if training.was_killed and job.resume_from and set(repeats.values()) == {job.rollout.samples}:
+        yield (
+            f"Resume: the job was killed in step {KILLED_IN_STEP}. A new one went on from {job.resume_from.name}, "
+            f"whose checksums held, to step {saved[-1].state.step}, and none of {len(repeats)} draws was trained twice."
+        )

@@ -1,0 +1,98 @@
+"""The recipe that a rehearsal runs: the user's, for the twins, with little of everything and nothing of the site's."""
+
+from collections.abc import Sequence
+from itertools import count
+from typing import Any
+
+from reprise.artifacts.recipe.schema import DynamicSampling, Pool, Recipe
+from reprise.artifacts.rehearsals import Rehearsal
+from reprise.engines.rehearsal.layout import Layout
+from reprise.engines.trainers.megatron.raw import EVERYWHERE
+
+STEPS = 3
+TRAINING_ROWS, HELD_OUT_ROWS = 64, 8
+_PROMPTS = _SAMPLES = 4
+_NEW_TOKENS, _EPISODE_TOKENS = 24, 128
+_SPARE_CACHE_TOKENS = 8192
+# At the usual rates, a few updates move no weight by as much as bfloat16 can show.
+_LEAST_RATE = 1e-3
+_Settings = dict[str, Any]
+
+
+def is_for_this_host(recipe: Recipe) -> bool:
+    """Its variables, image and raw flags are then the rehearsal's too."""
+    return (recipe.pool.kind, recipe.pool.accelerator) == (Pool().kind, Pool().accelerator)
+
+
+def shrunk(rehearsal: Rehearsal, layout: Layout) -> Recipe:
+    recipe, (twin, *teacher) = rehearsal.original, rehearsal.twins
+    settings = recipe.model_dump(mode="json", exclude={"storage", "retention", "accelerators", "alarms"})
+    settings["model"] |= {"path": str(twin.folder), "start_from": "base"}
+    settings["algorithm"]["teacher"]["path"] = str(teacher[0].folder) if teacher else None
+    settings["algorithm"]["dynamic_sampling"]["window"] = DynamicSampling().window
+    settings["placement"] = layout.placement.model_dump()
+    # A process that dies is a finding here, and is not replaced.
+    settings["recovery"] |= {"trainer_restarts": 0, "generator_restarts": 0, "cancel_seconds": 0}
+    _lower(settings["reward"], workers=2)
+    _leave_the_site(settings, recipe)
+    _shrink_training(settings["train"], layout)
+    _shrink_rollouts(settings, layout, max(each.longest for each in rehearsal.sets))
+    _shrink_data(settings, [limit for each in rehearsal.sets for limit in each.limits])
+    return Recipe.model_validate(settings)
+
+
+def _lower(section: _Settings, **most: float) -> None:
+    section |= {key: min(section[key], limit) for key, limit in most.items() if section[key] is not None}
+
+
+def _leave_the_site(settings: _Settings, recipe: Recipe) -> None:
+    pool, image = {"timeout_seconds"}, {"packages", "indexes"}  # the user's functions may import those packages
+    if is_for_this_host(recipe):
+        pool, image = pool | {"environment"}, set(settings["image"])
+    else:
+        settings["rollout"]["raw"] = {}
+    settings["pool"] = {key: settings["pool"][key] for key in pool}
+    settings["image"] = {key: settings["image"][key] for key in image}
+    is_bfloat16 = recipe.model.precision == "bfloat16"
+    settings["train"]["raw"] = {
+        key: value
+        for key, value in settings["train"]["raw"].items()
+        if (known := EVERYWHERE.get(key.replace("-", "_")))
+        and "layers" not in key
+        and (known.needs != "bfloat16" or is_bfloat16)
+    }
+
+
+def _shrink_training(train: _Settings, layout: Layout) -> None:
+    train |= {"steps": STEPS, "save_every": 1, "parallel": layout.trainer.model_dump()}
+    _lower(train, updates_per_step=2, micro_batch_tokens=512)
+    optimizer = train["optimizer"]
+    optimizer |= {"learning_rate": max(optimizer["learning_rate"], _LEAST_RATE), "decay_until": None}
+    _lower(optimizer, warmup_steps=1)
+
+
+def _shrink_rollouts(settings: _Settings, layout: Layout, longest_prompt: int) -> None:
+    rollout, algorithm = settings["rollout"], settings["algorithm"]
+    if max(rollout["tensor"]) != layout.replica:  # some flags divide the replica's ranks
+        rollout["raw"] = {}
+    rollout |= {"replicas": 1, "tensor": layout.replica}
+    new_tokens, tokens_before = _EPISODE_TOKENS if rollout["episode"] else _NEW_TOKENS, rollout["max_new_tokens"]
+    _lower(rollout, prompts=_PROMPTS, samples=_SAMPLES, concurrency=_PROMPTS * _SAMPLES, max_new_tokens=new_tokens)
+    _lower(rollout, cache_tokens=longest_prompt + _SPARE_CACHE_TOKENS)
+    _lower(settings["eval"], max_new_tokens=new_tokens)
+    parts = settings["train"]["updates_per_step"] * layout.trainer.copies
+    rollout["prompts"] = next(each for each in count(rollout["prompts"]) if each * rollout["samples"] % parts == 0)
+    if algorithm["overlong_tokens"]:
+        algorithm["overlong_tokens"] = max(1, algorithm["overlong_tokens"] * rollout["max_new_tokens"] // tokens_before)
+
+
+def _shrink_data(settings: _Settings, limits: Sequence[int]) -> None:
+    train, evaluation = settings["data"]["train"], settings["eval"]
+    sources = [*(train if isinstance(train, list) else [train]), *evaluation["sets"]]
+    for source, limit in zip(sources, limits, strict=True):
+        source["limit"] = limit
+    for held_out in evaluation["sets"]:
+        _lower(held_out, samples=2)
+    for task in evaluation["lm_eval"]:
+        task["limit"] = min(task["limit"] or 2, 2)
+    evaluation["every"] = evaluation["every"] and STEPS

@@ -1,0 +1,86 @@
+"""A model's config with tiny sizes that a layout divides. Every other setting stays."""
+
+import math
+from typing import Any
+
+from reprise.engines.models.outline import Outline, outline_of
+from reprise.engines.rehearsal.layout import Layout
+
+Config = dict[str, Any]
+_HIDDEN, _HEAD_DIM, _EXPERTS = 64, 32, 4
+_TOWER = {
+    **dict.fromkeys(("depth", "num_hidden_layers", "num_heads", "num_attention_heads"), 2),
+    "hidden_size": 64,
+    "intermediate_size": 128,
+}
+
+
+def tiny_config(whole: Config, layout: Layout) -> Config:
+    model, text = outline_of(whole), whole.get("text_config") or whole
+    sizes = _widths(model, text, layout) | _depths(model, text, layout) | _experts(model, layout)
+    tiny = _with(text, {name: size for names, size in sizes.items() for name in names.split()})
+    hidden = outline_of(tiny).hidden
+    if text is not whole:
+        tiny = whole | {"text_config": tiny}
+    if tower := whole.get("vision_config"):
+        # Each of these layers of the tower feeds a layer of the language model.
+        feeding = [0] if tower.get("deepstack_visual_indexes") else []
+        tiny["vision_config"] = _with(tower, _TOWER | {"out_hidden_size": hidden, "deepstack_visual_indexes": feeding})
+    return tiny
+
+
+def _with(config: Config, values: Config) -> Config:
+    """No key is added: a null or absent one follows from the others."""
+    return config | {name: value for name, value in values.items() if config.get(name) is not None}
+
+
+def _widths(model: Outline, text: Config, layout: Layout) -> Config:
+    """Here and below, a key lists the names that architectures give one size."""
+    groups = max(2, math.lcm(layout.replica, *(each.tensor for each in layout.of_ranks)))
+    heads = math.lcm(
+        groups * (2 if model.heads > model.kv_heads else 1), *(each.tensor * each.context for each in layout.of_ranks)
+    )
+    rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
+    # A head keeps its size wherever the config gives it, since kernels and rotary sections are made for that.
+    if text.get("head_dim"):
+        hidden = math.lcm(_HIDDEN, heads)
+    else:
+        hidden = heads * (model.head_dim if any(isinstance(each, list) for each in rope.values()) else _HEAD_DIM)
+    linear = model.linear
+    return {
+        "hidden_size n_embd d_model": hidden,
+        "num_attention_heads n_head": heads,
+        "num_key_value_heads": heads if model.kv_heads == model.heads else groups if model.kv_heads > 1 else 1,
+        # No matrix of an expert is square: transformers tells by the shape whether a stored one is transposed.
+        "intermediate_size n_inner ffn_dim moe_intermediate_size shared_expert_intermediate_size": 3 * hidden,
+        "linear_num_key_heads": groups,
+        "linear_num_value_heads": groups
+        * (linear.value_heads // linear.key_heads if linear and linear.key_heads else 1),
+    }
+
+
+def _depths(model: Outline, text: Config, layout: Layout) -> Config:
+    """Enough layers for one of each kind, and as many for every stage of a pipeline."""
+    kinds = list(text.get("layer_types") or ())
+    period = text.get("full_attention_interval") or text.get("sliding_window_pattern")
+    fewest = max(2, period if isinstance(period, int) else 0, *(kinds.index(kind) + 1 for kind in set(kinds)))
+    stages = math.lcm(*(each.pipeline for each in layout.of_ranks))
+    layers = fewest + -fewest % stages
+    return {
+        "num_hidden_layers n_layer num_layers": layers,
+        "layer_types": (kinds * layers)[:layers],
+        "max_window_layers": layers * (text.get("max_window_layers") or 0) // model.layers,
+        "mlp_only_layers": [0] if text.get("mlp_only_layers") else [],
+        "first_k_dense_replace": min(1, text.get("first_k_dense_replace") or 0),
+    }
+
+
+def _experts(model: Outline, layout: Layout) -> Config:
+    if not model.experts:
+        return {}
+    ranks = math.lcm(layout.trainer.expert, layout.replica)
+    return {
+        "num_experts num_local_experts n_routed_experts": math.lcm(_EXPERTS, 2 * ranks),
+        "num_experts_per_tok": min(2, model.experts.per_token),
+        "n_group topk_group": 1,
+    }

@@ -1,0 +1,78 @@
+"""Rehearsals have a workspace of their own inside the user's, with its own runs, baselines, Prefect and MLflow."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from reprise.artifacts.differences import differences
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.notices import WEBHOOK_VARIABLE
+from reprise.artifacts.recipe.keys import flatten
+from reprise.artifacts.recipe.storage import Retention
+from reprise.artifacts.retention import remove, unused_copies
+from reprise.artifacts.runs import Run, sole_writer
+from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
+from reprise.engines.pools.leftovers import release_pools
+from reprise.engines.processes import reserved_ports
+from reprise.engines.rehearsal.proved import proved
+from reprise.engines.rehearsal.unproved import unproved
+from reprise.flows.services import MLFLOW, PREFECT
+
+_RUNS_KEPT = 3
+
+
+def rehearsals_in(workspace: Workspace) -> Workspace:
+    return Workspace(workspace.root / "rehearsals")
+
+
+@contextmanager
+def apart_from(workspace: Workspace) -> Iterator[Workspace]:
+    """Within the block, this process knows none of the user's servers. Only the engine environments are shared."""
+    own, before = rehearsals_in(workspace), dict(os.environ)
+    for folder in (workspace.images, own.root):
+        folder.mkdir(exist_ok=True)
+    with suppress(FileExistsError):
+        own.images.symlink_to(os.path.relpath(workspace.images, own.root))
+    with reserved_ports(2) as ports:
+        try:
+            for name in before:
+                if name.startswith(("PREFECT_", "MLFLOW_", WEBHOOK_VARIABLE)):
+                    del os.environ[name]
+            os.environ[HOME_VARIABLE] = str(own.root)
+            os.environ.update(
+                {server.port_variable: str(port) for server, port in zip((PREFECT, MLFLOW), ports, strict=True)}
+            )
+            yield own
+        finally:
+            os.environ.clear()
+            os.environ.update(before)
+
+
+def forget_old(rehearsals: Workspace) -> None:
+    """`gc` does not look here."""
+    runs, problems = rehearsals.all_runs()[0], list[str]()
+    for run in runs[_RUNS_KEPT:]:
+        with suppress(InputError, OSError), sole_writer(run.folder):
+            release_pools(run.cluster_folder, problems.append)
+            remove(run.folder)
+
+    needed = [twin.folder.resolve() for run in runs if run.record.rehearsal for twin in run.record.rehearsal.twins]
+    for folder in (rehearsals.root / "twins", rehearsals.tokens, rehearsals.baselines):
+        for copy in unused_copies(folder, needed, Retention(days=0)):
+            remove(copy)
+
+
+def rehearsal_summary(run: Run) -> dict[str, Any]:
+    """A run's, with what it proved and could not, and what it changed in the recipe."""
+    rehearsal = run.record.rehearsal
+    assert rehearsal
+    before, after = (
+        flatten(recipe.model_dump(mode="json", exclude={"accelerators"})) for recipe in (rehearsal.original, run.recipe)
+    )
+    return run.summary() | {
+        "warnings": list(rehearsal.warnings),
+        "proved": list(proved(run, rehearsal)),
+        "not_proved": list(unproved(run, rehearsal)),
+        "changed": differences(before, after),
+    }

@@ -1,0 +1,114 @@
+"""The stages that a rehearsal adds, or does otherwise."""
+
+import math
+import os
+from contextlib import ExitStack
+from typing import Any
+
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.locks import locked
+from reprise.artifacts.model_files import SINGLE_FILE
+from reprise.artifacts.outputs import Environment, Exported, Scores, Trained
+from reprise.artifacts.rehearsals import Judged, Twin, TwinsMade
+from reprise.artifacts.tensor_files import stored_tensors
+from reprise.engines.evaluation.gate import Bounds, against
+from reprise.engines.processes import last_error, run_to_end
+from reprise.engines.rehearsal.proved import CHANGED
+from reprise.engines.rehearsal.training import Training, changed_tensors
+from reprise.engines.rehearsal.twin import LOCK
+from reprise.engines.rl.drill import DRILL
+from reprise.tasks.context import Context, Result
+from reprise.tasks.convert import Convert
+from reprise.tasks.stage import Stage
+from reprise.tasks.train import Train
+
+
+class MakeTwins(Stage[TwinsMade]):
+    name = "twin"
+    output_type = TwinsMade
+    follows = ("image",)
+    reusable = False  # the weights belong to all rehearsals of the model, and are looked up there
+
+    def __init__(self, context: Context, environment: Environment, twins: tuple[Twin, ...]) -> None:
+        super().__init__(context)
+        self._python = environment.python
+        self._twins = twins
+
+    def reads(self) -> dict[str, Any]:
+        return {"twins": [twin.folder.name for twin in self._twins]}
+
+    def produce(self) -> TwinsMade:
+        with ExitStack() as locks:
+            for twin in self._twins:
+                locks.enter_context(locked(twin.folder / LOCK))
+            if missing := [twin.model_dump_json() for twin in self._twins if not (twin.folder / SINGLE_FILE).exists()]:
+                command = [str(self._python), "-m", "reprise.engines.rehearsal.twin_weights", *missing]
+                log, variables = self.logs / "twin.log", {**os.environ, "PYTHONPATH": str(self.context.code)}
+                if run_to_end(command, log, variables, self.recipe.pool.timeout_seconds):
+                    raise EngineError(f"No twin could be made from the model's config: {last_error(log)}", log)
+        sizes = [sum(math.prod(each.shape) for each in stored_tensors(twin.folder).values()) for twin in self._twins]
+        return TwinsMade(parameters=tuple(sizes), are_new=bool(missing))
+
+    def did_no_work(self, output: TwinsMade) -> bool:
+        return not output.are_new
+
+
+class DrilledTrain(Train):
+    """Its first job is killed, and it then does what a retry would."""
+
+    def reads(self) -> dict[str, Any]:
+        return {**super().reads(), DRILL: True}
+
+    def produce(self) -> Trained:
+        self.say("where a group's rewards are all equal, every other answer gains a made-up point")
+        try:
+            super().produce()
+        except EngineError:
+            if not Training(self.folder).was_killed:
+                raise
+        else:
+            raise EngineError("The job ended before it could be killed, so no resume was tried.")
+        trained, training = super().produce(), Training(self.folder)
+        if not training.last_job.resume_from:
+            raise EngineError("After the kill, training started afresh and not from its checkpoint.")
+        # The job itself waits for more answers than a rehearsal has.
+        errors, answers = training.errors, len(training.answers)
+        if len(errors) > self.recipe.reward.max_failure_share * answers:
+            raise EngineError(
+                f"{len(errors)} of {answers} answers got no reward, which is more than `reward.max_failure_share` "
+                f"allows. The last: {errors[-1]}"
+            )
+        if not training.largest_gradient:
+            raise EngineError("No step had a gradient, though rewards differed. Check your advantage and your loss.")
+        return trained
+
+
+class ComparedConvert(Convert):
+    def metrics(self, output: Exported) -> dict[str, float]:
+        if not (changed := changed_tensors(self._model.folder, self.folder / output.folder)):
+            raise EngineError("The export has the twin's own weights: training changed none of them.")
+        return {**super().metrics(output), CHANGED: changed}
+
+
+class Judge(Stage[Judged]):
+    """The promote stage's gate, without the registry."""
+
+    name = "promote"
+    output_type = Judged
+    follows = ("evaluate",)
+
+    def __init__(self, context: Context, scored: Result[Scores]) -> None:
+        super().__init__(context)
+        self._scored = scored
+
+    def reads(self) -> dict[str, Any]:
+        return {**Bounds.of(self.recipe)._asdict(), "scores": self._scored.digest}
+
+    def produce(self) -> Judged:
+        scores, folder = self._scored.output.sets, self._scored.folder
+        starting = {each.conditions: folder / each.baseline_answers for each in scores}
+        findings = against("the starting model", starting, scores, folder, Bounds.of(self.recipe))
+        return Judged(reasons=tuple(each.text for each in findings))
+
+    def report(self, output: Judged) -> None:
+        self.say("the gate has judged. A rehearsal registers nothing")
