@@ -36,6 +36,7 @@ def _parser() -> argparse.ArgumentParser:
 
     run = command("run", "runs", "run the whole pipeline, here")
     retry = command("retry", "runs", "continue a run, and reuse its finished stages")
+    rehearse = command("rehearse", "rehearse", "run a recipe on this machine's CPU, with a tiny twin of its model")
     status = command("status", "status", "show one run, or list them all")
     scale = command("scale", "scale", "change the number of generator replicas while a run trains")
     convert = command("convert", "convert", "turn a Hugging Face model into a Megatron checkpoint, or back")
@@ -86,9 +87,9 @@ def _parser() -> argparse.ArgumentParser:
     pool.add_argument("action", choices=["render"])
     for each in (doctor, gc):
         each.add_argument("recipe", metavar="RECIPE", nargs="?", help="takes the accelerator and the pool from this")
-    for each in (run, deploy, image, pool):
+    for each in (run, rehearse, deploy, image, pool):
         each.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as `demo`")
-    for each in (run, retry, deploy, image, pool, doctor, gc, data, grade, evaluate):
+    for each in (run, retry, rehearse, deploy, image, pool, doctor, gc, data, grade, evaluate):
         each.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
     return parser
 
