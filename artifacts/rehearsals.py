@@ -26,6 +26,8 @@ class SurveyedSet(Output):
     longest: int
     limits: tuple[int, ...]
     """For each source, the length of that start."""
+    trial: Path
+    """Prompts from all over it, on which the reward is tried."""
 
 
 class Rehearsal(Output):
@@ -35,6 +37,14 @@ class Rehearsal(Output):
     sets: tuple[SurveyedSet, ...]
     """The training set first."""
     warnings: tuple[str, ...]
+
+
+class RewardTried(Output):
+    rows: int
+    answers: int
+    rows_accepted: int
+    """Those whose own answer was found right."""
+    errors: tuple[str, ...]
 
 
 class TwinsMade(Output):

@@ -17,7 +17,7 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.rehearsals import Rehearsal
 
 STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
-_WITH_OCCASIONAL_STAGES = (*STAGES[:2], "twin", *STAGES[2:-1], "champion", "publish", STAGES[-1])
+_WITH_OCCASIONAL_STAGES = (*STAGES[:2], "reward", "twin", *STAGES[2:-1], "champion", "publish", STAGES[-1])
 RECORD = "run.json"
 REPORT = "report.html"
 _LOCK = "lock"

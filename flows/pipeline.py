@@ -24,7 +24,7 @@ from reprise.tasks.pool import Pool
 from reprise.tasks.promote import Promote
 from reprise.tasks.publish import Publish, require_storage
 from reprise.tasks.questionnaire import Exam
-from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTwins
+from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTwins, TryReward
 from reprise.tasks.series import alone_in_its_series
 from reprise.tasks.starting_point import fixing_the_start
 from reprise.tasks.train import Train
@@ -110,7 +110,8 @@ def _rehearse(context: Context) -> None:
     """The image comes first, since it takes torch to make the weights that the check reads."""
     environment, rehearsal = Image(context).run().output, context.run.record.rehearsal
     assert rehearsal
-    MakeTwins(context, environment, rehearsal.twins).run()
+    TryReward(context, environment, rehearsal).run()
+    MakeTwins(context, environment, rehearsal).run()
     checked, tasks = _check(context, may_skip=False)
     with Pool(context, environment) as pool:
         trained = DrilledTrain(context, pool, checked, tasks).run()

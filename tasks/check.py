@@ -11,21 +11,18 @@ import pyarrow.compute as pc
 
 from reprise.artifacts.data.prompts import write_prompt_batches
 from reprise.artifacts.data.row_sets import RowSet
-from reprise.artifacts.data.sight import Sight, image_marks
+from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.data.table_digest import TableDigest
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.digests import digest_of
-from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import declared_stop_ids, locate_model, model_digest
 from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
 from reprise.artifacts.recipe.data import Source
 from reprise.engines.evaluation.gate import Bounds, too_small
-from reprise.engines.generators.base import CONTEXT_MARGIN
-from reprise.engines.generators.sglang.release import require_images
-from reprise.engines.images.spec import spec_of
 from reprise.engines.models.shape import read_outline
 from reprise.engines.trainers.support import require_tensors, require_trained_parts
+from reprise.tasks.fitting import fitting_sets
 from reprise.tasks.preflight import preflight
 from reprise.tasks.progress import warn
 from reprise.tasks.recipe_data import RecipeData
@@ -88,13 +85,8 @@ class Check(Stage[Inputs]):
         # An answer with an image's token in it could not be read again.
         stop_ids = declared_stop_ids(self._model) | {Tokenizer(self._model).end_of_turn, *image_marks(self._model)}
         tokenising = Tokenising(self._model, recipe.data, self.context.workspace)
-        sets, problems = data.audited(recipe.reward, tokenising)
-        if any(each.action == "refuse" for each in problems):
-            raise InputError("\n".join(str(each) for each in problems if each.action != "keep"))
-        if any(dataset.has_images for rows in sets.values() for dataset in rows.datasets):
-            self._require_sight()
-        for key, rows in sets.items():
-            self._require_room(rows, recipe.rollout.max_new_tokens if key == "train" else recipe.eval_new_tokens)
+        teacher = self._teacher.folder if self._teacher else None
+        sets, warnings = fitting_sets(recipe, data, tokenising, self._model, teacher)
         stored = {key: self._store(rows, f"{key}.parquet", tokenising) for key, rows in sets.items()}
         train, held_out = stored.pop("train", NO_TRAINING), stored.values()
         model = StartingModel(
@@ -103,7 +95,6 @@ class Check(Stage[Inputs]):
             stop_ids=tuple(sorted(each for each in stop_ids if each is not None)),
             template_options=recipe.data.template_options,
         )
-        warnings = tuple(dict.fromkeys(map(str, problems)))
         return Inputs(model=model, teacher=self._teacher, train=train, eval=tuple(held_out), warnings=warnings)
 
     def metrics(self, output: Inputs) -> dict[str, float]:
@@ -141,30 +132,6 @@ class Check(Stage[Inputs]):
                 yield f"train/{index}", {"digest": part.digest, **_origin(source), "use": "training"}
         for each, held_out in zip(output.eval, self.recipe.eval.sets, strict=True):
             yield f"eval/{each.name}", {"digest": each.digest, **_origin(held_out), "use": "evaluation"}
-
-    def _require_sight(self) -> None:
-        if self.recipe.rollout.backend == "sglang":
-            require_images(spec_of(self.recipe).versions["sglang"])
-        if reason := read_outline(self._model).unpackable:
-            raise InputError(f"Images are trained in packed rows, but {reason}. Use a model without that.")
-        teacher = self._teacher
-        if teacher and not (image_marks(teacher.folder) and Sight.of(teacher.folder) == Sight.of(self._model)):
-            raise InputError("The teacher does not take images as the student does. Use one of the student's family.")
-
-    def _require_room(self, rows: RowSet, new_tokens: int) -> None:
-        needed = rows.longest + new_tokens + CONTEXT_MARGIN
-        limits = {
-            "the model's context": read_outline(self._model).max_positions,
-            "`rollout.cache_tokens`": self.recipe.rollout.cache_tokens,
-        }
-        if self._teacher and rows.name == "train":
-            limits["the teacher's context"] = read_outline(self._teacher.folder).max_positions
-        for what, limit in limits.items():
-            if needed > limit:
-                raise InputError(
-                    f"The longest prompt of the {rows.name} set and its answer need {needed} tokens, "
-                    f"but {what} is {limit}. Lower `data.max_prompt_tokens` or `max_new_tokens`."
-                )
 
     def _store(self, rows: RowSet, file: str, tokenising: Tokenising) -> PromptSet:
         digests = [

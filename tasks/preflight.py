@@ -1,11 +1,13 @@
 """The checks that take no time. The command line makes them before it starts anything at all."""
 
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
 from reprise.artifacts.data.datasets import read_dataset
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.model_files import locate_description, locate_model
 from reprise.artifacts.recipe.layers import OTHERS
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import accelerator_names, find_accelerator
@@ -17,6 +19,7 @@ from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
 from reprise.engines.models.shape import ModelShape, read_outline
 from reprise.engines.pools.checks import require_pool
+from reprise.engines.pools.checks import require_settings as require_pool_settings
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices, require_useful_scorers
 from reprise.engines.rl.schedules import require_schedule
@@ -34,17 +37,24 @@ from reprise.tasks.user_functions import UserFunctions
 _ROWS_TRIED = 10_000
 
 
-def preflight(recipe: Recipe, *, trains: bool = True) -> None:
-    """Raises InputError for what cannot work. A run that only evaluates needs no training data."""
+def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -> None:
+    """Raises InputError for what cannot work. A run that only evaluates needs no training data.
+
+    From afar, as in a rehearsal, there are no weights, and nothing of the pool's: no devices and no credentials.
+    """
     accelerator = find_accelerator(recipe.pool.accelerator)
     for name in recipe.accelerators.keys() - {OTHERS, *accelerator_names()}:
         raise InputError(f"`accelerators.{name}` names no accelerator. Use one of: {', '.join(accelerator_names())}.")
-    require_pool(recipe)
-    if recipe.pool.kind == "local":
+    if from_afar:
+        require_pool_settings(recipe.pool)
+    else:
+        require_pool(recipe)
+    if recipe.pool.kind == "local" and not from_afar:
         _require_devices(recipe, accelerator)
     if trains and recipe.rollout.sync == "broadcast":
         accelerator.sync_backend(recipe.placement.colocate)
-    require_buildable(recipe)
+    if not (from_afar and recipe.pool.kind == "local" and recipe.image.python):  # that is a program of its host
+        require_buildable(recipe)
     if recipe.eval.lm_eval and not find_spec("lm_eval"):
         raise InputError('`eval.lm_eval` needs lm-evaluation-harness. Install Reprise as "reprise[lm-eval]".')
     UserFunctions(recipe)
@@ -59,8 +69,9 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
         start = read_dataset(source.model_copy(update={"limit": min(source.limit or _ROWS_TRIED, _ROWS_TRIED)}))
         if start.broken and recipe.data.broken_rows == "refuse":
             raise InputError(f"{start.first_broken[0]} To leave such rows out, set data.broken_rows=drop.")
-    folder = locate_model(recipe.model.path, config_only=True)
-    _require_layouts(recipe, folder, accelerator, trains)
+    locate: Callable[[str], Path] = locate_description if from_afar else partial(locate_model, config_only=True)
+    folder, teacher = locate(recipe.model.path), recipe.algorithm.teacher.path
+    _require_layouts(recipe, folder, locate(teacher) if trains and teacher else None, accelerator, trains)
     versions = spec_of(recipe).versions
     GENERATORS[recipe.rollout.backend].require(versions[recipe.rollout.backend], recipe)
     if recipe.rollout.backend == "sglang":
@@ -69,7 +80,9 @@ def preflight(recipe: Recipe, *, trains: bool = True) -> None:
         require_transformers(recipe.train, versions["transformers"])
 
 
-def _require_layouts(recipe: Recipe, folder: Path, accelerator: Accelerator, trains: bool) -> None:
+def _require_layouts(
+    recipe: Recipe, folder: Path, teacher: Path | None, accelerator: Accelerator, trains: bool
+) -> None:
     train = recipe.train
     model = reference = outline_for(train, folder) if trains else read_outline(folder)
     require_settings(train)
@@ -78,8 +91,8 @@ def _require_layouts(recipe: Recipe, folder: Path, accelerator: Accelerator, tra
     if trains:
         require_batch(train, recipe.rollout)
     require_replicas(model, recipe.rollout)
-    if trains and recipe.algorithm.teacher.path:
-        reference = outline_for(train, locate_model(recipe.algorithm.teacher.path, config_only=True))
+    if teacher:
+        reference = outline_for(train, teacher)
         try:
             if not recipe.placement.reference.devices:
                 require_ranks(train, reference, train.parallel)

@@ -3,50 +3,82 @@
 import math
 import os
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.errors import EngineError
+from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.locks import locked
 from reprise.artifacts.model_files import SINGLE_FILE
 from reprise.artifacts.outputs import Environment, Exported, Scores, Trained
-from reprise.artifacts.rehearsals import Judged, Twin, TwinsMade
+from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, TwinsMade
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.evaluation.gate import Bounds, against
-from reprise.engines.processes import last_error, run_to_end
+from reprise.engines.processes import last_error, last_line, run_to_end
 from reprise.engines.rehearsal.proved import CHANGED
 from reprise.engines.rehearsal.training import Training, changed_tensors
 from reprise.engines.rehearsal.twin import LOCK
 from reprise.engines.rl.drill import DRILL
-from reprise.tasks.context import Context, Result
+from reprise.tasks.context import Context, OutputT, Result
 from reprise.tasks.convert import Convert
 from reprise.tasks.stage import Stage
 from reprise.tasks.train import Train
+from reprise.tasks.user_functions import UserFunctions
 
 
-class MakeTwins(Stage[TwinsMade]):
-    name = "twin"
-    output_type = TwinsMade
+class _BeforeThePool(Stage[OutputT]):
+    """Its work needs the engines' Python, and no device."""
+
     follows = ("image",)
-    reusable = False  # the weights belong to all rehearsals of the model, and are looked up there
+    reusable = False
 
-    def __init__(self, context: Context, environment: Environment, twins: tuple[Twin, ...]) -> None:
+    def __init__(self, context: Context, environment: Environment, rehearsal: Rehearsal) -> None:
         super().__init__(context)
         self._python = environment.python
-        self._twins = twins
+        self._rehearsal = rehearsal
+
+    @property
+    def _log(self) -> Path:
+        return self.logs / f"{self.name}.log"
+
+    def _succeeds(self, module: str, *arguments: str) -> bool:
+        pool, command = self.recipe.pool, [str(self._python), "-m", f"reprise.engines.rehearsal.{module}", *arguments]
+        variables = {**os.environ, **pool.environment, "PYTHONPATH": str(self.context.code)}
+        return not run_to_end(command, self._log, variables, pool.timeout_seconds)
+
+
+class TryReward(_BeforeThePool[RewardTried]):
+    name = "reward"
+    output_type = RewardTried
 
     def reads(self) -> dict[str, Any]:
-        return {"twins": [twin.folder.name for twin in self._twins]}
+        return {"reward": UserFunctions(self.recipe).reward_identity()}
+
+    def produce(self) -> RewardTried:
+        reward = UserFunctions(self.recipe, ("reward",)).frozen(self.folder).reward
+        sets = [str(word) for each in self._rehearsal.sets for word in (each.name, each.trial)]
+        if not self._succeeds("reward_trial", reward.model_dump_json(), str(self.recipe.pool.timeout_seconds), *sets):
+            raise InputError(last_line(self._log), self._log)
+        return RewardTried.model_validate_json(last_line(self._log))
+
+
+class MakeTwins(_BeforeThePool[TwinsMade]):
+    """The weights belong to all rehearsals of the model, and are looked up there."""
+
+    name = "twin"
+    output_type = TwinsMade
+
+    def reads(self) -> dict[str, Any]:
+        return {"twins": [twin.folder.name for twin in self._rehearsal.twins]}
 
     def produce(self) -> TwinsMade:
+        twins = self._rehearsal.twins
         with ExitStack() as locks:
-            for twin in self._twins:
+            for twin in twins:
                 locks.enter_context(locked(twin.folder / LOCK))
-            if missing := [twin.model_dump_json() for twin in self._twins if not (twin.folder / SINGLE_FILE).exists()]:
-                command = [str(self._python), "-m", "reprise.engines.rehearsal.twin_weights", *missing]
-                log, variables = self.logs / "twin.log", {**os.environ, "PYTHONPATH": str(self.context.code)}
-                if run_to_end(command, log, variables, self.recipe.pool.timeout_seconds):
-                    raise EngineError(f"No twin could be made from the model's config: {last_error(log)}", log)
-        sizes = [sum(math.prod(each.shape) for each in stored_tensors(twin.folder).values()) for twin in self._twins]
+            missing = [twin.model_dump_json() for twin in twins if not (twin.folder / SINGLE_FILE).exists()]
+            if missing and not self._succeeds("twin_weights", *missing):
+                raise EngineError(f"No twin could be made from the model's config: {last_error(self._log)}", self._log)
+        sizes = [sum(math.prod(each.shape) for each in stored_tensors(twin.folder).values()) for twin in twins]
         return TwinsMade(parameters=tuple(sizes), are_new=bool(missing))
 
     def did_no_work(self, output: TwinsMade) -> bool:
@@ -60,14 +92,8 @@ class DrilledTrain(Train):
         return {**super().reads(), DRILL: True}
 
     def produce(self) -> Trained:
-        self.say("where a group's rewards are all equal, every other answer gains a made-up point")
-        try:
-            super().produce()
-        except EngineError:
-            if not Training(self.folder).was_killed:
-                raise
-        else:
-            raise EngineError("The job ended before it could be killed, so no resume was tried.")
+        if not Training(self.folder).was_killed:  # else this is a second try, after a service gave no answer
+            self._run_until_killed()
         trained, training = super().produce(), Training(self.folder)
         if not training.last_job.resume_from:
             raise EngineError("After the kill, training started afresh and not from its checkpoint.")
@@ -81,6 +107,16 @@ class DrilledTrain(Train):
         if not training.largest_gradient:
             raise EngineError("No step had a gradient, though rewards differed. Check your advantage and your loss.")
         return trained
+
+    def _run_until_killed(self) -> None:
+        self.say("where a group's rewards are all equal, every other answer gains a made-up point")
+        try:
+            super().produce()
+        except EngineError:
+            if Training(self.folder).was_killed:
+                return
+            raise
+        raise EngineError("The job ended before it could be killed, so no resume was tried.")
 
 
 class ComparedConvert(Convert):

@@ -1,80 +1,60 @@
 """Before a recipe shrinks for a rehearsal, it passes the checks at its own size, which the small one would hide."""
 
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import jinja2
 import numpy as np
 
-from reprise.artifacts.data.row_sets import RowSet
+from reprise.artifacts.data.prompts import Prompt, write_prompts
+from reprise.artifacts.data.row_sets import RowSet, sources_in
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.model_files import SINGLE_FILE, locate_description
-from reprise.artifacts.recipe.schema import Image, Pool, Recipe
+from reprise.artifacts.model_files import locate_description
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.rehearsals import Rehearsal, SurveyedSet
 from reprise.artifacts.workspace import Workspace
-from reprise.engines.generators.sglang.server import CONTEXT_MARGIN
-from reprise.engines.models.shape import read_outline
-from reprise.engines.rehearsal.layout import Layout, Room
+from reprise.engines.rehearsal.layout import Layout
 from reprise.engines.rehearsal.shrinking import HELD_OUT_ROWS, TRAINING_ROWS, shrunk
 from reprise.engines.rehearsal.twin import prepare_twin
+from reprise.tasks.fitting import fitting_sets
 from reprise.tasks.preflight import preflight
 from reprise.tasks.recipe_data import RecipeData
+from reprise.tasks.teacher import require_same_ids
 
 _QUESTION = "REPRISE-QUESTION"
+_SPREAD_ROWS, _MOST_SOURCES = 8, 32
 
 
-def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal, Recipe]:
+def survey(recipe: Recipe, workspace: Workspace, free_gib: float) -> tuple[Rehearsal, Recipe]:
     """With the recipe to run. Raises InputError. It reads no weights, and asks no pool."""
+    preflight(recipe, from_afar=True)
     models = [locate_description(path) for path in (recipe.model.path, recipe.algorithm.teacher.path) if path]
-    _preflight_at_full_size(recipe, models)
-    if (fewer := read_outline(models[-1]).vocabulary) < (more := read_outline(models[0]).vocabulary):
-        raise InputError(f"The teacher scores {fewer} ids, but the student can write {more}. Use a larger teacher.")
-    layout, folder = Layout.within(room, recipe), workspace.root / "twins"
+    if models[1:]:
+        require_same_ids(models[1], models[0])
+    layout, folder = Layout.within(free_gib, recipe), workspace.root / "twins"
     twins = [prepare_twin(model, layout, seed, folder, workspace.digests) for seed, model in enumerate(models)]
-    with _naming_originals([twins[0].folder], models):
-        data = RecipeData(recipe.data, recipe.eval.sets)
-        sets, problems = data.audited(recipe.reward, Tokenising(twins[0].folder, recipe.data, workspace))
-    if any(each.action == "refuse" for each in problems):
-        raise InputError("\n".join(str(each) for each in problems if each.action != "keep"))
+    # A twin has its original's context, and its image tokens are sure to be in its tokenizer.
+    model, teacher = twins[0].folder, twins[1].folder if twins[1:] else None
+    tokenising = Tokenising(model, recipe.data, workspace)
+    try:
+        sets, warnings = fitting_sets(recipe, RecipeData(recipe.data, recipe.eval.sets), tokenising, model, teacher)
+    except InputError as error:
+        raise InputError(str(error).replace(str(model), str(models[0]))) from None
     _require_the_question(recipe, models[0])
-    surveyed = [_surveyed(recipe, rows, models, trains=key == "train") for key, rows in sets.items()]
-    warnings = tuple(dict.fromkeys(map(str, problems)))
+
+    surveyed = []
+    for key, rows in sets.items():
+        file = workspace.tokens / f"trial-{secrets.token_hex(8)}.parquet"
+        write_prompts(list(_spread_over(rows, tokenising)), file)
+        limits = tuple(_starts_with(TRAINING_ROWS if key == "train" else HELD_OUT_ROWS, rows))
+        kept = int(rows.kept.sum())
+        surveyed.append(SurveyedSet(name=rows.name, rows=kept, longest=rows.longest, limits=limits, trial=file))
     rehearsal = Rehearsal(original=recipe, twins=tuple(twins), sets=tuple(surveyed), warnings=warnings)
     return rehearsal, shrunk(rehearsal, layout)
-
-
-def _preflight_at_full_size(recipe: Recipe, models: Sequence[Path]) -> None:
-    """As for a cluster that is somewhere else, and with models whose weights are there."""
-    settings = recipe.model_dump()
-    elsewhere = {"kind": "existing", "address": "http://pool.invalid", "token_file": None}
-    settings["pool"] |= elsewhere | {"kubernetes": Pool().kubernetes}
-    settings["image"] = Image()
-    with tempfile.TemporaryDirectory() as scratch:
-        outlines = [Path(scratch, str(number)) for number in range(len(models))]
-        sections = settings["model"], settings["algorithm"]["teacher"]
-        for section, outline, model in zip(sections, outlines, models, strict=False):
-            outline.mkdir()
-            (outline / SINGLE_FILE).touch()
-            for name in ("config.json", "tokenizer.json"):
-                (outline / name).symlink_to(model / name)
-            section["path"] = str(outline)
-        with _naming_originals(outlines, models):
-            preflight(Recipe.model_validate(settings))
-
-
-@contextmanager
-def _naming_originals(copies: Sequence[Path], originals: Sequence[Path]) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        message = str(error)
-        for copy, original in zip(copies, originals, strict=False):
-            message = message.replace(str(copy), str(original))
-        raise InputError(message) from None
 
 
 def _require_the_question(recipe: Recipe, model: Path) -> None:
@@ -82,25 +62,29 @@ def _require_the_question(recipe: Recipe, model: Path) -> None:
     if all(source.templated for source in (*recipe.data.sources, *recipe.eval.sets)):
         return
     with suppress(jinja2.TemplateError, TypeError, ValueError):  # it may insist on something that the rows have
-        if _QUESTION not in Tokenizer(model, recipe.data.template_options).render(
-            [{"role": "user", "content": _QUESTION}]
-        ):
+        prompt = Tokenizer(model, recipe.data.template_options).render([{"role": "user", "content": _QUESTION}])
+        if _QUESTION not in prompt:
             raise InputError(f"The chat template of {model} leaves out the user's message. Mend the template.")
 
 
-def _surveyed(recipe: Recipe, rows: RowSet, models: Sequence[Path], trains: bool) -> SurveyedSet:
-    needed = rows.longest + (recipe.rollout.max_new_tokens if trains else recipe.eval_new_tokens) + CONTEXT_MARGIN
-    limits = {
-        "the model's context": read_outline(models[0]).max_positions,
-        "the teacher's context": read_outline(models[-1] if trains else models[0]).max_positions,
-        "`rollout.cache_tokens`": recipe.rollout.cache_tokens,
-    }
-    for what, limit in limits.items():
-        if needed > limit:
-            raise InputError(
-                f"The longest prompt of the {rows.name} set and its answer need {needed} tokens, "
-                f"but {what} is {limit}. Lower `data.max_prompt_tokens` or `max_new_tokens`."
-            )
-    wanted = TRAINING_ROWS if trains else HELD_OUT_ROWS
-    starts = [int(np.flatnonzero(kept)[:wanted][-1]) + 1 for _, kept in rows.by_source(rows.kept)]
-    return SurveyedSet(name=rows.name, rows=int(rows.kept.sum()), longest=rows.longest, limits=tuple(starts))
+def _starts_with(wanted: int, rows: RowSet) -> Iterator[int]:
+    """For each source, the `limit` that leaves so many usable rows."""
+    for dataset, kept in rows.by_source(rows.kept):
+        yield int(dataset.summary["row"].to_numpy()[kept][:wanted][-1]) + 1
+
+
+def _spread_over(rows: RowSet, tokenising: Tokenising) -> Iterator[Prompt]:
+    """Of each source, rows from its first to its last, and the first of each `data_source`."""
+    first_row = 0
+    for dataset, kept in rows.by_source(rows.kept):
+        usable = np.flatnonzero(kept)
+        names = sources_in(dataset.summary, dataset).take(usable).to_numpy(zero_copy_only=False)
+        firsts = np.unique(names, return_index=True)[1][:_MOST_SOURCES]
+        chosen = usable[np.union1d(firsts, np.linspace(0, len(usable) - 1, _SPREAD_ROWS).round().astype(int))]
+        for batch, tokens in tokenising.of(dataset):
+            for index in map(int, chosen[(chosen >= 0) & (chosen < batch.num_rows)]):
+                row, text = batch.slice(index, 1).to_pylist()[0], tokens["text"][index].as_py()
+                source = row["source"] or dataset.source.title
+                yield Prompt(first_row + row["row"], text, [], row["answer"], source, row["columns"])
+            chosen = chosen - batch.num_rows
+        first_row += dataset.rows

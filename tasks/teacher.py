@@ -10,6 +10,10 @@ from reprise.engines.trainers.support import require_tensors
 
 def require_teacher(teacher: Path, student: Path) -> None:
     require_tensors(teacher)
+    require_same_ids(teacher, student)
+
+
+def require_same_ids(teacher: Path, student: Path) -> None:
     theirs, ours = Tokenizer(teacher).ids, Tokenizer(student).ids
     for token in (token for token, number in ours.items() if theirs.get(token) != number):
         raise InputError(

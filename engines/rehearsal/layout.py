@@ -1,9 +1,6 @@
 """A recipe's layout on fewer devices. Every kind of parallelism that it has stays."""
 
-import os
 from dataclasses import dataclass
-
-import psutil
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel, Placement, Recipe, Scorer
@@ -11,24 +8,9 @@ from reprise.artifacts.recipe.schema import Parallel, Placement, Recipe, Scorer
 _MOST_GIB = 16
 # Measured by benchmarks/rehearsals.py: the servers, Ray and the job, and then each rank of a trainer or a generator.
 _BASE_GIB, _GIB_EACH = 4.0, 0.7
-_STARTS_ON_A_CORE = 4
 _REPLICA = ("rollout", "tensor")
-_SCORERS = ("reference", "old_policy")
+_TRAINER, _SCORERS = "trainer", ("reference", "old_policy")
 _Degrees = dict[tuple[str, str], int]
-
-
-@dataclass(frozen=True)
-class Room:
-    """In ranks, each of which is a process."""
-
-    wanted: int
-    most: int
-
-    @classmethod
-    def here(cls) -> "Room":
-        free_gib = psutil.virtual_memory().available / 2**30
-        within_budget, most = (int((gib - _BASE_GIB) / _GIB_EACH) for gib in (min(_MOST_GIB, free_gib), free_gib))
-        return cls(min(within_budget, _STARTS_ON_A_CORE * len(os.sched_getaffinity(0))), max(2, most))
 
 
 @dataclass(frozen=True)
@@ -39,34 +21,39 @@ class Layout:
     placement: Placement
 
     @classmethod
-    def within(cls, room: Room, recipe: Recipe) -> "Layout":
-        """Lowers the largest degree until the ranks are as few as wanted, or none is above 2."""
+    def within(cls, free_gib: float, recipe: Recipe) -> "Layout":
+        """Lowers the largest degree until the processes fit in memory. None goes below 2."""
         degrees = _degrees_of(recipe)
-        while (layout := cls._of(degrees, recipe)).ranks > room.wanted and max(degrees.values()) > 2:
+        while (layout := cls._of(degrees, recipe)).gib > min(_MOST_GIB, free_gib) and max(degrees.values()) > 2:
             largest = max(degrees, key=degrees.__getitem__)
-            # What is lowered is even afterwards, which leaves the experts something to be divided among.
-            degrees[largest] = 2 if degrees[largest] % 4 else degrees[largest] // 2
-        if layout.ranks > room.most:
+            degrees[largest] = max(2, degrees[largest] // 2)
+        if layout.gib > free_gib:
             raise InputError(
-                f"With no degree above 2 the rehearsal has {layout.ranks} processes, and this machine has free memory "
-                f"for {room.most}. Free some, or leave out a kind of parallelism, as with train.parallel.pipeline=1."
+                f"With no degree above 2, the rehearsal needs about {layout.gib:.0f} GiB, and {free_gib:.1f} are free. "
+                "Free some memory, or leave out a kind of parallelism, as with train.parallel.pipeline=1."
             )
         return layout
 
     @classmethod
     def _of(cls, degrees: _Degrees, recipe: Recipe) -> "Layout":
-        def own(role: str) -> dict[str, int]:
-            return {kind: degree for (owner, kind), degree in degrees.items() if owner == role}
+        def layout_of(role: str) -> Parallel:
+            least = Parallel(**{kind: degree for (owner, kind), degree in degrees.items() if owner == role})
+            # Copies of the model are replicas too. Two show that they agree, and experts may call for more.
+            copies = least.copies * (2 if least.copies == 1 < _layouts_of(recipe)[role].copies else 1)
+            return least.model_copy(update={"data": copies})
 
-        trainer, colocate = Parallel(**own("train")), recipe.placement.colocate
-        stage = trainer.ranks // trainer.pipeline
-        expert = max(each for each in range(1, recipe.train.parallel.expert + 1) if stage % each == 0)
-        scorers = {}
-        for role in filter(own, _SCORERS):
-            layout = Parallel(**own(role))
-            scorers[role] = Scorer(devices=layout.ranks, tensor=layout.tensor, pipeline=layout.pipeline)
+        scorers = {role: layout_of(role) for role in _layouts_of(recipe)}
+        trainer, colocate = scorers.pop(_TRAINER), recipe.placement.colocate
+        placed = {
+            role: Scorer(devices=each.ranks, tensor=each.tensor, pipeline=each.pipeline)
+            for role, each in scorers.items()
+        }
         replica = min(degrees[_REPLICA], trainer.ranks) if colocate else degrees[_REPLICA]
-        return cls(trainer.model_copy(update={"expert": expert}), replica, Placement(colocate=colocate, **scorers))
+        return cls(trainer, replica, Placement(colocate=colocate, **placed))
+
+    @property
+    def gib(self) -> float:
+        return _BASE_GIB + _GIB_EACH * self.ranks
 
     @property
     def ranks(self) -> int:
@@ -80,12 +67,14 @@ class Layout:
         return [self.trainer, *(scorer.layout for scorer in scorers if scorer.devices)]
 
 
+def _layouts_of(recipe: Recipe) -> dict[str, Parallel]:
+    scorers = {role: getattr(recipe.placement, role) for role in _SCORERS}
+    return {role: each.layout for role, each in scorers.items() if each.devices} | {_TRAINER: recipe.train.parallel}
+
+
 def _degrees_of(recipe: Recipe) -> _Degrees:
     """Among equals the first is lowered first, so the trainer's come last."""
-    scorers = {role: getattr(recipe.placement, role) for role in _SCORERS}
-    layouts = {role: scorer.layout for role, scorer in scorers.items() if scorer.devices}
     degrees = {_REPLICA: max(recipe.rollout.sizes(recipe.rollout.replicas))}
-    for role, layout in (layouts | {"train": recipe.train.parallel}).items():
-        degrees[role, "data"] = layout.copies
-        degrees |= {(role, kind): getattr(layout, kind) for kind in ("pipeline", "context", "tensor")}
+    for role, layout in _layouts_of(recipe).items():
+        degrees |= {(role, kind): getattr(layout, kind) for kind in ("expert", "pipeline", "context", "tensor")}
     return degrees

@@ -11,7 +11,7 @@ from reprise.artifacts.manifests import MANIFEST, Manifest
 from reprise.artifacts.model_files import read_json
 from reprise.artifacts.outputs import Exported, Scores, Trained
 from reprise.artifacts.recipe.schema import Parallel
-from reprise.artifacts.rehearsals import Judged, Rehearsal, TwinsMade
+from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, TwinsMade
 from reprise.artifacts.runs import Run
 from reprise.engines.rehearsal.training import Training
 from reprise.engines.rl.drill import DRILL, KILLED_IN_STEP
@@ -26,6 +26,11 @@ def result_of(run: Run, stage: str) -> Path | None:
     return run.folder / stage / str(status.fingerprint) if status and status.state == "completed" else None
 
 
+def reward_trial_of(run: Run) -> RewardTried | None:
+    folder = result_of(run, "reward")
+    return RewardTried.model_validate(Manifest.read(folder / MANIFEST).output) if folder else None
+
+
 def describe_layout(layout: Parallel) -> str:
     degrees = layout.model_dump() | {"data": layout.copies}
     return ", ".join(f"{kind} {degree}" for kind, degree in degrees.items() if degree > 1) or "one rank"
@@ -35,6 +40,11 @@ def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     sets = "; ".join(f"{each.name}, {each.rows} rows of up to {each.longest} tokens" for each in rehearsal.sets)
     yield f"Data: every row was read, put through the chat template and tokenised ({sets})."
     yield "Sizes: the recipe's own layout, batch and lengths suit the real model's config and those prompts."
+    if tried := reward_trial_of(run):
+        yield (
+            f"Reward: it scored {tried.answers - len(tried.errors)} right, empty and cut-off answers to {tried.rows} "
+            f"rows from all over the data, and accepted the row's own answer for {tried.rows_accepted}."
+        )
     if folder := result_of(run, "twin"):
         made = TwinsMade.model_validate(Manifest.read(folder / MANIFEST).output)
         for role, twin, parameters in zip(("Model", "Teacher"), rehearsal.twins, made.parameters, strict=False):
@@ -76,7 +86,7 @@ def _of_answers(training: Training) -> Iterator[str]:
     grader = "your episode and reward" if job.rollout.episode else "your reward"
     made_up = sum(DRILL in dict(parts) for parts in answers["reward_parts"].to_pylist())
     yield (
-        f"Reward: {grader} scored {pc.count(answers['reward'])} of them. "
+        f"Scoring: {grader} scored {pc.count(answers['reward'])} of them. "
         f"For {made_up}, whose group had equal scores, points were then made up."
     )
     filtered = sum(step["filtered_groups"] for step in training.steps)

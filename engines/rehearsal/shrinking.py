@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from reprise.artifacts.recipe.schema import DynamicSampling, Pool, Recipe
+from reprise.artifacts.recipe.schema import DynamicSampling, Recipe
 from reprise.artifacts.rehearsals import Rehearsal
 from reprise.engines.rehearsal.layout import Layout
-from reprise.engines.trainers.megatron.raw import EVERYWHERE
+from reprise.engines.rehearsal.moving import move_here
 
 STEPS = 3
 TRAINING_ROWS, HELD_OUT_ROWS = 64, 8
@@ -17,11 +17,6 @@ _SPARE_CACHE_TOKENS = 8192
 # At the usual rates, a few updates move no weight by as much as bfloat16 can show.
 _LEAST_RATE = 1e-3
 _Settings = dict[str, Any]
-
-
-def is_for_this_host(recipe: Recipe) -> bool:
-    """Its variables, image and raw flags are then the rehearsal's too."""
-    return (recipe.pool.kind, recipe.pool.accelerator) == (Pool().kind, Pool().accelerator)
 
 
 def shrunk(rehearsal: Rehearsal, layout: Layout) -> Recipe:
@@ -34,7 +29,7 @@ def shrunk(rehearsal: Rehearsal, layout: Layout) -> Recipe:
     # A process that dies is a finding here, and is not replaced.
     settings["recovery"] |= {"trainer_restarts": 0, "generator_restarts": 0, "cancel_seconds": 0}
     _lower(settings["reward"], workers=2)
-    _leave_the_site(settings, recipe)
+    move_here(settings, recipe, twin.folder)
     _shrink_training(settings["train"], layout)
     _shrink_rollouts(settings, layout, max(each.longest for each in rehearsal.sets))
     _shrink_data(settings, [limit for each in rehearsal.sets for limit in each.limits])
@@ -43,24 +38,6 @@ def shrunk(rehearsal: Rehearsal, layout: Layout) -> Recipe:
 
 def _lower(section: _Settings, **most: float) -> None:
     section |= {key: min(section[key], limit) for key, limit in most.items() if section[key] is not None}
-
-
-def _leave_the_site(settings: _Settings, recipe: Recipe) -> None:
-    pool, image = {"timeout_seconds"}, {"packages", "indexes"}  # the user's functions may import those packages
-    if is_for_this_host(recipe):
-        pool, image = pool | {"environment"}, set(settings["image"])
-    else:
-        settings["rollout"]["raw"] = {}
-    settings["pool"] = {key: settings["pool"][key] for key in pool}
-    settings["image"] = {key: settings["image"][key] for key in image}
-    is_bfloat16 = recipe.model.precision == "bfloat16"
-    settings["train"]["raw"] = {
-        key: value
-        for key, value in settings["train"]["raw"].items()
-        if (known := EVERYWHERE.get(key.replace("-", "_")))
-        and "layers" not in key
-        and (known.needs != "bfloat16" or is_bfloat16)
-    }
 
 
 def _shrink_training(train: _Settings, layout: Layout) -> None:

@@ -7,35 +7,41 @@ from reprise.engines.models.outline import Outline, outline_of
 from reprise.engines.rehearsal.layout import Layout
 
 Config = dict[str, Any]
-_HIDDEN, _HEAD_DIM, _EXPERTS = 64, 32, 4
-_TOWER = {
-    **dict.fromkeys(("depth", "num_hidden_layers", "num_heads", "num_attention_heads"), 2),
-    "hidden_size": 64,
-    "intermediate_size": 128,
-}
+# vLLM's kernels for CPUs take no narrower head, and no narrower share of an expert.
+_HEAD_DIM = 32
+_HIDDEN, _EXPERTS = 64, 4
 
 
 def tiny_config(whole: Config, layout: Layout) -> Config:
     model, text = outline_of(whole), whole.get("text_config") or whole
-    sizes = _widths(model, text, layout) | _depths(model, text, layout) | _experts(model, layout)
-    tiny = _with(text, {name: size for names, size in sizes.items() for name in names.split()})
+    tiny = _with(text, _widths(model, text, layout) | _depths(model, text, layout) | _experts(model, layout))
     hidden = outline_of(tiny).hidden
     if text is not whole:
         tiny = whole | {"text_config": tiny}
     if tower := whole.get("vision_config"):
-        # Each of these layers of the tower feeds a layer of the language model.
-        feeding = [0] if tower.get("deepstack_visual_indexes") else []
-        tiny["vision_config"] = _with(tower, _TOWER | {"out_hidden_size": hidden, "deepstack_visual_indexes": feeding})
+        tiny["vision_config"] = _with(tower, _tower(tower, layout) | {"out_hidden_size": hidden})
     return tiny
 
 
-def _with(config: Config, values: Config) -> Config:
-    """No key is added: a null or absent one follows from the others."""
-    return config | {name: value for name, value in values.items() if config.get(name) is not None}
+def _with(config: Config, sizes: Config) -> Config:
+    """A key of `sizes` lists the names that architectures give one size. A null or absent one follows from others."""
+    given = {name: size for names, size in sizes.items() for name in names.split()}
+    return config | {name: size for name, size in given.items() if config.get(name) is not None}
+
+
+def _tower(tower: Config, layout: Layout) -> Config:
+    heads = math.lcm(2, layout.replica)
+    return {
+        "depth num_hidden_layers": 2,
+        "num_heads num_attention_heads": heads,
+        "hidden_size": heads * _HEAD_DIM,
+        "intermediate_size": 2 * heads * _HEAD_DIM,
+        # Each of these layers of the tower feeds a layer of the language model.
+        "deepstack_visual_indexes": [0] if tower.get("deepstack_visual_indexes") else [],
+    }
 
 
 def _widths(model: Outline, text: Config, layout: Layout) -> Config:
-    """Here and below, a key lists the names that architectures give one size."""
     groups = max(2, math.lcm(layout.replica, *(each.tensor for each in layout.of_ranks)))
     heads = math.lcm(
         groups * (2 if model.heads > model.kv_heads else 1), *(each.tensor * each.context for each in layout.of_ranks)
@@ -46,13 +52,13 @@ def _widths(model: Outline, text: Config, layout: Layout) -> Config:
         hidden = math.lcm(_HIDDEN, heads)
     else:
         hidden = heads * (model.head_dim if any(isinstance(each, list) for each in rope.values()) else _HEAD_DIM)
-    linear = model.linear
+    # No matrix of an expert is square: transformers tells by the shape whether a stored one is transposed.
+    units, linear = math.lcm(3 * hidden, groups * _HEAD_DIM), model.linear
     return {
         "hidden_size n_embd d_model": hidden,
         "num_attention_heads n_head": heads,
         "num_key_value_heads": heads if model.kv_heads == model.heads else groups if model.kv_heads > 1 else 1,
-        # No matrix of an expert is square: transformers tells by the shape whether a stored one is transposed.
-        "intermediate_size n_inner ffn_dim moe_intermediate_size shared_expert_intermediate_size": 3 * hidden,
+        "intermediate_size n_inner ffn_dim moe_intermediate_size shared_expert_intermediate_size": units,
         "linear_num_key_heads": groups,
         "linear_num_value_heads": groups
         * (linear.value_heads // linear.key_heads if linear and linear.key_heads else 1),

@@ -19,7 +19,7 @@ _MOST_PARAMETERS = 300_000_000
 # Larger than transformers' own, so that a tensor in the wrong place shows in the log-probabilities.
 _SPREAD = 0.05
 # In the first dimension of an embedding.
-_OF_A_LAST_WORD, _OF_THE_STOP = 1.0, 4.0
+_OF_A_LAST_WORD, _OF_THE_STOP = 2.0, 8.0
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from reprise.artifacts.manifests import MANIFEST, Manifest
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.rehearsals import Rehearsal
 from reprise.artifacts.runs import STAGES, Run
-from reprise.engines.rehearsal.proved import describe_layout, result_of
+from reprise.engines.rehearsal.proved import describe_layout, result_of, reward_trial_of
 from reprise.engines.rehearsal.training import Training
 
 
@@ -24,6 +24,16 @@ def unproved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
         yield from (f"That the {role}'s files belong together: {note}." for note in twin.notes)
     if lowered := list(_lowered(original, small)):
         yield f"The full layout: {'; '.join(lowered)}."
+    if tried := reward_trial_of(run):
+        if tried.errors:
+            yield f"That the reward never fails: it did for {len(tried.errors)} trial answer(s). {tried.errors[0]}"
+        if refused := tried.rows - tried.rows_accepted:
+            yield (
+                f"That the reward accepts a right answer: for {refused} of {tried.rows} rows it refused the row's own, "
+                "bare and in a box. If it wants another form, try that with `reprise grade`."
+            )
+    if original.model.precision not in ("auto", small.model.precision):
+        yield f"The precision `{original.model.precision}`: here, the generator has only {small.model.precision}."
     if folder := result_of(run, "train"):
         yield from _untried(Training(folder), Manifest.read(folder / MANIFEST).output["precision"], original)
     yield from _of_the_site(original, small)
@@ -50,8 +60,6 @@ def _untried(training: Training, precision: str, original: Recipe) -> Iterator[s
     answers = training.answers
     if errors := training.errors:
         yield f"That every answer gets a reward: {len(errors)} of {len(answers)} got none. {errors[-1]}"
-    if not any(answers["right"].to_pylist()):
-        yield "That the reward accepts a right answer: the twin gave none. `reprise grade` tries some."
     if all(answers["cut_off"].to_pylist()):
         yield "That a stop token ends an answer: all were cut off."
     if original.rollout.episode and not any(answers["inserted"].to_pylist()):
@@ -70,8 +78,9 @@ def _of_the_site(original: Recipe, small: Recipe) -> Iterator[str]:
     left_out = [
         *(f"train.raw.{key}" for key in original.train.raw if key not in small.train.raw),
         *(f"rollout.raw.{key}" for key in original.rollout.raw if key not in small.rollout.raw),
-        *(f"image.{key}" for key, value in original.image if value != getattr(small.image, key)),
-        *["pool.environment"] * (pool.environment != small.pool.environment),
+        *(f"image.{key}" for key, value in original.image if value and value != getattr(small.image, key)),
+        *(f"pool.environment.{name}" for name in pool.environment if name not in small.pool.environment),
+        *["train.replay_experts"] * (original.train.replay_experts != small.train.replay_experts),
         *["storage.uri"] * bool(original.storage.uri),
         *["alarms"] * (original.alarms != small.alarms),
         *["model.start_from"] * (original.model.start_from != small.model.start_from),

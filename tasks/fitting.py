@@ -1,0 +1,56 @@
+"""Whether a recipe's prompts suit its models and engines. It reads no weights."""
+
+from pathlib import Path
+
+from reprise.artifacts.data.row_sets import RowSet
+from reprise.artifacts.data.sight import Sight, image_marks
+from reprise.artifacts.data.tokenising import Tokenising
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.engines.generators.base import CONTEXT_MARGIN
+from reprise.engines.generators.sglang.release import require_images
+from reprise.engines.images.spec import spec_of
+from reprise.engines.models.shape import read_outline
+from reprise.tasks.recipe_data import RecipeData
+
+
+def fitting_sets(
+    recipe: Recipe, data: RecipeData, tokenising: Tokenising, model: Path, teacher: Path | None
+) -> tuple[dict[str, RowSet], tuple[str, ...]]:
+    """The audited sets, and the warnings about them. Raises InputError."""
+    sets, problems = data.audited(recipe.reward, tokenising)
+    if any(each.action == "refuse" for each in problems):
+        raise InputError("\n".join(str(each) for each in problems if each.action != "keep"))
+    if any(dataset.has_images for rows in sets.values() for dataset in rows.datasets):
+        _require_sight(recipe, model, teacher)
+    for key, rows in sets.items():
+        if key == "train":
+            _require_room(recipe, rows, recipe.rollout.max_new_tokens, model, teacher)
+        else:
+            _require_room(recipe, rows, recipe.eval_new_tokens, model, teacher=None)
+    return sets, tuple(dict.fromkeys(map(str, problems)))
+
+
+def _require_sight(recipe: Recipe, model: Path, teacher: Path | None) -> None:
+    if recipe.rollout.backend == "sglang":
+        require_images(spec_of(recipe).versions["sglang"])
+    if reason := read_outline(model).unpackable:
+        raise InputError(f"Images are trained in packed rows, but {reason}. Use a model without that.")
+    if teacher and not (image_marks(teacher) and Sight.of(teacher) == Sight.of(model)):
+        raise InputError("The teacher does not take images as the student does. Use one of the student's family.")
+
+
+def _require_room(recipe: Recipe, rows: RowSet, new_tokens: int, model: Path, teacher: Path | None) -> None:
+    needed = rows.longest + new_tokens + CONTEXT_MARGIN
+    limits = {
+        "the model's context": read_outline(model).max_positions,
+        "`rollout.cache_tokens`": recipe.rollout.cache_tokens,
+    }
+    if teacher:
+        limits["the teacher's context"] = read_outline(teacher).max_positions
+    for what, limit in limits.items():
+        if needed > limit:
+            raise InputError(
+                f"The longest prompt of the {rows.name} set and its answer need {needed} tokens, "
+                f"but {what} is {limit}. Lower `data.max_prompt_tokens` or `max_new_tokens`."
+            )

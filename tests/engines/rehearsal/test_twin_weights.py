@@ -1,0 +1,38 @@
+"""Twins of full-size configs, as transformers alone loads and runs them."""
+
+import pytest
+import torch
+import transformers
+
+from reprise.artifacts.digests import FileDigests
+from reprise.artifacts.recipe.schema import Parallel, Placement
+from reprise.engines.rehearsal.layout import Layout
+from reprise.engines.rehearsal.twin import prepare_twin
+from reprise.engines.rehearsal.twin_weights import write_weights
+from reprise.engines.trainers.support import require_tensors
+from tests import reference
+from tests.descriptions import STOP, WORDS, describe
+
+OTHERS = ["llama", "qwen2", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "mixtral", "gpt2"]
+
+
+@pytest.mark.parametrize("kind", ["qwen3", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
+def test_a_twin_is_tiny_has_the_architecture_and_ends_its_answers(tmp_path, kind):
+    config = transformers.AutoConfig.for_model(kind, **{"tie_word_embeddings": True} if kind == "qwen3" else {})
+    original = describe(tmp_path / "original", config.to_dict())
+    layout = Layout(Parallel(tensor=2), 2, Placement())
+
+    twin = prepare_twin(original, layout, 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
+    write_weights(twin)
+
+    require_tensors(twin.folder)
+    model = reference.load(twin.folder)
+    assert type(model.config) is type(config)
+    assert model.num_parameters() < 10_000_000
+    assert model.get_input_embeddings().num_embeddings == len(WORDS) + 4 * hasattr(config, "vision_config")
+    with torch.no_grad():
+        after_any, after_a_last_word = (
+            reference.logprobs(model, [1, 4, 20, word], [STOP], 1.0).exp().item() for word in (30, twin.last_words[0])
+        )
+    assert after_any < 0.02
+    assert after_a_last_word > 0.9

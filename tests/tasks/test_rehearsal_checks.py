@@ -1,0 +1,147 @@
+"""What a rehearsal finds before any engine starts, and the small recipe that it would then run."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.outputs import Environment
+from reprise.artifacts.runs import Run, RunRecord
+from reprise.artifacts.workspace import Workspace
+from reprise.flows.recipe_files import read_recipe
+from reprise.tasks.preflight import preflight
+from reprise.tasks.rehearsal import TryReward
+from reprise.tasks.survey import survey
+from tests.descriptions import STOP, WORDS, describe
+from tests.files import write_rows
+from tests.tasks.contexts import without_servers
+from tests.tasks.test_shipped_recipes import MODELS
+
+ROWS = [{"question": f"say {number}", "answer": number, "unit": "m"} for number in range(300)]
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.workspace = folder, Workspace(folder / "workspace")
+        self.model = describe(folder / "model", MODELS["qwen3-4b-dapo"] | {"eos_token_id": 151645})
+        self.train = write_rows(folder / "train.jsonl", ROWS[:200])
+        write_rows(folder / "test.jsonl", ROWS[200:])
+
+    def survey(self, *overrides, name="qwen3-4b-dapo"):
+        files = ["model.path=./model", "data.train.path=train.jsonl", "eval.sets.0.path=test.jsonl"]
+        return survey(read_recipe(name, [*files, *overrides], self.folder), self.workspace, free_gib=64)
+
+    def try_reward(self, source):
+        (self.folder / "mine.py").write_text(source)
+        rehearsal, small = self.survey("reward.name=mine.py:score")
+        run = Run(self.workspace.runs / "one", RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal))
+        environment = Environment(digest="", python=Path(sys.executable), built=False)
+        return TryReward(without_servers(self.workspace, run), environment, rehearsal).produce()
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("REPRISE_HOME", str(tmp_path / "workspace"))
+    return Project(tmp_path)
+
+
+def test_a_reward_that_raises_is_caught_even_if_only_a_right_answer_gets_that_far(project):
+    source = "def score(response, answer):\n    return 1 / 0 if answer in response else 0\n"
+    with pytest.raises(InputError, match=r"Row 1 of the train set, .* ZeroDivisionError.*mine\.py, line 2"):
+        project.try_reward(source)
+
+
+def test_a_column_that_the_reward_needs_is_missed_far_beyond_the_rows_that_train(project):
+    others = [{"question": f"say {number} 1", "answer": 1, "data_source": "other"} for number in range(70)]
+    write_rows(project.train, [*ROWS[:130], *others])
+    with pytest.raises(InputError, match=r"Row 131 of the train set, .* KeyError: 'unit'"):
+        project.try_reward("def score(response, answer, columns):\n    return len(columns['unit'])\n")
+
+
+def test_a_sound_reward_is_told_by_the_right_answers_that_it_accepts(project):
+    tried = project.try_reward("def score(response, answer):\n    return response == answer and int(answer) < 200\n")
+    assert (tried.rows, tried.answers, tried.rows_accepted, tried.errors) == (16, 64, 8, ())
+
+
+@pytest.mark.parametrize(
+    ("template", "problem"),
+    [
+        ("{% for m in messages %}{{ m.content }}", r"train\.jsonl, line 1: the model's chat template fails"),
+        ("{{ raise_exception('no') if '190' in messages[0].content }}", "line 191: the model's chat template fails"),
+        ("{% for m in messages %}<user> {{ m.text }}{% endfor %}<assistant>", "model leaves out the user's message"),
+    ],
+)
+def test_a_broken_chat_template_is_caught(project, template, problem):
+    (project.model / "chat_template.jinja").write_text(template)
+    with pytest.raises(InputError, match=problem):
+        project.survey()
+
+
+def test_a_missing_column_is_caught(project):
+    with pytest.raises(InputError, match=r"train\.jsonl.*`solution`"):
+        project.survey("data.train.answer_column=solution")
+    write_rows(project.train, [*ROWS[:150], {"question": "say 1"}])
+    with pytest.raises(InputError, match=r"train\.jsonl, line 151.*answer"):
+        project.survey()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem"),
+    [
+        (["train.parallel.tensor=3"], "does not divide the 8 key-value heads"),
+        (["rollout.max_new_tokens=50000"], "the model's context is 40960"),
+        (["rollout.raw.chunked-prefil-size=1"], "chunked-prefill-size"),
+        (["pool.kind=existing"], "needs `pool.address`"),
+    ],
+)
+def test_what_the_small_recipe_would_hide_is_checked_at_full_size(project, overrides, problem):
+    with pytest.raises(InputError, match=problem):
+        project.survey(*overrides)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_shipped_recipe_shrinks_to_one_that_this_host_can_run(project, name):
+    describe(project.model, MODELS[name] | {"rms_norm_eps": 1e-6})
+    rehearsal, small = project.survey(name=name)
+    original = rehearsal.original
+
+    (Path(small.model.path) / "model.safetensors").touch()
+    preflight(small)
+    assert (small.pool.accelerator, small.pool.kind) == ("cpu", "local")
+    assert (small.algorithm, small.reward) == (original.algorithm, original.reward)
+    assert (small.train.backend, small.rollout.backend) == (original.train.backend, original.rollout.backend)
+    assert small.train.parallel.model_dump(exclude={"data"}) == original.train.parallel.model_dump(exclude={"data"})
+    assert (small.rollout.sync, small.placement) == (original.rollout.sync, original.placement)
+    assert small.train.steps * small.rollout.prompts * small.rollout.samples * small.rollout.max_new_tokens < 2000
+
+
+def test_the_vocabulary_and_the_stop_ids_follow_the_tokenizer(project):
+    (twin,) = project.survey()[0].twins
+    config = json.loads((twin.folder / "config.json").read_text())
+    assert (config["vocab_size"], config["eos_token_id"]) == (len(WORDS), STOP)
+    assert twin.notes == ("its config has the stop id 151645, which is no special token of its tokenizer",)
+
+
+def test_rows_that_are_left_out_do_not_count_among_those_that_train(project):
+    write_rows(project.train, [*ROWS[:10], *[{"question": "say"}] * 70, *ROWS[10:200]])
+    _, small = project.survey("data.broken_rows=drop")
+    assert small.data.train.limit == 70 + 64
+
+
+def test_nothing_of_the_sites_comes_along_but_what_the_users_functions_need(project):
+    project.workspace.root.mkdir()
+    site = {
+        "pool": {"kind": "kuberay", "environment": {"JUDGE": "strict", "GLOO_SOCKET_IFNAME": "bond0"}},
+        "image": {"repository": "registry.example/team/engines", "packages": ["sympy"]},
+        "storage": {"uri": "s3://models/runs"},
+    }
+    (project.workspace.root / "site.yaml").write_text(json.dumps(site))
+    _, small = project.survey()
+    assert (small.pool.kind, small.pool.environment, small.storage.uri) == ("local", {"JUDGE": "strict"}, None)
+    assert small.image.model_dump(exclude_defaults=True) == {"packages": ("sympy",)}
+
+    site["accelerators"] = {"cpu": {"image": {"python": sys.executable}}}
+    (project.workspace.root / "site.yaml").write_text(json.dumps(site))
+    assert project.survey()[1].image.model_dump(exclude_defaults=True) == {"python": sys.executable}
