@@ -39,8 +39,9 @@ class Layout:
         def layout_of(role: str) -> Parallel:
             least = Parallel(**{kind: degree for (owner, kind), degree in degrees.items() if owner == role})
             # Copies of the model are replicas too. Two show that they agree, and experts may call for more.
-            copies = least.copies * (2 if least.copies == 1 < _layouts_of(recipe)[role].copies else 1)
-            return least.model_copy(update={"data": copies})
+            whole = _layouts_of(recipe)[role]
+            has_spare_copies = whole.copies > whole.model_copy(update={"data": None}).copies
+            return least.model_copy(update={"data": max(least.copies, 1 + has_spare_copies)})
 
         scorers = {role: layout_of(role) for role in _layouts_of(recipe)}
         trainer, colocate = scorers.pop(_TRAINER), recipe.placement.colocate

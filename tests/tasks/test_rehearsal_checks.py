@@ -80,7 +80,7 @@ def test_a_broken_chat_template_is_caught(project, template, problem):
 
 
 def test_a_missing_column_is_caught(project):
-    with pytest.raises(InputError, match=r"train\.jsonl.*`solution`"):
+    with pytest.raises(InputError, match=r"train\.jsonl, line 1: no answer under solution"):
         project.survey("data.train.answer_column=solution")
     write_rows(project.train, [*ROWS[:150], {"question": "say 1"}])
     with pytest.raises(InputError, match=r"train\.jsonl, line 151.*answer"):

@@ -38,7 +38,7 @@ def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocat
 
     for kind, degree in degrees.items():
         assert min(2, degree) <= getattr(layout.trainer, kind) <= degree
-    assert layout.trainer.copies >= min(2, data)
+    assert layout.trainer.copies >= min(2, copies)
     assert min(2, replica, *[layout.trainer.ranks] * colocate) <= layout.replica <= replica
     assert layout.gib <= 16 or all(getattr(layout.trainer, kind) <= 2 for kind in KINDS)
     twin = outline_of(tiny_config(MODELS["qwen3-30b-a3b-grpo"], layout))
