@@ -13,10 +13,10 @@ from reprise.engines.trainers.support import require_tensors
 from tests import reference
 from tests.descriptions import STOP, WORDS, describe
 
-OTHERS = ["llama", "qwen2", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "mixtral", "gpt2"]
+KINDS = ["qwen3", "llama", "qwen2", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "mixtral", "gpt2"]
 
 
-@pytest.mark.parametrize("kind", ["qwen3", *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_twin_is_tiny_has_the_architecture_and_ends_its_answers(tmp_path, kind):
     config = transformers.AutoConfig.for_model(kind, **{"tie_word_embeddings": True} if kind == "qwen3" else {})
     original = describe(tmp_path / "original", config.to_dict())
