@@ -106,11 +106,10 @@ def _of_updates(training: Training, trained: Trained) -> Iterator[str]:
     if divergences := [step["kl"] for step in steps if "kl" in step]:
         other = "teacher" if method.teacher_coefficient else "reference model"
         yield f"The {other} scored the answers, at a divergence of up to {max(divergences, key=abs):.2g}."
-    gap, age = (max(step.get(name, 0) for step in steps) for name in ("logprob_gap", "max_staleness"))
+    # Each step saves, and the job fails unless every replica agrees with the trainer after a save.
     yield (
-        f"Weight sync: by {job.rollout.sync}, the generator reached version "
-        f"{pc.max(pc.list_flatten(training.trained['versions']))}. With tokens up to {age:.0f} step(s) old, its "
-        f"log-probabilities were within {gap:.1e} of the trainer's, on average."
+        f"Weight sync: by {job.rollout.sync}. After each of {len(steps)} steps, the generator scored a fixed text as "
+        f"the trainer did. Trained tokens were up to {max(step['max_staleness'] for step in steps):.0f} step(s) old."
     )
 
 

@@ -15,7 +15,7 @@ _PROMPTS = _SAMPLES = 4
 _NEW_TOKENS, _EPISODE_TOKENS = 24, 128
 _SPARE_CACHE_TOKENS = 8192
 # At the usual rates, a few updates move no weight by as much as bfloat16 can show.
-_LEAST_RATE = 1e-3
+_LEAST_RATE = 3e-4
 _Settings = dict[str, Any]
 
 

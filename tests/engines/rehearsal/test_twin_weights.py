@@ -13,7 +13,18 @@ from reprise.engines.trainers.support import require_tensors
 from tests import reference
 from tests.descriptions import STOP, WORDS, describe
 
-KINDS = ["qwen3", "llama", "qwen2", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "mixtral", "gpt2"]
+KINDS = [
+    "qwen3",
+    "llama",
+    "qwen2",
+    "qwen3_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "mixtral",
+    "gpt2",
+]
 
 
 @pytest.mark.parametrize("kind", KINDS)
