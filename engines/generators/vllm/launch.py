@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -15,9 +14,8 @@ from reprise.engines.generators.process import serve_for_owner
 from reprise.engines.generators.raw import read_raw, with_raw
 from reprise.engines.generators.timeouts import time_every_group
 from reprise.engines.generators.vllm.cache import cache_bytes
-from reprise.engines.generators.vllm.release import installed_command_line
 from reprise.engines.generators.vllm.reserved import VLLM
-from reprise.engines.generators.vllm.server import START_VARIABLE, Start
+from reprise.engines.generators.vllm.server import Start
 
 
 def _meet_through_a_file() -> None:
@@ -29,7 +27,7 @@ def _meet_through_a_file() -> None:
 
 gc.set_threshold(50_000)  # the default slows the imports
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(processName)s %(levelname)s %(message)s")
-start = Start.model_validate_json(os.environ[START_VARIABLE])
+start = Start.of_this_process()
 accelerator = find_accelerator(start.accelerator)
 accelerator.prepare_transformers()
 time_every_group(timedelta(seconds=start.timeout_seconds))
@@ -38,6 +36,8 @@ _meet_through_a_file()
 
 def _configuration() -> Any:
     import vllm
+
+    from reprise.engines.generators.vllm.command_line import installed_command_line
 
     parser, flags = installed_command_line()
     arguments = with_raw(sys.argv[1:], read_raw(start.raw, flags, VLLM, vllm.__version__), flags)
