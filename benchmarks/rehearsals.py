@@ -79,7 +79,7 @@ def stand_ins(name: str, configs: Path | None, folder: Path) -> list[str]:
     return [f"model.path={model}", f"data.train.path={train}", f"eval.sets.0.path={held_out}"]
 
 
-def measure(name: str, configs: Path | None, folder: Path) -> dict[str, Any]:
+def measure(name: str, configs: Path | None, folder: Path, options: list[str]) -> dict[str, Any]:
     """Only the engine environments and the site's file are shared with your own workspace."""
     own, workspace = Workspace.from_environment(), Workspace(folder / "workspace")
     for each in (own.images, workspace.root):
@@ -99,7 +99,7 @@ def measure(name: str, configs: Path | None, folder: Path) -> dict[str, Any]:
     with (folder / "result.json").open("w") as output:
         start, before = time.monotonic(), psutil.cpu_times()
         variables = {**os.environ, HOME_VARIABLE: str(workspace.root)}
-        process = psutil.Popen([*command, "--json"], stdout=output, env=variables)
+        process = psutil.Popen([*command, *options, "--json"], stdout=output, env=variables)
         peak, seconds, after = peak_gib(process, until=note_work), time.monotonic() - start, psutil.cpu_times()
     result = json.loads((folder / "result.json").read_text())
     return {
@@ -121,8 +121,8 @@ if __name__ == "__main__":
         "--configs", type=Path, help="has NAME/config.json, such as Qwen3-4B/config.json, and chat_templates/"
     )
     parser.add_argument("--keep", type=Path, help="a new folder, in which the workspaces stay")
-    arguments = parser.parse_args()
+    arguments, options = parser.parse_known_args()  # other flags are the command's
     with tempfile.TemporaryDirectory() as scratch:
         for recipe in arguments.recipes:
             own = (arguments.keep or Path(scratch)).absolute() / recipe
-            print(json.dumps(measure(recipe, arguments.configs, own), indent=2), flush=True)
+            print(json.dumps(measure(recipe, arguments.configs, own, options), indent=2), flush=True)

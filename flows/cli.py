@@ -85,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--recipe", metavar="RECIPE", help="takes the sets, the reward and the pool from this")
     image.add_argument("action", choices=["render", "build"])
     pool.add_argument("action", choices=["render"])
+    rehearse.add_argument(
+        "--keep-degrees", action="store_true", help="lower them only for want of memory, however few the cores are"
+    )
     for each in (doctor, gc):
         each.add_argument("recipe", metavar="RECIPE", nargs="?", help="takes the accelerator and the pool from this")
     for each in (run, rehearse, deploy, image, pool):

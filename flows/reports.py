@@ -23,7 +23,7 @@ def _run_lines(summary: Summary) -> Iterator[str]:
     for name, stage in summary["stages"].items():
         took = "" if stage["state"] in ("skipped", "running") else f"{stage['seconds']:5.0f} s"
         state = "reused" if stage["reused"] else stage["state"]
-        yield f"  {name:9} {state:10} {took:7}  {stage['reason'] or ''}".rstrip()
+        yield f"  {name:9} {state:10} {took:7}  {'' if is_rehearsal else stage['reason'] or ''}".rstrip()
     if is_rehearsal:  # its scores and its model are of no use
         yield from _finding_lines(summary)
         return

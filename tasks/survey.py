@@ -17,7 +17,7 @@ from reprise.artifacts.model_files import locate_description
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.rehearsals import Rehearsal, SurveyedSet
 from reprise.artifacts.workspace import Workspace
-from reprise.engines.rehearsal.layout import Layout
+from reprise.engines.rehearsal.layout import Layout, Room
 from reprise.engines.rehearsal.shrinking import HELD_OUT_ROWS, TRAINING_ROWS, shrunk
 from reprise.engines.rehearsal.twin import prepare_twin
 from reprise.tasks.fitting import fitting_sets
@@ -29,13 +29,13 @@ _QUESTION = "REPRISE-QUESTION"
 _SPREAD_ROWS, _MOST_SOURCES = 8, 32
 
 
-def survey(recipe: Recipe, workspace: Workspace, free_gib: float) -> tuple[Rehearsal, Recipe]:
+def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal, Recipe]:
     """With the recipe to run. Raises InputError. It reads no weights, and asks no pool."""
     preflight(recipe, from_afar=True)
     models = [locate_description(path) for path in (recipe.model.path, recipe.algorithm.teacher.path) if path]
     if models[1:]:
         require_same_ids(models[1], models[0])
-    layout, folder = Layout.within(free_gib, recipe), workspace.root / "twins"
+    layout, folder = Layout.within(room, recipe), workspace.root / "twins"
     twins = [prepare_twin(model, layout, seed, folder, workspace.digests) for seed, model in enumerate(models)]
     # A twin has its original's context, and its image tokens are sure to be in its tokenizer.
     model, teacher = twins[0].folder, twins[1].folder if twins[1:] else None

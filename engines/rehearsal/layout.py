@@ -1,16 +1,37 @@
 """A recipe's layout on fewer devices. Every kind of parallelism that it has stays."""
 
+import math
+import os
 from dataclasses import dataclass
+
+import psutil
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel, Placement, Recipe, Scorer
 
 _MOST_GIB = 16
 # Measured by benchmarks/rehearsals.py: the servers, Ray and the job, and then each rank of a trainer or a generator.
-_BASE_GIB, _GIB_EACH = 4.0, 0.7
+_BASE_GIB, _GIB_EACH = 2.5, 0.7
+# With more, the imports alone take minutes.
+_RANKS_ON_A_CORE = 4
 _REPLICA = ("rollout", "tensor")
 _TRAINER, _SCORERS = "trainer", ("reference", "old_policy")
 _Degrees = dict[tuple[str, str], int]
+
+
+@dataclass(frozen=True)
+class Room:
+    free_gib: float
+    ranks: float = math.inf
+    """As many as start in good time."""
+
+    @classmethod
+    def here(cls, *, patient: bool) -> "Room":
+        ranks = math.inf if patient else _RANKS_ON_A_CORE * len(os.sched_getaffinity(0))
+        return cls(psutil.virtual_memory().available / 2**30, ranks)
+
+    def holds(self, layout: "Layout") -> bool:
+        return layout.gib <= min(_MOST_GIB, self.free_gib) and layout.ranks <= self.ranks
 
 
 @dataclass(frozen=True)
@@ -21,16 +42,16 @@ class Layout:
     placement: Placement
 
     @classmethod
-    def within(cls, free_gib: float, recipe: Recipe) -> "Layout":
-        """Lowers the largest degree until the processes fit in memory. None goes below 2."""
+    def within(cls, room: Room, recipe: Recipe) -> "Layout":
+        """Lowers the largest degree until the room holds the processes. None goes below 2."""
         degrees = _degrees_of(recipe)
-        while (layout := cls._of(degrees, recipe)).gib > min(_MOST_GIB, free_gib) and max(degrees.values()) > 2:
+        while not room.holds(layout := cls._of(degrees, recipe)) and max(degrees.values()) > 2:
             largest = max(degrees, key=degrees.__getitem__)
             degrees[largest] = max(2, degrees[largest] // 2)
-        if layout.gib > free_gib:
+        if layout.gib > room.free_gib:
             raise InputError(
-                f"With no degree above 2, the rehearsal needs about {layout.gib:.0f} GiB, and {free_gib:.1f} are free. "
-                "Free some memory, or leave out a kind of parallelism, as with train.parallel.pipeline=1."
+                f"With no degree above 2, the rehearsal needs about {layout.gib:.0f} GiB, and {room.free_gib:.1f} are "
+                "free. Free some memory, or leave out a kind of parallelism, as with train.parallel.pipeline=1."
             )
         return layout
 

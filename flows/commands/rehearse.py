@@ -4,10 +4,9 @@ import logging
 from argparse import Namespace
 from pathlib import Path
 
-import psutil
-
 from reprise.artifacts.runs import RunRecord
 from reprise.artifacts.workspace import Workspace
+from reprise.engines.rehearsal.layout import Room
 from reprise.flows.commands.outcome import INTERRUPTED, Outcome
 from reprise.flows.commands.runs import run_here
 from reprise.flows.recipe_files import read_recipe
@@ -21,7 +20,7 @@ def rehearse(arguments: Namespace) -> Outcome:
     recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd())
     with apart_from(Workspace.from_environment()) as workspace:
         logging.getLogger("reprise").info("%-9s %s", "survey", "checking the recipe and all its rows, at full size")
-        rehearsal, small = survey(recipe, workspace, psutil.virtual_memory().available / 2**30)
+        rehearsal, small = survey(recipe, workspace, Room.here(patient=arguments.keep_degrees))
         record = RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal)
         summary = rehearsal_summary(run_here(Services(workspace), "rehearse", {"record": record.model_dump_json()}))
         forget_old(workspace)

@@ -28,7 +28,12 @@ def user(tmp_path):
 def test_a_twin_that_earns_nothing_is_trained_killed_resumed_exported_and_not_promoted(user):
     (user.folder / "mine.py").write_text("def score(response, answer):\n    return 0\n")
     user.use_reward("mine.py:score")
-    options = ["algorithm.name=dapo", "algorithm.kl.coefficient=0.01", "train.parallel.pipeline=2", "promote.min_gain=-1"]
+    options = [
+        "algorithm.name=dapo",
+        "algorithm.kl.coefficient=0.01",
+        "train.parallel.pipeline=2",
+        "promote.min_gain=-1",
+    ]
     with webhook() as hook:
         run = user.succeeds(*REHEARSE, *options, REPRISE_WEBHOOK_URL=hook.url, MLFLOW_TRACKING_URI=hook.url)
 

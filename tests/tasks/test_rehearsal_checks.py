@@ -10,6 +10,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.outputs import Environment
 from reprise.artifacts.runs import Run, RunRecord
 from reprise.artifacts.workspace import Workspace
+from reprise.engines.rehearsal.layout import Room
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.preflight import preflight
 from reprise.tasks.rehearsal import TryReward
@@ -31,7 +32,7 @@ class Project:
 
     def survey(self, *overrides, name="qwen3-4b-dapo"):
         files = ["model.path=./model", "data.train.path=train.jsonl", "eval.sets.0.path=test.jsonl"]
-        return survey(read_recipe(name, [*files, *overrides], self.folder), self.workspace, free_gib=64)
+        return survey(read_recipe(name, [*files, *overrides], self.folder), self.workspace, Room(free_gib=64))
 
     def try_reward(self, source):
         (self.folder / "mine.py").write_text(source)

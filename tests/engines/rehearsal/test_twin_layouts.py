@@ -10,7 +10,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe, Rollout
 from reprise.engines.models.layouts import require_layout, require_replicas
 from reprise.engines.models.outline import outline_of
-from reprise.engines.rehearsal.layout import Layout
+from reprise.engines.rehearsal.layout import Layout, Room
 from reprise.engines.rehearsal.sizes import tiny_config
 from tests.tasks.test_shipped_recipes import MODELS
 
@@ -34,7 +34,7 @@ def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocat
     data = copies * degrees["expert"] // math.gcd(degrees["expert"], degrees["tensor"] * degrees["context"])
     recipe = recipe_with(replica, {"colocate": colocate}, data=data, **degrees)
 
-    layout = Layout.within(64, recipe)
+    layout = Layout.within(Room(64), recipe)
 
     for kind, degree in degrees.items():
         assert min(2, degree) <= getattr(layout.trainer, kind) <= degree
@@ -47,18 +47,19 @@ def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocat
     assert twin.heads > twin.kv_heads
 
 
-def test_degrees_are_lowered_only_for_want_of_memory():
+def test_degrees_are_lowered_only_for_want_of_memory_or_cores():
     recipe = recipe_with(replica=4, tensor=4, expert=8)
-    whole = Layout.within(64, recipe)
+    whole = Layout.within(Room(64), recipe)
     assert (whole.trainer.tensor, whole.trainer.expert, whole.replica) == (4, 8, 4)
-    assert Layout.within(whole.gib, recipe) == whole
-    lowered = Layout.within(whole.gib - 0.1, recipe)
+    assert Layout.within(Room(whole.gib), recipe) == whole
+    lowered = Layout.within(Room(whole.gib - 0.1), recipe)
     assert (lowered.trainer.tensor, lowered.trainer.expert, lowered.replica) == (4, 4, 4)
+    assert Layout.within(Room(64, ranks=8), recipe) == lowered
     with pytest.raises(InputError, match=r"needs about \d+ GiB, and 3\.0 are free"):
-        Layout.within(3, recipe)
+        Layout.within(Room(3), recipe)
 
 
 def test_scorers_keep_devices_of_their_own():
     placement = {"reference": {"devices": 8, "tensor": 2}, "old_policy": {"devices": 1}}
-    placed = Layout.within(64, recipe_with(placement=placement)).placement
+    placed = Layout.within(Room(64), recipe_with(placement=placement)).placement
     assert (placed.reference.devices, placed.reference.tensor, placed.old_policy.devices) == (4, 2, 1)
