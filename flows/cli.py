@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     imported = command("import", "starters", "write a recipe from a launch script of slime, Relax, vime or verl")
     run = command("run", "runs", "run the whole pipeline, here")
     retry = command("retry", "runs", "continue a run, and reuse its finished stages")
+    rehearse = command("rehearse", "rehearse", "run a recipe on this machine's CPU, with a tiny twin of its model")
     status = command("status", "status", "show one run, or list them all")
     scale = command("scale", "scale", "change the number of generator replicas while a run trains")
     convert = command("convert", "convert", "turn a Hugging Face model into a Megatron checkpoint, or back")
@@ -98,11 +99,14 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--devices", type=int, metavar="N", help="propose a layout for this many devices")
     image.add_argument("action", choices=["render", "build"])
     pool.add_argument("action", choices=["render"])
+    rehearse.add_argument(
+        "--keep-degrees", action="store_true", help="lower them only for want of memory, however few the cores are"
+    )
     for each in (doctor, gc):
         each.add_argument("recipe", metavar="RECIPE", nargs="?", help="takes the accelerator and the pool from this")
-    for each in (run, deploy, plan, image, pool):
+    for each in (run, rehearse, deploy, plan, image, pool):
         each.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as `demo`")
-    for each in (init, imported, run, retry, deploy, plan, image, pool, doctor, gc, data, grade, evaluate):
+    for each in (init, imported, run, retry, rehearse, deploy, plan, image, pool, doctor, gc, data, grade, evaluate):
         each.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
     return parser
 

@@ -1,0 +1,102 @@
+"""A recipe's layout on fewer devices. Every kind of parallelism that it has stays."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import psutil
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.schema import Parallel, Placement, Recipe, Scorer
+
+_MOST_GIB = 16
+# Measured by benchmarks/rehearsals.py: the servers, Ray and the job, and then each rank of a trainer or a generator.
+_BASE_GIB, _GIB_EACH = 2.5, 0.7
+# With more, the imports alone take minutes.
+_RANKS_ON_A_CORE = 4
+_REPLICA = ("rollout", "tensor")
+_TRAINER, _SCORERS = "trainer", ("reference", "old_policy")
+_Degrees = dict[tuple[str, str], int]
+
+
+@dataclass(frozen=True)
+class Room:
+    free_gib: float
+    ranks: float = math.inf
+    """As many as start in good time."""
+
+    @classmethod
+    def here(cls, *, patient: bool) -> "Room":
+        ranks = math.inf if patient else _RANKS_ON_A_CORE * len(os.sched_getaffinity(0))
+        return cls(psutil.virtual_memory().available / 2**30, ranks)
+
+    def holds(self, layout: "Layout") -> bool:
+        return layout.gib <= min(_MOST_GIB, self.free_gib) and layout.ranks <= self.ranks
+
+
+@dataclass(frozen=True)
+class Layout:
+    trainer: Parallel
+    replica: int
+    """The ranks of the only one."""
+    placement: Placement
+
+    @classmethod
+    def within(cls, room: Room, recipe: Recipe) -> "Layout":
+        """Lowers the largest degree until the room holds the processes. None goes below 2."""
+        degrees = _degrees_of(recipe)
+        while not room.holds(layout := cls._of(degrees, recipe)) and max(degrees.values()) > 2:
+            largest = max(degrees, key=degrees.__getitem__)
+            degrees[largest] = max(2, degrees[largest] // 2)
+        if layout.gib > room.free_gib:
+            raise InputError(
+                f"With no degree above 2, the rehearsal needs about {layout.gib:.0f} GiB, and {room.free_gib:.1f} are "
+                "free. Free some memory, or leave out a kind of parallelism, as with train.parallel.pipeline=1."
+            )
+        return layout
+
+    @classmethod
+    def _of(cls, degrees: _Degrees, recipe: Recipe) -> "Layout":
+        def layout_of(role: str) -> Parallel:
+            least = Parallel(**{kind: degree for (owner, kind), degree in degrees.items() if owner == role})
+            # Copies of the model are replicas too. Two show that they agree, and experts may call for more.
+            whole = _layouts_of(recipe)[role]
+            has_spare_copies = whole.copies > whole.model_copy(update={"data": None}).copies
+            return least.model_copy(update={"data": max(least.copies, 1 + has_spare_copies)})
+
+        scorers = {role: layout_of(role) for role in _layouts_of(recipe)}
+        trainer, colocate = scorers.pop(_TRAINER), recipe.placement.colocate
+        placed = {
+            role: Scorer(devices=each.ranks, tensor=each.tensor, pipeline=each.pipeline)
+            for role, each in scorers.items()
+        }
+        replica = min(degrees[_REPLICA], trainer.ranks) if colocate else degrees[_REPLICA]
+        return cls(trainer, replica, Placement(colocate=colocate, **placed))
+
+    @property
+    def gib(self) -> float:
+        return _BASE_GIB + _GIB_EACH * self.ranks
+
+    @property
+    def ranks(self) -> int:
+        """A replica on the trainer's devices has processes of its own all the same."""
+        return self.replica + sum(layout.ranks for layout in self.of_ranks)
+
+    @property
+    def of_ranks(self) -> list[Parallel]:
+        """The trainer's, and those of the scorers that have devices."""
+        scorers = (getattr(self.placement, role) for role in _SCORERS)
+        return [self.trainer, *(scorer.layout for scorer in scorers if scorer.devices)]
+
+
+def _layouts_of(recipe: Recipe) -> dict[str, Parallel]:
+    scorers = {role: getattr(recipe.placement, role) for role in _SCORERS}
+    return {role: each.layout for role, each in scorers.items() if each.devices} | {_TRAINER: recipe.train.parallel}
+
+
+def _degrees_of(recipe: Recipe) -> _Degrees:
+    """Among equals the first is lowered first, so the trainer's come last."""
+    degrees = {_REPLICA: max(recipe.rollout.sizes(recipe.rollout.replicas))}
+    for role, layout in _layouts_of(recipe).items():
+        degrees |= {(role, kind): getattr(layout, kind) for kind in ("expert", "pipeline", "context", "tensor")}
+    return degrees
