@@ -27,3 +27,7 @@ deployments:
     description: Score a model against the one that a recipe starts from.
     entrypoint: reprise.flows.single_stages.evaluate
     work_pool: *work_pool
+  - name: parity
+    description: Train one recipe on two set-ups, with several seeds, and tell whether they learn alike.
+    entrypoint: reprise.flows.parity.parity
+    work_pool: *work_pool

@@ -114,6 +114,12 @@ class TrainJob(Job):
     """What the starting model has yet to answer, should the job run in that precision."""
 
 
+class FixedBatchJob(TrainJob):
+    """For the trainer alone."""
+
+    batch: Path
+
+
 class ConvertJob(Job):
     checkpoint: Path
     convert: Convert

@@ -55,7 +55,10 @@ def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Contex
     workspace = Workspace.from_environment()
     folder, flow_run = workspace.runs / run_id, UUID(runtime.flow_run.id)
     with (
-        Interruptions(flow_run, is_deployed=bool(runtime.deployment.id)) as interruptions,
+        # The worker signals for the outermost flow run, and only that is marked as cancelled.
+        Interruptions(
+            UUID(runtime.flow_run.root_flow_run_id), is_deployed=bool(runtime.deployment.id)
+        ) as interruptions,
         watched(workspace, run_id, flow_run, runtime.flow_run.run_count) as debt,
         Messengers(workspace, folder, debt, interruptions) as messengers,
     ):

@@ -50,6 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     grade = command("grade", "grade", "score the rows of a file that has responses and answers")
     evaluate = command("eval", "runs", "measure a model's accuracy, alone or against another")
     rollback = command("rollback", "rollback", "make the previous champion the champion again")
+    parity = command("parity", "parity", "tell whether two set-ups of one recipe learn alike")
 
     retry.add_argument("run", metavar="RUN", help="the run's id, or the start of it")
     retry.add_argument("--from", dest="from_stage", metavar="STAGE", help="redo this stage and the later ones")
@@ -69,6 +70,11 @@ def _parser() -> argparse.ArgumentParser:
     gc.add_argument("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
     rollback.add_argument("name", metavar="NAME", nargs="?", help="the registered model, if there are several")
     rollback.add_argument("--to", type=int, metavar="VERSION", help="this version instead")
+    parity.add_argument("first", metavar="RUNS", help="one set-up's runs, one for each seed, with commas between them")
+    parity.add_argument("second", metavar="RUNS", help="the other's")
+    parity.add_argument(
+        "--margin", dest="margins", action="append", default=[], metavar="NAME=VALUE", help="such as reward=0.02"
+    )
     data.add_argument("action", choices=["check"])
     data.add_argument("file", metavar="FILE", help="a data file, folder, glob or hub name, or a recipe")
     data.add_argument("--show", action="store_true", help="also print the first examples")

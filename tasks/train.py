@@ -16,6 +16,7 @@ from reprise.artifacts.events import Event
 from reprise.artifacts.jobs import Attempt, Checkup, EvaluateJob, TrainJob
 from reprise.artifacts.manifests import discard_damage, verified_manifest
 from reprise.artifacts.outputs import Inputs, Trained
+from reprise.artifacts.recipe.lineage import OUTSIDE_THE_LINEAGE
 from reprise.artifacts.recipe.schema import Precision
 from reprise.engines.rl.methods import Method
 from reprise.engines.trainers.support import checkpoint_bytes
@@ -28,34 +29,6 @@ from reprise.tasks.user_functions import UserFunctions
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
-
-# Settings that change how far or on what a run trains, but not what it learns.
-_OUTSIDE_THE_LINEAGE = (
-    "train.steps",
-    "train.save_every",
-    "train.keep_checkpoints",
-    "train.micro_batch_tokens",
-    "train.parallel.",
-    "train.share_prompts",
-    "train.recompute",
-    "train.offload_",
-    "train.prefetch_layers",
-    "train.overlap_",
-    "train.max_skipped_updates",
-    "train.raw",
-    "rollout.backend",
-    "rollout.raw",
-    "rollout.cache_tokens",
-    "rollout.replicas",
-    "rollout.tensor",
-    "rollout.concurrency",
-    "rollout.sync",
-    "reward.code",  # an upgrade of Reprise goes on from the checkpoints
-    "placement.",
-    "checkup",
-    "image",
-    "accelerator",
-)
 
 
 class Train(JobStage[Trained]):
@@ -91,7 +64,7 @@ class Train(JobStage[Trained]):
 
     @property
     def lineage(self) -> dict[str, Any]:
-        return {key: value for key, value in self.inputs.items() if not key.startswith(_OUTSIDE_THE_LINEAGE)}
+        return {key: value for key, value in self.inputs.items() if not key.startswith(OUTSIDE_THE_LINEAGE)}
 
     def require_ready(self) -> None:
         if not Checkpoints(self.folder).root.exists():  # else a job has got further, and may need no more room

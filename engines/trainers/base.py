@@ -80,6 +80,9 @@ class Trainer(Protocol):
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
 
+    def score_batch(self, batch: pa.Table, by_reference: bool) -> list[float]:
+        """The log-probability of each token that the model wrote, at the sampling temperature."""
+
     def peak_rate(self) -> float:
         """The most floating-point operations a second that a whole device makes in this precision, as measured now."""
 

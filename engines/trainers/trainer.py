@@ -9,6 +9,7 @@ import torch
 
 from reprise.artifacts.rollouts import from_table
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.rl.micro_batches import trees_of
 from reprise.engines.trainers.base import Bucket, OldLogprobs, Progress, Rendezvous, TrainerSettings
 from reprise.engines.trainers.checkpointing import Checkpointer
 from reprise.engines.trainers.engine import Engine
@@ -37,6 +38,11 @@ class TrainerRank:
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self.engine.passes.score_text(token_ids)
+
+    def score_batch(self, batch: pa.Table, by_reference: bool) -> list[float]:
+        samples = from_table(batch)
+        trees = trees_of(samples, range(len(samples)), replays=not by_reference)
+        return self.engine.score(trees, sum(len(sample.logprobs) for sample in samples), by_reference).tolist()
 
     def peak_rate(self) -> float:
         if torch.distributed.get_rank():  # ranks may share a device

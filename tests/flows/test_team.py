@@ -60,7 +60,7 @@ def user(tmp_path_factory, tiny_models):
 
 def test_the_checkouts_deployment_runs_on_the_teams_worker_and_publishes_its_export(user):
     listed = json.loads(user.start("prefect", "deployment", "ls", "--output", "json").wait().out)
-    assert sorted(each["name"] for each in listed) == ["convert", "evaluate", "image", "pipeline", "rerun"]
+    assert sorted(each["name"] for each in listed) == ["convert", "evaluate", "image", "parity", "pipeline", "rerun"]
     parameters = json.dumps({"recipe": "recipe.yaml", "overrides": SETTINGS, "directory": str(user.folder)})
     ended = user.start("prefect", "deployment", "run", "reprise/pipeline", "--params", parameters, "--watch").wait()
     assert ended.code == 0, ended.out + ended.err

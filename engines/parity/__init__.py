@@ -1,0 +1,1 @@
+"""Whether two set-ups of one recipe learn alike."""

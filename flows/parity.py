@@ -1,0 +1,147 @@
+"""The flows that tell whether one recipe learns alike on two set-ups."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from prefect import flow, runtime
+from prefect.states import Cancelled, Completed, Failed
+
+from reprise.artifacts.digests import digest_of
+from reprise.artifacts.errors import InputError, RepriseError
+from reprise.artifacts.parity import SIDES, Comparison, Margins, ParityVerdict, Terms
+from reprise.artifacts.recipe.load import override_recipe
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.report.parity import describe_verdict
+from reprise.artifacts.runs import RECORD, Run, RunRecord
+from reprise.artifacts.workspace import Workspace
+from reprise.engines.parity.equivalence import FEWEST_SEEDS
+from reprise.engines.parity.sides import require_distinct, require_one_task
+from reprise.flows.attempts import FLOW, Ending, attempt, note_recipe
+from reprise.flows.comparing import compare
+from reprise.flows.interruptions import Cancel
+from reprise.flows.recipe_files import read_recipe
+from reprise.tasks.check import Check
+from reprise.tasks.context import Context
+from reprise.tasks.convert import Convert
+from reprise.tasks.evaluate import Candidate, Evaluate
+from reprise.tasks.finished_run import task_of
+from reprise.tasks.harness_tasks import load_harness_tasks
+from reprise.tasks.image import Image
+from reprise.tasks.parity_case import Case
+from reprise.tasks.pool import Pool
+from reprise.tasks.preflight import preflight
+from reprise.tasks.progress import say, warn
+from reprise.tasks.questionnaire import Exam
+from reprise.tasks.train import Train
+
+
+@flow(name=FLOW, persist_result=False)
+def parity(
+    recipe: str = "demo",
+    first: list[str] | None = None,
+    second: list[str] | None = None,
+    seeds: list[int] = [0, 1, 2],  # noqa: B006 (the form shows it)
+    margins: Margins = Margins(),  # noqa: B008
+    overrides: list[str] | None = None,
+    directory: str | None = None,
+) -> Ending:
+    """Train one recipe on two set-ups, once for each seed, and tell whether they learn alike. Nothing is registered.
+
+    Args:
+        recipe: A recipe file, or the name of a shipped recipe.
+        first: The overrides that make the first side, such as train.backend=megatron, or a `pool.accelerator`.
+        second: Those that make the second.
+        seeds: Each side has a run with each. With fewer than three, the verdict is inconclusive.
+        margins: The largest differences that still count as alike. They are stored before the first run.
+        overrides: Changes to the recipe on both sides, such as train.steps=20.
+        directory: The folder that relative paths start from.
+    """
+    workspace, start = Workspace.from_environment(), Path(directory or ".").absolute()
+    # Retry in the UI starts this function again with the same id, and so finds the same runs and terms.
+    runs = [[digest_of([runtime.flow_run.id, side, seed])[:12] for seed in seeds] for side in SIDES]
+    comparison = Comparison(workspace, runs)
+    try:
+        sides = [[*(overrides or []), *(own or [])] for own in (first, second)]
+        terms = comparison.stored_terms() or comparison.agree_on(margins, side_recipes(recipe, sides, seeds, start))
+        if len(seeds) < FEWEST_SEEDS:
+            warn("parity", f"with fewer than {FEWEST_SEEDS} seeds, the verdict will be inconclusive")
+        if ending := _make_runs(runs, seeds, terms):
+            return ending
+        verdict = compare(Case(workspace, runs, terms.margins))
+    except RepriseError as error:
+        return Failed(message=f"{error}\nLog: {error.log}" if error.log else str(error))
+    except Cancel:
+        return Cancelled(message="The comparison is cancelled.")
+    say("parity", describe_verdict(verdict))
+    message = " ".join([f"{comparison.id}: {verdict.word}.", *verdict.notes])
+    return Completed(name=verdict.word.capitalize(), message=message, data=verdict.model_dump(mode="json"))
+
+
+@flow(name=FLOW, persist_result=False)
+def parity_of_runs(first: list[str], second: list[str]) -> ParityVerdict:
+    """For `reprise parity`, which has stored the margins."""
+    try:
+        return compare(Case(Workspace.from_environment(), [first, second], Margins()))
+    except Cancel:
+        raise KeyboardInterrupt from None
+
+
+@flow(name=FLOW, persist_result=False)
+def parity_run(run: str, recipe: str) -> Ending:
+    """One seed of one side, with its recipe as JSON."""
+
+    def opened(folder: Path) -> Run:
+        if (folder / RECORD).exists():
+            return Run.open(folder)
+        return Run(folder, RunRecord(recipe=Recipe.model_validate_json(recipe)))
+
+    return attempt(run, opened, _train_and_score)
+
+
+def side_recipes(recipe: str, sides: Sequence[Sequence[str]], seeds: Sequence[int], start: Path) -> list[Recipe]:
+    """Raises InputError for whatever would make the runs a waste."""
+    if not seeds:
+        raise InputError("`seeds` is empty. Give three or more, such as [0, 1, 2].")
+    require_distinct(seeds, "The `seeds`")
+    if any(each.partition("=")[0].strip() == "seed" for side in sides for each in side):
+        raise InputError("An override of `seed` would have no effect. Give `seeds`.")
+    recipes = [read_recipe(recipe, side, start) for side in sides]
+    if recipes[0] == recipes[1]:
+        raise InputError("The two sides are the same. Give `first` or `second` an override, such as of the pool.")
+    require_one_task(task_of(recipes[0]), task_of(recipes[1]), "The two sides")
+    if recipes[0].model.start_from == "champion":
+        raise InputError("The champion could change between the runs. Set model.start_from=base, and `model.path`.")
+    for seed in seeds:
+        _seeded(recipes[0], seed)
+    for each in recipes:
+        preflight(each)
+    return recipes
+
+
+def _seeded(recipe: Recipe, seed: int) -> Recipe:
+    """`reprise retry` goes on to the promote stage, where such a run must not meet the real champion."""
+    return override_recipe(recipe, [f"seed={seed}", f"promote.name={recipe.registered_name}-parity"], Path())
+
+
+def _make_runs(runs: Sequence[Sequence[str]], seeds: Sequence[int], terms: Terms) -> Ending | None:
+    """Gives the ending if one does not complete. The sides take turns, so that a pool that cannot work fails early."""
+    for place, seed in enumerate(seeds):
+        for name, side, recipe in zip(SIDES, runs, terms.recipes, strict=True):
+            say("parity", f"seed {seed} of the {name} side is run {side[place]}")
+            named = parity_run.with_options(flow_run_name=f"{name}-seed-{seed}")
+            state = named(side[place], _seeded(recipe, seed).model_dump_json(), return_state=True)
+            if not state.is_completed():
+                message = f"Run {side[place]}, of the {name} side: {state.message}"
+                return Cancelled(message=message) if state.is_cancelled() else Failed(message=message)
+    return None
+
+
+def _train_and_score(context: Context) -> None:
+    checked = Check(context).run()
+    note_recipe(context)
+    tasks = load_harness_tasks(context.run.recipe, checked.output)
+    with Pool(context, Image(context).run().output) as pool:
+        trained = Train(context, pool, checked, tasks).run()
+        exported = Convert(context, pool, checked.output.model, trained).run()
+        model = Candidate(exported.folder / exported.output.folder, exported.digest)
+        Evaluate(context, pool, Exam(checked, tasks, trained.output.precision), model).run()
