@@ -21,7 +21,7 @@ _FLUSH_SECONDS = 20
 
 
 def parity(arguments: Namespace) -> Outcome:
-    workspace, margins = Workspace.from_environment(), _margins(arguments.margins)
+    workspace, margins = Workspace.from_environment(), read_margins(arguments.margins)
     case = Case(workspace, [_names(arguments.first), _names(arguments.second)], margins)
     services, comparison = Services(workspace), case.comparison
 
@@ -44,7 +44,7 @@ def _names(side: str) -> list[str]:
     return names
 
 
-def _margins(given: Sequence[str]) -> Margins:
+def read_margins(given: Sequence[str]) -> Margins:
     values = {name.strip(): value for name, _, value in (each.partition("=") for each in given)}
     if len(values) < len(given):
         raise InputError("A margin is given twice. Remove one.")

@@ -1,0 +1,178 @@
+"""What a comparison refuses and fixes. The runs have the real stages' records, and made-up results."""
+
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from reprise.artifacts.documents import read_table
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.jobs import Attempt
+from reprise.artifacts.manifests import MANIFEST, Manifest, output_digests
+from reprise.artifacts.outputs import Environment, Scores, Trained
+from reprise.artifacts.parity import Margins
+from reprise.artifacts.rollouts import TRAINED, Sample, SampleFiles, to_table
+from reprise.artifacts.runs import Run, RunRecord, StageStatus
+from reprise.artifacts.workspace import Workspace
+from reprise.flows.commands.parity import read_margins
+from reprise.flows.parity import side_recipes
+from reprise.flows.recipe_files import read_recipe
+from reprise.tasks.check import Check
+from reprise.tasks.context import Result
+from reprise.tasks.evaluate import Candidate, Evaluate
+from reprise.tasks.parity_case import Case
+from reprise.tasks.pool import Pool
+from reprise.tasks.questionnaire import Exam
+from reprise.tasks.train import Train
+from tests.flows.user import User
+from tests.tasks.contexts import without_servers
+
+REWARDS = {1: (0.0, 0.0), 2: (0.0, 1.0)}
+
+
+class Runs:
+    def __init__(self, user):
+        self.user, self.workspace, self._checked = user, Workspace(user.workspace), None
+
+    def finish(self, name, *overrides, rate=0.01, resume_from=None):
+        recipe = read_recipe("recipe.yaml", ["train.steps=2", *overrides], self.user.folder)
+        run = Run(self.workspace.runs / name, RunRecord(recipe=recipe))
+        context = without_servers(self.workspace, run)
+        self._checked = checked = self._checked or Result(Check(context).produce(), run.folder, digest="")
+        pool = Pool(context, Environment(digest="image", python="python", built=False))
+        train = Train(context, pool, checked)
+        attempt = Attempt.numbered(train.logs, 1)
+        attempt.folder.mkdir(parents=True)
+        with patch("reprise.tasks.progress.get_run_logger"):
+            train.job().model_copy(update={"resume_from": resume_from}).write(attempt.spec)
+        for step, rewards in REWARDS.items():
+            attempt.events.metrics(step, {"reward": 0.5, "reward_with_filtered": step / 10, "learning_rate": rate})
+            samples = [Sample(step, 0, name, "", "", reward, False, [1], [2], [-1.0], [0]) for reward in rewards]
+            SampleFiles(train.folder).write(TRAINED, step, to_table(samples))
+        evaluate = Evaluate(context, pool, Exam(checked, [], "float32"), Candidate(run.folder, name))
+        self._complete(train, Trained(checkpoint="", step=2, precision=recipe.model.precision))
+        self._complete(evaluate, Scores(sets=()))
+        run.save()
+        return train.folder
+
+    def _complete(self, stage, output):
+        files = output_digests(stage.folder, self.workspace.digests)
+        facts = {"stage": stage.name, "fingerprint": stage.fingerprint, "metrics": {}, "code": "", "finished": 0}
+        Manifest(reads=stage.inputs, output=output.model_dump(), files=files, **facts).write(stage.folder / MANIFEST)
+        stage.context.run.record.progress.stages[stage.name] = StageStatus(
+            state="completed", fingerprint=stage.fingerprint
+        )
+
+    def case(self, first, second, **margins):
+        return Case(self.workspace, [first.split(), second.split()], Margins(**margins))
+
+
+@pytest.fixture
+def runs(tmp_path, tiny_models):
+    runs = Runs(User(tmp_path, shutil.copytree(tiny_models / "qwen3", tmp_path / "model")))
+    runs.first = runs.finish("a0")
+    return runs
+
+
+def test_sides_may_differ_in_their_set_up_and_the_batch_is_the_first_that_teaches(runs):
+    runs.finish("a1", "seed=1", "train.save_every=1")
+    runs.finish("b0", "train.backend=fsdp", "model.precision=bfloat16", "pool.environment.X=1", "rollout.replicas=2")
+    case = runs.case("a1 a0", "b")
+    assert [(each.run, each.rewards) for each in case.first] == [("a0", [0.1, 0.2]), ("a1", [0.1, 0.2])]
+    assert read_table(case.batch).select(["prompt", "reward"]).to_pydict() == {"prompt": ["a0"] * 2, "reward": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    "override",
+    ["train.optimizer.learning_rate=0.1", "algorithm.name=rloo", "reward.pattern=8", "eval.sets.0.samples=2"],
+)
+def test_runs_of_two_recipes_are_refused(runs, override):
+    runs.finish("b0", override)
+    with pytest.raises(InputError, match=f"Runs a0 and b0 are not of one recipe: .*`{override.partition('.')[0]}\\."):
+        runs.case("a0", "b0")
+    assert not (runs.workspace.root / "comparisons").exists()
+
+
+def test_runs_that_would_count_twice_or_mix_set_ups_are_refused(runs):
+    runs.finish("again")
+    runs.finish("b1", "seed=1", "pool.environment.X=1")
+    runs.finish("slower", rate=0.001)
+    for first, second, message in [
+        ("a0", "a0", "a0 is named twice"),
+        ("b b1", "a0", "b1 is named twice"),
+        ("b1", "a0 again", "repeat the seed 0"),
+        ("a0 b1", "again", "two set-ups: `pool.environment.X` was not set and is 1"),
+        ("a0", "slower", "learning rates"),
+        ("a0", "none", "There is no run `none`"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            runs.case(first, second)
+
+
+def test_a_run_that_is_unfinished_or_moved_on_the_way_is_refused(runs):
+    before = runs.finish("b0")
+    runs.finish("b0", "train.parallel.data=2", resume_from=before / "checkpoints/step-000001")
+    with pytest.raises(InputError, match="b0 changed its set-up on the way"):
+        runs.case("a0", "b0")
+    run = runs.workspace.find_run("b0")
+    run.record.progress.stages["evaluate"].state = "failed"
+    run.save()
+    with pytest.raises(InputError, match="b0 has not finished its evaluate stage"):
+        runs.case("a0", "b0")
+
+
+def test_the_fixed_batch_needs_rollouts_and_the_starting_weights(runs):
+    runs.finish("b0")
+    shutil.rmtree(runs.first / TRAINED)
+    with pytest.raises(InputError, match="rollouts are gone"):
+        runs.case("a0", "b0")
+    assert runs.case("b0", "a0").batch.exists()
+    with (runs.user.folder / "model/model.safetensors").open("ab") as weights:
+        weights.write(b" ")
+    with pytest.raises(InputError, match="no longer holds the model"):
+        runs.case("b0", "a0")
+
+
+def test_margins_stay_once_there_is_a_verdict(runs):
+    runs.finish("b0")
+    runs.case("a0", "b0", reward=0.2)
+    runs.case("a0", "b0", reward=0.1).comparison.verdict.touch()
+    assert runs.case("b0", "a0").terms.margins.reward == runs.case("a0", "b0", reward=0.1).terms.margins.reward == 0.1
+    with pytest.raises(InputError, match=r"are fixed: .*reward=0\.1"):
+        runs.case("b0", "a0", reward=0.05)
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["rewards=0.1"], "no margin `rewards`. Use one of: logprobs"),
+        (["0.1"], "no margin `0.1`"),
+        (["accuracy=5"], "less than 1"),
+        (["reward=0"], "greater than 0"),
+        (["reward=inf"], "finite"),
+        (["reward=1", "reward=2"], "twice"),
+    ],
+)
+def test_a_bad_margin_is_refused(given, message):
+    with pytest.raises(InputError, match=message):
+        read_margins(given)
+
+
+def test_the_deployment_refuses_before_its_first_run(runs):
+    def recipes(second, seeds=(0, 1, 2), both=()):
+        return side_recipes("recipe.yaml", [both, [*both, *second]], seeds, runs.user.folder)
+
+    fsdp = ["train.backend=fsdp"]
+    assert [each.train.backend for each in recipes([*fsdp, "pool.timeout_seconds=99"])] == ["megatron", "fsdp"]
+    for arguments, message in [
+        ((["train.steps=3"],), "not of one recipe: `train.steps` was 60 and is 3"),
+        (([],), "two sides are the same"),
+        ((["seed=1"],), "Give `seeds`"),
+        ((fsdp, []), "`seeds` is empty"),
+        ((fsdp, [0, 1, 0]), "repeat the seed 0"),
+        ((fsdp, [0, 1, -1]), "`seed` is '-1'"),
+        ((fsdp, [0], ["model.start_from=champion"]), "champion could change"),
+        ((["train.parallel.tensor=3"],), "The nearest that does is 2"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            recipes(*arguments)
