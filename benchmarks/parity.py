@@ -1,6 +1,6 @@
 """Runs `reprise parity` on real runs: Megatron in float32 against FSDP, against bfloat16, and against a planted fault.
 
-Usage: python benchmarks/parity.py FOLDER [--under COMMAND]. Called again, it goes on from what FOLDER holds.
+Usage: python benchmarks/parity.py FOLDER. Called again, it goes on from what FOLDER holds.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -36,9 +37,9 @@ _HELD_OUT = 128
 
 def write_task(folder: Path, images: Path) -> None:
     shutil.copytree(TASK, folder, dirs_exist_ok=True)
-    triples = list(itertools.product(range(8), repeat=3))
-    random.Random(0).shuffle(triples)
-    rows = [json.dumps({"question": f"{n} {n} {n} {a} {b}", "answer": f"{n} {n}"}) + "\n" for n, a, b in triples]
+    digits = list(itertools.product("0123", *["4567"] * 3))
+    random.Random(0).shuffle(digits)
+    rows = [json.dumps({"question": f"{n} {n} {a} {b} {c}", "answer": f"{n} {n}"}) + "\n" for n, a, b, c in digits]
     (folder / "test.jsonl").write_text("".join(rows[:_HELD_OUT]))
     (folder / "train.jsonl").write_text("".join(rows[_HELD_OUT:]))
     python = ensure_environment(environment_spec(Pool(), Image()), images, images / "logs/build.log", print).python
@@ -50,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="for the task, the workspace and the results")
     parser.add_argument("--under", default="", metavar="COMMAND", help="starts each command, such as `nice`")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="seeds that are started at once")
     arguments = parser.parse_args()
     folder = arguments.folder.absolute()
     workspace, images = Workspace(folder / "workspace"), Workspace.from_environment().images
@@ -69,9 +71,11 @@ def main() -> None:
         return json.loads(file.read_text())
 
     def runs_of(set_up: str) -> str:
-        return ",".join(
-            reprise(f"{set_up}-{seed}", "run", "recipe.yaml", f"seed={seed}", *SET_UPS[set_up])["run"] for seed in SEEDS
-        )
+        def run(seed: int) -> str:
+            return reprise(f"{set_up}-{seed}", "run", "recipe.yaml", f"seed={seed}", *SET_UPS[set_up])["run"]
+
+        with ThreadPoolExecutor(arguments.jobs) as threads:
+            return ",".join(threads.map(run, SEEDS))
 
     margins = [f"--margin={name}={value}" for name, value in MARGINS.items()]
     verdicts = {
