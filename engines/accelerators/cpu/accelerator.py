@@ -16,7 +16,7 @@ from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Precision
+    from reprise.artifacts.recipe.schema import Precision, Recipe
 
 # Without one of these, bfloat16 is emulated and several times slower than float32.
 _BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}
@@ -128,32 +128,26 @@ class Cpu(Accelerator):
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # a single rank then needs no process beside the scheduler's
         }
 
-    def require_for_vllm(self, linear_attention: bool, precision: Precision, replays_experts: bool) -> None:
+    def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
         if linear_attention and precision != "bfloat16":
             raise InputError(
                 "On a CPU, vLLM has linear attention only in bfloat16. "
                 "Set model.precision=bfloat16, or rollout.backend=sglang."
             )
-        if replays_experts:
+        if recipe.train.replay_experts:
             raise InputError(
-                "On a CPU, vLLM does not tell its experts. Remove `train.replay_experts`, or set rollout.backend=sglang."
+                "On a CPU, vLLM records no experts. Remove `train.replay_experts`, or set rollout.backend=sglang."
             )
 
     def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
-        from vllm import ModelRegistry
+        from reprise.engines.accelerators.cpu.vllm_adaptor import prepare_model
 
-        architectures = config.get("architectures") or []
-        if config.get("model_type") == "qwen3_vl":  # 0.29 asks the language model for its class, which has none
-            arguments.hf_overrides = {"text_config": {"architectures": architectures}}
-        # It would import the class in a new process, which lacks what `prepare_transformers` has done.
-        for name in set(architectures) & set(ModelRegistry.models):
-            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+        prepare_model(arguments, config)
 
     def before_vllm_update(self, model: Any) -> None:
-        # vLLM packs the experts only as it builds their kernel, and would read new ones as if they were packed.
-        for method in (getattr(layer, "quant_method", None) for layer in model.modules()):
-            if method is not None and hasattr(method, "moe_kernel"):
-                method.moe_kernel = None
+        from reprise.engines.accelerators.cpu.vllm_adaptor import drop_kernels_of_experts
+
+        drop_kernels_of_experts(model)
 
     def prepare_transformers(self) -> None:
         from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators

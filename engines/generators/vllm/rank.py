@@ -33,6 +33,8 @@ class Rank:
     def keep_logprobs_whole(self) -> None:
         """vLLM gives them without the temperature, or else with top-k and top-p too. The trainer has the first only."""
         sampler, whole = self.model_runner.sampler.topk_topp_sampler, []
+        # A vendor's plug-in may build its sampler without the flag.
+        sampler.logprobs_mode = self.model_runner.sampler.logprobs_mode = "processed_logprobs"
 
         def before_the_cuts(_: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
             logits, _generators, top_k, top_p = arguments
@@ -70,7 +72,7 @@ class Rank:
         self._noted = [(module, dict(module.named_parameters(recurse=False))) for module in modules]
 
     def restore_parameters(self) -> None:
-        """As it wakes, vllm-ascend replaces the experts by transposed views, which no update fits."""
+        """As it wakes, a vendor's plug-in may replace the experts by transposed views, which no update fits."""
         while self._noted:
             module, parameters = self._noted.pop()
             for name, parameter in parameters.items():
