@@ -7,9 +7,6 @@ from typing import Literal, get_args
 
 GIB = 1 << 30
 FLOAT = 4
-# As in `trainers/sender.py` and `trainers/logprobs.py`, which import torch. A test compares them.
-BUCKET_BYTES = 128 << 20
-LOGITS_PER_CHUNK = 1 << 25
 
 Part = Literal[
     "weights", "gradients", "optimizer", "reference", "activations", "logits", "buffers", "kv_cache", "states", "sync"

@@ -4,14 +4,13 @@ import math
 from collections import Counter
 
 from reprise.engines.generators.raw import is_on, raw_value
+from reprise.engines.generators.vllm.cache import BLOCK_TOKENS
 from reprise.engines.planning.footprint import FLOAT, Footprint, Moment
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.sync import receiving
 
 # The flag for the tokens of one pass, and its default. SGLang's is that on a device of 80 GiB.
 _PASS_TOKENS = {"sglang": ("chunked-prefill-size", 8192), "vllm": ("max-num-batched-tokens", 2048)}
-# As in `generators/vllm/cache.py`, which needs the engine's own config. A test compares them.
-_VLLM_BLOCK_TOKENS, _VLLM_STATES_PER_ANSWER = 128, 2
 # Left to itself, SGLang gives linear attention's states this much for each byte of keys and values.
 _SGLANG_STATES_RATIO = 0.9
 _FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
@@ -65,8 +64,10 @@ def _caches(job: Job, ranks: int) -> Moment:
     slots = _answers(job) + 1
     if not _is_sglang(job):
         # All layers take blocks of one size, which grows until one holds a state. One block is kept empty.
-        block = _VLLM_BLOCK_TOKENS * max(1, math.ceil(state / of_a_token / _VLLM_BLOCK_TOKENS))
-        tokens, state = (math.ceil(tokens / block) + 1) * block, _VLLM_STATES_PER_ANSWER * block * of_a_token
+        block = BLOCK_TOKENS * max(1, math.ceil(state / of_a_token / BLOCK_TOKENS))
+        # An answer's own state, and the one that it leaves in the prefix cache.
+        copies = 2 - (str(raw_value(job.recipe.rollout.raw, "enable-prefix-caching")).lower() == "false")
+        tokens, state = (math.ceil(tokens / block) + 1) * block, copies * block * of_a_token
     keys_and_values, states = (model.layers - stateful) * tokens * of_a_token, stateful * slots * state
     if fixed := _setting(job, "max-mamba-cache-size"):
         states = stateful * fixed * state

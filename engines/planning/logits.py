@@ -1,7 +1,8 @@
 """What a rank holds while it turns a row's last states into log-probabilities, and back into a gradient."""
 
-from reprise.engines.planning.footprint import FLOAT, LOGITS_PER_CHUNK, Moment
+from reprise.engines.planning.footprint import FLOAT, Moment
 from reprise.engines.planning.job import Job
+from reprise.engines.trainers.base import LOGITS_PER_CHUNK
 
 
 def scoring(job: Job, scored: float, vocabulary: int, gradient: float, backward: bool) -> list[Moment]:

@@ -1,7 +1,8 @@
 """What a weight sync holds beside the model, on each side."""
 
-from reprise.engines.planning.footprint import BUCKET_BYTES, FLOAT
+from reprise.engines.planning.footprint import FLOAT
 from reprise.engines.planning.job import Job
+from reprise.engines.trainers.base import BUCKET_BYTES
 
 
 def receiving(job: Job) -> int:

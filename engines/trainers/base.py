@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
     from reprise.artifacts.recipe.schema import Precision, Train
 
+# Rank 0 and each receiver hold one bucket beside their model.
+BUCKET_BYTES = 128 << 20
+LOGITS_PER_CHUNK = 1 << 25
+
 OldLogprobs = Callable[[], list[float]]
 """Waits for what a copy of the policy on other devices makes of the batch."""
 

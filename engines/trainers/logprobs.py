@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-LOGITS_PER_CHUNK = 1 << 25
+from reprise.engines.trainers.base import LOGITS_PER_CHUNK
 
 
 def score_targets(

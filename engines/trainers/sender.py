@@ -14,12 +14,9 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.batching import in_batches
 from reprise.engines.models.hugging_face import write_model
 from reprise.engines.models.weight_map import Weight
-from reprise.engines.trainers.base import Bucket, Rendezvous, TrainerSettings
+from reprise.engines.trainers.base import BUCKET_BYTES, Bucket, Rendezvous, TrainerSettings
 from reprise.engines.trainers.engine import Weights
 from reprise.engines.trainers.rendezvous import host_store, join_group
-
-# Rank 0 and each receiver hold one bucket beside their model.
-BUCKET_BYTES = 128 << 20
 
 
 class WeightSender:

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 # The largest block that a platform picks by itself.
-_BLOCK_TOKENS = 128
+BLOCK_TOKENS = 128
 
 
 def cache_bytes(config: Any, tokens: int) -> int:
@@ -12,7 +12,7 @@ def cache_bytes(config: Any, tokens: int) -> int:
     model, parallel = config.model_config, config.parallel_config
     per_token = 2 * model.get_num_kv_heads(parallel) * model.get_head_size() * model.dtype.itemsize
     attending = model.get_num_layers_by_block_type(parallel, "attention")
-    block, states = max(_BLOCK_TOKENS, config.cache_config.block_size or 0), 0
+    block, states = max(BLOCK_TOKENS, config.cache_config.block_size or 0), 0
     if model.is_hybrid:
         # All layers take blocks of one size, which grows until one holds a state of linear attention.
         block *= math.ceil(_state_bytes(config) / per_token / block)

@@ -9,9 +9,7 @@ from benchmarks.tensor_memory import estimated_and_measured, recipe_for
 from reprise.artifacts.recipe.schema import Lora
 from reprise.engines.models.hugging_face import model_class
 from reprise.engines.models.lora import Adapters
-from reprise.engines.planning import footprint
 from reprise.engines.planning.census import UncountableError, take_census
-from reprise.engines.trainers import logprobs, sender
 from tests.engines.trainers import ranks  # noqa: F401 (it has forked processes start with the engines imported)
 from tests.tiny_models import CONFIGS, WITHOUT_A_WEIGHT_MAP
 
@@ -35,10 +33,6 @@ def test_leaves_the_others_uncounted(name, tmp_path):
     WITHOUT_A_WEIGHT_MAP[name].save_pretrained(tmp_path)
     with pytest.raises(UncountableError, match=name):
         take_census(tmp_path)
-
-
-def test_has_the_trainers_sizes():
-    assert (footprint.BUCKET_BYTES, footprint.LOGITS_PER_CHUNK) == (sender.BUCKET_BYTES, logprobs.LOGITS_PER_CHUNK)
 
 
 @pytest.mark.parametrize("layout", ["train.parallel.pipeline=2", "train.backend=fsdp train.recompute=full"])

@@ -83,17 +83,18 @@ def test_only_attention_has_a_cache_and_only_linear_attention_states(plan):
 
 
 @pytest.mark.parametrize(
-    ("model", "layers", "attending", "heads", "width"), [("4b", 36, 36, 4, 128), ("27b", 64, 16, 2, 256)]
+    ("model", "layers", "attending", "heads", "width", "reuses"),
+    [("4b", 36, 36, 4, 128, True), ("27b", 64, 16, 2, 256, True), ("27b", 64, 16, 2, 256, False)],
 )
-def test_vllms_cache_is_what_its_server_is_given(plan, monkeypatch, model, layers, attending, heads, width):
+def test_vllms_cache_is_what_its_server_is_given(plan, monkeypatch, model, layers, attending, heads, width, reuses):
     monkeypatch.setattr(cache, "_state_bytes", lambda _: (48 * 128 * 128 * 4 + 3 * 10240 * 2) // 2)
     config = Mock(**{"cache_config.block_size": None, "scheduler_config.max_num_seqs": 10})
+    config.cache_config.enable_prefix_caching = reuses
     config.model_config.configure_mock(is_hybrid=layers > attending, dtype=Mock(itemsize=2))
     sizes = {"num_layers": layers, "num_layers_by_block_type": attending, "num_kv_heads": heads, "head_size": width}
     config.model_config.configure_mock(**{f"get_{name}.return_value": size for name, size in sizes.items()})
-    planned = plan(
-        f"{FSDP} rollout.backend=vllm rollout.tensor=2 rollout.concurrency=9 rollout.cache_tokens=5000", model
-    )
+    replica = f"rollout.backend=vllm rollout.tensor=2 rollout.raw.enable-prefix-caching={reuses}"
+    planned = plan(f"{FSDP} {replica} rollout.concurrency=9 rollout.cache_tokens=5000", model)
     assert of(planned, "generator").most("kv_cache", "states") == cache.cache_bytes(config, 5000)
 
 
