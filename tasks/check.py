@@ -17,6 +17,7 @@ from reprise.artifacts.data.table_digest import TableDigest
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.digests import digest_of
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import declared_stop_ids, locate_model, model_digest
 from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
 from reprise.artifacts.recipe.data import Source
