@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from reprise.artifacts.files import flushing_in_background
@@ -47,7 +48,8 @@ def write_model(types: Mapping[str, TensorType], tensors: Iterator[torch.Tensor]
             with path.open("wb") as file:
                 file.write(file_header(shard))
                 for _ in shard:
-                    file.write(next(tensors).contiguous().view(torch.uint8).numpy())
+                    # `numpy()` would fix the size of a live weight's storage, which could then not be released.
+                    file.write(np.from_dlpack(next(tensors).contiguous().view(torch.uint8)).data)
             flush(path)
     index = {"metadata": {"total_size": sum(each.bytes for each in types.values())}, "weight_map": file_of}
     (folder / INDEX).write_text(json.dumps(index, indent=2))

@@ -72,6 +72,7 @@ def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models, 
     [
         ("qwen3", "float32", {}),
         ("moe", "bfloat16", {"expert": 2, "pipeline": 2}),
+        ("qwen3", "float32", FSDP),
         ("moe", "float32", FSDP | {"expert": 2}),
     ],
     ids=str,
