@@ -30,4 +30,4 @@ def vllm_python(images):
     spec = read_spec(SPECS / "cpu-vllm.yaml")
     step = Step(name="vLLM", run=[f"uv pip install --no-deps {BUILD}"])
     spec = spec.model_copy(update={"steps": (step,), "known_good": ()})
-    return ensure_environment(spec, images, images / "logs" / "vllm.log", print).python
+    return ensure_environment(spec, images / "with-vllm", images / "logs" / "vllm.log", print).python
