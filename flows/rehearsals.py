@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from reprise.artifacts.differences import differences
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.notices import WEBHOOK_VARIABLE
 from reprise.artifacts.recipe.keys import flatten
@@ -74,5 +73,9 @@ def rehearsal_summary(run: Run) -> dict[str, Any]:
         "warnings": list(rehearsal.warnings),
         "proved": list(proved(run, rehearsal)),
         "not_proved": list(unproved(run, rehearsal)),
-        "changed": differences(before, after),
+        "changed": [
+            {"key": key, "before": before.get(key), "after": after.get(key)}
+            for key in sorted(before.keys() | after.keys())
+            if before.get(key) != after.get(key)
+        ],
     }

@@ -21,12 +21,13 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import declared_stop_ids, locate_model, model_digest
 from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
 from reprise.artifacts.recipe.data import Source
+from reprise.engines.accelerators import host_accelerator
 from reprise.engines.evaluation.gate import Bounds, too_small
 from reprise.engines.models.shape import read_outline
 from reprise.engines.planning.census import UncountableError
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
-from reprise.engines.planning.verdict import is_hopeless, require_memory
+from reprise.engines.planning.verdict import is_hopeless, require_memory, short_of_host_memory
 from reprise.engines.trainers.support import require_tensors, require_trained_parts
 from reprise.tasks.fitting import fitting_sets
 from reprise.tasks.preflight import preflight
@@ -144,6 +145,8 @@ class Check(Stage[Inputs]):
             job = Job.of(self.recipe, prompt_tokens=output.train.longest, trains=trains, folders=folders)
             if warning := require_memory(job):
                 yield warning
+            if self.recipe.pool.kind == "local" and (gib := host_accelerator().detect()[0].memory_gib):
+                yield from filter(None, [short_of_host_memory(job, gib)])
         except UncountableError as reason:
             self.say(f"memory is not estimated, since {reason}")
         except InputError:

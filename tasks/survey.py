@@ -17,6 +17,9 @@ from reprise.artifacts.model_files import locate_description
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.rehearsals import Rehearsal, SurveyedSet
 from reprise.artifacts.workspace import Workspace
+from reprise.engines.planning.census import UncountableError
+from reprise.engines.planning.job import Job
+from reprise.engines.planning.verdict import require_memory
 from reprise.engines.rehearsal.layout import Layout, Room
 from reprise.engines.rehearsal.shrinking import HELD_OUT_ROWS, TRAINING_ROWS, shrunk
 from reprise.engines.rehearsal.twin import prepare_twin
@@ -45,6 +48,7 @@ def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal,
     except InputError as error:
         raise InputError(str(error).replace(str(model), str(models[0]))) from None
     _require_the_question(recipe, models[0])
+    warnings += tuple(_tight_memory(recipe, models, sets["train"].longest))
 
     surveyed = []
     for key, rows in sets.items():
@@ -55,6 +59,13 @@ def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal,
         surveyed.append(SurveyedSet(name=rows.name, rows=kept, longest=rows.longest, limits=limits, trial=file))
     rehearsal = Rehearsal(original=recipe, twins=tuple(twins), sets=tuple(surveyed), warnings=warnings)
     return rehearsal, shrunk(rehearsal, layout)
+
+
+def _tight_memory(recipe: Recipe, models: list[Path], prompt_tokens: int) -> Iterator[str]:
+    """As the real run's check stage would find."""
+    if recipe.pool.memory_check != "skip":
+        with suppress(UncountableError):
+            yield from filter(None, [require_memory(Job.of(recipe, prompt_tokens=prompt_tokens, folders=models))])
 
 
 def _require_the_question(recipe: Recipe, model: Path) -> None:

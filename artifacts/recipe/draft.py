@@ -16,6 +16,7 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.section import Count
 
 _PLAIN = re.compile(r"(?!null$|Null$|NULL$)(~?/|-?\w)[\w./+-]*(:[\w./-]+)?", re.ASCII)
+_SMALLEST = {"model": {"path": "none"}, "data": {"train": {"path": "none"}}, "eval": {"sets": [{"path": "none"}]}}
 FIELDS = dict(all_keys())
 _ORDER = {key: place for place, key in enumerate(FIELDS)}
 
@@ -78,6 +79,8 @@ class Draft:
 def _typed(key: str, value: Any) -> Any:
     """Other keys are computed from counts and switches, so those cannot stay text."""
     kind, field = type_at(split_key(key)), FIELDS.get(key)
+    if key.startswith("pool.environment."):  # no secret may be written, and other faults only get a comment
+        build_recipe(_SMALLEST, [f"{key}={value}"], Path())
     if kind not in (bool, int, Count, Count | None):
         return value
     try:

@@ -17,6 +17,8 @@ class DeviceModel:
     memory_gib: float | None = None
     specs: Mapping[tuple[str, str], Path] = field(default_factory=dict)
     """By `train.backend` and `rollout.backend`, for the pairs that have another file."""
+    per_host: int = 8
+    """How many of them a usual host has."""
 
 
 def with_vllm(spec: Path) -> dict[tuple[str, str], Path]:

@@ -76,6 +76,10 @@ class Job:
         return _is_host(self.accelerator)
 
     @property
+    def per_host(self) -> int:
+        return self.accelerator.model(self.recipe.pool.device).per_host
+
+    @property
     def copies_to_reduce(self) -> bool:
         """gloo sums a copy of the gradients, where the vendors' collectives work in place."""
         return self.accelerator.collective_backend == "gloo"

@@ -17,7 +17,6 @@ from reprise.engines.rl.placement import Devices
 from reprise.engines.trainers.support import require_ranks
 
 MOST_DEVICES = 1024
-_USUAL_NODE = 8
 _MOST_STAGES = 16
 _CONTEXTS = (1, 2, 4, 8)
 
@@ -27,7 +26,7 @@ class Options:
         """Nothing may take more than that share of its memory."""
         self._share = share
         self._room = share * job.memory if job.memory else math.inf
-        self.node = max(_USUAL_NODE, Devices.of(job.recipe).per_node)
+        self.node = max(job.per_host, Devices.of(job.recipe).per_node)
         """A recipe does not say how many devices a host has, only how many it uses."""
 
     def fits(self, job: Job) -> bool:

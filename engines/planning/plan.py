@@ -21,6 +21,8 @@ _SERVICES = ("the job's driver", "Ray", "Prefect", "MLflow")
 
 @dataclass(frozen=True)
 class Load:
+    kind: str
+    """A role, `static`, `sync` or `host`."""
     what: str
     needed: int
     room: int | None
@@ -64,7 +66,7 @@ class Plan:
             max(map(self._on_the_host, self._by_host(self.devices.per_node))),
             pod_limit_gib(self.job.recipe.pool),
         )
-        return Load("a host's own memory, during a save", needed, limit and limit * GIB)
+        return Load("host", "a host's own memory, during a save", needed, limit and limit * GIB)
 
     @property
     def loads(self) -> list[Load]:
@@ -83,18 +85,18 @@ class Plan:
         job, share = self.job, static_share(self.job)
         trainers = {device: team.footprint for team in self.teams if team.role == TRAINER for device in team.devices}
         for team in self.teams:
-            yield Load(f"a device of the {team.role.replace('_', ' ')}", team.footprint.peak, job.memory)
+            yield Load(team.role, f"a device of the {team.role.replace('_', ' ')}", team.footprint.peak, job.memory)
             if team.role != GENERATOR:
                 continue
             if share and job.memory:
                 what = f"a replica's weights and caches, within `mem-fraction-static` {share:g}"
-                yield Load(what, round(sum(team.footprint.held.values())), int(share * job.memory))
+                yield Load("static", what, round(sum(team.footprint.held.values())), int(share * job.memory))
             # The trainer gives up all else before a broadcast, and the replica takes its cache back after it.
             for device in trainers.keys() & team.devices if job.recipe.rollout.sync == "broadcast" else ():
                 both = sum(
                     each.held.get("weights", 0) + each.most("sync") for each in (trainers[device], team.footprint)
                 )
-                yield Load("a device of both, during a sync", round(both), job.memory)
+                yield Load("sync", "a device of both, during a sync", round(both), job.memory)
 
     def _on_the_host(self, seated: list[Team]) -> int:
         trainers = [team.footprint for team in seated if team.role == TRAINER]
@@ -122,7 +124,7 @@ class Plan:
             # Each replica has a server beside its ranks.
             processes = len(seated) + len({team.title for team in seated if team.role == GENERATOR}) + len(_SERVICES)
             needed = busy + scoring + sum(team.footprint.host for team in seated) + processes * PROCESS_BYTES
-            yield Load("a host, with all its roles and processes", round(needed), job.memory)
+            yield Load("host", "a host, with all its roles and processes", round(needed), job.memory)
 
     def _by_host(self, devices: int) -> list[list[Team]]:
         """A team once for each of its devices there."""

@@ -3,6 +3,7 @@
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.generators.base import CONTEXT_MARGIN
 from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
 from reprise.engines.models.outline import Outline
 from reprise.engines.models.shape import ModelShape
@@ -34,6 +35,23 @@ def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelera
         accelerator.require_for_vllm(recipe, bool(model.linear), precision)
     if train.backend == "megatron" and isinstance(model, ModelShape):
         raw_settings(train, accelerator, model, precision)
+
+
+def longest_answer(recipe: Recipe) -> int:
+    """With its prompt, in the tokens that it takes of a cache."""
+    return recipe.data.max_prompt_tokens + max(recipe.rollout.max_new_tokens, recipe.eval_new_tokens) + CONTEXT_MARGIN
+
+
+def require_lengths(recipe: Recipe, model: Outline) -> list[str]:
+    """Without the data: refuses what no prompt would fit, and gives warnings for what only short ones would."""
+    limits = {"the model's context": model.max_positions, "`rollout.cache_tokens`": recipe.rollout.cache_tokens}
+    needed, warnings = longest_answer(recipe), []
+    for what, limit in limits.items():
+        if (for_a_prompt := limit - needed + recipe.data.max_prompt_tokens) < 1:
+            raise InputError(f"An answer needs up to {needed} tokens, but {what} is {limit}. Lower `max_new_tokens`.")
+        if needed > limit:
+            warnings.append(f"A prompt of over {for_a_prompt} tokens would stop the run, since {what} is {limit}.")
+    return warnings
 
 
 def precision_of(recipe: Recipe, accelerator: Accelerator) -> Precision:

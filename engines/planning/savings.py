@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import combinations
 
 from reprise.engines.planning.job import Change, Job
+from reprise.engines.planning.rules import longest_answer
 
 Goal = Callable[[Job], bool]
 Saving = list[Change]
@@ -12,13 +13,10 @@ Saving = list[Change]
 
 # Below this, a pass is too small to be worth its overhead.
 _FEWEST_TOKENS = 256
-# SGLang wants a few more in its cache than a prompt and its answer have.
-_SPARE_TOKENS = 8
 
 
 def generator_savings(job: Job) -> list[Saving]:
-    recipe, rollout = job.recipe, job.recipe.rollout
-    longest = recipe.data.max_prompt_tokens + max(rollout.max_new_tokens, recipe.eval_new_tokens) + _SPARE_TOKENS
+    rollout, longest = job.recipe.rollout, longest_answer(job.recipe)
     savings = [
         _halvings("rollout.cache_tokens", rollout.cache_tokens, longest),
         _halvings("rollout.concurrency", rollout.concurrency, rollout.samples),

@@ -1,9 +1,13 @@
 """What a plan means for the user, in words."""
 
+from collections.abc import Iterator
+
 from reprise.artifacts.errors import InputError
+from reprise.engines.planning.footprint import GIB
 from reprise.engines.planning.job import Change, Job, as_overrides
 from reprise.engines.planning.plan import MARGIN, Plan
 from reprise.engines.planning.remedy import smallest_change
+from reprise.engines.planning.rules import longest_answer
 
 CAVEAT = "The estimate is checked against tensor memory on a CPU. It is not calibrated on devices."
 _WAYS_ROUND = "If there is more memory, give it as `pool.memory_gib`. To run all the same, set pool.memory_check=warn."
@@ -15,6 +19,22 @@ def verdict(plan: Plan) -> str:
     if not plan.fits:
         return f"It does not fit. The fullest is {plan.fullest}."
     return f"It fits, but near the limit. The fullest is {plan.fullest}." if is_tight(plan) else "It fits."
+
+
+def reservations(plan: Plan) -> Iterator[str]:
+    """What the verdict leaves out."""
+    job, host = plan.job, plan.host_load
+    if host and not host.room:
+        yield f"Each host also needs up to {host.needed / GIB:.0f} GiB of its own memory, whose size is not known."
+    if not job.on_host and plan.devices.per_node > job.per_host:
+        yield f"A node has {plan.devices.per_node} devices, and a usual host {job.per_host}. Raise `pool.nodes`."
+
+
+def short_of_host_memory(job: Job, gib: float) -> str | None:
+    """For a local pool, whose host has that much."""
+    if (load := Plan(job).host_load) and load.needed > gib * GIB:
+        return f"A save needs about {load.needed / GIB:.0f} GiB of this host's memory, which has {gib:.0f}."
+    return None
 
 
 def is_tight(plan: Plan) -> bool:
@@ -32,6 +52,9 @@ def advice(job: Job, change: Change | None) -> str:
     more = changed.devices.in_use - Plan(job).devices.in_use
     cost = ", though near the limit" * is_tight(changed)
     cost += f", with {more} more device{'s' * (more > 1)}" * (more > 0)
+    if "rollout.cache_tokens" in change:
+        answers = change["rollout.cache_tokens"] // longest_answer(job.recipe)
+        cost += f", with a cache for {answers} of the longest answers at once"
     cost += ", by training adapters alone" * ("train.lora.rank" in change)
     return f"The smallest change that makes it fit{cost}: {' '.join(as_overrides(change))}"
 

@@ -18,7 +18,7 @@ def unproved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     yield (
         f"Memory and speed at full size: {original.rollout.prompts} x {original.rollout.samples} answers of up to "
         f"{original.rollout.max_new_tokens} tokens became {small.rollout.prompts} x {small.rollout.samples} of up to "
-        f"{small.rollout.max_new_tokens}."
+        f"{small.rollout.max_new_tokens}. `reprise plan` estimates the memory."
     )
     for role, twin in zip(("model", "teacher"), rehearsal.twins, strict=False):
         yield from (f"That the {role}'s files belong together: {note}." for note in twin.notes)

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from reprise.artifacts.disk import amount
+from reprise.artifacts.errors import InputError
+from reprise.engines.generators.backends import GENERATORS
+from reprise.engines.images.spec import spec_of
 from reprise.engines.planning.census import UncountableError
 from reprise.engines.planning.footprint import GIB, Footprint, Part
 from reprise.engines.planning.job import Job, as_overrides
@@ -14,8 +17,9 @@ from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.proposal import propose
 from reprise.engines.planning.remedy import smallest_change
 from reprise.engines.planning.rows import longest_row
+from reprise.engines.planning.rules import require_lengths
 from reprise.engines.planning.storage import checkpoints_at_once, disk_bytes, one_checkpoint
-from reprise.engines.planning.verdict import CAVEAT, advice, verdict
+from reprise.engines.planning.verdict import CAVEAT, advice, reservations, verdict
 from reprise.engines.rl.placement import Devices
 from reprise.flows.commands.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
@@ -23,28 +27,38 @@ from reprise.flows.recipe_files import read_recipe
 
 def plan(arguments: Namespace) -> Outcome:
     recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd())
+    backend = recipe.rollout.backend
+    GENERATORS[backend].require(spec_of(recipe).versions[backend], recipe)
     try:
         job = Job.of(recipe)
     except UncountableError as reason:
+        if arguments.devices is not None:
+            raise InputError(f"No layout can be proposed, since {reason}. Leave out `--devices`.") from None
         devices, note = Devices.of(recipe).in_use, f"There is no estimate, since {reason}. That stops no run."
-        data = {"parameters": None, "devices": devices, "fits": None, "roles": {}, "overrides": [], "note": note}
-        return Outcome(data, f"The recipe uses {devices} devices. {note}")
+        return Outcome(_without_a_plan(devices=devices, notes=[note]), f"The recipe uses {devices} devices. {note}")
+    notes = [CAVEAT, *require_lengths(recipe, job.model.outline)]
     if arguments.devices is None:
         planned = Plan(job)
         change = smallest_change(job) if planned.fits is False else {}
         last = advice(job, change) if planned.fits is False else ""
     elif (change := propose(job, arguments.devices)) is None:
         problem = f"No layout of {arguments.devices} devices fits. Give more devices, or use a smaller model."
-        data = {"parameters": job.model.parameters, "devices": arguments.devices, "fits": False, "roles": {}}
-        return Outcome({**data, "overrides": [], "note": CAVEAT}, CAVEAT, problem, 1)
+        known = {"parameters": job.model.parameters, "precision": job.precision, "devices": arguments.devices}
+        return Outcome(_without_a_plan(**known, fits=False, notes=notes), "\n".join(notes), problem, 1)
     else:
         planned = Plan(job.changed(change))
         idle = arguments.devices - planned.devices.in_use
         last = f"For {arguments.devices} devices{f', of which {idle} stay idle' * bool(idle)}: "
         last += " ".join(as_overrides(change)) or "the recipe as it is"
-    data = {**_as_data(planned), "overrides": as_overrides(change or {})}
-    text = "\n\n".join([*_sections(planned), "\n".join(filter(None, [CAVEAT, verdict(planned), last]))])
+    notes += reservations(planned)
+    data = {**_as_data(planned), "overrides": as_overrides(change or {}), "notes": notes}
+    text = "\n\n".join([*_sections(planned), "\n".join(filter(None, [*notes, verdict(planned), last]))])
     return Outcome(data, text, exit_code=int(planned.fits is False))
+
+
+def _without_a_plan(**known: Any) -> dict[str, Any]:
+    empty: dict[str, Any] = {"roles": {}, "placement": [], "loads": [], "disk_gib": {}, "overrides": []}
+    return dict.fromkeys(("parameters", "devices", "fits", "precision")) | empty | known
 
 
 def _as_data(plan: Plan) -> dict[str, Any]:
@@ -69,11 +83,10 @@ def _as_data(plan: Plan) -> dict[str, Any]:
             for device in team.devices
         ],
         "loads": [
-            {"of": load.what, "memory_gib": _gib(load.needed), "limit_gib": load.room and _gib(load.room)}
+            {"kind": load.kind, "memory_gib": _gib(load.needed), "limit_gib": load.room and _gib(load.room)}
             for load in plan.loads
         ],
         "disk_gib": {name: _gib(size) for name, size in disk_bytes(job).items()},
-        "note": CAVEAT,
     }
 
 

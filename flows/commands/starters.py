@@ -5,10 +5,10 @@ import re
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import replacing, write_text
-from reprise.artifacts.recipe.draft import Draft
 from reprise.artifacts.recipe.load import OPEN
 from reprise.flows.commands.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
@@ -24,15 +24,16 @@ def import_script(arguments: Namespace) -> Outcome:
     if not all(re.match(r"\w+=", each) for each in arguments.env):
         raise InputError("--env takes NAME=VALUE, as in --env MODEL_DIR=/models.")
     variables = dict(each.split("=", 1) for each in arguments.env)
-    imported = importer.import_script(script, variables, arguments.overrides, Path.cwd())
+    overrides = [_anchored_override(each, file) for each in arguments.overrides]
+    imported = importer.import_script(script, variables, overrides, Path.cwd())
     try:
         write_text(file, imported.text)
     except OSError as error:
         raise _unwritable(file, error) from None
 
-    flags: dict[str, list[dict[str, str]]] = {"mapped": [], "dropped": [], "unmapped": []}
+    flags: dict[str, list[dict[str, Any]]] = {"mapped": [], "dropped": [], "unmapped": []}
     for flag, (state, detail) in imported.fates.items():
-        flags[state].append({"flag": flag, "to" if state == "mapped" else "reason": detail})
+        flags[state].append({"flag": flag, **({"to": detail.split(", ")} if state == "mapped" else {"reason": detail})})
     counts = ", ".join(f"{len(own)} {state}" for state, own in flags.items())
     lines = [f"Wrote {file}. Of {len(imported.fates)} flags: {counts}."]
     lines += _paragraph("Dropped", _by_reason(flags["dropped"]))
@@ -43,7 +44,7 @@ def import_script(arguments: Namespace) -> Outcome:
         f"Replace {OPEN} in the recipe, or import again with KEY=VALUE or --env NAME=VALUE",
         [f"{key}: {reason}" for key, reason in imported.open.items()],
     )
-    lines += ["", f"Next: reprise plan {os.path.relpath(file)}"]
+    lines += ["", f"{'After that' if imported.open else 'Next'}: reprise plan {os.path.relpath(file)}"]
     data = {
         "state": "completed",
         "recipe": str(file),
@@ -64,7 +65,7 @@ def init(arguments: Namespace) -> Outcome:
         data, overrides = None, [data, *overrides]
     named = {"model.path": arguments.model, "eval.sets.0.path": arguments.eval}
     draft = starter(data, [*(f"{key}={value}" for key, value in named.items() if value), *overrides], Path.cwd())
-    _anchor(draft, file)
+    draft.values = {key: _anchored(key, value, file) for key, value in draft.values.items()}
     text = draft.text(["A first recipe. docs/recipes.md lists every key."])
     try:
         with replacing(file) as trial:  # nothing is left of a recipe that cannot run
@@ -88,13 +89,17 @@ def _unwritable(file: Path, error: OSError) -> InputError:
     return InputError(f"Cannot write {file}: {error.strerror}. Give another place with --output.")
 
 
-def _anchor(draft: Draft, file: Path) -> None:
+def _anchored(key: str, value: Any, file: Path) -> Any:
     """The user's paths start here, and a recipe's from its folder."""
-    for key, value in draft.values.items():
-        is_path = key.endswith((".path", "_folder")) or ".py:" in str(value)
-        start = re.split(r"[/:]", str(value))[0]
-        if is_path and file.parent != Path.cwd() and (os.path.exists(start) or "*" in start):  # noqa: PTH110
-            draft.values[key] = str(Path.cwd() / value)
+    is_path = key.endswith((".path", "_folder")) or ".py:" in str(value)
+    start = re.split(r"[/:]", str(value))[0]
+    is_here = is_path and (os.path.exists(start) or "*" in start)  # noqa: PTH110
+    return str(Path.cwd() / value) if is_here and file.parent != Path.cwd() else value
+
+
+def _anchored_override(override: str, file: Path) -> str:
+    key, equals, value = override.partition("=")
+    return f"{key}{equals}{_anchored(key, value, file)}"
 
 
 def _by_reason(flags: list[dict[str, str]]) -> list[str]:

@@ -62,6 +62,7 @@ def put_sampling(job: Translation, source: str, temperature: float) -> None:
 def put_steps(job: Translation) -> None:
     with job.rule("train.steps"):
         if job.text("steps"):
+            job.mark("epochs", "dropped", "the number of steps takes its place, even if the epochs would end sooner")
             return job.put("train.steps", job.count("steps"))
         epochs, prompts = job.count("epochs"), int(job.setting("rollout.prompts"))
         try:

@@ -14,6 +14,7 @@ from reprise.flows.importing.shell.gaps import origins
 from reprise.flows.importing.table import Fate, State, Table
 
 T = TypeVar("T")
+_UNUSED = "it goes with a setting that the recipe lacks, or that could not be worked out"
 
 
 class Untranslatable(Exception):
@@ -65,11 +66,12 @@ class Translation:
             self.decided[flag] = Fate(state, reason)
 
     def fates(self) -> dict[str, Fate]:
+        read = {flag for name in self.table.read for flag in self.given(name)}
         return {
             hidden(self.spelt(flag), self.launch.secrets): self.decided.get(flag)
             or self._implied.get(flag)
             or self.table.fate_of(flag, values)
-            or Fate("unmapped", "Reprise has no such setting")
+            or Fate("unmapped", _UNUSED if flag in read else "Reprise has no such setting")
             for flag, values in self.launch.flags.items()
         }
 

@@ -113,8 +113,6 @@ def put_batches(job: Translation) -> None:
             raise Untranslatable("prompts_per_update", f"it does not divide a step's {prompts} prompts")
         job.put("train.updates_per_step", prompts // size)
     common.put_steps(job)
-    if job.given("steps"):
-        job.mark("epochs", "dropped", "the number of steps takes its place")
     return None
 
 

@@ -51,12 +51,29 @@ def test_what_does_not_fit_fails_and_names_a_change(plan):
 
 
 def test_proposes_a_layout(plan):
-    result = json.loads(plan("qwen3-4b-dapo", "model.path=4b", "--devices", "16", "--json").stdout)
-    assert (result["devices"], result["fits"], len(result["placement"])) == (16, True, 16)
+    result = json.loads(plan("qwen3-4b-dapo", "model.path=4b", "--devices", "32", "--json").stdout)
+    assert (result["devices"], result["fits"], len(result["placement"])) == (32, True, 32)
     assert "pool.nodes=2" in result["overrides"]
 
 
 def test_an_unknown_architecture_gets_no_guess(plan):
     ended = plan("demo", "model.path=unknown", "train.backend=fsdp", "--json")
     result = json.loads(ended.stdout)
-    assert (ended.returncode, result["parameters"], result["fits"]) == (0, None, None) and "gpt2" in result["note"]
+    assert (ended.returncode, result["parameters"], result["fits"]) == (0, None, None) and "gpt2" in result["notes"][0]
+    assert result.keys() == json.loads(plan("qwen3-4b-dapo", "model.path=4b", "--json").stdout).keys()
+    assert plan("demo", "model.path=unknown", "train.backend=fsdp", "--devices=4").returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("override", "code", "said"),
+    [
+        ("rollout.cache_tokens=100", 2, "`rollout.cache_tokens` is 100"),
+        ("rollout.max_new_tokens=100000", 2, "the model's context is 40960"),
+        ("rollout.raw.chunked-prefil-size=1", 2, "chunked-prefill-size"),
+        ("rollout.cache_tokens=21000", 0, "A prompt of over 512 tokens would stop the run"),
+        ("rollout.replicas=30", 0, "A node has 64 devices, and a usual host 16"),
+    ],
+)
+def test_says_what_a_run_would_stumble_on(plan, override, code, said):
+    ended = plan("qwen3-4b-dapo", "model.path=4b", override)
+    assert ended.returncode == code and said in ended.stdout + ended.stderr

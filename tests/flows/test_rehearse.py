@@ -16,7 +16,7 @@ from tests.watching import descendants, eventually
 from tests.webhook import webhook
 
 pytestmark = pytest.mark.slow
-REHEARSE = ["rehearse", "recipe.yaml", "pool.accelerator=npu"]
+REHEARSE = ["rehearse", "recipe.yaml", "pool.accelerator=npu", "train.offload_optimizer=true"]
 
 
 @pytest.fixture

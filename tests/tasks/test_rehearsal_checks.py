@@ -94,6 +94,7 @@ def test_a_missing_column_is_caught(project):
         (["train.parallel.tensor=3"], "does not divide the 8 key-value heads"),
         (["rollout.max_new_tokens=50000"], "the model's context is 40960"),
         (["rollout.raw.chunked-prefil-size=1"], "chunked-prefill-size"),
+        (["pool.memory_gib=8"], "does not fit"),
         (["pool.kind=existing"], "needs `pool.address`"),
     ],
 )

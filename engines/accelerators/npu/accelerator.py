@@ -28,6 +28,7 @@ class Npu(Accelerator):
                 ("megatron", "vllm"): SPECS / "ascend-a3-vllm.yaml",
                 ("fsdp", "vllm"): SPECS / "ascend-a3-fsdp-vllm.yaml",
             },
+            per_host=16,
         ),
         # Its SGLang pins a transformers that is too old for FSDP.
         "910b": DeviceModel(

@@ -183,7 +183,8 @@ class Statements(ABC):
                 self.open_conditions -= 1
             self._restore(before)
         for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
-            gap = unknown(f"${name}, which depends on {cause}")
+            how = "--env can give" if f"${name}" in tested else f"depends on {cause}"
+            gap = unknown(f"${name}, which {how}")
             self.settle(name, _merged([outcome.get(name, []) for outcome in outcomes], gap))
         return truths[0]
 

@@ -11,7 +11,7 @@ from reprise.engines.planning.census import UncountableError, take_census
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.storage import disk_bytes
-from reprise.engines.planning.verdict import require_memory, verdict
+from reprise.engines.planning.verdict import require_memory, short_of_host_memory, verdict
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.planning.jobs import HYBRID, job_of, recipe_of, write_configs
 from tests.tasks.test_shipped_recipes import MODELS
@@ -181,3 +181,10 @@ def test_a_run_that_only_evaluates_has_only_generators(folder):
     assert [team.role for team in Plan(job()).teams] == ["generator"] and require_memory(job()) is None
     with pytest.raises(InputError, match=r"1 more device: rollout\.tensor=2$"):
         require_memory(job("pool.device=a100-40g"))
+
+
+def test_a_host_that_cannot_hold_a_save_is_told(plan):
+    job = plan("train.offload_optimizer=true").job
+    gib = (8 + 14) * PARAMETERS["4b"] / 2**30  # the moments, and a copy of the checkpoint
+    assert short_of_host_memory(job, 1.01 * gib) is None
+    assert f"about {gib:.0f} GiB" in short_of_host_memory(job, 0.99 * gib)

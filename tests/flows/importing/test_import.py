@@ -285,3 +285,19 @@ def test_a_script_without_a_launch_is_refused():
     outcome = _execute(["import", "run.sh"])
     assert outcome.exit_code == 2
     assert "no command that starts" in outcome.problem and "other.sh is not here" in outcome.problem
+
+
+def test_an_override_keeps_its_path_when_the_recipe_goes_to_another_folder():
+    Path("out").mkdir()
+    rows = write_rows(Path("rows.jsonl"), [{"question": "1+1", "answer": 2}]).absolute()
+    imported(SLIME, "--output", "out/run.yaml", "data.train.path=rows.jsonl", "model.path=org/small")
+    recipe = read_recipe("out/run.yaml", [], Path.cwd())
+    assert (recipe.data.train.path, recipe.model.path) == (str(rows), "org/small")
+
+
+@pytest.mark.parametrize("override", ["pool.environment.HF_TOKEN=hf_123456", "pool.environment={API_KEY: hf_123456}"])
+def test_a_secret_in_an_override_is_refused_and_not_written(override):
+    Path("run.sh").write_text(SLIME)
+    outcome = _execute(["import", "run.sh", override])
+    assert (outcome.exit_code, Path("run.yaml").exists()) == (2, False)
+    assert "looks like a secret" in outcome.problem and "hf_123456" not in outcome.problem
