@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +22,8 @@ _ERROR = re.compile(
     re.MULTILINE,
 )
 _RECENT_LINES = 100
+# The path of a socket may have 107 characters. Ray adds about 70 to its folder's, and vLLM 40.
+_USABLE_TEMP_ROOT = re.compile(r"[\w/.-]{1,20}", re.ASCII)
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -138,6 +141,11 @@ def _recent_lines(log: Path) -> list[str]:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 65536))
         text = _COLOUR.sub("", file.read().decode(errors="replace"))
     return text.strip().splitlines()[-_RECENT_LINES:] or ["it wrote nothing"]
+
+
+def folder_for_sockets(prefix: str) -> Path:
+    root = tempfile.gettempdir()
+    return Path(tempfile.mkdtemp(prefix=prefix, dir=root if _USABLE_TEMP_ROOT.fullmatch(root) else "/tmp"))
 
 
 @contextmanager

@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import traceback
 from abc import ABC, abstractmethod
@@ -17,7 +16,14 @@ from typing import ClassVar
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.base import GeneratorSettings
 from reprise.engines.health import answers_on
-from reprise.engines.processes import ProcessId, end_processes, reserved_ports, spawn, wait_until_ready
+from reprise.engines.processes import (
+    ProcessId,
+    end_processes,
+    folder_for_sockets,
+    reserved_ports,
+    spawn,
+    wait_until_ready,
+)
 from reprise.engines.variables import unless_fixed
 
 
@@ -27,7 +33,7 @@ class ServerProcess(ABC):
     def __init__(self, settings: GeneratorSettings, host: str) -> None:
         """Starts the server, and returns before it is ready."""
         self._settings = settings
-        self._scratch = tempfile.mkdtemp(prefix=f"reprise-{self.title.lower()}-")
+        self._scratch = folder_for_sockets(f"reprise-{self.title.lower()}-")
         self._reservation = ExitStack()
         (port,) = self._reservation.enter_context(reserved_ports(1, host))
         self.url = f"http://{host}:{port}"
@@ -38,7 +44,7 @@ class ServerProcess(ABC):
             **(accelerator.sharing_environment() if settings.shares_cores else {}),
             **own,
             "HF_HUB_OFFLINE": "1",
-            "TMPDIR": self._scratch,
+            "TMPDIR": str(self._scratch),
         }
         environment = {**os.environ, **unless_fixed(variables)}
         self._child = spawn([sys.executable, "-m", *arguments], settings.log, environment, stdin=subprocess.PIPE)

@@ -71,7 +71,7 @@ class Options:
         copies = _divisors(rollout.prompts * rollout.samples // train.updates_per_step, MOST_DEVICES)
         contexts = [each for each in _CONTEXTS if each == 1 or not model.unpackable]
         ways = product(self._cuts(job, model.kv_heads, model.layers), contexts)
-        layouts = defaultdict(list)
+        layouts: dict[int, list[Change]] = defaultdict(list)
         for (tensor, pipeline), context in sorted(
             ways, key=lambda way: (math.prod(way[0]) * way[1], way[0][1], way[1])
         ):

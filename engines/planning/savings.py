@@ -26,7 +26,7 @@ def generator_savings(job: Job) -> list[Saving]:
 
 def host_savings(job: Job) -> list[Saving]:
     """Where all roles share one memory, fewer of them at a time need less."""
-    taking_turns = [] if job.recipe.placement.colocate else [{"placement.colocate": True}]
+    taking_turns: Saving = [] if job.recipe.placement.colocate else [{"placement.colocate": True}]
     savings = [_halvings("rollout.replicas", job.recipe.rollout.replicas, 1), taking_turns]
     return list(filter(None, savings)) if job.on_host else []
 

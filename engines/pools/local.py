@@ -1,10 +1,8 @@
 """A Ray cluster on this machine, on loopback, behind a token, that calls nobody."""
 
 import os
-import re
 import secrets
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -21,15 +19,20 @@ from reprise.engines.pools.base import RayPool
 from reprise.engines.pools.demand import Demand
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
-from reprise.engines.processes import LOOPBACK, ProcessId, end_processes, reserved_ports, wait_until_ready
+from reprise.engines.processes import (
+    LOOPBACK,
+    ProcessId,
+    end_processes,
+    folder_for_sockets,
+    reserved_ports,
+    wait_until_ready,
+)
 
 GRACE_SECONDS = 120
 _START_SECONDS = 180
 RECORD = "head.json"
 _TOKEN = "token"
 _OBJECT_STORE_BYTES = 256 << 20
-# Ray puts about 70 characters after this in the paths of its sockets, which may have 107.
-_USABLE_TEMP_ROOT = re.compile(r"[\w/.-]{1,20}", re.ASCII)
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -175,9 +178,7 @@ class LocalPool(RayPool):
         return None
 
     def _start(self, ports: list[int]) -> _Head:
-        temp_root = tempfile.gettempdir()
-        temp_root = temp_root if _USABLE_TEMP_ROOT.fullmatch(temp_root) else "/tmp"
-        scratch = self._scratch = Path(tempfile.mkdtemp(prefix="ray-", dir=temp_root))
+        scratch = self._scratch = folder_for_sockets("ray-")
         # Without this file in its home, Ray asks the metadata services of three clouds where it is.
         write_text(scratch / "ray_bootstrap_config.yaml", "{}\n")
         write_text(self._token, secrets.token_hex(32), private=True)

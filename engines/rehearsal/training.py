@@ -69,4 +69,4 @@ def _values(tensor: StoredTensor) -> NDArray[np.float32]:
     content = np.fromfile(tensor.file, np.uint8, tensor.bytes, offset=tensor.offset)
     if tensor.dtype == "bfloat16":  # the upper half of a float32
         return (content.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
-    return content.view(tensor.dtype).astype(np.float32)
+    return content.view(str(tensor.dtype)).astype(np.float32)

@@ -123,7 +123,7 @@ def _tidy(draft: Draft, accelerator: Accelerator) -> None:
 
 
 def _is_default(key: str, value: object) -> bool:
-    if not (field := FIELDS.get(key)):
+    if not (field := FIELDS.get(key)) or field.annotation is None:
         return False
     try:
         return bool(TypeAdapter(field.annotation).validate_python(value) == field.default)

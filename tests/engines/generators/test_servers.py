@@ -296,6 +296,8 @@ def test_the_server_ends_when_its_owner_is_killed(name, tiny_models, tmp_path):
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, env=variables) as owner:
         owner.stdin.write(pickle.dumps(settings_for(tiny_models / "llama", tmp_path, backend=name)))
         owner.stdin.close()
-        eventually(lambda: with_command(SCHEDULERS[name], owner.pid))
-        owner.kill()
+        try:
+            eventually(lambda: with_command(SCHEDULERS[name], owner.pid))
+        finally:
+            owner.kill()
     eventually(lambda: set(descendants()) <= before, seconds=30)
