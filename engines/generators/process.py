@@ -33,7 +33,7 @@ class ServerProcess(ABC):
     def __init__(self, settings: GeneratorSettings, host: str) -> None:
         """Starts the server, and returns before it is ready."""
         self._settings = settings
-        self._scratch = folder_for_sockets(f"reprise-{self.title.lower()}-")
+        self._scratch = str(folder_for_sockets(f"reprise-{self.title.lower()}-"))
         self._reservation = ExitStack()
         (port,) = self._reservation.enter_context(reserved_ports(1, host))
         self.url = f"http://{host}:{port}"
@@ -44,7 +44,7 @@ class ServerProcess(ABC):
             **(accelerator.sharing_environment() if settings.shares_cores else {}),
             **own,
             "HF_HUB_OFFLINE": "1",
-            "TMPDIR": str(self._scratch),
+            "TMPDIR": self._scratch,
         }
         environment = {**os.environ, **unless_fixed(variables)}
         self._child = spawn([sys.executable, "-m", *arguments], settings.log, environment, stdin=subprocess.PIPE)
