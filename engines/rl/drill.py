@@ -2,12 +2,12 @@
 
 import os
 import signal
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.rollouts import Sample, scored
-from reprise.engines.rl.saving import Saver
 
 DRILL = "drill"
 """A key of the lineage, since it changes what is learnt. Also the made-up points' name among the reward's parts."""
@@ -28,9 +28,9 @@ def with_made_up_points(job: TrainJob, draw: int, group: list[Sample]) -> list[S
     return [with_points(sample, (draw + place) % 2) for place, sample in enumerate(group)]
 
 
-async def die_once(job: TrainJob, step: int, saver: Saver, events: EventLog) -> None:
+async def die_once(job: TrainJob, step: int, finish_saves: Callable[[], Awaitable[object]], events: EventLog) -> None:
     """From within, since a step of a tiny model is over before a watcher could aim."""
     if DRILL in job.lineage and step == KILLED_IN_STEP and not job.resume_from:
-        await saver.finish(wait=True)
+        await finish_saves()
         events.progress(LAST_WORDS)
         os.kill(os.getpid(), signal.SIGKILL)

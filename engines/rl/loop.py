@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
+from functools import partial
 
 import pyarrow as pa
 
@@ -75,7 +76,7 @@ class Loop:
                 metrics |= await self._train(step, samples, filtered)
             files.write(TRAINED, step, samples)
             files.write(FILTERED, step, filtered)
-            await die_once(self.job, step, self.saver, self.events)
+            await die_once(self.job, step, partial(self.saver.finish, wait=True), self.events)
             watch.check(step, metrics)  # before a save, so that no checkpoint has the update that stopped the run
             with timed("save"):
                 probe = await self._begin_save(step) if step % train.save_every == 0 or step == train.steps else None
