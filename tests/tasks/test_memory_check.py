@@ -31,7 +31,7 @@ def warnings_of(stage, output=None):
 def test_refuses_before_it_reads_the_data_unless_told_to_warn(folder, monkeypatch):
     assert "does not fit" in warnings_of(check(folder, "pool.memory_gib=1", "pool.memory_check=warn"))[0]
     monkeypatch.delattr(check_module, "RecipeData")
-    with pytest.raises(InputError, match=r"does not fit.*pool\.memory_check=warn"):
+    with pytest.raises(InputError, match=r"(?s)does not fit.*pool\.memory_check=warn"):
         check(folder, "pool.memory_gib=1").reads()
 
 

@@ -8,7 +8,6 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 
 from reprise.engines.generators.client import Reply, Request, ServerClient
 from reprise.engines.generators.raw import is_on
@@ -96,7 +95,7 @@ class SglangGenerator(ServerClient):
             version=int(meta["weight_version"]) if written else 0,
             prompt_tokens=meta.get("prompt_tokens"),
             cached_tokens=meta.get("cached_tokens") or 0,
-            experts=np.frombuffer(base64.b64decode(experts), np.int32).astype(np.int16).tobytes() if experts else None,
+            experts=_as_int16(base64.b64decode(experts)) if experts else None,
             reason=meta["finish_reason"].get("message"),
         )
 
@@ -131,3 +130,9 @@ class SglangGenerator(ServerClient):
     async def _post_if_there(self, route: str) -> None:
         """For the routes that 0.5.21 has added, and requires."""
         await self._request("POST", route, json={}, optional=True)
+
+
+def _as_int16(int32: bytes) -> bytes:
+    import numpy as np  # `reprise plan` would wait for it
+
+    return np.frombuffer(int32, np.int32).astype(np.int16).tobytes()
