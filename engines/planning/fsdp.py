@@ -115,7 +115,11 @@ class _Passes:
             # The sum of a tied table's two gradients is a third tensor.
             {"gradients": of_layers, "buffers": table * (3 if census.tied else 2) + FLOAT * layer},
         ]
-        return [*beside({"buffers": self._outside}, moments), {"gradients": of_layers, "buffers": self._sum(outside)}]
+        # Only a device has a kernel that pads the tables' gradients without copying them.
+        is_padded = job.on_host and census.outline.vocabulary % self.layout.ranks > 0
+        padding = (job.width + FLOAT) * outside + table * (2 - census.tied) if is_padded else 0
+        last: Moment = {"gradients": of_layers, "buffers": max(self._sum(outside), padding)}
+        return [*beside({"buffers": self._outside}, moments), last]
 
     def _sum(self, parameters: float) -> float:
         """Gradients are copied into one float32 message, of which a part comes back. A rank alone copies it again."""
