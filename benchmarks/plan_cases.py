@@ -87,6 +87,7 @@ _FIXED = [
     ("odd", f"{FSDP} {_batch(2, 4, 51, 145, 98)} {SELECTIVE} {BY}context=2 {BY}data=2"),
     ("sparse", f"{FSDP} {USUAL} {BY}expert=2"),
     ("hybrid", f"{FSDP} {_batch(2, 2, 65, 192, 512)}"),
+    ("hybrid", f"{FSDP} {_batch(2, 4, 28, 42, 35)} {BY}context=2"),
     ("deep", f"{_batch(8, 3, 41, 120, 400)} {BY}pipeline=3"),
     ("deep", f"{_batch(2, 2, 129, 640, 384)} {HALF} {FULL} {BY}tensor=2 {BY}context=2"),
     ("flat", f"{_batch(4, 2, 33, 112, 256)} {KL} train.offload_optimizer=true {BY}data=2"),

@@ -121,7 +121,9 @@ class Activations:
         # The triangular solve keeps a square for each of its steps, and each chunk keeps a state.
         squares = sum(size * (size + 1) for size in range(_CHUNK)) / _CHUNK + 6 * _CHUNK
         in_chunks = FLOAT * (6 * keys + 3 * values + heads * squares + values * linear.key_dim / _CHUNK)
-        return self.row.tokens * (around + in_chunks * (length + -length % _CHUNK) / length)
+        # What pads a row for the context ranks takes a chunk of its own.
+        padding = _CHUNK * (self.row.tokens // length * length % self.layout.context > 0)
+        return self.row.tokens * (around + in_chunks * (length + -length % _CHUNK) / length) + in_chunks * padding
 
     def _adapted(self, layer: Layer) -> float:
         """An adapter keeps its input, where a frozen product does not. Those that read the same states share them."""
