@@ -8,7 +8,6 @@ from array import array
 from pathlib import Path
 from typing import Any
 
-
 from reprise.engines.generators.client import Reply, Request, ServerClient
 from reprise.engines.generators.raw import is_on
 from reprise.engines.trainers.base import Bucket, Rendezvous
