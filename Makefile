@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Overrides for the demo recipe, as in: make demo ARGS="seed=1"
 ARGS ?=
+# Containers often set this, and each of the tests' many processes would then compile what it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-engines test-end-to-end test-others test-slow lint docs lock
 
@@ -33,9 +35,10 @@ test-end-to-end: setup
 test-others: setup
 	$(BIN)/python -m pytest -m "not slow" --ignore tests/flows/test_end_to_end.py
 
+# With the others, from which some slow tests go on.
 test-slow: setup
-	$(BIN)/python -m tests.engine_pytest -m slow
-	$(BIN)/python -m pytest -m slow
+	$(BIN)/python -m tests.engine_pytest
+	$(BIN)/python -m pytest
 
 lint: setup
 	$(BIN)/ruff check .

@@ -31,6 +31,7 @@ def named(result, state):
     return {check["name"] for check in result["checks"] if check["state"] == state}
 
 
+@pytest.mark.slow
 def test_with_an_environment_the_collectives_run_over_gloo(user):
     engine_python()
     before = set(descendants())

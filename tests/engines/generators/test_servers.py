@@ -41,8 +41,6 @@ RAW = {
     "vllm": {"block_size": "64", "max-num-batched-tokens": "1k"},
 }
 SCHEDULERS = {"sglang": "sglang::scheduler", "vllm": "VLLM::EngineCore"}
-# Each start of vLLM takes most of a minute.
-SLOW_WITH_VLLM = ["sglang", pytest.param("vllm", marks=pytest.mark.slow)]
 
 
 def settings_for(model, folder, **more):
@@ -260,7 +258,8 @@ def test_a_server_whose_port_is_taken_says_so(name, tiny_models, tmp_path, monke
             ready()
 
 
-@pytest.mark.parametrize("name", SLOW_WITH_VLLM)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERATORS)
 def test_a_server_that_cannot_start_gives_its_own_error(name, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "no-such-architecture"}')
     expected = pytest.raises(EngineError, match=r"stopped while starting: .*no-such-architecture")
@@ -286,7 +285,7 @@ def test_a_call_fails_at_once_when_the_scheduler_dies_under_it(name, tiny_models
         asyncio.run(kill_during_an_update(ready()))
 
 
-@pytest.mark.parametrize("name", SLOW_WITH_VLLM)
+@pytest.mark.parametrize("name", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
 def test_the_server_ends_when_its_owner_is_killed(name, tiny_models, tmp_path):
     script = (
         "import pickle, sys, time; from reprise.engines.generators.backends import GENERATORS;"

@@ -23,7 +23,7 @@ from tests.files import write_rows
 from tests.flows.user import User
 from tests.watching import descendants, eventually, listening_addresses, with_command
 
-ROWS, STEPS, MORE_STEPS, STALENESS = 12, 48, 52, 2
+ROWS, STEPS, MORE_STEPS, STALENESS = 12, 32, 36, 2
 RECIPE = f"""
 model: {{path: model, precision: float32}}
 data: {{train: {{path: train.jsonl}}}}
@@ -118,58 +118,6 @@ def test_a_generator_that_is_killed_while_generating_is_replaced(user, job):
     job.wait_for_steps(2)
 
 
-def test_a_replica_of_two_devices_is_added_on_the_other_node(user, job):
-    with switched_on(user, "pause"):
-        refused = user.reprise("scale", RUN, "3")
-        assert (refused.code, "lacks 1 devices" in refused.err) == (2, True)
-        assert user.succeeds("scale", RUN, "2") == {"run": RUN, "replicas": 2}
-        job.wait_for("generator-3 is ready, with 2 of 2")
-        added = job.generator("generator-3")
-        assert sum("scheduler" in each.cmdline()[0] for each in added) == 2
-        assert node_of(added[0]) != node_of(ranks()[0])
-        assert listening_addresses(descendants()) == {"127.0.0.1"}
-    job.wait_for_steps(2)
-
-
-def test_a_generator_that_is_killed_during_a_sync_is_replaced_while_the_other_goes_on(user, job):
-    with switched_on(user, "hold-sync"):
-        job.wait_until((user.control / "sync-is-held").exists)
-        scheduler(job.generator("generator-2")).kill()
-    job.wait_for("generator-2 failed, and is replaced (2 of 5 times)")
-    job.wait_for_steps(2)
-    assert job.steps()[-1].values["replicas"] == 1
-    with switched_on(user, "pause"):
-        job.wait_for("generator-4 is ready")
-    job.wait_for_steps(2)
-
-
-def test_a_replica_is_removed_once_it_has_finished_its_groups(user, job):
-    leaving = job.generator("generator-3")
-    with switched_on(user, "pause"):
-        user.succeeds("scale", RUN, "1")
-    job.wait_for("generator-3 has been removed")
-    with switched_on(user, "pause"):
-        eventually(lambda: not set(leaving) & set(descendants()))
-    job.wait_for_steps(1)
-    assert not job.said("generator-3 failed")
-
-
-def freeze(job, name):
-    for process in (frozen := job.generator(name)):
-        process.suspend()
-    return frozen
-
-
-def test_a_frozen_generator_is_found_by_its_deadline_and_replaced(user, job):
-    with switched_on(user, "pause"):  # so that no sync finds it first
-        eventually(lambda: time.time() - job.steps()[-1].time > 4)
-        frozen = freeze(job, "generator-4")
-    job.wait_for("generator-4 failed, and is replaced (3 of 5 times): It gave no sign of life for 12 s")
-    job.wait_for("generator-5 is ready")
-    assert not set(frozen) & set(descendants())
-    job.wait_for_steps(1)
-
-
 def test_a_killed_rank_restarts_the_run_from_its_checkpoint(job):
     job.wait_until(lambda: job.steps()[-1].step % 4 == 2)
     ranks()[0].kill()
@@ -209,17 +157,21 @@ def test_each_held_out_evaluation_is_of_one_version(resumed):
         assert reported[step]["eval/test/accuracy"] == sum(sample.reward for sample in samples) / 30
 
 
-def test_through_all_that_each_prompt_of_an_epoch_was_trained_once_or_filtered(resumed):
-    trained, filtered = resumed.samples("rollouts"), resumed.samples("filtered")
-    assert {step: len(samples) for step, samples in trained.items()} == dict.fromkeys(range(1, MORE_STEPS + 1), 8)
+def assert_each_prompt_of_an_epoch_was_trained_once_or_filtered(job, steps):
+    trained, filtered = job.samples("rollouts"), job.samples("filtered")
+    assert {step: len(samples) for step, samples in trained.items()} == dict.fromkeys(range(1, steps + 1), 8)
     draws = Counter((each.group, each.row) for samples in [*trained.values(), *filtered.values()] for each in samples)
-    position = Checkpoint.open(Checkpoints(resumed.folder).folder(MORE_STEPS)).state.position
+    position = Checkpoint.open(Checkpoints(job.folder).folder(steps)).state.position
     assert (sorted(draw for draw, _ in draws), position.unsettled) == (list(range(position.drawn)), [])
     assert set(draws.values()) == {4}
     rows = [row for _, row in sorted(draws)]
     for start in range(0, len(rows) - ROWS + 1, ROWS):
         assert sorted(rows[start : start + ROWS]) == list(range(ROWS))
     assert not [each for samples in trained.values() for each in samples if each.answer == "0"]
+
+
+def test_through_all_that_no_prompt_was_lost_or_doubled(resumed):
+    assert_each_prompt_of_an_epoch_was_trained_once_or_filtered(resumed, MORE_STEPS)
 
 
 def test_no_token_was_too_old_and_some_answers_span_versions_and_turns(resumed):
@@ -230,6 +182,69 @@ def test_no_token_was_too_old_and_some_answers_span_versions_and_turns(resumed):
         assert len(sample.logprobs) + len(sample.inserted) == len(sample.response_ids) <= 60
     assert any(len(set(sample.versions[4:])) > 1 for _, sample in samples)
     assert any("<user> say 7" in sample.response for _, sample in samples)
+
+
+def freeze(job, name):
+    for process in (frozen := job.generator(name)):
+        process.suspend()
+    return frozen
+
+
+@pytest.mark.slow
+class TestReplicasThatComeAndGo:
+    STEPS = 48
+
+    @pytest.fixture(scope="class")
+    def job(self, start):
+        job = start("seed=4", f"train.steps={self.STEPS}")
+        job.wait_for_steps(1)
+        return job
+
+    def test_a_replica_of_two_devices_is_added_on_the_other_node(self, user, job):
+        with switched_on(user, "pause"):
+            refused = user.reprise("scale", RUN, "3")
+            assert (refused.code, "lacks 1 devices" in refused.err) == (2, True)
+            assert user.succeeds("scale", RUN, "2") == {"run": RUN, "replicas": 2}
+            job.wait_for("generator-2 is ready, with 2 of 2")
+            added = job.generator("generator-2")
+            assert sum("scheduler" in each.cmdline()[0] for each in added) == 2
+            assert node_of(added[0]) != node_of(ranks()[0])
+            assert listening_addresses(descendants()) == {"127.0.0.1"}
+        job.wait_for_steps(2)
+
+    def test_a_generator_that_is_killed_during_a_sync_is_replaced_while_the_other_goes_on(self, user, job):
+        with switched_on(user, "hold-sync"):
+            job.wait_until((user.control / "sync-is-held").exists)
+            scheduler(job.generator("generator-1")).kill()
+        job.wait_for("generator-1 failed, and is replaced (1 of 5 times)")
+        job.wait_for_steps(2)
+        assert job.steps()[-1].values["replicas"] == 1
+        with switched_on(user, "pause"):
+            job.wait_for("generator-3 is ready")
+        job.wait_for_steps(2)
+
+    def test_a_replica_is_removed_once_it_has_finished_its_groups(self, user, job):
+        leaving = job.generator("generator-2")
+        with switched_on(user, "pause"):
+            user.succeeds("scale", RUN, "1")
+        job.wait_for("generator-2 has been removed")
+        with switched_on(user, "pause"):
+            eventually(lambda: not set(leaving) & set(descendants()))
+        job.wait_for_steps(1)
+        assert not job.said("generator-2 failed")
+
+    def test_a_frozen_generator_is_found_by_its_deadline_and_replaced(self, user, job):
+        with switched_on(user, "pause"):  # so that no sync finds it first
+            eventually(lambda: time.time() - job.steps()[-1].time > 4)
+            frozen = freeze(job, "generator-3")
+        job.wait_for("generator-3 failed, and is replaced (2 of 5 times): It gave no sign of life for 12 s")
+        job.wait_for("generator-4 is ready")
+        assert not set(frozen) & set(descendants())
+        job.wait_for_steps(1)
+
+    def test_no_prompt_was_lost_or_doubled(self, job):
+        assert job.outcome().values["step"] == self.STEPS
+        assert_each_prompt_of_an_epoch_was_trained_once_or_filtered(job, self.STEPS)
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ for module, owners in packages_distributions().items():
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", pytest.param("cuda", marks=pytest.mark.device)])
+@pytest.mark.slow
 def test_the_trainers_benchmark_needs_only_torch_and_megatron(tiny_models, tmp_path, accelerator):
     if accelerator == "cuda" and not torch.cuda.is_available():
         pytest.skip("This machine has no GPU.")

@@ -32,9 +32,9 @@ def loss(tokens, method):
 @pytest.mark.parametrize(
     ("model", "precision", "layout"),
     [
-        ("llama", "float32", {"data": 3}),
+        pytest.param("llama", "float32", {"data": 3}, marks=pytest.mark.slow),
         ("qwen3", "bfloat16", {"data": 2, "pipeline": 2, "overlap_gather": True, "offload_optimizer": True}),
-        ("moe", "bfloat16", {"tensor": 2, "context": 2, "expert": 2}),
+        pytest.param("moe", "bfloat16", {"tensor": 2, "context": 2, "expert": 2}, marks=pytest.mark.slow),
         ("moe", "bfloat16", FSDP | {"expert": 2}),
         ("qwen3", "float32", FSDP | {"lora": {"rank": 3}}),
     ],
@@ -111,7 +111,10 @@ class TestOnTwoRanks:
         assert ranks("checksums") != before
         assert not ranks("finish_save", False)
 
-    @pytest.mark.parametrize("file", ["__1_0.distcp", "common.pt", ".metadata.tmp"])
+    @pytest.mark.parametrize(
+        "file",
+        ["__1_0.distcp", *(pytest.param(each, marks=pytest.mark.slow) for each in ("common.pt", ".metadata.tmp"))],
+    )
     def test_a_disk_that_fills_up_keeps_the_only_checkpoint(self, ranks, folder, tmp_path, monkeypatch, file):
         saves = Saves(ranks, folder, tmp_path, keep=1)
         first, begin = saves.save(1), Checkpoints.begin
