@@ -63,7 +63,7 @@ def prepare_twin(original: Path, layout: Layout, seed: int, twins: Path, digests
             for name, content in files.items():
                 write_text(folder / name, json.dumps(content, indent=2))
             if are_added:
-                tokenizer.save(str(folder / "tokenizer.json"))
+                _save_tokenizer(tokenizer, folder)
             whole.touch()
     folder.touch()  # a twin goes some time after its last use
     # The last ordinary ids are the rarest, so a prompt is unlikely to end with one.
@@ -71,6 +71,14 @@ def prepare_twin(original: Path, layout: Layout, seed: int, twins: Path, digests
     last_words = end - len(ids) // _MEAN_ANSWER_TOKENS, end
     stop_id = stop_ids[0] if stop_id is None else stop_id
     return Twin(folder=folder, seed=seed, stop_id=stop_id, last_words=last_words, notes=tuple(notes))
+
+
+def _save_tokenizer(tokenizer: tokenizers.Tokenizer, folder: Path) -> None:
+    """Where the config lists added tokens, transformers ignores any others."""
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if (file := folder / "tokenizer_config.json").is_file():
+        added = {number: token.__getstate__() for number, token in tokenizer.get_added_tokens_decoder().items()}
+        write_text(file, json.dumps(read_json(file) | {"added_tokens_decoder": added}, indent=2))
 
 
 def _follow_tokenizer(section: Config, stop_ids: list[int], special: set[int]) -> None:

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from reprise.artifacts.digests import FileDigests
+from reprise.artifacts.model_files import copy_all_but_weights
 from reprise.artifacts.recipe.schema import Parallel, Placement
 from reprise.engines.rehearsal.layout import Layout
 from reprise.engines.rehearsal.twin import prepare_twin
@@ -47,3 +48,19 @@ def test_a_twin_is_tiny_has_the_architecture_and_ends_its_answers(tmp_path, kind
         )
     assert after_any < 0.02
     assert after_a_last_word > 0.9
+
+
+def test_transformers_knows_the_image_tokens_that_a_twin_adds(tmp_path, smollm):
+    copy_all_but_weights(smollm, original := tmp_path / "original")
+    transformers.Qwen3_5Config().save_pretrained(original)
+    (original / "preprocessor_config.json").write_text("{}")
+    layout = Layout(Parallel(), 1, Placement())
+
+    twin = prepare_twin(original, layout, 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
+
+    config, tokenizer = (
+        transformers.AutoConfig.from_pretrained(twin.folder),
+        transformers.AutoTokenizer.from_pretrained(twin.folder),
+    )
+    expected = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id, 2]
+    assert tokenizer.encode("<|vision_start|><|image_pad|><|vision_end|><|im_end|>") == expected
