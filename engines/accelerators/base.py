@@ -168,6 +168,10 @@ class Accelerator(ABC):
         """Runs in a server's first process, before vLLM reads its parsed arguments and the model's config."""
         return None
 
+    def prepare_vllm_rank(self, model_runner: Any) -> None:
+        """Runs in each of a server's ranks, before the first request."""
+        return None
+
     def before_vllm_update(self, model: Any) -> None:
         """Runs in each of a server's ranks, before the first tensor of an update."""
         return None

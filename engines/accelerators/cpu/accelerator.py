@@ -144,6 +144,11 @@ class Cpu(Accelerator):
 
         prepare_model(arguments, config)
 
+    def prepare_vllm_rank(self, model_runner: Any) -> None:
+        from reprise.engines.accelerators.cpu.vllm_adaptor import spare_seeds_of_unread_prompts
+
+        spare_seeds_of_unread_prompts(model_runner)
+
     def before_vllm_update(self, model: Any) -> None:
         from reprise.engines.accelerators.cpu.vllm_adaptor import drop_kernels_of_experts
 

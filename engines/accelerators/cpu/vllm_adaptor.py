@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from vllm import ModelRegistry
 
 
@@ -13,6 +14,30 @@ def prepare_model(arguments: Any, config: Mapping[str, Any]) -> None:
     # It would import the class in a new process, which lacks what `prepare_transformers` has done.
     for name in set(architectures) & set(ModelRegistry.models):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+
+
+class _SpareNoise(torch.Generator):
+    def get_offset(self) -> int:
+        return 0
+
+    def set_offset(self, offset: int) -> "_SpareNoise":
+        return self
+
+
+def spare_seeds_of_unread_prompts(runner: Any) -> None:
+    """vLLM samples after each piece of a prompt, and then winds the request's noise back, which raises on a CPU."""
+    sample_tokens, spare = runner.sample_tokens, _SpareNoise()
+
+    def with_spare_noise(*arguments: Any, **options: Any) -> Any:
+        generators = runner.input_batch.generators
+        aside = {row: each for row, each in generators.items() if runner.discard_request_mask.np[row]}
+        generators.update(dict.fromkeys(aside, spare))
+        try:
+            return sample_tokens(*arguments, **options)
+        finally:
+            generators.update(aside)
+
+    runner.sample_tokens = with_spare_noise
 
 
 def drop_kernels_of_experts(model: Any) -> None:

@@ -63,7 +63,7 @@ async def _serve() -> None:
         if "See root cause above" in str(error):
             return  # so that the cause is the log's last error
         raise
-    await engine.collective_rpc("keep_logprobs_whole")
+    await engine.collective_rpc("prepare_for_requests")
     # A request whose caller has gone is cancelled, and vLLM then aborts it.
     runner = web.AppRunner(Routes(engine).application(), handler_cancellation=True, access_log=None)
     await runner.setup()

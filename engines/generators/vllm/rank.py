@@ -30,7 +30,11 @@ class Rank:
     vllm_config: Any
     _is_receiving = False
 
-    def keep_logprobs_whole(self) -> None:
+    def prepare_for_requests(self) -> None:
+        find_accelerator(Start.of_this_process().accelerator).prepare_vllm_rank(self.model_runner)
+        self._keep_logprobs_whole()
+
+    def _keep_logprobs_whole(self) -> None:
         """vLLM gives them without the temperature, or else with top-k and top-p too. The trainer has the first only."""
         sampler, whole = self.model_runner.sampler.topk_topp_sampler, []
         # A vendor's plug-in may build its sampler without the flag.

@@ -129,6 +129,14 @@ def test_a_seed_fixes_its_answer_whatever_shares_the_batch(wait, generator, prom
     assert len({tuple(completion.token_ids) for completion in shared}) == 3
 
 
+def test_a_seed_fixes_its_answer_when_its_prompt_is_read_in_pieces(wait, generator):
+    """Together, the prompts are more than vLLM reads in one pass. It samples after each piece, and drops the token."""
+    prompts, sampling = [list(range(first, first + 170)) for first in range(3000, 3009)], Sampling(2, 2.0, ())
+    shared = wait(together(generator.complete(prompt, sampling, 5) for prompt in prompts))
+    alone = [wait(generator.complete(prompt, sampling, 5)) for prompt in prompts]
+    assert [each.token_ids for each in shared] == [each.token_ids for each in alone]
+
+
 def test_the_rest_of_an_answer_does_not_get_the_noise_of_its_start(wait, generator):
     """At this temperature, the same noise would often pick the same token."""
     prompt, sampling = [1, 500, 600], Sampling(1, 2.0, ())
