@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -72,21 +71,12 @@ class ServerProcess(ABC):
 
 def serve_for_owner(serve: Callable[[], None]) -> None:
     """In the child. Its whole group ends when it does, or when the owner does."""
-    threading.Thread(target=_end_with_owner, daemon=True).start()
+    # The owner holds the other end of standard input, which closes however the owner dies. A thread would not do
+    # to watch it: Ray kills the children of an actor that ends, and leaves theirs, which hold the devices' memory.
+    subprocess.Popen(["sh", "-c", "read -r _; kill -s KILL 0"])
     try:
         serve()
     except Exception:
         traceback.print_exc()
     finally:
-        _end_group()  # a plain exit would wait for ever for the children that are still alive
-
-
-def _end_with_owner() -> None:
-    """The owner holds the other end of standard input, which closes however the owner dies."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    _end_group()
-
-
-def _end_group() -> None:
-    os.killpg(os.getpid(), signal.SIGKILL)
+        os.killpg(os.getpid(), signal.SIGKILL)  # a plain exit would wait for ever for the children that are alive
