@@ -293,7 +293,8 @@ def test_a_call_fails_at_once_when_the_scheduler_dies_under_it(name, tiny_models
         asyncio.run(kill_during_an_update(ready()))
 
 
-@pytest.mark.parametrize("name", ["sglang", pytest.param("vllm", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERATORS)
 def test_the_server_ends_when_its_owner_is_killed(name, tiny_models, tmp_path):
     script = (
         "import pickle, sys, time; from reprise.engines.generators.backends import GENERATORS;"

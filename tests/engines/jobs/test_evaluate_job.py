@@ -23,6 +23,8 @@ from tests.engines.jobs.jobs import Job
 from tests.flows.user import User
 from tests.watching import eventually, with_command
 
+pytestmark = pytest.mark.slow
+
 RECIPE = """
 model: {path: model}
 data: {train: {path: train.jsonl}}
@@ -129,7 +131,6 @@ def test_each_models_answers_are_those_that_transformers_gives(user, ending):
     assert len(set(answers["sampled"]["response"])) > 14
 
 
-@pytest.mark.slow
 def test_the_starting_models_answers_are_kept_for_as_long_as_their_settings_hold(user, start):
     job = start("eval.sets.1.temperature=0.5")
     assert job.outcome().kind == "result", job.outcome().message

@@ -11,6 +11,8 @@ from reprise.engines.pools.local import LocalPool
 from tests.engine_pytest import ROOT, engine_python
 from tests.watching import eventually
 
+pytestmark = pytest.mark.slow
+
 # The head has the most devices, but of another type. Two-digit ids sort otherwise as text.
 NODES = [("old", "0,1,2,3,4,5"), ("new", "9,10,11"), ("new", "6,7,8")]
 

@@ -113,6 +113,7 @@ def test_the_server_accepts_the_rendered_text_and_its_pods(plane, site, workspac
         assert str(workspace) in [mount["mountPath"] for mount in made["spec"]["containers"][0]["volumeMounts"]]
 
 
+@pytest.mark.slow
 def test_a_job_outlives_its_flow_and_gc_and_is_taken_over_and_the_pool_ends_with_the_run(plane, site, workspace):
     site.start_operator()
     settings = "pool.device_type=Ascend910B4", "pool.kubernetes.grace_seconds=2", "pool.timeout_seconds=120"
