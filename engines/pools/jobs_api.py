@@ -12,6 +12,8 @@ from reprise.artifacts.errors import EngineError, TransientError
 _LIVE = ("PENDING", "RUNNING")
 _RUN_KEY = "reprise.run"
 _STOP_SECONDS = 20
+# Ray answers before the agent that runs its jobs has started, and waits only 10 s for that.
+_NO_AGENT, _AGENT_SECONDS = "No available agent to submit job", 120
 _MOST_NODES = 10_000
 _TOKEN_REFUSED = (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
 _GATEWAY_FAULTS = (httpx.codes.BAD_GATEWAY, httpx.codes.SERVICE_UNAVAILABLE, httpx.codes.GATEWAY_TIMEOUT)
@@ -56,7 +58,15 @@ class JobsApi:
 
     def submit(self, job_id: str, shell_line: str, runtime_env: Mapping[str, Any]) -> None:
         job = {"submission_id": job_id, "entrypoint": shell_line, "runtime_env": runtime_env, "metadata": self._marks}
-        self._request("POST", "/api/jobs/", json=job)
+        deadline = time.monotonic() + _AGENT_SECONDS
+        while True:
+            try:
+                self._request("POST", "/api/jobs/", json=job)
+                return
+            except EngineError as error:
+                if _NO_AGENT not in str(error) or time.monotonic() >= deadline:
+                    raise
+            time.sleep(0.5)
 
     def status(self, job_id: str) -> JobStatus | None:
         """None for a job that this cluster does not know."""
