@@ -195,8 +195,9 @@ class TestReplicasThatComeAndGo:
     STEPS = 48
 
     @pytest.fixture(scope="class")
-    def job(self, start):
-        job = start("seed=4", f"train.steps={self.STEPS}")
+    @classmethod
+    def job(cls, start):
+        job = start("seed=4", f"train.steps={cls.STEPS}")
         job.wait_for_steps(1)
         return job
 
