@@ -55,7 +55,7 @@ def prepare_twin(original: Path, layout: Layout, seed: int, twins: Path, digests
         files["generation_config.json"] = read_json(original / "generation_config.json")
     for section in (text, *files.values()):
         _follow_tokenizer(section, stop_ids, set(special))
-    code = digests.of(Path(__file__).with_name("twin_weights.py"))
+    code = [digests.of(Path(__file__).with_name(name)) for name in ("twin.py", "twin_weights.py")]
     folder = twins / digest_of([files, digests.by_name(original, side_files(original)), seed, code])[:16]
     with locked(folder / LOCK):
         if not (whole := folder / "prepared").exists():
