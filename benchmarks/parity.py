@@ -23,7 +23,7 @@ from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment
 
 TASK = Path(__file__).absolute().with_name("parity_task")
-SEEDS = (0, 1, 2)
+SEEDS = (3, 4, 5, 6)
 REFERENCE = "megatron"
 SET_UPS = {
     REFERENCE: [],

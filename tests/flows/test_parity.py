@@ -1,4 +1,4 @@
-"""The parity deployment on the real engines, with one seed a side. benchmarks/parity.py has three."""
+"""The parity deployment on the real engines, with one seed a side. benchmarks/parity.py has several."""
 
 import json
 
