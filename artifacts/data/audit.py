@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reprise.artifacts.data.row_sets import Mask, Problem, RowSet, sources_in
+from reprise.artifacts.data.row_sets import Mask, Problem, RowSet, counted, sources_in
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.recipe.data import Action, Data
 
@@ -35,16 +35,17 @@ def audit(
 
 def _outcome(key: str, action: Action) -> str:
     return {
-        "keep": f"They are kept (`data.{key}`).",
-        "drop": f"They are left out (`data.{key}`).",
-        "refuse": f"To leave them out, set data.{key}=drop.",
+        "keep": f"Such rows are kept (`data.{key}`).",
+        "drop": f"Such rows are left out (`data.{key}`).",
+        "refuse": f"To leave such rows out, set data.{key}=drop.",
     }[action]
 
 
 def _note_reading(rows: RowSet, data: Data) -> None:
     for dataset in rows.datasets:
         if dataset.broken:
-            message = f"{dataset.broken} rows are broken. {_outcome('broken_rows', data.broken_rows)}"
+            subject = counted(dataset.broken, "row is", "rows are")
+            message = f"{subject} broken. {_outcome('broken_rows', data.broken_rows)}"
             places = tuple(dataset.first_broken)
             rows.problems.append(Problem(rows.name, "broken", dataset.broken, data.broken_rows, message, places))
         for column in dataset.unused:
@@ -59,9 +60,11 @@ def _note_reading(rows: RowSet, data: Data) -> None:
 def _note_lengths(rows: RowSet, data: Data, tokenising: Tokenising) -> None:
     tables = (tokens for dataset in rows.datasets for _, tokens in tokenising.of(dataset))
     rows.lengths = np.concatenate([pc.list_value_length(each.column("token_ids")).to_numpy() for each in tables])
-    message = f"rows have more than {data.max_prompt_tokens} tokens (`data.max_prompt_tokens`)."
+    message = (
+        f"more than {data.max_prompt_tokens} tokens (`data.max_prompt_tokens`). {_outcome('too_long', data.too_long)}"
+    )
     too_long = rows.lengths > data.max_prompt_tokens
-    rows.note("too_long", too_long, f"{message} {_outcome('too_long', data.too_long)}", data.too_long)
+    rows.note("too_long", too_long, ("row has", "rows have"), message, data.too_long)
 
 
 def _repeated(keys: NDArray[np.int64], among: Mask) -> Mask:
@@ -76,16 +79,16 @@ def _note_repeats(rows: RowSet, data: Data, *, is_held_out: bool) -> None:
     duplicates = _repeated(prompts, among)
     with_new_answer = duplicates & ~_repeated(prompts ^ rows.keys("answer_key"), among)
     conflicting = np.unique(prompts[with_new_answer])
-    message = f"rows give conflicting answers to {len(conflicting)} prompts. {_outcome('conflicts', data.conflicts)}"
-    rows.note("conflict", np.isin(prompts, conflicting) & among, message, data.conflicts)
+    disputed = counted(len(conflicting), "prompt", "prompts")
+    message = f"conflicting answers to {disputed}. {_outcome('conflicts', data.conflicts)}"
+    rows.note("conflict", np.isin(prompts, conflicting) & among, ("row gives", "rows give"), message, data.conflicts)
 
     effect = ", so the interval is too narrow" if is_held_out and data.duplicates == "keep" else ""
-    message = f"rows are duplicates of an earlier prompt{effect}. {_outcome('duplicates', data.duplicates)}"
-    rows.note("duplicate", duplicates, message, data.duplicates)
+    message = f"of an earlier prompt{effect}. {_outcome('duplicates', data.duplicates)}"
+    rows.note("duplicate", duplicates, ("row is a duplicate", "rows are duplicates"), message, data.duplicates)
     near = _repeated(rows.keys("wording_key"), among) & ~duplicates
-    rows.note(
-        "near_duplicate", near, "rows differ from an earlier one only in case, spaces, punctuation or system text."
-    )
+    message = "from an earlier one only in case, spaces, punctuation or system text."
+    rows.note("near_duplicate", near, ("row differs", "rows differ"), message)
 
 
 def _note_refused_answers(rows: RowSet, refused: RefusedAnswers) -> None:
@@ -104,10 +107,8 @@ def _note_refused_answers(rows: RowSet, refused: RefusedAnswers) -> None:
         matches = table.join(pa.concat_tables(found), ["source", "answer"], join_type="left semi")
         marked[matches["index"].to_numpy()] = True
         example = answers[int(marked.argmax())].as_py()[:40]
-        message = (
-            f"rows have an answer that the reward would not accept even if the model gave it, such as `{example}`."
-        )
-        rows.note("refused_answer", marked, message)
+        message = f"an answer that the reward would not accept even if the model gave it, such as `{example}`."
+        rows.note("refused_answer", marked, ("row has", "rows have"), message)
 
 
 def _shared(rows: RowSet, others: RowSet) -> Mask:
@@ -121,10 +122,12 @@ def _shared(rows: RowSet, others: RowSet) -> Mask:
 def _note_overlap(train: RowSet, held_out: RowSet, action: Action) -> None:
     outcome = _outcome("overlap", action)
     if action == "keep":
-        message = f"of {held_out.kept.sum()} rows overlap with the training set, so the gain is overstated. {outcome}"
-        held_out.note("overlap", _shared(held_out, train), message)
+        among = f"of {counted(held_out.kept.sum(), 'row', 'rows')}"
+        message = f"with the training set, so the gain is overstated. {outcome}"
+        held_out.note("overlap", _shared(held_out, train), (f"{among} overlaps", f"{among} overlap"), message)
     else:
-        train.note("overlap", _shared(train, held_out), f"rows overlap with the {held_out.name} set. {outcome}", action)
+        message = f"with the {held_out.name} set. {outcome}"
+        train.note("overlap", _shared(train, held_out), ("row overlaps", "rows overlap"), message, action)
 
 
 def _note_emptiness(rows: RowSet) -> None:

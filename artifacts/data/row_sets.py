@@ -33,6 +33,10 @@ Kind = Literal[
 _PLACES_SHOWN = 5
 
 
+def counted(count: int, one: str, several: str) -> str:
+    return f"{count} {one if count == 1 else several}"
+
+
 @dataclass(frozen=True)
 class Problem:
     set: str
@@ -91,11 +95,11 @@ class RowSet:
         source = int(np.searchsorted(self._ends, index, side="right"))
         return self.datasets[source].place(index - (int(self._ends[source - 1]) if source else 0))
 
-    def note(self, kind: Kind, rows: Mask, message: str, action: Action = "keep") -> None:
-        """`message` follows the number of rows."""
+    def note(self, kind: Kind, rows: Mask, subject: tuple[str, str], rest: str, action: Action = "keep") -> None:
+        """The message is the number of rows, the subject for one or that for several, and the rest."""
         if count := int(rows.sum()):
             places = tuple(self.place(int(index)) for index in np.flatnonzero(rows)[:_PLACES_SHOWN])
-            self.problems.append(Problem(self.name, kind, count, action, f"{count} {message}", places))
+            self.problems.append(Problem(self.name, kind, count, action, f"{counted(count, *subject)} {rest}", places))
             if action != "keep":
                 self.kept &= ~rows
 

@@ -118,7 +118,7 @@ def test_a_run_that_only_evaluates_needs_no_training_data(folder):
 def test_a_broken_row_beyond_those_that_the_preflight_tries_is_refused_too(folder, monkeypatch):
     monkeypatch.setattr(preflight, "_ROWS_TRIED", 1)
     write_rows(folder / "train.jsonl", [{"question": "say 1", "answer": answer} for answer in (7, None)])
-    with pytest.raises(InputError, match=r"1 rows are broken.*train\.jsonl, line 2"):
+    with pytest.raises(InputError, match=r"1 row is broken.*train\.jsonl, line 2"):
         check(folder).produce()
 
 
