@@ -1,5 +1,6 @@
 """Looks at the processes that the tests started, and at nothing else."""
 
+import sys
 import time
 from contextlib import suppress
 
@@ -13,11 +14,17 @@ def free_ports(count):
         return ports
 
 
+def _own_trackers():
+    """Once a test has opened a pool of processes, these stay for as long as pytest does."""
+    modules = ("multiprocessing.resource_tracker", "joblib.externals.loky.backend.resource_tracker")
+    return {sys.modules[name]._resource_tracker._pid for name in modules if name in sys.modules}
+
+
 def descendants(root=None):
-    alive = []
+    alive, trackers = [], _own_trackers()
     for process in psutil.Process(root).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
-            if process.status() != psutil.STATUS_ZOMBIE:
+            if process.pid not in trackers and process.status() != psutil.STATUS_ZOMBIE:
                 alive.append(process)
     return alive
 
