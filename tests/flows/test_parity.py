@@ -16,8 +16,8 @@ from tests.watching import eventually, with_command
 
 pytestmark = pytest.mark.slow
 
-# With these, the advantages depend on a reference model.
-OVERRIDES = ["algorithm.kl={coefficient: 0.1, applied_to: reward}", "train.steps=20"]
+# The advantages depend on a reference model. On policy, timing does not choose the groups of the first step.
+OVERRIDES = ["algorithm.kl={coefficient: 0.1, applied_to: reward}", "train.steps=20", "rollout.max_staleness=0"]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +66,9 @@ def test_the_fixed_batch_has_the_figures_of_the_first_step(user):
     verdict, (first, _) = json.loads(file.read_text()), runs_of(user)
     logprobs, norm = verdict["findings"][:2]
     assert (logprobs["alike"], norm["alike"], verdict["margins_precede_runs"]) == (True, True, True)
-    assert norm["first"] == pytest.approx(steps_of(stage_folder(first, "train"))[0].values["grad_norm"], rel=1e-4)
+    first_step = steps_of(stage_folder(first, "train"))[0].values
+    assert first_step["reward"] > 0, "a later step would be the fixed batch"
+    assert norm["first"] == pytest.approx(first_step["grad_norm"], rel=1e-4)
 
     scored = list(user.workspace.glob("runs/*/parity/*/batch.parquet"))
     ours, theirs = map(read_table, scored)
