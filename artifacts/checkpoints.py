@@ -1,4 +1,4 @@
-"""Checkpoint folders: they appear whole, say what they hold, and only the newest stay."""
+"""Checkpoint folders: they appear whole, say what they hold, and the newest, the best and the last good one stay."""
 
 import re
 import shutil
@@ -12,11 +12,13 @@ from pydantic import BaseModel
 
 from reprise.artifacts.differences import differences
 from reprise.artifacts.documents import DamagedError, Document
-from reprise.artifacts.files import files_under, flush, flush_folder
+from reprise.artifacts.files import files_under, flush, flush_folder, write_text
+from reprise.artifacts.health import Health
 from reprise.artifacts.recipe.schema import Precision
 
 STATE = "state.json"
 _DAMAGED_STATE = f"{STATE}.damaged"
+_COLLAPSED = "collapsed"
 # Anything else in the folder is the user's, such as a copy or an export.
 _STEP_NAME = re.compile(r"step-\d{6,}")
 _DRAFT_NAME = re.compile(r"unfinished-[0-9a-f]{8}")
@@ -40,6 +42,22 @@ class DataPosition(BaseModel):
     """The draws that have been neither trained nor recorded as filtered."""
 
 
+class History(BaseModel):
+    """What a resumed run must know to end where it would have."""
+
+    seconds: float = 0.0
+    """Of the time budget."""
+    has_signal: bool = True
+    scores: dict[int, float] = {}
+    """By step. Higher is better."""
+    health: Health | None = None
+
+    @property
+    def best_step(self) -> int | None:
+        """Of equals, the earliest."""
+        return max(sorted(self.scores), key=self.scores.__getitem__, default=None)
+
+
 class CheckpointState(Document):
     step: int
     """Also the weight version."""
@@ -51,6 +69,7 @@ class CheckpointState(Document):
     probe: Probe
     checksums: dict[str, int]
     sizes: dict[str, int] = {}
+    history: History = History()
 
     def differences(self, lineage: Mapping[str, Any]) -> list[str]:
         return differences(self.lineage, lineage)
@@ -65,6 +84,11 @@ class Checkpoint:
     def open(cls, folder: Path) -> "Checkpoint":
         if (folder / _DAMAGED_STATE).exists():
             raise DamagedError(f"The checkpoint {folder} is damaged: it has failed its checksums.")
+        if (folder / _COLLAPSED).exists():
+            raise DamagedError(
+                f"The checkpoint {folder} is not known to be from before its run collapsed. "
+                f"If you want it regardless, delete its file `{_COLLAPSED}`."
+            )
         if not (folder / STATE).is_file():
             raise DamagedError(f"The checkpoint {folder} has no {STATE}.")
         state = CheckpointState.read(folder / STATE)
@@ -80,6 +104,9 @@ class Checkpoint:
 
     def mark_damaged(self) -> None:
         (self.folder / STATE).rename(self.folder / _DAMAGED_STATE)
+
+    def mark_collapsed(self) -> None:
+        write_text(self.folder / _COLLAPSED, "")
 
 
 class Checkpoints:
@@ -112,7 +139,7 @@ class Checkpoints:
         draft.mkdir(parents=True)
         return draft
 
-    def commit(self, draft: Path, state: CheckpointState, keep: int) -> None:
+    def commit(self, draft: Path, state: CheckpointState, keep: int, is_last: bool = False) -> None:
         """No whole checkpoint goes before the new one is safe on disk."""
         sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in files_under(draft)}
         state.model_copy(update={"sizes": sizes}).write(draft / STATE)
@@ -123,8 +150,22 @@ class Checkpoints:
         draft.rename(final)
         flush(self.root)
         whole, broken = self.survey()
-        for old in [*broken, *(each.folder for each in whole[:-keep] if each.folder != final)]:
+        spared = [state.step, state.history.best_step]
+        if (health := state.history.health) and (health.is_falling or not is_last):
+            # The last good one, and the next to be judged: frequent saves would remove each before its turn.
+            steps = [each.state.step for each in whole]
+            spared.append(max((step for step in steps if step <= health.good_step), default=None))
+            spared.append(min((step for step in steps if step > health.good_step), default=None))
+        for old in [*broken, *(each.folder for each in whole[:-keep] if each.state.step not in spared)]:
             shutil.rmtree(old, ignore_errors=True)
+
+    def take_over(self, checkpoint: Checkpoint) -> None:
+        """Copies one of another stage's folder."""
+        draft = self._new_draft()
+        shutil.copytree(checkpoint.folder, draft)
+        flush_folder(draft)
+        shutil.rmtree(self.folder(checkpoint.state.step), ignore_errors=True)  # a damaged copy
+        draft.rename(self.folder(checkpoint.state.step))
 
     def _named(self, name: re.Pattern[str]) -> list[Path]:
         return [folder for folder in sorted(self.root.glob("*")) if name.fullmatch(folder.name)]

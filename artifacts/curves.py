@@ -12,17 +12,22 @@ from reprise.artifacts.manifests import LOGS
 
 def steps_of(stage_folder: Path, later: Collection[Path] = ()) -> list[Event]:
     """In order. Steps that a crash has undone are left out."""
-    steps: dict[tuple[int, bool], Event] = {}
+    steps: dict[tuple[int, str], Event] = {}
     for number in range(1, Attempt.count(stage_folder / LOGS) + 1):
         attempt = Attempt.numbered(stage_folder / LOGS, number)
-        if not (events := [event for event in attempt.events.read_new() if event.kind == "metrics"]) and steps:
+        events = [event for event in attempt.events.read_new() if event.kind in ("metrics", "started")]
+        if not events and steps:
             continue
         checkpoint = _resumed(attempt)
         if checkpoint and checkpoint.parents[1].name != stage_folder.name:
             steps = {_key(event): event for event in steps_before(checkpoint, stage_folder, later)}
         else:
             steps = {key: event for key, event in steps.items() if checkpoint and event.step <= _step_of(checkpoint)}
-        steps |= {_key(event): event for event in events}
+        for event in events:
+            if event.kind == "started":
+                steps = {key: each for key, each in steps.items() if each.step <= event.step}
+            else:
+                steps[_key(event)] = event
     return [steps[key] for key in sorted(steps)]
 
 
@@ -35,11 +40,12 @@ def steps_before(checkpoint: Path, heir: Path, later: Collection[Path] = ()) -> 
 
 def is_training(event: Event) -> bool:
     """Otherwise it is a held-out evaluation's."""
-    return "reward" in event.values
+    return "reward" in event.values or "epoch" in event.values
 
 
-def _key(event: Event) -> tuple[int, bool]:
-    return event.step, not is_training(event)
+def _key(event: Event) -> tuple[int, str]:
+    """A step can have several evaluations, which follow it."""
+    return event.step, "" if is_training(event) else min(event.values, default="")
 
 
 def _resumed(attempt: Attempt) -> Path | None:

@@ -32,6 +32,7 @@ class DoctorJob(Document):
     known_good: KnownGood
     shared: Path
     """A folder of the workspace, through which each node and the flow exchange a token."""
+    workspace: Path | None = None
     token: str
     model: ModelFiles | None
 

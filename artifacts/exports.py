@@ -1,12 +1,14 @@
 """Finds the weights of a registered version, in the workspace or in the object store, and proves them."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from reprise.artifacts.documents import DamagedError
+from reprise.artifacts.locks import is_locked, locked
 from reprise.artifacts.manifests import MANIFEST, Manifest, verified_manifest
 from reprise.artifacts.object_store import ObjectStore
-from reprise.artifacts.registry import PATH, URI, Version
+from reprise.artifacts.registry import PATH, RUN, URI, Version
 from reprise.artifacts.workspace import Workspace
 
 
@@ -27,6 +29,25 @@ def weights_of(version: Version, workspace: Workspace) -> Path:
             return fetched
     places = " and in ".join(filter(None, [str(export), uri]))
     raise DamagedError(f"The weights of version {version.number} are missing or were altered, in {places}.")
+
+
+@contextmanager
+def weights_in_use(version: Version, workspace: Workspace) -> Iterator[Path]:
+    """As `weights_of`, and `gc` leaves them meanwhile."""
+    with ExitStack() as held:
+        with locked(workspace.registry_lock):  # which `gc` holds from its look at the locks to its last removal
+            for holder in filter(None, [version.tags.get(RUN), fetched_folder(version, workspace).name]):
+                held.enter_context(locked(_lock_of(holder, workspace), shared=True))
+        yield weights_of(version, workspace)
+
+
+def is_in_use(folder: Path, workspace: Workspace) -> bool:
+    """Of a run's folder, or one of `fetched/`."""
+    return is_locked(_lock_of(folder.name, workspace))
+
+
+def _lock_of(holder: str, workspace: Workspace) -> Path:
+    return workspace.root / "served" / f"{Path(holder).name}.lock"
 
 
 def fetched_folder(version: Version, workspace: Workspace) -> Path:

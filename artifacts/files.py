@@ -1,71 +1,32 @@
-"""Reading text as people save it, and writing files that appear whole or not at all."""
+"""Reading a user's text, and writing files that appear whole or not at all."""
 
-import codecs
-import io
+import errno
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import chain
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 
 
 def read_text(path: Path) -> str:
-    """The file's text with "\\n" line ends, from UTF-8, UTF-16 or Windows-1252."""
+    """UTF-8, with or without a byte-order mark. All line ends become "\\n"."""
     try:
-        raw = path.read_bytes()
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    return "".join(decoded([raw], path))
+    except UnicodeDecodeError as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise InputError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
-def decoded(blocks: Iterable[bytes], path: Path) -> Iterator[str]:
-    """As `read_text`, for a file that is too large to hold."""
-    blocks = iter(blocks)
-    first = next(blocks, b"")
-    decoder, newlines = _Decoder(first), io.IncrementalNewlineDecoder(None, translate=True)
-    line, is_first = 1, True
-    for raw in chain([first], blocks, [b""]):
-        try:
-            text = newlines.decode(decoder.decode(raw), final=not raw)
-        except UnicodeDecodeError as error:
-            line += error.object.count(b"\n", 0, error.start)
-            raise InputError(f"{path}, line {line}: this is not readable text. Save it as UTF-8.") from None
-        yield text.removeprefix("\ufeff") if is_first else text
-        line, is_first = line + text.count("\n"), False
-
-
-class _Decoder:
-    """Takes text for UTF-8 until a byte shows that it is not. An empty block ends it."""
-
-    def __init__(self, start: bytes) -> None:
-        encoding = "utf-8"
-        if start.startswith(codecs.BOM_UTF16_BE) or start[:1] == b"\0":
-            encoding = "utf-16-be"
-        elif start.startswith(codecs.BOM_UTF16_LE) or start[1:2] == b"\0":
-            encoding = "utf-16-le"
-        self._unicode = codecs.getincrementaldecoder(encoding)()
-        self._is_unicode, self._is_windows = encoding != "utf-8", False
-
-    def decode(self, raw: bytes) -> str:
-        try:
-            text = self._unicode.decode(raw, final=not raw)
-        except UnicodeDecodeError as error:
-            # A file that has valid multi-byte characters too is damaged UTF-8, not another encoding.
-            if self._is_unicode or not error.object.decode("utf-8", "ignore").isascii():
-                raise
-            self._is_windows = True
-            self._unicode.reset()
-            return error.object.decode("cp1252")
-        if not text.isascii():
-            if self._is_windows:
-                start = next(place for place, byte in enumerate(raw) if byte > 127)
-                raise UnicodeDecodeError("cp1252", raw, start, start + 1, "UTF-8 after Windows-1252")
-            self._is_unicode = True
-        return text
+def require_utf8_name(path: Path | str) -> None:
+    """Records and logs are UTF-8, and could not name such a file."""
+    shown = os.fsencode(path).decode(errors="backslashreplace")
+    if shown != str(path):
+        raise InputError(f"The name of {shown} is not UTF-8. Rename it, as with `convmv`.")
 
 
 @contextmanager
@@ -77,6 +38,10 @@ def replacing(path: Path) -> Iterator[Path]:
         yield draft
         flush(draft)
         draft.replace(path)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a failed write names no file
+            error.filename = str(path)
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from reprise.artifacts.documents import Document
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.outputs import Part, StartingModel
+from reprise.artifacts.recipe.retired import without_retired
 from reprise.artifacts.recipe.schema import (
     Alarms,
     Algorithm,
@@ -34,6 +35,9 @@ class Attempt:
         self.stop = folder / "stop"
         """If it is there, a train job saves its last whole step, and ends."""
 
+    def is_told_to_stop(self) -> bool:
+        return self.stop in self.folder.iterdir()  # listing the folder makes NFS forget that the file was missing
+
     @classmethod
     def numbered(cls, logs: Path, number: int) -> "Attempt":
         return cls(logs / f"attempt-{number}")
@@ -53,6 +57,11 @@ class Job(Document):
     output: Path
     pool: Pool
     model: StartingModel
+
+    @model_validator(mode="before")
+    @classmethod
+    def _open_an_earlier_releases(cls, stored: Any) -> Any:
+        return without_retired(stored)
 
 
 class Questions(BaseModel):
@@ -91,6 +100,12 @@ class Checkup(BaseModel):
     max_new_tokens: int
 
 
+class ValidationJob(BaseModel):
+    sets: dict[str, Path]
+    every: int | None
+    patience: int | None
+
+
 class TrainJob(Job):
     seed: int
     teacher: Path | None = None
@@ -108,6 +123,9 @@ class TrainJob(Job):
     alarms: Alarms
     recovery: Recovery
     checkup: Checkup | None
+    validation: ValidationJob | None = None
+    may_keep_the_start: bool = False
+    """Its model is an earlier phase's result, which stands if this phase adds nothing."""
     lineage: dict[str, Any]
     resume_from: Path | None
     baselines: dict[Precision, EvaluateJob] = {}

@@ -1,6 +1,7 @@
 """What a run has to tell MLflow, kept on disk: it outlasts an outage of the server, and the death of the flow."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from pydantic import Field, ValidationError
 
 from reprise.artifacts.documents import Document, require_known_format
 
-Kind = Literal["state", "params", "tags", "metrics", "curve", "files", "datasets"]
+Kind = Literal["state", "params", "tags", "metrics", "curve", "undone", "files", "datasets"]
 
 
 class Entry(Document):
@@ -19,6 +20,11 @@ class Entry(Document):
     values: dict[str, Any]
     time: float = Field(default_factory=time.time)
     step: int = 0
+
+
+def undone_times(entries: Iterable[Entry]) -> set[float]:
+    """Of the points that these entries take back."""
+    return {at for each in entries if each.kind == "undone" for times in each.values.values() for at in times}
 
 
 class Journal:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 
@@ -10,7 +10,7 @@ from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunT
 from mlflow.exceptions import MlflowException
 
 from reprise.artifacts.documents import DamagedError, Document
-from reprise.artifacts.journal import Entry, Journal
+from reprise.artifacts.journal import Entry, Journal, undone_times
 from reprise.artifacts.locks import locked
 from reprise.artifacts.mlflow_server import MlflowServer
 from reprise.artifacts.recipe.data import HUB_PREFIX
@@ -40,19 +40,40 @@ class JournalSender:
             return
         with locked(self._journal.folder / "lock"):
             sent = self._so_far()
-            unsent = self._journal.read(sent.bytes)
-            for _, group in groupby(unsent, lambda each: (each[0].run, each[0].kind in _BATCHED or each[1])):
-                entries, ends = zip(*group, strict=True)
-                if entries[0].kind != "files":
-                    self._send_unless_refused(entries)
-                elif sent.files or not self._takes(entries[0]):
-                    sent.files.append(entries[0])
-                sent.bytes = ends[-1]
+            for entries, end in _batches(self._journal.read(sent.bytes)):
+                if entries[0].kind != "undone":
+                    self._deliver(entries, sent)
+                elif undone_times(entries):
+                    self._replace_run(entries[0].run, end, sent)
+                sent.bytes = end
                 sent.write(self._mark)
             while sent.files:
                 self._send_unless_refused(sent.files[:1])
                 del sent.files[0]
                 sent.write(self._mark)
+
+    def _deliver(self, entries: Sequence[Entry], sent: _Sent) -> None:
+        if entries[0].kind != "files":
+            self._send_unless_refused(entries)
+        elif sent.files or not self._takes(entries[0]):
+            sent.files.append(entries[0])
+
+    def _replace_run(self, identity: str, until: int, sent: _Sent) -> None:
+        """MLflow takes no point back, so a new run gets all that still holds."""
+        own = [(each, end) for each, end in self._journal.read() if each.run == identity and end <= until]
+        undone = undone_times(each for each, _ in own)
+        if old := self._server.find_run(identity):
+            try:
+                self._server.client.delete_run(old)
+            except MlflowException as error:
+                if error.error_code != "PERMISSION_DENIED":  # else waiting would not help
+                    raise
+                self._server.client.update_run(old, "KILLED", name="undone")
+                self._server.client.delete_tag(old, "reprise.id")
+            self._server.forget_run(identity)
+        kept = [(each, end) for each, end in own if each.kind != "curve" or each.time not in undone]
+        for entries, _ in _batches((each, end) for each, end in kept if each.kind != "undone"):
+            self._deliver(entries, sent)
 
     def _so_far(self) -> _Sent:
         """Another server, or one that has lost the run, gets all of it."""
@@ -107,6 +128,13 @@ class JournalSender:
                 tags=list({name: RunTag(name, value) for each, name, value in named if each.kind == "tags"}.values()),
                 synchronous=True,
             )
+
+
+def _batches(journal: Iterable[tuple[Entry, int]]) -> Iterator[tuple[Sequence[Entry], int]]:
+    """What one call can send, with the byte at which it ends."""
+    for _, group in groupby(journal, lambda each: (each[0].run, each[0].kind in _BATCHED or each[1])):
+        entries, ends = zip(*group, strict=True)
+        yield entries, ends[-1]
 
 
 def _dataset(name: str, digest: str, source: str, use: str, **choices: str) -> DatasetInput:

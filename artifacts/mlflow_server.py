@@ -59,6 +59,10 @@ class MlflowServer:
                 self._ids[identity] = made.info.run_id
         return self._ids[identity]
 
+    def forget_run(self, identity: str) -> None:
+        """It has been deleted."""
+        self._ids.pop(identity, None)
+
     def page_of(self, identity: str) -> str | None:
         """None while the run is not there yet, and for a store that serves no pages."""
         if identity not in self._ids or not self._uri.startswith("http"):

@@ -81,22 +81,42 @@ def locate_description(path: str) -> Path:
     return folder
 
 
-def _download(name: str, config_only: bool, with_weights: bool = True) -> Path:
+def split_revision(path: str) -> tuple[str, str | None]:
+    """A model on the hub is NAME, or NAME@REVISION with a branch, a tag or a commit."""
+    name, _, revision = (path, "", "") if Path(path).is_absolute() else path.partition("@")
+    return name, revision or None
+
+
+def current_commit(name: str) -> str:
+    """Of a model on the hub. The cache names each snapshot's folder after it."""
+    return _download(name, config_only=True).name
+
+
+def _download(path: str, config_only: bool, with_weights: bool = True) -> Path:
     import httpx
     from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import OfflineModeIsEnabled
 
     from reprise.artifacts.hub_errors import lasting_cause
 
+    name, revision = split_revision(path)
     try:
         if config_only:
-            return Path(hf_hub_download(name, "config.json")).parent
+            return Path(hf_hub_download(name, "config.json", revision=revision)).parent
         wanted = ["config.json", *SIDE_FILES, *([INDEX, "model*.safetensors"] if with_weights else [])]
-        return Path(snapshot_download(name, allow_patterns=wanted))
+        try:
+            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
+        except (OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout) as error:
+            # Without the hub, the library turns to its cache for a branch, but not for a commit.
+            try:
+                return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, local_files_only=True))
+            except OSError:
+                raise error from None
     except (OSError, ValueError, httpx.HTTPError) as error:
         cause = lasting_cause(error, name)
         raise InputError(
-            f"Cannot find the model {name}: it is not a folder, and the Hugging Face hub did not give it ({cause}). "
-            "Check the name and the network. A private model needs HF_TOKEN."
+            f"Cannot find the model {path}: it is not a folder, and the Hugging Face hub did not give it ({cause}). "
+            f"Check the name{', the revision' * bool(revision)} and the network. A private model needs HF_TOKEN."
         ) from None
 
 

@@ -49,6 +49,7 @@ class Notices:
         if self._url:
             # Chat services show `text`, and would read <...> in it as a link or a call to everyone.
             shown = html.escape(without_secrets(f"Reprise run {self._run}: {text}"), quote=False)
+            details = {name: without_secrets(each) if isinstance(each, str) else each for name, each in details.items()}
             notice = Notice(event=event, run=self._run, text=shown, details=details)
             notice.write(self._folder / f"{self._run}-{time.time_ns()}.json")
 

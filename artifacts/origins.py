@@ -16,6 +16,8 @@ _RECORD = "origin.json"
 class Origin(Document):
     stores_head: bool
     """Some models store their output layer although it is tied to the embedding."""
+    checksums: dict[str, int] = {}
+    """Of a checkpoint that `convert` wrote. A trained one has them in its state."""
 
 
 class FsdpRecord(Document):
@@ -35,8 +37,9 @@ class FsdpRecord(Document):
         return cls.read(checkpoint / cls.FILE) if (checkpoint / cls.FILE).exists() else None
 
 
-def keep_origin(model: Path, checkpoint: Path) -> None:
-    Origin(stores_head="lm_head.weight" in stored_tensors(model)).write(checkpoint / FOLDER / _RECORD)
+def keep_origin(model: Path, checkpoint: Path, checksums: dict[str, int] | None = None) -> None:
+    origin = Origin(stores_head="lm_head.weight" in stored_tensors(model), checksums=checksums or {})
+    origin.write(checkpoint / FOLDER / _RECORD)
     copy_all_but_weights(model, checkpoint / FOLDER)
 
 

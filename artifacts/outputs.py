@@ -1,6 +1,7 @@
 """What each stage hands to the next. Names of files are relative to the stage's folder."""
 
 from pathlib import Path
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -39,6 +40,14 @@ class PromptSet(Output):
     """Of all prompts, those that were left out too."""
     problems: dict[str, int] = {}
     """How many rows have each kind of problem."""
+    labels: dict[str, int] = {}
+    """How many rows have each answer, if the answers are labels."""
+    longest_example: int = 0
+    """For `sft`: the most tokens of a prompt with its response."""
+    distinct: int | None = None
+    """Of an evaluation set: its problems, which are fewer than its rows if some repeat."""
+    repeats: int = 1
+    """Of an evaluation set: the fewest rows that any problem has."""
 
 
 NO_TRAINING = PromptSet(name="train", file="", rows=0, digest="", longest=0)
@@ -61,12 +70,13 @@ class Inputs(Output):
     model: StartingModel
     teacher: TeacherModel | None = None
     train: PromptSet
+    validation: tuple[PromptSet, ...] = ()
     eval: tuple[PromptSet, ...]
     warnings: tuple[str, ...]
 
     @property
     def sets(self) -> tuple[PromptSet, ...]:
-        return self.eval if self.train == NO_TRAINING else (self.train, *self.eval)
+        return self.eval if self.train == NO_TRAINING else (self.train, *self.validation, *self.eval)
 
 
 class Environment(Output):
@@ -86,8 +96,13 @@ class Cluster(Output):
 
 class Trained(Output):
     checkpoint: str
+    """Empty if a phase has not improved on the model that it was given."""
     step: int
+    """That of the checkpoint: the best on the validation sets, or else the last."""
     precision: Precision
+    last_step: int | None = None
+    ending: str = ""
+    """Why it ended before its last step, if it did."""
 
 
 class Exported(Output):
@@ -114,11 +129,39 @@ class Measures(Output):
     """Answers whose reward or episode failed. They count as neither right nor wrong."""
 
 
+class LabelScore(Output):
+    label: str
+    rows: int
+    accuracy: float
+    baseline: float | None = None
+
+
+class Confusion(Output):
+    label: str
+    taken_for: str | None
+    """None if the response named no label, or several."""
+    responses: int
+
+
+class FinishedGain(Output):
+    """The part of a gain that was made where both models finished their responses, so that length cannot explain it."""
+
+    share: float
+    """Of the set, on which both finished."""
+    gain: float
+    """As a share of the whole set, like the gain that it is a part of."""
+    low: float
+    high: float
+
+
 class SetScore(Measures):
     name: str
     rows: int
+    """Its problems. Rows that repeat one count once."""
     samples: int
-    """Answers to each row."""
+    """The fewest responses that any problem has."""
+    metric: Literal["accuracy", "f1"] = "accuracy"
+    """What the fields that are named for accuracy hold."""
     answers: str
     conditions: str
     """A digest of the prompts and settings. Scores are comparable only where it is the same."""
@@ -128,6 +171,12 @@ class SetScore(Measures):
     low: float | None = None
     high: float | None = None
     """With `low`, the paired 95% interval of the gain."""
+    both_finished: FinishedGain | None = None
+    """If either model has responses that were cut off without an answer."""
+    labels: tuple[LabelScore, ...] = ()
+    """If the answers are labels."""
+    confusions: tuple[Confusion, ...] = ()
+    """The commonest first."""
 
     @property
     def baseline_answers(self) -> str:
@@ -136,6 +185,19 @@ class SetScore(Measures):
 
 class Scores(Output):
     sets: tuple[SetScore, ...]
+
+
+class PhaseScore(Output):
+    """What one phase of a recipe added on one set."""
+
+    phase: str
+    set: str
+    before: float
+    accuracy: float
+    low: float
+    high: float
+    """With `low`, the paired 95% interval of the gain over the phase before."""
+    cut_off: float
 
 
 class Published(Output):

@@ -1,19 +1,62 @@
 """Keeps credentials out of what is printed or stored."""
 
+import json
 import os
 import re
+from collections.abc import Iterable
+from functools import cache
+from urllib.parse import quote
 
-# By whole words, so that TOKENIZERS_PARALLELISM and MAX_TOKENS pass.
-SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|KEY|PASS|PWD|PAT|AUTH)$|SECRET|PASSWORD|PASSWD|CREDENTIAL|API_?KEY|ACCESS_?KEY|AUTH_STRING|WEBHOOK",
-    re.IGNORECASE,
-)
 HIDDEN = "[hidden]"
+DECLARED_NAMES = "REPRISE_SECRET_VARIABLES"
+"""The variables that a recipe passes as secrets. Child processes inherit the list, and jobs are given it."""
+
+_CERTAIN = re.compile(r"SECRET|PASSWORD|PASSWD|PASSPHRASE|CREDENTIAL|API_?KEY|ACCESS_?KEY|AUTH_STRING|WEBHOOK")
+_PASSWORD = re.compile(r"(^|_)(PASS|PWD)\d*$")
+# By whole words, so that TOKENIZERS_PARALLELISM and KEYBOARD pass.
+_LIKELY = re.compile(r"(TOKENS?|(?<!_P)KEY$|(^|_)(KEYS?|PASS|PWD|PAT|AUTH|AUTHORIZATION|BEARER|JWT))\d*(_|$)")
+_OF_ANOTHER_KIND = re.compile(
+    r"(^|_)(PER|MAX|EOS|BOS|PAD|STOP|THINK)_TOKEN|"
+    r"_(PATH|FILE|DIR|SOCK|URL|ENDPOINT|HOST|NAME|IDS?|MODE|TYPE|METHOD|POLICY|BACKEND|PROVIDER|FORMAT|LEVEL)$|"
+    r"_(PREFIX|SUFFIX|FIELD|COLUMN|BASE)$"
+)
+_SWITCH = re.compile(r"true|false|yes|no|on|off|none|null|auto|(en|dis)abled?|", re.IGNORECASE)
+_NUMBER = re.compile(r"(-?\d{1,9}(\.\d+)?(e-?\d+|[kmg])?($|[, ]+))+", re.IGNORECASE)
+_SHORT_WORD = re.compile(r"[A-Za-z]{1,7}|\d{1,7}")
 _IN_A_QUERY = re.compile(
     r"(://[^\s?#]*\?(?:[^\s#]*&)?[\w-]*(?:token|key|secret|password|signature|sig|credential)=)(?!\[hidden)[^\s&#'\"]+",
     re.IGNORECASE,
 )
-_SHORTEST_SECRET = 6
+# Anything shorter is in all sorts of text.
+_SHORTEST_DECLARED, _SHORTEST_GUESSED, _SHORTEST_LINE = 4, 6, 12
+
+_held_elsewhere: set[str] = set()
+
+
+def is_secret(name: str, value: str) -> bool:
+    """For a variable that nobody has declared one."""
+    name, value = name.upper(), value.strip()
+    if _SWITCH.fullmatch(value) or name in ("PWD", "OLDPWD", DECLARED_NAMES):
+        return False
+    if _CERTAIN.search(name) or _PASSWORD.search(name):
+        return True
+    return bool(_LIKELY.search(name)) and not (_OF_ANOTHER_KIND.search(name) or _NUMBER.fullmatch(value))
+
+
+def declare_secret(name: str) -> str:
+    """Hides the variable's value from now on: here, in child processes and in jobs. Gives the name, as a validator."""
+    if name not in (names := declared_names()):
+        os.environ[DECLARED_NAMES] = " ".join([*names, name])
+    return name
+
+
+def declared_names() -> list[str]:
+    return os.environ.get(DECLARED_NAMES, "").split()
+
+
+def hide_values(values: Iterable[str]) -> None:
+    """For secrets that this process knows of, and that are not in its environment."""
+    _held_elsewhere.update(values)
 
 
 def has_token(text: str) -> bool:
@@ -30,10 +73,31 @@ def without_credentials(text: str) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Also hides the value of each variable whose name says that it is a secret."""
-    values = {value for name, value in os.environ.items() if SECRET_NAME.search(name)}
-    for value in sorted(values, key=len, reverse=True):
-        # Not the path of a secret's file, or the shell's PWD.
-        if len(value) >= _SHORTEST_SECRET and not (value.startswith("/") and os.path.lexists(value)):
-            text = text.replace(value, HIDDEN)
+    """Also hides the value of each variable that is declared a secret, or whose name says that it is one."""
+    for spelling in sorted({each for value in _secrets() for each in _spellings(value)}, key=len, reverse=True):
+        if _SHORT_WORD.fullmatch(spelling):  # a Secret also holds values such as `prod`, which `product` begins with
+            text = re.sub(rf"\b{spelling}\b", HIDDEN, text, flags=re.ASCII)
+        else:
+            text = text.replace(spelling, HIDDEN)
     return without_credentials(text)
+
+
+def _secrets() -> set[str]:
+    variables = os.environ.copy()
+    declared = {value.strip() for value in (*_held_elsewhere, *(variables.get(name, "") for name in declared_names()))}
+    values = {value for value in declared if len(value) >= _SHORTEST_DECLARED and not _SWITCH.fullmatch(value)}
+    values |= {value.strip() for name, value in variables.items() if _is_guessed(name, value)}
+    return {value for value in values if not (value.startswith("/") and os.path.lexists(value))}  # a secret's file
+
+
+@cache
+def _is_guessed(name: str, value: str) -> bool:
+    return len(value.strip()) >= _SHORTEST_GUESSED and is_secret(name, value)
+
+
+@cache
+def _spellings(value: str) -> set[str]:
+    """As it is, as errors and URLs quote it, and line by line, which is how logs are read."""
+    lines = {line.strip() for line in value.splitlines() if len(line.strip()) >= _SHORTEST_LINE}
+    in_a_url = quote(value, safe="", errors="surrogateescape")
+    return {value, repr(value)[1:-1], json.dumps(value)[1:-1], in_a_url, *lines}

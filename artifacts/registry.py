@@ -1,21 +1,26 @@
 """Models in the MLflow registry. A version refers to its weights, and does not copy them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import mlflow
+from mlflow.artifacts import download_artifacts
+from mlflow.entities.model_registry import ModelVersion, RegisteredModel
 from mlflow.exceptions import MlflowException
 
+from reprise.artifacts.digests import digest_of
 from reprise.artifacts.mlflow_server import MlflowServer
 from reprise.artifacts.tracking import legal_name
 
 CHAMPION, PREVIOUS = "champion", "previous"
 PATH, URI, RUN = "reprise.path", "reprise.uri", "reprise.run"
-_DIGEST = "reprise.digest"
-_SAMPLES = "reprise.samples."
+DIGEST, CHECKPOINT = "reprise.digest", "reprise.checkpoint"
+RECIPE, SETTINGS, SOURCES = "reprise.recipe", "reprise.serving", "reprise.sources"
+_SAMPLES, _BASE_SAMPLES = "reprise.samples.", "reprise.base_samples."
+_REFERENCE = "reference-"
 _ROLLED_BACK = "reprise.rolled_back"
 
 
@@ -23,15 +28,23 @@ _ROLLED_BACK = "reprise.rolled_back"
 class Version:
     number: str
     tags: Mapping[str, str]
+    run_id: str | None = None
+    """MLflow's, of its source run."""
+    model_id: str = ""
+    """Of the logged model that has its files."""
+
+    @classmethod
+    def of(cls, found: ModelVersion) -> "Version":
+        return cls(str(found.version), found.tags, found.run_id, (found.source or "").removeprefix("models:/"))
 
     @property
     def samples(self) -> dict[str, Path]:
         """Its answers to each evaluation set, by the digest of the set's conditions."""
-        return {key.removeprefix(_SAMPLES): Path(path) for key, path in self.tags.items() if key.startswith(_SAMPLES)}
+        return _paths_under(_SAMPLES, self.tags)
 
     @property
     def digest(self) -> str | None:
-        return self.tags.get(_DIGEST)
+        return self.tags.get(DIGEST)
 
     @property
     def was_rolled_back(self) -> bool:
@@ -40,7 +53,7 @@ class Version:
 
 class Registry:
     def __init__(self, server: MlflowServer, name: str) -> None:
-        self._server = server
+        self.server = server
         self._client = server.client
         self.name = name
 
@@ -48,13 +61,13 @@ class Registry:
         """The version that holds these weights. It is new unless an earlier attempt made it."""
         with _unless("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(self.name)
-        for known in self._client.search_model_versions(f"name = '{self.name}' and tags.`{_DIGEST}` = '{digest}'"):
-            return Version(str(known.version), known.tags)
+        for known in self._client.search_model_versions(f"name = '{self.name}' and tags.`{DIGEST}` = '{digest}'"):
+            return Version.of(known)
         mlflow.set_tracking_uri(self._client.tracking_uri)  # external models have only a global call
-        model = mlflow.create_external_model("policy", source_run_id=run_id, experiment_id=self._server.experiment)
-        tags = {_DIGEST: digest}
+        model = mlflow.create_external_model("policy", source_run_id=run_id, experiment_id=self.server.experiment)
+        tags = {DIGEST: digest}
         made = self._client.create_model_version(self.name, model.model_uri, run_id, tags, model_id=model.model_id)
-        return Version(str(made.version), tags)
+        return Version(str(made.version), tags, run_id, model.model_id)
 
     def tag(self, version: Version, tags: Mapping[str, Any]) -> None:
         for name, value in tags.items():
@@ -64,10 +77,36 @@ class Registry:
     def note_samples(self, version: Version, samples: Mapping[str, Path]) -> None:
         self.tag(version, {_SAMPLES + conditions: path for conditions, path in samples.items()})
 
+    def base_samples(self, base: str) -> dict[str, Path]:
+        """As `Version.samples`, of the model that a recipe names so."""
+        with _unless("RESOURCE_DOES_NOT_EXIST"):
+            return _paths_under(_prefix_of(base), self._client.get_registered_model(self.name).tags)
+        return {}
+
+    def note_base_samples(self, base: str, samples: Mapping[str, Path]) -> None:
+        for conditions, path in samples.items():
+            self._client.set_registered_model_tag(self.name, _prefix_of(base) + conditions, str(path))
+
     def version(self, number: str) -> Version | None:
         with _unless("RESOURCE_DOES_NOT_EXIST"):
-            return Version(number, self._client.get_model_version(self.name, number).tags)
+            return Version.of(self._client.get_model_version(self.name, number))
         return None
+
+    def numbers(self) -> list[int]:
+        with _unless("RESOURCE_DOES_NOT_EXIST"):
+            self._client.get_registered_model(self.name)  # first, since a filter cannot take every name
+            return sorted(int(each.version) for each in self._client.search_model_versions(f"name = '{self.name}'"))
+        return []
+
+    def upload(self, version: Version, folder: Path) -> None:
+        self._client.log_model_artifacts(version.model_id, str(folder))
+
+    def download(self, version: Version, name: str, folder: Path) -> Path:
+        uri = f"{self._client.get_logged_model(version.model_id).artifact_location}/{name}"
+        return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=self._client.tracking_uri))
+
+    def download_from_run(self, version: Version, name: str, folder: Path) -> Path:
+        return Path(self._client.download_artifacts(version.run_id or "", name, str(folder)))
 
     def aliased(self, alias: str) -> Version | None:
         with _unless("RESOURCE_DOES_NOT_EXIST"):
@@ -81,9 +120,24 @@ class Registry:
             self._client.set_registered_model_alias(self.name, PREVIOUS, champion.number)
         self._client.set_registered_model_alias(self.name, CHAMPION, version.number)
 
+    def reference(self, guard: str) -> Version | None:
+        """The first champion that the guard set has had, unless a rollback has gone past it."""
+        version = self.aliased(_REFERENCE + guard)
+        if version and version.was_rolled_back and (champion := self.aliased(CHAMPION)):
+            return version if int(version.number) < int(champion.number) else None
+        return version
+
+    def fix_references(self, guards: Iterable[str], version: Version) -> None:
+        """Of the guard sets that have none."""
+        for guard in guards:
+            if not self.reference(guard):
+                self._client.set_registered_model_alias(self.name, _REFERENCE + guard, version.number)
+
     def roll_back(self, champion: Version | None, to: Version) -> None:
-        if champion:  # or a retry of its run would crown it again
-            self.tag(champion, {_ROLLED_BACK: "true"})
+        """All later versions go with the champion, since a retry of any of their runs could beat `to`."""
+        later = [self.version(str(number)) for number in self.numbers() if number > int(to.number)]
+        for version in filter(None, [champion, *later]):
+            self.tag(version, {_ROLLED_BACK: "true"})
         if to.was_rolled_back:
             self.tag(to, {_ROLLED_BACK: "false"})
         self.crown(to)
@@ -91,13 +145,29 @@ class Registry:
 
 def aliased_versions(server: MlflowServer) -> Iterator[tuple[str, Version]]:
     """Of every registered model, each with its name and alias."""
+    for model in _models(server):
+        for alias, number in model.aliases.items():
+            if version := Registry(server, model.name).version(str(number)):
+                yield f"{model.name}@{alias}", version
+
+
+def model_names(server: MlflowServer) -> list[str]:
+    return [model.name for model in _models(server)]
+
+
+def _prefix_of(base: str) -> str:
+    return f"{_BASE_SAMPLES}{digest_of(base)[:12]}."
+
+
+def _paths_under(prefix: str, tags: Mapping[str, str]) -> dict[str, Path]:
+    return {key.removeprefix(prefix): Path(path) for key, path in tags.items() if key.startswith(prefix)}
+
+
+def _models(server: MlflowServer) -> Iterator[RegisteredModel]:
     token = None
     while True:
         page = server.client.search_registered_models(page_token=token)
-        for model in page:
-            for alias, number in model.aliases.items():
-                if version := Registry(server, model.name).version(str(number)):
-                    yield f"{model.name}@{alias}", version
+        yield from page
         if not (token := page.token):
             return
 

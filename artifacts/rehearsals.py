@@ -1,8 +1,12 @@
 """What the record of a rehearsal holds, beside the small recipe that it runs."""
 
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator
 
 from reprise.artifacts.outputs import Output
+from reprise.artifacts.recipe.retired import without_retired
 from reprise.artifacts.recipe.schema import Recipe
 
 
@@ -19,23 +23,26 @@ class Twin(Output):
 
 
 class SurveyedSet(Output):
-    """A data set as a whole, of which a rehearsal's stages take the start."""
+    """A data set as a whole, of which a rehearsal's stages take a sample."""
 
     name: str
     rows: int
     longest: int
     limits: tuple[int, ...]
-    """For each source, the length of that start."""
-    trial: Path
-    """Prompts from all over it, on which the reward is tried."""
+    """For each source, the `limit` that takes that sample."""
+    trial: Path | None
+    """Prompts from all over it, on which the reward is tried. No reward sees a supervised set."""
+    phase: str = ""
+    longest_example: int = 0
+    """Of a supervised set, the most tokens of a prompt with its response."""
 
 
 class Rehearsal(Output):
-    original: Recipe
+    original: Annotated[Recipe, BeforeValidator(without_retired)]
     twins: tuple[Twin, ...]
-    """Of the model, and of its teacher if it has one."""
+    """Of the model, and of each teacher."""
     sets: tuple[SurveyedSet, ...]
-    """The training set first."""
+    """Of each phase, the training set and those for validation. The evaluation's follow the last phase's."""
     warnings: tuple[str, ...]
 
 

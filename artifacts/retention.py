@@ -10,6 +10,7 @@ from reprise.artifacts.files import files_under
 from reprise.artifacts.recipe.storage import Retention
 from reprise.artifacts.rollouts import FILTERED, TRAINED
 from reprise.artifacts.runs import Run
+from reprise.artifacts.workspace import Workspace
 
 _HEAVY = ("train/*/checkpoints", f"train/*/{TRAINED}", f"train/*/{FILTERED}", "convert/*/model")
 _DAY_SECONDS = 24 * 3600
@@ -46,7 +47,7 @@ def inputs_of(runs: Iterable[Run]) -> dict[Path, str]:
     needed: dict[Path, str] = {}
     for run in runs:
         recipe = run.recipe
-        paths = [recipe.model.path, *(each.path for each in (*recipe.data.sources, *recipe.eval.sets))]
+        paths = [recipe.model.path, *(each.path for each in recipe.sources)]
         needed |= {Path(path).resolve(): run.id for path in (*paths, run.record.subject) if path}
     return needed
 
@@ -56,6 +57,15 @@ def unused_copies(folder: Path, needed: Collection[Path], rule: Retention) -> li
     latest_use = time.time() - max(rule.days * _DAY_SECONDS, _FRESH_SECONDS)
     old = [copy for copy in sorted(folder.glob("*")) if copy.stat().st_mtime < latest_use]
     return [copy for copy in old if not any(path.is_relative_to(copy.resolve()) for path in needed)]
+
+
+def expendable_bytes(workspace: Workspace, runs: Sequence[Run], rule: Retention, *, overrules: bool) -> int:
+    """The most that `gc` frees by this rule. It also spares what the registry names, which is not asked here."""
+    expired = expired_runs(runs, rule, overrules=overrules)
+    needed = inputs_of(run for run in runs if run not in expired and may_be_retried(run))
+    folders = (workspace.snapshots, workspace.tokens, workspace.baselines, workspace.fetched)
+    copies = [copy for folder in folders for copy in unused_copies(folder, needed, rule)]
+    return sum(map(size_of, [*copies, *(path for run in expired for path in expendable(run))]))
 
 
 def size_of(path: Path) -> int:

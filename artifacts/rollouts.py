@@ -89,7 +89,9 @@ def scored_rows(table: pa.Table) -> pa.Table:
 
 
 def from_table(table: pa.Table) -> list[Sample]:
-    return [Sample(**row | {"reward_parts": dict(row["reward_parts"])}) for row in table.to_pylist()]
+    """Without the further columns that an evaluation stores."""
+    rows = table.select([name for name in table.column_names if name in SCHEMA.names]).to_pylist()
+    return [Sample(**row | {"reward_parts": dict(row["reward_parts"])}) for row in rows]
 
 
 class SampleFiles:

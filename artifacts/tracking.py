@@ -2,11 +2,12 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.journal import Entry, Journal, Kind
+from reprise.artifacts.journal import Entry, Journal, Kind, undone_times
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.runs import State
 
@@ -24,22 +25,42 @@ class Tracker:
         self.pipeline_run = TrackedRun(self, run_folder.name)
         self._hurry = hurry
         self._said: dict[tuple[str, Kind, int], dict[str, Any]] = {}
+        self._curves: dict[str, list[Entry]] = defaultdict(list)
+        self._undone: dict[str, set[float]] = defaultdict(set)
         for entry, _ in self.journal.read():
-            self.said(entry.run, entry.kind, entry.step).update(entry.values)
+            self._note(entry)
 
     def said(self, run: str, kind: Kind, step: int = 0) -> dict[str, Any]:
         return self._said.setdefault((run, kind, step), {})
 
     def write(self, entry: Entry) -> bool:
         """Tells whether any of it was news."""
+        if entry.kind == "curve" and entry.time in self._undone[entry.run]:
+            return False
         said = self.said(entry.run, entry.kind, entry.step)
         news = {name: value for name, value in entry.values.items() if name not in said or said[name] != value}
         if news:
-            self.journal.append(entry.model_copy(update={"values": news}))
-            said.update(news)
+            self.journal.append(entry := entry.model_copy(update={"values": news}))
+            self._note(entry)
             if entry.kind == "state":
                 self._hurry()
         return bool(news)
+
+    def curves(self, run: str) -> list[Entry]:
+        return self._curves[run]
+
+    def _note(self, entry: Entry) -> None:
+        self.said(entry.run, entry.kind, entry.step).update(entry.values)
+        if entry.kind == "curve":
+            self._curves[entry.run].append(entry)
+        elif entry.kind == "undone":
+            self._undone[entry.run] |= (times := undone_times([entry]))
+            curves = self._curves.pop(entry.run, [])
+            for each in curves:
+                self.said(each.run, "curve", each.step).clear()
+            for each in curves:
+                if each.time not in times:
+                    self._note(each)
 
     def end_open_runs(self, state: State) -> None:
         for (run, kind, _), said in list(self._said.items()):
@@ -72,14 +93,17 @@ class TrackedRun:
         self._write("metrics", {legal_name(name): value for name, value in values.items()})
 
     def log_curves(self, values: Mapping[str, float | None], at: float, step: int) -> bool:
-        """Tells whether any is new. MLflow takes no point back, so a step that is trained again keeps its first."""
+        """Tells whether any is new. A step keeps its first value until it is undone."""
         said, values = self._tracker.said(self.identity, "curve", step), {legal_name(k): v for k, v in values.items()}
-        if any(name in said and said[name] != value for name, value in values.items()):
-            known = self._tracker.said(self.identity, "tags").get("reprise.repeated_steps", "").split()
-            self.set_tags({"reprise.repeated_steps": " ".join(dict.fromkeys([*known, str(step)]))})
         return self._write(
             "curve", {name: value for name, value in values.items() if name not in said}, time=at, step=step
         )
+
+    def undo_curves(self, after: int, at: float, sparing: Collection[float] = ()) -> None:
+        """Takes back the points of later steps, once for each `at`. They are known by their times, and stay out."""
+        if (cause := repr(at)) not in self._tracker.said(self.identity, "undone"):
+            times = {each.time for each in self._tracker.curves(self.identity) if each.step > after}
+            self._write("undone", {cause: sorted(times - set(sparing))})
 
     def log_datasets(self, datasets: Mapping[str, Mapping[str, str]]) -> None:
         """By name: its `digest`, its `source`, its `use`, and any `config_name`, `split` and `revision`."""

@@ -8,10 +8,17 @@ from typing import Any, TypeVar
 from reprise.artifacts.digests import FileDigests
 from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.privacy import keep_private
 from reprise.artifacts.runs import RECORD, Run, RunRecord, RunStatus, summarise
 
 HOME_VARIABLE = "REPRISE_HOME"
 RecordT = TypeVar("RecordT", bound=RunStatus)
+_PRIVATE = (
+    *("runs", "baselines", "services", "logs", "snapshots", "tokens", "fetched", "series", "notices", "unsettled"),
+    *("digests", "served", "comparisons", "twins", "rehearsals"),
+)
+# Several workspaces may link to one folder of engine environments.
+_HARMLESS = ("images", "code", "site.yaml", "owner.json", "owner.lock", "registry.lock", "reserve")
 
 
 class Workspace:
@@ -40,8 +47,9 @@ class Workspace:
     def from_environment(cls) -> "Workspace":
         root = cls.named_root()
         try:
-            root.mkdir(parents=True, exist_ok=True)
+            root.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
+            keep_private(root, _PRIVATE, _HARMLESS)
         except OSError as error:
             raise InputError(
                 f"Cannot write to the workspace {root}: {error.strerror}. Set {HOME_VARIABLE} to a folder of yours."

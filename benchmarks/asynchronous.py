@@ -9,7 +9,7 @@ from pathlib import Path
 from statistics import fmean, median, quantiles
 from typing import Any
 
-from measured_run import measured_run, steps_of
+from measured_run import DEMOS_RL, measured_run, steps_of
 
 from reprise.artifacts.documents import read_table
 
@@ -57,7 +57,9 @@ if __name__ == "__main__":
     rates: dict[str, list[float]] = {way: [] for way in ways}
     for seed in arguments.seeds.split(","):
         for way, settings in ways.items():
-            result = measured_run(["demo", f"seed={seed}", *WORKLOAD, *settings, *arguments.overrides], steady_figures)
+            result = measured_run(
+                [*DEMOS_RL, f"seed={seed}", *WORKLOAD, *settings, *arguments.overrides], steady_figures
+            )
             rates[way].append(result["tokens_per_second"])
             print(json.dumps({"way": way, "seed": int(seed), **result}), flush=True)
     ours = fmean(rates.pop("asynchronous"))

@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from measured_run import measured_run, steps_of
+from measured_run import DEMOS_RL, measured_run, steps_of
 
 SETTINGS = ["train.steps=200", "train.save_every=20", "rollout.max_staleness=2", "data.system_prompt=null"]
 STEPS_IN_A_MEAN = 25
@@ -25,6 +25,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print(
         json.dumps(
-            measured_run(["demo", f"model.path={arguments.model.absolute()}", *SETTINGS, *arguments.overrides], memory)
+            measured_run(
+                [*DEMOS_RL, f"model.path={arguments.model.absolute()}", *SETTINGS, *arguments.overrides], memory
+            )
         )
     )

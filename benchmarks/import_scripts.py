@@ -17,19 +17,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scripts", nargs="+", type=Path)
     parser.add_argument("--details", action="store_true", help="also each script, and the commonest gaps")
+    parser.add_argument("--env", action="append", default=[], metavar="NAME=VALUE", help="as for `reprise import`")
     arguments = parser.parse_args()
+    variables = dict(each.split("=", 1) for each in arguments.env)
     flags, recipes, gaps, start = Counter(), Counter(), Counter(), time.perf_counter()
     for script in arguments.scripts:
         try:
-            imported = import_script(script, {}, [], Path.cwd())
+            imported = import_script(script, variables, [], Path.cwd())
         except InputError as error:
             recipes["refused"] += 1
             print(f"refused: {error}")
             continue
         own = Counter(fate.state for fate in imported.fates.values())
         flags += own
-        only_steps = list(imported.open) == ["train.steps"]
-        state = "lack only train.steps" if only_steps else "have keys to fill in" if imported.open else "complete"
+        only_warmup = list(imported.open) == ["train.optimizer.warmup_steps"]
+        state = "lack only the warm-up" if only_warmup else "have keys to fill in" if imported.open else "complete"
         recipes["have values to mend" if imported.problems else state] += 1
         if not imported.open and not imported.problems:
             with tempfile.TemporaryDirectory() as folder:

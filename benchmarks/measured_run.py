@@ -19,6 +19,8 @@ from reprise.artifacts.events import Event, EventLog
 from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
 
 _SAMPLE_SECONDS = 4
+DEMOS_RL = ["demo", "phases=[]", "train.optimizer.learning_rate=5e-5", "eval.max_new_tokens=null"]
+"""The demo's task with RL alone, from the starting model."""
 
 
 def measured_run(
@@ -39,6 +41,7 @@ def measured_run(
         "peak_gib": peak,
         "stage_seconds": {name: round(stage["seconds"]) for name, stage in result["stages"].items()},
         "eval": result["eval"],
+        "phases": result["phases"],
         "promoted": result["promoted"],
         **training,
     }

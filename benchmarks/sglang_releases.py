@@ -106,6 +106,8 @@ async def requests_of_the_client() -> list[httpx.Request]:
         if request.url.path == "/abort_request":
             aborted.set()
         await aborted.wait()
+        if request.url.path == "/get_weights_by_name":
+            return httpx.Response(200, json=[0.0])
         return httpx.Response(200, json={"meta_info": {"finish_reason": {"type": "stop"}, "input_token_logprobs": []}})
 
     generator = client.SglangGenerator("http://127.0.0.1", settings_on("cpu"))

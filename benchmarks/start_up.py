@@ -4,10 +4,10 @@ import argparse
 import json
 from itertools import product
 
-from measured_run import steps_in, training_until
+from measured_run import DEMOS_RL, steps_in, training_until
 
 # The first batch is then a few first tokens, and the time at which it is whole is on record.
-FIRST_TOKENS = ["demo", "rollout.prompts=1", "rollout.max_new_tokens=1", "eval.early_baseline=false"]
+FIRST_TOKENS = [*DEMOS_RL, "rollout.prompts=1", "rollout.max_new_tokens=1", "eval.early_baseline=false"]
 SERVERS = {"never started": [], "stopped": ["up", "down"], "running": ["up"]}
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.recipe.load import build_recipe
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.rollouts import Sample, to_table
@@ -47,13 +48,19 @@ def measured_peaks(recipe: Recipe, role: str, processes: BaseContext) -> list[in
         return [each.result() for each in [pool.submit(_rank, rank, *arguments) for rank in range(layout.ranks)]]
 
 
-def longest_batch(recipe: Recipe) -> list[Sample]:
+def longest_batch(recipe: Recipe) -> list[Any]:
     """Every prompt and answer is as long as the recipe allows, and every group has differing rewards."""
     source, vocabulary, rollout = random.Random(0), read_outline(Path(recipe.model.path)).vocabulary, recipe.rollout
 
     def tokens(count: int) -> list[int]:
         return [source.randrange(vocabulary) for _ in range(count)]
 
+    if recipe.algorithm.is_supervised:
+        prompt, response = recipe.data.max_prompt_tokens, recipe.data.max_response_tokens
+        return [
+            Prompt(row, "", tokens(prompt), "", response_ids=tokens(response), loss_mask=[True] * response)
+            for row in range(recipe.train.batch_size)
+        ]
     rest = dict.fromkeys(("prompt", "response", "answer"), "") | {"row": 0, "cut_off": False, "versions": []}
     rest |= {"logprobs": [-8.0] * rollout.max_new_tokens}
     return [
@@ -63,8 +70,8 @@ def longest_batch(recipe: Recipe) -> list[Sample]:
     ]
 
 
-def _rank(rank: int, settings: TrainerSettings, batch: list[Sample], trains: bool, store: str) -> int:
-    """From before the model is built, through two steps, to the gathering of the weights for a sync."""
+def _rank(rank: int, settings: TrainerSettings, batch: list[Any], trains: bool, store: str) -> int:
+    """From before the model is built, through two steps, to the gathering of the weights for RL's sync."""
     import torch
 
     warnings.simplefilter("ignore")
@@ -72,9 +79,13 @@ def _rank(rank: int, settings: TrainerSettings, batch: list[Sample], trains: boo
     torch.distributed.init_process_group("gloo", f"file://{store}", world_size=settings.train.parallel.ranks, rank=rank)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         worker: Any = start_rank(settings, trains)
+        is_supervised = isinstance(batch[0], Prompt)
         for _ in range(2):
-            worker.step(to_table(batch)) if trains else worker.score(to_table(batch), False)
-        for bucket in range(len(worker.buckets())) if trains else ():
+            if is_supervised:
+                worker.fine_tune(batch, 0.0)
+            else:
+                worker.step(to_table(batch)) if trains else worker.score(to_table(batch), False)
+        for bucket in range(len(worker.buckets())) if trains and not is_supervised else ():
             worker.send(bucket, [])
     torch.distributed.barrier()
     return _peak(profile.kineto_results.events())

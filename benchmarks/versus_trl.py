@@ -67,13 +67,18 @@ def row(question: str, answer: str, system: str | None = None) -> Row:
     return {"prompt": [*before, {"role": "user", "content": question}], "answer": answer}
 
 
+def bare_problems(name: str) -> list[Row]:
+    """With the result alone as the answer."""
+    return [each | {"answer": each["answer"].rpartition(" ")[2]} for each in word_problems(name)]
+
+
 def task_of(workload: str, gsm8k: list[Row], seed: int, arguments: argparse.Namespace) -> Task:
     steps, prompts = WARM_UP + arguments.steps, arguments.prompts
     if workload == "long":
         return Task([row(each["question"], each["answer"]) for each in gsm8k[:512]], 256, steps, seed, prompts)
     if workload == "short":
-        return Task(with_long_prompts(word_problems(TRAIN)[:512], gsm8k), 24, steps, seed, prompts)
-    train, held_out = ([row(**each, system="Answer briefly.") for each in word_problems(n)] for n in (TRAIN, HELD_OUT))
+        return Task(with_long_prompts(bare_problems(TRAIN)[:512], gsm8k), 24, steps, seed, prompts)
+    train, held_out = ([row(**each, system="Answer briefly.") for each in bare_problems(n)] for n in (TRAIN, HELD_OUT))
     return Task(train, 24, 20, seed, prompts, learning_rate=5e-5, held_out=held_out[:64])
 
 

@@ -1,6 +1,7 @@
 """Whether a server of ours answers, over plain HTTP."""
 
 import ssl
+from collections.abc import Mapping
 
 import httpx
 
@@ -8,8 +9,8 @@ import httpx
 _NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
-def answers_on(url: str) -> bool:
+def answers_on(url: str, headers: Mapping[str, str] | None = None) -> bool:
     try:
-        return httpx.get(url, timeout=5, trust_env=False, verify=_NO_CERTIFICATES).is_success
+        return httpx.get(url, headers=headers, timeout=5, trust_env=False, verify=_NO_CERTIFICATES).is_success
     except httpx.TransportError:
         return False

@@ -13,7 +13,8 @@ from prefect import State, get_run_logger, runtime
 from prefect.states import Cancelled, Completed, Failed
 
 from reprise.artifacts.code import store_code
-from reprise.artifacts.errors import RepriseError
+from reprise.artifacts.disk import keep_reserve
+from reprise.artifacts.errors import EngineError, RepriseError
 from reprise.artifacts.files import write_text
 from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.redaction import without_secrets
@@ -22,10 +23,12 @@ from reprise.artifacts.tracking import Tracker
 from reprise.artifacts.workspace import Workspace
 from reprise.engines.pools.leftovers import release_pools
 from reprise.flows.endings import close_record, describe_ending
+from reprise.flows.full_disk import explain_full_disk
 from reprise.flows.interruptions import Interruptions
 from reprise.flows.messengers import Messengers
 from reprise.flows.unsettled import watched
 from reprise.tasks.context import Context
+from reprise.tasks.input_digests import input_digests
 from reprise.tasks.lineage import recipe_file
 from reprise.tasks.progress import say, warn
 from reprise.tasks.series import Skipped
@@ -52,6 +55,15 @@ def new_run(record: Callable[[], RunRecord]) -> tuple[str, Callable[[Path], Run]
 
 
 def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Context], None]) -> Ending:
+    try:
+        return _attempt(run_id, open_run, work)
+    except OSError as error:  # the record itself could not be written
+        if problem := explain_full_disk(error):
+            raise EngineError(problem) from None
+        raise
+
+
+def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Context], None]) -> Ending:
     workspace = Workspace.from_environment()
     folder, flow_run = workspace.runs / run_id, UUID(runtime.flow_run.id)
     with (
@@ -76,7 +88,8 @@ def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Contex
                     _work(work, workspace, run, tracker, messengers)
                 finally:
                     interruptions.ignore()
-                    if run.record.progress.state == "cancelled":  # it may not have taken over a crashed flow's pool yet
+                    # It may not have taken over a crashed flow's pool.
+                    if run.record.progress.state in ("cancelled", "completed"):
                         release_pools(run.cluster_folder, partial(warn, "pool"))
                     close_record(run, tracker, messengers.notices)
                     debt.ending = run.record.progress
@@ -89,6 +102,9 @@ def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Contex
 
 
 def note_recipe(context: Context) -> None:
+    if (record := context.run.record).kind in ("pipeline", "evaluate"):
+        record.inputs = input_digests(context.workspace, record)
+        context.run.save()
     settings, file = context.run.recipe.model_dump(mode="json"), recipe_file(context)
     write_text(file, without_secrets(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)))
     context.pipeline_run.log_file(file)
@@ -101,6 +117,7 @@ def _work(
 ) -> None:
     progress, tracked = run.record.progress, tracker.pipeline_run
     try:
+        keep_reserve(workspace.root)
         tracked.set_state("running")
         tracked.set_tags({"reprise.folder": run.folder, "reprise.flow_run": runtime.flow_run.id})
         code = store_code(workspace)
@@ -113,7 +130,9 @@ def _work(
         progress.state = state_after(error)
         if isinstance(error, Exception):
             progress.failure = progress.failure or describe_failure(error, stage=None)
-            is_ours = isinstance(error, RepriseError)
+            if problem := explain_full_disk(error):
+                progress.failure.message = without_secrets(problem)
+            is_ours = problem or isinstance(error, RepriseError)
             get_run_logger().error(
                 "%s", describe_ending(progress) if is_ours else without_secrets(traceback.format_exc())
             )

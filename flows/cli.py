@@ -9,14 +9,19 @@ import logging
 import os
 import signal
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import NoReturn
 
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.flows.commands.outcome import INTERRUPTED, Outcome
+from reprise.tasks.patience import no_more_waiting
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# A program that has started this one may pass on the Ctrl-C that both have got.
+_ECHO_SECONDS = 1
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +30,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="reprise", description="Retrain a language model with reinforcement learning.")
+    parser = _Parser(prog="reprise", description="Retrain a language model, by supervised and reinforcement learning.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
@@ -35,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         return added
 
     init = command("init", "starters", "write a first recipe, for your data and this machine's devices")
-    imported = command("import", "starters", "write a recipe from a launch script of slime, Relax, vime or verl")
+    imported = command("import", "starters", "write a recipe from an RL or SFT script of slime, Relax, vime or verl")
     run = command("run", "runs", "run the whole pipeline, here")
     retry = command("retry", "runs", "continue a run, and reuse its finished stages")
     rehearse = command("rehearse", "rehearse", "run a recipe on this machine's CPU, with a tiny twin of its model")
@@ -54,11 +59,13 @@ def _parser() -> argparse.ArgumentParser:
     grade = command("grade", "grade", "score the rows of a file that has responses and answers")
     evaluate = command("eval", "runs", "measure a model's accuracy, alone or against another")
     rollback = command("rollback", "rollback", "make the previous champion the champion again")
+    serve = command("serve", "serve", "answer OpenAI's chat API with a registered model, and follow its champion")
     parity = command("parity", "parity", "tell whether two set-ups of one recipe learn alike")
 
     init.add_argument("data", metavar="DATA", nargs="?", help="a file, folder, glob or hub name (default: a file here)")
     init.add_argument("--eval", metavar="DATA", help="the held-out set (default: one beside DATA, or a part of it)")
-    init.add_argument("--model", metavar="MODEL", help="a model's folder or hub name (default: a small one)")
+    init.add_argument("--validation", metavar="DATA", help="scored during training (default: as for --eval)")
+    init.add_argument("--model", metavar="MODEL", help="a model's folder or hub name (default: suits the devices)")
     init.add_argument("--output", "-o", metavar="FILE", default="recipe.yaml", help="default: recipe.yaml")
     imported.set_defaults(command="import_script")
     imported.add_argument("script", metavar="SCRIPT", help="it is read, and never run")
@@ -82,7 +89,11 @@ def _parser() -> argparse.ArgumentParser:
         "--timezone", "--tz", metavar="ZONE", help="of the schedule, such as Asia/Shanghai (default: UTC)"
     )
     gc.add_argument("--dry-run", action="store_true", help="say what would be removed, and remove nothing")
-    rollback.add_argument("name", metavar="NAME", nargs="?", help="the registered model, if there are several")
+    for each in (rollback, serve):
+        each.add_argument("name", metavar="NAME", nargs="?", help="the registered model, if there are several")
+    serve.add_argument("--version", type=int, metavar="N", help="this version, and not the champion")
+    serve.add_argument("--port", type=int, default=8000, metavar="P", help="default: 8000; 0 takes any free one")
+    serve.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1; off loopback, set REPRISE_SERVE_KEY")
     rollback.add_argument("--to", type=int, metavar="VERSION", help="this version instead")
     parity.add_argument("first", metavar="RUNS", help="one set-up's runs, one for each seed, with commas between them")
     parity.add_argument("second", metavar="RUNS", help="the other's")
@@ -110,7 +121,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     for each in (doctor, gc):
         each.add_argument("recipe", metavar="RECIPE", nargs="?", help="takes the accelerator and the pool from this")
-    for each in (run, rehearse, deploy, plan, image, pool):
+    run.add_argument(
+        "recipe", metavar="RECIPE", nargs="?", help="a YAML file, or a shipped recipe (default: recipe.yaml)"
+    )
+    for each in (rehearse, deploy, plan, image, pool):
         each.add_argument("recipe", metavar="RECIPE", help="a YAML file, or a shipped recipe such as `demo`")
     for each in (init, imported, run, retry, rehearse, deploy, plan, image, pool, doctor, gc, data, grade, evaluate):
         each.add_argument("overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as train.steps=20")
@@ -129,9 +143,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _interrupt(*_: object) -> NoReturn:
-    """Once only: a second Ctrl-C must not cut the clean-up short."""
+    """Once only: a second Ctrl-C ends a wait, and must not cut the clean-up short."""
+    first = time.monotonic()
+
+    def again(number: int, _: object) -> None:
+        if number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            no_more_waiting.set()
+
     for stop_signal in _STOP_SIGNALS:
-        signal.signal(stop_signal, lambda *_: None)
+        signal.signal(stop_signal, again)
     raise KeyboardInterrupt
 
 
@@ -141,11 +161,24 @@ def _execute(argv: Sequence[str]) -> Outcome:
         module = importlib.import_module(f"reprise.flows.commands.{arguments.module}")
         with redirect_stdout(sys.stderr):  # standard output is for the result alone
             return getattr(module, arguments.command)(arguments)
-    except RepriseError as error:
-        problem = f"{error}\nLog: {error.log}" if error.log else str(error)
-        return Outcome({"state": "failed", "error": problem}, "", problem, error.exit_code)
+    except Exception as error:
+        if not (failure := _explained(error)):
+            raise
+        problem = f"{failure}\nLog: {failure.log}" if failure.log else str(failure)
+        return Outcome({"state": "failed", "error": problem}, "", problem, failure.exit_code)
     except KeyboardInterrupt:
         return Outcome({"state": "cancelled"}, "", "Cancelled.", INTERRUPTED)
+
+
+def _explained(error: Exception) -> RepriseError | None:
+    from reprise.flows.full_disk import explain_full_disk
+
+    ours = error if isinstance(error, RepriseError) else None
+    if not (problem := explain_full_disk(error)):
+        return ours
+    explained = RepriseError(problem, ours.log if ours else None)
+    explained.exit_code = ours.exit_code if ours else explained.exit_code
+    return explained
 
 
 def main() -> int:
@@ -165,11 +198,15 @@ def main() -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may have letters that the locale lacks
 
     outcome = _execute(sys.argv[1:])
-    if result := json.dumps(outcome.data) if "--json" in sys.argv else outcome.text:
+    if result := json.dumps(outcome.data) if "--json" in sys.argv and outcome.data else outcome.text:
         try:
             print(result, flush=True)
         except BrokenPipeError:  # as with `| head`. Python would try again as it exits
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            print(f"The result could not be written to standard output: {error.strerror}.", file=sys.stderr)
+            outcome = replace(outcome, exit_code=outcome.exit_code or 1)
     if outcome.problem:
         print(outcome.problem, file=sys.stderr)
     return outcome.exit_code

@@ -17,6 +17,7 @@ from reprise.artifacts.journal_sender import JournalSender
 from reprise.artifacts.locks import locked
 from reprise.artifacts.mlflow_server import MlflowServer
 from reprise.artifacts.notices import Notices
+from reprise.artifacts.outputs import StartingModel
 from reprise.artifacts.parity import BATCH, LOGPROBS, SIDES, ParityVerdict, ScoredBatch
 from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.report.parity import draw_verdict, finding_rows
@@ -52,9 +53,9 @@ def compare(case: Case) -> ParityVerdict:
             raise InputError("Another process is comparing these runs. Wait for it.") from None
         batch, figures, notes = case.batch, [], []
         with Interruptions(UUID(runtime.flow_run.id), is_deployed=bool(runtime.deployment.id)):
-            for name, finished in zip(SIDES, case.scorers, strict=True):
+            for name, finished, model in zip(SIDES, case.scorers, case.models, strict=True):
                 say("parity", f"the {name} side takes the fixed batch, as run {finished.run.id}")
-                scored, is_as_trained = _score(case, finished, batch, mlflow)
+                scored, is_as_trained = _score(case, finished, model, batch, mlflow)
                 logprobs = read_table(scored.folder / LOGPROBS)["logprob"].to_pylist()
                 figures.append(BatchFigures(logprobs, scored.output.grad_norm))
                 batch = scored.folder / BATCH
@@ -69,7 +70,9 @@ def compare(case: Case) -> ParityVerdict:
     return verdict
 
 
-def _score(case: Case, finished: FinishedRun, batch: Path, mlflow: MlflowServer) -> tuple[Result[ScoredBatch], bool]:
+def _score(
+    case: Case, finished: FinishedRun, model: StartingModel, batch: Path, mlflow: MlflowServer
+) -> tuple[Result[ScoredBatch], bool]:
     """As one more stage of that run, so that it is reused, and its pool is found after a crash, as any other's."""
     workspace, record = case.workspace, finished.run.record.model_copy(deep=True)
     record.recipe = record.recipe.model_copy(update={"pool": finished.job.pool})
@@ -78,7 +81,7 @@ def _score(case: Case, finished: FinishedRun, batch: Path, mlflow: MlflowServer)
         context = Context(workspace, run, code, mlflow, tracked, Board(), Notices(workspace.notices, run.id))
         environment = Image(context).run().output
         with Pool(context, environment) as pool:
-            scored = FixedBatch(context, pool, finished, batch, case.first[0].seed).run()
+            scored = FixedBatch(context, pool, finished, model, batch, case.first[0].seed).run()
     return scored, (code.name, environment.digest) == (finished.trained.code, finished.trained.reads["image"])
 
 

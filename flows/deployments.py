@@ -14,6 +14,7 @@ from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.utilities.callables import parameter_schema
 from prefect.workers.process import ProcessWorker
 
+from reprise.flows.attempts import FLOW
 from reprise.flows.declaration import PIPELINE, declared_deployments
 from reprise.flows.schedules import Schedule
 from reprise.flows.services import WORK_POOL
@@ -27,6 +28,13 @@ def deploy_all(directory: Path) -> str:
             client.create_work_pool(WorkPoolCreate(name=WORK_POOL, type=ProcessWorker.type, base_job_template=template))
         names = {name: _deploy(client, name, name, {"directory": str(directory)}) for name in declared_deployments()}
     return names[PIPELINE]
+
+
+def deployed_recipe(name: str) -> Mapping[str, Any] | None:
+    """The parameters of the deployment that has this name now."""
+    with get_client(sync_client=True) as client, suppress(ObjectNotFound):
+        return client.read_deployment_by_name(f"{FLOW}/{name}").parameters
+    return None
 
 
 def deploy_recipe(name: str, parameters: Mapping[str, Any], schedule: Schedule | None) -> str:

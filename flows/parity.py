@@ -15,15 +15,13 @@ from reprise.artifacts.report.parity import describe_verdict
 from reprise.artifacts.runs import RECORD, Run, RunRecord
 from reprise.artifacts.workspace import Workspace
 from reprise.engines.parity.equivalence import FEWEST_SEEDS
-from reprise.engines.parity.sides import require_distinct, require_one_task
+from reprise.engines.parity.sides import require_comparable_training, require_distinct, require_one_task
 from reprise.flows.attempts import FLOW, Ending, attempt, note_recipe
 from reprise.flows.comparing import compare
 from reprise.flows.interruptions import Cancel
+from reprise.flows.phases import check_phases, run_phases
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.check import Check
 from reprise.tasks.context import Context
-from reprise.tasks.convert import Convert
-from reprise.tasks.evaluate import Candidate, Evaluate
 from reprise.tasks.finished_run import task_of
 from reprise.tasks.harness_tasks import load_harness_tasks
 from reprise.tasks.image import Image
@@ -31,8 +29,6 @@ from reprise.tasks.parity_case import Case
 from reprise.tasks.pool import Pool
 from reprise.tasks.preflight import preflight
 from reprise.tasks.progress import say, warn
-from reprise.tasks.questionnaire import Exam
-from reprise.tasks.train import Train
 
 
 @flow(name=FLOW, persist_result=False)
@@ -105,7 +101,9 @@ def side_recipes(recipe: str, sides: Sequence[Sequence[str]], seeds: Sequence[in
     require_distinct(seeds, "The `seeds`")
     if any(each.partition("=")[0].strip() == "seed" for side in sides for each in side):
         raise InputError("An override of `seed` would have no effect. Give `seeds`.")
-    recipes = [read_recipe(recipe, side, start) for side in sides]
+    recipes = [_without_patience(read_recipe(recipe, side, start)) for side in sides]
+    for each in recipes:
+        require_comparable_training(list(each.each_phase().values()), "The recipe")
     if recipes[0] == recipes[1]:
         raise InputError("The two sides are the same. Give `first` or `second` an override, such as of the pool.")
     require_one_task(task_of(recipes[0]), task_of(recipes[1]), "The two sides")
@@ -116,6 +114,14 @@ def side_recipes(recipe: str, sides: Sequence[Sequence[str]], seeds: Sequence[in
     for each in recipes:
         preflight(each)
     return recipes
+
+
+def _without_patience(recipe: Recipe) -> Recipe:
+    """Reward curves are compared over the same steps, so the last phase makes them all."""
+    if not recipe.resolved().validation.patience:
+        return recipe
+    phase = f"phases.{len(recipe.phases) - 1}." if recipe.phases else ""
+    return override_recipe(recipe, [f"{phase}validation.patience=null"], Path())
 
 
 def _seeded(recipe: Recipe, seed: int) -> Recipe:
@@ -137,11 +143,8 @@ def _make_runs(runs: Sequence[Sequence[str]], seeds: Sequence[int], terms: Terms
 
 
 def _train_and_score(context: Context) -> None:
-    checked = Check(context).run()
+    checked = check_phases(context)
     note_recipe(context)
-    tasks = load_harness_tasks(context.run.recipe, checked.output)
+    tasks = load_harness_tasks(context.run.recipe, checked[-1].output)
     with Pool(context, Image(context).run().output) as pool:
-        trained = Train(context, pool, checked, tasks).run()
-        exported = Convert(context, pool, checked.output.model, trained).run()
-        model = Candidate(exported.folder / exported.output.folder, exported.digest)
-        Evaluate(context, pool, Exam(checked, tasks, trained.output.precision), model).run()
+        run_phases(context, pool, checked, tasks)

@@ -11,23 +11,20 @@ from reprise.artifacts.runs import Run, RunRecord
 from reprise.artifacts.workspace import Workspace
 from reprise.engines.pools.demand import Demand
 from reprise.flows.attempts import FLOW, Ending, attempt, new_run, note_recipe
+from reprise.flows.continuing import start_or_continue
+from reprise.flows.phases import check_phases, run_phases
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.single_stages import SINGLE_STAGES
-from reprise.tasks.champion import champions_answers
-from reprise.tasks.check import Check
 from reprise.tasks.context import Context, Result
-from reprise.tasks.convert import Convert
-from reprise.tasks.evaluate import Candidate, Evaluate
 from reprise.tasks.harness_tasks import load_harness_tasks
 from reprise.tasks.image import Image
 from reprise.tasks.pool import Pool
 from reprise.tasks.promote import Promote
 from reprise.tasks.publish import Publish, require_storage
-from reprise.tasks.questionnaire import Exam
 from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTwins, TryReward
+from reprise.tasks.rivals import rivals_answers
 from reprise.tasks.series import alone_in_its_series
 from reprise.tasks.starting_point import fixing_the_start
-from reprise.tasks.train import Train
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
@@ -51,8 +48,10 @@ def pipeline(
     def record() -> RunRecord:
         return RunRecord(recipe=read_recipe(recipe, overrides or [], start), series=series or None)
 
-    # Retry in the UI starts this function again with the same id, and finds the record there.
-    return attempt(*new_run(record), lambda context: _retrain(context, may_skip=not context.run.record.essence))
+    command = [recipe, overrides or [], str(start), series or None]
+    return start_or_continue(
+        record, command, lambda context: _retrain(context, may_skip=not context.run.record.essence)
+    )
 
 
 @flow(name=FLOW, persist_result=False)
@@ -64,7 +63,7 @@ def rerun(
     Args:
         run: The run's id, or the start of it, as `reprise status` and the plan show it.
         stage: Redo this stage and the later ones, even if nothing has changed. One of check, image, pool, train,
-            convert, evaluate and promote.
+            convert, evaluate and promote, or the name of a phase.
         overrides: Changes to its recipe, such as train.steps=400. They stay with the run.
         directory: The folder that relative paths start from.
     """
@@ -95,12 +94,8 @@ def _retrain(context: Context, *, may_skip: bool) -> None:
     with alone_in_its_series(context.workspace, run, may_skip=may_skip):
         checked, tasks = _check(context, may_skip=may_skip)
         with Pool(context, Image(context).run().output) as pool:
-            trained = Train(context, pool, checked, tasks).run()
-            exported = Convert(context, pool, checked.output.model, trained).run()
-            model = Candidate(exported.folder / exported.output.folder, exported.digest)
-            exam = Exam(checked, tasks, trained.output.precision)
-            scored = Evaluate(context, pool, exam, model).run()
-            rivals = champions_answers(context, pool, exam, scored, model)
+            exported, model, exam, scored = run_phases(context, pool, checked, tasks)
+            rivals = rivals_answers(context, pool, exam, scored, model)
         if run.recipe.storage.uri:
             Publish(context, exported).run()
         Promote(context, exported, scored, rivals).run()
@@ -114,18 +109,16 @@ def _rehearse(context: Context) -> None:
     MakeTwins(context, environment, rehearsal).run()
     checked, tasks = _check(context, may_skip=False)
     with Pool(context, environment) as pool:
-        trained = DrilledTrain(context, pool, checked, tasks).run()
-        exported = ComparedConvert(context, pool, checked.output.model, trained).run()
-        model = Candidate(exported.folder / exported.output.folder, exported.digest)
-        scored = Evaluate(context, pool, Exam(checked, tasks, trained.output.precision), model).run()
+        scored = run_phases(context, pool, checked, tasks, DrilledTrain, ComparedConvert).scored
     Judge(context, scored).run()
 
 
-def _check(context: Context, *, may_skip: bool) -> "tuple[Result[Inputs], list[Harness]]":
+def _check(context: Context, *, may_skip: bool) -> "tuple[list[Result[Inputs]], list[Harness]]":
     run = context.run
     with fixing_the_start(context, may_skip=may_skip):
-        checked = Check(context).run()
+        checked = check_phases(context)
     note_recipe(context)
-    context.board.show_markdown("plan", plan(run.id, run.recipe, checked.output, Demand.of(run.recipe).devices))
+    inputs = [each.output for each in checked]
+    context.board.show_markdown("plan", plan(run.id, run.recipe, inputs, Demand.of(run.recipe).devices))
     require_storage(context)
-    return checked, load_harness_tasks(run.recipe, checked.output)
+    return checked, load_harness_tasks(run.recipe, inputs[-1])

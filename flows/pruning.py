@@ -51,7 +51,7 @@ class Pruning:
 
     def _prune_models(self, expired: list[Run], staying: list[Run]) -> set[str]:
         with registry_held(self.workspace, "name the champions") as server:
-            from reprise.artifacts.exports import fetched_folder
+            from reprise.artifacts.exports import fetched_folder, is_in_use
             from reprise.artifacts.registry import RUN, aliased_versions
 
             aliased, needed, pruned = dict(aliased_versions(server)), inputs_of(staying), set()
@@ -61,6 +61,8 @@ class Pruning:
                 heavy = [path.resolve() for path in expendable(run)]
                 users = [user for path, user in needed.items() if any(map(path.is_relative_to, heavy))]
                 reason = holders.get(run.id) or (f"run {users[0]} needs it" if users else None)
+                if not reason and is_in_use(run.folder, self.workspace):
+                    reason = "its model is being served"
                 if any(run.folder.glob("promote/*")) and not server.find_run(run.id):
                     reason = "this MLflow does not know it, so it may be a champion in another"
                 if reason := reason or self._prune(run):
@@ -69,7 +71,8 @@ class Pruning:
                     pruned.add(run.id)
             champions = [fetched_folder(version, self.workspace).resolve() for version in aliased.values()]
             for copy in unused_copies(self.workspace.fetched, [*needed, *champions], self.rule):
-                self._remove(copy, {"kind": "copy"})
+                if not is_in_use(copy, self.workspace):
+                    self._remove(copy, {"kind": "copy"})
         return pruned
 
     def _prune(self, run: Run) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.notices import WEBHOOK_VARIABLE
 from reprise.artifacts.recipe.keys import flatten
+from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.storage import Retention
 from reprise.artifacts.retention import remove, unused_copies
 from reprise.artifacts.runs import Run, sole_writer
@@ -66,8 +67,10 @@ def rehearsal_summary(run: Run) -> dict[str, Any]:
     """A run's, with what it proved and could not, and what it changed in the recipe."""
     rehearsal = run.record.rehearsal
     assert rehearsal
+    # Once resolved, a recipe's own sections repeat its last phase's.
+    unlisted = {"accelerators", *(PHASE_SECTIONS if rehearsal.original.phases else ())}
     before, after = (
-        flatten(recipe.model_dump(mode="json", exclude={"accelerators"})) for recipe in (rehearsal.original, run.recipe)
+        flatten(each.model_dump(mode="json", exclude=unlisted)) for each in (rehearsal.original.resolved(), run.recipe)
     )
     return run.summary() | {
         "warnings": list(rehearsal.warnings),

@@ -1,5 +1,7 @@
 """The local Prefect server, MLflow server and worker: on loopback, with nothing reported to anyone."""
 
+import base64
+import errno
 import logging
 import os
 import secrets
@@ -15,7 +17,7 @@ import httpx
 import psutil
 
 from reprise.artifacts.documents import Document
-from reprise.artifacts.errors import InputError
+from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.files import write_text
 from reprise.artifacts.locks import locked
 from reprise.artifacts.redaction import without_credentials
@@ -23,12 +25,13 @@ from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
 from reprise.engines.health import answers_on
 from reprise.engines.leases import AfterExit, Lease, end_keepers
 from reprise.engines.processes import LOOPBACK, ProcessId, end_processes, wait_until_ready
+from reprise.flows.mlflow_password import PASSWORD_HEADER, PASSWORD_VARIABLE
 
 WORK_POOL = "reprise"
 OWN_WORKER_VARIABLE = "REPRISE_OWN_WORKER"
 _START_SECONDS = 180
 _GRACE_SECONDS = 2
-_SECONDS_TO_CANCEL = 40
+_SECONDS_TO_CANCEL = 20
 # As `python -m`. By default, the garbage collector takes a third of the time of these servers' imports.
 _WITH_RARE_COLLECTIONS = (
     "import gc, runpy, sys; gc.set_threshold(50_000); "
@@ -79,7 +82,7 @@ class Services:
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
         self.lease = Lease(workspace.services / "lease")
-        self.password_file = workspace.services / "prefect-password"
+        self.password_files = {server: workspace.services / f"{server.name}-password" for server in (PREFECT, MLFLOW)}
         self._inherited = dict(os.environ)
         self._folder = workspace.services
         self._urls: dict[Server, str] = {}
@@ -108,7 +111,7 @@ class Services:
                 own = {"PREFECT_WORKER_QUERY_SECONDS": "2", OWN_WORKER_VARIABLE: "1"}
                 self._launch(_WORKER, command, self.client_variables() | own, url=None)
 
-    def end_workers_flows(self) -> None:
+    def end_workers_flows(self, seconds_to_save: int = 0) -> None:
         """A worker that is stopped does not wait for its flows, which then have no time to save."""
         keeper = (started := self._find(_WORKER)) and started.keeper.find()
         flows = []
@@ -116,7 +119,12 @@ class Services:
             with suppress(psutil.Error):
                 if process.cmdline()[-2:] == ["-m", "prefect.engine"]:
                     flows.append(process)
-        end_processes(flows, _SECONDS_TO_CANCEL)
+        end_processes(flows, seconds_to_save + _SECONDS_TO_CANCEL)
+
+    def worker_variables(self) -> dict[str, str]:
+        """Empty if no worker runs."""
+        keeper = (started := self._find(_WORKER)) and started.keeper.find()
+        return keeper.environ() if keeper else {}
 
     def stop(self, *, worker_only: bool = False) -> bool:
         """Tells whether anything was running."""
@@ -132,6 +140,11 @@ class Services:
     def is_running(self) -> bool:
         return any(self._find(name) for name in (_WORKER, PREFECT.name, MLFLOW.name))
 
+    def serves(self, server: Server, url: str) -> bool:
+        """Whether the workspace's own server is running at that address."""
+        started = self._record(server.name)
+        return bool(started and started.url == url and started.keeper.find())
+
     def is_local(self, server: Server) -> bool:
         return server in self._urls
 
@@ -142,27 +155,32 @@ class Services:
         return without_credentials(self.api_url(server))
 
     def client_variables(self) -> dict[str, str]:
-        variables = {**QUIET, HOME_VARIABLE: str(self.workspace.root)}
-        variables |= {server.variable: self.api_url(server) for server in (PREFECT, MLFLOW)}
+        variables = self.mlflow_variables() | {PREFECT.variable: self.api_url(PREFECT)}
         if self.is_local(PREFECT):
             home = self._folder / PREFECT.name
             variables |= {
                 "PREFECT_HOME": str(home),
                 "PREFECT_PROFILES_PATH": str(home / "profiles.toml"),
                 "PREFECT_PROFILE": "local",
-                "PREFECT_API_AUTH_STRING": self.password(),
+                "PREFECT_API_AUTH_STRING": self.password(PREFECT),
             }
-        return variables | {"no_proxy": self.no_proxy()}
+        return variables
 
-    def no_proxy(self) -> str:
+    def mlflow_variables(self) -> dict[str, str]:
+        """With these, MLflow's client finds the local server's password itself."""
         direct = self._inherited.get("no_proxy") or self._inherited.get("NO_PROXY")
-        return f"{direct},{LOOPBACK}" if direct else LOOPBACK
+        return QUIET | {
+            HOME_VARIABLE: str(self.workspace.root),
+            MLFLOW.variable: self.api_url(MLFLOW),
+            "no_proxy": f"{direct},{LOOPBACK}" if direct else LOOPBACK,
+        }
 
-    def password(self) -> str:
-        """Prefect's API starts processes, so other users of the machine must not reach it."""
-        if not self.password_file.exists():
-            write_text(self.password_file, f"reprise:{secrets.token_urlsafe(24)}", private=True)
-        return self.password_file.read_text().strip()
+    def password(self, server: Server) -> str:
+        """Prefect's API starts processes, and MLflow's says what is served, so other users must not reach them."""
+        if not (file := self.password_files[server]).exists():
+            user = "reprise:" if server is PREFECT else ""  # Prefect's page asks for both in one field
+            write_text(file, user + secrets.token_urlsafe(24), private=True)
+        return file.read_text().strip()
 
     def _start_servers(self, servers: Sequence[Server], meanwhile: Callable[[], None]) -> None:
         if not self.is_running():
@@ -174,24 +192,33 @@ class Services:
         started = {server: self._find(server.name) or self._launch_server(server) for server in self._urls}
         meanwhile()
         for server, each in started.items():
-            log = self._folder / server.name / "server.log"
-            is_ready = partial(answers_on, f"{self._urls[server]}/health")
-            wait_until_ready(server.title, is_ready, each.keeper, log, _START_SECONDS)
+            self._wait_for(server, each.keeper)
+
+    def _wait_for(self, server: Server, keeper: ProcessId) -> None:
+        """With the password, or a server that another workspace starts at the same moment would pass for ours."""
+        url, password, log = self._urls[server], self.password(server), self._folder / server.name / "server.log"
+        if server is PREFECT:
+            route, headers = "admin/version", {"Authorization": f"Basic {base64.b64encode(password.encode()).decode()}"}
+        else:
+            route, headers = "version", {PASSWORD_HEADER: password}
+        try:
+            wait_until_ready(server.title, partial(answers_on, f"{url}/{route}", headers), keeper, log, _START_SECONDS)
+        except EngineError:
+            if keeper.find() is None and (problem := _port_problem(server, urlsplit(url).port or 0)):
+                raise InputError(problem) from None
+            raise
 
     def _local_url(self, server: Server) -> str | None:
         """None when the server is the team's own."""
         started, given = self._find(server.name), self._inherited.get(server.variable, "").rstrip("/")
         port = self._port(server)
         url = started.url if started else f"http://{LOOPBACK}:{port}{server.api_path}"
-        available = bool(started) or _is_free(port)
-        if given and not (given == url and available):
+        problem = None if started else _port_problem(server, port)
+        if given and (given != url or problem):
             _require_answer(server, given)
             return None
-        if not available:
-            raise InputError(
-                f"Port {port}, which {server.title} needs, is in use. Set {server.port_variable} to a free port, "
-                f"or {server.variable} to use a server that runs already."
-            )
+        if problem:
+            raise InputError(problem)
         return url
 
     def _port(self, server: Server) -> int:
@@ -209,7 +236,7 @@ class Services:
         if server is PREFECT:
             command = ["prefect", "--no-prompt", "server", "start", *address]
             variables = self.client_variables() | {
-                "PREFECT_SERVER_API_AUTH_STRING": self.password(),
+                "PREFECT_SERVER_API_AUTH_STRING": self.password(PREFECT),
                 "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": url.removesuffix(server.api_path),
                 "PREFECT_SERVER_UI_API_URL": server.api_path,
                 "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
@@ -217,8 +244,11 @@ class Services:
         else:
             # Relative to the server's folder: a URI would need its own quoting for odd paths.
             stores = ["--backend-store-uri=sqlite:///mlflow.db", "--artifacts-destination=artifacts"]
-            command = ["mlflow", "server", *address, "--workers=1", *stores]
-            variables = {**QUIET, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+            command = ["mlflow", "server", *address, "--workers=1", "--app-name=reprise", *stores]
+            variables = QUIET | {
+                "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+                PASSWORD_VARIABLE: self.password(MLFLOW),
+            }
         return self._launch(server.name, command, variables, url)
 
     def _launch(self, name: str, command: list[str], variables: Mapping[str, str], url: str | None) -> _Started:
@@ -232,17 +262,26 @@ class Services:
         return started
 
     def _find(self, name: str) -> _Started | None:
-        record = self._folder / f"{name}.json"
-        started = _Started.read(record) if record.exists() else None
+        started = self._record(name)
         return started if started and self.lease.is_kept_by(started.keeper) else None
 
+    def _record(self, name: str) -> _Started | None:
+        file = self._folder / f"{name}.json"
+        return _Started.read(file) if file.exists() else None
 
-def _is_free(port: int) -> bool:
+
+def _port_problem(server: Server, port: int) -> str | None:
     try:
         socket.create_server((LOOPBACK, port)).close()
-    except OSError:
-        return False
-    return True
+    except OSError as error:
+        state = (
+            "is in use" if error.errno == errno.EADDRINUSE else f"cannot be opened ({os.strerror(error.errno or 0)})"
+        )
+        return (
+            f"Port {port}, which {server.title} needs, {state}. Set {server.port_variable} to a free port above 1023, "
+            f"or {server.variable} to use a server that runs already."
+        )
+    return None
 
 
 def _require_answer(server: Server, url: str) -> None:

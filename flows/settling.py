@@ -118,7 +118,7 @@ def _tell_prefect(debt: Debt, mlflow: MlflowServer) -> None:
             kind, name, message = (
                 StateType.CRASHED,
                 "Crashed",
-                "The flow's process has gone. Retry attaches to its job.",
+                "The flow's process has gone. Retry, or the same deployment run again, attaches to its job.",
             )
         if found.state_type != kind:
             client.set_flow_run_state(debt.flow_run, State(type=kind, name=name, message=message), force=True)

@@ -14,6 +14,7 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.conversion.request import convert_folder
 from reprise.engines.images.choice import require_buildable
 from reprise.flows.attempts import FLOW, Ending, attempt, new_run, note_recipe
+from reprise.flows.continuing import start_or_continue
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.check import Check
 from reprise.tasks.context import Context
@@ -59,7 +60,7 @@ def evaluate(
         subject = locate_model_from(start, model)
         return RunRecord(kind="evaluate", recipe=read_recipe(recipe, overrides or [], start), subject=subject)
 
-    return attempt(*new_run(record), _score)
+    return start_or_continue(record, [model, recipe, overrides or [], str(start)], _score)
 
 
 @flow(name=FLOW, persist_result=False)

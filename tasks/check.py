@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reprise.artifacts.data.prompts import write_prompt_batches
-from reprise.artifacts.data.row_sets import RowSet
+from reprise.artifacts.data.prompts import RESPONSE, read_prompts, write_prompt_batches
+from reprise.artifacts.data.row_sets import RowSet, counted
 from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.data.table_digest import TableDigest
 from reprise.artifacts.data.tokenising import Tokenising
@@ -20,9 +20,11 @@ from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import declared_stop_ids, locate_model, model_digest
 from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
-from reprise.artifacts.recipe.data import Source
+from reprise.artifacts.problems import problem_of
+from reprise.artifacts.recipe.data import HeldOutSource, Source
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.evaluation.gate import Bounds, too_small
+from reprise.engines.images.spec import spec_of
 from reprise.engines.models.shape import read_outline
 from reprise.engines.planning.census import UncountableError
 from reprise.engines.planning.job import Job
@@ -32,10 +34,12 @@ from reprise.engines.trainers.support import require_tensors, require_trained_pa
 from reprise.tasks.fitting import fitting_sets
 from reprise.tasks.preflight import preflight
 from reprise.tasks.progress import warn
-from reprise.tasks.recipe_data import RecipeData
+from reprise.tasks.recipe_data import RecipeData, under
 from reprise.tasks.stage import Stage
 from reprise.tasks.teacher import require_teacher
 from reprise.tasks.user_functions import UserFunctions
+
+_HELD_OUT = "held_out"
 
 
 class Check(Stage[Inputs]):
@@ -47,7 +51,7 @@ class Check(Stage[Inputs]):
         trains = self.context.run.record.kind != "evaluate"
         preflight(self.recipe, trains=trains)
         self._refuse_what_no_data_would_fit(trains)
-        return RecipeData(self.recipe.data, self.recipe.eval.sets, trains=trains)
+        return RecipeData.of(self.recipe, trains=trains, phases=list(self.context.run.recipe.each_phase().values()))
 
     @cached_property
     def _model(self) -> Path:
@@ -65,15 +69,20 @@ class Check(Stage[Inputs]):
             folder=(folder := locate_model(path)), digest=model_digest(folder, self.context.workspace.digests)
         )
 
+    @property
+    def _phase_number(self) -> int | None:
+        return list(self.context.run.recipe.each_phase()).index(self.phase.name) if self.phase.name else None
+
     def reads(self) -> dict[str, Any]:
         rows = {
-            key: digest_of([(each.rows, each.digest.of(), each.first_broken) for each in datasets])
+            key: digest_of([(each.rows, each.rows_read, each.digest.of(), each.first_broken) for each in datasets])
             for key, datasets in self._data.datasets.items()
         }
         wanted: dict[str, Any] = {
             "data": True,
-            "eval": {"sets": {"__all__": set(Source.model_fields)}, "max_new_tokens": True},
-            "rollout": {"max_new_tokens", "cache_tokens"},
+            "eval": {"sets": {"__all__": set(HeldOutSource.model_fields)}, "max_new_tokens": True},
+            "validation": {"sets"},
+            "rollout": {"max_new_tokens", "cache_tokens", "backend", "episode"},
             "train": {"lora", "freeze_vision"},
         }
         return {
@@ -81,7 +90,13 @@ class Check(Stage[Inputs]):
             "reward": UserFunctions(self.recipe).reward_identity(),
             "model": {"path": self.recipe.model.path, "folder": str(self._model), "digest": self._model_digest},
             "teacher": self._teacher and self._teacher.model_dump(mode="json"),
+            "supervised": self.recipe.algorithm.is_supervised,
             "rows": rows,
+            "engines": spec_of(self.recipe).versions,  # which follow from the pool and the image
+            "other_validation": [
+                [each.digest.of(), getattr(each.source, "share", None)] for each in self._data.other_validation
+            ]
+            or None,
         }
 
     def produce(self) -> Inputs:
@@ -96,14 +111,27 @@ class Check(Stage[Inputs]):
         teacher = self._teacher.folder if self._teacher else None
         sets, warnings = fitting_sets(recipe, data, tokenising, self._model, teacher)
         stored = {key: self._store(rows, f"{key}.parquet", tokenising) for key, rows in sets.items()}
-        train, held_out = stored.pop("train", NO_TRAINING), stored.values()
+        if any(rows.is_supervised for rows in sets.values()) and (end := tokenising.end_of_reply) not in stop_ids:
+            stop_ids.add(end)
+            warnings += (
+                f"The model learns to end a reply with {tokenising.tokenizer.spell([end])}, which its files do not "
+                f"name as an end. So that it stops wherever it is used, add {end} to `eos_token_id` in its "
+                "generation_config.json.",
+            )
         model = StartingModel(
             folder=self._model,
             digest=self._model_digest,
             stop_ids=tuple(sorted(each for each in stop_ids if each is not None)),
             template_options=recipe.data.template_options,
         )
-        return Inputs(model=model, teacher=self._teacher, train=train, eval=tuple(held_out), warnings=warnings)
+        return Inputs(
+            model=model,
+            teacher=self._teacher,
+            train=stored.get("train", NO_TRAINING),
+            validation=under("validation", stored),
+            eval=under("eval", stored),
+            warnings=warnings,
+        )
 
     def metrics(self, output: Inputs) -> dict[str, float]:
         metrics: dict[str, float] = {}
@@ -115,25 +143,29 @@ class Check(Stage[Inputs]):
         return metrics
 
     def report(self, output: Inputs) -> None:
-        self.say(", ".join(f"{each.name}: {each.rows} rows of up to {each.longest} tokens" for each in output.sets))
-        self.context.run.record.progress.warnings = warnings = (
-            *output.warnings,
-            *self._small_sets(output),
-            *self._tight_memory(output),
-        )
-        for warning in warnings:
-            warn(self.name, warning)
+        self.say(", ".join(map(_describe, output.sets)))
+        if held_out := output.train.problems.get(_HELD_OUT):
+            self.say(f"`share` holds {counted(held_out, 'row', 'rows')} out of training")
+        progress = self.context.run.record.progress
+        for warning in (*output.warnings, *self._small_sets(output), *self._tight_memory(output)):
+            if warning not in progress.warnings:  # an earlier phase's check may have given it
+                progress.warnings += (warning,)
+                warn(self.title, warning)
         if output.train.rows and self.recipe.train.share_prompts and (model := read_outline(self._model)).unshareable:
             what = "each answer has a pass of its own" if model.unpackable else "prompt sharing is off"
             self.say(f"{what}, since {model.unshareable}")
-        self.context.pipeline_run.log_datasets(dict(self._datasets(output)))
+        suffix = self.title.removeprefix(self.name)
+        datasets = {name + suffix: facts for name, facts in self._datasets(output)}
+        self.context.pipeline_run.log_datasets(
+            {name: facts for name, facts in datasets.items() if self.phase.is_last or facts["use"] != "evaluation"}
+        )
 
     def _refuse_what_no_data_would_fit(self, trains: bool) -> None:
         """Before weights are fetched and data is read."""
         if self.recipe.pool.memory_check == "refuse":
             with suppress(UncountableError):
-                if is_hopeless(Plan(Job.of(self.recipe, prompt_tokens=1, trains=trains))):
-                    require_memory(Job.of(self.recipe, trains=trains))
+                if is_hopeless(Plan(Job.of(self.recipe, prompt_tokens=1, example_tokens=2, rows=1, trains=trains))):
+                    require_memory(Job.of(self.recipe, trains=trains, phase=self._phase_number))
 
     def _tight_memory(self, output: Inputs) -> Iterator[str]:
         """Also for a result that is reused, since a retry may have changed the layout."""
@@ -142,7 +174,16 @@ class Check(Stage[Inputs]):
         trains = self.context.run.record.kind != "evaluate"
         folders = [each.folder for each in (output.model, output.teacher) if each]
         try:
-            job = Job.of(self.recipe, prompt_tokens=output.train.longest, trains=trains, folders=folders)
+            job = Job.of(
+                self.recipe,
+                prompt_tokens=output.train.longest,
+                example_tokens=max(each.longest_example for each in output.sets),
+                held_out_tokens=max(each.longest for each in (*output.validation, *output.eval)),
+                rows=output.train.rows,
+                trains=trains,
+                folders=folders,
+                phase=self._phase_number,
+            )
             if warning := require_memory(job):
                 yield warning
             if self.recipe.pool.kind == "local" and (gib := host_accelerator().detect()[0].memory_gib):
@@ -156,8 +197,9 @@ class Check(Stage[Inputs]):
     def _small_sets(self, output: Inputs) -> Iterator[str]:
         if self.context.run.record.kind == "pipeline":
             for prompts, settings in zip(output.eval, self.recipe.eval.sets, strict=True):
-                if settings.samples == 1 and (warning := too_small(prompts.name, prompts.rows, Bounds.of(self.recipe))):
-                    yield warning
+                if settings.samples * prompts.repeats == 1:
+                    problems = prompts.distinct or prompts.rows
+                    yield from filter(None, [too_small(prompts.name, problems, Bounds.of(self.recipe))])
 
     def _datasets(self, output: Inputs) -> Iterator[tuple[str, dict[str, str]]]:
         """For MLflow, where each source of a mix is a data set of its own."""
@@ -167,20 +209,19 @@ class Check(Stage[Inputs]):
         elif output.train.parts:
             for index, (source, part) in enumerate(zip(sources, output.train.parts, strict=True)):
                 yield f"train/{index}", {"digest": part.digest, **_origin(source), "use": "training"}
+        for each, validation in zip(output.validation, self.recipe.validation.sets, strict=False):
+            yield f"validation/{each.name}", {"digest": each.digest, **_origin(validation), "use": "validation"}
         for each, held_out in zip(output.eval, self.recipe.eval.sets, strict=True):
             yield f"eval/{each.name}", {"digest": each.digest, **_origin(held_out), "use": "evaluation"}
 
     def _store(self, rows: RowSet, file: str, tokenising: Tokenising) -> PromptSet:
-        digests = [
-            TableDigest("token_ids", "answer", "source", "columns", *["images"] * each.has_images)
-            for each in rows.datasets
-        ]
+        columns = ["token_ids", "answer", "source", "columns", *RESPONSE.names * rows.is_supervised]
+        digests = [TableDigest(*columns, *["images"] * each.has_images) for each in rows.datasets]
 
         def batches() -> Iterator[pa.RecordBatch]:
             for source, batch in rows.prompts(tokenising, (self.folder / file).parent):
-                digests[source].add(
-                    batch.set_column(batch.num_columns - 1, "images", pc.binary_join(batch["images"], " "))
-                )
+                images = pc.binary_join(batch["images"], " ")
+                digests[source].add(batch.drop_columns("images").append_column("images", images))
                 yield batch
 
         write_prompt_batches(batches(), self.folder / file)
@@ -188,9 +229,12 @@ class Check(Stage[Inputs]):
             Part(rows=int(kept.sum()), weight=getattr(dataset.source, "weight", None), digest=digest.of())
             for (dataset, kept), digest in zip(rows.by_source(rows.kept), digests, strict=True)
         )
-        problems: Counter[str] = Counter()
+        problems: Counter[str] = Counter({_HELD_OUT: rows.held_out})
         for problem in rows.problems:
             problems[problem.kind] += problem.rows
+        evaluated = read_prompts(self.folder / file) if file.startswith("eval/") else ()
+        in_episodes = bool(self.context.run.recipe.rollout.episode)
+        repeats = Counter(problem_of(row.text, row.images, row.answer, row.columns * in_episodes) for row in evaluated)
         return PromptSet(
             name=rows.name,
             file=file,
@@ -201,7 +245,18 @@ class Check(Stage[Inputs]):
             parts=parts,
             tokens=rows.token_lengths,
             problems=dict(+problems),
+            labels=rows.labels,
+            longest_example=rows.longest_example,
+            distinct=len(repeats) or None,
+            repeats=min(repeats.values(), default=1),
         )
+
+
+def _describe(prompts: PromptSet) -> str:
+    labels = f" with {len(prompts.labels)} labels" if len(prompts.labels) > 1 else ""
+    name = f"validation on {prompts.name}" if prompts.file.startswith("validation/") else prompts.name
+    repeats = f" that repeat {prompts.distinct} problems" if (prompts.distinct or prompts.rows) < prompts.rows else ""
+    return f"{name}: {prompts.rows} rows of up to {prompts.longest_example or prompts.longest} tokens{labels}{repeats}"
 
 
 def _origin(source: Source) -> dict[str, str]:

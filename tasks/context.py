@@ -1,12 +1,13 @@
 """What one attempt at a run hands to its stages."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from reprise.artifacts.mlflow_server import MlflowServer
 from reprise.artifacts.notices import Notices
 from reprise.artifacts.outputs import Output
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.runs import Run
 from reprise.artifacts.tracking import TrackedRun
 from reprise.artifacts.workspace import Workspace
@@ -23,6 +24,15 @@ class Result(Generic[OutputT]):
 
 
 @dataclass(frozen=True)
+class Phase:
+    name: str
+    """Empty in a recipe without phases."""
+    recipe: Recipe
+    is_first: bool
+    is_last: bool
+
+
+@dataclass(frozen=True)
 class Context:
     workspace: Workspace
     run: Run
@@ -32,4 +42,12 @@ class Context:
     board: Board
     notices: Notices
     results: dict[str, Result[Any]] = field(default_factory=dict)
-    """Of the stages so far."""
+    """Of the stages so far. Of a stage that each phase has, the latest."""
+    phase: Phase | None = None
+
+    def for_each_phase(self) -> list["Context"]:
+        phases = self.run.recipe.each_phase()
+        return [
+            replace(self, phase=Phase(name, recipe, is_first=not index, is_last=index == len(phases) - 1))
+            for index, (name, recipe) in enumerate(phases.items())
+        ]

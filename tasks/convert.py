@@ -44,4 +44,5 @@ class Convert(JobStage[Exported]):
 
     def report(self, output: Exported) -> None:
         run = self.context.run
-        run.record.progress.model = (self.folder / output.folder).relative_to(run.folder).as_posix()
+        if self.phase.is_last:
+            run.record.progress.model = (self.folder / output.folder).relative_to(run.folder).as_posix()

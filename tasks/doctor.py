@@ -23,6 +23,7 @@ def examine_pool(stage: "Pool") -> None:
 
     attempt = Attempt.numbered(stage.logs, Attempt.count(stage.logs) + 1)
     job = doctor_job(recipe, stage.devices, model_on_disk(recipe.model.path), attempt)
+    job.workspace = stage.context.workspace.root
     report = examine(job, attempt, stage.api, f"{run}-doctor-{secrets.token_hex(4)}", stage.submit)
 
     stage.tracked.log_file(attempt.folder / REPORT)

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from reprise.artifacts.data.tokenizer import Tokenizer
+from reprise.artifacts.documents import read_table
 from reprise.artifacts.jobs import EvaluateJob
 from reprise.artifacts.model_files import declared_stop_ids, read_json
 from reprise.artifacts.outputs import Scores, SetScore
+from reprise.artifacts.report.samples import describe_sample
 from reprise.artifacts.report.scores import score_metrics, score_rows
 from reprise.engines.evaluation.drafts import DRAFTS
 from reprise.engines.evaluation.measures import score_set
@@ -53,6 +55,7 @@ class Evaluate(JobStage[Scores]):
 
     def __init__(self, context: Context, pool: Pool, exam: Exam, model: Candidate) -> None:
         super().__init__(context, pool)
+        self.recipe = context.run.recipe  # every phase's model is asked as the last one's is
         self._exam = exam
         self._model = model
         self._is_compared = model.digest != exam.checked.output.model.digest
@@ -84,28 +87,34 @@ class Evaluate(JobStage[Scores]):
 
     def _score(self, name: str, task: "Harness | None") -> SetScore:
         answers, baseline = self.folder / f"{name}.parquet", self.folder / f"{name}.baseline.parquet"
+        labels = self.recipe.reward.all_labels
         if task:
             task.grade(read_replies(replies_file(self.folder, name)), answers)
         if not self._is_compared:
-            return score_set(name, self._asked.conditions[name], answers, None)
+            return score_set(name, self._asked.conditions[name], answers, None, labels)
         if task:
             task.grade(read_replies(self._asked.known_answers(name)), baseline)
         else:
             shutil.copyfile(self._asked.known_answers(name), baseline)
-        return score_set(name, self._asked.conditions[name], answers, baseline)
+        return score_set(name, self._asked.conditions[name], answers, baseline, labels)
 
     def metrics(self, output: Scores) -> dict[str, float]:
         return {name: value for score in output.sets for name, value in score_metrics(score).items()}
 
     def report(self, output: Scores) -> None:
-        self.context.run.record.progress.eval = output.sets
-        self.context.pipeline_run.log_metrics(self.metrics(output))
-        self.context.board.show_table("evaluation", [row for score in output.sets for row in score_rows(score)])
+        if self.phase.is_last:
+            self.context.run.record.progress.eval = output.sets
+            self.context.pipeline_run.log_metrics(self.metrics(output))
+            self.context.board.show_table("evaluation", [row for score in output.sets for row in score_rows(score)])
+        answers = read_table(self.folder / output.sets[0].answers)
+        for sample in answers.take(sorted({0, len(answers) - 1})).to_pylist():
+            self.say(f"a sample: {describe_sample(sample)}")
         for score in output.sets:
             for model, measures in [("model", score), ("starting model", score.starting_model)]:
                 if measures and measures.failed:
-                    warn(self.name, f"{score.name}: {measures.failed} of the {model}'s answers got no reward")
-            if score.cut_off > _MANY_CUT_OFF:
-                warn(self.name, f"{score.name}: {score.cut_off:.0%} of the answers are cut off (`eval.max_new_tokens`)")
-        for answers in self.folder.glob("*.parquet"):
-            self.tracked.log_file(answers)
+                    warn(self.title, f"{score.name}: {measures.failed} of the {model}'s answers got no reward")
+                if measures and measures.cut_off > _MANY_CUT_OFF:
+                    share = f"{measures.cut_off:.0%} of the {model}'s responses"
+                    warn(self.title, f"{score.name}: {share} are cut off (`eval.max_new_tokens`)")
+        for file in self.folder.glob("*.parquet"):
+            self.tracked.log_file(file)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.jobs import FixedBatchJob
+from reprise.artifacts.outputs import StartingModel
 from reprise.artifacts.parity import ScoredBatch
 from reprise.tasks.context import Context
 from reprise.tasks.finished_run import FinishedRun
@@ -17,16 +18,20 @@ class FixedBatch(JobStage[ScoredBatch]):
     output_type = ScoredBatch
     follows = ("pool",)
 
-    def __init__(self, context: Context, pool: Pool, finished: FinishedRun, batch: Path, seed: int) -> None:
+    def __init__(
+        self, context: Context, pool: Pool, finished: FinishedRun, model: StartingModel, batch: Path, seed: int
+    ) -> None:
         """The seed gives adapters their starting weights."""
         super().__init__(context, pool)
         self._finished = finished
+        self._model = model
         self._batch = batch
         self._seed = seed
 
     def reads(self) -> dict[str, Any]:
         return {
             "trainer": self._finished.trained.fingerprint,
+            "model": self._model.digest,
             "batch": self.context.workspace.digests.of(self._batch),
             "seed": self._seed,
             "image": self.pool.environment.digest,
@@ -37,6 +42,7 @@ class FixedBatch(JobStage[ScoredBatch]):
         own = self._finished.job
         changes = {
             "output": self.folder,
+            "model": self._model,
             "batch": self._batch,
             "seed": self._seed,
             "precision": self._finished.precision,

@@ -24,7 +24,7 @@ def load_harness_tasks(recipe: Recipe, inputs: Inputs) -> "list[Harness]":
     tokenizer = Tokenizer(model, inputs.model.template_options)
     context = min(read_outline(model).max_positions, recipe.rollout.cache_tokens) - CONTEXT_MARGIN
     for settings in recipe.eval.lm_eval:
-        load = partial(Harness, settings, tokenizer, recipe.data.system_prompt, context)
+        load = partial(Harness, settings, tokenizer, recipe.data.system_prompt, context, recipe.eval_new_tokens)
         loaded.append(patiently(load, recipe.recovery.retries, partial(warn, "check")))
         say("check", f"{settings.label}: {loaded[-1].rows} rows")
     return loaded

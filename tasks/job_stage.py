@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.events import Event
 from reprise.artifacts.jobs import Attempt, Job
+from reprise.artifacts.latest_job import SubmittedJob
 from reprise.engines.processes import last_error
 from reprise.tasks.context import Context, OutputT
 from reprise.tasks.engine_logs import EngineLogs
@@ -37,6 +38,13 @@ class JobStage(Stage[OutputT]):
         """The job is ended when this returns."""
 
     def prepare(self) -> None:
+        if self._last_job().has_unread_result:
+            return
+        earlier = SubmittedJob.latest(self.context.run.folder)
+        # A killed flow's job is about to be ended if it has other settings, or has been told to stop.
+        is_ended = earlier and (earlier.stage_folder != self.folder or earlier.attempt.stop.exists())
+        if earlier and is_ended and (step := earlier.let_save(self.recipe.recovery.cancel_seconds)):
+            self.say(f"the run's earlier job has saved step {step}, and stopped")
         self.pool.take()
 
     def produce(self) -> OutputT:
@@ -46,9 +54,16 @@ class JobStage(Stage[OutputT]):
             for event in self._attempt(earlier).events.read_new():
                 if event.kind == "metrics":
                     self.tracked.log_curves(event.values, at=event.time, step=event.step)
+                elif event.kind == "started":
+                    self.tracked.undo_curves(after=event.step, at=event.time)
                 elif event.kind == "alarm":
                     self._note_alarm(event)
-        live = self.pool.api.live_jobs()  # of this run alone
+        last = self._last_job()
+        live = [] if last.has_unread_result else self.pool.api.live_jobs()  # of this run alone
+        if last.has_unread_result and (result := last.ending):
+            self.say("the job has finished without its flow, so its result is taken")
+            last.awaited.unlink()
+            return self.output_of(result.values)
         if attaches := self._job_id(number) in live and not self._attempt(number).stop.exists():
             self.say("attaching to the job, which is still running")
         else:
@@ -67,9 +82,13 @@ class JobStage(Stage[OutputT]):
     def _attempt(self, number: int) -> Attempt:
         return Attempt.numbered(self.logs, number)
 
+    def _last_job(self) -> SubmittedJob:
+        return SubmittedJob(self._attempt(Attempt.count(self.logs)))
+
     def _submit(self, number: int) -> None:
         attempt = self._attempt(number)
         self.job().write(attempt.spec)
+        SubmittedJob(attempt).awaited.touch()
         self.pool.submit(self._job_id(number), f"reprise.engines.jobs.{self.module}", attempt)
 
     def _follow(self, attempt: Attempt, job_id: str, logs: EngineLogs) -> OutputT:
@@ -92,6 +111,8 @@ class JobStage(Stage[OutputT]):
             if state_after(error) == "cancelled":
                 self.on_cancel(attempt)
             raise
+        finally:
+            SubmittedJob(attempt).awaited.unlink(missing_ok=True)
 
         if outcome is None:
             rays_view = status.message.strip().partition("\n")[0] if status else "Ray has lost it."
@@ -106,12 +127,14 @@ class JobStage(Stage[OutputT]):
             if event.kind == "progress":
                 self.say(event.message)
             elif event.kind == "warning":
-                warn(self.name, event.message)
+                warn(self.title, event.message)
             elif event.kind == "alarm":
-                warn(self.name, event.message)
+                warn(self.title, event.message)
                 self._note_alarm(event)
             elif event.kind == "metrics":
                 self.on_metrics(event)
+            elif event.kind == "started":
+                self.tracked.undo_curves(after=event.step, at=event.time)
         return events
 
     def _note_alarm(self, event: Event) -> None:

@@ -8,7 +8,8 @@ from reprise.artifacts.code import code_version
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.manifests import MANIFEST, Manifest
 from reprise.artifacts.outputs import Environment, Exported, Inputs, Scores, Trained
-from reprise.artifacts.registry import PATH, RUN, URI
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.registry import CHECKPOINT, PATH, RECIPE, RUN, SOURCES, URI
 from reprise.artifacts.report.page import lasting_report
 from reprise.tasks.context import Context, Result
 
@@ -30,7 +31,7 @@ def version_tags(context: Context) -> dict[str, Any]:
         RUN: run.id,
         PATH: exported.folder / exported.output.folder,
         URI: results["publish"].output.uri if "publish" in results else None,
-        "reprise.checkpoint": trained.folder / trained.output.checkpoint,
+        CHECKPOINT: trained.folder / trained.output.checkpoint,
         "reprise.step": trained.output.step,
         "reprise.training_run": mlflow_run(trained.folder),
         "reprise.evaluation_run": mlflow_run(scored.folder),
@@ -39,12 +40,19 @@ def version_tags(context: Context) -> dict[str, Any]:
         **{f"reprise.data.eval.{each.name}": each.digest for each in inputs.eval},
         **{f"reprise.accuracy.{each.name}": round(each.accuracy, 4) for each in scored.output.sets},
         "reprise.image": environment.image or environment.digest,
-        "reprise.recipe": recipe_file(context).name,
+        SOURCES: " ".join(source_marks(run.record.recipe)),
+        RECIPE: recipe_file(context).name,
         "reprise.report": lasting_report(run).name,
         "reprise.code": Manifest.read(trained.folder / MANIFEST).code,
         "reprise.code_version": code_version(context.workspace.code / Manifest.read(trained.folder / MANIFEST).code),
     }
     return {name: value for name, value in tags.items() if value is not None}
+
+
+def source_marks(recipe: Recipe) -> list[str]:
+    """Short digests of where its data lies, which stay the same as the data grows. Guard sets suit any task."""
+    guards = {each.path for each in recipe.eval.sets if each.max_drop is not None}
+    return sorted({digest_of(each.path)[:8] for each in recipe.sources if each.path not in guards})
 
 
 def recipe_file(context: Context) -> Path:

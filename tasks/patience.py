@@ -1,5 +1,6 @@
 """Tries again, with back-off, when a service gives no answer. Any other error comes through at once."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -8,6 +9,8 @@ from reprise.artifacts.errors import TransientError
 
 T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 300
+no_more_waiting = threading.Event()
+"""Set by a second Ctrl-C, which ends the wait for a last checkpoint."""
 
 
 def patiently(work: Callable[[], T], retries: int, before_waiting: Callable[[str], None]) -> T:

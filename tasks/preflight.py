@@ -9,7 +9,7 @@ from reprise.artifacts.data.datasets import read_dataset
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import locate_description, locate_model
 from reprise.artifacts.recipe.layers import OTHERS
-from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe, Reward
 from reprise.engines.accelerators import accelerator_names, find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.generators.backends import GENERATORS
@@ -18,9 +18,11 @@ from reprise.engines.generators.vllm.release import require_architecture
 from reprise.engines.images.choice import require_buildable
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.shape import read_outline
+from reprise.engines.planning.phases import in_phase
 from reprise.engines.planning.rules import require_layouts
 from reprise.engines.pools.checks import require_pool
 from reprise.engines.pools.checks import require_settings as require_pool_settings
+from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices, require_useful_scorers
 from reprise.engines.rl.schedules import require_schedule
@@ -36,6 +38,19 @@ def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -
 
     From afar, as in a rehearsal, there are no weights, and nothing of the pool's: no devices and no credentials.
     """
+    grading = list(recipe.each_phase().values())[-1].reward
+    for name, phase in recipe.each_phase().items():
+        with in_phase(name):
+            _check_phase(phase, grading, trains, from_afar)
+    if len({spec_of(phase).digest for phase in recipe.each_phase().values()}) > 1:
+        raise InputError(
+            "The phases need different engine environments, and a run has one. "
+            "Set `train.backend` and `rollout.backend` at the top of the recipe."
+        )
+
+
+def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool) -> None:
+    """`grading` is the evaluation's reward."""
     accelerator = find_accelerator(recipe.pool.accelerator)
     for name in recipe.accelerators.keys() - {OTHERS, *accelerator_names()}:
         raise InputError(f"`accelerators.{name}` names no accelerator. Use one of: {', '.join(accelerator_names())}.")
@@ -45,7 +60,7 @@ def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -
         require_pool(recipe)
     if recipe.pool.kind == "local" and not from_afar:
         _require_devices(recipe, accelerator)
-    if trains and recipe.rollout.sync == "broadcast":
+    if trains and not recipe.algorithm.is_supervised and recipe.rollout.sync == "broadcast":
         accelerator.sync_backend(recipe.placement.colocate)
     if not (from_afar and recipe.pool.kind == "local" and recipe.image.python):  # that is a program of its host
         require_buildable(recipe)
@@ -58,11 +73,18 @@ def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -
             "`recovery.generator_timeout_seconds` leaves no time to replace a frozen replica before a batch's "
             "deadline. Lower it to half of `pool.timeout_seconds`, or raise that."
         )
-    require_schedule(recipe.train)
-    for source in (*(recipe.data.sources if trains else ()), *recipe.eval.sets):
-        start = read_dataset(source.model_copy(update={"limit": min(source.limit or _ROWS_TRIED, _ROWS_TRIED)}))
-        if start.broken and recipe.data.broken_rows == "refuse":
-            raise InputError(f"{start.first_broken[0]} To leave such rows out, set data.broken_rows=drop.")
+    require_schedule(recipe.with_steps(rows=NO_STEP_LIMIT).train)  # epochs are counted once the rows are
+    for source in recipe.sources if trains else recipe.eval.sets:
+        is_evaluated = source in recipe.eval.sets
+        start = read_dataset(
+            source,
+            first=_ROWS_TRIED,
+            supervised=recipe.algorithm.is_supervised and not is_evaluated,
+            needs_gold=partial(needs_gold, grading if is_evaluated else recipe.reward),
+        )
+        action, outcome = recipe.data.on_broken_rows(source)
+        if start.broken and action == "refuse":
+            raise InputError(f"{start.first_broken[0]} {outcome}")
     locate: Callable[[str], Path] = locate_description if from_afar else partial(locate_model, config_only=True)
     folder = locate(recipe.model.path)
     model = reference = outline_for(recipe.train, folder) if trains else read_outline(folder)

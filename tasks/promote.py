@@ -1,17 +1,21 @@
 """The promote stage: registers the export in MLflow, and makes it the champion if it has earned that."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
+from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.locks import locked
 from reprise.artifacts.mlflow_server import mlflow_errors
 from reprise.artifacts.outputs import Exported, Scores, Verdict
-from reprise.artifacts.registry import CHAMPION, PATH, RUN, URI, Registry, Version
+from reprise.artifacts.packaging import package, settings_of
+from reprise.artifacts.registry import CHAMPION, PATH, RUN, SETTINGS, SOURCES, URI, Registry, Version
 from reprise.artifacts.report import markdown
 from reprise.engines.evaluation.gate import Bounds, Finding, against
-from reprise.tasks.champion import Answers
 from reprise.tasks.context import Context, Result
-from reprise.tasks.lineage import version_tags
+from reprise.tasks.lineage import source_marks, version_tags
+from reprise.tasks.rivals import Answers, rivals_of, starting_version
+from reprise.tasks.serving import serving_settings
 from reprise.tasks.stage import Stage
 
 _CROWNED = "reprise.crowned"
@@ -21,7 +25,7 @@ class Promote(Stage[Verdict]):
     name = "promote"
     output_type = Verdict
     reusable = False  # the champion may have changed
-    follows = ("evaluate", "champion", "publish")
+    follows = ("evaluate", "champion", "reference", "publish")
 
     def __init__(self, context: Context, exported: Result[Exported], scored: Result[Scores], rivals: Answers) -> None:
         super().__init__(context)
@@ -42,14 +46,24 @@ class Promote(Stage[Verdict]):
         # Two runs at once would each beat the same champion, and the later would win unjudged.
         with locked(self.context.workspace.registry_lock), mlflow_errors("register the model"):
             registry = Registry(self.context.mlflow, self.recipe.registered_name)
-            return self._judge(registry, self._register(registry))
+            return self.judge(registry, self._register(registry))
 
     def _register(self, registry: Registry) -> Version:
         run_id = self.context.mlflow.ensure_run(self.context.pipeline_run.identity, time.time())
         version, scored = registry.register(self._exported.digest, run_id), self._scored
         self._tag(registry, version, version_tags(self.context))
         registry.note_samples(version, {each.conditions: scored.folder / each.answers for each in scored.output.sets})
+        self._package(registry, version)
         return version
+
+    def _package(self, registry: Registry, version: Version) -> None:
+        """Before it can be crowned, since a server may take it up at once. One that has been keeps its settings."""
+        settings, workspace = None, self.context.workspace
+        if version.tags.get(_CROWNED) == "true" and SETTINGS in version.tags:
+            with suppress(DamagedError):
+                settings = settings_of(registry, version, workspace)
+        tagged = registry.version(version.number) or version
+        package(registry, tagged, settings or serving_settings(self.context), workspace)
 
     @staticmethod
     def _tag(registry: Registry, version: Version, tags: dict[str, Any]) -> None:
@@ -58,24 +72,25 @@ class Promote(Stage[Verdict]):
             tags = {name: value for name, value in tags.items() if name in (PATH, URI, RUN)}
         registry.tag(version, tags)
 
-    def _judge(self, registry: Registry, version: Version) -> Verdict:
-        scores, champion = self._scored.output.sets, registry.aliased(CHAMPION)
-        folder = self._scored.folder
-        starting = {each.conditions: folder / each.baseline_answers for each in scores}
-        findings = against("the starting model", starting, scores, folder, self._bounds)
-        rival = champion if champion and champion.number != version.number else None
-        if rival:
-            registry.note_samples(rival, new := self._rivals.get(rival.number, {}))
-            title = f"the champion (version {rival.number})"
-            findings += against(title, rival.samples | new, scores, folder, self._bounds)
-        if version.was_rolled_back:
-            findings.append(
-                Finding(False, f"It was rolled back. `reprise rollback --to {version.number}` restores it.")
+    def judge(self, registry: Registry, version: Version) -> Verdict:
+        champion = registry.aliased(CHAMPION)
+        is_champion = champion is not None and champion.number == version.number
+        findings = self._compare(registry)
+        if not is_champion and (bar := self._bar_to_crowning(registry, version)):
+            findings.append(Finding(False, bar))
+        if champion and not is_champion and not self._is_for_the_task_of(champion):
+            text = (
+                f"Version {champion.number} has none of this run's data, and may be in use for another task. "
+                f"Give this one its own `promote.name`, or set `promote.name={registry.name}` to replace it."
             )
+            findings.append(Finding(False, text))
         promoted, reasons = all(each.passed for each in findings), [each.text for each in findings]
         if promoted:
+            if (now := registry.aliased(CHAMPION)) and now.number != (champion and champion.number):
+                return self.judge(registry, version)  # the lock does not reach other workspaces
+            registry.fix_references(self._bounds.max_drops, champion or version)
             registry.crown(version)
-        elif champion and not rival:
+        elif is_champion:
             reasons.append("It stays the champion by an earlier verdict.")
         self._tag(registry, version, {"reprise.verdict": " ".join(reasons)[:4000], _CROWNED: str(promoted).lower()})
         return Verdict(
@@ -83,8 +98,44 @@ class Promote(Stage[Verdict]):
             version=version.number,
             promoted=promoted,
             reasons=tuple(reasons),
-            rival=rival.number if rival else None,
+            rival=champion.number if champion and not is_champion else None,
         )
+
+    def _compare(self, registry: Registry) -> list[Finding]:
+        scores, folder, record = self._scored.output.sets, self._scored.folder, self.context.run.record
+        starting = {each.conditions: folder / each.baseline_answers for each in scores}
+        findings = against("the starting model", starting, scores, folder, self._bounds)
+        if not starting_version(record):
+            guards = [each.conditions for each in scores if each.name in self._bounds.max_drops]
+            registry.note_base_samples(record.recipe.model.path, {each: starting[each] for each in guards})
+        for rival in rivals_of(registry, record, self._exported.digest):
+            new = self._rivals.get(rival.title, {})
+            if rival.version:
+                registry.note_samples(rival.version, new)
+            else:
+                registry.note_base_samples(record.recipe.model.path, new)
+            answers = {**rival.samples, **new}
+            findings += against(rival.title, answers, rival.among(scores), folder, self._bounds, rival.if_unscored)
+        return findings
+
+    def _is_for_the_task_of(self, champion: Version) -> bool:
+        """All recipes that start from one model have the same default name."""
+        record = self.context.run.record
+        if record.recipe.promote.name or starting_version(record) or SOURCES not in champion.tags:
+            return True
+        return not set(champion.tags[SOURCES].split()).isdisjoint(source_marks(record.recipe))
+
+    def _bar_to_crowning(self, registry: Registry, version: Version) -> str | None:
+        """What a person has undone stays undone, however well the version scores."""
+        restoring = f"`reprise rollback --to {version.number}` makes it the champion."
+        if version.was_rolled_back:
+            return f"It was rolled back. {restoring}"
+        if version.tags.get(_CROWNED) == "true":
+            return f"It has been the champion, and was replaced. {restoring}"
+        start = registry.version(number) if (number := starting_version(self.context.run.record)) else None
+        if start and start.was_rolled_back:
+            return f"It was trained from version {start.number}, which has been rolled back. Start a new run."
+        return None
 
     def metrics(self, output: Verdict) -> dict[str, float]:
         return {"promoted": output.promoted}

@@ -1,6 +1,7 @@
 """What the models of a run are asked, and where the starting model's answers are kept for all runs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.jobs import EvaluateJob, Questions, SetToScore
 from reprise.artifacts.outputs import Environment, Inputs
-from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.engines.evaluation.drafts import DRAFTS
 from reprise.engines.evaluation.requests import write_requests
 from reprise.tasks.context import Context, Result
@@ -23,6 +24,12 @@ class Exam(NamedTuple):
     tasks: "Sequence[Harness]"
     precision: Precision
 
+    def of_guards(self, recipe: Recipe) -> "Exam":
+        """Without the sets that have to show a gain."""
+        inputs = self.checked.output
+        guards = tuple(each for each in inputs.eval if each.name in recipe.eval.max_drops)
+        return self._replace(checked=replace(self.checked, output=inputs.model_copy(update={"eval": guards})))
+
 
 class Questionnaire:
     def __init__(self, context: Context, environment: Environment, exam: Exam, functions: UserFunctions) -> None:
@@ -35,20 +42,25 @@ class Questionnaire:
 
     @cached_property
     def sets(self) -> dict[str, dict[str, Any]]:
+        settings = {each.label: each for each in self._recipe.eval.sets}
         return {
             prompts.name: {
                 "rows": prompts.digest,
-                "temperature": settings.sampling_temperature,
-                **settings.model_dump(include={"samples", "top_p", "top_k"}),
+                "temperature": settings[prompts.name].sampling_temperature(prompts.repeats),
+                **settings[prompts.name].model_dump(include={"samples", "top_p", "top_k"}),
             }
-            for prompts, settings in zip(self._inputs.eval, self._recipe.eval.sets, strict=True)
+            for prompts in self._inputs.eval
         }
 
     def grading(self) -> dict[str, Any]:
+        attempt = self._context.run.record.progress.attempt
         return {
             "max_new_tokens": self._recipe.eval_new_tokens,
             "reward": self._functions.reward_identity(),
+            **({"stop": self._recipe.rollout.stop} if self._recipe.rollout.stop else {}),
             **self._functions.identities("rollout"),
+            # Nothing tells when a service has changed, so its grades hold for this attempt alone.
+            **({"attempt": attempt} if self._functions.has_unversioned_reward else {}),
         }
 
     def baseline(self) -> dict[str, Any]:

@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.locks import locked
 from reprise.artifacts.model_files import SINGLE_FILE
 from reprise.artifacts.outputs import Environment, Exported, Scores, Trained
-from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, TwinsMade
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, SurveyedSet, TwinsMade
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.evaluation.gate import Bounds, against
+from reprise.engines.planning.phases import in_phase
 from reprise.engines.processes import last_error, last_line, run_to_end
 from reprise.engines.rehearsal.proved import CHANGED
 from reprise.engines.rehearsal.training import Training, changed_tensors
@@ -51,12 +54,22 @@ class TryReward(_BeforeThePool[RewardTried]):
     output_type = RewardTried
 
     def reads(self) -> dict[str, Any]:
-        return {"reward": UserFunctions(self.recipe).reward_identity()}
+        phases = self.recipe.each_phase().values()
+        return {"rewards": [UserFunctions(each).reward_identity() for each in phases]}
 
     def produce(self) -> RewardTried:
-        reward = UserFunctions(self.recipe, ("reward",)).frozen(self.folder).reward
-        sets = [str(word) for each in self._rehearsal.sets for word in (each.name, each.trial)]
-        if not self._succeeds("reward_trial", reward.model_dump_json(), str(self.recipe.pool.timeout_seconds), *sets):
+        trials = []
+        for name, phase in self.recipe.each_phase().items():
+            if sets := [each for each in self._rehearsal.sets if each.phase == name and each.trial]:
+                with in_phase(name):
+                    trials.append(self._try(phase, self.folder / "phases" / name, sets))
+        counts = {key: sum(getattr(each, key) for each in trials) for key in ("rows", "answers", "rows_accepted")}
+        return RewardTried(**counts, errors=tuple(error for each in trials for error in each.errors))
+
+    def _try(self, phase: Recipe, folder: Path, sets: list[SurveyedSet]) -> RewardTried:
+        reward = UserFunctions(phase, ("reward",)).frozen(folder).reward
+        words = [str(word) for each in sets for word in (each.name, each.trial)]
+        if not self._succeeds("reward_trial", reward.model_dump_json(), str(phase.pool.timeout_seconds), *words):
             raise InputError(last_line(self._log), self._log)
         return RewardTried.model_validate_json(last_line(self._log))
 
@@ -91,12 +104,20 @@ class DrilledTrain(Train):
     def reads(self) -> dict[str, Any]:
         return {**super().reads(), DRILL: True}
 
+    def job(self) -> TrainJob:
+        """A twin seldom beats the model that its phase was given, and then nothing of the phase would be exported."""
+        return super().job().model_copy(update={"may_keep_the_start": False})
+
     def produce(self) -> Trained:
         if not Training(self.folder).was_killed:  # else this is a second try, after a service gave no answer
             self._run_until_killed()
         trained, training = super().produce(), Training(self.folder)
         if not training.last_job.resume_from:
             raise EngineError("After the kill, training started afresh and not from its checkpoint.")
+        if self.recipe.algorithm.is_supervised:
+            if not training.largest_gradient:
+                raise EngineError("No step had a gradient. Check that the responses have tokens to learn.")
+            return trained
         # The job itself waits for more answers than a rehearsal has.
         errors, answers = training.errors, len(training.answers)
         if len(errors) > self.recipe.reward.max_failure_share * answers:
@@ -109,7 +130,8 @@ class DrilledTrain(Train):
         return trained
 
     def _run_until_killed(self) -> None:
-        self.say("where a group's rewards are all equal, every other answer gains a made-up point")
+        if not self.recipe.algorithm.is_supervised:
+            self.say("where a group's rewards are all equal, every other answer gains a made-up point")
         try:
             super().produce()
         except EngineError:
@@ -122,7 +144,7 @@ class DrilledTrain(Train):
 class ComparedConvert(Convert):
     def metrics(self, output: Exported) -> dict[str, float]:
         if not (changed := changed_tensors(self._model.folder, self.folder / output.folder)):
-            raise EngineError("The export has the twin's own weights: training changed none of them.")
+            raise EngineError("The export has the weights that training started from: none has changed.")
         return {**super().metrics(output), CHANGED: changed}
 
 

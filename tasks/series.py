@@ -10,7 +10,7 @@ from reprise.artifacts.model_files import locate_model, model_digest
 from reprise.artifacts.runs import Run
 from reprise.artifacts.workspace import Workspace
 from reprise.engines.pools.base import pool_lease
-from reprise.tasks.user_functions import UserFunctions
+from reprise.tasks.user_functions import UserFunctions, functions_digest
 
 
 class Skipped(Exception):
@@ -36,11 +36,18 @@ def alone_in_its_series(workspace: Workspace, run: Run, *, may_skip: bool) -> It
 def essence_of(workspace: Workspace, run: Run) -> dict[str, str]:
     """Upgrading Reprise is no change."""
     recipe, snapshots = run.record.recipe, run.record.snapshots
-    functions = UserFunctions(recipe)
+    functions = [UserFunctions(each) for each in recipe.each_phase().values()]
+
+    def digest(model: str) -> str:
+        return model_digest(locate_model(run.pinned(model)), workspace.digests)
+
+    is_unversioned = any(own.has_unversioned_reward for own in functions)
     return {
         "the recipe": digest_of(recipe.model_dump(mode="json", exclude={"retention"}, exclude_defaults=True)),
-        "the base model": model_digest(locate_model(recipe.model.path), workspace.digests),
-        "your own functions": digest_of([functions.identities(each) for each in ("algorithm", "reward", "rollout")]),
+        "the base model": digest(recipe.model.path),
+        **{f"the teacher {each}": digest(each) for each in recipe.teachers},
+        **({"possibly the reward, which has no `version`": run.id} if is_unversioned else {}),
+        "your own functions": functions_digest(functions),
         **{path: snapshot.parent.name for path, snapshot in snapshots.items()},
     }
 

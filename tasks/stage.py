@@ -21,7 +21,7 @@ from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.runs import Failure, StageStatus, State
 from reprise.artifacts.tracking import TrackedRun
-from reprise.tasks.context import Context, OutputT, Result
+from reprise.tasks.context import Context, OutputT, Phase, Result
 from reprise.tasks.patience import patiently
 from reprise.tasks.progress import say, warn
 
@@ -50,7 +50,10 @@ class Stage(ABC, Generic[OutputT]):
 
     def __init__(self, context: Context) -> None:
         self.context = context
-        self.recipe = context.run.recipe
+        self.phase = context.phase or Phase("", context.run.recipe, is_first=True, is_last=True)
+        self.recipe = self.phase.recipe
+        self.title = self.name if self.phase.is_last else f"{self.name}.{self.phase.name}"
+        """All phases share the folder of the `name`, so a result is found again when phases are added or renamed."""
 
     @abstractmethod
     def reads(self) -> dict[str, Any]:
@@ -77,7 +80,7 @@ class Stage(ABC, Generic[OutputT]):
 
     @cached_property
     def inputs(self) -> dict[str, Any]:
-        return flatten({**self.reads(), "forced": self.context.run.record.forced.get(self.name, 0)})
+        return flatten({**self.reads(), "forced": self.context.run.times_forced(self.name, self.phase.name)})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -96,7 +99,7 @@ class Stage(ABC, Generic[OutputT]):
         return self.context.pipeline_run.child(self.name, self.fingerprint)
 
     def say(self, message: str) -> None:
-        say(self.name, message)
+        say(self.title, message)
 
     def run(self) -> Result[OutputT]:
         status = StageStatus(state="running")
@@ -110,7 +113,7 @@ class Stage(ABC, Generic[OutputT]):
             self.prepare()
 
         # Prefect's cache cannot see whether files still exist, so reuse is decided above.
-        @task(name=self.name, task_run_name=self.name, cache_policy=NO_CACHE, persist_result=False)
+        @task(name=self.title, task_run_name=self.title, cache_policy=NO_CACHE, persist_result=False)
         def stage_task(*after: Result[Any]) -> Result[OutputT]:
             with self._recorded(status):
                 return self._execute(earlier, status)
@@ -121,26 +124,26 @@ class Stage(ABC, Generic[OutputT]):
         return results[self.name]
 
     def _patiently(self, work: Callable[[], T]) -> T:
-        return patiently(work, self.recipe.recovery.retries, partial(warn, self.name))
+        return patiently(work, self.recipe.recovery.retries, partial(warn, self.title))
 
     @contextmanager
     def _recorded(self, status: StageStatus) -> Iterator[None]:
         """Keeps the run's record true of the block: its time, and how it failed."""
         run, start = self.context.run, time.monotonic()
-        run.record.progress.stages[self.name] = status
+        run.record.progress.stages[self.title] = status
         run.save()
         try:
             yield
         except BaseException as error:
             status.state = state_after(error)
             if isinstance(error, Exception):
-                run.record.progress.failure = describe_failure(error, self.name)
+                run.record.progress.failure = describe_failure(error, self.title)
             raise
         finally:
             status.seconds = round(status.seconds + time.monotonic() - start, 2)
             run.save()
         if status.state == "running":
-            del run.record.progress.stages[self.name]  # it has yet to start, and the pool may come first
+            del run.record.progress.stages[self.title]  # it has yet to start, and the pool may come first
 
     def _earlier_result(self) -> tuple[Manifest | None, str | None]:
         """With the reason why there is one, or is none."""
@@ -161,7 +164,7 @@ class Stage(ABC, Generic[OutputT]):
         for file in self.folder.parent.glob(f"*/{MANIFEST}"):
             with suppress(DamagedError):
                 others.append(Manifest.read(file))
-        if not others:
+        if not (others := [each for each in others if each.stage == self.title]):
             return "it has no result yet"
         before = max(others, key=lambda each: each.finished).reads
         if before.get("forced") != self.inputs["forced"]:
@@ -174,6 +177,8 @@ class Stage(ABC, Generic[OutputT]):
         status.fingerprint = self.fingerprint
         self.context.run.save()
         self.tracked.log_params(self.inputs)
+        if self.phase.name:
+            self.tracked.set_tags({"reprise.phase": self.phase.name, "mlflow.runName": self.title})
         manifest = earlier or self._produce_with_manifest()
         output = self.output_type.model_validate(manifest.output)
         self.tracked.log_metrics(manifest.metrics)
@@ -194,7 +199,7 @@ class Stage(ABC, Generic[OutputT]):
         try:
             output = self._patiently(self.produce)
             manifest = Manifest(
-                stage=self.name,
+                stage=self.title,
                 fingerprint=self.fingerprint,
                 reads=self.inputs,
                 output=output.model_dump(mode="json"),

@@ -1,4 +1,4 @@
-"""Fixes what a run starts from, so that its retries get the same: the data's snapshots, and the champion."""
+"""Fixes what a run starts from, so that its retries get the same: the data, the models' commits and the champion."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.exports import weights_of
 from reprise.artifacts.mlflow_server import mlflow_errors
+from reprise.artifacts.model_files import current_commit
 from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, Source
 from reprise.artifacts.registry import CHAMPION, Registry
 from reprise.artifacts.runs import StartingPoint
@@ -24,16 +25,16 @@ from reprise.tasks.series import essence_of, require_news
 def fixing_the_start(context: Context, *, may_skip: bool) -> Iterator[None]:
     """What the block refuses is not kept, so that a retry reads the file that the user has mended."""
     run, record = context.run, context.run.record
-    before, copies = (dict(record.snapshots), record.champion, record.essence), record.snapshots
+    before, copies = (dict(record.snapshots), record.champion, record.essence, dict(record.commits)), record.snapshots
     try:
         patiently(partial(_fix, context), record.recipe.recovery.retries, partial(warn, "run"))
         if record.series and may_skip:
             say("run", require_news(context.workspace, run))
         yield
     except BaseException:
-        record.snapshots, record.champion, record.essence = before
+        record.snapshots, record.champion, record.essence, record.commits = before
         if failure := record.progress.failure:
-            for source in (*record.recipe.data.sources, *record.recipe.eval.sets):
+            for source in record.recipe.sources:
                 if snapshot := copies.get(source.selection):
                     original = source.path if source.is_one_file else folder_of(source.path)
                     failure.message = failure.message.replace(str(snapshot), original)
@@ -45,8 +46,14 @@ def _fix(context: Context) -> None:
     record, recipe = context.run.record, context.run.record.recipe
     if recipe.model.start_from == "champion" and record.champion is None:
         record.champion = _champion(context)
+    # A series and a guard set compare the base model even when the champion is trained.
+    needs_base = record.series or recipe.eval.max_drops or not (record.champion and record.champion.folder)
+    for name in (*[recipe.model.path] * bool(needs_base), *recipe.teachers * (record.kind != "evaluate")):
+        if name not in record.commits and not Path(name).is_absolute():
+            record.commits[name] = current_commit(name)
+            say("run", f"{name} is pinned to its commit {record.commits[name]}")
     if record.series:
-        for source in (*recipe.data.sources, *recipe.eval.sets):
+        for source in recipe.sources:
             if not source.path.startswith(BUILT_IN_PREFIX):
                 record.snapshots[source.selection] = _snapshot(context, source)
         record.essence = record.essence or essence_of(context.workspace, context.run)

@@ -15,14 +15,16 @@ from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.model_files import locate_description
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.rehearsals import Rehearsal, SurveyedSet
+from reprise.artifacts.rehearsals import Rehearsal, SurveyedSet, Twin
 from reprise.artifacts.workspace import Workspace
 from reprise.engines.planning.census import UncountableError
 from reprise.engines.planning.job import Job
+from reprise.engines.planning.phases import in_phase
 from reprise.engines.planning.verdict import require_memory
 from reprise.engines.rehearsal.layout import Layout, Room
 from reprise.engines.rehearsal.shrinking import HELD_OUT_ROWS, TRAINING_ROWS, shrunk
 from reprise.engines.rehearsal.twin import prepare_twin
+from reprise.engines.rl.schedules import require_schedule
 from reprise.tasks.fitting import fitting_sets
 from reprise.tasks.preflight import preflight
 from reprise.tasks.recipe_data import RecipeData
@@ -35,37 +37,79 @@ _SPREAD_ROWS, _MOST_SOURCES = 8, 32
 def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal, Recipe]:
     """With the recipe to run. Raises InputError. It reads no weights, and asks no pool."""
     preflight(recipe, from_afar=True)
-    models = [locate_description(path) for path in (recipe.model.path, recipe.algorithm.teacher.path) if path]
-    if models[1:]:
-        require_same_ids(models[1], models[0])
-    layout, folder = Layout.within(room, recipe), workspace.root / "twins"
-    twins = [prepare_twin(model, layout, seed, folder, workspace.digests) for seed, model in enumerate(models)]
-    # A twin has its original's context, and its image tokens are sure to be in its tokenizer.
+    phases, layouts = recipe.each_phase(), dict[str, Layout]()
+    model, *teachers = map(locate_description, (recipe.model.path, *recipe.teachers))
+    for teacher in teachers:
+        require_same_ids(teacher, model)
+    for name, phase in phases.items():
+        with in_phase(name):
+            layouts[name] = Layout.within(room, phase)
+    twins = [
+        prepare_twin(original, list(layouts.values()), seed, workspace.root / "twins", workspace.digests)
+        for seed, original in enumerate([model, *teachers])
+    ]
+
+    surveyed, warnings = list[SurveyedSet](), list[str]()
+    for number, (name, phase) in enumerate(phases.items()):
+        path = phase.algorithm.teacher.path
+        places = [0, 1 + recipe.teachers.index(path)] if path else [0]
+        originals = [[model, *teachers][place] for place in places]
+        with in_phase(name):
+            # A twin has its original's context, and its image tokens are sure to be in its tokenizer.
+            tokenising = Tokenising(twins[0].folder, phase.data, workspace)
+            sets, found = _fitting(phase, list(phases.values()), tokenising, [twins[place] for place in places], model)
+            _require_the_question(phase, model)
+            require_schedule(phase.with_steps(int(sets["train"].kept.sum())).train)
+            warnings += [*found, *_tight_memory(phase, number if name else None, originals, sets)]
+        # Every phase's export is evaluated as the last one's is.
+        own = [key for key in sets if number == len(phases) - 1 or not key.startswith("eval/")]
+        surveyed += [_surveyed(name, key, sets[key], tokenising, workspace) for key in own]
+    unique = tuple(dict.fromkeys(warnings))
+    rehearsal = Rehearsal(original=recipe, twins=tuple(twins), sets=tuple(surveyed), warnings=unique)
+    return rehearsal, shrunk(rehearsal, layouts)
+
+
+def _fitting(
+    phase: Recipe, phases: list[Recipe], tokenising: Tokenising, twins: list[Twin], original: Path
+) -> tuple[dict[str, RowSet], tuple[str, ...]]:
+    """The twins are the model's and the teacher's. An error names the original."""
     model, teacher = twins[0].folder, twins[1].folder if twins[1:] else None
-    tokenising = Tokenising(model, recipe.data, workspace)
     try:
-        sets, warnings = fitting_sets(recipe, RecipeData(recipe.data, recipe.eval.sets), tokenising, model, teacher)
+        return fitting_sets(phase, RecipeData.of(phase, phases=phases), tokenising, model, teacher)
     except InputError as error:
-        raise InputError(str(error).replace(str(model), str(models[0]))) from None
-    _require_the_question(recipe, models[0])
-    warnings += tuple(_tight_memory(recipe, models, sets["train"].longest))
-
-    surveyed = []
-    for key, rows in sets.items():
-        file = workspace.tokens / f"trial-{secrets.token_hex(8)}.parquet"
-        write_prompts(list(_spread_over(rows, tokenising)), file)
-        limits = tuple(_starts_with(TRAINING_ROWS if key == "train" else HELD_OUT_ROWS, rows))
-        kept = int(rows.kept.sum())
-        surveyed.append(SurveyedSet(name=rows.name, rows=kept, longest=rows.longest, limits=limits, trial=file))
-    rehearsal = Rehearsal(original=recipe, twins=tuple(twins), sets=tuple(surveyed), warnings=warnings)
-    return rehearsal, shrunk(rehearsal, layout)
+        raise InputError(str(error).replace(str(model), str(original))) from None
 
 
-def _tight_memory(recipe: Recipe, models: list[Path], prompt_tokens: int) -> Iterator[str]:
+def _surveyed(phase: str, key: str, rows: RowSet, tokenising: Tokenising, workspace: Workspace) -> SurveyedSet:
+    trial = None if rows.is_supervised else workspace.tokens / f"trial-{secrets.token_hex(8)}.parquet"
+    if trial:
+        write_prompts(list(_spread_over(rows, tokenising)), trial)
+    return SurveyedSet(
+        phase=phase,
+        name=rows.name,
+        rows=int(rows.kept.sum()),
+        longest=rows.longest,
+        longest_example=rows.longest_example,
+        limits=tuple(_limits_for(TRAINING_ROWS if key == "train" else HELD_OUT_ROWS, rows)),
+        trial=trial,
+    )
+
+
+def _tight_memory(recipe: Recipe, phase: int | None, models: list[Path], sets: dict[str, RowSet]) -> Iterator[str]:
     """As the real run's check stage would find."""
+    train = sets["train"]
     if recipe.pool.memory_check != "skip":
         with suppress(UncountableError):
-            yield from filter(None, [require_memory(Job.of(recipe, prompt_tokens=prompt_tokens, folders=models))])
+            job = Job.of(
+                recipe,
+                prompt_tokens=train.longest,
+                example_tokens=max(each.longest_example for each in sets.values()),
+                held_out_tokens=max(each.longest for each in sets.values() if each is not train),
+                rows=int(train.kept.sum()),
+                folders=models,
+                phase=phase,
+            )
+            yield from filter(None, [require_memory(job)])
 
 
 def _require_the_question(recipe: Recipe, model: Path) -> None:
@@ -78,10 +122,10 @@ def _require_the_question(recipe: Recipe, model: Path) -> None:
             raise InputError(f"The chat template of {model} leaves out the user's message. Mend the template.")
 
 
-def _starts_with(wanted: int, rows: RowSet) -> Iterator[int]:
-    """For each source, the `limit` that leaves so many usable rows."""
+def _limits_for(wanted: int, rows: RowSet) -> Iterator[int]:
+    """For each source, the `limit` that leaves so many usable prompts."""
     for dataset, kept in rows.by_source(rows.kept):
-        yield int(dataset.summary["row"].to_numpy()[kept][:wanted][-1]) + 1
+        yield int(np.unique(dataset.ranks[kept])[:wanted][-1]) + 1
 
 
 def _spread_over(rows: RowSet, tokenising: Tokenising) -> Iterator[Prompt]:
@@ -98,4 +142,4 @@ def _spread_over(rows: RowSet, tokenising: Tokenising) -> Iterator[Prompt]:
                 source = row["source"] or dataset.source.title
                 yield Prompt(first_row + row["row"], text, [], row["answer"], source, row["columns"])
             chosen = chosen - batch.num_rows
-        first_row += dataset.rows
+        first_row += dataset.rows_read

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, get_args
 
 from reprise.artifacts.checkpoints import Checkpoints, newest_checkpoint
@@ -13,15 +14,17 @@ from reprise.artifacts.disk import describe_room, free_bytes
 from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.events import Event
-from reprise.artifacts.jobs import Attempt, Checkup, EvaluateJob, TrainJob
+from reprise.artifacts.jobs import Attempt, Checkup, EvaluateJob, TrainJob, ValidationJob
 from reprise.artifacts.manifests import discard_damage, verified_manifest
 from reprise.artifacts.outputs import Inputs, Trained
 from reprise.artifacts.recipe.lineage import OUTSIDE_THE_LINEAGE
-from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Precision
 from reprise.engines.rl.methods import Method
+from reprise.engines.rl.schedules import first_horizon
 from reprise.engines.trainers.support import checkpoint_bytes
 from reprise.tasks.context import Context, Result
 from reprise.tasks.job_stage import JobStage
+from reprise.tasks.patience import no_more_waiting
 from reprise.tasks.pool import Pool
 from reprise.tasks.progress import warn
 from reprise.tasks.questionnaire import Exam, Questionnaire
@@ -29,6 +32,9 @@ from reprise.tasks.user_functions import UserFunctions
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
+
+# A step of SFT can take less than a second.
+_SECONDS_BETWEEN_LINES = 10
 
 
 class Train(JobStage[Trained]):
@@ -38,29 +44,65 @@ class Train(JobStage[Trained]):
 
     def __init__(self, context: Context, pool: Pool, checked: Result[Inputs], tasks: "Sequence[Harness]" = ()) -> None:
         super().__init__(context, pool)
+        self.recipe = self.recipe.with_steps(checked.output.train.rows)
         self._checked = checked
         self._tasks = tasks
         self._method = Method.of(self.recipe.algorithm, self.recipe.rollout)
         self._functions = UserFunctions(self.recipe)
         self._skipped = 0.0
+        self._losses: list[float] = []
+        self._last_line = 0.0
 
     def reads(self) -> dict[str, Any]:
         """Limits whose breach warns or fails are not among them, so that a retry can change one."""
-        recipe, inputs, own = self.recipe, self._checked.output, self._functions.identities
-        sets = {each.name: each.digest for each in inputs.eval}
+        recipe, inputs = self.recipe, self._checked.output
         return {
-            **recipe.model_dump(mode="json", include={"seed", "train", "placement"}),
-            "algorithm": asdict(self._method) | own("algorithm"),
-            "reward": self._functions.reward_identity(),
-            "rollout": recipe.rollout.model_dump(mode="json", exclude={"tool_timeout_seconds"}) | own("rollout"),
-            "checkup": recipe.eval.every
-            and {"every": recipe.eval.every, "tokens": recipe.eval_new_tokens, "sets": sets},
-            "model": {"digest": inputs.model.digest, "precision": self.recipe.model.precision},
-            "teacher": inputs.teacher and inputs.teacher.digest,
+            "seed": recipe.seed,
+            **(self._reads_of_sft() if recipe.algorithm.is_supervised else self._reads_of_rl()),
+            "validation": recipe.validation.model_dump(include={"every", "patience"}),
+            # In the lineage: the checkpoints that other sets would have chosen are gone.
+            "validation_sets": digest_of([each.digest for each in inputs.validation]) if inputs.validation else None,
+            "may_keep_the_start": not self.phase.is_first,
+            "model": {"digest": inputs.model.digest, "precision": recipe.model.precision},
             "data": {"rows": inputs.train.rows, "digest": inputs.train.digest},
             "image": self.pool.environment.digest,
-            "accelerator": self.recipe.pool.accelerator,
+            "accelerator": recipe.pool.accelerator,
         }
+
+    def _reads_of_sft(self) -> dict[str, Any]:
+        train = self.recipe.train
+        decays = train.optimizer.decay != "constant"
+        return {
+            "algorithm": "sft",
+            "train": train.model_dump(mode="json", exclude={"epochs"}),
+            # In the lineage: a longer run that went on from this one's end would have no learning rate left.
+            "decay_ends": {"step": first_horizon(train), "minutes": train.max_minutes} if decays else None,
+        }
+
+    def _reads_of_rl(self) -> dict[str, Any]:
+        recipe, inputs, own = self.recipe, self._checked.output, self._functions.identities
+        sets = {each.name: each.digest for each in inputs.eval}
+        rollout = recipe.rollout.model_dump(mode="json", exclude={"tool_timeout_seconds", "share_event_loop"})
+        return {
+            "train": recipe.train.model_dump(mode="json", exclude={"epochs", "batch_size"}),
+            "placement": recipe.placement.model_dump(mode="json"),
+            "algorithm": asdict(self._method) | own("algorithm"),
+            "reward": self._functions.reward_identity(),
+            "rollout": rollout | {"stop": rollout["stop"] or None} | own("rollout"),
+            "checkup": recipe.eval.every
+            and {"every": recipe.eval.every, "tokens": recipe.eval_new_tokens, "sets": sets},
+            "teacher": inputs.teacher and inputs.teacher.digest,
+        }
+
+    def _validation(self) -> ValidationJob | None:
+        recipe, sets = self.recipe, self._checked.output.validation
+        if not sets:
+            return None
+        return ValidationJob(
+            sets={each.name: self._checked.folder / each.file for each in sets},
+            every=recipe.validation.every,
+            patience=recipe.validation.patience,
+        )
 
     @property
     def lineage(self) -> dict[str, Any]:
@@ -74,8 +116,9 @@ class Train(JobStage[Trained]):
 
     def job(self) -> TrainJob:
         recipe, inputs = self._functions.frozen(self.folder), self._checked.output
-        context_tokens, checkup = inputs.train.longest + recipe.rollout.max_new_tokens, None
-        if recipe.eval.every:
+        longest = max(each.longest for each in (inputs.train, *inputs.validation))
+        context_tokens, checkup = longest + recipe.rollout.max_new_tokens, None
+        if recipe.eval.every and not recipe.algorithm.is_supervised:
             sets = {each.name: self._checked.folder / each.file for each in inputs.eval}
             checkup = Checkup(every=recipe.eval.every, sets=sets, max_new_tokens=recipe.eval_new_tokens)
             context_tokens = max(context_tokens, *(each.longest + recipe.eval_new_tokens for each in inputs.eval))
@@ -99,6 +142,8 @@ class Train(JobStage[Trained]):
             alarms=recipe.alarms,
             recovery=recipe.recovery,
             checkup=checkup,
+            validation=self._validation(),
+            may_keep_the_start=not self.phase.is_first,
             lineage=self.lineage,
             resume_from=resume_from,
             baselines=baselines,
@@ -108,6 +153,10 @@ class Train(JobStage[Trained]):
         """For each precision that the job may choose."""
         recipe, jobs = self.recipe, {}
         if not recipe.eval.early_baseline or recipe.placement.colocate:  # its generators rest while it trains
+            return {}
+        if self._functions.has_unversioned_reward:  # it could change before the trained model is graded
+            return {}
+        if recipe.algorithm.is_supervised or not (self.phase.is_first and self.phase.is_last):
             return {}
         for precision in get_args(Precision) if recipe.model.precision == "auto" else [recipe.model.precision]:
             exam = Exam(self._checked, self._tasks, precision)
@@ -125,13 +174,30 @@ class Train(JobStage[Trained]):
         if not is_training(event):
             return
         self._note_step(event.step)
-        self.say(
-            f"step {event.step}/{self.recipe.train.steps}: reward {values['reward']:.2f}, "
-            f"{values['length']:.0f} tokens an answer, {values['cut_off']:.0%} cut off"
-        )
+        if self.recipe.algorithm.is_supervised:
+            self._say_loss(event)
+        else:
+            self.say(
+                f"step {self._out_of(event.step)}: reward {values['reward']:.2f}, "
+                f"{values['length']:.0f} tokens an answer, {values['cut_off']:.0%} cut off"
+            )
         if values["skipped_updates"] > self._skipped:
             self._skipped = values["skipped_updates"]
-            warn(self.name, f"{self._skipped:.0f} updates so far had no finite gradient, and were skipped")
+            warn(self.title, f"{self._skipped:.0f} updates so far had no finite gradient, and were skipped")
+
+    def _say_loss(self, event: Event) -> None:
+        """The mean since the line before."""
+        self._losses += [event.values["loss"]] if "loss" in event.values else []
+        is_due = event.time - self._last_line >= _SECONDS_BETWEEN_LINES or event.step == self.recipe.train.last_step
+        if self._losses and is_due:
+            self.say(
+                f"step {self._out_of(event.step)}: loss {fmean(self._losses):.4f}, epoch {event.values['epoch']:.2f}"
+            )
+            self._losses, self._last_line = [], event.time
+
+    def _out_of(self, step: int) -> str:
+        last = self.recipe.train.last_step
+        return str(step) if last == NO_STEP_LIMIT else f"{step}/{last}"
 
     def on_cancel(self, attempt: Attempt) -> None:
         """Gives the job time for a last checkpoint. If Prefect kills the flow first, the job still writes it."""
@@ -141,19 +207,26 @@ class Train(JobStage[Trained]):
         run.record.progress.is_stopping = True
         run.save()
         attempt.stop.touch()
-        self.say(f"waiting up to {seconds} s for a last checkpoint")
+        self.say(f"waiting up to {seconds} s for a last checkpoint. Ctrl-C again gives it up")
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline:
+        while time.monotonic() < deadline and not no_more_waiting.is_set():
             for event in self.relay_events(attempt):
                 if event.kind == "stopped":
                     return self.say(f"step {event.step} is saved")
                 if event.kind in ("result", "error"):
                     return
             time.sleep(0.1)
-        warn(self.name, "there was no time for it (`recovery.cancel_seconds`). A retry goes on from the one before")
+        warn(self.title, "there was no time for it (`recovery.cancel_seconds`). A retry goes on from the one before")
 
     def report(self, output: Trained) -> None:
-        self._note_step(output.step)
+        last = output.last_step or output.step
+        self._note_step(last, is_over=True)
+        if output.ending:
+            self.say(f"ended{f' at step {last}' * bool(last)}, since {output.ending}")
+        if not output.checkpoint:
+            self.say("this phase has added nothing, so the model of the one before stays")
+        elif output.step != last:
+            self.say(f"step {output.step} is the best on the validation set, and is the one exported")
 
     def _require_room(self) -> None:
         needed = checkpoint_bytes(self.recipe.train, self._checked.output.model.folder, "float32")  # the smaller
@@ -163,19 +236,23 @@ class Train(JobStage[Trained]):
                 "Make room, or set REPRISE_HOME to another disk."
             )
 
-    def _note_step(self, step: int) -> None:
-        steps = self.recipe.train.steps
+    def _note_step(self, step: int, is_over: bool = False) -> None:
+        steps = self.recipe.train.last_step
+        limit = "" if steps == NO_STEP_LIMIT else f" of {steps}"
         self.context.run.record.progress.step = step
-        self.context.board.show_progress("training", step / steps, f"Training: step {step} of {steps}")
+        self.context.board.show_progress("training", 1 if is_over else step / steps, f"Training: step {step}{limit}")
         self.context.run.save()
 
     def _checkpoint_to_resume(self) -> Path | None:
-        checkpoint, warnings = newest_checkpoint(self._sound_folders(), self.lineage, self.recipe.train.steps)
+        checkpoint, warnings = newest_checkpoint(self._sound_folders(), self.lineage, self.recipe.train.last_step)
         for warning in warnings:
-            warn(self.name, warning)
+            warn(self.title, warning)
         if checkpoint:
             self.say(f"going on from step {checkpoint.state.step}")
-            for event in steps_before(checkpoint.folder, self.folder):
+            inherited = steps_before(checkpoint.folder, self.folder)
+            if checkpoint.folder.parents[1] != self.folder:  # this folder's own steps did not lead to it
+                self.tracked.undo_curves(0, at=time.time(), sparing={event.time for event in inherited})
+            for event in inherited:
                 super().on_metrics(event)
             return checkpoint.folder
         return None
@@ -184,10 +261,12 @@ class Train(JobStage[Trained]):
         """This stage's folder first, then those of the run's other settings."""
         yield self.folder
         digests = self.context.workspace.digests
-        for folder in sorted(set(self.folder.parent.iterdir()) - {self.folder}):
+        stages = self.context.run.record.progress.stages
+        earlier_phases = {self.folder.parent / (each.fingerprint or "") for each in stages.values()}
+        for folder in sorted(set(self.folder.parent.iterdir()) - {self.folder} - earlier_phases):
             try:
                 verified_manifest(folder, digests)
             except DamagedError as error:
-                warn(self.name, f"the result in {folder} is damaged ({error})")
+                warn(self.title, f"the result in {folder} is damaged ({error})")
                 discard_damage(folder, digests)
             yield folder

@@ -1,8 +1,10 @@
 """A recipe's own functions: frozen with the stage that calls them, and tried before any device is taken."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.digests import digest_of
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.user_code import UserFunction
 from reprise.engines.rewards.identity import reward_identity
@@ -35,6 +37,15 @@ class UserFunctions:
         read = {parts[key].name: each for (section, key), each in self._functions.items() if section == "reward"}
         return reward_identity(self._recipe.reward, read)
 
+    @property
+    def has_unversioned_reward(self) -> bool:
+        """Nothing tells when a service or an installed function changes, so its earlier grades cannot be trusted."""
+        return any(
+            part.version is None
+            and (part.name == "http" or (part.is_users and not self._functions["reward", key].root))
+            for key, part in self._recipe.reward.all_parts.items()
+        )
+
     def frozen(self, stage_folder: Path) -> Recipe:
         """The recipe, naming copies. Functions from one folder share a copy, as they may share modules."""
         recipe, roots = self._recipe, list(dict.fromkeys(function.root for function in self._functions.values()))
@@ -52,3 +63,7 @@ class UserFunctions:
         has_service = any(part.name == "http" for part in self._recipe.reward.all_parts.values())
         if (self._functions or has_service) and self._recipe.pool.kind == "local":
             run_trial(python, self.frozen(stage_folder), self._sections, log, {"PYTHONPATH": str(code)})
+
+
+def functions_digest(phases: Iterable[UserFunctions]) -> str:
+    return digest_of([own.identities(section) for own in phases for section in ("algorithm", "reward", "rollout")])

@@ -28,11 +28,6 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Orphans become children of the tests, which can then tell whether anything was left behind.
 ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
-if IN_ENGINE_ENVIRONMENT:
-    from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
-
-    declare_missing_operators()
-
 
 def pytest_ignore_collect(collection_path: Path):
     """A test file that imports torch runs in the engine environment, and any other in the control plane's."""

@@ -14,6 +14,8 @@ def mlflow_uri(tmp_path_factory):
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         services = Services(Workspace(tmp_path_factory.mktemp("workspace")))
         services.workspace.services.mkdir()
+        patch.setenv("MLFLOW_TRACKING_USERNAME", "anyone")
+        patch.setenv("MLFLOW_TRACKING_PASSWORD", services.password(MLFLOW))
         services.lease.pin()  # as after `reprise up` and a restart of the machine
         with services.running([MLFLOW]):
             yield f"http://127.0.0.1:{port}"

@@ -6,13 +6,8 @@ from pathlib import Path
 
 import tokenizers
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
-
-from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
-
-declare_missing_operators()
-
-import transformers  # noqa: E402
 
 # Not a multiple of anything, so Megatron pads it. With two tensor ranks, each has real rows.
 VOCABULARY = 101

@@ -29,5 +29,5 @@ def vllm_python(images):
 
     spec = read_spec(SPECS / "cpu-vllm.yaml")
     step = Step(name="vLLM", run=[f"uv pip install --no-deps {BUILD}"])
-    spec = spec.model_copy(update={"steps": (step,), "known_good": ()})
+    spec = spec.model_copy(update={"steps": (*spec.steps[:-1], step), "known_good": ()})
     return ensure_environment(spec, images / "with-vllm", images / "logs" / "vllm.log", print).python

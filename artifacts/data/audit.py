@@ -7,27 +7,57 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from reprise.artifacts.data.row_sets import Mask, Problem, RowSet, counted, sources_in
+from reprise.artifacts.data.labels import is_free_text
+from reprise.artifacts.data.overlap import leave_overlap, leave_shares
+from reprise.artifacts.data.row_sets import Kind, Mask, Problem, RowSet, counted, sources_in
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.recipe.data import Action, Data
+
+_LABELS_SHOWN = 5
 
 RefusedAnswers = Callable[[str, Collection[str]], Collection[str]]
 """From a data source and its distinct answers, to those that the reward would not accept."""
 
 
 def audit(
-    data: Data, train: RowSet | None, held_out: Sequence[RowSet], refused: RefusedAnswers, tokenising: Tokenising | None
+    data: Data,
+    train: RowSet | None,
+    validation: Sequence[RowSet],
+    held_out: Sequence[RowSet],
+    refused: RefusedAnswers,
+    tokenising: Tokenising | None,
+    context: int | None,
+    other_validation: Sequence[RowSet] = (),
 ) -> list[Problem]:
-    sets = [train, *held_out] if train else held_out
+    """`context` is the model's, which bounds the rows of a supervised set. `other_validation` is of other phases.
+
+    Only training loses rows to the recipe's limits. A held-out set is scored whole, or refused.
+    """
+    sets = [*filter(None, [train]), *validation, *held_out]
+    if train:
+        leave_shares(train, [*validation, *other_validation, *held_out])
+        for each in held_out:
+            leave_overlap(train, each, "training", data.overlap)
+        for each in (*validation, *other_validation):
+            leave_overlap(train, each, "training")
+    for each in validation:
+        leave_shares(each, held_out)
+        for other in held_out:
+            leave_overlap(each, other, "validation")
     for each in sets:
         _note_reading(each, data)
+        _note_missing_answers(each, data)
         if tokenising and len(each.kept):
-            _note_lengths(each, data, tokenising)
-        _note_repeats(each, data, is_held_out=each is not train)
-        _note_refused_answers(each, refused)
+            _measure(each, tokenising)
+            _note_lost_parts(each, tokenising)
+            if each is train:
+                _note_lengths(each, data, context)
+        _note_repeats(each, data, is_training=each is train)
+        if not each.is_supervised:
+            _note_refused_answers(each, refused)
     if train:
-        for each in held_out:
-            _note_overlap(train, each, data.overlap)
+        for each in (*validation, *held_out):
+            _note_missing_labels(train, each)
     for each in sets:
         _note_emptiness(each)
     return [problem for each in sets for problem in each.problems]
@@ -45,9 +75,15 @@ def _note_reading(rows: RowSet, data: Data) -> None:
     for dataset in rows.datasets:
         if dataset.broken:
             subject = counted(dataset.broken, "row is", "rows are")
-            message = f"{subject} broken. {_outcome('broken_rows', data.broken_rows)}"
-            places = tuple(dataset.first_broken)
-            rows.problems.append(Problem(rows.name, "broken", dataset.broken, data.broken_rows, message, places))
+            action, outcome = data.on_broken_rows(dataset.source)
+            message, places = f"{subject} broken. {outcome}", tuple(dataset.first_broken)
+            rows.problems.append(Problem(rows.name, "broken", dataset.broken, action, message, places))
+        if dataset.joined:
+            message = (
+                f"in {dataset.source.path}, the prompt has the question with `{'`, `'.join(dataset.joined)}`. "
+                "For another form, give a `prompt_template`, beside `path`."
+            )
+            rows.problems.append(Problem(rows.name, "note", 0, "keep", message))
         for column in dataset.unused:
             message = (
                 f"in {dataset.source.path}, the text in column `{column}` is not used in the prompt. "
@@ -57,14 +93,52 @@ def _note_reading(rows: RowSet, data: Data) -> None:
         rows.problems += [Problem(rows.name, "note", 0, "keep", note) for note in dataset.notes]
 
 
-def _note_lengths(rows: RowSet, data: Data, tokenising: Tokenising) -> None:
+def _note_missing_answers(rows: RowSet, data: Data) -> None:
+    """A reward that can do without answers may yet use them. A data source has them in all its rows, or in none."""
+    marked = np.zeros_like(rows.kept)
+    for dataset, own in rows.by_source(marked):  # views of it
+        summary = dataset.summary
+        is_blank = pc.equal(summary["answer"], "")
+        if pc.any(is_blank).as_py():
+            answered = summary["source"].filter(pc.invert(is_blank)).unique()
+            own |= pc.and_(is_blank, pc.is_in(summary["source"], answered)).to_numpy()
+    action, outcome = data.on_broken_rows(rows.datasets[0].source)
+    message = f"no answer, though others have. If the reward needs none, set `answer_column: none`. {outcome}"
+    rows.note("broken", marked & rows.kept, ("row has", "rows have"), message, action)
+
+
+def _measure(rows: RowSet, tokenising: Tokenising) -> None:
+    columns = ["token_ids", *["response_ids"] * rows.is_supervised]
     tables = (tokens for dataset in rows.datasets for _, tokens in tokenising.of(dataset))
-    rows.lengths = np.concatenate([pc.list_value_length(each.column("token_ids")).to_numpy() for each in tables])
-    message = (
-        f"more than {data.max_prompt_tokens} tokens (`data.max_prompt_tokens`). {_outcome('too_long', data.too_long)}"
-    )
-    too_long = rows.lengths > data.max_prompt_tokens
-    rows.note("too_long", too_long, ("row has", "rows have"), message, data.too_long)
+    lengths = np.hstack([[pc.list_value_length(each[name]).to_numpy() for name in columns] for each in tables])
+    rows.lengths, rows.response_lengths = lengths[0], lengths[1] if rows.is_supervised else None
+
+
+def _note_lengths(rows: RowSet, data: Data, context: int | None) -> None:
+    def note(too_long: Mask, what: str) -> None:
+        message = f"{what}. {_outcome('too_long', data.too_long)}"
+        rows.note("too_long", too_long & rows.kept, ("row has", "rows have"), message, data.too_long)
+
+    prompts, responses = rows.lengths, rows.response_lengths
+    assert prompts is not None
+    note(prompts > data.max_prompt_tokens, f"more than {data.max_prompt_tokens} tokens (`data.max_prompt_tokens`)")
+    if responses is not None:
+        most = data.max_response_tokens
+        note(responses > most, f"a response of more than {most} tokens (`data.max_response_tokens`)")
+        if context:
+            note(prompts + responses > context, f"more tokens than the model's context of {context}")
+
+
+def _note_lost_parts(rows: RowSet, tokenising: Tokenising) -> None:
+    if any(each.has_tool_calls for each in rows.datasets) and "tool_calls" not in tokenising.tokenizer.template:
+        message = "the model's chat template leaves out the prompts' tool calls. Use a model whose template has them."
+        rows.problems.append(Problem(rows.name, "note", 0, "keep", message))
+    if any(each.has_thinking for each in rows.datasets) and "reasoning_content" not in tokenising.tokenizer.template:
+        message = (
+            "the model's chat template leaves out `reasoning_content`, so it is not learnt. "
+            "To train on it, put it in the content, between <think> and </think>."
+        )
+        rows.problems.append(Problem(rows.name, "note", 0, "keep", message))
 
 
 def _repeated(keys: NDArray[np.int64], among: Mask) -> Mask:
@@ -74,19 +148,42 @@ def _repeated(keys: NDArray[np.int64], among: Mask) -> Mask:
     return repeated
 
 
-def _note_repeats(rows: RowSet, data: Data, *, is_held_out: bool) -> None:
+def _conflicting(rows: RowSet) -> Mask:
+    """In a supervised set, responses in free text can differ and all be right."""
     prompts, among = rows.keys("prompt_key"), rows.kept.copy()
-    duplicates = _repeated(prompts, among)
-    with_new_answer = duplicates & ~_repeated(prompts ^ rows.keys("answer_key"), among)
-    conflicting = np.unique(prompts[with_new_answer])
-    disputed = counted(len(conflicting), "prompt", "prompts")
-    message = f"conflicting answers to {disputed}. {_outcome('conflicts', data.conflicts)}"
-    rows.note("conflict", np.isin(prompts, conflicting) & among, ("row gives", "rows give"), message, data.conflicts)
 
-    effect = ", so the interval is too narrow" if is_held_out and data.duplicates == "keep" else ""
-    message = f"of an earlier prompt{effect}. {_outcome('duplicates', data.duplicates)}"
-    rows.note("duplicate", duplicates, ("row is a duplicate", "rows are duplicates"), message, data.duplicates)
-    near = _repeated(rows.keys("wording_key"), among) & ~duplicates
+    def disputed() -> Mask:
+        with_new_answer = _repeated(prompts, among) & ~_repeated(prompts ^ rows.keys("answer_key"), among)
+        return np.isin(prompts, prompts[with_new_answer]) & among
+
+    if rows.is_supervised:
+        among = disputed()
+        for dataset, own in rows.by_source(among):  # views of it
+            if own.any() and not dataset.labels:
+                own[own.copy()] = [not is_free_text(each) for each in dataset.summary["answer"].filter(own).to_pylist()]
+    return disputed()
+
+
+def _note_repeats(rows: RowSet, data: Data, *, is_training: bool) -> None:
+    def note(kind: Kind, marked: Mask, subject: tuple[str, str], what: str, key: str, held_out: str) -> None:
+        action: Action = getattr(data, key) if is_training else "keep"
+        rows.note(kind, marked, subject, f"{what}. {_outcome(key, action) if is_training else held_out}", action)
+
+    prompts, conflicting = rows.keys("prompt_key"), _conflicting(rows)
+    what = f"conflicting answers to {counted(len(np.unique(prompts[conflicting])), 'prompt', 'prompts')}"
+    note(
+        "conflict",
+        conflicting,
+        ("row gives", "rows give"),
+        what,
+        "conflicts",
+        "All are scored, so mend the wrong ones.",
+    )
+    among = rows.kept.copy()
+    duplicates, subject = _repeated(prompts, among), ("row repeats", "rows repeat")
+    note("duplicate", duplicates, subject, "an earlier prompt", "duplicates", "They count as samples of one problem.")
+    systems = rows.keys("system_key") * np.concatenate([each.needs_system for each in rows.datasets])
+    near = _repeated(rows.keys("wording_key") ^ systems, among) & ~duplicates
     message = "from an earlier one only in case, spaces, punctuation or system text."
     rows.note("near_duplicate", near, ("row differs", "rows differ"), message)
 
@@ -108,31 +205,34 @@ def _note_refused_answers(rows: RowSet, refused: RefusedAnswers) -> None:
         marked[matches["index"].to_numpy()] = True
         example = answers[int(marked.argmax())].as_py()[:40]
         message = f"an answer that the reward would not accept even if the model gave it, such as `{example}`."
-        rows.note("refused_answer", marked, ("row has", "rows have"), message)
+        if example:
+            rows.note("refused_answer", marked, ("row has", "rows have"), message)
+        else:
+            message = "no answer, which the reward needs. Remove `answer_column: none`, or use another reward."
+            rows.note("refused_answer", marked, ("row has", "rows have"), message, "refuse")
 
 
-def _shared(rows: RowSet, others: RowSet) -> Mask:
-    """The rows whose problem the other set has, with or without instructions around it."""
-    columns = ("wording_key", "problem_key")
-    theirs = pa.array(np.concatenate([others.keys(column)[others.kept] for column in columns]))
-    whole, problem = (pc.is_in(rows.keys(column), theirs).to_numpy(zero_copy_only=False) for column in columns)
-    return (whole | problem) & rows.kept
+def _note_missing_labels(train: RowSet, rows: RowSet) -> None:
+    def plain(label: str) -> str:
+        return label.casefold().replace("_", " ").rstrip(".")
 
-
-def _note_overlap(train: RowSet, held_out: RowSet, action: Action) -> None:
-    outcome = _outcome("overlap", action)
-    if action == "keep":
-        among = f"of {counted(held_out.kept.sum(), 'row', 'rows')}"
-        message = f"with the training set, so the gain is overstated. {outcome}"
-        held_out.note("overlap", _shared(held_out, train), (f"{among} overlaps", f"{among} overlap"), message)
-    else:
-        message = f"with the {held_out.name} set. {outcome}"
-        train.note("overlap", _shared(train, held_out), ("row overlaps", "rows overlap"), message, action)
+    known = set(map(plain, train.labels)) if rows.labels else set()
+    if known and (missing := [label for label in rows.labels if plain(label) not in known]):
+        answers = pa.chunked_array([part for each in rows.datasets for part in each.summary["answer"].chunks])
+        marked = pc.is_in(answers, pa.array(missing)).to_numpy() & rows.kept
+        names = ", ".join(missing[:_LABELS_SHOWN]) + ", ..." * (len(missing) > _LABELS_SHOWN)
+        message = f"a label that no training row has: {names}. Add training rows, or mend its spelling."
+        rows.note("missing_label", marked, ("row has", "rows have"), message)
 
 
 def _note_emptiness(rows: RowSet) -> None:
-    if not any(each.action == "refuse" for each in rows.problems):
-        for dataset, kept in rows.by_source(rows.kept):
-            if not kept.any():
-                message = f"no row of {dataset.source.path} is left. Mend the data, or loosen the settings named above."
-                rows.problems.append(Problem(rows.name, "empty", dataset.rows, "refuse", message))
+    if any(each.action == "refuse" for each in rows.problems):
+        return
+    overlapping = sum(each.rows for each in rows.problems if each.kind == "overlap")
+    for dataset, kept in rows.by_source(rows.kept):
+        if not kept.any():
+            remedy = ". Mend the data, or change the settings named above."
+            if overlapping >= len(kept) > 0:
+                remedy = ", since a held-out set has them all. Give that set a `share`, such as 0.1, or other rows."
+            message = f"no row of {dataset.source.path} is left{remedy}"
+            rows.problems.append(Problem(rows.name, "empty", dataset.rows, "refuse", message))

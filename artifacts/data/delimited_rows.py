@@ -5,17 +5,27 @@ PyArrow's reader knows no line numbers, and lets a quote that is never closed sw
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from reprise.artifacts.data.rows import MAX_ROW_SIZE, Row, place_of, too_large
+from reprise.artifacts.data.rows import (
+    MAX_COLUMNS,
+    MAX_ROW_SIZE,
+    MOST_WORDS_OF_A_NAME,
+    Row,
+    place_of,
+    too_large,
+    too_wide,
+)
 from reprise.artifacts.errors import InputError
 
 _DELIMITERS = ",;\t|"
 _LINES_SEARCHED = 50
+_CHARACTERS_SEARCHED = 1 << 16
 _DECIMAL_COMMA = re.compile(r"-?[\d.]+,\d+")
 _BLANK = _DELIMITERS + " \xa0\ufeff\x1a"
 
@@ -38,9 +48,11 @@ def delimited_rows(blocks: Iterator[str], file: Path, known: Collection[str], no
         return
     if any(line.strip(_BLANK + "\n") and not line.startswith("sep=") for line in start[: header.line - 1]):
         notes.append(f"{file}: the header is on line {header.line}. What stands above it is taken for a title.")
-    names = _names(header, file)
+    header = header._replace(cells=_split(start[header.line - 1], header.delimiter))
     width = max(place for place, cell in enumerate(header.cells, 1) if cell.strip())
-    heading, watches_commas = names[:width], header.delimiter == ";"
+    if width > MAX_COLUMNS:
+        raise too_wide(place_of(file, header.line))
+    heading, watches_commas = _names(header, file)[:width], header.delimiter == ";"
     watches_quotes = header.delimiter == "\t"
     for line, cells in _cells(chain(start[header.line :], lines), header, file):
         if cells is None:
@@ -52,12 +64,12 @@ def delimited_rows(blocks: Iterator[str], file: Path, known: Collection[str], no
         elif len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
             problem = f"it has {len(cells)} cells, and the header {width}"
             yield Row(line, 0, {}, f"{problem} (a cell with {header.delimiter!r} or a line break needs quotes)")
+        elif watches_quotes and _are_rows_themselves("\t".join(cells).split("\n"), width):
+            yield Row(line, 0, {}, "quotes make one row of lines that may each be one (CSV leaves no such doubt)")
         else:
             if watches_commas and (number := next(filter(_DECIMAL_COMMA.fullmatch, cells), None)):
                 notes.append(f"{file}, line {line}: {number} stays as written. If that is a decimal, use a point.")
                 watches_commas = False
-            if watches_quotes and _are_rows_themselves("\t".join(cells).split("\n"), width):
-                notes.append(f"{file}, line {line}: quotes make one row of lines that may each be one. Check it.")
             columns = dict(zip(heading, cells, strict=False))
             columns.pop("", None)
             yield Row(line, 0, columns)
@@ -86,20 +98,32 @@ def _find_header(lines: list[str], known: Collection[str]) -> _Header | None:
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS if line.strip(_BLANK + "\n") else "":
             with suppress(csv.Error):
-                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                cells = _split(line[:_CHARACTERS_SEARCHED], delimiter)
                 candidates.append(_Header(number, delimiter, cells, f"{delimiter} " in line))
+
+    counts = Counter(cell.strip().lower() for each in candidates if len(each.cells) > 1 for cell in each.cells)
 
     def likeness(header: _Header) -> tuple[int, ...]:
         names = [cell.strip().lower() for cell in header.cells if cell.strip()]
-        return min(len(set(names).intersection(known)), 2), min(len(names), 2), -header.line, len(names)
+        found = list(set(names).intersection(known))
+        # A label may be `question` or `problem`. It repeats, or stands beside a sentence.
+        if len(found) == 1 and (
+            counts[found[0]] > 1 or any(len(each.split()) > MOST_WORDS_OF_A_NAME for each in names)
+        ):
+            found = found if header.line == candidates[0].line else []
+        return min(len(found), 2), min(len(names), 2), -header.line, len(names)
 
     return max((each for each in candidates if "".join(each.cells).strip()), key=likeness, default=None)
 
 
+def _split(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+
+
 def _names(header: _Header, file: Path) -> list[str]:
     names = [cell.strip(_BLANK) for cell in header.cells]
-    for name in names:
-        if name and names.count(name) > 1:
+    for name, count in Counter(names).items():
+        if name and count > 1:
             raise InputError(f"{file}, line {header.line}: two columns are called `{name}`. Rename one.")
     return names
 

@@ -50,8 +50,8 @@ class ImageReader:
         except BrokenRow as problem:
             raise BrokenRow(f"{problem} (`image_column: none` leaves `{column}` unread)") from None
 
-    def placed(self, messages: list[Message], images: int) -> list[Message]:
-        """Images that the text does not place come before the last message's text."""
+    def placed(self, messages: list[Message], images: int, at: int = -1) -> list[Message]:
+        """Images that the text does not place come before the text of the message `at`."""
         if not images and not self._are_usual:
             return messages
         places = sum(message["content"].count(IMAGE) for message in messages)
@@ -59,7 +59,9 @@ class ImageReader:
             raise BrokenRow(f"its prompt has `{IMAGE}` {places} times, but it has {images} images")
         if places or self._source.templated:
             return messages
-        return [*messages[:-1], messages[-1] | {"content": IMAGE * images + messages[-1]["content"]}]
+        placed = list(messages)
+        placed[at] = messages[at] | {"content": IMAGE * images + messages[at]["content"]}
+        return placed
 
 
 def _items(value: Any) -> list[Any]:

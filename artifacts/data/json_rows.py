@@ -8,7 +8,17 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from reprise.artifacts.data.rows import MAX_NESTING, MAX_ROW_SIZE, Row, is_too_deep, place_of, too_deep, too_large
+from reprise.artifacts.data.rows import (
+    MAX_COLUMNS,
+    MAX_NESTING,
+    MAX_ROW_SIZE,
+    Row,
+    is_too_deep,
+    place_of,
+    too_deep,
+    too_large,
+    too_wide,
+)
 from reprise.artifacts.errors import InputError
 
 # Files joined with `cat` keep their byte-order marks.
@@ -67,6 +77,8 @@ def json_rows(blocks: Iterator[str], file: Path) -> Iterator[Row]:
             raise too_large(place_of(file, line, number))
         if _has_many_brackets(text, start, position) and is_too_deep(value):
             raise too_deep(place_of(file, line, number))
+        if isinstance(value, dict) and len(value) > MAX_COLUMNS:
+            raise too_wide(place_of(file, line, number))
         yield Row(line, number, value) if isinstance(value, dict) else Row(line, number, {}, _NOT_AN_OBJECT)
         if text.find("\n", start, position) >= 0:
             line += text.count("\n", start, position)

@@ -1,18 +1,24 @@
 """Which files a source means: a file, a folder, a glob, or a data set on the hub."""
 
-import glob
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
+from reprise.artifacts.data.folders import matching, once_each
 from reprise.artifacts.data.hub import HubDataset
 from reprise.artifacts.data.splits import choose_files, data_files
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import read_text
+from reprise.artifacts.files import read_text, require_utf8_name
 from reprise.artifacts.recipe.data import HUB_PREFIX, WILDCARD, Source, format_of
 
 _FORMATS = ".parquet, .jsonl, .json, .csv or .tsv, with or without .gz"
+_MOST_CARD_CHARACTERS = 2 << 20
+
+
+class _CardLoader(yaml.SafeLoader):
+    def flatten_mapping(self, node: yaml.MappingNode) -> None:
+        """Merge keys copy what aliases share, and a few lines of them can fill the memory."""
 
 
 class Found(NamedTuple):
@@ -34,15 +40,14 @@ def locate_files(source: Source) -> Found:
             raise InputError(f"Cannot read {path}: the name must end in {_FORMATS}. Save it as one of those.")
         return Found(path.parent, [path], [])
     if path.is_dir():
-        names, notes = choose_files(_require_some(_matches(path, "**/*"), source), _card(path), source)
-        return Found(path, [path / name for name in names], notes)
+        names, notes = choose_files(_require_some(matching(path, "**/*"), source), _card(path), source)
+        return _found(path, names, notes)
     if not WILDCARD.search(source.path):
         raise InputError(f"The data file {path} does not exist. Give the path of a file or a folder, or a glob.")
     if source.config or source.split:
         raise InputError(f"{path} is a glob, which chooses its files itself. Remove `config` and `split`.")
     folder = Path(folder_of(source.path))
-    names = _require_some(_matches(folder, str(path.relative_to(folder))), source)
-    return Found(folder, [folder / name for name in names], [])
+    return _found(folder, _require_some(matching(folder, str(path.relative_to(folder))), source), [])
 
 
 def folder_of(path: str) -> str:
@@ -52,13 +57,14 @@ def folder_of(path: str) -> str:
     return str(next(each for each in (Path(path), *Path(path).parents) if each.is_dir()))
 
 
-def _matches(folder: Path, pattern: str) -> list[str]:
-    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207 (Path's follows no links)
-    return [name for name in names if not (folder / name).is_dir()]
+def _found(folder: Path, names: list[str], notes: list[str]) -> Found:
+    return Found(folder, [folder / name for name in once_each(folder, names)], notes)
 
 
 def _require_some(names: list[str], source: Source) -> list[str]:
     if found := data_files(names):
+        for name in found:
+            require_utf8_name(Path(folder_of(source.path), name))
         return found
     raise InputError(f"{source.path} has no data file. Check the path: a file's name must end in {_FORMATS}.")
 
@@ -67,8 +73,11 @@ def _card(folder: Path) -> dict[str, Any]:
     """A clone of a hub data set says in its README which files are what."""
     readme = folder / "README.md"
     before, _, rest = (read_text(readme) if readme.is_file() else "").partition("---\n")
+    front = "" if before.strip() else rest.partition("\n---")[0]
+    if len(front) > _MOST_CARD_CHARACTERS:
+        raise InputError(f"The YAML at the top of {readme} is beyond the limit of 2 MiB. Give a glob.")
     try:
-        card = None if before.strip() else yaml.safe_load(rest.partition("\n---")[0])
-    except yaml.YAMLError:
+        card = yaml.load(front, _CardLoader)
+    except (yaml.YAMLError, RecursionError, ValueError):
         raise InputError(f"The YAML at the top of {readme} is not valid. Mend it, or give a glob.") from None
     return card if isinstance(card, dict) else {}

@@ -1,6 +1,7 @@
 """A prompt as messages: from text, from a list of messages, or from a template over columns."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from reprise.artifacts.data.columns import BrokenRow, Columns, unpacked, value_at
@@ -8,10 +9,23 @@ from reprise.artifacts.data.columns import BrokenRow, Columns, unpacked, value_a
 Message = dict[str, str]
 IMAGE = "<image>"
 """Where in its text a prompt has its next image."""
+STARTED = "prefix"
+"""True in a prompt's last message if that is the start of the assistant's turn, which the model continues."""
 
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # The braces of a LaTeX command are its own: in \boxed{answer}, a column would give the answer away.
 _PLACEHOLDER = re.compile(r"(\{\{|\}\})|\\[a-zA-Z]{2,}(?:\{[^{}]*\})+|(?<![_^])\{([^\W\d][\w .-]*)\}")
+
+
+def asked_in(messages: Sequence[Message]) -> str:
+    """The text that tells one problem from another: without system messages and a started turn."""
+    if len(messages) == 1:
+        return messages[0]["content"]
+    return "".join(each["content"] for each in messages if each["role"] != "system" and not each.get(STARTED))
+
+
+def system_in(messages: Sequence[Message]) -> str:
+    return "".join(each["content"] for each in messages if each["role"] == "system") if messages[1:] else ""
 
 
 def messages_in(value: Any, column: str, has_images: bool = False) -> list[Message]:
@@ -19,15 +33,15 @@ def messages_in(value: Any, column: str, has_images: bool = False) -> list[Messa
         if value.strip() and not _SAVED_MESSAGES.match(value):
             return [{"role": "user", "content": value}]
         value = unpacked(value)
-    messages = [_message(each, has_images) for each in value] if isinstance(value, list) else []
+    messages = [message_in(each, has_images) for each in value] if isinstance(value, list) else []
     if not messages or not all(messages) or not messages[-1]["content"].strip():
         raise BrokenRow(f"`{column}` must be text, or a list of messages with `role` and `content` of text")
     if messages[-1]["role"] == "assistant":
-        raise BrokenRow(f"`{column}` ends with the assistant's reply")
+        raise BrokenRow(f"`{column}` ends with the assistant's reply (one to continue takes `prefix: true`)")
     return messages
 
 
-def _message(value: Any, has_images: bool) -> Message:
+def message_in(value: Any, has_images: bool) -> Message:
     """Empty if it is none. Further keys, such as `tool_calls`, stay for the chat template."""
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         return {}
@@ -48,9 +62,16 @@ def _message(value: Any, has_images: bool) -> Message:
 class PromptTemplate:
     """Text with `{column}` in it. `{{` and `}}` are braces."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, key: str = "prompt_template") -> None:
         self._text = text
+        self.key = key
         self.columns = [found[2] for found in _PLACEHOLDER.finditer(text) if found[2]]
+
+    @property
+    def ends(self) -> tuple[str, str]:
+        """Its own text before the first column, and after the last."""
+        filled = _PLACEHOLDER.sub(lambda found: "\0" if found[2] else found[1][0] if found[1] else found[0], self._text)
+        return filled.partition("\0")[0], filled.rpartition("\0")[2]
 
     def fill(self, columns: Columns, has_images: bool = False) -> list[Message]:
         """Of a column of messages it takes the last one's text, and keeps those before."""
@@ -64,8 +85,8 @@ class PromptTemplate:
                 *earlier[:], last = messages_in(value, name, has_images)
                 return last["content"]
             if value is None or isinstance(value, dict | bytes) or value != value:  # the last is NaN
-                raise BrokenRow(f"`{name}`, which `prompt_template` uses, must be text or a number")
+                raise BrokenRow(f"`{name}`, which `{self.key}` uses, must be text or a number")
             return str(value)
 
         text = _PLACEHOLDER.sub(replacement, self._text)
-        return [*earlier, *messages_in(text, "prompt_template")]
+        return [*earlier, *messages_in(text, self.key)]

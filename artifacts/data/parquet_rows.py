@@ -1,5 +1,6 @@
 """Rows of a Parquet file, a few at a time."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
@@ -7,41 +8,50 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from reprise.artifacts.data.rows import MAX_NESTING, MAX_ROW_SIZE, Row, place_of, too_deep, too_large
+from reprise.artifacts.data.parquet_sizes import BUFFER_BYTES, ParquetSizes
+from reprise.artifacts.data.rows import (
+    MAX_COLUMNS,
+    MAX_NESTING,
+    MAX_ROW_SIZE,
+    Row,
+    Unpacking,
+    place_of,
+    too_deep,
+    too_large,
+    too_wide,
+)
 from reprise.artifacts.errors import InputError
 
-_MOST_ROWS_AT_ONCE = 1024
 # More would outlive the young generations, and the garbage collector would take a sixth of the time.
 _PYTHON_ROWS_AT_ONCE = 64
-_BUFFER_BYTES = 1 << 20
 
 
 def parquet_rows(content: Path | IO[bytes], file: Path) -> Iterator[Row]:
     number = 1
     try:
         # Without these two, a whole row group is held, and many writers make just one.
-        with pq.ParquetFile(content, buffer_size=_BUFFER_BYTES, pre_buffer=False) as parquet:
+        with pq.ParquetFile(content, buffer_size=BUFFER_BYTES, pre_buffer=False) as parquet:
             _require_plain(parquet.schema_arrow, file)
-            for batch in parquet.iter_batches(_rows_at_once(parquet.metadata), use_threads=False):
-                _require_small(batch, file, number)
-                batch = _with_short_floats(batch)
-                for start in range(0, batch.num_rows, _PYTHON_ROWS_AT_ONCE):
-                    for columns in batch.slice(start, _PYTHON_ROWS_AT_ONCE).to_pylist():
-                        yield Row(0, number, columns)
-                        number += 1
+            sizes, decoded = ParquetSizes(content, parquet.metadata, file), Unpacking(file)
+            groups = [each for each in range(parquet.num_row_groups) if parquet.metadata.row_group(each).num_rows]
+            for group in groups:
+                for batch in parquet.iter_batches(sizes.rows_at_once(group, number), [group], use_threads=False):
+                    _require_small(batch, file, number)
+                    decoded.add(batch.nbytes)
+                    batch = _with_short_floats(batch)
+                    for start in range(0, batch.num_rows, _PYTHON_ROWS_AT_ONCE):
+                        for columns in batch.slice(start, _PYTHON_ROWS_AT_ONCE).to_pylist():
+                            yield Row(0, number, columns)
+                            number += 1
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"Cannot read {file} as Parquet: {error} Download or write it again.") from None
 
 
-def _rows_at_once(metadata: pq.FileMetaData) -> int:
-    groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-    widest = max((group.total_byte_size // group.num_rows for group in groups if group.num_rows), default=0)
-    return max(1, min(_MOST_ROWS_AT_ONCE, MAX_ROW_SIZE // (widest + 1)))
-
-
 def _require_plain(schema: pa.Schema, file: Path) -> None:
-    for name in schema.names:
-        if schema.names.count(name) > 1:
+    if len(schema) > MAX_COLUMNS:
+        raise too_wide(str(file))
+    for name, count in Counter(schema.names).items():
+        if count > 1:
             raise InputError(f"{file}: two columns are called `{name}`. Rename one.")
     level = schema.types
     for _ in range(MAX_NESTING - 1):

@@ -4,7 +4,7 @@ import hashlib
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,6 +14,8 @@ import pyarrow.compute as pc
 from reprise.artifacts.documents import open_table, reading, write_batches
 from reprise.artifacts.files import replacing
 
+RESPONSE = pa.schema({"response_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_())})
+"""Only the files of supervised sets have these columns, after the others."""
 SCHEMA = pa.schema(
     {
         "row": pa.int64(),
@@ -23,6 +25,7 @@ SCHEMA = pa.schema(
         "source": pa.string(),
         "columns": pa.string(),
         "images": pa.list_(pa.string()),
+        "started": pa.string(),
     }
 )
 _LENGTH = pa.field("length", pa.int32())
@@ -43,6 +46,12 @@ class Prompt:
     """The row's other columns, as a JSON object, for the reward."""
     images: Sequence[str] = ()
     """Their files. In `token_ids`, each has as many tokens as the model makes of it."""
+    response_ids: Sequence[int] = ()
+    """For `sft`: all that follows the prompt, up to the assistant's last end of turn."""
+    loss_mask: Sequence[bool] = ()
+    """For each of those, whether it carries loss: the assistant's tokens and their end of turn do."""
+    started: str = ""
+    """The start of the assistant's turn, with which `text` ends, and which the model continues."""
 
 
 class Prompts(Sequence[Prompt]):
@@ -53,6 +62,7 @@ class Prompts(Sequence[Prompt]):
         self._file = open_table(path)
         sizes = (self._file.metadata.row_group(group).num_rows for group in range(self._file.num_row_groups))
         self._starts = [0, *accumulate(sizes)]
+        self._columns = [name for name in self._file.schema_arrow.names if name != _LENGTH.name]
         self._held: tuple[int, pa.Table] | None = None
 
     def __len__(self) -> int:
@@ -85,7 +95,7 @@ class Prompts(Sequence[Prompt]):
     def _group(self, group: int) -> pa.Table:
         if self._held is None or self._held[0] != group:
             with reading(self._path):
-                self._held = group, self._file.read_row_group(group, SCHEMA.names, use_threads=False)
+                self._held = group, self._file.read_row_group(group, self._columns, use_threads=False)
         return self._held[1]
 
 
@@ -100,12 +110,15 @@ def stored_images(images: pa.ListArray, folder: Path) -> pa.ListArray:
 
 
 def write_prompts(prompts: Sequence[Prompt], path: Path) -> None:
-    write_prompt_batches([pa.RecordBatch.from_pylist([asdict(prompt) for prompt in prompts], SCHEMA)], path)
+    schema = pa.schema([*SCHEMA, *RESPONSE]) if any(prompt.response_ids for prompt in prompts) else SCHEMA
+    write_prompt_batches([pa.RecordBatch.from_pylist([asdict(prompt) for prompt in prompts], schema)], path)
 
 
 def write_prompt_batches(batches: Iterable[pa.RecordBatch], path: Path) -> None:
+    """There must be one at least."""
     measured = (each.append_column(_LENGTH, pc.list_value_length(each.column("token_ids"))) for each in batches)
-    write_batches(measured, SCHEMA.append(_LENGTH), path, _ROWS_IN_A_GROUP)
+    first = next(measured)
+    write_batches(chain([first], measured), first.schema, path, _ROWS_IN_A_GROUP)
 
 
 def read_prompts(path: Path) -> Prompts:

@@ -1,5 +1,6 @@
-"""The training set or an evaluation set under check: which of its rows stay, and what was found."""
+"""A training, validation or evaluation set under check: which of its rows stay, and what was found."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from reprise.artifacts.data.datasets import Dataset
-from reprise.artifacts.data.prompts import SCHEMA, stored_images
+from reprise.artifacts.data.prompts import RESPONSE, SCHEMA, stored_images
+from reprise.artifacts.data.sampling import Mask as Mask
 from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.outputs import TokenLengths
 from reprise.artifacts.recipe.data import Action
 
-Mask = NDArray[np.bool_]
 Kind = Literal[
     "broken",
     "too_long",
@@ -26,6 +27,7 @@ Kind = Literal[
     "conflict",
     "overlap",
     "refused_answer",
+    "missing_label",
     "unused_column",
     "note",
     "empty",
@@ -60,14 +62,32 @@ class RowSet:
         self.kept: Mask = np.ones(self._ends[-1], bool)
         """For each row that is not broken."""
         self.lengths: NDArray[np.int32] | None = None
+        self.response_lengths: NDArray[np.int32] | None = None
+        self.held_out = 0
+        """Rows that are left out because the `share` of another set takes them."""
         self.problems: list[Problem] = []
 
     @property
+    def is_supervised(self) -> bool:
+        return self.datasets[0].supervised
+
+    @property
+    def labels(self) -> dict[str, int]:
+        """How many of the rows that stay have each. Of a mix, only the sources of labels count."""
+        counts: Counter[str] = Counter()
+        for dataset, kept in self.by_source(self.kept):
+            if dataset.labels:
+                counts.update(dataset.summary["answer"].filter(kept).to_pylist())
+        return dict(sorted(counts.items()))
+
+    @property
     def digest(self) -> str:
-        """Of the prompts and answers alone, which are the same in every format and under any name."""
+        """Of the prompts, answers and responses alone, which are the same in every format and under any name."""
         return digest_of(
             [
-                each.digest.of("messages", "tools", "answer", *["image_digests"] * each.has_images)
+                each.digest.of(
+                    "messages", "tools", "answer", *["image_digests"] * each.has_images, *["reply"] * each.supervised
+                )
                 for each in self.datasets
             ]
         )
@@ -84,6 +104,13 @@ class RowSet:
         """Of the rows that stay, once they are tokenised."""
         assert self.lengths is not None
         return int(self.lengths[self.kept].max())
+
+    @property
+    def longest_example(self) -> int:
+        """Of a supervised set, the most tokens of a prompt with its response."""
+        if self.lengths is None or self.response_lengths is None:
+            return 0
+        return int((self.lengths + self.response_lengths)[self.kept].max(initial=0))
 
     def keys(self, column: str) -> NDArray[np.int64]:
         return np.concatenate([each.summary.column(column).to_numpy() for each in self.datasets])
@@ -117,8 +144,14 @@ class RowSet:
                 }
                 own, kept = np.split(kept, [batch.num_rows])
                 images = stored_images(tokens.column("images").filter(own).combine_chunks(), folder)
-                yield source, pa.record_batch(columns).filter(own).append_column("images", images).cast(SCHEMA)
-            first_row += dataset.rows
+                prompts = pa.record_batch(columns).filter(own).append_column("images", images)
+                prompts = prompts.append_column("started", tokens["started"].filter(own).combine_chunks()).cast(SCHEMA)
+                for field in RESPONSE if dataset.supervised else ():
+                    prompts = prompts.append_column(
+                        field, tokens[field.name].filter(own).combine_chunks().cast(field.type)
+                    )
+                yield source, prompts
+            first_row += dataset.rows_read
 
 
 def sources_in(examples: pa.Table | pa.RecordBatch, dataset: Dataset) -> pa.Array:

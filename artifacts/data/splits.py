@@ -56,7 +56,7 @@ def choose_files(names: Sequence[str], card: Mapping[str, Any], source: Source) 
 
 
 def _config(configs: list[dict[str, Any]], source: Source) -> dict[str, Any] | None:
-    by_name = {str(each.get("config_name", "default")): each for each in configs}
+    by_name = {_name(each.get("config_name", "default")): each for each in configs}
     if not by_name:
         if source.config not in (None, "default"):
             raise InputError(f"{source.path} declares no configurations. Remove `config`.")
@@ -69,6 +69,12 @@ def _config(configs: list[dict[str, Any]], source: Source) -> dict[str, Any] | N
     return by_name[name]
 
 
+def _name(value: object) -> str:
+    if isinstance(value, list | dict):
+        raise TypeError
+    return str(value)
+
+
 def _declared_splits(names: Sequence[str], config: dict[str, Any]) -> Splits:
     folder, entries = config.get("data_dir") or "", config.get("data_files")
     if not entries:
@@ -77,7 +83,7 @@ def _declared_splits(names: Sequence[str], config: dict[str, Any]) -> Splits:
         entries = [{"split": split, "path": patterns} for split, patterns in entries.items()]
     elif isinstance(entries, str) or isinstance(entries[0], str):
         entries = [{"split": "train", "path": entries}]
-    return {str(entry["split"]): _matching(names, folder, entry["path"]) for entry in entries}
+    return {_name(entry["split"]): _matching(names, folder, entry["path"]) for entry in entries}
 
 
 def _matching(names: Sequence[str], folder: str, patterns: str | list[str]) -> list[str]:

@@ -10,7 +10,7 @@ from reprise.artifacts.digests import digest_of
 
 
 class TableDigest:
-    """For columns of text or of token ids, without nulls."""
+    """For columns of text, token ids or masks, without nulls."""
 
     def __init__(self, *columns: str) -> None:
         self._hashes = {name: (hashlib.sha256(), hashlib.sha256()) for name in columns}
@@ -20,7 +20,7 @@ class TableDigest:
             column = batch.column(name)
             if pa.types.is_list(column.type):
                 lengths.update(pc.list_value_length(column).to_numpy())
-                content.update(column.flatten().to_numpy())
+                content.update(column.flatten().to_numpy(zero_copy_only=False))
             else:
                 _, offset_buffer, data = column.buffers()
                 offsets = np.frombuffer(offset_buffer, np.int32, len(column) + 1, 4 * column.offset)

@@ -14,13 +14,17 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import pyarrow as pa
 from joblib.externals import loky  # type: ignore[import-untyped]
 
+from reprise.artifacts.data.conversations import Reply, Turn
 from reprise.artifacts.data.datasets import Dataset
-from reprise.artifacts.data.messages import IMAGE
+from reprise.artifacts.data.loss_masks import Exchange, Masker
+from reprise.artifacts.data.messages import IMAGE, STARTED
+from reprise.artifacts.data.prompts import RESPONSE
 from reprise.artifacts.data.sight import Sight, image_marks
 from reprise.artifacts.data.table_digest import TableDigest
 from reprise.artifacts.data.tokenizer import Tokenizer
@@ -31,7 +35,9 @@ from reprise.artifacts.model_files import side_files
 from reprise.artifacts.recipe.data import Data
 from reprise.artifacts.workspace import Workspace
 
-_SCHEMA = pa.schema({"text": pa.string(), "token_ids": pa.list_(pa.int32()), "images": pa.list_(pa.binary())})
+_SCHEMA = pa.schema(
+    {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "images": pa.list_(pa.binary()), "started": pa.string()}
+)
 # A process takes seconds to start, which so many rows repay.
 _ROWS_WORTH_A_PROCESS = 20_000
 
@@ -50,10 +56,20 @@ class _Renderer:
     max_image_tokens: int | None
 
     def tokenise(self, batch: pa.RecordBatch, templated: bool, entry: Path) -> pa.Table:
-        tokenizer, texts = _tokenizer_of(self), []
-        for index, example in enumerate(batch.select(["messages", "tools"]).to_pylist()):
+        tokenizer, texts, supervised = _tokenizer_of(self), [], []
+        started = [""] * batch.num_rows
+        for index, example in enumerate(batch.select(["messages", "tools", "reply", "image_digests"]).to_pylist()):
             try:
-                texts.append(self._render(tokenizer, example["messages"], example["tools"], templated))
+                if example["reply"]:
+                    supervised.append(self._exchanges(tokenizer, example, templated))
+                    texts.append(supervised[-1][0].context)
+                else:
+                    messages, tools = self._conversation(tokenizer, example, templated)
+                    if messages[-1].get(STARTED):
+                        text, started[index] = tokenizer.render_started(messages, tools)
+                    else:
+                        text = messages[0]["content"] if templated else tokenizer.render(messages, tools)
+                    texts.append(text)
             except (jinja2.TemplateError, TypeError) as error:
                 reason = f"the model's chat template fails: {error}. Mend the row or the template"
                 raise _Unrenderable(index, reason) from None
@@ -65,7 +81,10 @@ class _Renderer:
                 texts[index], token_ids[index], images[index] = self._with_images(texts[index], images[index])
             except (InputError, ValueError) as error:
                 raise _Unrenderable(index, str(error)) from None
-        table = pa.table([texts, token_ids, images], schema=_SCHEMA)
+        table = pa.table([texts, token_ids, images, started], schema=_SCHEMA)
+        if supervised:
+            for field, values in zip(RESPONSE, _masker_of(self).encode(supervised), strict=True):
+                table = table.append_column(field, pa.array(values, field.type))
         write_table(table, entry)
         return table
 
@@ -75,17 +94,46 @@ class _Renderer:
         images, sizes = zip(*(sight.prepared(each, self.max_image_tokens) for each in contents), strict=True)
         return text, sight.expanded(tokenizer.encode([text])[0], sizes), list(images)
 
-    def _render(self, tokenizer: Tokenizer, prompt: str, tools: str, templated: bool) -> str:
-        messages = json.loads(prompt)
+    def _conversation(
+        self, tokenizer: Tokenizer, example: dict[str, str], templated: bool
+    ) -> tuple[list[Turn], list[Any] | None]:
+        """The prompt's messages and tools."""
+        messages = json.loads(example["messages"])
         if templated:
             if len(messages) > 1:
                 raise ValueError("with `templated`, a prompt must be text, not messages. Remove that key")
-            return messages[0]["content"]
+            return messages, None
         if messages[0]["content"].lstrip().startswith(tokenizer.markers):
             raise ValueError("the prompt has the chat template already. Set `templated: true`, beside `path`")
         if self.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system_prompt}, *messages]
-        return tokenizer.render(messages, json.loads(tools) if tools else None)
+        return messages, json.loads(example["tools"]) if example["tools"] else None
+
+    def _exchanges(self, tokenizer: Tokenizer, example: dict[str, str], templated: bool) -> list[Exchange]:
+        (messages, tools), reply = (
+            self._conversation(tokenizer, example, templated),
+            Reply(*json.loads(example["reply"])),
+        )
+        if templated:
+            exchanges = [_masker_of(self).after_template(messages[0]["content"], reply.message)]
+        elif messages[-1].get(STARTED):
+            exchanges = [_masker_of(self).after_template(tokenizer.render_started(messages, tools)[0], reply.message)]
+        else:
+            added = len(messages) - reply.trained[-1]  # the recipe's system prompt
+            trained = [index + added for index in reply.trained]
+            exchanges = _masker_of(self).exchanges([*messages, reply.message], tools, trained)
+        following = "".join(map("".join, exchanges)).removeprefix(exchanges[0].context)
+        marks = [tokenizer.spell([each]) for each in tokenizer.image_marks if example["image_digests"]]
+        if marks and any(mark in following for mark in (IMAGE, *marks)):
+            raise ValueError(
+                "an image comes after the first reply that carries loss. Give the replies before it `weight: 0`"
+            )
+        return exchanges
+
+
+@lru_cache(maxsize=1)
+def _masker_of(renderer: _Renderer) -> Masker:
+    return Masker(_tokenizer_of(renderer))
 
 
 @lru_cache(maxsize=1)
@@ -106,8 +154,17 @@ class Tokenising:
         self._data = data
         self._workspace = workspace
 
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return _tokenizer_of(self._renderer)
+
+    @property
+    def end_of_reply(self) -> int:
+        """The id with which the responses of a supervised set end."""
+        return self.tokenizer.encode([_masker_of(self._renderer).end_of_turn])[0][-1]
+
     def of(self, dataset: Dataset) -> Iterator[tuple[pa.RecordBatch, pa.Table]]:
-        """Each batch of examples, with its `text`, `token_ids` and prepared `images`."""
+        """Each batch of examples, with its `text`, `token_ids`, prepared `images`, and any response."""
         # The tokenizer spreads its own work over the cores, but the template is Python's, and needs processes.
         processes = min(loky.cpu_count(), dataset.rows // _ROWS_WORTH_A_PROCESS)
         pool = None
@@ -135,8 +192,8 @@ class Tokenising:
 
     def _start(self, batch: pa.RecordBatch, templated: bool, pool: Executor | None) -> "Future[pa.Table]":
         prompts, content = (
-            batch.select(["messages", "tools", "images"]),
-            TableDigest("messages", "tools", "image_digests"),
+            batch.select(["messages", "tools", "reply", "image_digests", "images"]),
+            TableDigest("messages", "tools", "reply", "image_digests"),
         )
         key = digest_of([self._renderer.identity, templated, content.add(batch).of()])
         entry = self._workspace.tokens / f"{key}.parquet"
@@ -160,7 +217,7 @@ class Tokenising:
         libraries = [version(name) for name in ("tokenizers", "transformers")]
         code = [
             self._workspace.digests.of(Path(__file__).with_name(name))
-            for name in ("tokenising.py", "tokenizer.py", "sight.py")
+            for name in ("tokenising.py", "tokenizer.py", "sight.py", "loss_masks.py")
         ]
         identity = digest_of(
             [

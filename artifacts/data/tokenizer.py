@@ -16,6 +16,11 @@ from reprise.artifacts.recipe.data import TemplateOptions
 
 _REPLY = "REPRISE-REPLY"
 _SET_BY_REPRISE = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "tokenize")
+# Some tokenizers call these special, though a model writes them and its reader needs them: <think>, [TOOL_CALLS].
+_PART_OF_A_RESPONSE = re.compile(
+    r"think|thought|reason|tool|function|call|invoke|arg|param|python|code|action|channel|answer|solution|(?<![a-z])box",
+    re.IGNORECASE,
+)
 
 
 class Tokenizer:
@@ -36,8 +41,15 @@ class Tokenizer:
         """A rendered prompt has the special tokens that its template wants, so by default none is added."""
         return [each.ids for each in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=special_tokens)]
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids), skip_special_tokens=True)
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        """The markers of thoughts, tool calls and answers are kept in any case."""
+        left_out = frozenset() if special_tokens else self._framing
+        return self._tokenizer.decode([each for each in ids if each not in left_out], skip_special_tokens=False)
+
+    @cached_property
+    def _framing(self) -> frozenset[int]:
+        added = self._tokenizer.get_added_tokens_decoder().items()
+        return frozenset(n for n, each in added if each.special and not _PART_OF_A_RESPONSE.search(each.content))
 
     @property
     def ids(self) -> dict[str, int]:
@@ -50,10 +62,24 @@ class Tokenizer:
     def spell(self, ids: Sequence[int]) -> str:
         return "".join(map(self._tokenizer.id_to_token, ids))
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def render(self, messages: list[Message], tools: list[Any] | None = None, *, generation_prompt: bool = True) -> str:
         return self._templater.apply_chat_template(
-            messages, tools, tokenize=False, add_generation_prompt=True, **self._options
+            messages, tools, tokenize=False, add_generation_prompt=generation_prompt, **self._options
         )
+
+    def render_started(self, messages: list[Message], tools: list[Any] | None) -> tuple[str, str]:
+        """A prompt whose last message the model continues, and as much of that message as ends it."""
+        *earlier, started = messages
+        text = started["content"]
+        if "<think>" in text and "</think>" not in text:
+            # Templates take a thought that is not closed for the answer, and put an empty one before it.
+            prompt, text = self.render(earlier, tools), text.lstrip()
+            return re.sub(r"<think>\s*(</think>\s*)?$", "", prompt) + text, text
+        prompt = self._templater.apply_chat_template(
+            messages, tools, tokenize=False, continue_final_message=True, **self._options
+        )
+        forms = (text, text.strip(), text.rpartition("</think>")[2].lstrip(), text.rpartition("</think>")[2].strip())
+        return prompt, next(filter(prompt.endswith, forms), "")
 
     def require_known_options(self) -> None:
         """A template ignores a variable that it does not know."""

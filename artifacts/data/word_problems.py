@@ -46,6 +46,11 @@ class Sum(NamedTuple):
         a, b = self.larger, self.smaller
         return {"+": a + b, "-": a - b, "*": a * b}[self.operator]
 
+    @property
+    def solution(self) -> str:
+        """SFT learns all of it. The gold is the result alone."""
+        return f"{self.larger} {self.operator} {self.smaller} = {self.result}\nAnswer: {self.result}"
+
 
 def word_problems(name: str) -> list[dict[str, str]]:
     """One of the two sets. They share no sum, so a held-out row is never a training row reworded."""
@@ -53,11 +58,11 @@ def word_problems(name: str) -> list[dict[str, str]]:
         raise InputError(f"There is no data set {name}. The built-in ones are {' and '.join(_ROWS)}.")
     sums = _sums_of(name)
     generator = random.Random(f"{_SEED} {name}")
-    answers: dict[str, int] = {}
+    answers: dict[str, str] = {}
     while len(answers) < _ROWS[name]:
         chosen = generator.choice(sums)
-        answers[_tell(chosen, generator)] = chosen.result
-    return [{"question": question, "answer": str(answer)} for question, answer in answers.items()]
+        answers[_tell(chosen, generator)] = chosen.solution
+    return [{"question": question, "answer": answer} for question, answer in answers.items()]
 
 
 def _sums_of(name: str) -> list[Sum]:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files import require_utf8_name
 from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, HUB_PREFIX, format_of
 from reprise.artifacts.recipe.image import anchor_patches
 from reprise.artifacts.user_code import anchor_functions
 
+SOURCE_KEYS = (("data", "train"), ("validation", "sets"), ("eval", "sets"))
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -31,14 +33,21 @@ def anchor_data(path: str, directory: Path) -> str:
 def _absolute(path: str, directory: Path) -> str:
     if "://" in path:
         raise InputError(f"{path.partition('?')[0]} is a URL. Download it, and give the path of the copy.")
-    return str(directory.absolute() / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
+    absolute = str(directory.absolute() / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
+    require_utf8_name(absolute)
+    return absolute
 
 
 def anchor_paths(settings: dict[str, Any], directory: Path) -> None:
     def absolute(path: str) -> str:
         return _absolute(path, directory)
 
-    for sources in (mapping_at(settings, "data").get("train"), mapping_at(settings, "eval").get("sets")):
+    phases = settings.get("phases")
+    for phase in phases if isinstance(phases, list) else []:
+        anchor_paths(mapping_at(phase), directory)
+
+    for section, key in SOURCE_KEYS:
+        sources = mapping_at(settings, section).get(key)
         for source in sources if isinstance(sources, list) else [sources]:
             path = mapping_at(source).get("path")
             if path and isinstance(path, str):

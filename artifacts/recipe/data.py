@@ -11,7 +11,7 @@ from reprise.artifacts.recipe.section import Count, Section
 
 BUILT_IN_PREFIX = "builtin:"
 HUB_PREFIX = "hf:"
-NO_IMAGES = "none"
+NO_IMAGES = NO_ANSWERS = "none"
 WILDCARD = re.compile(r"[*?]|\[[^]/]+\]")
 _SUFFIX = re.compile(r"\.(parquet|jsonl|ndjson|json|csv|tsv)(\.gz|\.zst)?$", re.IGNORECASE)
 _SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -36,22 +36,47 @@ class Source(Section):
         default=None, description="Which split of those. The default is `train` for training, else `test`."
     )
     revision: str | None = Field(default=None, description="A branch, tag or commit of a hub data set.")
+    encoding: str | None = Field(default=None, description="Of text files that are not UTF-8, such as `gb18030`.")
     prompt_column: str | None = Field(default=None, description="The prompt's column, if it has no usual name.")
     prompt_template: str | None = Field(
         default=None, description="Makes the prompt from columns, as in `{Body} {Question}`."
     )
-    answer_column: str | None = Field(default=None, description="The answer's column, if it has no usual name.")
+    answer_column: str | None = Field(
+        default=None, description="The answer's column, if it has no usual name; or `none`."
+    )
+    first_option: Literal["A", "0", "1"] | None = Field(
+        default=None, description="The label of a row's first option. Default: as the answers name them."
+    )
+    response_column: str | None = Field(
+        default=None, description="For `sft`, the column that the model learns to write. Default: the answer's, whole."
+    )
+    response_template: str | None = Field(
+        default=None, description="Makes that response from columns, as in `{Equation} = {Answer}`."
+    )
     image_column: str | None = Field(
         default=None, description="The images' column, if not `images` or `image`; or `none`."
     )
     image_folder: str | None = Field(default=None, description="Where their paths start. Default: the data's folder.")
     templated: bool = Field(default=False, description="The prompts have the chat template already, and stay as is.")
-    limit: Count | None = Field(default=None, description="Use only this many rows, from the start.")
+    limit: Count | None = Field(
+        default=None, description="Use only this many prompts, chosen by a hash, each with all its repeats."
+    )
+
+    @field_validator("encoding")
+    @classmethod
+    def _be_known(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, ValueError):
+            raise ValueError(f"there is no encoding `{name}`; use Python's name, such as gb18030 or cp1251") from None
+        return name
 
     @model_validator(mode="after")
     def _keys_have_an_effect(self) -> "Source":
         if self.prompt_column and self.prompt_template:
             raise ValueError("`prompt_column` and `prompt_template` both give the prompt; remove one")
+        if self.response_column and self.response_template:
+            raise ValueError("`response_column` and `response_template` both give the response; remove one")
         if self.revision and not self.path.startswith(HUB_PREFIX):
             raise ValueError("`revision` is for a data set on the hub; remove it")
         if (self.config or self.split) and (self.is_one_file or self.path.startswith(BUILT_IN_PREFIX)):
@@ -111,21 +136,40 @@ class TrainSource(Source):
     )
 
 
+class HeldOutSource(Source):
+    share: float | None = Field(
+        default=None,
+        gt=0,
+        le=0.5,
+        description="Takes this share of the rows, by a hash of the prompt. They are never trained on.",
+    )
+
+
 class Data(Section):
     train: TrainSource | tuple[TrainSource, ...] = Field(description="A source, or a list of sources to mix.")
     system_prompt: str | None = Field(default=None, description="Put before each prompt that has none of its own.")
     template_options: TemplateOptions = Field(
         default={}, description="Variables of the chat template, such as `enable_thinking: false`."
     )
-    max_prompt_tokens: Count = Field(default=1024, description="The longest prompt, template included.")
-    max_image_tokens: Count | None = Field(default=None, description="Larger images are scaled down to so many tokens.")
-    too_long: Literal["drop", "refuse"] = Field(default="drop", description="What is done with longer prompts.")
-    broken_rows: Literal["drop", "refuse"] = Field(
-        default="refuse", description="What is done with rows that cannot be read."
+    max_prompt_tokens: Count = Field(default=1024, description="The longest training prompt, template included.")
+    max_response_tokens: Count = Field(
+        default=4096, description="For `sft`, the longest response to train on, with a conversation's later turns."
     )
-    duplicates: Action = Field(default="keep", description="What is done with rows that repeat an earlier prompt.")
-    conflicts: Action = Field(default="keep", description="What is done with prompts that have differing answers.")
-    overlap: Action = Field(default="keep", description="What is done with training rows that an evaluation set has.")
+    max_image_tokens: Count | None = Field(default=None, description="Larger images are scaled down to so many tokens.")
+    too_long: Literal["drop", "refuse"] = Field(default="drop", description="What is done with longer training rows.")
+    broken_rows: Literal["drop", "refuse"] = Field(
+        default="refuse",
+        description="What is done with rows that cannot be read. A held-out set without a `share` may have none.",
+    )
+    duplicates: Action = Field(
+        default="keep", description="What is done with training rows that repeat an earlier prompt."
+    )
+    conflicts: Action = Field(
+        default="drop", description="What is done with training prompts that have differing answers."
+    )
+    overlap: Literal["drop", "refuse"] = Field(
+        default="drop", description="What is done with training rows that an evaluation set has."
+    )
 
     @field_validator("train", mode="before")
     @classmethod
@@ -149,6 +193,14 @@ class Data(Section):
             return int(text) if re.fullmatch(r"0|-?[1-9]\d{0,17}", text) else _SWITCHES.get(text.lower(), text)
 
         return {name: typed(value) if isinstance(value, str) else value for name, value in options.items()}
+
+    def on_broken_rows(self, source: Source) -> tuple[Action, str]:
+        """What is done with those of a source, and that as a sentence. A `share` is one of the sound rows."""
+        if isinstance(source, HeldOutSource) and not source.share:
+            return "refuse", "Every row of a held-out set is scored, so none can be left out."
+        if self.broken_rows == "drop":
+            return "drop", "Such rows are left out (`data.broken_rows`)."
+        return "refuse", "To leave such rows out, set data.broken_rows=drop."
 
     @property
     def sources(self) -> tuple[TrainSource, ...]:

@@ -50,8 +50,12 @@ class Draft:
     def is_fixed(self, key: str) -> bool:
         return any(f"{key}.".startswith(f"{fixed}.") for fixed in self._fixed)
 
-    def recipe(self, directory: Path, section: str = "") -> Recipe:
-        """Of the values so far, or of one section's. It has no site, and a stand-in for each path that is lacking."""
+    def has(self, *starts: str) -> bool:
+        return any(key.startswith(starts) for key in self.values)
+
+    def recipe(self, directory: Path, *sections: str) -> Recipe:
+        """Of the values so far, or of some sections'. It has no site, and a stand-in for each path that is lacking."""
+        section = sections or ("",)
         known = Draft()
         known.values = {key: value for key, value in self.values.items() if key.startswith(section)}
         lacking = [key for key in self.open if key.startswith(section) and key.endswith(".path")]
@@ -92,7 +96,9 @@ def _typed(key: str, value: Any) -> Any:
 def _place(key: str) -> list[int]:
     """As in the schema, with a list's items in turn."""
     parts = key.split(".")
-    listed = re.sub(r"^data\.train\.\d+", "data.train", re.sub(r"^eval\.sets\.\d+", "eval.sets.0", key)).split(".")
+    if parts[0] == "phases" and parts[2:] and parts[1].isdecimal():
+        return [_ORDER["phases"], int(parts[1]), *([-1] if parts[2] == "name" else _place(".".join(parts[2:])))]
+    listed = re.sub(r"^data\.train\.\d+", "data.train", re.sub(r"^(\w+\.sets)\.\d+", r"\1.0", key)).split(".")
     places = [_ORDER.get(".".join(listed[:depth]), len(_ORDER)) for depth in range(1, len(listed) + 1)]
     return [*places[:2], *(int(part) for part in parts[2:] if part.isdecimal()), *places[2:]]
 

@@ -1,11 +1,11 @@
-"""The recipe's `eval` and `promote` sections."""
+"""The recipe's `validation`, `eval` and `promote` sections."""
 
 import re
 from pathlib import PurePath
 
 from pydantic import Field, model_validator
 
-from reprise.artifacts.recipe.data import Source
+from reprise.artifacts.recipe.data import HeldOutSource
 from reprise.artifacts.recipe.section import Count, Section
 
 _USUAL_GAIN = 0.05
@@ -16,7 +16,35 @@ def _safe(name: str) -> str:
     return re.sub(r"[^\w-]+", "-", name).strip("-")[:60] or "set"
 
 
-class EvalSet(Source):
+class ValidationSet(HeldOutSource):
+    usual_splits = ("validation",)
+
+    @property
+    def label(self) -> str:
+        return _safe(self.title)
+
+
+class Validation(Section):
+    sets: tuple[ValidationSet, ...] = Field(
+        default=(), description="Scored during training. The checkpoint that is best on them is exported."
+    )
+    every: Count | None = Field(default=None, description="Steps between scores. The default is a fifth of the run.")
+    patience: Count | None = Field(
+        default=None, description="Training stops after this many scores in a row that are not the best."
+    )
+
+    @model_validator(mode="after")
+    def _keys_have_an_effect(self) -> "Validation":
+        if not self.sets and (self.every or self.patience):
+            raise ValueError("there is nothing to score; add `sets`, as in [{path: validation.jsonl}]")
+        labels = [each.label for each in self.sets]
+        for label in labels:
+            if labels.count(label) > 1:
+                raise ValueError(f"two sets are called {label!r}; give each its own `name`")
+        return self
+
+
+class EvalSet(HeldOutSource):
     name: str | None = Field(
         default=None, description="Its name in reports, and the `data_source` of rows that have none."
     )
@@ -28,7 +56,7 @@ class EvalSet(Source):
     )
     samples: Count = Field(default=1, description="Answers to each row. Accuracy is then avg@n.")
     temperature: float | None = Field(
-        default=None, ge=0, description="The default is 0, which is greedy, for one sample, and 1 for several."
+        default=None, ge=0, description="The default is 0, which is greedy, or 1 if each problem has several samples."
     )
     top_p: float = Field(default=1.0, gt=0, le=1, description="Samples from the likeliest tokens that add up to this.")
     top_k: int | None = Field(default=None, ge=2, description="Samples from this many of the likeliest tokens.")
@@ -43,9 +71,9 @@ class EvalSet(Source):
     def label(self) -> str:
         return _safe(self.title)
 
-    @property
-    def sampling_temperature(self) -> float:
-        return float(self.samples > 1) if self.temperature is None else self.temperature
+    def sampling_temperature(self, repeats: int) -> float:
+        """For a set that has each problem in so many rows."""
+        return float(self.samples * repeats > 1) if self.temperature is None else self.temperature
 
 
 class HarnessTask(Section):
@@ -57,6 +85,9 @@ class HarnessTask(Section):
     )
     few_shot: int | None = Field(default=None, ge=0, description="Examples in each prompt. The default is the task's.")
     limit: Count | None = Field(default=None, description="Use only this many rows of each task, from the start.")
+    max_new_tokens: Count | None = Field(
+        default=None, description="For a task that writes. The default is the task's, or with `chat` the sets' if more."
+    )
     chat: bool = Field(default=True, description="Uses the template and the system prompt of the training prompts.")
 
     @property
@@ -113,6 +144,9 @@ class Promote(Section):
         ge=-1,
         le=1,
         description="A set that is too small to show this gain says so. The default is 0.05 above `min_gain`.",
+    )
+    brevity_counts: bool = Field(
+        default=False, description="Finishing within `eval.max_new_tokens`, where a rival is cut off, counts as a gain."
     )
 
     @model_validator(mode="after")

@@ -1,6 +1,7 @@
 """Dotted recipe keys, such as `eval.sets.0.path`: what they hold, and which one a typo meant."""
 
 import difflib
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args, get_origin
 
@@ -8,7 +9,10 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.retired import removal_of
 from reprise.artifacts.recipe.schema import Recipe
+
+_IN_A_PHASE = re.compile(r"phases\.(\d+)\.(.+)")
 
 
 def is_section(kind: Any) -> bool:
@@ -35,6 +39,8 @@ def all_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tu
 
 def split_key(key: str) -> list[str]:
     """A name in a mapping, such as a Kubernetes label, may have dots of its own."""
+    if found := _IN_A_PHASE.fullmatch(key):
+        return ["phases", found[1], *split_key(found[2])]
     for mapping, field in all_keys():
         if get_origin(field.annotation) is dict and key.startswith(f"{mapping}."):
             return [*mapping.split("."), key.removeprefix(f"{mapping}.")]
@@ -42,6 +48,8 @@ def split_key(key: str) -> list[str]:
 
 
 def type_at(parts: Sequence[str]) -> Any:
+    if found := _IN_A_PHASE.fullmatch(".".join(parts)):
+        return str if found[2] == "name" else type_at(parts[2:])
     kind: Any = Recipe
     for depth, part in enumerate(parts):
         if section := one_or_several(kind):
@@ -59,6 +67,8 @@ def type_at(parts: Sequence[str]) -> Any:
 
 def unknown_key(parts: Sequence[str], known_depth: int) -> str:
     key, section = ".".join(parts), ".".join(parts[:known_depth])
+    if removal := removal_of(key):
+        return removal
     keys = [name for name, _ in all_keys()]
     if difflib.get_close_matches(key, ["extends"], cutoff=0.8):
         return f"Unknown key `{key}`. Did you mean `extends`, at the top of a file?"

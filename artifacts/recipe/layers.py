@@ -9,18 +9,40 @@ from typing import Any
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import read_text
 from reprise.artifacts.recipe.anchoring import anchor_paths, mapping_at
-from reprise.artifacts.recipe.parsing import parse_yaml
+from reprise.artifacts.recipe.parsing import MOST_BYTES, parse_yaml
 
 Settings = dict[str, Any]
 BY_ACCELERATOR = "accelerators"
 OTHERS = "*"
 """Stands for each accelerator that no file names."""
+_MOST_FILES = 32
+_MOST_ACCELERATORS = 16
 
 
-def read_layers(file: Path, named: Mapping[str, Path | None], extending: Sequence[Path] = ()) -> list[Settings]:
+def read_layers(file: Path, named: Mapping[str, Path | None]) -> list[Settings]:
     """The settings of each file, lowest first. `named` has what can be extended by name; None is an empty file."""
-    if file.resolve() in extending:
+    layers = _read(file, named, extending=[], sizes={})
+    if len({name for layer in layers for name in layer[BY_ACCELERATOR]}) > _MOST_ACCELERATORS:
+        raise InputError(f"{file} names more than {_MOST_ACCELERATORS} `{BY_ACCELERATOR}`. Remove those not in use.")
+    return layers
+
+
+def _read(
+    file: Path, named: Mapping[str, Path | None], extending: Sequence[Path], sizes: dict[Path, int]
+) -> list[Settings]:
+    """`sizes` has each file so far."""
+    if (real := file.resolve()) in extending:
         raise InputError(f"{file} extends itself, by way of {extending[-1]}. Remove one `extends`.")
+    if real in sizes:
+        return []  # a file that two bases extend counts once, or it would undo what the first made of it
+    sizes[real] = file.stat().st_size if file.is_file() else 0
+    if len(sizes) > _MOST_FILES:
+        raise InputError(f"{extending[0]} comes to more than {_MOST_FILES} files through `extends`. Join some.")
+    if sum(sizes.values()) > MOST_BYTES:
+        raise InputError(
+            f"{file} has {sizes[real]:,} bytes, and a recipe with all that it extends may have {MOST_BYTES:,}. "
+            "If it is data, name it in a recipe, as `data.train.path`."
+        )
     settings = parse_yaml(read_text(file), str(file))
     if settings is None and extending:
         return []
@@ -31,8 +53,7 @@ def read_layers(file: Path, named: Mapping[str, Path | None], extending: Sequenc
     bases, layers = settings.pop("extends", None) or [], []
     for name in bases if isinstance(bases, list) else [bases]:
         if base := _find(name, file, named):
-            # A file that two bases extend counts once, or it would undo what the first made of it.
-            layers += [each for each in read_layers(base, named, [*extending, file.resolve()]) if each not in layers]
+            layers += _read(base, named, [*extending, real], sizes)
     return [*layers, settings]
 
 

@@ -2,6 +2,8 @@
 
 OUTSIDE_THE_LINEAGE = (
     "train.steps",
+    "train.epochs",
+    "train.max_minutes",
     "train.save_every",
     "train.keep_checkpoints",
     "train.micro_batch_tokens",
@@ -23,6 +25,8 @@ OUTSIDE_THE_LINEAGE = (
     "reward.code",  # an upgrade of Reprise goes on from the checkpoints
     "placement.",
     "checkup",
+    "validation.",
+    "may_keep_the_start",
     "image",
     "accelerator",
 )

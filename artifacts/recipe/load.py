@@ -1,5 +1,6 @@
 """From a file and overrides to a validated recipe whose paths are absolute."""
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
@@ -9,13 +10,22 @@ from pydantic import ValidationError
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.anchoring import anchor_paths, mapping_at
+from reprise.artifacts.recipe.data import TrainSource
 from reprise.artifacts.recipe.keys import all_keys, flatten, is_section, one_or_several, split_key, type_at, unknown_key
 from reprise.artifacts.recipe.layers import BY_ACCELERATOR, OTHERS, Settings, flattened, moved, read_layers
+from reprise.artifacts.recipe.limits import require_limits, require_short_lists
 from reprise.artifacts.recipe.parsing import parse_yaml
-from reprise.artifacts.recipe.schema import Pool, Recipe
+from reprise.artifacts.recipe.phases import PHASE_SECTIONS, drop_algorithms_defaults, keep_for_sft_phases
+from reprise.artifacts.recipe.retired import refuse_retired
+from reprise.artifacts.recipe.schema import Pool, Recipe, Train
 
 OPEN = "FILL_IN"
 """Stands for a value that `reprise import` could not know."""
+_DEFAULTS = {key: field.default for key, field in all_keys()}
+_RL_DEFAULTS = Train().model_dump()
+_PROBLEMS_SHOWN = 20
+_BRIEFLY = reprlib.Repr()
+_BRIEFLY.maxstring = 200
 
 
 def load_recipe(
@@ -38,6 +48,7 @@ def load_recipe(
 
 def override_recipe(recipe: Recipe, overrides: Sequence[str], directory: Path) -> Recipe:
     settings = recipe.model_dump(mode="json")
+    drop_algorithms_defaults(settings, _RL_DEFAULTS)
     chosen = _accelerator_after(settings, overrides)
     return _finish(settings if chosen == recipe.pool.accelerator else moved(settings, chosen), overrides, directory)
 
@@ -45,6 +56,11 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str], directory: Path) -
 def build_recipe(settings: Settings, overrides: Sequence[str], directory: Path) -> Recipe:
     """For a command that is given no file."""
     return _finish(deepcopy(settings), overrides, directory)
+
+
+def with_source_keys(override: str) -> str:
+    """Where a command is given a data file, a key such as `prompt_column` is that file's."""
+    return f"data.train.{override}" if override.partition("=")[0] in TrainSource.model_fields else override
 
 
 def _accelerator_after(settings: Settings, overrides: Sequence[str]) -> str:
@@ -59,14 +75,45 @@ def _finish(settings: dict[str, Any], overrides: Sequence[str], directory: Path)
     for override in overrides:
         _apply(settings, override)
     _drop_nulls(settings)
+    refuse_retired(settings)
+    require_short_lists(settings)
     # A file's paths have its folder before them by now.
     if keys := [f"`{key}`" for key, value in flatten(settings).items() if str(value).rpartition("/")[2] == OPEN]:
         raise InputError(f"{OPEN} still stands for {', '.join(keys)}. Put a value in its place, or remove the key.")
     anchor_paths(settings, directory)
+    keep_for_sft_phases(settings, _RL_DEFAULTS)
     try:
-        return Recipe.model_validate(settings)
+        recipe = Recipe.model_validate(settings)
     except ValidationError as error:
         raise InputError(_explain(error)) from None
+    require_limits(recipe)
+    recipe.pool.require_no_secrets()
+    for index, phase in enumerate(recipe.phases):
+        try:
+            require_limits(recipe.phase(index))
+        except (ValidationError, InputError) as error:
+            problem = _explain(error) if isinstance(error, ValidationError) else error
+            raise InputError(f"In the phase `{phase['name']}`: {problem}") from None
+    kinds = {each.algorithm.is_supervised for each in recipe.each_phase().values()}
+    if recipe.eval.every and kinds == {True}:
+        raise InputError("`eval.every` needs a generator, and `sft` has none. Use `validation.sets` instead.")
+    if recipe.train.batch_size != _DEFAULTS["train.batch_size"] and kinds == {False}:
+        raise InputError("`train.batch_size` is for `sft`. In RL, set `rollout.prompts` and `rollout.samples`.")
+    for override in overrides if recipe.phases else ():
+        _require_effect(recipe, override.partition("=")[0].strip())
+    return recipe
+
+
+def _require_effect(recipe: Recipe, key: str) -> None:
+    """Of an override, on a recipe with phases."""
+    shared = flatten(recipe.model_dump(mode="json"))
+    if key.partition(".")[0] in PHASE_SECTIONS and key in shared and shared[key] != _DEFAULTS.get(key):
+        phases = [flatten(each.model_dump(mode="json")) for each in recipe.each_phase().values()]
+        if all(each.get(key, object()) != shared[key] for each in phases):
+            raise InputError(
+                f"`{key}` has no effect, since every phase has its own. "
+                f"Name the phase by its number, as in phases.{len(phases) - 1}.{key}=VALUE."
+            )
 
 
 def _apply(settings: dict[str, Any], override: str) -> None:
@@ -130,13 +177,13 @@ def _drop_nulls(settings: dict[str, Any]) -> None:
 
 def _explain(error: ValidationError) -> str:
     problems: dict[str, str] = {}
-    for problem in error.errors():
+    for problem in error.errors()[:_PROBLEMS_SHOWN]:
         parts = [str(part) for part in problem["loc"]]
         if parts[1:2] == ["raw"] and len(parts) > 2:
             key = ".".join(parts[:3])
             problems[key] = f"`{key}` takes a value or a list of values."
             continue
-        key = ".".join(parts)
+        key, given = ".".join(parts), _BRIEFLY.repr(problem["input"])
         if problem["type"] == "too_short" and any(other.startswith(f"{key}.") for other in problems):
             continue
         if problem["type"] == "extra_forbidden":
@@ -145,13 +192,13 @@ def _explain(error: ValidationError) -> str:
             problems[key] = f"`{key}` is missing. Add it to the recipe."
         elif problem["type"] == "model_type":
             example = next(iter((one_or_several(type_at(parts)) or type_at(parts)).model_fields))
-            problems[key] = f"`{key}` is a section, not {problem['input']!r}. Write it as {{{example}: ...}}."
+            problems[key] = f"`{key}` is a section, not {given}. Write it as {{{example}: ...}}."
         elif problem["type"] == "tuple_type":
             problems[key] = f"`{key}` is a list. Write it as [first, second]."
         elif problem["type"] == "value_error":
             problems[key] = f"`{key}`: {problem['ctx']['error']}."
         else:
-            problems[key] = f"`{key}` is {problem['input']!r}. {problem['msg']}."
+            problems[key] = f"`{key}` is {given}. {problem['msg']}."
             if problem["type"] == "string_type":
                 problems[key] += " Text that starts with { or [ needs quotes."
         if "\xa0" in key or (isinstance(problem["input"], str) and "\xa0" in problem["input"]):

@@ -7,8 +7,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, field_validator
 
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.section import Count, Section
-from reprise.artifacts.redaction import SECRET_NAME, without_credentials
+from reprise.artifacts.redaction import hide_values, is_secret, without_credentials
 
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
@@ -70,7 +71,9 @@ class Kubernetes(Section):
     tolerations: tuple[_Key, ...] = Field(default=(), description="The keys of taints that the pods tolerate.")
     host_network: bool = Field(default=False, description="The pods use their hosts' network interfaces.")
     pull_secrets: tuple[_Name, ...] = Field(default=(), description="Secrets with the registry's credentials.")
-    variables_from: tuple[_Name, ...] = Field(default=(), description="Secrets whose keys become the jobs' variables.")
+    variables_from: tuple[_Name, ...] = Field(
+        default=(), description="Secrets whose keys become the jobs' variables. All their values are hidden."
+    )
     user: _Owner | None = Field(default=None, description="UID:GID that the pods run as. The default is the image's.")
     head_cores: Count = Field(default=4, description="Requested for the head pod, which grades and checks the export.")
     head_memory_gib: Count = Field(default=32, description="Requested for the head pod.")
@@ -118,17 +121,23 @@ class Pool(Section):
     )
     kubernetes: Kubernetes = Kubernetes()
 
+    def require_no_secrets(self) -> None:
+        """For a recipe that a user gives. A stored one must open, whatever it holds."""
+        for name, value in self.environment.items():
+            if is_secret(name, value) or without_credentials(value) != value:
+                raise InputError(
+                    f"`pool.environment`: {name} looks like a secret, and recipes are stored. Set it where Ray starts: "
+                    "in your shell, on the nodes of an existing cluster, or through `pool.kubernetes.variables_from`. "
+                    f"In a retry, add pool.environment.{name}=null."
+                )
+
     @field_validator("environment")
     @classmethod
-    def _hold_no_secrets(cls, variables: dict[str, str]) -> dict[str, str]:
+    def _can_be_set(cls, variables: dict[str, str]) -> dict[str, str]:
         for name, value in variables.items():
-            if SECRET_NAME.search(name) or without_credentials(value) != value:
-                raise ValueError(
-                    f"{name} looks like a secret, and recipes are stored. Set it where Ray starts: in your shell, on "
-                    "the nodes of an existing cluster, or through `pool.kubernetes.variables_from`"
-                )
             if "\0" in value:
                 raise ValueError(f"{name} has a null character, which no variable can hold")
+        hide_values(value for name, value in variables.items() if is_secret(name, value))
         return variables
 
     @field_validator("address")

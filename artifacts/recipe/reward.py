@@ -8,13 +8,14 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from reprise.artifacts.recipe.section import Count, Section, Share
-from reprise.artifacts.redaction import SECRET_NAME, without_credentials
+from reprise.artifacts.redaction import declare_secret, without_credentials, without_secrets
 
-BUILT_IN = ("math", "exact", "multiple_choice", "format", "http")
+BUILT_IN = ("math", "exact", "multiple_choice", "label", "json", "f1", "format", "http")
 _SUM = "sum"
 _OWNERS = {
     "last_number": "math",
     "choices": "multiple_choice",
+    "labels": "label",
     "pattern": "format",
     "url": "http",
     "token_variable": "http",
@@ -28,11 +29,20 @@ class _Settings(Section):
     right_from: float = Field(
         default=1.0, description="The lowest score of a right answer, unless the reward says itself what is right."
     )
-    last_number: Literal["always", "unless_cut_off", "never"] = Field(
-        default="always", description="`math`: when a response that marks no answer is graded by its last number."
+    last_number: Literal["unless_cut_off", "never"] = Field(
+        default="unless_cut_off",
+        description="`math`: when a response that marks no answer is graded by its last number.",
+    )
+    version: str | None = Field(
+        default=None,
+        description="`http` or a function: change it when what grades changes. Without it, the grades of a service "
+        "or an installed function are never reused.",
     )
     choices: str = Field(
         default="ABCDEFGHIJ", pattern=r"^[A-Z0-9]{2,}$", description="`multiple_choice`: the options' labels."
+    )
+    labels: tuple[str, ...] = Field(
+        default=(), description="`label`: all the labels. With them, a label is found in a sentence too."
     )
     pattern: str | None = Field(
         default=None, description="`format`: a regular expression to find. Without it, a marked final answer."
@@ -41,6 +51,13 @@ class _Settings(Section):
     token_variable: str | None = Field(
         default=None, description="`http`: the name of the environment variable that holds a bearer token."
     )
+
+    @field_validator("labels")
+    @classmethod
+    def _have_text(cls, labels: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(label.strip() for label in labels):
+            raise ValueError("one of them is empty. Remove it")
+        return labels
 
     @field_validator("pattern")
     @classmethod
@@ -65,12 +82,10 @@ class _Settings(Section):
 
     @field_validator("token_variable")
     @classmethod
-    def _name_a_hidden_variable(cls, name: str | None) -> str | None:
-        if name is not None and not (name.isidentifier() and SECRET_NAME.search(name)):
-            raise ValueError(
-                "give the name of a variable, not the token. End it in _TOKEN or _KEY, so that logs hide its value"
-            )
-        return name
+    def _name_a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not (name.isidentifier() and without_secrets(name) == name):
+            raise ValueError("give the name of a variable, such as JUDGE_TOKEN, and not the token")
+        return name and declare_secret(name)  # whoever reads the recipe hides the value from then on
 
     @model_validator(mode="after")
     def _fit_the_name(self) -> "_Settings":
@@ -82,6 +97,8 @@ class _Settings(Section):
         for key, owner in _OWNERS.items():
             if self.name != owner and getattr(self, key) != _Settings.model_fields[key].default:
                 raise ValueError(f"`{key}` is a setting of `{owner}`, not of `{self.name}`. Remove or move it")
+        if self.version is not None and self.name != "http" and ":" not in self.name:
+            raise ValueError(f"`version` is for `http` or a function, not for `{self.name}`. Remove or move it")
         if self.name == "http" and not self.url:
             raise ValueError("`http` needs a `url`. Add the service's")
         return self
@@ -118,8 +135,8 @@ class Part(_Settings):
 class Reward(_Settings):
     name: str = Field(
         default="math",
-        description="`math`, `exact`, `multiple_choice`, `format`, `http`, or yours as `module:function` or "
-        "`file.py:function`. With `parts`, it is `sum`.",
+        description="`math`, `exact`, `multiple_choice`, `label`, `json`, `f1`, `format`, `http`, or yours as "
+        "`module:function` or `file.py:function`. With `parts`, it is `sum`.",
     )
     parts: tuple[Part, ...] = Field(default=(), description="A weighted sum. Each part can be for some data sources.")
     timeout_seconds: float = Field(default=30.0, gt=0, description="The longest that grading one answer may take.")
@@ -151,6 +168,10 @@ class Reward(_Settings):
         if self.parts:
             return {f"parts.{index}.name": part for index, part in enumerate(self.parts)}
         return {"name": Part(**self.model_dump(include=set(_Settings.model_fields)))}
+
+    @property
+    def all_labels(self) -> list[str]:
+        return [label for part in self.all_parts.values() for label in part.labels]
 
     def renamed(self, key: str, name: str) -> "Reward":
         """`key` is one of `all_parts`."""

@@ -3,14 +3,16 @@
 import math
 import re
 from pathlib import PurePath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from reprise.artifacts.model_files import split_revision
 from reprise.artifacts.recipe.data import Data as Data
 from reprise.artifacts.recipe.data import Source as Source
-from reprise.artifacts.recipe.evaluation import Eval, Promote
+from reprise.artifacts.recipe.evaluation import Eval, Promote, Validation
 from reprise.artifacts.recipe.image import Image as Image
+from reprise.artifacts.recipe.phases import PHASE_SECTIONS, require_phases, settings_of, with_sft_defaults
 from reprise.artifacts.recipe.pool import Pool as Pool
 from reprise.artifacts.recipe.reward import Reward as Reward
 from reprise.artifacts.recipe.section import Count, RawSettings, Section, Share
@@ -20,11 +22,16 @@ Precision = Literal["float32", "bfloat16"]
 Estimator = Literal["k1", "k2", "k3"]
 LossAverage = Literal["sequence", "token", "constant"]
 CorrectionMode = Literal["in_ratio", "truncate", "mask", "none"]
-Alarm = Literal["gap", "entropy_collapse", "reward_collapse", "stall"]
+
+NO_STEP_LIMIT = 10**9
+"""The steps of a run that only its time budget ends."""
+_USUAL_RL_STEPS, _USUAL_SFT_EPOCHS = 100, 3
 
 
 class Model(Section):
-    path: str = Field(min_length=1, description="A Hugging Face model: its name on the hub, or a folder.")
+    path: str = Field(
+        min_length=1, description="A Hugging Face model: a folder, or on the hub `NAME` or `NAME@REVISION`."
+    )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         default="auto", description="What both engines compute in. `auto` is the accelerator's fastest."
     )
@@ -66,7 +73,7 @@ class DynamicSampling(Section):
 
 
 class Algorithm(Section):
-    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp", "distil"] = Field(
+    name: Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "reinforce_pp", "distil", "sft"] = Field(
         default="grpo", description="The algorithm, which gives each null key of this section its value."
     )
     advantage: str | None = Field(default=None, description="A built-in advantage, or yours as `module:function`.")
@@ -86,6 +93,10 @@ class Algorithm(Section):
     teacher: Teacher = Teacher()
     correction: Correction = Correction()
     dynamic_sampling: DynamicSampling = DynamicSampling()
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.name == "sft"
 
 
 class Parallel(Section):
@@ -108,11 +119,15 @@ class Parallel(Section):
 
 
 class Optimizer(Section):
-    learning_rate: float = Field(default=1e-6, gt=0, description="AdamW's highest learning rate.")
+    learning_rate: float = Field(
+        default=1e-6, gt=0, description="AdamW's highest learning rate. For `sft` it is 2e-5, or 2e-4 with LoRA."
+    )
     warmup_steps: int = Field(default=0, ge=0, description="Steps over which the rate rises to that.")
-    decay: Literal["constant", "linear", "cosine"] = Field(default="constant", description="How it then falls.")
+    decay: Literal["constant", "linear", "cosine"] = Field(
+        default="constant", description="How it then falls. For `sft` it is `linear`."
+    )
     decay_until: Count | None = Field(
-        default=None, description="The step at which the decay ends. The default is `train.steps` at the first start."
+        default=None, description="The step at which the decay ends. The default is the last step, at the first start."
     )
     min_learning_rate: float = Field(default=0.0, ge=0, description="The rate at which the decay ends.")
     beta1: Share = Field(default=0.9, description="Decay of the gradient's running mean.")
@@ -138,12 +153,21 @@ class Lora(Section):
 
 class Train(Section):
     backend: Literal["megatron", "fsdp"] = Field(default="megatron", description="The training engine.")
-    steps: Count = Field(default=100, description="Batches of rollouts to train on.")
+    steps: Count | None = Field(
+        default=None, description="Batches to train on. With no length given, 100; for `sft`, 3 epochs."
+    )
+    epochs: float | None = Field(default=None, gt=0, description="Passes over the training rows.")
+    max_minutes: float | None = Field(
+        default=None, gt=0, description="A time budget. Of `steps`, `epochs` and this, the first to be reached holds."
+    )
+    batch_size: Count = Field(default=16, description="Rows in a step of `sft`. RL has `rollout.prompts`.")
     updates_per_step: Count = Field(default=1, description="Optimizer updates, each on an equal part of the batch.")
     max_skipped_updates: Count = Field(
         default=3, description="The stage fails once this many updates in a row had no finite gradient."
     )
-    save_every: Count = Field(default=50, description="Steps between checkpoints. The last step always saves.")
+    save_every: Count = Field(
+        default=50, description="Steps between checkpoints; 500 for `sft`. The last step always saves."
+    )
     keep_checkpoints: Count = Field(default=2, description="How many of the newest checkpoints stay.")
     micro_batch_tokens: Count = Field(default=2048, description="Tokens in a forward pass, for each context rank.")
     share_prompts: bool = Field(default=True, description="The answers to a prompt share one pass over it.")
@@ -166,12 +190,20 @@ class Train(Section):
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
 
+    @property
+    def last_step(self) -> int:
+        """Once `Recipe.with_steps` has worked it out."""
+        return self.steps or NO_STEP_LIMIT
+
 
 class Rollout(Section):
     backend: Literal["sglang", "vllm"] = Field(default="sglang", description="The generating engine.")
     prompts: Count = Field(default=8, description="Prompts in a step.")
     samples: Count = Field(default=8, description="Answers to each prompt. Most algorithms compare them.")
     max_new_tokens: Count = Field(default=256, description="An answer is cut off at this length.")
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        default=(), description="Stop strings. A response ends with the first one that it has, in evaluation too."
+    )
     temperature: float = Field(default=1.0, ge=0.01, description="Used to sample, and to score in the trainer.")
     top_p: float = Field(default=1.0, gt=0, le=1, description="Samples from the likeliest tokens that add up to this.")
     top_k: int | None = Field(default=None, ge=2, description="Samples from this many of the likeliest tokens.")
@@ -183,6 +215,9 @@ class Rollout(Section):
     )
     tool_timeout_seconds: float = Field(
         default=300.0, gt=0, description="The longest that an episode may take between two of the model's turns."
+    )
+    share_event_loop: bool = Field(
+        default=False, description="Episodes run on the job's event loop, not each in a thread, and must never block."
     )
     replicas: Count = Field(default=1, description="Generators, each with a copy of the model.")
     tensor: tuple[Count, ...] = Field(
@@ -228,13 +263,14 @@ class Placement(Section):
 
 class Alarms(Section):
     max_gap: float = Field(default=0.5, gt=0, description="`gap` is raised when `logprob_gap` is above this.")
-    min_entropy: float = Field(default=0.01, ge=0, description="`entropy_collapse` is raised below this entropy.")
-    max_reward_drop: float = Field(
-        default=0.3, gt=0, description="`reward_collapse` is raised when the reward is this far below its best."
+    min_entropy: float = Field(default=0.01, ge=0, description="`low_entropy` is raised below this entropy.")
+    collapse_share: float = Field(
+        default=0.5, gt=0, le=1, description="RL stops when it has lost this share of its best reward, beyond noise."
     )
-    reward_window: Count = Field(default=10, description="Steps over which that reward is averaged.")
+    no_signal_steps: Count = Field(
+        default=5, description="RL stops if, in so many steps from its start, no group's rewards have differed."
+    )
     stall_seconds: float = Field(default=900.0, gt=0, description="`stall` is raised when no step ends for this long.")
-    stop: tuple[Alarm, ...] = Field(default=(), description="The alarms that fail the stage. The others warn.")
 
 
 class Recovery(Section):
@@ -251,7 +287,9 @@ class Recovery(Section):
         ge=0,
         description="How often a stage is tried again when a service gives no answer, after 2, 4, 8... s.",
     )
-    cancel_seconds: int = Field(default=20, ge=0, description="How long a cancel waits for a last checkpoint.")
+    cancel_seconds: int = Field(
+        default=600, ge=0, description="How long a cancel waits for a last checkpoint. A second Ctrl-C ends the wait."
+    )
 
     def generator_seconds(self, pool_seconds: int) -> int:
         """A batch's deadline must cover finding a frozen replica, replacing it, and generating again."""
@@ -272,6 +310,12 @@ class Recipe(Section):
     algorithm: Algorithm = Algorithm()
     train: Train = Train()
     rollout: Rollout = Rollout()
+    validation: Validation = Validation()
+    phases: tuple[dict[str, Any], ...] = Field(
+        default=(),
+        description="Trained one after the other. Each has a `name`, and its own keys of "
+        f"{', '.join(f'`{each}`' for each in PHASE_SECTIONS)}.",
+    )
     placement: Placement = Placement()
     alarms: Alarms = Alarms()
     recovery: Recovery = Recovery()
@@ -286,18 +330,79 @@ class Recipe(Section):
         default={}, description="For each accelerator's name, settings that hold only on that one."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _suit_the_algorithm(cls, settings: Any) -> Any:
+        return with_sft_defaults(settings) if isinstance(settings, dict) and not settings.get("phases") else settings
+
+    @field_validator("phases")
+    @classmethod
+    def _be_phases(cls, phases: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
+        require_phases(phases)
+        return phases
+
+    def phase(self, index: int) -> "Recipe":
+        """As a recipe without phases."""
+        shared = self.model_dump(mode="json", exclude_defaults=True, exclude={"phases"})
+        return Recipe.model_validate(settings_of(self.phases[index], shared))
+
+    def each_phase(self) -> dict[str, "Recipe"]:
+        """By name, in order. A recipe without phases is one, which has no name."""
+        return {each["name"]: self.phase(index) for index, each in enumerate(self.phases)} or {"": self}
+
+    def resolved(self) -> "Recipe":
+        """The same recipe, with every phase written out in full, and the last one's settings at the top."""
+        if not self.phases:
+            return self
+        phases = self.each_phase()
+        in_full = [
+            {"name": name, **each.model_dump(mode="json", include=set(PHASE_SECTIONS))} for name, each in phases.items()
+        ]
+        return phases[self.phases[-1]["name"]].model_copy(update={"phases": tuple(in_full)})
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        """All that any phase reads."""
+        own = (source for each in self.each_phase().values() for source in (*each.data.sources, *each.validation.sets))
+        return tuple(dict.fromkeys((*own, *self.eval.sets)))
+
+    @property
+    def teachers(self) -> list[str]:
+        """Of all phases."""
+        return list(dict.fromkeys(path for each in self.each_phase().values() if (path := each.algorithm.teacher.path)))
+
+    @property
+    def rows_per_step(self) -> int:
+        return self.train.batch_size if self.algorithm.is_supervised else self.rollout.prompts
+
+    def steps_for(self, rows: int) -> int:
+        """The last step on so many training rows, unless the time budget or validation ends the run sooner."""
+        steps, epochs = self.train.steps, self.train.epochs
+        if not (steps or epochs or self.train.max_minutes):
+            steps, epochs = (None, _USUAL_SFT_EPOCHS) if self.algorithm.is_supervised else (_USUAL_RL_STEPS, None)
+        limits = [steps, epochs and math.ceil(round(epochs * rows / self.rows_per_step, 6))]
+        return max(1, int(min((each for each in limits if each is not None), default=NO_STEP_LIMIT)))
+
+    def with_steps(self, rows: int) -> "Recipe":
+        return self.model_copy(update={"train": self.train.model_copy(update={"steps": self.steps_for(rows)})})
+
     @property
     def registered_name(self) -> str:
-        return self.promote.name or re.sub(r"[^\w.-]+", "-", PurePath(self.model.path).name) + "-rl"
+        name, _ = split_revision(self.model.path)
+        return self.promote.name or re.sub(r"[^\w.-]+", "-", PurePath(name).name) + "-rl"
 
     def without_training(self) -> "Recipe":
         """With a pool that has room for the generators alone, which take the place of the trainer's ranks."""
+        if self.phases:
+            return self.phase(-1).without_training()
         sizes, nodes = self.rollout.sizes(self.rollout.replicas), min(self.pool.nodes, self.rollout.replicas)
         per_node = max(sum(sizes[node::nodes]) for node in range(nodes))
         return self.model_copy(
             update={
                 "train": Train(backend=self.train.backend, parallel=Parallel(data=nodes * per_node)),
                 "placement": Placement(colocate=True),
+                "algorithm": Algorithm() if self.algorithm.is_supervised else self.algorithm,
+                "validation": Validation(),
                 "pool": self.pool.model_copy(update={"nodes": nodes, "spare_devices": 0}),
             }
         )

@@ -13,22 +13,26 @@ from reprise.artifacts.curves import steps_of
 from reprise.artifacts.documents import DamagedError, read_table
 from reprise.artifacts.events import Event
 from reprise.artifacts.files import write_text
-from reprise.artifacts.outputs import SetScore
+from reprise.artifacts.outputs import PhaseScore, SetScore
 from reprise.artifacts.problems import read_problems
 from reprise.artifacts.redaction import without_secrets
-from reprise.artifacts.report.scores import score_rows
+from reprise.artifacts.report.scores import confusion_row, is_f1, label_row, phase_row, score_rows
 from reprise.artifacts.runs import REPORT, Run
 
-_CURVES = ("reward", "length", "cut_off", "entropy", "kl", "grad_norm", "staleness", "seconds/step")
+_CURVES = (
+    *("reward", "loss", "validation/loss", "validation/score", "length", "cut_off", "entropy", "kl"),
+    *("learning_rate", "grad_norm", "staleness", "seconds/step"),
+)
 _WIDTH, _HEIGHT = 300, 100
 _EXAMPLES_OF_A_KIND = 5
 _LONGEST_TEXT = 3000
-_KINDS = {
+_KINDS: dict[object, str] = {
     (False, True): "Now right",
     (True, False): "Now wrong",
     (False, False): "Still wrong",
     (True, True): "Still right",
 }
+_F1_KINDS: dict[object, str] = {1: "Higher F1", -1: "Lower F1", 0: "The same F1"}
 
 
 class Chart(NamedTuple):
@@ -52,9 +56,13 @@ def lasting_report(run: Run) -> Path:
 def write_report(run: Run) -> list[Path]:
     def folder_of(stage: str) -> Path | None:
         status = run.record.progress.stages.get(stage)
-        return run.folder / stage / status.fingerprint if status and status.fingerprint else None
+        return run.folder / stage.partition(".")[0] / status.fingerprint if status and status.fingerprint else None
 
-    trained, scored, scores = folder_of("train"), folder_of("evaluate"), run.record.progress.eval
+    summary, scored, scores = run.summary(), folder_of("evaluate"), run.record.progress.eval
+    phases = [phase["name"] for phase in run.recipe.phases]
+    # The last phase's stage has the plain name.
+    stages = {f"Training: {name}": "train" if name == phases[-1] else f"train.{name}" for name in phases}
+    trained = {title: folder_of(stage) for title, stage in (stages or {"Training": "train"}).items()}
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -62,10 +70,19 @@ def write_report(run: Run) -> list[Path]:
         undefined=jinja2.StrictUndefined,
     )
     page = templates.get_template("page.html").render(
-        run=run.summary(),
+        run=summary,
         written=time.strftime("%Y-%m-%d %H:%M %Z"),
-        charts=list(_charts(steps_of(trained))) if trained else [],
+        curves={title: list(_charts(steps_of(folder))) for title, folder in trained.items() if folder},
         scores=[row for score in scores for row in score_rows(score)],
+        phases=[phase_row(PhaseScore.model_validate(each)) for each in summary["phases"]],
+        labels={
+            score.name: (
+                [label_row(each, score.baseline is not None) for each in score.labels],
+                list(map(confusion_row, score.confusions)),
+            )
+            for score in scores
+            if score.labels
+        },
         answers={each.name: _answers(scored, each) for each in scores if each.starting_model} if scored else {},
         recipe=yaml.safe_dump(run.recipe.model_dump(mode="json", exclude_defaults=True), allow_unicode=True),
         width=_WIDTH,
@@ -82,7 +99,7 @@ def _shown(value: Any) -> Any:
 
 
 def _charts(events: Sequence[Event]) -> Iterator[Chart]:
-    held_out = {name for event in events for name in event.values if name.endswith("/accuracy")}
+    held_out = {name for event in events for name in event.values if name.endswith(("/accuracy", "/f1"))}
     for name in (*_CURVES, *sorted(held_out)):
         found = [(event.step, event.values.get(name)) for event in events]
         if points := [(step, value) for step, value in found if value is not None and math.isfinite(value)]:
@@ -102,14 +119,23 @@ def _answers(folder: Path, score: SetScore) -> list[Answers]:
     except DamagedError:
         return []
     pairs = list(zip(before, after, strict=True))
+    titles, kind_of = (_F1_KINDS, _direction) if is_f1(score) else (_KINDS, _both)
     kinds = {
-        title: [pair for pair in pairs if tuple(each["score"] for each in pair) == kind]
-        for kind, title in _KINDS.items()
+        title: [(old, new) for old, new in pairs if kind_of(old["score"], new["score"]) == kind]
+        for kind, title in titles.items()
     }
     return [Answers(title, len(found), found[:_EXAMPLES_OF_A_KIND]) for title, found in kinds.items() if found]
 
 
+def _both(old: float | None, new: float | None) -> object:
+    return old, new
+
+
+def _direction(old: float | None, new: float | None) -> object:
+    return None if old is None or new is None else (new > old) - (new < old)
+
+
 def _first_answers(file: Path) -> list[dict[str, Any]]:
     problems, table = read_problems(file), read_table(file).select(["prompt", "answer", "response", "reward"])
-    firsts = table.take(list(range(0, table.num_rows, len(problems[0])))).to_pylist()
+    firsts = table.take([problem[0].place for problem in problems]).to_pylist()
     return [row | {"score": problem[0].score} for row, problem in zip(firsts, problems, strict=True)]

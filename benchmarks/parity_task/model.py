@@ -4,12 +4,7 @@ import sys
 
 import tokenizers
 import torch
-
-from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
-
-declare_missing_operators()
-
-import transformers  # noqa: E402
+import transformers
 
 WORDS = ["<unk>", "<end>", "<user>", "<assistant>", *"01234567"]
 TEMPLATE = "{% for m in messages %}<{{ m.role }}> {{ m.content }} {% endfor %}<assistant>"

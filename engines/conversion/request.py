@@ -17,6 +17,7 @@ from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.files import files_under
 from reprise.artifacts.model_files import locate_weights
+from reprise.artifacts.recipe.limits import MOST_DEVICES, require_at_most
 from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Image, Parallel
 from reprise.artifacts.tensor_files import TensorType, stored_tensors
@@ -73,6 +74,7 @@ def _layout(given: Mapping[str, int], to: str) -> Parallel:
     for key, value in given.items():
         if value < 1:
             raise InputError(f"`--{key}` is {value}. Give 1 or more.")
+        require_at_most(f"`--{key}`", value, MOST_DEVICES)
         if value > 1 and to == "hf":
             raise InputError(f"`--{key}` is for `--to megatron`. Leave it out: a checkpoint of any layout can be read.")
     return Parallel(**given)

@@ -9,7 +9,7 @@ from pathlib import Path
 from reprise.artifacts.doctor import DoctorJob, KnownGood, Report
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.jobs import Attempt
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.model_files import locate_model, split_revision
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.doctor.storage import check_replies, list_model, offer_token
 from reprise.engines.images.spec import spec_of
@@ -40,8 +40,9 @@ def model_on_disk(path: str) -> Path | None:
         return locate_model(path)
     from huggingface_hub import try_to_load_from_cache
 
+    name, revision = split_revision(path)
     try:
-        cached = try_to_load_from_cache(path, "config.json")
+        cached = try_to_load_from_cache(name, "config.json", revision=revision)
     except ValueError:
         return None
     return Path(cached).parent if isinstance(cached, str) else None

@@ -70,12 +70,18 @@ def check_host(workspace: Path, accelerator: Accelerator) -> list[Check]:
     with suppress(OSError, ValueError):  # no container, or one without a limit
         available = min(available, int(_CONTAINER_LIMIT.read_text()))
     checks = [_room("host memory", available, "is available", "End other programs.")]
-    for purpose, folder in [("the workspace", workspace), ("temporary files", Path(tempfile.gettempdir()))]:
-        checks.append(_room("disk", free_bytes(folder), f"is free for {purpose}", f"Make room in {folder}."))
+    checks.append(_disk(workspace, "the workspace", "`reprise gc --dry-run` lists what can go."))
+    checks.append(_disk(Path(tempfile.gettempdir()), "temporary files", "Make room, or set TMPDIR."))
     if accelerator.visible_devices_variable and _SHARED_MEMORY.is_dir():
         free, advice = shutil.disk_usage(_SHARED_MEMORY).free, "Collectives use it: give the container more."
         checks.append(_room("shared memory", free, f"is free in {_SHARED_MEMORY}", advice))
     return checks
+
+
+def _disk(folder: Path, purpose: str, advice: str) -> Check:
+    check = _room("disk", free := free_bytes(folder), f"is free for {purpose}", advice)
+    detail = f"the disk of {folder} has only {amount(free)} free for {purpose}. {advice}"
+    return check if check.state == "passed" else check.model_copy(update={"detail": detail})
 
 
 def _room(name: str, free: int, where: str, advice: str) -> Check:

@@ -20,7 +20,7 @@ class Examiner:
         job, installed = self._job, machine.installed_versions(self._job.known_good)
         checks = [
             *machine.check_versions(installed, job.known_good),
-            *machine.check_host(job.shared.parent, self._accelerator),
+            *machine.check_host(job.workspace or job.shared.parent, self._accelerator),
             storage.answer_token(job.shared, job.token, reply),
         ]
         return [*checks, *([storage.check_model(job.model)] if job.model else [])], installed

@@ -10,6 +10,7 @@ import pyarrow as pa
 from reprise.artifacts.data.prompts import read_prompts
 from reprise.artifacts.events import EventLog
 from reprise.artifacts.jobs import EvaluateJob, Questions, SetToScore
+from reprise.artifacts.problems import EPISODE_COLUMNS
 from reprise.artifacts.rollouts import to_table
 from reprise.engines.evaluation.answering import ask_all
 from reprise.engines.evaluation.drafts import DRAFTS, Draft
@@ -67,7 +68,10 @@ class Examiner:
         sampler = replace(self.sampler, sampling=sampling, samples_per_prompt=held_out.samples)
 
         async def ask(seat: Seat, number: int) -> pa.Table:
-            return to_table(await sampler.group(seat, number, prompts[number], seed=f"evaluation {number}"))
+            table = to_table(await sampler.group(seat, number, prompt := prompts[number], seed=f"evaluation {number}"))
+            if sampler.rollout.episode:
+                return table.append_column(EPISODE_COLUMNS, pa.repeat(prompt.columns, len(table)))
+            return table
 
         return sampler, len(prompts), ask
 

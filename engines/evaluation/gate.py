@@ -1,4 +1,4 @@
-"""Whether a model is better than a rival: the starting model, or the champion."""
+"""Whether a model is better than its rivals, and has kept what the guard sets measure."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,10 +7,14 @@ from typing import NamedTuple
 
 from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.outputs import SetScore
-from reprise.artifacts.problems import Problem, mean_scores, read_problems
+from reprise.artifacts.problems import Problem, mean_scores, metric_of, read_problems
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.engines.evaluation.measures import gain_interval
+from reprise.engines.evaluation.measures import finished_gain, gain_interval
 from reprise.engines.evaluation.statistics import fewest_problems, problems_needed
+
+# Up to this score, a model may owe its right answers to luck.
+_FLOOR = 0.05
+_MOST_CUT_OFF = 0.5
 
 
 class Finding(NamedTuple):
@@ -23,14 +27,21 @@ class Bounds(NamedTuple):
     wanted_gain: float
     max_drops: Mapping[str, float] = {}
     """Of the guard sets, by name."""
+    brevity_counts: bool = False
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Bounds":
-        return cls(recipe.promote.min_gain, recipe.promote.gain_to_show, recipe.eval.max_drops)
+        promote = recipe.promote
+        return cls(promote.min_gain, promote.gain_to_show, recipe.eval.max_drops, promote.brevity_counts)
 
 
 def against(
-    rival: str, rivals_answers: Mapping[str, Path], scores: Sequence[SetScore], folder: Path, bounds: Bounds
+    rival: str,
+    rivals_answers: Mapping[str, Path],
+    scores: Sequence[SetScore],
+    folder: Path,
+    bounds: Bounds,
+    if_unscored: str = "Retry the run with `--from evaluate`.",
 ) -> list[Finding]:
     """Pairs the answers in `folder` with those that the rival gave under the same conditions."""
     findings = []
@@ -38,10 +49,7 @@ def against(
         try:
             before = read_problems(rivals_answers[score.conditions])
         except (KeyError, DamagedError):
-            text = (
-                f"On {score.name}, {rival} has no answers to the same prompts under the same settings. "
-                "If this is another task, give it its own `promote.name`."
-            )
+            text = f"On {score.name}, {rival} has no answers to the same prompts under the same settings. {if_unscored}"
             findings.append(Finding(False, text))
         else:
             findings.append(judge(score.name, rival, before, read_problems(folder / score.answers), bounds))
@@ -50,26 +58,83 @@ def against(
 
 def judge(name: str, rival: str, before: Sequence[Problem], after: Sequence[Problem], bounds: Bounds) -> Finding:
     """An answer without a reward, on either side, never helps the candidate."""
-    old, new, gain = mean_scores(before, if_failed=1), mean_scores(after, if_failed=0), gain_interval(before, after)
-    change, interval = fmean(new) - fmean(old), f"{gain.low:+.1%} to {gain.high:+.1%}"
-    failed = sum(answer.score is None for problem in (*before, *after) for answer in problem)
-    worst_case = f" That takes the worst case for {failed} answers without a reward." if failed else ""
-    if (allowed := bounds.max_drops.get(name)) is not None:
-        # By the measured change: on a set of any usual size, the interval would refuse a model that is as good.
-        passed = round(-change, 9) <= allowed
-        return Finding(
-            passed,
-            f"On the guard set {name}, the change from {rival} is {change:+.1%} ({interval}): "
-            f"{'within' if passed else 'more than'} the allowed drop of {allowed * 100:g}%.{worst_case}",
+    comparison = _Comparison(name, rival, before, after, bounds)
+    if reason := comparison.unmeasured():
+        return Finding(False, f"On {name}, nothing was measured: {reason}")
+    whole = comparison.on_the_whole()
+    if whole.passed and (finished := comparison.where_both_finished()):
+        return Finding(finished.passed, f"{whole.text} {finished.text}")
+    return whole
+
+
+class _Comparison:
+    def __init__(
+        self, name: str, rival: str, before: Sequence[Problem], after: Sequence[Problem], bounds: Bounds
+    ) -> None:
+        self._name, self._rival, self._before, self._after, self._bounds = name, rival, before, after, bounds
+        self._old, self._new = mean_scores(before, if_failed=1), mean_scores(after, if_failed=0)
+        self._is_guard = name in bounds.max_drops
+        self._allowed_drop = bounds.max_drops.get(name, -bounds.min_gain)
+
+    def unmeasured(self) -> str | None:
+        """Why no drop could have shown, where the set passes without a gain."""
+        if not 0 <= self._allowed_drop < 1 or not (self._is_guard or self._allowed_drop):
+            return None
+        cut_off = _unfinished_share(self._before)
+        if cut_off > _MOST_CUT_OFF and not self._bounds.brevity_counts:
+            return f"{cut_off:.0%} of the responses of {self._rival} are cut off. Raise `max_new_tokens` in `eval`."
+        if (best := max(fmean(self._old), fmean(self._new))) <= min(self._allowed_drop, _FLOOR):
+            return (
+                f"neither the model nor {self._rival} scores above {best:.1%}, so no drop could show. "
+                "Check the set's reward or metric, or use a set that they can solve."
+            )
+        return None
+
+    def on_the_whole(self) -> Finding:
+        name, rival, bounds, gain = self._name, self._rival, self._bounds, gain_interval(self._before, self._after)
+        change, interval = fmean(self._new) - fmean(self._old), f"{gain.low:+.1%} to {gain.high:+.1%}"
+        failed = sum(answer.score is None for problem in (*self._before, *self._after) for answer in problem)
+        worst_case = f" That takes the worst case for {failed} answers without a reward." if failed else ""
+        in_what = " in F1" if metric_of(self._after) == "f1" else ""
+        passed, outcome = self._outcome(change, gain.low)
+        if self._is_guard:
+            text = f"On the guard set {name}, the change{in_what} from {rival} is {change:+.1%} ({interval})"
+            return Finding(passed, f"{text}: {outcome}.{worst_case}")
+        text = f"On {name}, the gain{in_what} over {rival} is {interval}: {outcome}.{worst_case}"
+        if not passed and bounds.min_gain < (wanted := max(change, bounds.wanted_gain)) <= gain.high:
+            rows, needed = len(self._after), problems_needed(self._old, self._new, wanted, bounds.min_gain)
+            if needed > rows:
+                text += f" Its {rows} rows are too few to show a gain of {wanted:.1%}, which takes about {needed}."
+        return Finding(passed, text)
+
+    def where_both_finished(self) -> Finding | None:
+        """None if the rival has lost nothing to the limit on length."""
+        if not (cut_off := _unfinished_share(self._before)) or not (part := finished_gain(self._before, self._after)):
+            return None
+        text = (
+            f"That model is cut off in {cut_off:.1%} of its responses. The {part.share:.0%} of the set where both "
+            f"finished accounts for {part.gain:+.1%} ({part.low:+.1%} to {part.high:+.1%})"
         )
-    passed, wanted = gain.low > bounds.min_gain, max(change, bounds.wanted_gain)
-    text = f"On {name}, the gain over {rival} is {interval}: {'' if passed else 'not '}clearly above "
-    text += f"{bounds.min_gain * 100:g}%.{worst_case}"
-    if not passed and bounds.min_gain < wanted <= gain.high:
-        needed = problems_needed(old, new, wanted, bounds.min_gain)
-        if needed > len(after):
-            text += f" Its {len(after)} rows are too few to show a gain of {wanted:.1%}, which takes about {needed}."
-    return Finding(passed, text)
+        if self._bounds.brevity_counts:
+            return Finding(True, f"{text}. The rest counts too, by `promote.brevity_counts`.")
+        passed, outcome = self._outcome(part.gain, part.low)
+        advice = (
+            " The rest may be length alone. Raise `eval.max_new_tokens`, or set `promote.brevity_counts=true` if "
+            "shorter responses are what you want."
+        )
+        return Finding(passed, f"{text}: {outcome}.{'' if passed else advice}")
+
+    def _outcome(self, change: float, low: float) -> tuple[bool, str]:
+        if self._is_guard:
+            # By the measured change: on a set of any usual size, the interval would refuse a model that is as good.
+            passed = round(-change, 9) <= self._allowed_drop
+            return passed, f"{'within' if passed else 'more than'} the allowed drop of {self._allowed_drop * 100:g}%"
+        passed = low > self._bounds.min_gain
+        return passed, f"{'' if passed else 'not '}clearly above {self._bounds.min_gain * 100:g}%"
+
+
+def _unfinished_share(problems: Sequence[Problem]) -> float:
+    return fmean(fmean(answer.is_unfinished for answer in problem) for problem in problems)
 
 
 def too_small(name: str, rows: int, bounds: Bounds) -> str | None:

@@ -46,8 +46,12 @@ datasets.disable_progress_bars()
 
 
 class Harness:
-    def __init__(self, settings: HarnessTask, tokenizer: Tokenizer, system_prompt: str | None, context: int) -> None:
+    def __init__(
+        self, settings: HarnessTask, tokenizer: Tokenizer, system_prompt: str | None, context: int, new_tokens: int
+    ) -> None:
+        """`new_tokens` is what the recipe's own sets give a response."""
         self.settings = settings
+        self._new_tokens = new_tokens
         self._tokenizer = tokenizer
         self._system_prompt = system_prompt if settings.chat else None
         self._context = context
@@ -86,7 +90,7 @@ class Harness:
             for name, task in self._loaded["tasks"].items()
             if task.get_config("output_type") == "loglikelihood" or self._metric(task)[0] == "exact_match"
         }
-        return StoredReplies(replies, self._tokenizer, self.settings.chat, self._context, needs_greedy)
+        return StoredReplies(replies, self._tokenizer, self.settings, self._context, self._new_tokens, needs_greedy)
 
     def _metric(self, task: Any) -> tuple[str, str]:
         """With its filter, which is empty for the task's first."""

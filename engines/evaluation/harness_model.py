@@ -9,6 +9,7 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.evaluation import HarnessTask
 from reprise.engines.evaluation.requests import Reply, Request
 from reprise.engines.rewards.thinking import after_thinking, with_opened_thought
 
@@ -20,8 +21,9 @@ class StoredReplies(TemplateLM):
         self,
         replies: Mapping[Request, Reply],
         tokenizer: Tokenizer,
-        chat: bool,
+        settings: HarnessTask,
         context: int,
+        new_tokens: int,
         needs_greedy: Collection[str],
     ) -> None:
         """`needs_greedy` has the tasks whose metric asks if a continuation is the likeliest, which costs a request."""
@@ -30,7 +32,9 @@ class StoredReplies(TemplateLM):
         self.cut_off: set[tuple[str, int]] = set()
         self._replies = replies
         self._tokenizer = tokenizer
-        self._chat = chat
+        self._chat = settings.chat
+        self._own_limit = settings.max_new_tokens
+        self._new_tokens = new_tokens
         self._context = context
         self._needs_greedy = needs_greedy
 
@@ -78,17 +82,29 @@ class StoredReplies(TemplateLM):
             prompt, settings = request.args[0], normalize_gen_kwargs(request.args[1], _DEFAULT_NEW_TOKENS)
             if settings["do_sample"]:
                 raise InputError(f"`{request.task_name}` samples its answers. Use a task that is answered greedily.")
-            new_tokens = settings["max_gen_toks"]
-            reply = self._ask(Request(self._fitted(self.tok_encode(prompt), new_tokens), new_tokens=new_tokens))
+            context = self.tok_encode(prompt)
+            new_tokens = self._room(settings["max_gen_toks"], len(context))
+            reply = self._ask(Request(self._fitted(context, new_tokens), new_tokens=new_tokens))
             whole = self._tokenizer.decode(reply.token_ids[: None if reply.cut_off else -1])
             said = after_thinking(with_opened_thought(prompt, whole))
-            texts.append(postprocess_generated_text(said if said == whole else said.lstrip(), settings["until"], None))
-            if reply.cut_off and not any(stop and stop in said for stop in settings["until"]):
+            said, is_whole = said if said == whole else said.lstrip(), not reply.cut_off
+            # Less than the harness's default is a task's way to ask for the start of a response.
+            wanted, tokens = settings["max_gen_toks"], self.tok_encode(said, add_special_tokens=False)
+            if wanted < min(len(tokens), new_tokens, _DEFAULT_NEW_TOKENS) and not self._own_limit:
+                said, is_whole = self._tokenizer.decode(tokens[:wanted]), True
+            texts.append(postprocess_generated_text(said, settings["until"], None))
+            if not is_whole and not any(stop and stop in said for stop in settings["until"]):
                 self.cut_off.add((request.task_name, request.doc_id))
         return texts
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = True) -> list[float]:
         raise InputError(f"`{requests[0].task_name}` measures perplexity. A guard set needs a task with answers.")
+
+    def _room(self, the_tasks: int, prompt_tokens: int) -> int:
+        """A task's limit suits a base model that continues a text. A chat model explains, and may think first."""
+        if self._own_limit or not self._chat:
+            return self._own_limit or the_tasks
+        return max(the_tasks, min(self._new_tokens, self._context - prompt_tokens))
 
     def _fitted(self, context: list[int], more: int) -> tuple[int, ...]:
         """The harness's own models would cut the prompt's start off, and with it the template's."""

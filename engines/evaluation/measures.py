@@ -1,32 +1,41 @@
 """From stored answers to the figures that are reported."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from reprise.artifacts.outputs import Measures, SetScore
-from reprise.artifacts.problems import Problem, mean_scores, read_problems
+from reprise.artifacts.outputs import FinishedGain, Measures, SetScore
+from reprise.artifacts.problems import Problem, mean_scores, metric_of, read_problems
+from reprise.engines.evaluation.by_label import confusions, label_scores
 from reprise.engines.evaluation.statistics import Interval, mean_interval, paired_gain, pass_at
 
 
-def score_set(name: str, conditions: str, answers: Path, baseline: Path | None) -> SetScore:
-    after = read_problems(answers)
-    facts = {"name": name, "rows": len(after), "samples": len(after[0]), "answers": answers.name}
+def score_set(
+    name: str, conditions: str, answers: Path, baseline: Path | None, labels: Collection[str] = ()
+) -> SetScore:
+    """`labels` are the reward's, since a response may name one that no row of the set has."""
+    after, before = read_problems(answers), read_problems(baseline) if baseline else []
+    facts = {"name": name, "rows": len(after), "samples": min(map(len, after)), "answers": answers.name}
     score = SetScore.model_validate({**dict(measure(after)), **facts, "conditions": conditions})
+    score = score.model_copy(update={"metric": metric_of(after)})
+    if metric_of(after) == "accuracy" and (by_label := label_scores(after, before)):
+        score = score.model_copy(update={"labels": by_label, "confusions": confusions(after, labels)})
     if baseline is None:
         return score
-    starting = measure(before := read_problems(baseline))
+    starting = measure(before)
     compared = {"starting_model": starting, "baseline": starting.accuracy, **gain_interval(before, after)._asdict()}
-    return score.model_copy(update=compared)
+    return score.model_copy(update=compared | {"both_finished": finished_gain(before, after)})
 
 
 def measure(problems: Sequence[Problem]) -> Measures:
-    answers, samples = [answer for problem in problems for answer in problem], len(problems[0])
+    answers, samples = [answer for problem in problems for answer in problem], min(map(len, problems))
     graded = [scores for problem in problems if (scores := [each.score for each in problem if each.score is not None])]
     means, count = list(map(fmean, graded)), sum(map(len, graded))
     interval = mean_interval(means, count)
     ks = sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1})
+    if metric_of(problems) == "f1":  # pass@k counts right answers
+        ks = []
     has_votes = samples > 1 and any(answer.final is not None for answer in answers)
     return Measures(
         accuracy=fmean(means),
@@ -44,6 +53,19 @@ def gain_interval(before: Sequence[Problem], after: Sequence[Problem]) -> Interv
     worst = paired_gain(mean_scores(before, if_failed=1), mean_scores(after, if_failed=0))
     best = paired_gain(mean_scores(before, if_failed=0), mean_scores(after, if_failed=1))
     return Interval(worst.low, best.high)
+
+
+def finished_gain(before: Sequence[Problem], after: Sequence[Problem]) -> FinishedGain | None:
+    """None if every response is finished. Responses without a reward count against the gain."""
+    if not any(answer.is_unfinished for problem in (*before, *after) for answer in problem):
+        return None
+    shares, old, new = [], [], []
+    for sides in zip(before, after, strict=True):
+        theirs, ours = ([each for each in problem if not each.is_unfinished] for problem in sides)
+        shares.append(share := min(len(theirs) / len(sides[0]), len(ours) / len(sides[1])))
+        old.append(share and share * mean_scores([theirs], if_failed=1)[0])
+        new.append(share and share * mean_scores([ours], if_failed=0)[0])
+    return FinishedGain(share=fmean(shares), gain=fmean(new) - fmean(old), **paired_gain(old, new)._asdict())
 
 
 def _vote(problem: Problem) -> float | None:

@@ -1,12 +1,15 @@
 """What the loop and the evaluation need from a generator."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Annotated, Protocol
+
+from pydantic import Field
 
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.section import RawSettings
+from reprise.engines.generators.keys import new_key
 from reprise.engines.models.work import Work
 from reprise.engines.trainers.base import Bucket, Rendezvous
 
@@ -33,6 +36,7 @@ class GeneratorSettings:
     records_experts: bool = False
     raw: RawSettings = field(default_factory=dict)
     backend: str = "sglang"
+    key: Annotated[str, Field(exclude=True)] = field(default_factory=new_key, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -59,11 +63,18 @@ class Completion:
     """As `Sample.experts`, if they were asked for. After an update, all are the new weights' choice."""
 
 
+Complete = Callable[..., Awaitable[Completion]]
+"""As `Generator.complete`."""
+
+
 class Receiver(Protocol):
     """Whatever takes the trainer's weights. A call that fails raises EngineError."""
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
+
+    async def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        """Of what it holds, summed over its ranks."""
 
     async def join_sync_group(self, rendezvous: Rendezvous) -> None: ...
 

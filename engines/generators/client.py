@@ -18,6 +18,7 @@ import httpx
 from reprise.artifacts.data.sight import image_marks
 from reprise.artifacts.errors import EngineError
 from reprise.engines.generators.base import Completion, GeneratorSettings, Sampling
+from reprise.engines.generators.keys import key_header
 from reprise.engines.models.work import Work
 from reprise.engines.processes import last_error
 
@@ -59,7 +60,12 @@ class ServerClient(ABC):
         # No reuse either: the server closes an idle connection, and a request can be lost in that instant.
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self._http = httpx.AsyncClient(
-            base_url=url, timeout=settings.timeout_seconds, limits=limits, transport=transport, trust_env=False
+            base_url=url,
+            headers=key_header(settings.key),
+            timeout=settings.timeout_seconds,
+            limits=limits,
+            transport=transport,
+            trust_env=False,
         )
         self._released = False
         self._receiving = False

@@ -12,8 +12,10 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import ClassVar
 
+from reprise.artifacts.errors import EngineError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.base import GeneratorSettings
+from reprise.engines.generators.keys import KEY_VARIABLE, key_header
 from reprise.engines.health import answers_on
 from reprise.engines.processes import (
     ProcessId,
@@ -45,7 +47,7 @@ class ServerProcess(ABC):
             "HF_HUB_OFFLINE": "1",
             "TMPDIR": self._scratch,
         }
-        environment = {**os.environ, **unless_fixed(variables)}
+        environment = {**os.environ, **unless_fixed(variables), KEY_VARIABLE: settings.key}
         self._child = spawn([sys.executable, "-m", *arguments], settings.log, environment, stdin=subprocess.PIPE)
         self.process = ProcessId.of(self._child.pid)
 
@@ -54,8 +56,12 @@ class ServerProcess(ABC):
         """The module with its arguments, and the engine's own variables."""
 
     def wait_until_ready(self) -> str:
-        is_ready = partial(answers_on, f"{self.url}/health")
+        is_ready = partial(answers_on, f"{self.url}/health", key_header(self._settings.key))
         wait_until_ready(self.title, is_ready, self.process, self._settings.log, self._settings.timeout_seconds)
+        if answers_on(f"{self.url}/health"):  # a release that we have not seen may serve in another way
+            raise EngineError(
+                f"{self.title} answers without its key. Use an image with a pinned release.", self._settings.log
+            )
         return self.url
 
     def stop(self) -> None:

@@ -14,15 +14,16 @@ from reprise.artifacts.events import Event
 from reprise.artifacts.jobs import Attempt, Job
 from reprise.artifacts.outputs import Output
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.hiding import hide_secrets_in_output
 from reprise.engines.leases import Lease
 
 JobT = TypeVar("JobT", bound=Job)
-_TOOL_THREADS = 1024
+_THREADS = 1024
 _EXIT_SECONDS = 10
 
 
-class _ToolThreads(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. A user's tool can hang in one for ever, so they are many, and none is waited for."""
+class _Threads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. One that hangs, as on a lost disk, must not keep the job from ending."""
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         super().shutdown(wait=False, cancel_futures=cancel_futures)
@@ -30,10 +31,11 @@ class _ToolThreads(ThreadPoolExecutor):
 
 def run_job(kind: type[JobT], work: Callable[[JobT, Attempt], Awaitable[Output]]) -> None:
     """The arguments are the attempt's folder and the lease. The job thus keeps its pool if the flow dies."""
+    hide_secrets_in_output()
     attempt, exit_code = Attempt(Path(sys.argv[1])), 1
 
     async def with_threads() -> Output:
-        asyncio.get_running_loop().set_default_executor(_ToolThreads(_TOOL_THREADS))
+        asyncio.get_running_loop().set_default_executor(_Threads(_THREADS))
         job = kind.read(attempt.spec)
         find_accelerator(job.pool.accelerator).prepare_driver()
         return await work(job, attempt)

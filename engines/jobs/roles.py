@@ -92,11 +92,11 @@ class Roles:
             precision=self._precision,
             train=job.train if role == "trainer" else under_layout(job.train, layout),
             method=Method.of(job.algorithm, job.rollout),
-            temperature=job.rollout.temperature,
+            temperature=1.0 if job.algorithm.is_supervised else job.rollout.temperature,
             seed=job.seed,
             timeout_seconds=job.pool.timeout_seconds,
             sync_timeout_seconds=job.recovery.generator_seconds(job.pool.timeout_seconds),
-            colocated=job.placement.colocate,
+            colocated=job.placement.colocate and not job.algorithm.is_supervised,
             holds_reference=not job.placement.reference.devices,
             teacher=job.teacher,
         )

@@ -8,7 +8,9 @@ from typing import Any
 
 from reprise.artifacts.differences import differences
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.jobs import TrainJob
 from reprise.artifacts.outputs import SetScore
+from reprise.artifacts.recipe.schema import Recipe
 
 _DIFFERENCES_SHOWN = 4
 
@@ -55,6 +57,21 @@ def require_comparable(first: Side, second: Side) -> None:
                     f"Runs {side[0].run} and {other.run} are on one side, but have two set-ups: {changes}. "
                     "The runs of a side may differ only in `seed`."
                 )
+
+
+def require_comparable_training(phases: Sequence[Recipe | TrainJob], subject: str) -> None:
+    if phases[-1].algorithm.is_supervised:
+        raise InputError(
+            f"{subject} ends with `sft`, which has no rewards and no rollouts, and parity compares those. "
+            "Use a recipe whose last phase is RL. An `sft` phase before it counts towards the accuracy."
+        )
+    for number, phase in enumerate(phases):
+        if phase.train.max_minutes:
+            key = f"{f'phases.{number}.' * (len(phases) > 1)}train.max_minutes"
+            raise InputError(
+                f"{subject} has a time budget, in which a faster set-up trains more. "
+                f"Give the length in steps or epochs, and set {key}=null."
+            )
 
 
 def require_one_task(first: Mapping[str, Any], second: Mapping[str, Any], subjects: str) -> None:

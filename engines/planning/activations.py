@@ -107,8 +107,8 @@ class Activations:
             return width * (queries_and_outputs + 2 * keys * (row.tokens + row.prompt_copies))
         # A prompt's own keys and values are views of the row's, and each answer has a mask.
         whole = 2 * keys * row.tokens if self.layout.context > 1 else (self._keys + self._values) * self._tokens
-        masks = row.scored * (row.prompt + row.answer)
-        return width * (queries_and_outputs + whole + 2 * keys * (row.scored + row.prompt_copies) + masks)
+        masks = row.answered * (row.prompt + row.answer)
+        return FLOAT * (queries_and_outputs + whole + 2 * keys * (row.answered + row.prompt_copies) + masks)
 
     def _linear_attention(self) -> float:
         """transformers' code without compiled kernels. Each context rank computes the whole row."""

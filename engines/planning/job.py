@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from reprise.artifacts.model_files import locate_model
-from reprise.artifacts.recipe.schema import Pool, Precision, Recipe
+from reprise.artifacts.recipe.phases import PHASE_SECTIONS
+from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Pool, Precision, Recipe
 from reprise.artifacts.recipe.section import Section
 from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
@@ -25,6 +26,8 @@ SectionT = TypeVar("SectionT", bound=Section)
 
 @dataclass(frozen=True)
 class Job:
+    """Of one phase."""
+
     recipe: Recipe
     model: Census
     reference: Census
@@ -35,21 +38,44 @@ class Job:
     memory: int | None
     """In bytes, of a device. If the devices are the host's processors, it is of all that share a host."""
     prompt_tokens: int
+    example_tokens: int
+    """Of the longest prompt with its response."""
+    held_out_tokens: int
+    """Of the longest prompt of validation and evaluation, if it is known. No limit of the recipe holds for those."""
+    steps: int
+    """The most that it can make."""
     trains: bool
+    phase: int | None
+    """Its number in the recipe's `phases`."""
 
     @classmethod
     def of(
-        cls, recipe: Recipe, *, prompt_tokens: int | None = None, trains: bool = True, folders: Sequence[Path] = ()
+        cls,
+        recipe: Recipe,
+        *,
+        prompt_tokens: int = 0,
+        example_tokens: int = 0,
+        held_out_tokens: int = 0,
+        rows: int = 0,
+        trains: bool = True,
+        folders: Sequence[Path] = (),
+        phase: int | None = None,
     ) -> "Job":
         """Raises InputError for a model that the back end cannot train, and UncountableError for one not known.
 
-        `folders` are the model's and the teacher's, if they have been found already.
+        The counts are the training set's, and 0 stands for the most that the recipe allows. `example_tokens` is for
+        SFT, with its validation rows. `folders` are the model's and the teacher's, if they have been found already.
         """
         accelerator, teacher = find_accelerator(recipe.pool.accelerator), trains and recipe.algorithm.teacher.path
         folders = folders or [_config_folder(path) for path in (recipe.model.path, teacher) if path]
         for folder in folders if trains else ():
             outline_for(recipe.train, folder)
         model = take_census(folders[0])
+        prompt_tokens = prompt_tokens or recipe.data.max_prompt_tokens
+        if not recipe.algorithm.is_supervised:
+            example_tokens = prompt_tokens + recipe.rollout.max_new_tokens
+        elif not example_tokens:
+            example_tokens = min(prompt_tokens + recipe.data.max_response_tokens, model.outline.max_positions)
         return cls(
             recipe=recipe,
             model=model,
@@ -58,9 +84,27 @@ class Job:
             precision=precision_of(recipe, accelerator),
             method=Method.of(recipe.algorithm, recipe.rollout),
             memory=_memory_of(recipe.pool, accelerator),
-            prompt_tokens=prompt_tokens or recipe.data.max_prompt_tokens,
+            prompt_tokens=prompt_tokens,
+            example_tokens=max(2, example_tokens),
+            held_out_tokens=held_out_tokens,
+            steps=recipe.steps_for(rows or NO_STEP_LIMIT),
             trains=trains,
+            phase=phase,
         )
+
+    @property
+    def is_supervised(self) -> bool:
+        """Its generators then start only for the evaluation, when the trainer has gone."""
+        return self.recipe.algorithm.is_supervised
+
+    @property
+    def sync(self) -> str | None:
+        """How weights reach the replicas, if they ever do."""
+        return self.recipe.rollout.sync if self.trains and not self.is_supervised else None
+
+    @property
+    def colocates(self) -> bool:
+        return self.recipe.placement.colocate and not self.is_supervised
 
     @property
     def width(self) -> int:
@@ -93,7 +137,7 @@ class Job:
         recipe = self.recipe
         require_layouts(recipe, self.model.outline, self.reference.outline, self.accelerator, self.trains)
         require_useful_scorers(recipe.placement, self.method, recipe.train.updates_per_step)
-        if self.trains and recipe.rollout.sync == "broadcast":
+        if self.sync == "broadcast":
             self.accelerator.sync_backend(recipe.placement.colocate)
 
     def differing(self, change: Change) -> dict[str, Any]:
@@ -106,9 +150,16 @@ class Job:
         return replace(self, recipe=recipe if self.trains else recipe.without_training())
 
 
-def as_overrides(change: Change) -> list[str]:
+def as_overrides(change: Change, phase: int | None = None) -> list[str]:
+    """They leave the other phases' own settings as they are."""
     values = {key: value[0] if isinstance(value, tuple) else value for key, value in change.items()}
-    return [f"{key}={str(value).lower()}" for key, value in values.items()]
+    prefix = "" if phase is None else f"phases.{phase}."
+    return [f"{'' if is_shared(key) else prefix}{key}={str(value).lower()}" for key, value in values.items()]
+
+
+def is_shared(key: str) -> bool:
+    """By all phases, as the pool's keys are."""
+    return key.partition(".")[0] not in PHASE_SECTIONS
 
 
 def _is_host(accelerator: Accelerator) -> bool:

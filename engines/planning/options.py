@@ -68,7 +68,11 @@ class Options:
     def trainer_layouts(self, job: Job) -> dict[int, list[Change]]:
         """By their number of ranks. Those that divide the model least come first."""
         train, rollout, model = job.recipe.train, job.recipe.rollout, job.model.outline
-        copies = _divisors(rollout.prompts * rollout.samples // train.updates_per_step, MOST_DEVICES)
+        answers = rollout.prompts * rollout.samples // train.updates_per_step
+        # SFT deals out tokens, so any number of copies will do, if each has a row.
+        copies = (
+            range(1, min(train.batch_size, MOST_DEVICES) + 1) if job.is_supervised else _divisors(answers, MOST_DEVICES)
+        )
         contexts = [each for each in _CONTEXTS if each == 1 or not model.unpackable]
         ways = product(self._cuts(job, model.kv_heads, model.layers), contexts)
         layouts: dict[int, list[Change]] = defaultdict(list)

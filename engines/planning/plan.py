@@ -17,6 +17,7 @@ MARGIN = 0.15
 # A process that has imported torch and Megatron-core has 0.42 GiB of its own.
 PROCESS_BYTES = GIB // 2
 _SERVICES = ("the job's driver", "Ray", "Prefect", "MLflow")
+_WHOLE_HOST = "a host, with all its roles and processes"
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Plan:
                 what = f"a replica's weights and caches, within `mem-fraction-static` {share:g}"
                 yield Load("static", what, round(sum(team.footprint.held.values())), int(share * job.memory))
             # The trainer gives up all else before a broadcast, and the replica takes its cache back after it.
-            for device in trainers.keys() & team.devices if job.recipe.rollout.sync == "broadcast" else ():
+            for device in trainers.keys() & team.devices if job.sync == "broadcast" else ():
                 both = sum(
                     each.held.get("weights", 0) + each.most("sync") for each in (trainers[device], team.footprint)
                 )
@@ -100,7 +101,7 @@ class Plan:
 
     def _on_the_host(self, seated: list[Team]) -> int:
         trainers = [team.footprint for team in seated if team.role == TRAINER]
-        parked = _parked(trainers) * self.job.recipe.placement.colocate
+        parked = _parked(trainers) * self.job.colocates
         return sum(team.footprint.host for team in seated) + parked + self._copy_to_save(trainers)
 
     def _shared_hosts(self) -> Iterator[Load]:
@@ -109,22 +110,24 @@ class Plan:
             trainers = [team.footprint for team in seated if team.role == TRAINER]
             training = sum(each.peak for each in trainers)
             generating = sum(team.footprint.peak for team in seated if team.role == GENERATOR)
+            servers = len({team.title for team in seated if team.role == GENERATOR})  # beside each replica's ranks
+            if job.is_supervised:
+                # The evaluation's processes start when the trainer's have ended.
+                others = len(seated) - len(trainers) + servers
+                evaluating = generating + (others + len(_SERVICES)) * PROCESS_BYTES
+                yield Load("host", _WHOLE_HOST, round(evaluating), job.memory)
+                seated, generating, servers = [team for team in seated if team.role == TRAINER], 0, 0
             # A parked trainer's copy is in the same memory.
-            busy = (
-                max(training, _parked(trainers) + generating)
-                if job.recipe.placement.colocate
-                else training + generating
-            )
+            busy = max(training, _parked(trainers) + generating) if job.colocates else training + generating
             if checkpoints_at_once(job) > 1:  # training goes on during a save
                 busy += self._copy_to_save(trainers)
             else:
-                resting = _parked(trainers) + generating * (not job.recipe.placement.colocate)
+                resting = _parked(trainers) + generating * (not job.colocates)
                 busy = max(busy, resting + self._copy_to_save(trainers))
             scoring = sum(team.footprint.peak for team in seated if team.role not in (TRAINER, GENERATOR))
-            # Each replica has a server beside its ranks.
-            processes = len(seated) + len({team.title for team in seated if team.role == GENERATOR}) + len(_SERVICES)
+            processes = len(seated) + servers + len(_SERVICES)
             needed = busy + scoring + sum(team.footprint.host for team in seated) + processes * PROCESS_BYTES
-            yield Load("host", "a host, with all its roles and processes", round(needed), job.memory)
+            yield Load("host", _WHOLE_HOST, round(needed), job.memory)
 
     def _by_host(self, devices: int) -> list[list[Team]]:
         """A team once for each of its devices there."""

@@ -26,7 +26,8 @@ def propose(job: Job, devices: int) -> Change | None:
     require_replay(job.recipe.train, job.model.outline)
     for may_idle, share in product((False, True), (1 - MARGIN, 1)):
         options = Options(job, share)
-        if Devices.of(job.recipe).in_use == devices and options.fits(job):
+        used = Devices.of(job.recipe)
+        if used.in_use == devices and (used.ranks == devices or not job.is_supervised) and options.fits(job):
             return larger_pods(job)
         for first in _scorers(job, options):
             if (change := _divide(job.changed(first), devices, may_idle, options)) is not None:
@@ -59,7 +60,9 @@ def _divide(job: Job, devices: int, may_idle: bool, options: Options) -> Change 
         idle = devices - ranks if colocated else (devices - ranks) % replica["rollout.tensor"][0]
         return idle, colocated != job.recipe.placement.colocate, abs(ranks - devices / 2)
 
-    splits = [(replica, ranks, colocated) for replica in replicas for ranks in layouts for colocated in (False, True)]
+    # In SFT the evaluation follows on the trainer's devices, which divides them as colocation does.
+    placements = (True,) if job.is_supervised else (False, True)
+    splits = [(replica, ranks, colocated) for replica in replicas for ranks in layouts for colocated in placements]
 
     @cache
     def fitting(ranks: int) -> list[Change]:
@@ -75,8 +78,10 @@ def _divide(job: Job, devices: int, may_idle: bool, options: Options) -> Change 
     splits = [split for split in splits if bool(preference(split)[0]) == may_idle]
     for replica, ranks, colocated in sorted(splits, key=preference):
         if count := (ranks if colocated else devices - ranks) // replica["rollout.tensor"][0]:
-            split = {**replica, "rollout.replicas": count, "placement.colocate": colocated}
-            split |= {"rollout.sync": "disk"} if colocated and not job.accelerator.shared_device_backend else {}
+            split = {**replica, "rollout.replicas": count}
+            if not job.is_supervised:
+                split["placement.colocate"] = colocated
+                split |= {"rollout.sync": "disk"} if colocated and not job.accelerator.shared_device_backend else {}
             for layout in fitting(ranks):
                 moved = job.changed(change := {**split, **layout})
                 moved = moved.changed(nodes := options.nodes_for(moved))

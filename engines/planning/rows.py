@@ -14,6 +14,8 @@ class Row:
 
     tokens: int
     scored: float
+    answered: float
+    """The tokens after the prompts that are shared."""
     prompt: int
     answer: int
     count: int
@@ -22,16 +24,31 @@ class Row:
     @property
     def prompt_copies(self) -> float:
         """In tokens. Each answer gets a copy of its prompt's keys and values."""
-        return self.scored / self.answer * self.prompt
+        return self.answered / self.answer * self.prompt
 
 
 def longest_row(job: Job, model: Outline, layout: Parallel) -> Row:
+    if job.is_supervised:
+        return _row_of_examples(job, model, layout)
     train, rollout = job.recipe.train, job.recipe.rollout
     prompt, answer = job.prompt_tokens - 1, rollout.max_new_tokens
-    # A row is over the budget if a single answer is.
-    budget = max(prompt + answer, 0 if model.unpackable else train.micro_batch_tokens * layout.context)
+    budget = _budget(job, model, layout)
     answers = math.ceil(rollout.prompts * rollout.samples / train.updates_per_step / layout.copies)
     sharing = min(rollout.samples, answers, (budget - prompt) // answer)
     of_an_answer = answer + prompt / (sharing if train.share_prompts and not model.unshareable else 1)
     tokens = min(budget, math.ceil(answers * of_an_answer))
-    return Row(tokens, tokens * answer / of_an_answer, prompt, answer, math.ceil(answers * of_an_answer / tokens))
+    scored = tokens * answer / of_an_answer
+    return Row(tokens, scored, scored, prompt, answer, math.ceil(answers * of_an_answer / tokens))
+
+
+def _row_of_examples(job: Job, model: Outline, layout: Parallel) -> Row:
+    """Only the data could tell how long a prefix they share, so each is taken to be an answer to none."""
+    example, response = job.example_tokens - 1, max(1, job.example_tokens - job.prompt_tokens)
+    total = math.ceil(job.recipe.train.batch_size / layout.copies) * example
+    tokens = min(_budget(job, model, layout), total)
+    return Row(tokens, tokens * response / example, tokens, 0, example, math.ceil(total / tokens))
+
+
+def _budget(job: Job, model: Outline, layout: Parallel) -> int:
+    """A row is over the recipe's if a single answer is."""
+    return max(job.example_tokens - 1, 0 if model.unpackable else job.recipe.train.micro_batch_tokens * layout.context)

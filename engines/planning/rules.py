@@ -18,7 +18,10 @@ def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelera
     require_settings(train)
     require_replay(train, model)
     require_ranks(train, model, train.parallel)
-    if trains:
+    if trains and recipe.algorithm.is_supervised:
+        for key in train.model_dump(include={"updates_per_step", "replay_experts"}, exclude_defaults=True):
+            raise InputError(f"`train.{key}` has no effect on `sft`. Remove it.")
+    elif trains:
         require_batch(train, recipe.rollout)
     require_replicas(model, recipe.rollout)
     try:
@@ -37,9 +40,12 @@ def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelera
         raw_settings(train, accelerator, model, precision)
 
 
-def longest_answer(recipe: Recipe) -> int:
+def longest_answer(recipe: Recipe, held_out_tokens: int = 0) -> int:
     """With its prompt, in the tokens that it takes of a cache."""
-    return recipe.data.max_prompt_tokens + max(recipe.rollout.max_new_tokens, recipe.eval_new_tokens) + CONTEXT_MARGIN
+    in_training = 0 if recipe.algorithm.is_supervised else recipe.rollout.max_new_tokens
+    return (
+        max(recipe.data.max_prompt_tokens, held_out_tokens) + max(in_training, recipe.eval_new_tokens) + CONTEXT_MARGIN
+    )
 
 
 def require_lengths(recipe: Recipe, model: Outline) -> list[str]:

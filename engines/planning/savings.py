@@ -16,7 +16,7 @@ _FEWEST_TOKENS = 256
 
 
 def generator_savings(job: Job) -> list[Saving]:
-    rollout, longest = job.recipe.rollout, longest_answer(job.recipe)
+    rollout, longest = job.recipe.rollout, longest_answer(job.recipe, job.held_out_tokens)
     savings = [
         _halvings("rollout.cache_tokens", rollout.cache_tokens, longest),
         _halvings("rollout.concurrency", rollout.concurrency, rollout.samples),
@@ -26,15 +26,14 @@ def generator_savings(job: Job) -> list[Saving]:
 
 def host_savings(job: Job) -> list[Saving]:
     """Where all roles share one memory, fewer of them at a time need less."""
-    taking_turns: Saving = [] if job.recipe.placement.colocate else [{"placement.colocate": True}]
+    taking_turns: Saving = [] if job.colocates or job.is_supervised else [{"placement.colocate": True}]
     savings = [_halvings("rollout.replicas", job.recipe.rollout.replicas, 1), taking_turns]
     return list(filter(None, savings)) if job.on_host else []
 
 
 def trainer_savings(job: Job) -> list[Saving]:
     """The cheapest comes first."""
-    train = job.recipe.train
-    longest = job.prompt_tokens + job.recipe.rollout.max_new_tokens
+    train, longest = job.recipe.train, job.example_tokens
     levels = ["none", "selective", "full"]
     # Megatron's raw settings belong to one level.
     stronger = [] if any("recompute" in name for name in train.raw) else levels[levels.index(train.recompute) + 1 :]

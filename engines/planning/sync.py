@@ -6,11 +6,13 @@ from reprise.engines.trainers.base import BUCKET_BYTES
 
 
 def receiving(job: Job) -> int:
-    return _bucket(job) if job.trains and job.recipe.rollout.sync == "broadcast" else 0
+    return _bucket(job) if job.sync == "broadcast" else 0
 
 
 def sending(job: Job) -> float:
     """On rank 0: the tensor that is put together from the ranks' pieces, and the rest of its bucket."""
+    if not job.sync:
+        return 0
     train, largest = job.recipe.train, job.width * largest_tensor(job)
     if job.is_megatron:
         pieces = largest * (1 - 1 / train.parallel.tensor)
@@ -22,7 +24,7 @@ def sending(job: Job) -> float:
         return 0  # the master weights themselves are sent
     else:
         pieces = largest / train.parallel.ranks * (job.width < FLOAT)
-    return pieces + (_bucket(job) if job.recipe.rollout.sync == "broadcast" else largest)
+    return pieces + (_bucket(job) if job.sync == "broadcast" else largest)
 
 
 def largest_tensor(job: Job) -> int:

@@ -47,23 +47,25 @@ def is_hopeless(plan: Plan) -> bool:
 
 def advice(job: Job, change: Change | None) -> str:
     if change is None:
-        return "No setting or layout makes it fit. Use more memory, a smaller model or shorter answers."
+        shorter = "a lower `data.max_response_tokens`" if job.is_supervised else "shorter answers"
+        return f"No setting or layout makes it fit. Use more memory, a smaller model or {shorter}."
     changed = Plan(job.changed(change))
     more = changed.devices.in_use - Plan(job).devices.in_use
     cost = ", though near the limit" * is_tight(changed)
     cost += f", with {more} more device{'s' * (more > 1)}" * (more > 0)
     if "rollout.cache_tokens" in change:
-        answers = change["rollout.cache_tokens"] // longest_answer(job.recipe)
+        answers = change["rollout.cache_tokens"] // longest_answer(job.recipe, job.held_out_tokens)
         cost += f", with a cache for {answers} of the longest answers at once"
     cost += ", by training adapters alone" * ("train.lora.rank" in change)
-    return f"The smallest change that makes it fit{cost}: {' '.join(as_overrides(change))}"
+    return f"The smallest change that makes it fit{cost}: {' '.join(as_overrides(change, job.phase))}"
 
 
 def require_memory(job: Job) -> str | None:
     """Refuses a job that clearly cannot fit, and gives a warning for one that may not."""
     if not is_tight(plan := Plan(job)):
         return None
-    problem = f"The job's memory was estimated. {verdict(plan)} {CAVEAT}"
+    subject = "The job's memory" if job.phase is None else f"The memory of `phases.{job.phase}`"
+    problem = f"{subject} was estimated. {verdict(plan)} {CAVEAT}"
     if plan.fits:
         return problem
     remedy = advice(job, smallest_change(job))

@@ -21,8 +21,9 @@ class Demand:
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Demand":
-        pool = recipe.pool
-        return cls(find_accelerator(pool.accelerator), Devices.of(recipe).per_node, pool.nodes, pool.device_type)
+        """One pool serves all phases."""
+        pool, per_node = recipe.pool, max(Devices.of(each).per_node for each in recipe.each_phase().values())
+        return cls(find_accelerator(pool.accelerator), per_node, pool.nodes, pool.device_type)
 
     @property
     def devices(self) -> int:

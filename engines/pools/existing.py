@@ -7,6 +7,7 @@ from pathlib import Path
 from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.files import read_text
+from reprise.artifacts.redaction import hide_values
 from reprise.engines.pools.jobs_api import JobsApi, TokenRefused
 from reprise.engines.pools.remote import RemotePool
 
@@ -33,6 +34,7 @@ def read_token(token_file: str | None) -> str | None:
         return None
     if not re.fullmatch(r"[!-~]+", token.strip()):  # else the HTTP client's error would quote it
         raise InputError(f"{source} does not hold a token of Ray's, which is one word. Put only the token there.")
+    hide_values([token])
     return token.strip()
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.redaction import DECLARED_NAMES, declared_names
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.variables import FIXED_NAMES
 
@@ -38,6 +39,7 @@ def runtime_env(python: str, code: Path, variables: JobVariables) -> dict[str, A
     merged = {"PYTHONUNBUFFERED": "1", **variables.defaults, **variables.fixed}
     merged.pop(_SEARCH_PATH, None)
     merged[FIXED_NAMES] = " ".join(variables.fixed)
+    merged[DECLARED_NAMES] = " ".join(declared_names())
     folders = [str(code), variables.fixed.get(_SEARCH_PATH), variables.defaults.get(_SEARCH_PATH)]
     exported = [name for name in merged if name in variables.fixed or name.startswith("RAY_") or "$" in merged[name]]
     assignments = [shlex.quote(f"{name}={merged.pop(name)}") for name in exported]

@@ -87,9 +87,12 @@ class RemotePool(RayPool):
         if status is None:
             raise EngineError(f"Ray at {self._api.address} has lost the job {job_id}.")
         if status.exit_code == _NO_WORKSPACE:
+            owner = self._folder.stat()
             raise InputError(
                 f"Ray's head cannot write to {self._folder}. Set REPRISE_HOME to storage that this machine and all "
-                "nodes see at the same path, and run the nodes as a user who may write there."
+                "nodes see at the same path. A workspace is closed to other users, so run the nodes as its owner "
+                f"({owner.st_uid}:{owner.st_gid}, which `pool.kubernetes.user` sets for pods), or give it to a group "
+                "that they are in, with `chmod -R g+rwX` and `chmod g+s`."
             )
         if status.exit_code == _NO_PYTHON:
             raise InputError(f"Ray's head has no {self.python}. Start the cluster's nodes from the recipe's image.")

@@ -40,6 +40,8 @@ class Layout:
     replica: int
     """The ranks of the only one."""
     placement: Placement
+    is_supervised: bool = False
+    """The replica then starts when the trainer has gone."""
 
     @classmethod
     def within(cls, room: Room, recipe: Recipe) -> "Layout":
@@ -65,13 +67,14 @@ class Layout:
             return least.model_copy(update={"data": max(least.copies, 1 + has_spare_copies)})
 
         scorers = {role: layout_of(role) for role in _layouts_of(recipe)}
-        trainer, colocate = scorers.pop(_TRAINER), recipe.placement.colocate
+        trainer, is_supervised = scorers.pop(_TRAINER), recipe.algorithm.is_supervised
+        colocate = recipe.placement.colocate
         placed = {
             role: Scorer(devices=each.ranks, tensor=each.tensor, pipeline=each.pipeline)
             for role, each in scorers.items()
         }
-        replica = min(degrees[_REPLICA], trainer.ranks) if colocate else degrees[_REPLICA]
-        return cls(trainer, replica, Placement(colocate=colocate, **placed))
+        replica = min(degrees[_REPLICA], trainer.ranks) if colocate and not is_supervised else degrees[_REPLICA]
+        return cls(trainer, replica, Placement(colocate=colocate, **placed), is_supervised)
 
     @property
     def gib(self) -> float:
@@ -80,7 +83,8 @@ class Layout:
     @property
     def ranks(self) -> int:
         """A replica on the trainer's devices has processes of its own all the same."""
-        return self.replica + sum(layout.ranks for layout in self.of_ranks)
+        others = sum(layout.ranks for layout in self.of_ranks)
+        return max(self.replica, others) if self.is_supervised else self.replica + others
 
     @property
     def of_ranks(self) -> list[Parallel]:

@@ -1,7 +1,7 @@
 """What a rehearsal has proved. Each line is read from what a stage has left, and none from what was asked of it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow.compute as pc
@@ -10,8 +10,8 @@ from reprise.artifacts.checkpoints import Checkpoints
 from reprise.artifacts.manifests import MANIFEST, Manifest
 from reprise.artifacts.model_files import read_json
 from reprise.artifacts.outputs import Exported, Scores, Trained
-from reprise.artifacts.recipe.schema import Parallel
-from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, TwinsMade
+from reprise.artifacts.recipe.schema import Parallel, Recipe
+from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, SurveyedSet, Twin, TwinsMade
 from reprise.artifacts.runs import Run
 from reprise.engines.rehearsal.training import Training
 from reprise.engines.rl.drill import DRILL, KILLED_IN_STEP
@@ -21,9 +21,23 @@ CHANGED = "changed_tensors"
 
 
 def result_of(run: Run, stage: str) -> Path | None:
-    """The folder of a stage that has completed."""
-    status = run.record.progress.stages.get(stage)
-    return run.folder / stage / str(status.fingerprint) if status and status.state == "completed" else None
+    """The folder of a stage that has completed. It may be an earlier phase's, such as `train.sft`."""
+    status, folder = run.record.progress.stages.get(stage), run.folder / stage.partition(".")[0]
+    return folder / str(status.fingerprint) if status and status.state == "completed" else None
+
+
+def endings_of(recipe: Recipe) -> dict[str, str]:
+    """For each phase, what the titles of its stages end with."""
+    *earlier, last = recipe.each_phase()
+    return {name: f".{name}" for name in earlier} | {last: ""}
+
+
+def of_phase(name: str, lines: Iterable[str]) -> Iterator[str]:
+    return (f"Phase `{name}`. {line}" if name else line for line in lines)
+
+
+def roles_of(twins: Sequence[Twin]) -> list[str]:
+    return ["model", *["teacher"] * len(twins[1:])]
 
 
 def reward_trial_of(run: Run) -> RewardTried | None:
@@ -37,7 +51,7 @@ def describe_layout(layout: Parallel) -> str:
 
 
 def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
-    sets = "; ".join(f"{each.name}, {each.rows} rows of up to {each.longest} tokens" for each in rehearsal.sets)
+    sets = "; ".join(map(_describe_set, rehearsal.sets))
     yield f"Data: every row was read, put through the chat template and tokenised ({sets})."
     yield "Sizes: the recipe's own layout, batch and lengths suit the real model's config and those prompts."
     if tried := reward_trial_of(run):
@@ -47,29 +61,47 @@ def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
         )
     if folder := result_of(run, "twin"):
         made = TwinsMade.model_validate(Manifest.read(folder / MANIFEST).output)
-        for role, twin, parameters in zip(("Model", "Teacher"), rehearsal.twins, made.parameters, strict=False):
+        for role, twin, parameters in zip(roles_of(rehearsal.twins), rehearsal.twins, made.parameters, strict=True):
             kind = read_json(twin.folder / "config.json")["model_type"]
-            yield f"{role}: transformers builds its config, as a `{kind}` twin of {parameters:,} parameters."
-    if folder := result_of(run, "train"):
-        training = Training(folder)
-        yield from _of_answers(training)
-        yield from _of_updates(training, Trained.model_validate(Manifest.read(folder / MANIFEST).output))
+            yield f"{role.title()}: transformers builds its config, as a `{kind}` twin of {parameters:,} parameters."
+    for name, ending in endings_of(rehearsal.original).items():
+        yield from of_phase(name, _of_a_phase(run, ending))
+    if folder := result_of(run, "promote"):
+        reasons = Judged.model_validate(Manifest.read(folder / MANIFEST).output).reasons
+        yield f"Gate: it judged the export against the starting model, on {len(reasons)} set(s)."
+
+
+def _describe_set(surveyed: SurveyedSet) -> str:
+    name = f"{surveyed.name} in `{surveyed.phase}`" if surveyed.phase else surveyed.name
+    tokens = f"{surveyed.longest_example or surveyed.longest} tokens"
+    return f"{name}, {surveyed.rows} rows of up to {tokens}{' with the response' * bool(surveyed.longest_example)}"
+
+
+def _of_a_phase(run: Run, ending: str) -> Iterator[str]:
+    if folder := result_of(run, f"train{ending}"):
+        training, trained = Training(folder), Trained.model_validate(Manifest.read(folder / MANIFEST).output)
+        if not training.last_job.algorithm.is_supervised:
+            yield from _of_answers(training)
+        yield from _of_updates(training, trained)
+        if steps := training.steps_with("validation/"):
+            yield (
+                f"Validation: its sets were scored after steps {', '.join(map(str, steps))}, and the checkpoint of "
+                f"step {trained.step} was kept as the best."
+            )
         yield from _of_the_resume(training)
-    if folder := result_of(run, "convert"):
+    if folder := result_of(run, f"convert{ending}"):
         manifest = Manifest.read(folder / MANIFEST)
         export = Exported.model_validate(manifest.output)
         checker = "the generator" if export.checked_with == "generator" else export.checked_with
         yield (
-            f"Export: {manifest.metrics[CHANGED]:.0f} of its {export.tensors} tensors differ from the twin's. In "
-            f"{checker}, its log-probabilities are within {export.logprob_error:.1e} of the trainer's, on average."
+            f"Export: {manifest.metrics[CHANGED]:.0f} of its {export.tensors} tensors differ from those that training "
+            f"started from. In {checker}, its log-probabilities are within {export.logprob_error:.1e} of the "
+            "trainer's, on average."
         )
-    if folder := result_of(run, "evaluate"):
+    if folder := result_of(run, f"evaluate{ending}"):
         scores = Scores.model_validate(Manifest.read(folder / MANIFEST).output).sets
         sets = ", ".join(f"{each.rows} rows of {each.name}" for each in scores)
         yield f"Evaluation: the export and the starting model were scored on {sets}."
-    if folder := result_of(run, "promote"):
-        reasons = Judged.model_validate(Manifest.read(folder / MANIFEST).output).reasons
-        yield f"Gate: it judged the export against the starting model, on {len(reasons)} set(s)."
 
 
 def _of_answers(training: Training) -> Iterator[str]:
@@ -92,7 +124,7 @@ def _of_answers(training: Training) -> Iterator[str]:
     filtered = sum(step["filtered_groups"] for step in training.steps)
     if filtered and not training.errors:
         yield f"Dynamic sampling: it replaced {filtered:.0f} group(s)."
-    if checkups := training.checkups:
+    if checkups := training.steps_with("eval/"):
         yield f"Held-out sets were scored during training, at steps {' and '.join(map(str, checkups))}."
 
 
@@ -103,6 +135,9 @@ def _of_updates(training: Training, trained: Trained) -> Iterator[str]:
         f"Training: {job.train.backend} ({describe_layout(job.train.parallel)}) made {len(steps)} steps of "
         f"{job.algorithm.name} in {trained.precision}, with a gradient norm of up to {training.largest_gradient:.2g}."
     )
+    if job.algorithm.is_supervised:
+        yield f"Loss: {sum(step['trained_tokens'] for step in steps):.0f} tokens of the responses carried it."
+        return
     if divergences := [step["kl"] for step in steps if "kl" in step]:
         other = "teacher" if method.teacher_coefficient else "reference model"
         yield f"The {other} scored the answers, at a divergence of up to {max(divergences, key=abs):.2g}."
@@ -115,9 +150,13 @@ def _of_updates(training: Training, trained: Trained) -> Iterator[str]:
 
 def _of_the_resume(training: Training) -> Iterator[str]:
     job, saved = training.last_job, Checkpoints(training.folder).survey()[0]
-    repeats = Counter(training.trained["group"].to_pylist())
-    if training.was_killed and job.resume_from and set(repeats.values()) == {job.rollout.samples}:
-        yield (
-            f"Resume: the job was killed in step {KILLED_IN_STEP}. A new one went on from {job.resume_from.name}, "
-            f"whose checksums held, to step {saved[-1].state.step}, and none of {len(repeats)} draws was trained twice."
-        )
+    if not (training.was_killed and job.resume_from):
+        return
+    resumed = (
+        f"Resume: the job was killed in step {KILLED_IN_STEP}. A new one went on from {job.resume_from.name}, "
+        f"whose checksums held, to step {saved[-1].state.step}"
+    )
+    if job.algorithm.is_supervised:  # it stores no record of the rows that it drew
+        yield f"{resumed}."
+    elif set((repeats := Counter(training.trained["group"].to_pylist())).values()) == {job.rollout.samples}:
+        yield f"{resumed}, and none of {len(repeats)} draws was trained twice."

@@ -6,7 +6,7 @@ load, and each set's name and file of prompts. The last line of output is the re
 
 import asyncio
 import sys
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 from reprise.artifacts.data.prompts import Prompt, read_prompts
@@ -16,14 +16,15 @@ from reprise.artifacts.rehearsals import RewardTried
 from reprise.engines.concurrency import together
 from reprise.engines.rewards import Submission
 from reprise.engines.rewards.grader import Grader
-from reprise.engines.rewards.thinking import with_opened_thought
+from reprise.engines.rewards.thinking import closing_of, with_opened_thought
 
 _UNFINISHED = "Let me see. First, we need to"
 
 
 def _submissions(prompt: Prompt) -> dict[str, Submission]:
     """By how an error describes each. The right ones come first."""
-    thought = "</think>\n\n" if with_opened_thought(prompt.text, "") else ""
+    opening = with_opened_thought(prompt.text, "")
+    thought = f"{closing_of(opening)}\n\n" if opening else ""
     replies = {
         "the row's own answer": thought + prompt.answer,
         "the row's own answer in a box": f"{thought}The answer is \\boxed{{{prompt.answer}}}.",
@@ -37,8 +38,8 @@ def _submissions(prompt: Prompt) -> dict[str, Submission]:
     }
 
 
-async def try_on(reward: Reward, start_seconds: float, sets: Mapping[str, Path]) -> RewardTried:
-    rows = [(name, prompt) for name, file in sets.items() for prompt in read_prompts(file)]
+async def try_on(reward: Reward, start_seconds: float, sets: Sequence[tuple[str, Path]]) -> RewardTried:
+    rows = [(name, prompt) for name, file in sets for prompt in read_prompts(file)]
     answers, accepted, errors = 0, 0, []
     async with Grader(reward, start_seconds) as grader:
         for name, prompt in rows:
@@ -61,7 +62,7 @@ async def try_on(reward: Reward, start_seconds: float, sets: Mapping[str, Path])
 
 if __name__ == "__main__":
     settings, seconds, *words = sys.argv[1:]
-    files = dict(zip(words[::2], map(Path, words[1::2]), strict=True))
+    files = list(zip(words[::2], map(Path, words[1::2]), strict=True))  # a validation set may have another's name
     try:
         print(asyncio.run(try_on(Reward.model_validate_json(settings), float(seconds), files)).model_dump_json())
     except EngineError as error:

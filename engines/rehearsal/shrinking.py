@@ -1,9 +1,10 @@
 """The recipe that a rehearsal runs: the user's, for the twins, with little of everything and nothing of the site's."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
+from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.schema import DynamicSampling, Recipe
 from reprise.artifacts.rehearsals import Rehearsal
 from reprise.engines.rehearsal.layout import Layout
@@ -11,7 +12,7 @@ from reprise.engines.rehearsal.moving import move_here
 
 STEPS = 3
 TRAINING_ROWS, HELD_OUT_ROWS = 64, 8
-_PROMPTS = _SAMPLES = 4
+_PROMPTS = _SAMPLES = _SFT_ROWS = 4
 _NEW_TOKENS, _EPISODE_TOKENS = 24, 128
 _SPARE_CACHE_TOKENS = 8192
 # At the usual rates, a few updates move no weight by as much as bfloat16 can show.
@@ -19,11 +20,23 @@ _LEAST_RATE = 3e-4
 _Settings = dict[str, Any]
 
 
-def shrunk(rehearsal: Rehearsal, layout: Layout) -> Recipe:
-    recipe, (twin, *teacher) = rehearsal.original, rehearsal.twins
-    settings = recipe.model_dump(mode="json", exclude={"storage", "retention", "accelerators", "alarms"})
+def shrunk(rehearsal: Rehearsal, layouts: Mapping[str, Layout]) -> Recipe:
+    """`layouts` are by the name of each phase."""
+    phases = {
+        name: _shrunk_phase(rehearsal, name, recipe, layouts[name])
+        for name, recipe in rehearsal.original.each_phase().items()
+    }
+    written = [{"name": name, **{key: own[key] for key in PHASE_SECTIONS}} for name, own in phases.items() if name]
+    return Recipe.model_validate([*phases.values()][-1] | {"phases": written})
+
+
+def _shrunk_phase(rehearsal: Rehearsal, name: str, recipe: Recipe, layout: Layout) -> _Settings:
+    twin, *others = rehearsal.twins
+    teachers = {path: str(each.folder) for path, each in zip(rehearsal.original.teachers, others, strict=True)}
+    settings = recipe.model_dump(mode="json", exclude={"storage", "retention", "accelerators"})
+    settings["alarms"] = {}
     settings["model"] |= {"path": str(twin.folder), "start_from": "base"}
-    settings["algorithm"]["teacher"]["path"] = str(teacher[0].folder) if teacher else None
+    settings["algorithm"]["teacher"]["path"] = teachers.get(recipe.algorithm.teacher.path or "")
     settings["algorithm"]["dynamic_sampling"]["window"] = DynamicSampling().window
     settings["placement"] = layout.placement.model_dump()
     # A process that dies is a finding here, and is not replaced.
@@ -31,9 +44,12 @@ def shrunk(rehearsal: Rehearsal, layout: Layout) -> Recipe:
     _lower(settings["reward"], workers=2)
     move_here(settings, recipe, twin.folder)
     _shrink_training(settings["train"], layout)
+    if recipe.algorithm.is_supervised:
+        _lower(settings["train"], batch_size=max(_SFT_ROWS, layout.trainer.copies))
     _shrink_rollouts(settings, layout, max(each.longest for each in rehearsal.sets))
-    _shrink_data(settings, [limit for each in rehearsal.sets for limit in each.limits])
-    return Recipe.model_validate(settings)
+    _shrink_data(settings, [limit for each in rehearsal.sets if each.phase == name for limit in each.limits])
+    _shrink_evaluation(settings["eval"], [each.limits[0] for each in rehearsal.sets[-len(recipe.eval.sets) :]])
+    return settings
 
 
 def _lower(section: _Settings, **most: float) -> None:
@@ -41,7 +57,13 @@ def _lower(section: _Settings, **most: float) -> None:
 
 
 def _shrink_training(train: _Settings, layout: Layout) -> None:
-    train |= {"steps": STEPS, "save_every": 1, "parallel": layout.trainer.model_dump()}
+    train |= {
+        "steps": STEPS,
+        "epochs": None,
+        "max_minutes": None,
+        "save_every": 1,
+        "parallel": layout.trainer.model_dump(),
+    }
     _lower(train, updates_per_step=2, micro_batch_tokens=512)
     optimizer = train["optimizer"]
     optimizer |= {"learning_rate": max(optimizer["learning_rate"], _LEAST_RATE), "decay_until": None}
@@ -64,11 +86,20 @@ def _shrink_rollouts(settings: _Settings, layout: Layout, longest_prompt: int) -
 
 
 def _shrink_data(settings: _Settings, limits: Sequence[int]) -> None:
-    train, evaluation = settings["data"]["train"], settings["eval"]
-    sources = [*(train if isinstance(train, list) else [train]), *evaluation["sets"]]
-    for source, limit in zip(sources, limits, strict=True):
+    train, validation = settings["data"]["train"], settings["validation"]
+    # The last phase has further limits, which are the evaluation's.
+    for source, limit in zip(
+        [*(train if isinstance(train, list) else [train]), *validation["sets"]], limits, strict=False
+    ):
         source["limit"] = limit
-    for held_out in evaluation["sets"]:
+    if validation["sets"]:
+        # Scores from both sides of the kill compete. A twin's seldom improve, and it must make all its steps.
+        validation |= {"every": 1, "patience": None}
+
+
+def _shrink_evaluation(evaluation: _Settings, limits: Sequence[int]) -> None:
+    for held_out, limit in zip(evaluation["sets"], limits, strict=True):
+        held_out["limit"] = limit
         _lower(held_out, samples=2)
     for task in evaluation["lm_eval"]:
         task["limit"] = min(task["limit"] or 2, 2)

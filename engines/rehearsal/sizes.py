@@ -1,8 +1,10 @@
-"""A model's config with tiny sizes that a layout divides. Every other setting stays."""
+"""A model's config with tiny sizes that the layouts of all phases divide. Every other setting stays."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.models.outline import Outline, outline_of
 from reprise.engines.rehearsal.layout import Layout
 
@@ -12,14 +14,14 @@ _HEAD_DIM = 32
 _HIDDEN, _EXPERTS = 64, 4
 
 
-def tiny_config(whole: Config, layout: Layout) -> Config:
+def tiny_config(whole: Config, layouts: Sequence[Layout]) -> Config:
     model, text = outline_of(whole), whole.get("text_config") or whole
-    tiny = _with(text, _widths(model, text, layout) | _depths(model, text, layout) | _experts(model, layout))
+    tiny = _with(text, _widths(model, text, layouts) | _depths(model, text, layouts) | _experts(model, layouts))
     hidden = outline_of(tiny).hidden
     if text is not whole:
         tiny = whole | {"text_config": tiny}
     if tower := whole.get("vision_config"):
-        tiny["vision_config"] = _with(tower, _tower(tower, layout) | {"out_hidden_size": hidden})
+        tiny["vision_config"] = _with(tower, _tower(tower, layouts) | {"out_hidden_size": hidden})
     return tiny
 
 
@@ -29,8 +31,12 @@ def _with(config: Config, sizes: Config) -> Config:
     return config | {name: size for name, size in given.items() if config.get(name) is not None}
 
 
-def _tower(tower: Config, layout: Layout) -> Config:
-    heads = math.lcm(2, layout.replica)
+def _of_ranks(layouts: Sequence[Layout]) -> list[Parallel]:
+    return [each for layout in layouts for each in layout.of_ranks]
+
+
+def _tower(tower: Config, layouts: Sequence[Layout]) -> Config:
+    heads = math.lcm(2, *(each.replica for each in layouts))
     return {
         "depth num_hidden_layers": 2,
         "num_heads num_attention_heads": heads,
@@ -41,10 +47,11 @@ def _tower(tower: Config, layout: Layout) -> Config:
     }
 
 
-def _widths(model: Outline, text: Config, layout: Layout) -> Config:
-    groups = max(2, math.lcm(layout.replica, *(each.tensor for each in layout.of_ranks)))
+def _widths(model: Outline, text: Config, layouts: Sequence[Layout]) -> Config:
+    groups = max(2, math.lcm(*(each.replica for each in layouts), *(each.tensor for each in _of_ranks(layouts))))
     heads = math.lcm(
-        groups * (2 if model.heads > model.kv_heads else 1), *(each.tensor * each.context for each in layout.of_ranks)
+        groups * (2 if model.heads > model.kv_heads else 1),
+        *(each.tensor * each.context for each in _of_ranks(layouts)),
     )
     rope = text.get("rope_scaling") or text.get("rope_parameters") or {}
     # A head keeps its size wherever the config gives it, since kernels and rotary sections are made for that.
@@ -65,12 +72,12 @@ def _widths(model: Outline, text: Config, layout: Layout) -> Config:
     }
 
 
-def _depths(model: Outline, text: Config, layout: Layout) -> Config:
+def _depths(model: Outline, text: Config, layouts: Sequence[Layout]) -> Config:
     """Enough layers for one of each kind, and as many for every stage of a pipeline."""
     kinds = list(text.get("layer_types") or ())
     period = text.get("full_attention_interval") or text.get("sliding_window_pattern")
     fewest = max(2, period if isinstance(period, int) else 0, *(kinds.index(kind) + 1 for kind in set(kinds)))
-    stages = math.lcm(*(each.pipeline for each in layout.of_ranks))
+    stages = math.lcm(*(each.pipeline for each in _of_ranks(layouts)))
     layers = fewest + -fewest % stages
     return {
         "num_hidden_layers n_layer num_layers": layers,
@@ -81,10 +88,10 @@ def _depths(model: Outline, text: Config, layout: Layout) -> Config:
     }
 
 
-def _experts(model: Outline, layout: Layout) -> Config:
+def _experts(model: Outline, layouts: Sequence[Layout]) -> Config:
     if not model.experts:
         return {}
-    ranks = math.lcm(layout.trainer.expert, layout.replica)
+    ranks = math.lcm(*(each.trainer.expert for each in layouts), *(each.replica for each in layouts))
     return {
         "num_experts num_local_experts n_routed_experts": math.lcm(_EXPERTS, 2 * ranks),
         "num_experts_per_tok": min(2, model.experts.per_token),

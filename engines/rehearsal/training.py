@@ -35,9 +35,10 @@ class Training:
     def steps(self) -> list[dict[str, float]]:
         return [event.values for event in steps_of(self.folder) if is_training(event)]
 
-    @property
-    def checkups(self) -> list[int]:
-        return sorted({event.step for event in steps_of(self.folder) if not is_training(event)})
+    def steps_with(self, prefix: str) -> list[int]:
+        """Those that have a metric whose name starts so."""
+        events = steps_of(self.folder)
+        return sorted({event.step for event in events if any(name.startswith(prefix) for name in event.values)})
 
     @cached_property
     def trained(self) -> pa.Table:

@@ -1,6 +1,7 @@
 """A twin's folder, with all but its weights. Its vocabulary and its special ids follow the tokenizer."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 import tokenizers
@@ -26,7 +27,7 @@ _IMAGE_TOKENS = {
 _MEAN_ANSWER_TOKENS = 16
 
 
-def prepare_twin(original: Path, layout: Layout, seed: int, twins: Path, digests: FileDigests) -> Twin:
+def prepare_twin(original: Path, layouts: Sequence[Layout], seed: int, twins: Path, digests: FileDigests) -> Twin:
     """In a folder under `twins`, which an earlier rehearsal may have filled."""
     config, stop_id = read_json(original / "config.json"), Tokenizer(original).end_of_turn
     tokenizer = tokenizers.Tokenizer.from_file(str(original / "tokenizer.json"))
@@ -37,7 +38,7 @@ def prepare_twin(original: Path, layout: Layout, seed: int, twins: Path, digests
     if foreign := sorted(declared - {*stop_ids}):
         notes.append(f"its config has the stop id {foreign[0]}, which is no special token of its tokenizer")
 
-    tiny, are_added = tiny_config(config, layout), False
+    tiny, are_added = tiny_config(config, layouts), False
     if config.get("model_type") in ARCHITECTURES:
         _require_processor(original)
         are_added = any(tokenizer.token_to_id(each) is None for each in _IMAGE_TOKENS.values())

@@ -1,29 +1,31 @@
 """What a rehearsal could not prove: what it changed or left out, and what the twin gave it no chance to try."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from reprise.artifacts.manifests import MANIFEST, Manifest
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.rehearsals import Rehearsal
 from reprise.artifacts.runs import STAGES, Run
-from reprise.engines.rehearsal.proved import describe_layout, result_of, reward_trial_of
+from reprise.engines.rehearsal.proved import describe_layout, endings_of, of_phase, result_of, reward_trial_of, roles_of
 from reprise.engines.rehearsal.training import Training
+from reprise.engines.rl.drill import DRILL
+
+_OF_EACH_PHASE = ("check", "train", "convert", "evaluate")
 
 
 def unproved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     original, small = rehearsal.original, run.recipe
-    if unfinished := [stage for stage in STAGES if not result_of(run, stage)]:
+    endings = endings_of(original)
+    earlier = [f"{stage}{ending}" for ending in endings.values() if ending for stage in _OF_EACH_PHASE]
+    if unfinished := [stage for stage in (*earlier, *STAGES) if not result_of(run, stage)]:
         yield f"The stages that did not complete: {', '.join(unfinished)}."
     yield "The real weights: that they load, and that the model learns. The twin's scores mean nothing."
-    yield (
-        f"Memory and speed at full size: {original.rollout.prompts} x {original.rollout.samples} answers of up to "
-        f"{original.rollout.max_new_tokens} tokens became {small.rollout.prompts} x {small.rollout.samples} of up to "
-        f"{small.rollout.max_new_tokens}. `reprise plan` estimates the memory."
-    )
-    for role, twin in zip(("model", "teacher"), rehearsal.twins, strict=False):
+    for role, twin in zip(roles_of(rehearsal.twins), rehearsal.twins, strict=True):
         yield from (f"That the {role}'s files belong together: {note}." for note in twin.notes)
-    if lowered := list(_lowered(original, small)):
-        yield f"The full layout: {'; '.join(lowered)}."
+    phases = zip(endings.items(), original.each_phase().values(), small.each_phase().values(), strict=True)
+    for number, ((name, ending), whole, shrunk) in enumerate(phases):
+        yield from of_phase(name, _of_a_phase(whole, shrunk, result_of(run, f"train{ending}"), is_first=not number))
     if tried := reward_trial_of(run):
         if tried.errors:
             yield f"That the reward never fails: it did for {len(tried.errors)} trial answer(s). {tried.errors[0]}"
@@ -35,8 +37,38 @@ def unproved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     if original.model.precision not in ("auto", small.model.precision):
         yield f"The precision `{original.model.precision}`: here, the generator has only {small.model.precision}."
     if folder := result_of(run, "train"):
-        yield from _untried(Training(folder), Manifest.read(folder / MANIFEST).output["precision"], original)
+        precision = Manifest.read(folder / MANIFEST).output["precision"]
+        is_moved = original.pool.accelerator != small.pool.accelerator
+        if is_moved and original.model.precision == "auto" and precision != "bfloat16":
+            yield f"bfloat16: `auto` is {precision} here. To try it, add model.precision=bfloat16."
     yield from _of_the_site(original, small)
+
+
+def _of_a_phase(original: Recipe, small: Recipe, trained: Path | None, *, is_first: bool) -> Iterator[str]:
+    if original.algorithm.is_supervised:
+        batch = (
+            f"{original.train.batch_size} rows a step became {small.train.batch_size}, which need not be the longest"
+        )
+    else:
+        before, after = original.rollout, small.rollout
+        batch = (
+            f"{before.prompts} x {before.samples} answers of up to {before.max_new_tokens} tokens became "
+            f"{after.prompts} x {after.samples} of up to {after.max_new_tokens}"
+        )
+    yield f"Memory and speed at full size: {batch}. `reprise plan` estimates the memory."
+    if lowered := list(_lowered(original, small)):
+        yield f"The full layout: {'; '.join(lowered)}."
+    ends = {
+        "train.epochs": original.train.epochs,
+        "train.max_minutes": original.train.max_minutes,
+        "validation.patience": original.validation.patience,
+    }
+    if keys := [f"`{key}`" for key, value in ends.items() if value]:
+        yield f"The end by {' or '.join(keys)}: it was to make {small.train.steps} steps."
+    if original.validation.sets and not is_first:
+        yield "That it beats the model that it is given, which otherwise stays: here its own checkpoint always goes on."
+    if trained and not original.algorithm.is_supervised:
+        yield from _untried(Training(trained), original)
 
 
 def _lowered(original: Recipe, small: Recipe) -> Iterator[str]:
@@ -56,7 +88,7 @@ def _lowered(original: Recipe, small: Recipe) -> Iterator[str]:
     )
 
 
-def _untried(training: Training, precision: str, original: Recipe) -> Iterator[str]:
+def _untried(training: Training, original: Recipe) -> Iterator[str]:
     answers = training.answers
     if errors := training.errors:
         yield f"That every answer gets a reward: {len(errors)} of {len(answers)} got none. {errors[-1]}"
@@ -64,9 +96,17 @@ def _untried(training: Training, precision: str, original: Recipe) -> Iterator[s
         yield "That a stop token ends an answer: all were cut off."
     if original.rollout.episode and not any(answers["inserted"].to_pylist()):
         yield "The episode's later turns and its tools: the twin's replies led to none."
-    is_moved = original.pool.accelerator != training.last_job.pool.accelerator
-    if is_moved and original.model.precision == "auto" and precision != "bfloat16":
-        yield f"bfloat16: `auto` is {precision} here. To try it, add model.precision=bfloat16."
+    if any(DRILL in dict(parts) for parts in answers["reward_parts"].to_pylist()):
+        yield "That there is a signal: the twin's points were made up, and a run whose rewards never differ stops."
+
+
+def _left_out_of_a_phase(original: Recipe, small: Recipe) -> list[str]:
+    return [
+        *(f"train.raw.{key}" for key in original.train.raw if key not in small.train.raw),
+        *(f"rollout.raw.{key}" for key in original.rollout.raw if key not in small.rollout.raw),
+        *["train.replay_experts"] * (original.train.replay_experts != small.train.replay_experts),
+        *["alarms"] * (original.alarms != small.alarms),
+    ]
 
 
 def _of_the_site(original: Recipe, small: Recipe) -> Iterator[str]:
@@ -75,14 +115,12 @@ def _of_the_site(original: Recipe, small: Recipe) -> Iterator[str]:
         yield f"The `{pool.accelerator}` devices, with their drivers, kernels, collectives and releases of the engines."
     if pool.kind != small.pool.kind:
         yield f"The `{pool.kind}` pool, its network and its shared storage."
+    phases = zip(original.each_phase().values(), small.each_phase().values(), strict=True)
     left_out = [
-        *(f"train.raw.{key}" for key in original.train.raw if key not in small.train.raw),
-        *(f"rollout.raw.{key}" for key in original.rollout.raw if key not in small.rollout.raw),
+        *dict.fromkeys(key for whole, shrunk in phases for key in _left_out_of_a_phase(whole, shrunk)),
         *(f"image.{key}" for key, value in original.image if value and value != getattr(small.image, key)),
         *(f"pool.environment.{name}" for name in pool.environment if name not in small.pool.environment),
-        *["train.replay_experts"] * (original.train.replay_experts != small.train.replay_experts),
         *["storage.uri"] * bool(original.storage.uri),
-        *["alarms"] * (original.alarms != small.alarms),
         *["model.start_from"] * (original.model.start_from != small.model.start_from),
     ]
     if left_out:

@@ -1,5 +1,6 @@
 """Rewards: a score for a response, and whether it is right."""
 
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from decimal import Decimal
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 from reprise.artifacts.redaction import without_secrets
 
-_LONGEST_TEXT = 500
+_LONGEST_TEXT, _LONGEST_IN_A_LOG, _LONGEST_TRACEBACK = 500, 2000, 10_000
 _LARGEST_FLOAT32 = 3.4e38
 
 
@@ -38,7 +39,7 @@ class Grade(NamedTuple):
     final_answer: str | None = None
     """In a normal form, so that equal answers compare equal."""
     parts: dict[str, float] | None = None
-    """Of a sum: each part's score, before its weight."""
+    """Of a sum: each part's score, before its weight. If `f1` decides, it has `problems.F1_PART` too."""
 
 
 def verdict(right: bool, final_answer: str | None = None) -> dict[str, Any]:
@@ -50,11 +51,11 @@ def graded(who: str, result: Any, right_from: float = 1) -> Grade:
     fields = result if isinstance(result, Mapping) else {"score": result}
     score = _number(fields.get("score", fields.get("reward")))
     if score is None:
-        return Grade(None, _short(f"{who} returned {result!r}, not a finite number or a mapping with one as `score`"))
+        return Grade(None, readable(f"{who} returned {result!r}, not a finite number or a mapping with one as `score`"))
     stated = fields.get("right", fields.get("acc"))
     accuracy = score >= right_from if stated is None else _number(stated)
     if accuracy is None:
-        return Grade(None, _short(f"{who} returned {result!r}, where `right` or `acc` must be true or false"))
+        return Grade(None, readable(f"{who} returned {result!r}, where `right` or `acc` must be true or false"))
     final_answer = fields.get("final_answer")
     return Grade(score, None, accuracy >= 1, None if final_answer is None else _storable(str(final_answer)))
 
@@ -62,7 +63,7 @@ def graded(who: str, result: Any, right_from: float = 1) -> Grade:
 def failed(who: str, error: BaseException) -> Grade:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
-    return Grade(None, _short(f"{who} raised {type(error).__name__}: {error}") + place)
+    return Grade(None, readable(f"{who} raised {type(error).__name__}: {error}") + place)
 
 
 def _number(result: Any) -> float | None:
@@ -76,5 +77,19 @@ def _storable(text: str) -> str:
     return " ".join(text.split())[:_LONGEST_TEXT].encode(errors="replace").decode()
 
 
-def _short(text: str) -> str:
-    return _storable(without_secrets(text))
+def readable(text: str) -> str:
+    """An error's text on one line. Secrets go first, since half of one would not be recognised."""
+    return _storable(_shortened(" ".join(without_secrets(text).split()), _LONGEST_TEXT))
+
+
+def print_traceback(error: BaseException) -> None:
+    parts = [_shortened(without_secrets(each), _LONGEST_IN_A_LOG) for each in traceback.format_exception(error)]
+    print(_shortened("".join(parts), _LONGEST_TRACEBACK), file=sys.stderr)
+
+
+def _shortened(text: str, length: int) -> str:
+    """Without its middle: the cause is mostly at one end."""
+    if len(text) <= length:
+        return text
+    kept = (length - 40) // 2
+    return f"{text[:kept]} [{len(text) - 2 * kept:,} characters left out] {text[-kept:]}"

@@ -3,17 +3,21 @@
 import re
 from itertools import pairwise
 
+from reprise.engines.rewards.calculator import FUNCTION
+from reprise.engines.rewards.chinese import COUNTER, HAN, MEASURES
+from reprise.engines.rewards.equations import is_equation
 from reprise.engines.rewards.latex import tidied, with_plain_signs
-from reprise.engines.rewards.markers import HEDGE, Marked, boxes, given, statements
-from reprise.engines.rewards.plain_numbers import DIGITS, read_number
+from reprise.engines.rewards.markers import HEDGE, Marked, boxes, finished, given, is_supposed, statements
+from reprise.engines.rewards.plain_numbers import DIGITS, TIMES_TEN, read_number
 from reprise.engines.rewards.thinking import after_thinking
 
 LONGEST_ANSWER = 1000
 _NUMBER = re.compile(
     # A dash right after a digit or a letter is an operator or a hyphen, not a sign.
     r"(?:(?<![\w)}])-\\?\$?)?"
-    rf"(?:(?:\d+ ?)?\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|\d+ \d/\d\d?(?![\d.]\d|\d)|(?:{DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/\d+(?!\.?\d)|[eE][-+]?\d{1,3}(?!\d))?)"
+    r"(?:\d+(?::\d+| : \d+)+(?!\.?\d)|"
+    rf"(?:\d+ ?)?\\[dt]?frac\{{-?\d+\}}\{{\d+\}}|\d+ \d/\d\d?(?![\d.]\d|\d)|(?:{DIGITS}(?:\.\d+)?|(?<![\w.])\.\d+)"
+    rf"(?:/\d+(?!\.?\d)|(?:[eE]|{TIMES_TEN})[-+]?\d{{1,3}}(?!\d)|{TIMES_TEN}\{{[-+]?\d{{1,3}}\}})?)"
     r"(?: ?\\?%| (?:percent|thousand|million|billion|trillion)\b)?",
     re.ASCII,
 )
@@ -22,55 +26,117 @@ _POWER_OF_A_UNIT = re.compile(r"(?:(?<=[ {]m|[ck]m|mm|ft|in|yd)|(?<=[a-z]{3}[sth
 _FORMULA = re.compile(
     r"\$\$([^$]+)\$\$|(?<!\\)\$([^$\n]+)\$(?!\d)|\\\((.{1,1000}?)\\\)|\\\[(.{1,1000}?)\\\]", re.DOTALL
 )
-_IS_LATEX = re.compile(r"\\(?!text|math|mbox|circ|approx|q?quad)[a-zA-Z]|\^(?!\{?\\circ)")
-_PROSE = re.compile(r"(?<![\\a-zA-Z])(?!(?:or|and|sqrt|sin|cos|tan|cot|log|inf|infinity|[pbv]?matrix)\b)[a-zA-Z]{3,}")
-_SENTENCE_END = re.compile(r"\.\**\s+(?=[A-Z])")
-_SAYS_IS = re.compile(r"\banswer is\b:?\s*(.+)", re.IGNORECASE)
-_SAYS_IS_A_NUMBER = re.compile(r"\banswer is:? +([$*]*-?\d(?:(?!\banswer is\b).)*)", re.IGNORECASE)
+_IS_LATEX = re.compile(rf"\\(?!text|math|mbox|circ|approx|q?quad)[a-zA-Z]|\^(?!\{{?\\circ)|\b{FUNCTION}\(")
+_PROSE = re.compile(rf"(?<![\\a-zA-Z])(?!(?:or|and|{FUNCTION}|inf|infinity|[pbv]?matrix)\b)[a-zA-Z]{{3,}}|[{HAN}]")
+_SENTENCE_END = re.compile(rf"\.\**\s+(?=[A-Z])|。|[.!;] *(?=[{HAN}])|(?<=[\d$*)}}{HAN}]),? +(?:because|since)\b")
+_SAYS_IS = re.compile(r"\banswer is\b:?\s*((?:(?!\banswer is\b).)+)", re.IGNORECASE)
+_SAYS_IS_A_NUMBER = re.compile(
+    r"\banswer is:? +([$*]*(?:\\\( ?)?-?(?:\\[dt]?frac\{)?\d(?:(?!\banswer is\b).)*)", re.IGNORECASE
+)
+_GOES_ON_IN_CHINESE = re.compile(rf"[$* ]*[,;(]? *[{HAN}]")
+_CHINESE_MEASURE = re.compile(rf" ?({'|'.join(sorted(MEASURES, key=len, reverse=True))})")
+_WORKING = re.compile(r"\d.*=")
 _GOES_ON_IN_WORDS = re.compile(r"[$*]*[.,;:]?\s+(?:\(|[a-zA-Z]{2})")
 _OR = re.compile(
     rf"[\s$*,.?(]*(?:\\\))?(?:(\w+),? +)??(?:{HEDGE} +)+(?:(?:it|is|could|might|be|even) +)*[\s$*\\(]*", re.I
 )
 _SEPARATOR = re.compile(r"[\s$*,;]+(?:and[\s$]+)?")
 # As in `18 pens, 19 pens`, `2 hours 30 minutes` and `3 out of 4`, where the first number alone is not the answer.
-_BELONGS_TO_IT = re.compile(r"(?: +[a-z]+)?(?:[,;]|,? +(?:and|plus|minus|times|over|out of|to))?[\s$*]*")
+_BELONGS_TO_IT = re.compile(
+    rf"(?: +[a-z]+| ?[{HAN}]{{1,3}})?(?:[,;]|,? +(?:and|plus|minus|times|over|out of|to))?[\s$*]*"
+)
 _SIGN_IN_WORDS = re.compile(r"\b(?:negative|(?<![\w)] )minus) +(?=\$?\d)", re.IGNORECASE)
 _BULLET = re.compile(r"^ *(?:[-*\N{BULLET}]|\d{1,2}[.)]) +(?=\d)", re.MULTILINE)
-_NEARBY = 300
+_BREAK = re.compile(rf"[\s。{HAN}]")
+# As in `2小时行驶120千米`, where the result comes last. In `2小时30分` and `2乘以3`, the numbers belong together.
+_LEADS_UP = re.compile(
+    rf"[$* ]*\d[\d./%]*(?: and \d+(?=的))?[$* ]*"
+    rf"(?!{COUNTER}?(?:[零又加减乘除到至][上去以]?|可能是?|[点时])?[$* ]*\d)"
+    rf"[{HAN}]+(?:(?<=[后前内中里]), *[{HAN}]+)?[* ]*(?=(?:\$|\\\( ?)?-?(?:\d|\\[a-z]))"
+)
+_DENIES = re.compile(
+    r"(?:(?:\bnot|\bcannot|n't)(?: be| equal(?: to)?)? |[大小]于(?:等于)?)[ $*]*(?:\\\( ?)?(?:[\d.]+\S? +or +)*\Z"
+)
+_ONLY_A_BOUND = re.compile(
+    rf"[$* ]*(?:{COUNTER}? ?(?:[及或]?以[上下内]|半(?!径))|or +(?:more|less|fewer|以[上下]|更[多少大小]))"
+)
+_NUMBERED_STEP = re.compile(r"((?:\b(?:step|part|case|day|week|question|problem) |步骤|问题|情况)\d+:)(?=\d)", re.I)
+_CLAUSE_END = re.compile(r"[,;] | \(")
+_SENTENCE_WORD = re.compile(
+    r"\b(?:is|are|was|were|ha[sd]|have|will|can|not|let|we|I|the|first)\b|[是有在被把先再每给了的我]", re.IGNORECASE
+)
+_WORD = re.compile(rf"(?<![\\a-zA-Z])(?!(?:and|per|{FUNCTION}|[pbv]?matrix)\b)[a-zA-Z]{{3,}}|[{HAN}]{{1,2}}")
+_TEXT = re.compile(r"\\(?:text|mbox|math)\w*\{[^{}]*\}")
+_MOST_WORDS_OF_A_VALUE = 3
+_NEARBY, _LONGEST_DENIAL = 300, 25
 
 
-def final_answer(response: str, *, numeric: bool, unmarked: bool = True) -> str | None:
+def final_answer(response: str, *, numeric: bool, unmarked: bool = True, cut_off: bool = False) -> str | None:
     """`numeric` says that the question asks for a number, and `unmarked` that an answer without a marker counts."""
     text = _SIGN_IN_WORDS.sub("-", with_plain_signs(after_thinking(response)))
-    found = _find(text, numeric, unmarked)
+    text = _NUMBERED_STEP.sub(r"\1 ", text)  # `Step 2:5 apples` has no ratio
+    found = _find(text, numeric, unmarked, cut_off)
     return (tidied(found) or None) if found and len(found) <= LONGEST_ANSWER else None
 
 
-def _find(text: str, numeric: bool, unmarked: bool) -> str | None:
+def _find(text: str, numeric: bool, unmarked: bool, cut_off: bool) -> str | None:
     boxed = boxes(text)
     if boxed is None:
         return None
     if boxed:
         return ", ".join(given(text, [*boxed, *_afterthought(text, boxed[-1].end)], _meaning))
     said = [each for each in statements(text) if not (each.may_be_a_heading and _is_heading(each.text, numeric))]
-    if stated := [each._replace(text=value) for each in said if (value := _stated(each.text, numeric))]:
-        return ", ".join(given(text, stated, _meaning))
+    if cut_off:
+        return _stated_before_the_cut(text, said or (_said_to_be_it(_SAYS_IS, text) if unmarked else []), numeric)
+    if stated := _stood_by(text, said, numeric):
+        return stated
     if not unmarked and not said:
         return None
     # After `Answer:` and a sentence without a number, the numbers of the working do not count.
     text = text[said[-1].start :] if said else text
-    return (_number_said_to_be_it(text) or _last_number(text)) if numeric else _last_expression(text)
+    if numeric:
+        return _stood_by(text, _said_to_be_it(_SAYS_IS_A_NUMBER, text), numeric) or _last_number(text)
+    return _last_expression(text)
 
 
-def _number_said_to_be_it(text: str) -> str | None:
-    said = [Marked(each[1], each.start(), each.end()) for each in _SAYS_IS_A_NUMBER.finditer(text)]
-    stated = [each._replace(text=value) for each in said if (value := _stated(each.text, numeric=True))]
+def _stated_before_the_cut(text: str, said: list[Marked], numeric: bool) -> str | None:
+    """After `Answer:`, a sum or a sentence is more likely the first step of the working than the result."""
+    direct = [each for each in finished(text, said) if _is_a_value(text, each, numeric)]
+    return _stood_by(text, direct, numeric)
+
+
+def _is_a_value(text: str, said: Marked, numeric: bool) -> bool:
+    """Unless `answer is` leads straight to a number, it has no more words than a unit or a name has."""
+    sentence = _first_sentence(said.text)
+    if (numeric and _WORKING.search(sentence)) or _LEADS_UP.match(sentence):
+        return False
+    if _SAYS_IS_A_NUMBER.search(text, said.start, said.end):
+        return True
+    first = _CLAUSE_END.split(sentence, maxsplit=1)[0]
+    clause = _TEXT.sub("", _FORMULA.sub("", first if _DIGIT.search(first) else sentence))
+    return len(_WORD.findall(clause)) <= _MOST_WORDS_OF_A_VALUE and not _SENTENCE_WORD.search(clause)
+
+
+def _said_to_be_it(pattern: re.Pattern[str], text: str) -> list[Marked]:
+    return [
+        Marked(each[1], each.start(), each.end())
+        for each in pattern.finditer(text)
+        if not is_supposed(text, each.start())
+    ]
+
+
+def _stood_by(text: str, said: list[Marked], numeric: bool) -> str | None:
+    stated = [each._replace(text=value) for each in said if (value := _stated(each.text, numeric))]
     return ", ".join(given(text, stated, _meaning)) if stated else None
+
+
+def _first_sentence(line: str) -> str:
+    return _SENTENCE_END.split(line, maxsplit=1)[0]
 
 
 def _meaning(answer: str) -> object:
     answer = tidied(answer[:LONGEST_ANSWER])
-    number = read_number(answer.rpartition("=")[2].strip())
+    number = None if is_equation(answer) else read_number(answer.rpartition("=")[2].strip())
     return number.value if number else answer.replace(" ", "")
 
 
@@ -86,6 +152,8 @@ def _is_alternative(gap: str, after: str, bare: bool = False) -> bool:
     match = _OR.fullmatch(gap) if len(gap) < _NEARBY else None
     if not match:
         return False
+    if len({MEASURES[found[1]] for each in (gap, after) if (found := _CHINESE_MEASURE.match(each))}) == 2:
+        return False
     unit = re.match(r" +([a-z]+)", after)
     return not unit or (unit[1] == match[1] if match[1] else not bare)
 
@@ -97,26 +165,35 @@ def _is_heading(line: str, numeric: bool) -> bool:
 
 def _stated(line: str, numeric: bool) -> str | None:
     """The answer that follows a marker, or None if a sentence does."""
-    line = _SENTENCE_END.split(line, maxsplit=1)[0]
+    whole, line = line, _first_sentence(line)
     if len(line) > LONGEST_ANSWER:
         return None
-    if read_number(tidied(line)) or not _PROSE.search(re.sub(r"\\(?:text|mbox|math)\w*\{[^{}]*\}", "", line)):
+    while (numeric or "\\" in line) and (lead := _LEADS_UP.match(line)):
+        whole, line = whole[lead.end() :], line[lead.end() :]
+    if read_number(tidied(line)) or not _PROSE.search(_TEXT.sub("", line)):
         return line if not numeric or _DIGIT.search(line) or "\\" in line else None
     formula = _FORMULA.match(line)
+    if formula and _ONLY_A_BOUND.match(line, formula.end()):
+        return line
     if formula and not re.search(rf"\b(?:{HEDGE}|and)\b", line[formula.end() :]):
         return formula[0]
     if not numeric:
         return _last_expression(line)
+    if _PROSE.match(line) and "=" in whole[len(line) :]:  # the working goes on
+        return None
     line = line.rpartition("=")[2].lstrip(" *$\\")
     first = _NUMBER.match(line)
     if not first:
+        return None
+    if _ONLY_A_BOUND.match(line, first.end()):
         return None
     second = _NUMBER.search(line, first.end())
     gap = line[first.end() : second.start()] if second else ""
     is_joined = _SEPARATOR.fullmatch(gap) or _BELONGS_TO_IT.fullmatch(gap)
     if second and (is_joined or _is_alternative(gap, line[second.end() :])):
         return f"{first[0]}, {second[0]}"
-    return first[0] if not second or _GOES_ON_IN_WORDS.match(line, first.end()) else None
+    goes_on = any(each.match(line, first.end()) for each in (_GOES_ON_IN_WORDS, _GOES_ON_IN_CHINESE))
+    return first[0] if not second or goes_on else None
 
 
 def _last_number(text: str) -> str | None:
@@ -127,7 +204,7 @@ def _last_number(text: str) -> str | None:
     # A model that repeats itself may write no space at all. A number that is cut here is too long to count.
     start = max(text.rfind(" ", 0, max(0, end - _NEARBY)) + 1, end - 2 * LONGEST_ANSWER)
     text = _BULLET.sub("", _POWER_OF_A_UNIT.sub("", text[start : end + _NEARBY]))
-    numbers = [each for each in _NUMBER.finditer(text) if not text.endswith(" not ", 0, each.start())]
+    numbers = [each for each in _NUMBER.finditer(text) if not _is_ruled_out(text, each)]
     if not numbers:
         return None
     if formula := _formula_around(text, numbers[-1]):
@@ -143,6 +220,11 @@ def _last_number(text: str) -> str | None:
     return listed[-1][0] if _meet_by_chance(text, listed) else _as_list(listed)
 
 
+def _is_ruled_out(text: str, number: re.Match[str]) -> bool:
+    start, end = number.span()
+    return bool(_DENIES.search(text, max(0, start - _LONGEST_DENIAL), start) or _ONLY_A_BOUND.match(text, end))
+
+
 def _meet_by_chance(text: str, numbers: list[re.Match[str]]) -> bool:
     """As in `In 2020, 18 people came`, or where the answer follows a line of working."""
     gaps = "".join(text[one.end() : other.start()] for one, other in pairwise(numbers))
@@ -156,17 +238,17 @@ def _as_list(numbers: list[re.Match[str]]) -> str:
 
 def _formula_around(text: str, number: re.Match[str]) -> str | None:
     r"""The 3 of `2\sqrt{3}` is no answer by itself."""
-    if "\\" not in text and "^" not in text:
+    if not _IS_LATEX.search(text):
         return None
     around = (each[0] for each in _FORMULA.finditer(text) if each.start() < number.start() < each.end())
-    word = re.split(r"\s", text[: number.start()])[-1] + number[0] + re.split(r"\s", text[number.end() :])[0]
+    word = _BREAK.split(text[: number.start()])[-1] + number[0] + _BREAK.split(text[number.end() :])[0]
     formula = next(around, word.rstrip(".,;:")).rpartition("=")[2].rpartition(r"\approx")[2]
     return formula if _IS_LATEX.search(formula) else None
 
 
 def _last_expression(text: str) -> str | None:
     said = _SAYS_IS.findall(text)
-    text = _SENTENCE_END.split(said[-1], maxsplit=1)[0] if said else text.strip()
+    text = _first_sentence(said[-1]) if said else text.strip()
     formulas = list(_FORMULA.finditer(text))
     if formulas:
         marked = [Marked(each[0], each.start(), each.end()) for each in formulas[-2:]]

@@ -1,16 +1,27 @@
-"""Right answers that a reward would refuse even if the model gave them."""
+"""Whether a reward needs right answers, and those that it would refuse even if the model gave them."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 
 from reprise.artifacts.recipe.reward import Part, Reward
 from reprise.engines.rewards import Submission, math_reward
+from reprise.engines.rewards.alternatives import alternatives
+from reprise.engines.rewards.answer_use import reads_answer
 from reprise.engines.rewards.choice import deciding, parts_for
+from reprise.engines.rewards.json_reward import json_golds
+from reprise.engines.rewards.label_reward import can_be_named
 from reprise.engines.rewards.multiple_choice import MultipleChoice
 from reprise.engines.rewards.text_rewards import exact
 
 
+def needs_gold(reward: Reward, source: str) -> bool:
+    """Whether the rows of a data source must have a right answer. It runs none of the user's code."""
+    parts = [part for part in reward.all_parts.values() if part.grades(source)]
+    return not parts or any(map(reads_answer, parts))
+
+
 def refused_answers(reward: Reward, source: str, answers: Collection[str]) -> set[str]:
-    """`answers` are the distinct ones of a data source.
+    """`answers` are the distinct ones of a data source. One with alternatives is refused only if all of them are.
 
     Nothing here can hang: it works out no mathematics, and asks neither a user's function nor a service.
     """
@@ -22,9 +33,17 @@ def refused_answers(reward: Reward, source: str, answers: Collection[str]) -> se
 def _acceptance(part: Part) -> Callable[[str], object] | None:
     match part.name:
         case "math":
-            return math_reward.accepts
-        case "exact":
-            return lambda answer: exact(Submission(answer, answer))["right"]
+            return partial(_any_alternative, math_reward.accepts)
+        case "exact" | "f1":
+            return partial(_any_alternative, lambda answer: exact(Submission(answer, answer))["right"])
         case "multiple_choice":
-            return MultipleChoice(part.choices).label_of
+            return partial(_any_alternative, MultipleChoice(part.choices).label_of)
+        case "label":
+            return partial(_any_alternative, can_be_named)
+        case "json":
+            return json_golds
     return None
+
+
+def _any_alternative(accepts: Callable[[str], object], answer: str) -> bool:
+    return any(map(accepts, alternatives(answer)))

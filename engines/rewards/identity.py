@@ -10,7 +10,7 @@ from reprise.artifacts.digests import digest_of
 from reprise.artifacts.recipe.reward import Reward
 from reprise.artifacts.user_code import UserFunction
 
-_MODULES_THAT_GRADE_NOTHING = ("failures", "golds", "grader", "identity", "worker")
+_MODULES_THAT_GRADE_NOTHING = ("answer_use", "failures", "golds", "grader", "identity", "worker")
 
 
 def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None = None) -> dict[str, Any]:

@@ -7,13 +7,14 @@ from typing import NamedTuple
 from reprise.engines.rewards.units import Unit, read_unit
 
 DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
+TIMES_TEN = r" ?(?:\\times|\\cdot|[*x]) *10 ?(?:\^|\*\*) ?"
 _DECIMAL = rf"(?:(?:[1-9]\d{{0,2}}(?: \d{{3}})+(?![\d/])|{DIGITS})(?:\.\d+)?|\.\d+)"
 _NUMBER = re.compile(
     r"[€£¥₹]? ?(?P<sign>[-+]?) ?[€£¥₹]?(?:"
     r"(?P<before>\d*)\.(?P<fixed>\d*)\\overline\{(?P<repeating>\d+)\}"
     rf"|(?:(?P<whole>\d+) ?)?\\frac\{{ ?(?P<top>-?{_DECIMAL}) ?\}}\{{ ?(?P<bottom>-?{_DECIMAL}) ?\}}"
     rf"|(?:(?P<units>\d+) )?(?P<over>{_DECIMAL}) ?/ ?(?P<under>{_DECIMAL})"
-    rf"|(?P<decimal>{_DECIMAL})(?:[eE](?P<exponent>[-+]?\d{{1,3}}))?"
+    rf"|(?P<decimal>{_DECIMAL})(?:(?:[eE]|{TIMES_TEN}\{{? ?)(?P<exponent>[-+]?\d{{1,3}})(?: ?\}})?)?"
     r")(?P<rest>.*)",
     re.ASCII,
 )
@@ -27,6 +28,9 @@ class Number(NamedTuple):
     value: Fraction
     tolerance: Fraction = Fraction(0)
     unit: Unit = Unit()
+
+    def times(self, scale: int) -> "Number":
+        return Number(self.value * scale, self.tolerance * scale, self.unit)
 
     def equals(self, other: "Number") -> bool:
         if self.unit.measure and other.unit.measure and self.unit.measure != other.unit.measure:

@@ -3,19 +3,20 @@
 import asyncio
 import inspect
 import math
-import sys
-import traceback
 from functools import cache, partial
 
+from reprise.artifacts.problems import F1_PART
 from reprise.artifacts.recipe.reward import Part, Reward
-from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.user_code import UserFunction
-from reprise.engines.rewards import Grade, RewardFunction, Submission, failed, graded
+from reprise.engines.rewards import Grade, RewardFunction, Submission, failed, graded, print_traceback, readable
+from reprise.engines.rewards.alternatives import best_of
 from reprise.engines.rewards.choice import deciding, parts_for
+from reprise.engines.rewards.json_reward import json_fields
+from reprise.engines.rewards.label_reward import LabelReward
 from reprise.engines.rewards.math_reward import MathReward
 from reprise.engines.rewards.multiple_choice import MultipleChoice
 from reprise.engines.rewards.signatures import adapted
-from reprise.engines.rewards.text_rewards import exact, has_format
+from reprise.engines.rewards.text_rewards import exact, f1, has_format
 
 
 class Scorer:
@@ -32,8 +33,21 @@ class Scorer:
             grades[key] = self._grade_part(key, part, submission)
             if grades[key].error:
                 return grades[key]
-        if not self._is_sum:
-            return grades["name"]
+        judges = deciding(parts)
+        if submission.cut_off and not any(_has_an_answer(grades[key]) for key in judges):
+            # Its form earns nothing either.
+            grades |= {key: Grade(0.0) for key, part in parts.items() if part.name == "format" and part.weight > 0}
+        grade = self._sum(parts, grades) if self._is_sum else grades["name"]
+        if any(parts[key].name == "f1" for key in judges):
+            # Any other part that decides must be satisfied, as for accuracy.
+            measure = math.prod(
+                grades[key].reward or 0.0 if parts[key].name == "f1" else float(grades[key].right) for key in judges
+            )
+            return grade._replace(parts={**(grade.parts or {}), F1_PART: measure})
+        return grade
+
+    @staticmethod
+    def _sum(parts: dict[str, Part], grades: dict[str, Grade]) -> Grade:
         judges = [grades[key] for key in deciding(parts)]
         scores: dict[str, float] = {}
         for key, part in parts.items():
@@ -47,25 +61,39 @@ class Scorer:
     def _grade_part(self, key: str, part: Part, submission: Submission) -> Grade:
         who = f"The reward `{part.title}`" if self._is_sum else "The reward"
         try:
-            result = self._functions[key](submission)
+            # Being cut off is no way round a penalty.
+            is_penalty = part.name == "format" and part.weight < 0
+            result = self._functions[key](submission._replace(cut_off=False) if is_penalty else submission)
             if inspect.isawaitable(result):
                 # One loop for all calls, so that a reward can keep a client open.
                 self._loop = self._loop or asyncio.new_event_loop()
                 result = self._loop.run_until_complete(result)
-            return graded(who, result, part.right_from)
+            grade = graded(who, result, part.right_from)
+            may_know_a_secret = grade.final_answer and (part.is_users or part.name == "http")
+            return grade._replace(final_answer=readable(grade.final_answer or "")) if may_know_a_secret else grade
         except Exception as error:
-            print(without_secrets(traceback.format_exc()), file=sys.stderr)
+            print_traceback(error)
             return failed(who, error)
+
+
+def _has_an_answer(grade: Grade) -> bool:
+    return grade.right or grade.final_answer is not None or (grade.reward or 0.0) > 0
 
 
 def _load(key: str, part: Part) -> RewardFunction:
     match part.name:
         case "math":
-            return MathReward(part)
+            return partial(best_of, MathReward(part))
         case "exact":
-            return exact
+            return partial(best_of, exact)
         case "multiple_choice":
-            return MultipleChoice(part.choices)
+            return partial(best_of, MultipleChoice(part.choices))
+        case "label":
+            return LabelReward(part.labels)
+        case "json":
+            return json_fields
+        case "f1":
+            return partial(best_of, f1)
         case "format":
             return partial(has_format, part.pattern)
         case "http":

@@ -16,6 +16,13 @@ def _extra_info(submission: Submission) -> Any:
     return columns["extra_info"] if columns.get("extra_info") is not None else columns
 
 
+def _ground_truth(submission: Submission) -> Any:
+    """verl hands on a record, such as Search-R1's `{"target": [...]}`, as it is."""
+    holder = json.loads(submission.columns).get("reward_model")
+    record = holder.get("ground_truth") if isinstance(holder, dict) else None
+    return record if isinstance(record, dict) else submission.answer
+
+
 _OURS: dict[str, Callable[[Submission], Any]] = {
     **{name: attrgetter(name) for name in Submission._fields},
     "columns": lambda submission: json.loads(submission.columns),
@@ -23,10 +30,11 @@ _OURS: dict[str, Callable[[Submission], Any]] = {
 _VERLS: dict[str, Callable[[Submission], Any]] = {
     "data_source": attrgetter("source"),
     "solution_str": attrgetter("response"),
-    "ground_truth": attrgetter("answer"),
+    "ground_truth": _ground_truth,
     "extra_info": _extra_info,
 }
 _VALUES = _OURS | _VERLS
+PARAMETERS = frozenset(_VALUES)
 
 
 def adapted(function: Callable[..., Any], key: str) -> RewardFunction:

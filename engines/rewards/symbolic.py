@@ -10,7 +10,11 @@ import sympy
 from latex2sympy2_extended import NormalizationConfig
 from math_verify import LatexExtractionConfig, parse, verify
 
+from reprise.engines.rewards.calculator import as_latex
+from reprise.engines.rewards.chinese import HAN
+from reprise.engines.rewards.exact_values import values_differ, worked_out
 from reprise.engines.rewards.plain_numbers import Number
+from reprise.engines.rewards.solution_sets import solution_set
 from reprise.engines.rewards.units import read_unit
 
 # It warns that its own timeouts are off. They need the main thread, and would turn a stuck comparison into a zero.
@@ -25,14 +29,15 @@ _EXTRACTION = [
     )
 ]
 _TRAILING_TEXT = re.compile(
-    r"(?<=[\w})\]]) ?(\\text\{[^{}]*\}(?:\^\{?[23]\}?)?| [a-z]{4,}(?: [a-z]+)*| [cmk]m(?:\^[23])?)$"
+    r"(?<=[a-zA-Z\d})\]]) ?(\\text\{[^{}]*\}(?:\^\{?[23]\}?)?| [a-z]{4,}(?: [a-z]+)*| [cmk]m(?:\^[23])?"
+    rf"|[{HAN}/]*[{HAN}])$"
 )
 # Its parser adds numbers that stand side by side, as in a mixed fraction: `5 6` would be 11, and `2(3)` 5.
 _SIDE_BY_SIDE, _IMPLIED_PRODUCT = (
     re.compile(r"(?<![_^])\d +\d"),
     re.compile(r"(?<![_^])(?<![_^]\d)(\d|\d\)) ?\((?=[\d\\-])"),
 )
-_BARE_PI = re.compile(r"(?<![\\a-zA-Z])pi\b")
+_RATIO = re.compile(r"(?:[^=]*:[^=]*=)?([^:=,|]+(?::[^:=,|]+)+)")
 _MOST_DIGITS, _LARGEST_FACTORIAL, _HIGHEST_EXPANDED_POWER = 100_000, 20_000, 12
 _LONGEST_WRITTEN_BITS = 1000
 _SHOWN_DIGITS, _COMPARED_DIGITS = 12, 40
@@ -43,11 +48,34 @@ def read_expression(answer: str) -> Any:
     """None if it is no mathematics. `answer` is tidied."""
     if (unit := _TRAILING_TEXT.search(answer)) and (known := read_unit(unit[1])) and known.scale == 1:
         answer = answer[: unit.start()] if re.search(r"\d|\\pi", answer[: unit.start()]) else answer
+    if (solutions := solution_set(answer, _parsed)) is not None:
+        return solutions
+    if ratio := _RATIO.fullmatch(answer):
+        return _ratio([_parsed(term.strip()) for term in ratio[1].split(":")])
+    return _parsed(answer)
+
+
+def _parsed(answer: str) -> Any:
     if _SIDE_BY_SIDE.search(answer):
         return None
-    answer = _IMPLIED_PRODUCT.sub(r"\1\\cdot(", _BARE_PI.sub(r"\\pi", answer.replace("**", "^")))
+    answer = _IMPLIED_PRODUCT.sub(r"\1\\cdot(", as_latex(answer))
     found = parse(f"$${answer}$$", _EXTRACTION, "no_fallback", "first_match", parsing_timeout=None)
     return found[0] if found else None
+
+
+def _ratio(terms: list[Any]) -> Any:
+    """Of two terms, their quotient. The parser would divide on, so that 2:3:5 would be 4:3:10."""
+    if not all(isinstance(each, sympy.Expr) and not each.is_Matrix and not _is_huge(each) for each in terms):
+        return None
+    if len(terms) == 2:
+        return terms[0] / terms[1]
+    first = next((each for each in terms if not each.is_zero), 1)
+    return sympy.Tuple(sympy.Symbol("ratio"), *(each / first for each in terms))
+
+
+def is_range_and_list(one: Any, other: Any) -> bool:
+    pairs = (one, other), (other, one)
+    return any(isinstance(a, sympy.Interval | sympy.And) and isinstance(b, sympy.FiniteSet) for a, b in pairs)
 
 
 def same_expression(gold: Any, given: Any) -> bool:
@@ -61,7 +89,19 @@ def same_expression(gold: Any, given: Any) -> bool:
             exact = value if value.is_Rational else sympy.Rational(value.evalf(_COMPARED_DIGITS))
             return number.equals(Number(Fraction(exact.p, exact.q)))
     gold, given = (sympy.Rational(each.value) if isinstance(each, Number) else each for each in (gold, given))
-    return bool(verify(gold, given, allow_set_relation_comp=True, timeout_seconds=None))
+    is_same = verify(gold, given, allow_set_relation_comp=True, timeout_seconds=None)
+    return is_same and not values_differ(gold, given) and not _only_share_having_no_solution(gold, given)
+
+
+def _only_share_having_no_solution(gold: Any, given: Any) -> bool:
+    """Math-Verify compares what two equations solve to, which is nothing for both `x^2+1=0` and `x^2+2=0`."""
+    if not all(isinstance(each, sympy.Eq) and each.free_symbols for each in (gold, given)) or gold == given:
+        return False
+    try:
+        factor = sympy.simplify((gold.lhs - gold.rhs) / (given.lhs - given.rhs))
+        return not factor.is_number and not sympy.solve(gold, gold.free_symbols)
+    except Exception:  # as in `normal_form`
+        return False
 
 
 def normal_form(expression: Any) -> str | None:
@@ -87,7 +127,9 @@ def _written(expression: Any) -> str:
         return f"({', '.join(map(_written, expression))})"
     if isinstance(expression, sympy.MatrixBase):
         return f"[{'; '.join(', '.join(map(_written, row)) for row in expression.tolist())}]"
-    value = _worked_out(expression)
+    value = worked_out(expression)
+    if value is sympy.false and expression.free_symbols:  # as for every equation without a real solution
+        return str(expression)
     if value.is_Rational and max(abs(value.p), value.q).bit_length() < _LONGEST_WRITTEN_BITS:
         return str(value)
     if value.is_number:
@@ -97,15 +139,11 @@ def _written(expression: Any) -> str:
     return str(value.canonical if value.is_Relational else value)
 
 
-def _worked_out(expression: Any) -> Any:
-    return expression.xreplace({each: sympy.Rational(str(each)) for each in expression.atoms(sympy.Float)}).doit()
-
-
 def _real_value(expression: Any) -> Any:
     if isinstance(expression, sympy.Eq):
         expression = expression.rhs
     try:
-        value = _worked_out(expression)
+        value = worked_out(expression)
         return value if value.is_number and value.is_real and value.evalf().is_Number else None
     except Exception:  # as in `normal_form`
         return None

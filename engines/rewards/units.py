@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from reprise.engines.rewards import chinese
 from reprise.engines.rewards.latex import without_text_commands
 from reprise.engines.rewards.markers import HEDGE
 
@@ -20,16 +21,20 @@ _MEASURES = {
         ),
     )
     for spelling in spellings
-}
+} | chinese.MEASURES
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _CHANGES_THE_VALUE = re.compile(
     rf"{HEDGE}|and|not|than|least|most|plus|minus|point|factorial|cubed|root|sqrt|pi|[ei]|sin|cos|tan|log|half|halves"
     r"|(?:third|fourth|fifth|sixth|seventh|eighth|ninth|tenth|hundredth)s|one|two|three|four|five|six|seven|eight|nine"
-    r"|[\N{GREEK SMALL LETTER ALPHA}-\N{GREEK SMALL LETTER PSI}]|[十百千万亿].*"
+    r"|[\N{GREEK SMALL LETTER ALPHA}-\N{GREEK SMALL LETTER PSI}]|" + chinese.CHANGES_THE_VALUE
 )
 _DEGREES = re.compile(r"\^ ?(?:\\circ|\{ ?\\circ ?\})(?: ?(?:[CF]\b|\\text\{ ?[CF]\}))?|\\degree")
 _WORDS = re.compile(r"(?:(?:[^\W\d_]|%)+(?![^\W\d_]|%)(?:\^\{?[23]\}?)?[ ./'-]*)+")
 _WORD = re.compile(r"[^\W\d_]+|%")
+_CHINESE_SCALE = re.compile(chinese.SCALE)
+_BRACKETED = re.compile(
+    rf" ?\( ?([{chinese.HAN}/]+|\\text\{{ ?[{chinese.HAN}/]+ ?\}}) ?\)"
+)  # as schools write it: 12(个)
 _ORDINAL = re.compile(r"\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\}*")
 
 
@@ -41,10 +46,14 @@ class Unit(NamedTuple):
 
 def read_unit(text: str) -> Unit | None:
     """None if this text, after a number, is something else: a variable, an operation or a second answer."""
+    text = bracketed[1] if (bracketed := _BRACKETED.fullmatch(text)) else text
     if not text or _ORDINAL.fullmatch(text):
         return Unit()
     text = _DEGREES.sub(" degree ", text).replace(r"\%", " % ").replace("per cent", "percent")
     plain = without_text_commands(text).lower().replace("a.m", "am").replace("p.m", "pm")
+    if scaled := _CHINESE_SCALE.match(plain):  # as in `3 \text{万元}`
+        unit = read_unit(plain[scaled.end() :])
+        return unit and unit._replace(scale=unit.scale * int(chinese.in_plain_words(f"1{scaled[0]}")))
     if not _WORDS.fullmatch(plain):
         return None
     words = _WORD.findall(plain)

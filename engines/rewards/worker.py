@@ -5,12 +5,10 @@ import json
 import os
 import signal
 import sys
-import traceback
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.reward import Reward
-from reprise.artifacts.redaction import without_secrets
-from reprise.engines.rewards import Grade, Submission, failed
+from reprise.engines.rewards import Grade, Submission, failed, print_traceback, readable
 from reprise.engines.rewards.scorer import Scorer
 
 _PR_SET_PDEATHSIG = 1
@@ -30,16 +28,16 @@ def main() -> None:
     try:
         scorer = Scorer(Reward(**json.loads(requests.readline())))
     except InputError as error:
-        return reply(str(error))
+        return reply(readable(str(error)))
     except Exception as error:
-        print(without_secrets(traceback.format_exc()), file=sys.stderr)
+        print_traceback(error)
         return reply(failed("Importing the reward", error).error)
     reply(None)
     for line in requests:
         try:
             reply(scorer.grade(Submission(*json.loads(line))))
         except InputError as error:
-            reply(Grade(None, str(error)))
+            reply(Grade(None, readable(str(error))))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import json
 import operator
 import random
 from array import array
-from collections.abc import Awaitable, Callable, MutableSequence
+from collections.abc import Awaitable, Callable, MutableSequence, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -15,10 +15,10 @@ from reprise.artifacts.data.examples import Message
 from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.engines.concurrency import first_of
-from reprise.engines.generators.base import Completion, Sampling
+from reprise.engines.generators.base import Complete, Sampling
+from reprise.engines.rl.episode_threads import JobLoop, in_own_thread
+from reprise.engines.rl.stop_strings import StopStrings
 
-Complete = Callable[..., Awaitable[Completion]]
-"""As `Generator.complete`."""
 _MOST_EMPTY_REPLIES = 1000
 
 
@@ -43,20 +43,31 @@ class Transcript:
 class Episode:
     """What the function of `rollout.episode` is given. `transcript` is not for it."""
 
-    def __init__(self, prompt: Prompt, complete: Complete, tokenizer: Tokenizer, sampling: Sampling, seed: str) -> None:
+    def __init__(
+        self,
+        prompt: Prompt,
+        complete: Complete,
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        seed: str,
+        stop: Sequence[str] = (),
+    ) -> None:
         self.prompt = prompt.text
         self.answer = prompt.answer
         self.source = prompt.source
         self.transcript = Transcript(before_reply=prompt.text)
         self._columns = prompt.columns
+        self._started = prompt.started
         self._prompt_ids = prompt.token_ids
         self._images = prompt.images
-        self._complete = complete
+        self._complete = partial(StopStrings(stop, tokenizer).complete, complete)
         self._tokenizer = tokenizer
         self._sampling = sampling
         self._seeds = random.Random(f"sampling {seed}")
         self._added: list[Message] = []
         self._empty_replies = 0
+        self._job: JobLoop | None = None  # if the episode has a thread of its own
+        self._awaits_a_reply = False  # as that thread sees it
         self._generating = False
         self._turn_changed = asyncio.Event()
 
@@ -76,11 +87,18 @@ class Episode:
         self._added.append({"role": role, "content": str(content)})
 
     async def generate(self, max_tokens: int | None = None) -> str:
-        """The model's next reply. It is empty once `rollout.max_new_tokens` leaves no room for one."""
-        if self._generating:
+        """The model's next reply, without its stop string. It is empty once `rollout.max_new_tokens` leaves no room."""
+        if self._awaits_a_reply:
             raise RuntimeError("An episode has one reply at a time, so await `generate` before calling it again")
         if max_tokens is not None and operator.index(max_tokens) < 1:
             raise ValueError(f"`max_tokens` is {max_tokens}, and must be 1 or more")
+        reply, self._awaits_a_reply = partial(self._reply, max_tokens), True
+        try:
+            return await (self._job.call(reply) if self._job else reply())
+        finally:
+            self._awaits_a_reply = False
+
+    async def _reply(self, max_tokens: int | None) -> str:
         so_far = self.transcript
         between, inserted = self._between_replies() if so_far.token_ids else (self.prompt, [])
         room = self._sampling.max_new_tokens - len(so_far.token_ids) - len(inserted)
@@ -91,10 +109,12 @@ class Episode:
         sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))
         self._note_turn(generating=True)
         try:
-            completion = await self._complete(context, sampling, self._seeds.getrandbits(62), *self._images)
+            completion, reply = await self._complete(context, sampling, self._seeds.getrandbits(62), *self._images)
         finally:
             self._note_turn(generating=False)
 
+        if self._started and not so_far.token_ids:
+            between, reply = between.removesuffix(self._started), self._started + reply
         self._added = []
         so_far.inserted.extend(range(len(so_far.token_ids), len(so_far.token_ids) + len(inserted)))
         so_far.token_ids.extend(inserted)
@@ -102,8 +122,8 @@ class Episode:
         so_far.logprobs.extend(completion.logprobs)
         so_far.versions.extend(completion.versions)
         so_far.cut_off, so_far.experts, so_far.before_reply = completion.cut_off, completion.experts, between
-        so_far.reply = self._tokenizer.decode(completion.token_ids[: None if completion.cut_off else -1])
-        return so_far.reply
+        so_far.reply = reply
+        return reply
 
     async def _empty_reply(self) -> str:
         """Not an exception: the function must get to its end, where it may return a reward of its own."""
@@ -117,7 +137,7 @@ class Episode:
     def _between_replies(self) -> tuple[str, list[int]]:
         text = self._tokenizer.render_after_reply(self._added)
         (token_ids,) = self._tokenizer.encode([text])
-        # The template ends the reply with a stop token, and the model has written that already.
+        # The template ends the reply with a stop token, which the model has written unless something else ended it.
         return text, token_ids[1:] if token_ids[:1] == [self.transcript.token_ids[-1]] else token_ids
 
     def _note_turn(self, generating: bool) -> None:
@@ -134,11 +154,9 @@ class Episode:
 EpisodeFunction = Callable[[Episode], Awaitable[object]]
 
 
-async def single_turn(episode: Episode) -> None:
-    await episode.generate()
-
-
-async def play(function: EpisodeFunction, episode: Episode, tool_seconds: float) -> object:
+async def play(
+    function: EpisodeFunction, episode: Episode, tool_seconds: float, *, shares_loop: bool = False
+) -> object:
     """Gives what the function returns, and raises what it raises."""
 
     async def to_the_end() -> object:
@@ -146,18 +164,22 @@ async def play(function: EpisodeFunction, episode: Episode, tool_seconds: float)
             return await function(episode)
         except SystemExit as error:  # asyncio would let it end the job
             raise RuntimeError(f"it called exit({error.code!r})") from None
+        except asyncio.CancelledError:
+            raise RuntimeError("it let a CancelledError out") from None
 
-    playing, silence = asyncio.create_task(to_the_end()), asyncio.create_task(episode._wait_for_silence(tool_seconds))
+    job = JobLoop()
+    episode._job = None if shares_loop else job
+    playing = asyncio.create_task(to_the_end() if shares_loop else in_own_thread(to_the_end))
+    silence = asyncio.create_task(episode._wait_for_silence(tool_seconds))
     try:
         await first_of(playing, silence)
         if not playing.done():
             raise TimeoutError(f"no turn for {tool_seconds:g} s (`rollout.tool_timeout_seconds`)")
-        if playing.cancelled():
-            raise RuntimeError("it let a CancelledError out")
         if not episode.transcript.token_ids:
             playing.result()
             raise RuntimeError("it ended without `await episode.generate()`")
         return playing.result()
     finally:
+        job.close()
         playing.cancel()
         silence.cancel()

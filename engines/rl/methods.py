@@ -45,6 +45,7 @@ _PRESETS = {
     "rloo": _Preset(advantage="leave_one_out", loss_average="constant", kl_applied_to="reward"),
     "reinforce_pp": _Preset(advantage="batch_standardised", kl_applied_to="reward"),
     "distil": _Preset(advantage="nothing", loss_average="token"),
+    "sft": _Preset(loss_average="token"),
 }
 
 
@@ -124,6 +125,10 @@ def _given(value: Any, default: Any) -> Any:
 
 
 def _require_sense(method: Method, algorithm: Algorithm, rollout: Rollout) -> None:
+    if algorithm.is_supervised:
+        for key in algorithm.model_dump(exclude_defaults=True, exclude={"name"}):
+            raise InputError(f"`algorithm.{key}` has no effect on `sft`. Remove it, or move it to an RL phase.")
+        return
     for key, reference in method.user_functions.items():
         if ":" not in reference:
             raise InputError(

@@ -31,8 +31,10 @@ def batch_metrics(samples: pa.Table, filtered: pa.Table, step: int) -> dict[str,
         "interrupted": fmean(each[0] != each[len(each) - 1] for each in trained["versions"]),
         "filtered_groups": len(filtered["group"].unique()),
         "failed_answers": everything["reward"].null_count,
-        "right": _mean(scored_rows(everything.select(["reward", "right"]))["right"]),
-        **_part_means(everything),
+        "right": _mean(trained["right"]),
+        "right_with_filtered": _mean(scored_rows(everything.select(["reward", "right"]))["right"]),
+        **_part_means("reward_parts", trained),
+        **_part_means("reward_parts_with_filtered", everything),
     }
 
 
@@ -41,13 +43,13 @@ def _mean(column: pa.ChunkedArray) -> float:
     return pc.mean(column).as_py()
 
 
-def _part_means(samples: pa.Table) -> dict[str, float]:
+def _part_means(name: str, samples: pa.Table) -> dict[str, float]:
     """Each over the samples that the part graded."""
     scores = defaultdict(list)
     for parts in samples["reward_parts"].to_pylist():
         for title, score in parts:
             scores[title].append(score)
-    return {f"reward_parts/{title}": fmean(each) for title, each in scores.items()}
+    return {f"{name}/{title}": fmean(each) for title, each in scores.items()}
 
 
 class Meter:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TypeVar
 
 from reprise.artifacts.errors import InputError
@@ -18,10 +19,12 @@ class Devices:
     rollout: Rollout
     placement: Placement
     pool: Pool
+    supervised: bool = False
+    """The generators then run only in evaluation, when the trainer has gone."""
 
     @classmethod
     def of(cls, source: Recipe | TrainJob) -> "Devices":
-        return cls(source.train.parallel, source.rollout, source.placement, source.pool)
+        return cls(source.train.parallel, source.rollout, source.placement, source.pool, source.algorithm.is_supervised)
 
     @property
     def ranks(self) -> int:
@@ -38,19 +41,26 @@ class Devices:
     @property
     def replicas(self) -> list[int]:
         """The sizes of the first replicas, unless they are on the trainer's devices."""
-        return [] if self.placement.colocate else self.rollout.sizes(self.rollout.replicas)
+        return [] if self.placement.colocate or self.supervised else self.rollout.sizes(self.rollout.replicas)
 
-    @property
+    @cached_property
     def in_use(self) -> int:
+        if self.supervised:
+            return max(self.ranks, self.rollout.devices(self.rollout.replicas))
         return self.ranks + sum(self.replicas)
 
-    @property
+    @cached_property
     def per_node(self) -> int:
-        return -(-(self.in_use + self.pool.spare_devices) // self.pool.nodes)
+        share = -(-(self.in_use + self.pool.spare_devices) // self.pool.nodes)
+        # Trainer and generators each have the whole pool in turn, and may not divide it alike.
+        sides = [self.tensor_groups, self.rollout.sizes(self.rollout.replicas)] if self.supervised else []
+        while not all(all(_largest_first(side, [range(share)] * self.pool.nodes)) for side in sides):
+            share += 1
+        return share
 
     def busy_beside(self, own: int) -> int:
         """How many processes compute at once, while the `own` ones of a side do."""
-        return self.in_use if self._overlapping or self.pool.fixed_cores else own
+        return self.in_use if self._overlapping or (self.pool.fixed_cores and not self.supervised) else own
 
     @property
     def shares_cores(self) -> bool:
@@ -60,7 +70,7 @@ class Devices:
 
     @property
     def _overlapping(self) -> bool:
-        return self.rollout.max_staleness > 0 and not self.placement.colocate
+        return self.rollout.max_staleness > 0 and not self.placement.colocate and not self.supervised
 
     def seats(self, replicas: int) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
         """Devices, numbered node after node, for each of `tensor_groups` and for each replica, if there is room.
@@ -69,6 +79,8 @@ class Devices:
         """
         sizes, groups, per_node = self.rollout.sizes(replicas), self.tensor_groups, self.per_node
         nodes = [range(node * per_node, (node + 1) * per_node) for node in range(self.pool.nodes)]
+        if self.supervised:
+            return _largest_first(groups, nodes), _largest_first(sizes, nodes)
         if not self.placement.colocate:
             fitted = _largest_first([*groups, *sizes], nodes)
             return fitted[: len(groups)], fitted[len(groups) :]
@@ -78,12 +90,13 @@ class Devices:
 
     def require_room_for(self, replicas: int) -> None:
         needed, nodes, ranks = self.rollout.devices(replicas), range(self.pool.nodes), self.trainer.ranks
-        if self.placement.colocate and needed > ranks:
+        if self.placement.colocate and needed > ranks and not self.supervised:
             raise InputError(
                 f"The replicas need {needed} devices, but with `placement.colocate` they have only the trainer's "
                 f"{ranks}. Ask for fewer or smaller replicas, or raise `train.parallel.data`."
             )
-        if not self.placement.colocate and (short := self.ranks + needed - self.per_node * len(nodes)) > 0:
+        is_apart = not self.placement.colocate and not self.supervised
+        if is_apart and (short := self.ranks + needed - self.per_node * len(nodes)) > 0:
             raise InputError(f"The pool lacks {short} devices for {replicas} replicas. Raise `pool.spare_devices`.")
         groups, placed = self.seats(replicas)
         if not all([*groups, *placed]):
@@ -97,10 +110,12 @@ class Devices:
 def first_fit(sizes: Sequence[int], nodes: Iterable[Sequence[DeviceT]]) -> list[Sequence[DeviceT]]:
     """For each size, devices of one node, or none. A later size never changes what an earlier one gets."""
     free, fitted = list(nodes), list[Sequence[DeviceT]]()
+    first_with_room: dict[int, int] = {}  # nodes only fill up, so no search need start further back
     for size in sizes:
-        node = next((node for node, devices in enumerate(free) if len(devices) >= size), None)
-        fitted.append(() if node is None else free[node][:size])
-        if node is not None:
+        later = range(first_with_room.get(size, 0), len(free))
+        node = first_with_room[size] = next((node for node in later if len(free[node]) >= size), len(free))
+        fitted.append(free[node][:size] if node < len(free) else ())
+        if node < len(free):
             free[node] = free[node][size:]
     return fitted
 

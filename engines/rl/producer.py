@@ -21,6 +21,7 @@ from reprise.engines.rl.buffer import Batch, Buffer
 from reprise.engines.rl.drill import with_made_up_points
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.prompt_order import PromptOrder
+from reprise.engines.rl.reward_signal import SignalMonitor
 from reprise.engines.rl.sampler import Sampler
 from reprise.engines.trainers.base import Ranks
 
@@ -38,8 +39,16 @@ class NothingToLearnError(EngineError):
 
 class Producer:
     def __init__(
-        self, job: TrainJob, prompts: Sequence[Prompt], sampler: Sampler, reference: Ranks | None, buffer: Buffer[Group]
+        self,
+        job: TrainJob,
+        prompts: Sequence[Prompt],
+        sampler: Sampler,
+        reference: Ranks | None,
+        buffer: Buffer[Group],
+        has_signal: bool = False,
     ) -> None:
+        method = Method.of(job.algorithm, job.rollout)
+        self.signal = SignalMonitor(method, job.alarms.no_signal_steps * job.rollout.prompts, has_signal)
         self._job = job
         self._prompts = prompts
         self._order = PromptOrder(len(prompts), job.seed, job.parts)
@@ -48,7 +57,7 @@ class Producer:
         self._buffer = buffer
         self._changes = Changes()
         self._is_stopped = False
-        self._filters_equal = Method.of(job.algorithm, job.rollout).dynamic_sampling
+        self._filters_equal = method.dynamic_sampling
         # For each of the latest groups, the reward that all its answers had, or None if they differed.
         self._latest: deque[float | None] = deque(maxlen=job.algorithm.dynamic_sampling.window)
 
@@ -93,6 +102,7 @@ class Producer:
     def _next_batch(self) -> Batch[Group] | None:
         if self._is_stopped:
             raise StoppedError("Training was told to stop.")
+        self.signal.require_signal()
         if batch := self._buffer.take():
             return batch
         settings, usable = self._job.algorithm.dynamic_sampling, self._latest.count(None)
@@ -116,6 +126,7 @@ class Producer:
         prompt = self._prompts[self._order.row_of(draw)]
         group = await self._sampler.group(seat, draw, prompt, seed=f"{self._job.seed} {draw}")
         group = with_made_up_points(self._job, draw, group)
+        self.signal.note(group)
         if self._is_usable(group):
             self._buffer.finish(draw, to_table(await self._with_reference(group)))
         else:

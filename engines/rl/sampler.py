@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.data.tokenizer import Tokenizer
 from reprise.artifacts.recipe.schema import Rollout
+from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.rollouts import Sample
 from reprise.artifacts.user_code import UserFunction
 from reprise.engines.concurrency import together
@@ -15,7 +16,8 @@ from reprise.engines.rewards import Grade, Submission, failed, graded
 from reprise.engines.rewards.failures import Failures
 from reprise.engines.rewards.grader import Grader
 from reprise.engines.rewards.thinking import with_opened_thought
-from reprise.engines.rl.episodes import Episode, Transcript, play, single_turn
+from reprise.engines.rl.episode_threads import allow_many_loops
+from reprise.engines.rl.episodes import Episode, Transcript, play
 
 
 @dataclass
@@ -29,7 +31,9 @@ class Sampler:
     samples_per_prompt: int
 
     def __post_init__(self) -> None:
-        self._function = UserFunction.parse(self.rollout.episode).load() if self.rollout.episode else single_turn
+        self._function = UserFunction.parse(self.rollout.episode).load() if self.rollout.episode else None
+        if self._function:
+            allow_many_loops()
 
     async def seat(self) -> Seat:
         return await self.seating.seat(self.samples_per_prompt)
@@ -41,7 +45,7 @@ class Sampler:
         return await together(self._sample(seat, number, prompt, f"{seed} {answer}") for answer in answers)
 
     async def _sample(self, seat: Seat, number: int, prompt: Prompt, seed: str) -> Sample:
-        episode = Episode(prompt, seat.complete, self.tokenizer, self.sampling, seed)
+        episode = Episode(prompt, seat.complete, self.tokenizer, self.sampling, seed, self.rollout.stop)
         grade, said = await self._play(episode), episode.transcript
         seat.finish_answer()
         if grade is None:
@@ -71,14 +75,17 @@ class Sampler:
         )
 
     def _all_turns(self, said: Transcript) -> str:
-        return self.tokenizer.decode(said.token_ids[: -1 if said.token_ids[-1] in self.sampling.stop_ids else None])
+        token_ids = said.token_ids[: -1 if said.token_ids[-1] in self.sampling.stop_ids else None]
+        return without_secrets(self.tokenizer.decode(token_ids))  # a tool's reply may quote one
 
     async def _play(self, episode: Episode) -> Grade | None:
         """None leaves the grade to the reward."""
+        if self._function is None:
+            await episode.generate()
+            return None
         try:
-            result = await play(self._function, episode, self.rollout.tool_timeout_seconds)
+            seconds, shares_loop = self.rollout.tool_timeout_seconds, self.rollout.share_event_loop
+            result = await play(self._function, episode, seconds, shares_loop=shares_loop)
         except Exception as error:
-            if not self.rollout.episode:
-                raise
             return failed("The episode", error)
         return None if result is None else graded("The episode", result)

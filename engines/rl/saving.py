@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.checkpoints import Checkpoint, Checkpoints, CheckpointState, DataPosition, Probe
+from reprise.artifacts.checkpoints import Checkpoint, Checkpoints, CheckpointState, DataPosition, History, Probe
 from reprise.artifacts.disk import describe_room, free_bytes
+from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.origins import keep_origin
 from reprise.artifacts.recipe.schema import Precision, Train
@@ -38,6 +39,8 @@ class Saver:
         self._keep = train.keep_checkpoints
         self._bytes = checkpoint_bytes(train, model, precision)
         self._running: tuple[Path, CheckpointState] | None = None
+        self._is_last = False
+        self._resumed_from = checkpoints
 
     async def resume(self, checkpoint: Checkpoint) -> Progress:
         if differences := checkpoint.state.differences(self._lineage):
@@ -49,10 +52,25 @@ class Saver:
         except EngineError as error:
             checkpoint.mark_damaged()
             raise EngineError(f"{error} Retry the run, which will pass over it.") from None
+        self._resumed_from = Checkpoints(checkpoint.folder.parents[1])
         return progress
+
+    def resumed_history(self, checkpoint: Checkpoint) -> History:
+        """Brings its best checkpoint into this folder. The score of one that is lost does not count."""
+        history = checkpoint.state.history
+        scores = dict(history.scores)
+        while (best := History(scores=scores).best_step) and not self.has(best):
+            try:
+                self._checkpoints.take_over(Checkpoint.open(Checkpoints(checkpoint.folder.parents[1]).folder(best)))
+            except DamagedError:
+                del scores[best]
+        return history.model_copy(update={"scores": scores})
 
     def has(self, step: int) -> bool:
         return any(each.state.step == step for each in self._checkpoints.survey()[0])
+
+    def has_begun(self, step: int) -> bool:
+        return (self._running is not None and self._running[1].step == step) or self.has(step)
 
     @asynccontextmanager
     async def rescuing(self) -> AsyncIterator[None]:
@@ -64,8 +82,11 @@ class Saver:
                 await asyncio.wait_for(self.finish(wait=True), _RESCUE_SECONDS)
             raise
 
-    async def begin(self, step: int, probe: Probe, position: DataPosition) -> None:
+    async def begin(
+        self, step: int, probe: Probe, position: DataPosition, history: History, is_last: bool = False
+    ) -> None:
         await self.finish(wait=True)
+        self._is_last = is_last
         checksums = await self._ranks.call("checksums")
         state = CheckpointState(
             step=step,
@@ -74,6 +95,7 @@ class Saver:
             precision=self._precision,
             probe=probe,
             checksums=checksums,
+            history=history,
         )
         with self._explaining_failure(step):
             self._checkpoints.discard_drafts()
@@ -91,8 +113,18 @@ class Saver:
         with self._explaining_failure(state.step):
             if await self._ranks.call("finish_save", wait):
                 keep_origin(self._model, draft)
-                self._checkpoints.commit(draft, state, self._keep)
+                self._checkpoints.commit(draft, state, self._keep, self._is_last)
                 self._running = None
+
+    async def fall_back(self, good_step: int) -> Checkpoint | None:
+        """After a collapse: gives the last good checkpoint, and marks the later ones, so that no retry takes them."""
+        await self.finish(wait=True)
+        own = self._checkpoints.survey()[0]
+        for checkpoint in own:
+            if checkpoint.state.step > good_step:
+                checkpoint.mark_collapsed()
+        good = [each for each in (*own, *self._resumed_from.survey()[0]) if each.state.step <= good_step]
+        return max(good, key=lambda each: each.state.step, default=None)
 
     @contextmanager
     def _explaining_failure(self, step: int) -> Iterator[None]:

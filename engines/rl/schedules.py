@@ -11,25 +11,36 @@ if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Optimizer, Train
 
 
-def learning_rate(update: int, updates_per_step: int, horizon: int, settings: Optimizer) -> float:
-    """Updates count from 0, and the horizon in steps. No update before the horizon is wasted on a rate of 0."""
+def learning_rate(
+    update: int, updates_per_step: int, horizon: int, settings: Optimizer, time_share: float = 0.0
+) -> float:
+    """Updates count from 0, and the horizon in steps. No update before the horizon is wasted on a rate of 0.
+
+    Where more of the time budget is spent than of the steps, the decay follows that.
+    """
     warmup, end = settings.warmup_steps * updates_per_step, horizon * updates_per_step
     if update < warmup:
         return settings.learning_rate * (update + 1) / warmup
     if settings.decay == "constant":
         return settings.learning_rate
-    done = min(1, (update - warmup) / (end - warmup))
+    done = min(1, max(time_share, (update - warmup) / (end - warmup)))
     left = 1 - done if settings.decay == "linear" else (1 + math.cos(math.pi * done)) / 2
     return settings.min_learning_rate + left * (settings.learning_rate - settings.min_learning_rate)
 
 
 def first_horizon(train: Train) -> int:
-    return train.optimizer.decay_until or train.steps
+    return train.optimizer.decay_until or train.last_step
 
 
 def horizon_warning(horizon: int, train: Train) -> str | None:
+    """Raises if the steps that a retry has added would have a rate of 0."""
     if train.optimizer.decay == "constant" or horizon == first_horizon(train):
         return None
+    if train.last_step > horizon and not train.optimizer.min_learning_rate:
+        raise InputError(
+            f"The learning rate's decay ends at step {horizon}, as it did at the first start, so later steps would "
+            f"learn nothing. Set `train.optimizer.decay_until={train.last_step}`, which trains afresh."
+        )
     return (
         f"The learning rate's decay still ends at step {horizon}, as it did at the first start, and the rate is "
         f"{train.optimizer.min_learning_rate:g} after it. A new `train.optimizer.decay_until` trains afresh."

@@ -4,17 +4,20 @@ It runs in the engine environment. The arguments are three sections of a recipe 
 The last line of output is the problem.
 """
 
+import asyncio
 import inspect
 import json
+import sqlite3
 import sys
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Algorithm, Reward, Rollout
 from reprise.artifacts.user_code import UserFunction
+from reprise.engines.hiding import hide_secrets_in_output
+from reprise.engines.rewards import print_traceback, readable
 from reprise.engines.rewards.scorer import Scorer
 from reprise.engines.rewards.service import Service
 from reprise.engines.rl.methods import Method
@@ -42,11 +45,33 @@ def try_reward(reward: Reward) -> None:
             Service(part).require_reachable()
 
 
-def try_episode(reference: str) -> None:
+def try_episode(reference: str, shares_loop: bool = False) -> None:
     function = UserFunction.parse(reference).load()
     _require_arguments("rollout.episode", function, "episode")
     if not inspect.iscoroutinefunction(function):
         raise InputError("`rollout.episode` must name a function that is defined with `async def`.")
+    for name, value in () if shares_loop else _kept_by_the_module(function):
+        if _belongs_to_one_loop(value):
+            raise InputError(
+                f"Your episodes share `{name}` ({type(value).__name__}), but each has a thread and an event loop of "
+                "its own. If your tools never block, set rollout.share_event_loop=true. Or make it within the "
+                "episode, or use one that is made for threads, such as threading.Semaphore or httpx.Client."
+            )
+
+
+def _kept_by_the_module(function: Callable[..., Any]) -> Iterator[tuple[str, object]]:
+    """Its variables, and what its own containers, classes and objects hold."""
+    for name, value in getattr(function, "__globals__", {}).items():
+        yield name, value
+        is_own = getattr(value, "__module__", None) == function.__module__
+        inner = getattr(value, "__dict__", {}) if is_own else value
+        if isinstance(inner, Mapping | list | tuple) and not name.startswith("__"):
+            yield from ((name, each) for each in (inner.values() if isinstance(inner, Mapping) else inner))
+
+
+def _belongs_to_one_loop(value: object) -> bool:
+    is_only_async = hasattr(type(value), "__aenter__") and not hasattr(type(value), "__enter__")
+    return is_only_async or isinstance(value, asyncio.Queue | asyncio.Event | sqlite3.Connection)
 
 
 def _require_arguments(key: str, function: Callable[..., Any], *names: str) -> None:
@@ -64,10 +89,10 @@ def _ending_with_the_problem(what: str) -> Iterator[None]:
         sys.stdout.flush()
         sys.exit(str(error))
     except Exception as error:
-        traceback.print_exc()
+        print_traceback(error)
         sys.stdout.flush()
         hint = " Check the name, or add its package to `image.packages`." if isinstance(error, ImportError) else ""
-        sys.exit(f"Your {what} fails: {type(error).__name__}: {' '.join(str(error).split())}.{hint}")
+        sys.exit(f"Your {what} fails: {type(error).__name__}: {readable(str(error))}.{hint}")
 
 
 def main(settings: dict[str, Any], sections: list[str]) -> None:
@@ -80,8 +105,9 @@ def main(settings: dict[str, Any], sections: list[str]) -> None:
         try_reward(Reward(**settings["reward"]))
     if rollout.episode:
         with _ending_with_the_problem("episode"):
-            try_episode(rollout.episode)
+            try_episode(rollout.episode, rollout.share_event_loop)
 
 
 if __name__ == "__main__":
+    hide_secrets_in_output()
     main(json.loads(sys.argv[1]), sys.argv[2:])

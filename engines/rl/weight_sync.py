@@ -16,6 +16,7 @@ from reprise.engines.generators.fleet import Door
 from reprise.engines.generators.replica import Replica, ReplicaLostError
 from reprise.engines.models.probes import require_agreement
 from reprise.engines.rl.turns import Turns
+from reprise.engines.rl.weight_check import WeightCheck
 from reprise.engines.trainers.base import Bucket, Ranks
 
 
@@ -23,7 +24,13 @@ class WeightSync(Door):
     """A replica that fails on the way is marked as lost, and the others go on."""
 
     def __init__(
-        self, ranks: Ranks, colocated: bool, folder: Path | None, probe_ids: Sequence[int], precision: Precision
+        self,
+        ranks: Ranks,
+        colocated: bool,
+        folder: Path | None,
+        probe_ids: Sequence[int],
+        precision: Precision,
+        say: Callable[[str], None],
     ) -> None:
         """With a folder, the weights go through the disk."""
         self._ranks = ranks
@@ -32,6 +39,7 @@ class WeightSync(Door):
         self._folder = folder
         self._probe_ids = list(probe_ids)
         self._precision = precision
+        self._say = say
         self._members: list[Replica[Receiver]] = []
         self._newcomers: list[Replica[Receiver]] = []
         self._generators: list[Replica[Generator]] = []
@@ -40,6 +48,7 @@ class WeightSync(Door):
         """The trainer is ready, with this version."""
         self._version = version
         self._buckets: list[Bucket] = await self._ranks.call("buckets")
+        self._check = WeightCheck(self._buckets, self._say)
         await self._turns.open()
 
     @asynccontextmanager
@@ -50,9 +59,9 @@ class WeightSync(Door):
             await self._take_devices()
             yield
 
-    async def push(self, version: int) -> None:
+    async def push(self, version: int, checks_all: bool = False) -> None:
         self._version = version
-        await self._transfer(self._members)
+        await self._transfer(self._members, self._check.parts if checks_all else self._check.parts_at(version))
 
     async def probe(self) -> Probe:
         return Probe(token_ids=self._probe_ids, logprobs=await self._ranks.call("logprobs", self._probe_ids))
@@ -88,7 +97,7 @@ class WeightSync(Door):
                 await self._connect(newcomer)
             self._members += newcomers
             probe = await self.probe()
-            await self._transfer(self._members if self._colocated else newcomers)
+            await self._transfer(self._members if self._colocated else newcomers, self._check.parts)
             await self.prove(probe, newcomers)
 
     async def dismiss(self, replica: Replica[Generator]) -> None:
@@ -117,7 +126,8 @@ class WeightSync(Door):
         if reason:
             replica.fail(EngineError(f"It did not join the trainer's collective: {reason}"))
 
-    async def _transfer(self, replicas: Sequence[Replica[Receiver]]) -> None:
+    async def _transfer(self, replicas: Sequence[Replica[Receiver]], checked: list[str]) -> None:
+        sent = dict(zip(checked, await self._ranks.call("part_checksums", checked), strict=True))
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
             await self._ranks.call("write_weights", self._folder / f"version-{self._version}")
@@ -133,6 +143,12 @@ class WeightSync(Door):
             await self._turns.release_trainer(keep_weights=False)
         await _ask(replicas, lambda engine: engine.end_update())
         _note_paused(replicas, False)
+        await together(self._require_held(replica, sent) for replica in replicas)
+
+    async def _require_held(self, replica: Replica[Receiver], sent: dict[str, int]) -> None:
+        with suppress(ReplicaLostError):
+            held = dict(zip(sent, await replica.call(lambda engine: engine.part_checksums(list(sent))), strict=True))
+            self._check.require(replica.name, type(replica.engine), replica.size, sent, held)
 
     async def _broadcast(self, index: int, replicas: list[Replica[Receiver]]) -> None:
         async def send() -> None:

@@ -12,6 +12,7 @@ from reprise.engines.rl.methods import Method
 if TYPE_CHECKING:
     import pyarrow as pa
 
+    from reprise.artifacts.data.prompts import Prompt
     from reprise.artifacts.recipe.schema import Precision, Train
 
 # Rank 0 and each receiver hold one bucket beside their model.
@@ -78,8 +79,16 @@ class Bucket:
 class Trainer(Protocol):
     """One rank. Every rank gets every call, with the same arguments, and rank 0's result counts."""
 
-    def step(self, batch: pa.Table, old_logprobs: OldLogprobs | None = None) -> dict[str, float]:
-        """Trains on a table of rollouts. Returns the metrics."""
+    def step(
+        self, batch: pa.Table, old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
+    ) -> dict[str, float]:
+        """Trains on a table of rollouts, with that share of the time budget spent. Returns the metrics."""
+
+    def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
+        """As `step`, with one update on the examples' cross-entropy."""
+
+    def summed_loss(self, examples: Sequence[Prompt]) -> float:
+        """Their cross-entropy, summed over the tokens that carry loss."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
@@ -92,6 +101,9 @@ class Trainer(Protocol):
 
     def checksums(self) -> dict[str, int]:
         """Of each weight, by its label, and of the optimizer's state."""
+
+    def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        """Of the weights as they are sent."""
 
     def begin_save(self, folder: Path) -> None:
         """Returns when training can go on without changing what is saved."""
@@ -130,6 +142,8 @@ class Scorer(Protocol):
         """The log-probability of each token that the model wrote, with 0 for the answers that are left out."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]: ...
+
+    def part_checksums(self, parts: Sequence[str]) -> list[int]: ...
 
     def join_sync_group(self, rendezvous: Rendezvous) -> None: ...
 

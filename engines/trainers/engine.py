@@ -8,6 +8,7 @@ import torch
 
 from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.models.hugging_face import read_tensor
+from reprise.engines.models.parts import part_checksums, part_of
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.rl.micro_batches import Tree
 from reprise.engines.rl.objective import SUMS
@@ -37,6 +38,12 @@ class Weights(ABC):
     @abstractmethod
     def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
         """The weight's Hugging Face tensors on rank 0, and nothing elsewhere."""
+
+    def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        """On rank 0."""
+        wanted = set(parts)
+        weights = [weight for weight in self.weights if not wanted.isdisjoint(map(part_of, weight.parts))]
+        return part_checksums((each for weight in weights for each in self.gather(weight).items()), parts)
 
 
 class Engine(ABC):

@@ -16,10 +16,12 @@ from reprise.engines.rl.micro_batches import Tree, trees_of
 from reprise.engines.rl.objective import SUMS, Fixed, Objective
 from reprise.engines.rl.packing import Packed
 from reprise.engines.rl.schedules import first_horizon, learning_rate
+from reprise.engines.sft.prefixes import loss_tokens, prefix_trees
 from reprise.engines.trainers.base import OldLogprobs, Progress
-from reprise.engines.trainers.engine import Engine
+from reprise.engines.trainers.engine import Engine, Loss
 
 if TYPE_CHECKING:
+    from reprise.artifacts.data.prompts import Prompt
     from reprise.artifacts.recipe.schema import Train
     from reprise.artifacts.rollouts import Sample
 
@@ -32,7 +34,31 @@ class Learner:
         self._objective = Objective(method)
         self.progress = Progress(horizon=first_horizon(train))
 
-    def step(self, samples: Sequence[Sample], old_logprobs: OldLogprobs | None = None) -> dict[str, float]:
+    def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
+        """The loss is the mean over the whole batch's tokens, however they are divided among passes and ranks."""
+        tokens, operations_before, rate = (
+            loss_tokens(examples),
+            self._engine.operations,
+            self._learning_rate(time_share),
+        )
+
+        def loss(_: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            value = -logprobs.sum() / tokens
+            own = {"loss": value, "entropy": entropy.sum() / tokens}
+            return value, torch.stack([own.get(name, value.new_zeros(())).detach() for name in SUMS])
+
+        result = self._update(prefix_trees(examples), loss, time_share) or {}
+        return {
+            **{name: value for name, value in result.items() if name in ("loss", "entropy") or name not in SUMS},
+            "learning_rate": rate,
+            "skipped_updates": self.progress.skipped,
+            "trained_tokens": tokens,
+            "operations/trainer": float(self._engine.operations - operations_before),
+        }
+
+    def step(
+        self, samples: Sequence[Sample], old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
+    ) -> dict[str, float]:
         method, device, operations_before = self._method, self._engine.device, self._engine.operations
         lengths = torch.tensor([len(sample.logprobs) for sample in samples])
         generated = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
@@ -61,11 +87,11 @@ class Learner:
                 old = self._engine.score([tree for trees in later for tree in trees], len(generated))
                 fixed_later = replace(fixed, old_logprobs=old)
 
-        rate = self._learning_rate()
-        results = [self._update(first, fixed)]
+        rate = self._learning_rate(time_share)
+        results = [self._update(first, self._policy_loss(fixed), time_share)]
         if later and old_logprobs:
             fixed_later = replace(fixed, old_logprobs=torch.tensor(old_logprobs(), device=device))
-        results += [self._update(trees, fixed_later) for trees in later]
+        results += [self._update(trees, self._policy_loss(fixed_later), time_share) for trees in later]
         metrics = self._means([result for result in results if result])
         metrics["operations/trainer"] = float(self._engine.operations - operations_before)
         return {"learning_rate": rate, "skipped_updates": self.progress.skipped, **metrics}
@@ -75,19 +101,21 @@ class Learner:
             return torch.tensor(given, device=self._engine.device)
         return self._engine.score(trees_of(samples, range(len(samples)), replays=False), tokens, reference=True)
 
-    def _learning_rate(self) -> float:
+    def _learning_rate(self, time_share: float) -> float:
         progress, train = self.progress, self._train
-        return learning_rate(progress.updates, train.updates_per_step, progress.horizon, train.optimizer)
+        return learning_rate(progress.updates, train.updates_per_step, progress.horizon, train.optimizer, time_share)
 
-    def _update(self, trees: list[Tree], fixed: Fixed) -> dict[str, float] | None:
-        """None if it was skipped."""
-
+    def _policy_loss(self, fixed: Fixed) -> Loss:
         def loss(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             return self._objective.loss(logprobs, entropy, packed.answer_lengths, fixed.at(packed.places))
 
+        return loss
+
+    def _update(self, trees: list[Tree], loss: Loss, time_share: float) -> dict[str, float] | None:
+        """None if it was skipped."""
         sums, figures = self._engine.backward(trees, loss)
         result = dict(zip(SUMS, sums.tolist(), strict=True), **figures)
-        rate, progress = self._learning_rate(), self.progress
+        rate, progress = self._learning_rate(time_share), self.progress
         progress.updates += 1
         if math.isfinite(result["grad_norm"]) and math.isfinite(result["loss"]):
             self._engine.update(rate)

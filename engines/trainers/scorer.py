@@ -35,6 +35,9 @@ class ScorerRank:
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self._passes.score_text(token_ids)
 
+    def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        return self._weights.part_checksums(parts)
+
     def join_sync_group(self, rendezvous: Rendezvous) -> None:
         timeout = timedelta(seconds=self._settings.timeout_seconds)
         self._group = join_group(reach_store(rendezvous, timeout), rendezvous, 1 + dist.get_rank(), timeout)

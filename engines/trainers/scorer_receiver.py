@@ -13,6 +13,9 @@ class ScorerReceiver:
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return await self._ranks.call("logprobs", token_ids)
 
+    async def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        return await self._ranks.call("part_checksums", parts)
+
     async def join_sync_group(self, rendezvous: Rendezvous) -> None:
         await self._ranks.call("join_sync_group", rendezvous)
 

@@ -78,8 +78,9 @@ class SegmentAttention:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments
     ) -> torch.Tensor:
         # [tokens, heads, width] becomes one [1, heads, tokens, width] for each segment.
+        # Without a vendor's kernel, torch's backward pass is twice as fast in float32 as in bfloat16.
         queries, keys, values = (
-            each.transpose(0, 1)[None].split(segments.lengths, dim=2) for each in (query, key, value)
+            each.float().transpose(0, 1)[None].split(segments.lengths, dim=2) for each in (query, key, value)
         )
         outputs = []
         for q, k, v, prefix in zip(queries, keys, values, segments.prefixes, strict=True):
@@ -92,4 +93,4 @@ class SegmentAttention:
                     q, k, v, visible, is_causal=visible is None, scale=self._scale, enable_gqa=True
                 )
             )
-        return torch.cat(outputs, dim=2)[0].transpose(0, 1)
+        return torch.cat(outputs, dim=2)[0].transpose(0, 1).to(query.dtype)

@@ -7,9 +7,11 @@ from pathlib import Path
 import pyarrow as pa
 import torch
 
+from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.rollouts import from_table
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.rl.micro_batches import trees_of
+from reprise.engines.sft.prefixes import loss_tokens, prefix_trees
 from reprise.engines.trainers.base import Bucket, OldLogprobs, Progress, Rendezvous, TrainerSettings
 from reprise.engines.trainers.checkpointing import Checkpointer
 from reprise.engines.trainers.engine import Engine
@@ -31,10 +33,20 @@ class TrainerRank:
         self._checkpointer = checkpointer
         self._sender = WeightSender(engine.weights, settings)
 
-    def step(self, batch: pa.Table, old_logprobs: OldLogprobs | None = None) -> dict[str, float]:
-        metrics = self._learner.step(from_table(batch), old_logprobs)
+    def step(
+        self, batch: pa.Table, old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
+    ) -> dict[str, float]:
+        metrics = self._learner.step(from_table(batch), old_logprobs, time_share)
         self.engine.end_step()
         return metrics
+
+    def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
+        metrics = self._learner.fine_tune(examples, time_share)
+        self.engine.end_step()
+        return metrics
+
+    def summed_loss(self, examples: Sequence[Prompt]) -> float:
+        return -float(self.engine.score(prefix_trees(examples), loss_tokens(examples)).sum())
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self.engine.passes.score_text(token_ids)
@@ -53,6 +65,9 @@ class TrainerRank:
 
     def checksums(self) -> dict[str, int]:
         return self._checkpointer.checksums()
+
+    def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        return self.engine.weights.part_checksums(parts)
 
     def begin_save(self, folder: Path) -> None:
         self._accelerator.release_memory()

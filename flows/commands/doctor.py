@@ -39,6 +39,7 @@ def doctor(arguments: Namespace) -> Outcome:
     if name and "=" in name and not Path(name).is_file():
         name, overrides = None, [name, *overrides]
     recipe = read_recipe(name, overrides, Path.cwd()) if name else _recipe_for_this_machine(overrides)
+    recipe = recipe.resolved()  # a phase can choose the engines
     visit = _Visit(recipe, workspace, has_recipe=bool(name))
     if recipe.pool.kind == "kuberay":
         return _outcome(visit.without_a_cluster())
@@ -135,6 +136,7 @@ class _Visit:
         recipe, attempt, code = self._recipe, Attempt(self._run.folder), store_code(self._workspace)
         model = model_on_disk(recipe.model.path) if self._has_recipe else None
         job = doctor_job(recipe, pool.devices, model, attempt)
+        job.workspace = self._workspace.root
 
         def submit(job_id: str, module: str, attempt: Attempt) -> None:
             pool.submit(job_id, ["-m", module, str(attempt.folder), str(pool.lease.path)], code, attempt.log)

@@ -3,8 +3,9 @@
 from argparse import Namespace
 from pathlib import Path
 
-from reprise.artifacts.disk import amount
+from reprise.artifacts.disk import amount, release_reserve_if_full
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.storage import Retention
 from reprise.artifacts.workspace import Workspace
 from reprise.engines.pools.checks import require_settings
 from reprise.engines.pools.kuberay.namespace import Access
@@ -21,10 +22,13 @@ def gc(arguments: Namespace) -> Outcome:
         arguments.dry_run,
     )
     require_settings(recipe.pool)
-    overrules = any(
-        word.startswith("retention") for word in (arguments.recipe or "", *arguments.overrides) if "=" in word
-    )
-    pools, files = Sweep(workspace, is_dry), Pruning(workspace, recipe.retention, overrules, is_dry)
+    release_reserve_if_full(workspace.root)  # MLflow names the champions, and needs room to start
+    words = (arguments.recipe or "", *arguments.overrides)
+    overruling = [word for word in words if word.startswith("retention") and "=" in word]
+    # A recipe that is named for its pool must not put the defaults in place of the site's longer rule.
+    given, site = recipe.retention, _recipe(None, overruling).retention
+    rule = Retention(runs=max(given.runs, site.runs), days=max(given.days, site.days))
+    pools, files = Sweep(workspace, is_dry), Pruning(workspace, rule, bool(overruling), is_dry)
     pools.run([Access.of(recipe.pool.kubernetes)] if recipe.pool.kind == "kuberay" else [])
     files.run()
 

@@ -3,18 +3,29 @@
 import asyncio
 import json
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from reprise.artifacts.data.answers import answer_in
-from reprise.artifacts.data.columns import SOLUTION, BrokenRow, Columns, find_columns, find_role, listed, value_at
+from reprise.artifacts.data.columns import (
+    SOLUTION,
+    USUAL_NAMES,
+    BrokenRow,
+    Columns,
+    find_columns,
+    find_role,
+    listed,
+    value_at,
+)
 from reprise.artifacts.data.records import Record, read_records
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.recipe.reward import Reward
 from reprise.engines.rewards import Grade, Submission
 from reprise.engines.rewards.choice import parts_for
+from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rewards.grader import Grader
 from reprise.engines.rewards.thinking import with_opened_thought
 from reprise.flows.commands.outcome import Outcome
@@ -28,10 +39,10 @@ _PROBLEMS_SHOWN = 5
 
 def grade(arguments: Namespace) -> Outcome:
     recipe = read_recipe(arguments.recipe or "demo", _overrides(arguments), Path.cwd())
-    places, submissions = [], []
+    places, submissions, needs_answer = [], [], cache(partial(needs_gold, recipe.reward))
     for record in read_records(arguments.file):
         places.append(record.place)
-        submissions.append(_submission(record, Path(arguments.file).name.partition(".")[0]))
+        submissions.append(_submission(record, Path(arguments.file).name.partition(".")[0], needs_answer))
     if not submissions:
         raise InputError(f"{arguments.file} has no rows. Give a file whose rows have a `response` and an `answer`.")
     for source in {each.source for each in submissions}:
@@ -51,7 +62,7 @@ def _overrides(arguments: Namespace) -> list[str]:
     return [*reset, *([f"reward.name={arguments.reward}"] if arguments.reward else []), *arguments.overrides]
 
 
-def _submission(record: Record, file_name: str) -> Submission:
+def _submission(record: Record, file_name: str, needs_answer: Callable[[str], bool]) -> Submission:
     others = dict(record.columns)
 
     def take(names: Sequence[str]) -> Any:
@@ -65,11 +76,18 @@ def _submission(record: Record, file_name: str) -> Submission:
         response = response[-1].get("content")
     if response is None:
         raise InputError(f"{record.place}: the row has no `response`. Its columns are: {listed([record.columns])}.")
+    source = _text(take(_SOURCE) or file_name)
+    try:
+        answer = _take_answer(others, record.place)
+    except InputError:
+        if needs_answer(source) or any(find_columns([others], name) for name in USUAL_NAMES["answer"]):
+            raise
+        answer = ""
     return Submission(
         response=with_opened_thought(prompt, _text(response)),
-        answer=_take_answer(others, record.place),
+        answer=answer,
         prompt=prompt,
-        source=_text(take(_SOURCE) or file_name),
+        source=source,
         cut_off=str(take(("cut_off",))).lower() == "true",
         columns=json.dumps(others, default=str),
     )

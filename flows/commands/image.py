@@ -14,7 +14,7 @@ from reprise.flows.recipe_files import read_recipe
 
 
 def image(arguments: Namespace) -> Outcome:
-    recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd())
+    recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd()).resolved()
     spec = spec_to_build(recipe)
     text = render(spec, recipe.image)
     data = {"text": text, "digest": spec.digest, "tag": image_tag(spec, recipe.image)}

@@ -1,7 +1,8 @@
 """`plan`: placement, memory and disk, from a recipe and its model's config alone."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, get_args
@@ -12,7 +13,8 @@ from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.images.spec import spec_of
 from reprise.engines.planning.census import UncountableError
 from reprise.engines.planning.footprint import GIB, Footprint, Part
-from reprise.engines.planning.job import Job, as_overrides
+from reprise.engines.planning.job import Change, Job
+from reprise.engines.planning.phases import changes_for, in_phase, jobs_of, overrides_for
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.proposal import propose
 from reprise.engines.planning.remedy import smallest_change
@@ -26,38 +28,77 @@ from reprise.flows.recipe_files import read_recipe
 
 
 def plan(arguments: Namespace) -> Outcome:
-    recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd())
-    backend = recipe.rollout.backend
-    GENERATORS[backend].require(spec_of(recipe).versions[backend], recipe)
+    recipe, wanted = read_recipe(arguments.recipe, arguments.overrides, Path.cwd()), arguments.devices
+    for name, phase in recipe.each_phase().items():
+        with in_phase(name):
+            GENERATORS[phase.rollout.backend].require(spec_of(phase).versions[phase.rollout.backend], phase)
     try:
-        job = Job.of(recipe)
+        jobs = jobs_of(recipe)
     except UncountableError as reason:
-        if arguments.devices is not None:
+        if wanted is not None:
             raise InputError(f"No layout can be proposed, since {reason}. Leave out `--devices`.") from None
-        devices, note = Devices.of(recipe).in_use, f"There is no estimate, since {reason}. That stops no run."
+        devices = max(Devices.of(each).in_use for each in recipe.each_phase().values())
+        note = f"There is no estimate, since {reason}. That stops no run."
         return Outcome(_without_a_plan(devices=devices, notes=[note]), f"The recipe uses {devices} devices. {note}")
-    notes = [CAVEAT, *require_lengths(recipe, job.model.outline)]
-    if arguments.devices is None:
-        planned = Plan(job)
-        change = smallest_change(job) if planned.fits is False else {}
-        last = advice(job, change) if planned.fits is False else ""
-    elif (change := propose(job, arguments.devices)) is None:
-        problem = f"No layout of {arguments.devices} devices fits. Give more devices, or use a smaller model."
-        known = {"parameters": job.model.parameters, "precision": job.precision, "devices": arguments.devices}
-        return Outcome(_without_a_plan(**known, fits=False, notes=notes), "\n".join(notes), problem, 1)
+    notes = [CAVEAT, *_of_each(jobs, _notes_on_lengths)]
+    if wanted is None:
+        plans = _plans(jobs, {})
+        changes = changes_for(jobs, lambda job: smallest_change(job) if Plan(job).fits is False else {})
+        last = _of_each(jobs, lambda name, job: [advice(job, changes[name])] if plans[name].fits is False else [])
     else:
-        planned = Plan(job.changed(change))
-        idle = arguments.devices - planned.devices.in_use
-        last = f"For {arguments.devices} devices{f', of which {idle} stay idle' * bool(idle)}: "
-        last += " ".join(as_overrides(change)) or "the recipe as it is"
-    notes += reservations(planned)
-    data = {**_as_data(planned), "overrides": as_overrides(change or {}), "notes": notes}
-    text = "\n\n".join([*_sections(planned), "\n".join(filter(None, [*notes, verdict(planned), last]))])
-    return Outcome(data, text, exit_code=int(planned.fits is False))
+        changes = changes_for(jobs, partial(propose, devices=wanted))
+        problem = f"No layout of {wanted} devices fits. Give more devices, or use a smaller model."
+        if problems := _of_each(jobs, lambda name, _: [problem] * (changes[name] is None)):
+            job = next(iter(jobs.values()))
+            known = {"parameters": job.model.parameters, "precision": job.precision, "devices": wanted}
+            return Outcome(_without_a_plan(**known, fits=False, notes=notes), "\n".join(notes), "\n".join(problems), 1)
+        plans = _plans(jobs, changes)
+        idle = wanted - max(each.devices.in_use for each in plans.values())
+        words = " ".join(overrides_for(jobs, changes)) or "the recipe as it is"
+        last = [f"For {wanted} devices{f', of which {idle} stay idle' * bool(idle)}: {words}"]
+    notes += _of_each(jobs, lambda name, _: reservations(plans[name]))
+    verdicts = {each.fits for each in plans.values()}
+    fits = False if False in verdicts else None if None in verdicts else True
+    by_phase = [{"name": name, **_as_data(each)} for name, each in plans.items() if name]
+    whole = {"fits": fits, "overrides": overrides_for(jobs, changes), "notes": notes, "phases": by_phase}
+    ending = [*notes, *_of_each(jobs, lambda name, _: [verdict(plans[name])]), *last]
+    text = "\n\n".join([*_all_sections(plans), "\n".join(ending)])
+    return Outcome(_as_data([*plans.values()][-1]) | whole, text, exit_code=int(fits is False))
+
+
+def _plans(jobs: Mapping[str, Job], changes: Mapping[str, Change | None]) -> dict[str, Plan]:
+    plans = {}
+    for name, job in jobs.items():
+        with in_phase(name):
+            plans[name] = Plan(job.changed(changes.get(name) or {}))
+    return plans
+
+
+def _of_each(jobs: Mapping[str, Job], lines_of: Callable[[str, Job], Iterable[str]]) -> list[str]:
+    """A line names its phase, unless all phases have it."""
+    lines = {}
+    for name, job in jobs.items():
+        with in_phase(name):
+            lines[name] = list(lines_of(name, job))
+    named = (
+        line if all(line in others for others in lines.values()) else f"In the phase `{name}`: {line}"
+        for name, own in lines.items()
+        for line in own
+    )
+    return list(dict.fromkeys(named))
+
+
+def _notes_on_lengths(_: str, job: Job) -> Iterator[str]:
+    yield from require_lengths(job.recipe, job.model.outline)
+    if job.is_supervised:
+        yield (
+            f"Every row is taken to have {job.example_tokens:,} tokens, as `data.max_prompt_tokens` and "
+            "`data.max_response_tokens` allow. Lower those to your data's lengths for a closer estimate."
+        )
 
 
 def _without_a_plan(**known: Any) -> dict[str, Any]:
-    empty: dict[str, Any] = {"roles": {}, "placement": [], "loads": [], "disk_gib": {}, "overrides": []}
+    empty: dict[str, Any] = {"roles": {}, "placement": [], "loads": [], "disk_gib": {}, "overrides": [], "phases": []}
     return dict.fromkeys(("parameters", "devices", "fits", "precision")) | empty | known
 
 
@@ -90,14 +131,31 @@ def _as_data(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _all_sections(plans: Mapping[str, Plan]) -> Iterator[str]:
+    job = next(iter(plans.values())).job
+    model = f"{job.recipe.model.path}: {job.model.parameters:,} parameters, in {job.precision}"
+    if "" in plans:
+        head, *rest = _sections(plans[""])
+        yield from (f"{model}\n{head}", *rest)
+        return
+    yield model
+    for name, each in plans.items():
+        head, *rest = _sections(each)
+        yield from (f"Phase `{name}`: {head}", *rest)
+    devices = max(each.devices.in_use for each in plans.values())
+    disk = sum(sum(disk_bytes(each.job).values()) for each in plans.values())
+    yield f"All phases: {devices} devices, and up to {amount(disk)} of disk"
+
+
 def _sections(plan: Plan) -> list[str]:
     job, recipe, roles = plan.job, plan.job.recipe, _fullest_devices(plan)
     row, disk = longest_row(job, job.model.outline, recipe.train.parallel), disk_bytes(job)
+    engines = f"{recipe.train.backend} and {recipe.rollout.backend}{', in turns' * job.colocates}"
+    if job.is_supervised:
+        engines = f"{recipe.train.backend}, and afterwards {recipe.rollout.backend} for the evaluation"
     head = (
-        f"{recipe.model.path}: {job.model.parameters:,} parameters, in {job.precision}\n"
         f"{plan.devices.in_use} x {recipe.pool.device or next(iter(job.accelerator.models))}, "
-        f"{recipe.train.backend} and {recipe.rollout.backend}{', in turns' * recipe.placement.colocate}, "
-        f"with up to {row.tokens:,} tokens in a pass"
+        f"{engines}, with up to {row.tokens:,} tokens in a pass"
     )
     seats = [[team.title, _places(team.devices, plan.devices.per_node)] for team in plan.teams]
     figures: dict[str, list[int]] = {part: [each.most(part) for each in roles.values()] for part in get_args(Part)}

@@ -1,4 +1,4 @@
-"""`pool render`: the RayCluster that a `kuberay` pool would create. It builds nothing and asks no server."""
+"""`pool render`: the objects that a `kuberay` pool would create. It builds nothing and asks no server."""
 
 from argparse import Namespace
 from pathlib import Path
@@ -9,8 +9,9 @@ from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.workspace import Workspace
+from reprise.engines.planning.phases import in_phase
 from reprise.engines.pools.checks import require_settings, require_shared_workspace
-from reprise.engines.pools.kuberay.manifest import ray_cluster
+from reprise.engines.pools.kuberay.manifest import network_policy, ray_cluster
 from reprise.engines.pools.kuberay.ownership import RUN_LABEL, expiring_in, owned_by
 from reprise.engines.rl.placement import Devices
 from reprise.flows.commands.outcome import Outcome
@@ -21,17 +22,20 @@ _UNKNOWN_DIGEST = "sha256:DIGEST-FROM-THE-IMAGE-STAGE"
 
 
 def pool(arguments: Namespace) -> Outcome:
-    recipe, workspace = read_recipe(arguments.recipe, arguments.overrides, Path.cwd()), Workspace.from_environment()
+    recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd()).resolved()
+    workspace = Workspace.from_environment()
     if recipe.pool.kind == "existing":
         raise InputError("An `existing` pool has no manifest, as Reprise does not create it. Render a `kuberay` one.")
     settings = recipe.pool.model_copy(update={"kind": "kuberay"})
     recipe = recipe.model_copy(update={"pool": settings})
     require_settings(settings)
     require_shared_workspace(settings, workspace.root)
-    Devices.of(recipe).require_room_for(recipe.rollout.replicas)
+    for name, phase in recipe.each_phase().items():
+        with in_phase(name):
+            Devices.of(phase).require_room_for(phase.rollout.replicas)
     labels = owned_by(workspace.root) | {RUN_LABEL: _RUN} | expiring_in(settings.kubernetes.grace_seconds)
     manifest = ray_cluster(recipe, workspace.root, f"reprise-{_RUN}", _image(recipe), labels)
-    text = yaml.dump(manifest, Dumper=_Dumper, sort_keys=False, width=1 << 16)
+    text = yaml.dump_all([manifest, network_policy(manifest)], Dumper=_Dumper, sort_keys=False, width=1 << 16)
     return Outcome({"text": text, "digest": digest_of(manifest["spec"])}, text.rstrip("\n"))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from reprise.artifacts.locks import locked
 from reprise.artifacts.workspace import Workspace
-from reprise.flows.services import MLFLOW, QUIET, Services
+from reprise.flows.services import MLFLOW, Services
 
 if TYPE_CHECKING:
     from reprise.artifacts.mlflow_server import MlflowServer
@@ -19,7 +19,7 @@ def registry_held(workspace: Workspace, purpose: str) -> Iterator["MlflowServer"
     """No run of the workspace promotes meanwhile."""
     services = Services(workspace)
     with services.running([MLFLOW]), locked(workspace.registry_lock):
-        os.environ.update(QUIET, no_proxy=services.no_proxy())
+        os.environ.update(services.mlflow_variables())
         from reprise.artifacts.mlflow_server import MlflowServer, mlflow_errors
 
         logging.getLogger("mlflow").setLevel(logging.ERROR)

@@ -8,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.disk import keep_reserve
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.model_files import locate_model_from
 from reprise.artifacts.notices import webhook_url
@@ -21,11 +22,17 @@ from reprise.flows.services import Services
 from reprise.tasks.preflight import preflight
 
 _FLUSH_SECONDS = 20
+_USUAL_RECIPE = "recipe.yaml"
 
 
 def run(arguments: Namespace) -> Outcome:
-    preflight(read_recipe(arguments.recipe, arguments.overrides, Path.cwd()))
-    return _run_flow(Workspace.from_environment(), "pipeline", recipe=arguments.recipe, overrides=arguments.overrides)
+    recipe, overrides = arguments.recipe, arguments.overrides
+    if recipe and "=" in recipe and not os.path.exists(recipe):  # noqa: PTH110 (Path's may raise)
+        recipe, overrides = None, [recipe, *overrides]
+    if not recipe and not Path(recipe := _USUAL_RECIPE).is_file():
+        raise InputError(f"There is no {recipe} here. Name a recipe, or write one with `reprise init FILE`.")
+    preflight(read_recipe(recipe, overrides, Path.cwd()))
+    return _run_flow(Workspace.from_environment(), "pipeline", recipe=recipe, overrides=overrides)
 
 
 def retry(arguments: Namespace) -> Outcome:
@@ -74,6 +81,7 @@ def run_here(services: Services, flow: str, parameters: dict[str, Any]) -> Run:
         os.environ.update(services.client_variables(), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
         import_module("reprise.flows.pipeline")
 
+    keep_reserve(services.workspace.root)
     with services.running(meanwhile=import_flows):
         return _call_flow(flow, parameters)
 

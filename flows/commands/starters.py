@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from argparse import Namespace
 from collections import defaultdict
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import replacing, write_text
-from reprise.artifacts.recipe.load import OPEN
+from reprise.artifacts.recipe.load import OPEN, with_source_keys
 from reprise.flows.commands.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
+
+_TEXT_KEYS = ("_prompt", "_template", "_column", ".labels")
 
 
 def import_script(arguments: Namespace) -> Outcome:
@@ -57,24 +60,32 @@ def import_script(arguments: Namespace) -> Outcome:
 
 
 def init(arguments: Namespace) -> Outcome:
-    from reprise.flows.starter import starter
+    from reprise.flows.starter.drafting import starter
     from reprise.tasks.preflight import preflight
 
     file, data, overrides = _target(arguments.output, arguments.force), arguments.data, list(arguments.overrides)
     if data and "=" in data and not os.path.exists(data):  # noqa: PTH110 (Path's may raise)
         data, overrides = None, [data, *overrides]
-    named = {"model.path": arguments.model, "eval.sets.0.path": arguments.eval}
+    overrides = [with_source_keys(each) for each in overrides]
+    named = {
+        "model.path": arguments.model,
+        "eval.sets.0.path": arguments.eval,
+        "validation.sets.0.path": arguments.validation,
+    }
     draft = starter(data, [*(f"{key}={value}" for key, value in named.items() if value), *overrides], Path.cwd())
     draft.values = {key: _anchored(key, value, file) for key, value in draft.values.items()}
     text = draft.text(["A first recipe. docs/recipes.md lists every key."])
     try:
         with replacing(file) as trial:  # nothing is left of a recipe that cannot run
             trial.write_text(text, encoding="utf-8")
-            preflight(read_recipe(str(trial), [], Path.cwd()))
+            preflight(recipe := read_recipe(str(trial), [], Path.cwd()))
     except OSError as error:
         raise _unwritable(file, error) from None
     shown = os.path.relpath(file)
-    return Outcome({"state": "completed", "recipe": str(file), "unmapped": []}, f"{text}\nNext: reprise run {shown}")
+    commands = [["run"] if shown == "recipe.yaml" else ["run", shown], ["serve", recipe.registered_name]]
+    following = [f"reprise {shlex.join(words)}" for words in commands]
+    result = {"state": "completed", "recipe": str(file), "name": recipe.registered_name, "unmapped": []}
+    return Outcome(result, "\n".join([text, "Next:", *(f"  {each}" for each in following)]))
 
 
 def _target(name: str, replace: bool) -> Path:
@@ -91,7 +102,7 @@ def _unwritable(file: Path, error: OSError) -> InputError:
 
 def _anchored(key: str, value: Any, file: Path) -> Any:
     """The user's paths start here, and a recipe's from its folder."""
-    is_path = key.endswith((".path", "_folder")) or ".py:" in str(value)
+    is_path = key.endswith((".path", "_folder")) or (".py:" in str(value) and not key.endswith(_TEXT_KEYS))
     start = re.split(r"[/:]", str(value))[0]
     is_here = is_path and (os.path.exists(start) or "*" in start)  # noqa: PTH110
     return str(Path.cwd() / value) if is_here and file.parent != Path.cwd() else value

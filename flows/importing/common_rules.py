@@ -16,14 +16,17 @@ DECAYS = {name: name for name in ("constant", "linear", "cosine")}
 
 def copy_plain_keys(job: Translation) -> None:
     for key in (name for name in job.table.read if "." in name):
+        if job.is_supervised and not key.startswith("train."):
+            continue
         with job.rule(key):
             if job.text(key) is not None:
                 is_count = type_at(key.split(".")) in (int, Count | None)
                 job.put(key, job.count(key) if is_count else job.number(key))
-    with job.rule("algorithm.clip_low"):
-        job.put("algorithm.clip_low", min(1.0, job.number("clip_low")))  # a ratio is never below 0
-    with job.rule("rollout.top_k"):
-        job.put("rollout.top_k", job.positive("top_k"))
+    if not job.is_supervised:
+        with job.rule("algorithm.clip_low"):
+            job.put("algorithm.clip_low", min(1.0, job.number("clip_low")))  # a ratio is never below 0
+        with job.rule("rollout.top_k"):
+            job.put("rollout.top_k", job.positive("top_k"))
     with job.rule("seed"):
         job.put("seed", job.count("seed", least=0) if job.text("seed") else None)
     with job.rule("model.path"):
@@ -31,7 +34,7 @@ def copy_plain_keys(job: Translation) -> None:
         is_on_hub = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not (job.directory / path).parent.exists()
         job.put("model.path", path if is_on_hub else anchored(job, path))
     with job.rule():
-        job.choice("optimizer", {"adam": True, "adamw": True})
+        job.choice("optimizer", dict.fromkeys(("adam", "adamw", "fusedadam")))
         job.mark("optimizer", "dropped", "Reprise's optimizer is AdamW")
     with job.rule():
         if not job.is_on("shuffle"):
@@ -59,20 +62,40 @@ def put_sampling(job: Translation, source: str, temperature: float) -> None:
         job.put(f"{source}.top_k", job.positive("eval_top_k"))
 
 
-def put_steps(job: Translation) -> None:
+def put_length(job: Translation) -> None:
     with job.rule("train.steps"):
-        if job.text("steps"):
-            job.mark("epochs", "dropped", "the number of steps takes its place, even if the epochs would end sooner")
-            return job.put("train.steps", job.count("steps"))
-        epochs, prompts = job.count("epochs"), int(job.setting("rollout.prompts"))
-        try:
-            rows = sum(
-                read_dataset(source).rows for source in job.draft.recipe(job.directory, "data.train.").data.sources
-            )
-        except InputError:
-            reason = f"the data cannot be read here. Write {epochs} * (its rows // {prompts})"
-            raise Untranslatable("epochs", reason) from None
-        job.put("train.steps", epochs * (rows // prompts))
+        job.put("train.steps", job.count("steps") if job.text("steps") else None)
+    put_epochs(job)
+
+
+def put_epochs(job: Translation) -> None:
+    if "train.steps" in job.draft.values or "train.steps" in job.draft.open:
+        return job.mark("epochs", "dropped", "the number of steps takes its place, even if the epochs would end sooner")
+    with job.rule("train.epochs"):
+        job.put("train.epochs", job.count("epochs"))
+    return None
+
+
+def share_of_steps(job: Translation, name: str) -> float:
+    """A flag's share of the run, in steps. With epochs, that takes the number of rows."""
+    share = job.number(name)
+    if "train.epochs" not in job.draft.values or "train.steps" in job.draft.values:
+        return share * int(job.setting("train.steps"))
+    epochs = float(job.setting("train.epochs"))
+    size = int(job.setting("train.batch_size" if job.is_supervised else "rollout.prompts"))
+    try:
+        sources = job.draft.recipe(job.directory, "data.train.").data.sources
+        rows = sum(read_dataset(source, supervised=job.is_supervised).rows for source in sources)
+    except InputError:
+        reason = f"the data cannot be read here. Write {share * epochs:g} * its rows / {size}, as a whole number"
+        raise Untranslatable(name, reason) from None
+    return share * epochs * rows / size
+
+
+def require_usual_column(job: Translation, name: str, usual: str) -> None:
+    if job.text(name) != usual:
+        raise Untranslatable(name, f"Reprise reads the column `{usual}`. Rename yours")
+    job.mark(name, "dropped", "Reprise finds that column itself")
 
 
 def put_kl(job: Translation, weight: str, estimator: str, applied_to: str) -> None:

@@ -1,6 +1,7 @@
 """The whole import: read the script, apply its project's rules, and check what comes of them."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.draft import FIELDS, Draft
-from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch
@@ -17,12 +18,14 @@ from reprise.engines.rl.methods import Method
 from reprise.engines.rl.placement import Devices
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.support import require_settings, require_transformers
-from reprise.flows.importing import slime, verl
+from reprise.flows.importing import slime, slime_sft, verl, verl_sft
 from reprise.flows.importing.common_rules import copy_plain_keys
 from reprise.flows.importing.generator_rules import put_raw_flags
 from reprise.flows.importing.launch import read_launch
 from reprise.flows.importing.layout_rules import put_accelerator, put_degrees, put_memory, put_timeout
+from reprise.flows.importing.objectives import is_supervised
 from reprise.flows.importing.secrecy import hidden
+from reprise.flows.importing.sft_rules import put_evaluation
 from reprise.flows.importing.table import Fate
 from reprise.flows.importing.translation import Translation
 
@@ -31,11 +34,14 @@ _ALWAYS_SHOWN = (
     "reward.name",
     "algorithm.name",
     "train.steps",
+    "train.batch_size",
     "rollout.prompts",
     "rollout.samples",
     "rollout.max_staleness",
     "pool.accelerator",
 )
+# `sft` has other defaults for these than their fields have.
+_SHOWN_FOR_SFT = ("train.optimizer.learning_rate", "train.optimizer.decay")
 
 
 @dataclass(frozen=True)
@@ -51,11 +57,15 @@ class Imported:
 
 def import_script(script: Path, variables: Mapping[str, str], overrides: Sequence[str], directory: Path) -> Imported:
     launch = read_launch(script, variables, directory)
-    job, project = Translation(launch, directory, Draft(overrides)), {"slime": slime, "verl": verl}[launch.project]
+    job = Translation(launch, directory, Draft(overrides))
+    job.is_supervised = is_supervised(job)
+    project = {"slime": slime_sft if job.is_supervised else slime, "verl": verl, "verl_sft": verl_sft}[launch.project]
     accelerator = put_accelerator(job, script.name)
     project.put_engines(job)
     copy_plain_keys(job)
     project.put_data(job)
+    if job.is_supervised:
+        put_evaluation(job)
     project.put_batches(job)
     project.put_algorithm(job)
     project.put_schedule(job)
@@ -69,7 +79,10 @@ def import_script(script: Path, variables: Mapping[str, str], overrides: Sequenc
     if draft.values.get("placement.colocate") and not accelerator.shared_device_backend:
         draft.put("rollout.sync", "disk", "No collective joins two processes of one such device")
     problems = [hidden(each, launch.secrets) for each in (*job.problems, *_problems(draft, directory))]
-    notes = [hidden(each, launch.secrets) for each in dict.fromkeys([*job.notes, *_absent_files(draft)])]
+    notes = [
+        hidden(each, launch.secrets)
+        for each in dict.fromkeys([*job.notes, *_absent_files(draft), *_lacking_arguments(draft, script)])
+    ]
     _tidy(draft, accelerator)
     heading = [f"Imported from {script.name}.", *(f"Mend: {each}" for each in problems), *notes]
     heading += [f"Unmapped: {flag}: {fate.detail}." for flag, fate in fates.items() if fate.state == "unmapped"]
@@ -84,10 +97,10 @@ def _problems(draft: Draft, directory: Path) -> list[str]:
         return str(error).splitlines()
     checks: dict[tuple[str, ...], Callable[[], object]] = {
         ("algorithm.", "rollout.samples", "rollout.max_new"): lambda: Method.of(recipe.algorithm, recipe.rollout),
-        ("train.optimizer.", "train.steps"): lambda: require_schedule(recipe.train),
+        ("train.optimizer.", "train.steps"): lambda: require_schedule(recipe.with_steps(rows=NO_STEP_LIMIT).train),
         ("train.backend", "train.lora"): lambda: require_settings(recipe.train),
         ("train.backend", "rollout.backend"): lambda: _require_image(recipe),
-        ("train.parallel", "train.updates", "rollout."): lambda: require_batch(recipe.train, recipe.rollout),
+        ("train.parallel", "train.updates", "rollout."): lambda: _require_batch(recipe),
         ("train.parallel", "placement", "rollout."): lambda: Devices.of(recipe).require_room_for(
             recipe.rollout.replicas
         ),
@@ -102,6 +115,11 @@ def _problems(draft: Draft, directory: Path) -> list[str]:
     return problems
 
 
+def _require_batch(recipe: Recipe) -> None:
+    if not recipe.algorithm.is_supervised:
+        require_batch(recipe.train, recipe.rollout)
+
+
 def _require_image(recipe: Recipe) -> None:
     if release := spec_of(recipe).versions.get("transformers"):
         require_transformers(recipe.train, release)
@@ -113,12 +131,19 @@ def _absent_files(draft: Draft) -> list[str]:
     return [f"Not on this machine: {', '.join(f'`{key}`' for key in absent)}."] if absent else []
 
 
+def _lacking_arguments(draft: Draft, script: Path) -> list[str]:
+    if not any(re.search(r"\$\d, which is not set", reason) for reason in draft.open.values()):
+        return []
+    return [f"The script takes arguments. Write `bash {script.name} ARGUMENT...` to a file, and import that."]
+
+
 def _tidy(draft: Draft, accelerator: Accelerator) -> None:
     """Drops defaults, and keeps what suits one accelerator from hindering a move to another."""
+    shown = (*_ALWAYS_SHOWN, *(_SHOWN_FOR_SFT if draft.values.get("algorithm.name") == "sft" else ()))
     for key, value in list(draft.values.items()):
         if key.startswith(("rollout.raw.", "train.raw.moe_")):
             draft.values[f"accelerators.{accelerator.name}.{key}"] = draft.values.pop(key)
-        elif key not in _ALWAYS_SHOWN and key not in draft.comments and _is_default(key, value):
+        elif key not in shown and key not in draft.comments and _is_default(key, value):
             del draft.values[key]
 
 

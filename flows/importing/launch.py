@@ -11,13 +11,15 @@ from reprise.flows.importing.secrecy import hidden, secrets_in
 from reprise.flows.importing.shell.gaps import as_tested, first_gap, origins, unknown, without_gaps
 from reprise.flows.importing.shell.reader import Command, Reader
 
-Project = Literal["slime", "verl"]
+Project = Literal["slime", "verl", "verl_sft"]
 """Relax and vime take slime's flags, and add some."""
 
 _SIGNS: dict[Project, re.Pattern[str]] = {
-    "slime": re.compile(r"--(rollout-batch-size|num-rollout|prompt-data|n-samples-per-prompt)\b"),
+    "slime": re.compile(r"--(rollout-batch-size|num-rollout|prompt-data|n-samples-per-prompt|loss-type)\b"),
     "verl": re.compile(r"\+*(actor_rollout_ref\.|algorithm\.adv_estimator=)"),
 }
+_VERL_SFT = re.compile(r"(^|/|verl\.trainer\.)(fsdp_)?sft_trainer(_ray)?(\.py)?$")
+_OF_TORCHRUN = ("--nnodes", "--nproc-per-node")
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Laun
     reader.read(script)
     launches = [found for command in reader.commands if (found := _as_launch(command))]
     if not launches:
-        problem = f"{script} has no command that starts RL training with slime, Relax, vime or verl."
+        problem = f"{script} has no command that starts RL or SFT with slime, Relax, vime or verl."
         advice = "Give the script that has the flags, in its place among the files that it reads."
         raise InputError("\n".join([f"{problem} {advice}", *(hidden(each, reader.secrets) for each in reader.notes)]))
     command, project, start = launches[0]
@@ -48,7 +50,7 @@ def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Laun
     notes += [f"Not known, nor any flags that it may hold: {origin}." for origin in origins(*whole_gaps)]
     texts = {name: as_tested(" ".join(values)) for name, values in command.variables.items()}
     known = {name: text for name, text in texts.items() if text and not first_gap(text)}
-    flags = _flags(words, project)
+    flags = (_torchrun_flags(command.words[:start]) if project == "verl_sft" else {}) | _flags(words, project)
     secrets = reader.secrets | secrets_in(command.variables) | secrets_in(flags)
     return Launch(project, command.words[start], flags, known, secrets, notes)
 
@@ -56,6 +58,9 @@ def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Laun
 def _as_launch(command: Command) -> tuple[Command, Project, int] | None:
     """With the place of the program among its words, after any `ray job submit ... --`, `uv run` or `srun`."""
     words = command.words
+    for place, word in enumerate(words):
+        if _VERL_SFT.search(word) and any(re.match(r"\+*(data|model)\.\w", each) for each in words[place:]):
+            return command, "verl_sft", place
     for project, sign in _SIGNS.items():
         first_sign = next((place for place, word in enumerate(words) if sign.match(word)), 0)
         for place in range(first_sign):
@@ -65,17 +70,27 @@ def _as_launch(command: Command) -> tuple[Command, Project, int] | None:
     return None
 
 
+def _torchrun_flags(words: Sequence[str]) -> dict[str, list[str]]:
+    """They keep their dashes, which tell them from the trainer's own keys."""
+    flags = {}
+    for word, following in zip(words, [*words[1:], ""], strict=True):
+        name, equals, value = word.partition("=")
+        if (name := name.replace("_", "-")) in _OF_TORCHRUN:
+            flags[name] = [value if equals else following]
+    return flags
+
+
 def _flags(words: Sequence[str], project: Project) -> dict[str, list[str]]:
     flags: dict[str, list[str]] = {}
     values: list[str] = []
     for word in words:
-        if word.startswith("--") or (project == "verl" and re.match(r"[+~]*[\w.@/]+=|~\w", word)):
+        if word.startswith("--") or (project != "slime" and re.match(r"[+~]*[\w.@/]+=|~\w", word)):
             name, equals, value = word.partition("=")
             doubt = first_gap(name)
             values = [value + doubt] if equals or doubt else []
-            if project == "verl" and "${" in value:
+            if project != "slime" and "${" in value:
                 values = [unknown("an interpolation of Hydra's")]
             flags[without_gaps(name).lstrip("-+~")] = ["null"] if name.startswith("~") else values
-        elif word.strip() and not (project == "verl" and values and first_gap(word) == word):
+        elif word.strip() and not (project != "slime" and values and first_gap(word) == word):
             values.append(word)
     return flags

@@ -35,7 +35,7 @@ def put_accelerator(job: Translation, script_name: str) -> Accelerator:
 
 def put_degrees(job: Translation, accelerator: Accelerator) -> None:
     with job.rule("rollout.tensor"):
-        job.put("rollout.tensor", job.count("replica_size"))
+        job.put("rollout.tensor", None if job.is_supervised else job.count("replica_size"))
     if not str(job.draft.values.get("rollout.tensor", 1)).isdecimal():
         raise InputError("Here, `rollout.tensor` takes one number, as in rollout.tensor=2.")
     for degree in _DEGREES:
@@ -92,9 +92,8 @@ def put_memory(job: Translation) -> None:
             job.put("train.micro_batch_tokens", job.count("token_budget"))
             job.mark("micro_batch_answers", "dropped", "the budget of tokens takes its place")
         else:
-            job.put(
-                "train.micro_batch_tokens", job.count("micro_batch_answers") * _longest(job) // _layout(job).context
-            )
+            longest = int(job.setting("data.max_response_tokens")) if job.is_supervised else _longest(job)
+            job.put("train.micro_batch_tokens", job.count("micro_batch_answers") * longest // _layout(job).context)
             job.mark("token_budget", "dropped", "the script does not turn it on")
     with job.rule("train.recompute"):
         job.consider("recompute", "layer_checkpoints")
@@ -120,13 +119,15 @@ def put_memory(job: Translation) -> None:
             job.put("train.offload_weights", True)
         elif job.is_on("offload_optimizer"):
             job.put("train.offload_optimizer", True)
-    with job.rule():
-        answers = int(job.setting("rollout.prompts")) * int(job.setting("rollout.samples"))
-        each = -(-answers // int(job.draft.values.get("rollout.replicas", 1)))
-        job.put("rollout.concurrency", min(job.count("concurrency"), each))
+    if not job.is_supervised:
+        with job.rule():
+            answers = int(job.setting("rollout.prompts")) * int(job.setting("rollout.samples"))
+            each = -(-answers // int(job.draft.values.get("rollout.replicas", 1)))
+            job.put("rollout.concurrency", min(job.count("concurrency"), each))
     with job.rule("rollout.cache_tokens"):
         longest = _longest(job, evaluating=True) + CONTEXT_MARGIN
-        wanted = min(int(job.draft.values.get("rollout.concurrency", 64)) * longest, _MOST_CACHE_TOKENS)
+        most = _MOST_CACHE_TOKENS // 4 if job.is_supervised else _MOST_CACHE_TOKENS  # it only evaluates
+        wanted = min(int(job.draft.values.get("rollout.concurrency", 64)) * longest, most)
         job.draft.put("rollout.cache_tokens", max(longest, wanted), "A guess. `reprise plan` says whether it fits")
 
 

@@ -3,21 +3,21 @@
 import re
 from collections.abc import Mapping
 
-from reprise.artifacts.redaction import HIDDEN, SECRET_NAME, without_credentials
+from reprise.artifacts.redaction import HIDDEN, is_secret, without_credentials
 from reprise.flows.importing.shell.gaps import without_gaps
 
 _NO_SECRET = re.compile(
-    r"^(OLD)?PWD$|(INPUT|LABEL|PROMPT|REWARD|REWARD_FN|IMAGE|VIDEO|AUDIO|TOOL|METADATA|ANSWER)_KEY$", re.IGNORECASE
+    r"(INPUT|LABEL|PROMPT|RESPONSE|MESSAGES|THINKING|REWARD|REWARD_FN|IMAGE|VIDEO|AUDIO|TOOLS?|METADATA|ANSWER|"
+    r"DICT|MULTIMODAL)_KEYS?$",
+    re.IGNORECASE,
 )
 _SHORTEST_SECRET = 6
 
 
 def secrets_in(named: Mapping[str, list[str]]) -> set[str]:
-    """A number is none, as under MAX_TOKEN."""
     spelt = {re.sub(r"\W", "_", name): values for name, values in named.items()}
-    names = [name for name in spelt if SECRET_NAME.search(name) and not _NO_SECRET.search(name)]
-    texts = {without_gaps(value) for name in names for value in spelt[name]}
-    return {text for text in texts if len(text) >= _SHORTEST_SECRET and not text.isdecimal()}
+    texts = {(name, without_gaps(value)) for name in spelt if not _NO_SECRET.search(name) for value in spelt[name]}
+    return {text for name, text in texts if len(text) >= _SHORTEST_SECRET and is_secret(name, text)}
 
 
 def hidden(text: str, secrets: set[str]) -> str:

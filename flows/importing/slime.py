@@ -30,7 +30,7 @@ def put_engines(job: Translation) -> None:
 
 def put_data(job: Translation) -> None:
     with job.rule("data.train.path"):
-        job.put("data.train.path", _data_path(job, "data", job.required("data")))
+        job.put("data.train.path", data_path(job, "data", job.required("data")))
     _put_columns(job, "data.train", "")
     with job.rule("data.template_options"):
         common.put_options(job, job.mapping("chat_options"))
@@ -44,19 +44,13 @@ def put_data(job: Translation) -> None:
             job.draft.put("data.too_long", "refuse")
     with job.rule("rollout.max_new_tokens"):
         job.put("rollout.max_new_tokens", job.count("answer_tokens"))
-    sets = 1
-    with job.rule("eval.sets.0.path"):
-        if not (words := job.values("eval_data")):
-            raise Untranslatable("", "Reprise needs a held-out set, and the script has no --eval-prompt-data")
-        pairs = list(zip(words[::2], words[1::2], strict=False)) or [("aime", words[0])]
-        for index, (name, path) in enumerate(pairs):
-            job.put(f"eval.sets.{index}.path", _data_path(job, "eval_data", path))
-            job.put(f"eval.sets.{index}.name", name)
-        sets = len(pairs)
-    for index in range(sets if job.given("eval_data") else 0):
-        _put_columns(job, f"eval.sets.{index}", "eval_")
-        with job.rule(f"eval.sets.{index}.temperature"):
-            common.put_sampling(job, f"eval.sets.{index}", job.number("eval_temperature"))
+    with job.rule("rollout.stop"):
+        job.put("rollout.stop", job.values("stop") or None)
+    sources = put_eval_paths(job)
+    for source in sources if job.given("eval_data") else ():
+        _put_columns(job, source, "eval_")
+        with job.rule(f"{source}.temperature"):
+            common.put_sampling(job, source, job.number("eval_temperature"))
     with job.rule("reward.name"):
         if job.given("own_reward"):
             raise Untranslatable("own_reward", "write the function as one of `response` and `answer`, and name it")
@@ -69,7 +63,20 @@ def put_data(job: Translation) -> None:
             raise Untranslatable("own_rollout", "write the function as an episode of Reprise's, and name it")
 
 
-def _data_path(job: Translation, name: str, path: str) -> str:
+def put_eval_paths(job: Translation) -> list[str]:
+    sets = 1
+    with job.rule("eval.sets.0.path"):
+        if not (words := job.values("eval_data")):
+            raise Untranslatable("", "Reprise needs a held-out set, and the script has no --eval-prompt-data")
+        pairs = list(zip(words[::2], words[1::2], strict=False)) or [("aime", words[0])]
+        for index, (name, path) in enumerate(pairs):
+            job.put(f"eval.sets.{index}.path", data_path(job, "eval_data", path))
+            job.put(f"eval.sets.{index}.name", name)
+        sets = len(pairs)
+    return [f"eval.sets.{index}" for index in range(sets)]
+
+
+def data_path(job: Translation, name: str, path: str) -> str:
     if "@[" in path or path.startswith("["):
         raise Untranslatable(name, "it is a slice or a list of files. Use `limit`, or a list of sources")
     return common.anchored(job, path)
@@ -105,15 +112,19 @@ def put_batches(job: Translation) -> None:
             raise Untranslatable("answers_per_update", f"it does not divide a step's {answers} answers")
         else:
             job.put("train.updates_per_step", answers // size)
-    common.put_steps(job)
+    with job.rule("train.save_every"):
+        job.put("train.save_every", job.positive("save_every"))
+    common.put_length(job)
 
 
 def put_algorithm(job: Translation) -> None:
     with job.rule("algorithm.name"):
-        job.choice("loss_type", {"policy_loss": True})
+        job.consider("loss_type")
         job.put("algorithm.name", job.choice("estimator", _ALGORITHMS))
     name = job.draft.values.get("algorithm.name")
     with job.rule("algorithm.advantage"):
+        if job.given("own_advantage"):
+            raise Untranslatable("own_advantage", "write the function as an advantage of Reprise's, and name it")
         if job.is_on("without_deviation") and name != "reinforce_pp":
             job.put("algorithm.advantage", "centred")
     with job.rule():
@@ -124,6 +135,8 @@ def put_algorithm(job: Translation) -> None:
     with job.rule("algorithm.dual_clip"):
         job.put("algorithm.dual_clip", job.number("dual_clip") if job.text("dual_clip") and name != "cispo" else None)
     with job.rule("algorithm.loss_average"):
+        if job.given("own_average"):
+            raise Untranslatable("own_average", "choose `sequence`, `token` or `constant` in place of that function")
         job.put("algorithm.loss_average", "token" if job.is_on("per_token") else "sequence")
     with job.rule("algorithm.kl.coefficient"):
         job.consider("kl_estimator", "kl_loss_weight", "kl_in_loss")
@@ -155,6 +168,10 @@ def put_algorithm(job: Translation) -> None:
     for name, key in (("replay", "train.replay_experts"), ("overlap_gather", "train.overlap_gather")):
         with job.rule(key):
             job.put(key, job.is_on(name) or None)
+    note_dropout(job)
+
+
+def note_dropout(job: Translation) -> None:
     for name in ("attention_dropout", "hidden_dropout"):
         with job.rule():
             job.mark(name, "dropped", "Reprise has no dropout")
@@ -163,11 +180,11 @@ def put_algorithm(job: Translation) -> None:
                 raise Untranslatable(name, "Reprise has no dropout")
 
 
-def put_schedule(job: Translation) -> None:
+def put_schedule(job: Translation, steps_are_updates: bool = False) -> None:
     """Megatron counts updates, and Reprise steps."""
 
     def steps_of(name: str) -> int:
-        return -(-job.count(name, least=0) // int(job.setting("train.updates_per_step")))
+        return -(-job.count(name, least=0) // (1 if steps_are_updates else int(job.setting("train.updates_per_step"))))
 
     with job.rule("train.optimizer.decay"):
         job.put("train.optimizer.decay", decay := job.choice("decay", common.DECAYS))
@@ -176,9 +193,10 @@ def put_schedule(job: Translation) -> None:
         if job.text("decay_updates") and decay != "constant":
             job.put("train.optimizer.decay_until", steps_of("decay_updates"))
     with job.rule("train.optimizer.warmup_steps"):
-        if job.text("warmup_share"):
-            end = steps_of("decay_updates") if job.text("decay_updates") else int(job.setting("train.steps"))
-            job.put("train.optimizer.warmup_steps", round(job.number("warmup_share") * end))
+        if job.text("warmup_share") and job.text("decay_updates"):
+            job.put("train.optimizer.warmup_steps", round(job.number("warmup_share") * steps_of("decay_updates")))
+        elif job.text("warmup_share") and job.number("warmup_share"):
+            job.put("train.optimizer.warmup_steps", round(common.share_of_steps(job, "warmup_share")))
         elif job.number("warmup_updates"):
             job.put("train.optimizer.warmup_steps", steps_of("warmup_updates"))
 
@@ -201,18 +219,18 @@ def put_roles(job: Translation) -> None:
     with job.rule():
         job.put("rollout.sync", "disk" if job.text("transport") == "disk" else None)
     with job.rule("train.parallel.data"):
-        put_copies(job, _devices(job, "actor"))
+        put_copies(job, devices_of(job, "actor"))
     scorers = 0
     with job.rule():
         scorers = _put_scorers(job)
     with job.rule("rollout.replicas"):
-        ranks, shares = _devices(job, "actor"), job.setting("placement.colocate")
-        devices = ranks if shares and not job.given("rollout_devices") else _devices(job, "rollout")
+        ranks, shares = devices_of(job, "actor"), job.setting("placement.colocate")
+        devices = ranks if shares and not job.given("rollout_devices") else devices_of(job, "rollout")
         per_node = max(job.count("node_size"), 0 if job.given("resources") else job.count("ranks_per_node"))
         put_replicas(job, devices, ranks + scorers + devices * (not shares), per_node)
 
 
-def _devices(job: Translation, role: str) -> int:
+def devices_of(job: Translation, role: str) -> int:
     if not job.given("resources"):
         return job.count("nodes") * job.count("ranks_per_node") if role == "actor" else job.count("rollout_devices")
     match job.mapping("resources").get(role, [1, 0]):
@@ -234,7 +252,7 @@ def _put_scorers(job: Translation) -> int:
         "actor_fwd": ("old_policy", scores_again),
     }
     for role, (key, has_work) in roles.items():
-        if (devices := _devices(job, role)) and has_work:
+        if (devices := devices_of(job, role)) and has_work:
             job.put(f"placement.{key}.devices", devices)
             for degree in ("tensor", "pipeline"):
                 own = job.mapping("scorer_settings").get(f"{degree}_model_parallel_size")

@@ -29,6 +29,7 @@ class Translation:
         self.launch, self.directory, self.draft, self.table = launch, directory, draft, Table.of(launch.project)
         self.notes = list(launch.notes)
         self.problems: list[str] = []
+        self.is_supervised = False
         self.decided: dict[str, Fate] = {}
         self._implied: dict[str, Fate] = {}
         self._read: list[str] = []
@@ -67,16 +68,22 @@ class Translation:
 
     def fates(self) -> dict[str, Fate]:
         read = {flag for name in self.table.read for flag in self.given(name)}
+        unused = (
+            "SFT does not use it, or it goes with a setting that could not be worked out"
+            if self.is_supervised
+            else _UNUSED
+        )
         return {
             hidden(self.spelt(flag), self.launch.secrets): self.decided.get(flag)
             or self._implied.get(flag)
             or self.table.fate_of(flag, values)
-            or Fate("unmapped", _UNUSED if flag in read else "Reprise has no such setting")
+            or Fate("unmapped", unused if flag in read else "Reprise has no such setting")
             for flag, values in self.launch.flags.items()
         }
 
     def spelt(self, flag: str) -> str:
-        return flag if self.launch.project == "verl" and "-" not in flag else f"--{flag}"
+        is_whole = flag.startswith("--") or (self.launch.project != "slime" and "-" not in flag)
+        return flag if is_whole else f"--{flag}"
 
     def given(self, name: str) -> list[str]:
         return self.table.flags_of(name, self.launch.flags)
@@ -111,7 +118,7 @@ class Translation:
 
     def text(self, name: str) -> str | None:
         text = next(iter(self.values(name)), None)
-        if text is None or self.launch.project != "verl":
+        if text is None or self.launch.project == "slime":
             return text
         return None if text.lower() in ("null", "none") else text.strip("'\"")
 
@@ -145,7 +152,7 @@ class Translation:
         return self.count(name) if self.text(name) and self.number(name) > 0 else None
 
     def is_on(self, name: str) -> bool:
-        if self.launch.project == "verl":
+        if self.launch.project != "slime":
             return (self.text(name) or "").lower() in ("true", "1")
         self.values(name)
         return bool(self.given(name))

@@ -3,12 +3,14 @@
 import math
 import re
 
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.flows.importing import common_rules as common
 from reprise.flows.importing.layout_rules import is_megatron, put_copies, put_replicas
 from reprise.flows.importing.table import Fate
 from reprise.flows.importing.translation import Translation, Untranslatable
 
-_TRAINERS = {"megatron": "megatron"} | dict.fromkeys(("dp", "fsdp", "fsdp2", "veomni", "torchtitan"), "fsdp")
+TRAINERS = {"megatron": "megatron"} | dict.fromkeys(("dp", "fsdp", "fsdp2", "veomni", "torchtitan"), "fsdp")
 _CONFIGS = re.compile(r"(fully_async_|one_step_off_)?ppo(_megatron)?_trainer")
 _ALGORITHMS = {
     "grpo": "grpo",
@@ -25,8 +27,8 @@ _AVERAGES = {"token-mean": "token", "seq-mean-token-mean": "sequence", "seq-mean
 def put_engines(job: Translation) -> None:
     with job.rule("train.backend"):
         config = job.required("config").removesuffix(".yaml")
-        if job.given("trainer") and job.required("trainer").lower() in _TRAINERS:
-            job.put("train.backend", job.choice("trainer", _TRAINERS))
+        if job.given("trainer") and job.required("trainer").lower() in TRAINERS:
+            job.put("train.backend", job.choice("trainer", TRAINERS))
         else:
             has_megatron = "megatron" in config or any(".megatron." in flag for flag in job.launch.flags)
             job.put("train.backend", "megatron" if has_megatron else "fsdp")
@@ -41,19 +43,16 @@ def put_engines(job: Translation) -> None:
 
 
 def put_data(job: Translation) -> None:
-    for source in _put_sources(job, "data.train", "data", "rows"):
+    for source in put_sources(job, "data.train", "data", "rows"):
         _put_columns(job, source)
-    for source in _put_sources(job, "eval.sets", "eval_data", "eval_rows"):
+    for source in put_sources(job, "eval.sets", "eval_data", "eval_rows"):
         _put_columns(job, source)
         with job.rule(f"{source}.temperature"):
             job.consider("eval_samples_at_all")  # verl's generators go by the temperature alone
             common.put_sampling(job, source, job.number("eval_temperature"))
-    with job.rule("data.template_options"):
-        job.consider("chat_options")
-        options = {flag.rpartition(".")[2]: job.launch.flags[flag] for flag in job.given("chat_options")}
-        if problem := job.withheld([value for values in options.values() for value in values]):
-            raise Untranslatable("chat_options", problem)
-        common.put_options(job, {name: " ".join(values) for name, values in options.items()})
+    put_template_options(job)
+    with job.rule("rollout.stop"):
+        job.put("rollout.stop", _stop_strings(job) if job.text("stop") else None)
     with job.rule("data.too_long"):
         drops, cuts = job.is_on("drops_long"), job.text("truncation") != "error"
         job.put("data.too_long", "drop" if drops or cuts else "refuse")
@@ -75,7 +74,27 @@ def put_data(job: Translation) -> None:
             job.put(key, job.positive(name))
 
 
-def _put_sources(job: Translation, section: str, name: str, limit: str) -> list[str]:
+def put_template_options(job: Translation) -> None:
+    with job.rule("data.template_options"):
+        job.consider("chat_options")
+        options = {flag.rpartition(".")[2]: job.launch.flags[flag] for flag in job.given("chat_options")}
+        if problem := job.withheld([value for values in options.values() for value in values]):
+            raise Untranslatable("chat_options", problem)
+        common.put_options(job, {name: " ".join(values) for name, values in options.items()})
+
+
+def _stop_strings(job: Translation) -> list[str]:
+    """They may hold commas and brackets, so only a parser can part them."""
+    try:
+        found = parse_yaml(text := " ".join(job.values("stop")), "")
+    except InputError:
+        raise Untranslatable("stop", "its value is no list of strings") from None
+    if isinstance(found, list) and all(isinstance(each, str) for each in found):
+        return found
+    return [found if isinstance(found, str) else text]
+
+
+def put_sources(job: Translation, section: str, name: str, limit: str) -> list[str]:
     first, sources = "data.train" if section == "data.train" else f"{section}.0", []
     with job.rule(f"{first}.path"):
         if not (paths := [common.anchored(job, each) for each in job.items(name)]):
@@ -112,7 +131,7 @@ def put_batches(job: Translation) -> None:
         if (prompts := int(job.setting("rollout.prompts"))) % (size := job.count("prompts_per_update")):
             raise Untranslatable("prompts_per_update", f"it does not divide a step's {prompts} prompts")
         job.put("train.updates_per_step", prompts // size)
-    common.put_steps(job)
+    common.put_length(job)
     return None
 
 
@@ -164,7 +183,7 @@ def put_algorithm(job: Translation) -> None:
             job.notes.append("If verl scored this data -1 or 1, halve `algorithm.overlong_penalty` to keep its weight.")
     with job.rule():
         job.put("train.replay_experts", job.choice("replay", {"disabled": None, "r3": True}))
-    _put_trained_parts(job)
+    put_trained_parts(job)
 
 
 def _put_correction(job: Translation) -> None:
@@ -184,7 +203,7 @@ def _put_correction(job: Translation) -> None:
         job.put("algorithm.correction.high", bounds[-1])
 
 
-def _put_trained_parts(job: Translation) -> None:
+def put_trained_parts(job: Translation) -> None:
     with job.rule("train.lora.rank"):
         if rank := job.positive("lora_rank"):
             if is_megatron(job):
@@ -213,8 +232,8 @@ def put_schedule(job: Translation) -> None:
     with job.rule("train.optimizer.warmup_steps"):
         if steps := job.positive("warmup_steps"):
             job.put("train.optimizer.warmup_steps", steps)
-        elif share := job.number("warmup_share"):
-            job.put("train.optimizer.warmup_steps", int(share * int(job.setting("train.steps"))))
+        elif job.number("warmup_share"):
+            job.put("train.optimizer.warmup_steps", int(common.share_of_steps(job, "warmup_share")))
 
 
 def put_roles(job: Translation) -> None:

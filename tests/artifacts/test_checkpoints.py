@@ -1,18 +1,18 @@
 import shutil
 
-from reprise.artifacts.checkpoints import Checkpoints, CheckpointState, Probe, newest_checkpoint
+from reprise.artifacts.checkpoints import Checkpoints, CheckpointState, History, Probe, newest_checkpoint
+from reprise.artifacts.health import Health
 
 LINEAGE = {"model.digest": "a" * 64, "data.rows": 50}
 
 
-def save(folder, step, lineage=LINEAGE, keep=2):
+def save(folder, step, lineage=LINEAGE, keep=2, health=None, is_last=False):
     checkpoints = Checkpoints(folder)
     draft = checkpoints.begin()
     (draft / "shard").write_text("weights")
-    probe = Probe(token_ids=[1], logprobs=[])
-    checkpoints.commit(
-        draft, CheckpointState(step=step, lineage=lineage, precision="float32", probe=probe, checksums={}), keep
-    )
+    probe, history = Probe(token_ids=[1], logprobs=[]), History(health=health)
+    state = CheckpointState(step=step, lineage=lineage, precision="float32", probe=probe, checksums={}, history=history)
+    checkpoints.commit(draft, state, keep, is_last)
     return checkpoints.folder(step)
 
 
@@ -23,6 +23,20 @@ def on_disk(folder):
 def test_only_the_newest_stay(tmp_path):
     saved = [save(tmp_path, step) for step in (9, 10, 11)]
     assert on_disk(tmp_path) == saved[1:]
+
+
+def test_the_last_good_one_outlasts_any_number_of_saves_and_goes_only_when_the_run_ends_well(tmp_path):
+    def steps():
+        return [each.state.step for each in Checkpoints(tmp_path).survey()[0]]
+
+    for step in range(1, 41):  # each is known to be good 4 steps later, until step 20
+        save(tmp_path, step, keep=1, health=Health(good_step=min(max(0, step - 4), 20)))
+        assert len(steps()) <= 3
+    assert steps() == [19, 22, 40]
+    save(tmp_path, 41, keep=1, health=Health(good_step=20, is_falling=True), is_last=True)
+    assert steps() == [19, 22, 41]
+    save(tmp_path, 42, keep=1, health=Health(good_step=38), is_last=True)
+    assert steps() == [42]
 
 
 def test_a_users_own_folders_are_left_alone(tmp_path):

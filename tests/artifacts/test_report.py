@@ -55,7 +55,7 @@ def test_the_report_has_everything_loads_nothing_and_keeps_text_as_text(tmp_path
     monkeypatch.setenv("JUDGE_TOKEN", "hunter2")
     scored = tmp_path / "abc/evaluate/f"
     for name, rewards in [("test.baseline", [0, 0, 1, None]), ("test", [1, 1, 0, 0])]:
-        texts = {"prompt": [HOSTILE] * 4, "answer": ["7"] * 4, "response": [f"{name} hunter2", *["x" * 9000] * 3]}
+        texts = {"prompt": [HOSTILE] * 4, "answer": list("7890"), "response": [f"{name} hunter2", *["x" * 9000] * 3]}
         grades = {"group": range(4), "reward": rewards, "final_answer": ["7"] * 4, "cut_off": [False] * 4}
         write_table(pa.table(texts | grades), scored / f"{name}.parquet")
     score = score_set("test", "", scored / "test.parquet", scored / "test.baseline.parquet")
@@ -98,3 +98,21 @@ def test_text_stays_text_in_markdown(text):
     page = Page(MarkdownIt("commonmark").enable("table").render(written))
     assert [tag for tag, _ in page.tags] == ["h2", "p", "code", "ul", "li", "code"]
     assert page.text.count(" ".join(text.split())) == 2
+
+
+def test_each_phase_has_its_own_curves(tmp_path):
+    stages = {"train.sft": "first", "train": "last"}
+    progress = Progress(
+        state="completed", stages={name: StageStatus(state="completed", fingerprint=f) for name, f in stages.items()}
+    )
+    recipe = read_recipe("demo", [], tmp_path).model_copy(update={"phases": ({"name": "sft"}, {"name": "rl"})})
+    run = Run(tmp_path, RunRecord(recipe=recipe, progress=progress))
+    train(tmp_path / "train/last", {1: 0.0, 2: 1.0})
+    train(tmp_path / "train/first", {})
+    events = Attempt.numbered(tmp_path / "train/first/logs", 1).events
+    events.metrics(1, {"epoch": 0.5, "loss": 2.0, "learning_rate": 1e-4})
+    events.metrics(1, {"validation/loss": 1.0, "validation/score": 0.5})
+    shown = " ".join(Page(write_report(run)[0].read_text()).text.split())
+    first, last = shown.partition("Training: sft")[2].partition("Stages")[0].split("Training: rl")
+    assert {"loss", "learning_rate", "validation/loss", "validation/score"} <= set(first.split())
+    assert "reward" in last and "reward" not in first

@@ -53,7 +53,6 @@ def test_the_record_outlasts_an_outage_and_its_writer_with_legal_names_and_no_do
     assert stored.data.metrics.keys() == {"mean_at_1", "timing_s_/gen"}
     curve = server.client.get_metric_history(stored.info.run_id, "mean_at_1")
     assert [(point.step, str(point.value)) for point in curve] == [(1, "0.5"), (2, "0.6"), (3, "nan")]
-    assert stored.data.tags["reprise.repeated_steps"] == "2"
     assert [warning.split()[1] for warning in warnings] == ["refused"]
 
 

@@ -19,12 +19,14 @@ _QUIET = [
 
 
 @contextmanager
-def browser_page():
+def browser_page(user):
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
-        page = browser.new_page(viewport={"width": 1280, "height": 860})
+        password = (user.workspace / "services/mlflow-password").read_text()
+        login = {"username": "anyone", "password": password, "origin": f"http://127.0.0.1:{user.mlflow_port}"}
+        page = browser.new_page(viewport={"width": 1280, "height": 860}, http_credentials=login)
         page.set_default_timeout(60_000)
         try:
             yield page

@@ -71,25 +71,31 @@ def test_the_digest_is_of_prompts_and_answers_in_any_format():
 @pytest.mark.parametrize(
     ("overrides", "code", "left"),
     [
-        ([], 0, ["A", "B", "A", "B", "a ?"]),
-        (["data.duplicates=drop"], 0, ["A", "B", "a ?"]),
-        (["data.conflicts=drop"], 0, ["A", "A", "a ?"]),
+        ([], 0, ["A", "A", "a ?"]),
+        (["data.duplicates=drop"], 0, ["A", "a ?"]),
+        (["data.conflicts=keep"], 0, ["A", "B", "A", "B", "a ?"]),
         (["data.conflicts=refuse"], 1, ["A", "A", "a ?"]),
     ],
 )
 def test_duplicates_and_conflicts(overrides, code, left):
     outcome = check(write("rows.jsonl", ("A", "025"), ("B", 64), ("A", 25.0), ("B", 6), ("a ?", 1)), *overrides)
-    assert found(outcome) == {"conflict": (2, [2, 4]), "duplicate": (2, [3, 4]), "near_duplicate": (1, [5])}
+    repeats = (2, [3, 4]) if "B" in left else (1, [3])
+    assert found(outcome) == {"conflict": (2, [2, 4]), "duplicate": repeats, "near_duplicate": (1, [5])}
     assert (outcome.exit_code, usable(outcome), outcome.data["usable"]) == (code, left, len(left))
+
+
+def test_for_sft_labels_and_results_can_conflict_and_free_text_cannot():
+    answers = {"A": ("spam", "ham"), "B": ("So it is.\n#### 3", "Thus.\n#### 4"), "C": ("Hello!", "Good day to you")}
+    write("rows.jsonl", *((prompt, each) for prompt, own in answers.items() for each in own))
+    assert usable(check("rows.jsonl", "algorithm.name=sft")) == ["C", "C"]
 
 
 def test_overlap_is_found_through_the_instructions_around_a_problem():
     problems = [f"{n} sheep stand in a field, and the farmer sells {n % 3}" for n in range(12)]
     write("train.jsonl", *((f"Solve this problem step by step. {each}", 1) for each in problems[:7]))
     write("test.jsonl", *((f"{each.upper()}. Put the final answer in a box, please.", 1) for each in problems[5:]))
-    kept = check("train.jsonl", "eval.sets.0.path=test.jsonl")
-    assert (found(kept), kept.data["usable"]) == ({"overlap": (2, [1, 2])}, 7)
-    dropped = check("train.jsonl", "eval.sets.0.path=test.jsonl", "data.overlap=drop")
+    assert check("train.jsonl", "eval.sets.0.path=test.jsonl", "data.overlap=refuse").exit_code == 1
+    dropped = check("train.jsonl", "eval.sets.0.path=test.jsonl")
     assert (found(dropped), dropped.data["usable"], dropped.data["eval"][0]["usable"]) == (
         {"overlap": (2, [6, 7])},
         5,
@@ -127,9 +133,40 @@ def test_lengths_count_the_template_and_the_tools(folder):
 def test_a_recipe_is_checked_with_all_its_sets_and_a_file_takes_its_keys_in_short(folder):
     save_tokenizer(folder / "model")
     write("rows.jsonl", ("2", 1), body="say")
-    recipe = "model: {path: model}\ndata: {train: {path: rows.jsonl}}\neval: {sets: [{path: 'r*.jsonl', name: all}]}"
+    write("test.jsonl", ("3", 1))
+    recipe = "model: {path: model}\ndata: {train: {path: rows.jsonl}}\neval: {sets: [{path: 't*.jsonl', name: all}]}"
     Path("recipe.yaml").write_text(recipe)
     outcome = check("recipe.yaml")
     assert outcome.data["examples"][0]["text"] == "<s> <user> 2 <end> <assistant>"
-    assert (outcome.data["eval"][0]["name"], list(found(outcome))) == ("all", ["overlap"])
+    assert (outcome.data["eval"][0]["name"], list(found(outcome))) == ("all", [])
     assert usable(check("rows.jsonl", "prompt_template={body} {question}")) == ["say 2"]
+
+
+def test_labels_are_counted_and_one_that_training_lacks_is_named():
+    write("train.jsonl", *((f"a {n}", "xy"[n % 2]) for n in range(9)))
+    write("test.jsonl", *((f"b {n}", "Xz"[n % 2]) for n in range(4)))
+    outcome = check("train.jsonl", "eval.sets.0.path=test.jsonl", "reward.name=exact")
+    assert (outcome.data["labels"], outcome.data["eval"][0]["labels"]) == ({"x": 5, "y": 4}, {"X": 2, "z": 2})
+    assert found(outcome) == {"missing_label": (2, [2, 4])}
+
+
+def test_validation_rows_are_in_no_other_set():
+    for name, prompts in {"train": "ABC", "validation": "CDE", "test": "EF"}.items():
+        write(f"{name}.jsonl", *((each, 1) for each in prompts))
+    outcome = check("train.jsonl", "eval.sets.0.path=test.jsonl", "validation.sets.0.path=validation.jsonl")
+    assert (usable(outcome), outcome.data["validation"][0]["usable"], outcome.exit_code) == (["A", "B"], 2, 0)
+
+
+def test_each_phase_is_checked_and_sft_shows_what_carries_loss(folder):
+    save_tokenizer(folder / "model")
+    write("rows.jsonl", ("1", "say 2"), ("2", "3 4 5"))
+    write("test.jsonl", ("3", 4))
+    Path("recipe.yaml").write_text(
+        "model: {path: model}\ndata: {train: {path: rows.jsonl}, max_response_tokens: 3}\n"
+        "eval: {sets: [{path: test.jsonl}]}\nphases: [{name: sft, algorithm: {name: sft}}, {name: rl}]"
+    )
+    result = check("recipe.yaml").data
+    sft, rl = result["phases"]
+    assert (sft["phase"], sft["usable"], sft["longest_example"], rl["usable"], result["usable"]) == ("sft", 1, 8, 2, 2)
+    assert [each["kind"] for each in sft["problems"]] == ["too_long"]
+    assert sft["examples"][0]["response"] == [{"text": "say 2 <end>", "loss": True}]

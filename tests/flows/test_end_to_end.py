@@ -10,7 +10,6 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
-from mlflow import MlflowClient
 
 from reprise.artifacts.documents import read_table
 from reprise.artifacts.events import EventLog
@@ -36,7 +35,7 @@ def user(tmp_path_factory, tiny_models):
 
 @pytest.fixture(scope="module")
 def mlflow(user):
-    return MlflowClient(f"http://127.0.0.1:{user.mlflow_port}", f"http://127.0.0.1:{user.mlflow_port}")
+    return user.mlflow_client()
 
 
 def first_run(user):
@@ -62,8 +61,8 @@ def test_ctrl_c_during_training_leaves_no_process(user):
 def test_up_serves_both_interfaces_and_guards_prefect(user, mlflow):
     urls = user.succeeds("up")
     assert urls == user.succeeds("up")
-    for url in (urls["prefect_url"].removesuffix("/api"), urls["mlflow_url"]):
-        assert "<html" in httpx.get(url, trust_env=False, follow_redirects=True).text
+    assert "<html" in httpx.get(urls["prefect_url"].removesuffix("/api"), trust_env=False, follow_redirects=True).text
+    assert httpx.get(urls["mlflow_url"], trust_env=False).status_code == 401
     assert httpx.post(f"{urls['prefect_url']}/flow_runs/filter", trust_env=False).status_code == 401
     assert tracked_runs(mlflow, first_run(user)["run"])[0].info.status == "KILLED"
 
@@ -126,7 +125,6 @@ def test_each_prompt_was_trained_in_its_turn_and_generation_ran_ahead_within_the
 def test_plain_transformers_gives_the_answers_that_were_scored(user):
     script = """
 import json, sys
-from tests import tiny_models  # only to let torchvision import
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
 tokenizer = PreTrainedTokenizerFast.from_pretrained(sys.argv[1])
@@ -201,7 +199,7 @@ def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user
     assert {version for versions in rollouts["versions"] for version in versions} == {1}
     assert "{{ say }}" in rollouts["prompt"][0]
     (training,) = [each for each in tracked_runs(mlflow, summary["run"])[1] if each.info.run_name == "train"]
-    assert "at step 1" in training.data.tags["alarm.entropy_collapse"]
+    assert "at step 1" in training.data.tags["alarm.low_entropy"]
     assert [point.step for point in mlflow.get_metric_history(training.info.run_id, "eval/test/accuracy")] == [0, 2]
 
     def flow_run():
@@ -261,10 +259,11 @@ def test_experts_train_on_a_users_loss_and_a_plugins_devices_and_the_generator_p
 
 @pytest.mark.slow
 def test_eval_scores_a_model_on_its_own_with_one_device_and_the_math_reward(user):
-    command = ["eval", first_run(user)["model"], "--set", "test.jsonl", "--samples", "4", "eval.max_new_tokens=1"]
-    summary = user.succeeds(*command, "eval.sets.0.temperature=2", "rollout.cache_tokens=2048")
+    command = ["eval", first_run(user)["model"], "--set", "test.jsonl", "--samples", "4", "eval.max_new_tokens=2"]
+    summary = user.succeeds(*command, "eval.sets.0.temperature=2", "rollout.stop=[' ']", "rollout.cache_tokens=2048")
     (score,), answers = summary["eval"], read_table(stage_folder(summary, "evaluate") / "test.parquet")
-    assert score["accuracy"] == pytest.approx(answers["response"].to_pylist().count("7") / 120)
+    right = sum(each["response"] == "7" and not each["cut_off"] for each in answers.to_pylist())
+    assert score["accuracy"] == pytest.approx(right / 120)
     assert (score["baseline"], score["low"], list(score["pass_at"]), summary["warnings"]) == (
         None,
         None,
@@ -291,7 +290,7 @@ def test_down_leaves_no_process_no_profile_and_no_secret(user):
     assert user.succeeds("down") == {"stopped": True}
     assert descendants() == []
     assert "reprise" not in (user.root / "prefect-home/profiles.toml").read_text()
-    password = user.workspace / "services/prefect-password"
-    assert password.stat().st_mode & 0o077 == 0
-    for secret in ("hunter2", password.read_text()):
-        assert files_with(secret, user.root, but=[password]) == []
+    passwords = [user.workspace / f"services/{name}-password" for name in ("prefect", "mlflow")]
+    assert [each.stat().st_mode & 0o077 for each in (user.workspace, *passwords)] == [0, 0, 0]
+    for secret in ("hunter2", *(each.read_text() for each in passwords)):
+        assert files_with(secret, user.root, but=passwords) == []

@@ -55,6 +55,11 @@ def test_takes_a_sum_from_a_recipe(tmp_path):
     assert (result["scores"], result["right"]) == ([0.25, 0.5], [True, False])
 
 
+def test_a_reward_that_needs_no_answer_takes_rows_without_one_and_sees_what_was_cut_off(tmp_path):
+    rows = [{"response": "Answer: 1", "cut_off": each} for each in (False, True)]
+    assert grade(tmp_path, rows, "--reward", "format")[1]["scores"] == [1, 0]
+
+
 @pytest.mark.parametrize(
     ("row", "arguments", "message"),
     [

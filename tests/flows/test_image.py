@@ -44,3 +44,10 @@ def test_a_prebuilt_image_is_not_built(site):
     ended = image(site, "build", "demo", "image.prebuilt=registry.example/engines:1")
     assert (ended.returncode, ended.stdout) == (2, "")
     assert "image.prebuilt=null" in ended.stderr
+
+
+def test_a_phase_can_choose_the_engines(site):
+    def digest(*overrides):
+        return json.loads(image(site, "render", "qwen3-4b-dapo", *overrides, "--json").stdout)["digest"]
+
+    assert digest("phases=[{name: rl, rollout: {backend: vllm}}]") == digest("rollout.backend=vllm") != digest()

@@ -1,38 +1,93 @@
 """`reprise init`, which writes only what passes preflight."""
 
+import json
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
+from reprise.artifacts import model_files
+from reprise.artifacts.data.datasets import read_dataset
 from reprise.engines.accelerators.devices import Device
 from reprise.engines.accelerators.npu.accelerator import Npu
 from reprise.engines.rl.placement import Devices
 from reprise.flows.cli import _execute
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.recipe_data import RecipeData
+from reprise.flows.starter import tuning
 from tests.files import write_rows
+
+# Layers, width, the MLP's width, and heads.
+QWEN3 = {
+    "0.6B": (28, 1024, 3072, 16),
+    "1.7B": (28, 2048, 6144, 16),
+    "4B": (36, 2560, 9728, 32),
+    "8B": (36, 4096, 12288, 32),
+}
+
+
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory, smollm):
+    """Qwen3's shapes, with SmolLM2's tokenizer and a template that can think."""
+    folders = {tuning.HOST_MODEL: smollm}
+    for size, shape in QWEN3.items():
+        folder = folders[f"Qwen/Qwen3-{size}"] = tmp_path_factory.mktemp("qwen")
+        names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+        config = json.loads((smollm / "config.json").read_text()) | dict(zip(names, shape, strict=True))
+        config |= {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_key_value_heads": 8}
+        (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 151936, "head_dim": 128}))
+        shutil.copy(smollm / "tokenizer.json", folder)
+        settings = json.loads((smollm / "tokenizer_config.json").read_text())
+        settings["chat_template"] += "{% if enable_thinking %}<think>{% endif %}"
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folders
 
 
 @pytest.fixture
-def init(tmp_path, monkeypatch, smollm):
+def init(tmp_path, monkeypatch, hub):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("REPRISE_HOME", str(tmp_path / "workspace"))
+    monkeypatch.setattr(model_files, "_download", lambda name, *_, **__: hub[name])
 
     def run(*arguments):
-        outcome = _execute(["init", "--model", str(smollm), *arguments])
+        on_devices = any(each.startswith("pool.accelerator") for each in arguments)
+        outcome = _execute(["init", *arguments, *([] if on_devices else ["pool.accelerator=cpu"])])
         return outcome.problem or read_recipe(outcome.data["recipe"], [], Path.cwd())
 
     return run
 
 
-def write(name, answer="7", column="question", start=0):
+def write(name, row, count=40, start=0):
     Path(name).parent.mkdir(exist_ok=True)
-    write_rows(Path(name), [{column: f"Problem {start + n}?", "answer": answer} for n in range(40)])
+    write_rows(Path(name), [row(n) for n in range(start, start + count)])
+    return name
 
 
-def usable(recipe):
-    sets, _ = RecipeData(recipe.data, recipe.eval.sets).audited(recipe.reward, None)
-    return [int(each.kept.sum()) for each in sets.values()]
+def sums(n):
+    return {"question": f"What is {n} + {n}?", "answer": 2 * n}
+
+
+def worked(n):
+    return {"question": f"What is {n} + {n}?", "answer": f"Adding a number to itself doubles it.\n#### {2 * n}"}
+
+
+def tickets(n):
+    return {"text": f"Ticket {n} is about my card", "intent": ("no", "null", "a: b, #c", "025")[n % 4]}
+
+
+def chat(n):
+    turns = {"system": "Be kind.", "user": f"Greet guest {n}", "assistant": f"Welcome to the house, guest {n}."}
+    return {"messages": [{"role": role, "content": text} for role, text in turns.items()]}
+
+
+def first_row(source):
+    dataset = read_dataset(source, supervised=True)
+    row = next(dataset.batches()).to_pylist()[0]
+    return json.loads(row["messages"])[-1]["content"], json.loads(row["reply"])[0]["content"]
+
+
+def algorithms(recipe):
+    return [each.algorithm.name for each in recipe.each_phase().values()]
 
 
 def test_without_data_it_takes_the_built_in_problems(init):
@@ -40,36 +95,169 @@ def test_without_data_it_takes_the_built_in_problems(init):
     assert "--force" in init()
 
 
-@pytest.mark.parametrize(("answer", "reward"), [(r"\frac{1}{2}", "math"), ("B", "multiple_choice"), ("Paris", "exact")])
-def test_it_finds_the_files_and_the_reward(init, answer, reward):
-    write("my_train.jsonl", answer)
-    write("my_test.jsonl", answer, start=40)
+@pytest.mark.parametrize(
+    ("row", "reward", "phases", "in_prompt"),
+    [
+        (tickets, "label", ["sft"], "025; a: b, #c; no; null"),
+        (lambda n: {"question": f"Essay {n}", "answer": "ABC"[n % 3]}, "label", ["sft"], "A, B, C"),
+        (lambda n: {"input": f"Guest {n}", "output": {"name": f"G{n}", "age": n}}, "json", ["sft"], "name, age"),
+        (lambda n: {"question": f"{n}? A. x B. y", "answer": "AB"[n % 2]}, "multiple_choice", ["sft"], "letter"),
+        (sums, "math", ["grpo"], "\\boxed"),
+        (worked, "math", ["sft", "grpo"], None),
+        (chat, "f1", ["sft"], None),
+        (lambda n: {"english": f"The cat {n} sleeps", "french": f"Le chat {n} dort"}, "f1", ["sft"], None),
+    ],
+    ids=range(8),
+)
+def test_the_answers_choose_the_reward_the_phases_and_the_prompt(init, row, reward, phases, in_prompt):
+    recipe = init(write("rows.jsonl", row))
+    assert (recipe.reward.name, algorithms(recipe)) == (reward, phases)
+    assert in_prompt in recipe.data.system_prompt if in_prompt else recipe.data.system_prompt is None
+    assert recipe.promote.brevity_counts == (reward in ("label", "json", "multiple_choice"))
+
+
+@pytest.mark.parametrize("override", ["data.system_prompt=Explain.", "data.template_options.enable_thinking=true"])
+def test_brevity_does_not_count_where_the_model_is_asked_for_more(init, override):
+    assert not init(write("rows.jsonl", tickets), "--model", "Qwen/Qwen3-0.6B", override).promote.brevity_counts
+
+
+def test_labels_stay_text_are_listed_once_and_have_room(init):
+    recipe = init(write("rows.jsonl", lambda n: tickets(n) | ({"intent": "NO."} if n == 0 else {})))
+    assert recipe.reward.labels == ("025", "a: b, #c", "no", "null")
+    assert 8 < recipe.rollout.max_new_tokens <= 32
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        (
+            lambda n: {"Body": f"Al has {n} figs", "Question": "How many?", "Equation": f"{n} * 1", "Answer": n},
+            ("Al has 0 figs\nHow many?", "0 * 1 = 0"),
+        ),
+        (
+            lambda n: {"question": f"Q{n}", "A": "one", "B": "two", "answer": "AB"[n % 2]},
+            ("Q0\nA. one\nB. two", "A"),
+        ),
+        (lambda n: {"question": f"Q{n}", "choices": ["one", "two"], "answer": n % 2}, ("Q0\n0. one\n1. two", "0")),
+        (
+            lambda n: {"premise": f"P{n}", "hypothesis": "H", "label": ("yes", "no")[n % 2]},
+            ("premise: P0\nhypothesis: H", "yes"),
+        ),
+        (
+            lambda n: sums(n) | {"rationale": "Adding a number to itself doubles it."},
+            ("What is 0 + 0?", "Adding a number to itself doubles it.\n#### 0"),
+        ),
+    ],
+    ids=range(5),
+)
+def test_a_problem_in_several_columns_stays_whole(init, row, expected):
+    recipe = init(write("rows.jsonl", row))
+    assert first_row(recipe.data.train) == expected
+    assert recipe.eval.sets[0].prompt_template == recipe.data.train.prompt_template
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        (lambda n: sums(n) | {"the facts": "All the numbers here are whole"}, "All the numbers here are whole What is"),
+        (lambda n: {"shop": "x", "what's said": f"It broke after {n} days", "team": "ab"[n % 2]}, "It broke"),
+    ],
+    ids=range(2),
+)
+def test_where_it_cannot_tell_the_command_that_it_prints_works(init, row, prompt):
+    problem = init(write("my rows.jsonl", row))
+    command = next(line for line in problem.splitlines() if line.startswith("  reprise init"))
+    assert first_row(init(*shlex.split(command)[2:]).data.train)[0].startswith(prompt)
+
+
+def test_options_of_any_number(init):
+    def row(n):
+        return {"question": f"Q{n}", "options": list("uvwxyz" * 2)[: 2 + n % 11], "answer": "ABCDEFGHIJKL"[1 + n % 11]}
+
+    recipe = init(write("rows.jsonl", row))
+    assert (recipe.reward.name, first_row(recipe.data.train)) == ("multiple_choice", ("Q0\nA. u\nB. v", "B"))
+    assert "L" in recipe.reward.choices
+
+
+def test_rows_without_answers_take_a_reward_that_needs_none(init):
+    write("rows.jsonl", lambda n: {"prompt": f"Describe port {n}.", "rules": ["short"]}, count=200)
+    assert "reward.name=mine.py:score" in init()
+    Path("mine.py").write_text("def score(response, answer, rules): return len(response) < 99")
+    recipe = init("reward.name=mine.py:score")
+    assert (algorithms(recipe), recipe.data.train.answer_column) == (["grpo"], None)
+    assert recipe.rollout.max_new_tokens == tuning.reasoning_tokens(True, False)
+
+
+def test_files_beside_the_data_are_held_out_and_each_has_one_use(init):
+    for index, part in enumerate(["train", "test", "dev"]):
+        write(f"bank-{part}.jsonl", tickets, count=120, start=120 * index)
+
+    def names(recipe):
+        return [Path(each.path).stem for each in (*recipe.eval.sets, *recipe.validation.sets)]
+
     recipe = init()
-    assert (recipe.reward.name, Path(recipe.eval.sets[0].path).name) == (reward, "my_test.jsonl")
+    assert (names(recipe), recipe.promote.name, recipe.data.overlap) == (["bank-test", "bank-dev"], "bank", "drop")
+    recipe = init("--force", "--eval", "./bank-dev.jsonl")
+    assert (names(recipe), recipe.validation.sets[0].share) == (["bank-dev", "bank-train"], 0.1)
+    assert "cannot both" in init("--force", "--eval", "bank-dev.jsonl", "--validation", "bank-dev.jsonl")
 
 
-@pytest.mark.parametrize("data", ["data/rows.jsonl", "data", "data/*.jsonl"])
-def test_rows_that_are_held_out_are_not_trained_on(init, data):
-    write("data/rows.jsonl", column="text")
-    assert usable(init(data, "data.train.prompt_column=text", "-o", "elsewhere/recipe.yaml")) == [36, 4]
+@pytest.mark.parametrize("data", ["shop/rows.jsonl", "shop", "shop/*.jsonl"])
+def test_without_them_shares_are(init, data):
+    write("shop/rows.jsonl", tickets, count=200)
+    recipe = init(data, "-o", "elsewhere/recipe.yaml")
+    sizes = [read_dataset(each).rows for each in (*recipe.eval.sets, *recipe.validation.sets)]
+    assert (sizes, recipe.promote.name) == ([pytest.approx(50, abs=15), pytest.approx(20, abs=12)], "shop")
 
 
 def test_a_folders_test_split_is_used(init):
-    write("data/train.jsonl")
-    write("data/test.jsonl", start=40)
-    assert usable(init("data")) == [40, 40]
+    write("data/train.jsonl", sums)
+    write("data/test.jsonl", sums, count=30, start=40)
+    assert read_dataset(init("data").eval.sets[0]).rows == 30
+
+
+def test_a_cpu_gets_a_time_budget_only_for_much_data(init):
+    assert init(write("a.jsonl", chat)).train.max_minutes is None
+    long = write("b.jsonl", lambda n: {"prompt": f"Story {n}", "response": "Once more. " * 400}, count=200)
+    recipe = init(long, "--force")
+    assert recipe.train.max_minutes and recipe.rollout.max_new_tokens > 1200
+
+
+def test_overrides_hold(init):
+    recipe = init(write("rows.jsonl", worked), "algorithm.name=sft", "train.steps=3", "reward.name=exact")
+    assert (algorithms(recipe), recipe.steps_for(40), recipe.reward.name) == (["sft"], 3, "exact")
+
+
+def npus(monkeypatch, count, gib=64):
+    monkeypatch.setattr(Npu, "detect", lambda _: [Device(str(n), "Chip", gib, gib, model="910b") for n in range(count)])
 
 
 @pytest.mark.parametrize(("count", "training"), [(1, 1), (2, 1), (7, 2), (8, 4)])
-def test_every_device_gets_work(init, monkeypatch, count, training):
-    monkeypatch.setattr(Npu, "detect", lambda _: [Device(str(n), "Chip", 64, 64, model="910b") for n in range(count)])
-    recipe = init("pool.accelerator=npu")
-    assert (recipe.pool.device, Devices.of(recipe).in_use, recipe.train.parallel.ranks) == ("910b", count, training)
+def test_every_device_gets_work_in_each_phase(init, monkeypatch, count, training):
+    npus(monkeypatch, count)
+    sft, rl = init(write("rows.jsonl", worked), "pool.accelerator=npu").each_phase().values()
+    assert (rl.pool.device, Devices.of(rl).in_use, rl.train.parallel.ranks) == ("910b", count, training)
+    assert (sft.train.parallel.ranks, Devices.of(sft).in_use) == (count, count)
+
+
+@pytest.mark.parametrize(("count", "gib", "size"), [(1, 24, "0.6B"), (1, 64, "1.7B"), (8, 80, "8B")])
+def test_the_model_suits_the_memory(init, monkeypatch, count, gib, size):
+    npus(monkeypatch, count, gib)
+    recipe = init(write("rows.jsonl", tickets), "pool.accelerator=npu")
+    assert (recipe.model.path, recipe.data.template_options) == (f"Qwen/Qwen3-{size}", {"enable_thinking": False})
+    assert recipe.train.optimizer.learning_rate == tuning.sft_rate(QWEN3[size][1])
+
+
+def test_a_model_thinks_if_the_data_does(init):
+    write("rows.jsonl", lambda n: {"prompt": f"Greet {n}", "response": f"<think>Be kind.</think>Hello, guest {n}"})
+    assert init("--model", "Qwen/Qwen3-0.6B").data.template_options == {"enable_thinking": True}
 
 
 def test_nothing_is_written_that_cannot_run(init):
-    write("a.jsonl")
-    write("b.jsonl", column="text")
+    write("a.jsonl", sums)
+    write("b.jsonl", lambda n: {"x": "1", "y": "2", "z": "3"})
+    write("c.jsonl", sums, count=3)
     assert "could each be the data" in init()
-    assert "no prompt under" in init("a.jsonl", "--eval", "b.jsonl")
+    assert "b.jsonl" in init("a.jsonl", "--eval", "b.jsonl")
+    assert "too few rows" in init("c.jsonl")
     assert not list(Path().glob("*recipe*"))

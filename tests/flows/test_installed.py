@@ -15,7 +15,14 @@ from tests.engine_pytest import ROOT
 from tests.flows.user import User
 from tests.watching import descendants
 
-SHORT = ["model.path=model", "train.steps=2", "eval.sets.0.limit=8"]
+SHORT = [
+    "model.path=model",
+    "reward={name: format, pattern: '[1-4]'}",  # a random model must earn it now and then
+    "phases.0.train.steps=4",
+    "train.steps=2",
+    "eval.sets.0.limit=8",
+    "eval.max_new_tokens=24",
+]
 
 
 def uv(*arguments):

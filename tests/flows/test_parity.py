@@ -4,7 +4,6 @@ import json
 
 import psutil
 import pytest
-from mlflow import MlflowClient
 
 from reprise.artifacts.curves import steps_of
 from reprise.artifacts.documents import read_table
@@ -87,7 +86,7 @@ def test_mlflow_has_the_verdict_and_the_command_finds_the_same_margins(user):
     assert (ended.code, ended.json["alike"], ended.json["margins"]["logprobs"]) == (1, None, 0.001)
     assert ended.err.count("parity    reused") == 2 and runs_of(user) == before
 
-    mlflow = MlflowClient(user.urls["mlflow_url"], user.urls["mlflow_url"])
+    mlflow = user.mlflow_client()
     tracked, _ = tracked_runs(mlflow, ended.json["comparison"])
     assert (tracked.info.status, tracked.data.tags["parity.verdict"]) == ("FINISHED", "inconclusive")
     assert tracked.data.metrics["grad_norm/second"] == ended.json["findings"][1]["second"]

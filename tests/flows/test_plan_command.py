@@ -77,3 +77,26 @@ def test_an_unknown_architecture_gets_no_guess(plan):
 def test_says_what_a_run_would_stumble_on(plan, override, code, said):
     ended = plan("qwen3-4b-dapo", "model.path=4b", override)
     assert ended.returncode == code and said in ended.stdout + ended.stderr
+
+
+@pytest.fixture
+def phased(tmp_path):
+    phases = (
+        "[{name: sft, algorithm: {name: sft}, train: {recompute: none, parallel: {tensor: 1, data: 1}}}, {name: rl}]"
+    )
+    (tmp_path / "phased.yaml").write_text(f"extends: qwen3-4b-dapo\nmodel: {{path: ./4b}}\nphases: {phases}")
+    return "phased.yaml"
+
+
+@pytest.mark.parametrize("question", [[], ["--devices=32"]])
+def test_every_phase_is_planned_and_the_overrides_make_all_of_them_fit(plan, phased, question):
+    ended = plan(phased, *question, "--json")
+    result = json.loads(ended.stdout)
+    sft, rl = result["phases"]
+    assert (sft["name"], set(sft["roles"]), rl["roles"]) == ("sft", {"trainer", "generator"}, result["roles"])
+    if not question:
+        assert (sft["fits"], rl["fits"], result["fits"], ended.returncode) == (False, True, False, 1)
+
+    changed = json.loads(plan(phased, *result["overrides"], "--json").stdout)
+    assert changed["fits"] and changed["phases"][1] == rl
+    assert not question or [each["devices"] for each in changed["phases"]] == [32, 32]

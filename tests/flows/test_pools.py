@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -24,6 +25,7 @@ from tests.engines.pools.conftest import workspace  # noqa: F401
 from tests.engines.pools.control_plane import control_plane
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run
 from tests.engines.pools.stand_in import operating
+from tests.flows.records import files_with
 from tests.flows.user import User
 from tests.watching import descendants, eventually
 
@@ -36,7 +38,7 @@ KUBERAY, EXISTING = ["pool.kind=kuberay"], ["pool.kind=existing", "pool.address=
 def rendered(*words):
     outcome = _execute(["pool", "render", *words])
     assert outcome.exit_code == 0, outcome.problem
-    return yaml.safe_load(outcome.text)
+    return next(yaml.safe_load_all(outcome.text))
 
 
 def container_of(group):
@@ -185,14 +187,41 @@ def user(tmp_path, tiny_models):
     end_processes(psutil.Process().children(), patience=20)
 
 
+TALKATIVE = """
+import os, random
+
+def reward(response, answer):
+    os.system("echo the judge has ${name} >&2")
+    if random.random() < 0.03:
+        raise PermissionError("401 for " + os.environ["{name}"])
+    return float(response.endswith("7"))
+"""
+ON_THE_NODES = "only-the-nodes-have-it"
+
+
+def use_a_reward_that_shows(user, name):
+    (user.folder / "talkative.py").write_text(TALKATIVE.format(name=name))
+    user.use_reward("talkative.py:reward")
+
+
+def assert_hidden(user):
+    assert files_with(ON_THE_NODES, user.root) == []
+    showing = {file.name for file in files_with("401 for [hidden]", user.root)}
+    assert "job.log" in showing and any(name.startswith("prefect.db") for name in showing)
+    assert files_with("the judge has [hidden]", user.workspace / "runs")
+
+
 @pytest.mark.slow
-def test_a_whole_run_on_an_existing_cluster_leaves_it_and_its_jobs_running(user, tmp_path):
+def test_a_whole_run_on_an_existing_cluster_leaves_it_and_its_jobs_running(user, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_TOKEN_PROD", ON_THE_NODES)  # the user's variables were copied before
+    use_a_reward_that_shows(user, "JUDGE_TOKEN_PROD")
     theirs = LocalPool(tmp_path / "theirs", engine_python(), find_accelerator("cpu"), devices=2)
     with theirs.running() as api:
         theirs.submit("theirs", ["-c", UNTIL_TOLD, "never"], tmp_path, tmp_path / "log")
         site = f"pool.address={api.address}", f"pool.token_file={tmp_path}/theirs/token", "pool.kind=existing"
-        summary = user.succeeds("run", "recipe.yaml", "train.steps=2", f"image.python={engine_python()}", *site)
+        summary = user.succeeds("run", "recipe.yaml", "train.steps=5", f"image.python={engine_python()}", *site)
         assert (summary["state"], api.live_jobs()) == ("completed", ["theirs"])
+    assert_hidden(user)
 
 
 @pytest.mark.slow
@@ -201,8 +230,12 @@ def test_a_run_on_kuberay_attaches_to_its_job_after_a_crash_and_deletes_its_pool
     with control_plane(tmp_path / "kubernetes") as plane:
         plane.add_node("plain", {})
         namespace = plane.new_namespace()
+        secret = {"metadata": {"name": "judge"}, "stringData": {"JUDGE": ON_THE_NODES}}
+        plane.post(f"/api/v1/namespaces/{namespace}/secrets", secret)
+        use_a_reward_that_shows(user, "JUDGE")
         site = [
             *KUBERAY,
+            "pool.kubernetes.variables_from=[judge]",
             f"image.prebuilt={IMAGE}",
             f"image.python={engine_python()}",
             f"pool.kubernetes.kubeconfig={plane.kubeconfig('reprise', namespace)}",
@@ -217,3 +250,5 @@ def test_a_run_on_kuberay_attaches_to_its_job_after_a_crash_and_deletes_its_pool
             retried = user.reprise("retry", user.succeeds("status")["runs"][0]["run"])
             assert (retried.code, plane.clusters(namespace)) == (0, {}), retried.err
             assert f"taking over the RayCluster {name}" in retried.err and "attaching to the job" in retried.err
+    shutil.rmtree(tmp_path / "kubernetes")  # which holds the Secret
+    assert_hidden(user)

@@ -59,6 +59,18 @@ def test_a_twin_that_earns_nothing_is_trained_killed_resumed_exported_and_not_pr
     eventually(lambda: not descendants(), seconds=30)
 
 
+def test_each_phase_is_trained_killed_resumed_validated_and_exported(user):
+    phases = "phases=[{name: sft, algorithm: {name: sft}, train: {epochs: 2}}, {name: rl}]"
+    run = user.succeeds(*REHEARSE, phases, "validation.sets=[{path: train.jsonl, share: 0.2}]")
+
+    assert {run["stages"][name]["state"] for name in ("train.sft", "convert.sft", "train", "convert")} == {"completed"}
+    proved = "\n".join(run["proved"])
+    for line in ("Training:", "Validation:", "Resume:", "Export:", "Evaluation:"):
+        assert f"Phase `sft`. {line}" in proved and f"Phase `rl`. {line}" in proved
+    for line in ("Generation:", "Weight sync:"):
+        assert f"Phase `sft`. {line}" not in proved and f"Phase `rl`. {line}" in proved
+
+
 def test_a_reward_that_raises_ends_it_before_any_engine_starts(user):
     (user.folder / "mine.py").write_text("def score(response, answer):\n    return float(response)\n")
     user.use_reward("mine.py:score")

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-from mlflow import MlflowClient
 
 from reprise.artifacts.documents import read_table
 from reprise.artifacts.workspace import Workspace
@@ -51,12 +50,12 @@ def user(tmp_path_factory, tiny_models):
 
 @pytest.fixture(scope="module")
 def mlflow(user):
-    return MlflowClient(user.urls["mlflow_url"], user.urls["mlflow_url"])
+    return user.mlflow_client()
 
 
 @contextmanager
 def flow_run_page(user, flow_run):
-    with browser_page() as page:
+    with browser_page(user) as page:
         page.goto(f"http://127.0.0.1:{user.prefect_port}/")
         page.locator("input[type=password]").fill((user.workspace / "services/prefect-password").read_text())
         page.keyboard.press("Enter")
@@ -223,7 +222,7 @@ def test_a_retry_attaches_to_the_job_of_a_flow_that_was_ended(user, mlflow, how)
     eventually(lambda: tracked_runs(mlflow, user.long[-12:])[0].info.status == "FAILED", seconds=60)
     eventually(lambda: notices(user, user.long).count("failure") == count - 1, seconds=60)
     retry(user, user.long)
-    eventually(lambda: user.record(user.long)["state"] == "running" and user.record(user.long)["step"])
+    eventually(lambda: not (found := user.record(user.long))["flow_has_gone"] and "train" in found["stages"])
     assert (drivers(), attempts(user.record(user.long))) == ([driver], 2)
 
 

@@ -11,24 +11,28 @@ from pathlib import Path
 import httpx
 
 from reprise.artifacts.runs import Run
+from reprise.artifacts.workspace import Workspace
+from reprise.flows.services import MLFLOW, Services
 from tests.engine_pytest import IMAGES
 from tests.files import write_rows
 from tests.watching import eventually, free_ports
 
 STEPS = 60
 ENDS = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
-# Whatever is asked, the answer ends with 7. A random model finds it now and then, and can learn it in seconds.
+# Whatever is asked, the response says 7. A random model finds it now and then, and can learn it in seconds.
+# It never ends its response, so all of the gain is in answering soon enough.
 RECIPE = f"""
 model: {{path: model, precision: float32}}
 data:
   train: {{path: train.jsonl}}
-reward: {{name: format, pattern: '\\b7$'}}
+reward: {{name: format, pattern: '\\b7\\b'}}
 train:
   steps: {STEPS}
   save_every: 5
   optimizer: {{learning_rate: 0.01}}
 rollout: {{prompts: 4, samples: 16, max_new_tokens: 3, cache_tokens: 2048}}
 pool: {{timeout_seconds: 300}}
+promote: {{brevity_counts: true}}
 eval:
   sets: [{{path: test.jsonl}}]
 """
@@ -82,6 +86,13 @@ class User:
 
     def use_reward(self, name):
         (self.folder / "recipe.yaml").write_text(re.sub("reward: .*", f"reward: {{name: '{name}'}}", RECIPE))
+
+    def mlflow_client(self):
+        from mlflow import MlflowClient
+
+        password = Services(Workspace(self.workspace)).password(MLFLOW)
+        url = f"http://anyone:{password}@127.0.0.1:{self.mlflow_port}"
+        return MlflowClient(url, url)
 
     def start(self, program, *arguments, **variables):
         self.commands += 1

@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 
+from reprise.artifacts.data.tokenising import Tokenising
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.outputs import Environment
 from reprise.artifacts.runs import Run, RunRecord
 from reprise.artifacts.workspace import Workspace
 from reprise.engines.rehearsal.layout import Room
 from reprise.flows.recipe_files import read_recipe
+from reprise.flows.rehearsals import rehearsal_summary
 from reprise.tasks.preflight import preflight
+from reprise.tasks.recipe_data import RecipeData
 from reprise.tasks.rehearsal import TryReward
 from reprise.tasks.survey import survey
 from tests.descriptions import STOP, WORDS, describe
@@ -34,9 +37,9 @@ class Project:
         files = ["model.path=./model", "data.train.path=train.jsonl", "eval.sets.0.path=test.jsonl"]
         return survey(read_recipe(name, [*files, *overrides], self.folder), self.workspace, Room(free_gib=64))
 
-    def try_reward(self, source):
+    def try_reward(self, source, *overrides):
         (self.folder / "mine.py").write_text(source)
-        rehearsal, small = self.survey("reward.name=mine.py:score")
+        rehearsal, small = self.survey(*overrides or ["reward.name=mine.py:score"])
         run = Run(self.workspace.runs / "one", RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal))
         environment = Environment(digest="", python=Path(sys.executable), built=False)
         return TryReward(without_servers(self.workspace, run), environment, rehearsal).produce()
@@ -127,9 +130,12 @@ def test_the_vocabulary_and_the_stop_ids_follow_the_tokenizer(project):
 
 
 def test_rows_that_are_left_out_do_not_count_among_those_that_train(project):
-    write_rows(project.train, [*ROWS[:10], *[{"question": "say"}] * 70, *ROWS[10:200]])
-    _, small = project.survey("data.broken_rows=drop")
-    assert small.data.train.limit == 70 + 64
+    too_long = [{"question": f"{'say ' * 50}{number}", "answer": 1} for number in range(100)]
+    write_rows(project.train, [*ROWS[:10], *[{"question": "say"}] * 70, *too_long, *ROWS[10:200]])
+    _, small = project.survey("data.broken_rows=drop", "data.max_prompt_tokens=40")
+    tokenising = Tokenising(Path(small.model.path), small.data, project.workspace)
+    sets, _ = RecipeData.of(small).audited(small.reward, tokenising)
+    assert sets["train"].kept.sum() == 64 < small.data.train.limit
 
 
 def test_nothing_of_the_sites_comes_along_but_what_the_users_functions_need(project):
@@ -147,3 +153,50 @@ def test_nothing_of_the_sites_comes_along_but_what_the_users_functions_need(proj
     site["accelerators"] = {"cpu": {"image": {"python": sys.executable}}}
     (project.workspace.root / "site.yaml").write_text(json.dumps(site))
     assert project.survey()[1].image.model_dump(exclude_defaults=True) == {"python": sys.executable}
+
+
+def phases(sft="", rl=""):
+    return f"phases=[{{name: sft, algorithm: {{name: sft}}, {sft}}}, {{name: rl, {rl}}}]"
+
+
+def test_every_phase_shrinks_with_its_own_data_length_and_layout(project):
+    write_rows(project.folder / "shown.jsonl", ROWS[:30])
+    sft = "data: {train: {path: shown.jsonl}}, train: {epochs: 50, parallel: {tensor: 4, data: 1, pipeline: 3}}"
+    validation = "validation={sets: [{path: train.jsonl, share: 0.2}], patience: 1}"
+    rehearsal, small = project.survey(phases(sft, "train: {max_minutes: 600}"), validation)
+
+    (Path(small.model.path) / "model.safetensors").touch()
+    preflight(small)  # one twin suits both layouts
+    first, second = small.each_phase().values()
+    assert (first.algorithm.name, first.train.parallel.pipeline, second.algorithm.name) == ("sft", 3, "dapo")
+    assert first.data.train.path.endswith("shown.jsonl") and first.train.batch_size == 4
+    for each in (first, second):
+        assert (each.steps_for(64), each.train.max_minutes, each.validation.patience) == (3, None, None)
+        assert each.validation.sets[0].limit == each.eval.sets[0].limit == 8
+    run = Run(project.workspace.runs / "one", RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal))
+    run.folder.mkdir(parents=True)
+    run.save()
+    summary = rehearsal_summary(run)
+    assert not any("Phase" in line for line in summary["proved"])
+    for line in ("train.sft", "Phase `sft`. The end by `train.epochs` or `validation.patience`"):
+        assert line in "\n".join(summary["not_proved"])
+    assert {"key": "phases.0.train.epochs", "before": 50, "after": None} in summary["changed"]
+
+
+@pytest.mark.parametrize(
+    ("sft", "problem"),
+    [
+        ("train: {epochs: 1, optimizer: {warmup_steps: 20}}", "the decay is to end at step 13"),
+        ("data: {train: {response_column: solution}}", "solution"),
+    ],
+)
+def test_an_earlier_phase_is_checked_at_full_size(project, sft, problem):
+    with pytest.raises(InputError, match=f"In the phase `sft`: .*{problem}"):
+        project.survey(phases(sft))
+
+
+def test_each_phases_reward_is_tried_on_the_rows_that_it_would_grade(project):
+    source = "def score(response, answer):\n    return 1 / 0\n"
+    with pytest.raises(InputError, match=r"In the phase `one`: .*ZeroDivisionError"):
+        project.try_reward(source, "phases=[{name: one, reward: {name: 'mine.py:score'}}, {name: two}]")
+    assert project.try_reward(source, phases("reward: {name: 'mine.py:score'}")).rows == 16

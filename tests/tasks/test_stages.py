@@ -49,16 +49,41 @@ def test_clean_data_gets_no_warning(folder):
     assert (inputs.warnings, inputs.train.rows, inputs.eval[0].rows, inputs.model.stop_ids) == ((), 50, 30, (1,))
 
 
-def test_warns_of_what_would_flatter_the_result(folder):
+def test_training_loses_what_evaluation_has_and_evaluation_loses_nothing(folder):
     questions = ["Say  10", "say 70", "say 70", "say 1 2 3"]
     write_rows(folder / "test.jsonl", [{"question": question, "answer": 7} for question in questions])
     # The template adds three tokens, and they count.
-    stage = check(folder, "data.max_prompt_tokens=6")
+    stage = check(folder, "data.max_prompt_tokens=6", "data.duplicates=drop")
     inputs = stage.produce()
-    assert [prompt.row for prompt in read_prompts(stage.folder / inputs.eval[0].file)] == [0, 1, 2]
-    assert inputs.eval[0].problems == {"too_long": 1, "duplicate": 1, "overlap": 1} and len(inputs.warnings) == 3
+    assert [prompt.row for prompt in read_prompts(stage.folder / inputs.eval[0].file)] == [0, 1, 2, 3]
+    assert [prompt.row for prompt in read_prompts(stage.folder / inputs.train.file)] == list(range(1, 50))
+    assert "1 row overlaps with the test set. Such rows are left out of training." in inputs.warnings[0]
     metrics = stage.metrics(inputs)
-    assert (metrics["eval/test/tokens/max"], metrics["eval/test/problems/overlap"], metrics["train/rows"]) == (7, 1, 50)
+    assert (metrics["eval/test/tokens/max"], metrics["train/problems/overlap"], metrics["train/rows"]) == (7, 1, 49)
+
+
+@pytest.mark.parametrize("scoring", ["eval.every=2", "eval.early_baseline=true", "validation.sets.0.path=long.jsonl"])
+def test_generators_that_score_during_training_have_room_for_the_longest_prompt(folder, scoring):
+    write_rows(folder / "long.jsonl", [{"question": "1 " * 97, "answer": 7}])
+    evaluated = [] if "validation" in scoring else ["eval.sets.0.path=long.jsonl"]
+    stage = train(folder, "data.max_prompt_tokens=6", "eval.early_baseline=false", scoring, *evaluated)
+    stage.folder.mkdir(parents=True)
+    assert stage.job().context_tokens == 100 + 3
+
+
+@pytest.mark.parametrize(
+    ("words", "overrides", "message"),
+    [
+        (300, ["eval.sets.0.path=long.jsonl"], "the model's context is 256.*`eval.max_new_tokens`"),
+        (100, ["eval.sets.0.path=long.jsonl", "rollout.cache_tokens=64"], "`rollout.cache_tokens` is 64.*raise that"),
+        (300, ["validation.sets.0.path=long.jsonl"], "the model's context is 256.*`rollout.max_new_tokens`"),
+        (300, ["validation.sets.0.path=long.jsonl", "algorithm.name=sft"], "the model's context is 256"),
+    ],
+)
+def test_a_held_out_row_that_cannot_fit_is_named(folder, words, overrides, message):
+    write_rows(folder / "long.jsonl", [{"question": "1 " * each, "answer": 7} for each in (1, words)])
+    with pytest.raises(InputError, match=f"long: 1 row needs.*{message}.*long.jsonl, line 2"):
+        check(folder, *overrides).produce()
 
 
 def test_drafts_of_the_baseline_are_kept_apart_for_each_set_of_questions(folder):
@@ -95,7 +120,8 @@ def test_a_mix_reaches_the_job_with_its_weights_sources_and_columns(folder):
 def test_mlflow_gets_each_source_of_a_mix_as_a_data_set(folder, monkeypatch):
     monkeypatch.setattr(check_module, "warn", lambda *_: None)
     monkeypatch.setattr(Check, "say", lambda *_: None)
-    stage = check(folder, "data.train.1.path=te*.jsonl")
+    write_rows(folder / "more.jsonl", [{"question": "say 1", "answer": 7}])
+    stage = check(folder, "data.train.1.path=mo*.jsonl")
     stage.report(stage.produce())
     logged = {
         name: (facts["source"], facts["use"])
@@ -104,7 +130,7 @@ def test_mlflow_gets_each_source_of_a_mix_as_a_data_set(folder, monkeypatch):
     }
     assert logged == {
         "train/0": (f"{folder}/train.jsonl", "training"),
-        "train/1": (f"{folder}/te*.jsonl", "training"),
+        "train/1": (f"{folder}/mo*.jsonl", "training"),
         "eval/test": (f"{folder}/test.jsonl", "evaluation"),
     }
 
@@ -191,7 +217,7 @@ def test_refuses_a_broken_model(folder, file, content, message):
         ("storage.uri=s3://bucket/team", "reused"),
         ("recovery.cancel_seconds=1", "reused"),
         ("pool.timeout_seconds=9", "reused"),
-        ("alarms.stop=[gap]", "reused"),
+        ("alarms.collapse_share=0.9", "reused"),
         ("recovery.trainer_restarts=9", "reused"),
         ("reward.timeout_seconds=9", "reused"),
         ("algorithm.dynamic_sampling.window=9", "reused"),
@@ -236,7 +262,7 @@ def test_from_forces_its_stage_and_no_earlier_one(folder):
 
 def test_a_changed_model_is_another_lineage_but_a_file_saved_again_is_not(folder):
     before = train(folder)
-    (folder / "train.jsonl").write_text((folder / "train.jsonl").read_text(), encoding="utf-16")
+    (folder / "train.jsonl").write_text((folder / "train.jsonl").read_text(), encoding="utf-8-sig")
     assert train(folder).fingerprint == before.fingerprint
     with (folder / "model/model.safetensors").open("r+b") as weights:
         weights.seek(-4, 2)

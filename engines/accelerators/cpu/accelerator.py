@@ -154,11 +154,6 @@ class Cpu(Accelerator):
 
         drop_kernels_of_experts(model)
 
-    def prepare_transformers(self) -> None:
-        from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
-
-        declare_missing_operators()
-
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         from reprise.engines.accelerators.cpu.megatron_adaptor import adapt_megatron
 

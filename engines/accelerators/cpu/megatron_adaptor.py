@@ -17,8 +17,6 @@ from typing import Any
 
 import torch
 
-from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
-
 _CPU = torch.device("cpu")
 _FACTORIES = ("arange", "empty", "full", "ones", "tensor", "zeros")
 
@@ -94,7 +92,6 @@ class _Finder(MetaPathFinder):
 def adapt_megatron() -> None:
     if "megatron.core" in sys.modules:
         raise RuntimeError("Megatron-core was imported before the CPU adaptor.")
-    declare_missing_operators()
     warnings.filterwarnings("ignore", message=".*(Apex|Transformer Engine|transformer_engine|absl)")
     sys.meta_path.insert(0, _Finder())
     _adapt_tensor_methods()

@@ -17,7 +17,6 @@ from reprise.engines.accelerators.cpu import (
     sglang_sampling,
 )
 from reprise.engines.accelerators.cpu.sglang_memory import release_pages
-from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators
 
 # SGLang imports these on a CPU, but calls them only to decode speculatively or to move its cache.
 _UNUSED_KERNELS = (
@@ -81,7 +80,6 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
 
 def adapt_sglang() -> None:
     # These cannot be hooks: SGLang's imports need them before it loads any plug-in.
-    declare_missing_operators()
     stand_in = ModuleType("sgl_kernel")
     vars(stand_in).update(dict.fromkeys(_UNUSED_KERNELS, _refuse))
     sys.modules.update({"sgl_kernel": stand_in, "sgl_kernel.mamba": sglang_hybrid.supply_kernels()})

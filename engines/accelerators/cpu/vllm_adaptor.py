@@ -11,7 +11,7 @@ def prepare_model(arguments: Any, config: Mapping[str, Any]) -> None:
     architectures = config.get("architectures") or []
     if config.get("model_type") == "qwen3_vl":  # 0.29 asks the language model for its class, which has none
         arguments.hf_overrides = {"text_config": {"architectures": architectures}}
-    # It would import the class in a new process, which lacks what `prepare_transformers` has done.
+    # It would import the class in a new process, which takes seconds.
     for name in set(architectures) & set(ModelRegistry.models):
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 

@@ -5,6 +5,7 @@ Before 0.5.21, it can neither empty its cache while requests wait nor say which 
 
 import base64
 from array import array
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,11 @@ class SglangGenerator(ServerClient):
     async def ping(self) -> None:
         # The scheduler answers this between two passes, paused or not. `/health` does not reach it.
         await self._request("GET", "/server_info")
+
+    async def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        sums = await self.post("/get_weights_by_name", name=" ".join(parts))
+        # With data-parallel attention, each group of ranks gives the same reply.
+        return [int(each) for each in (sums[0] if isinstance(sums[0], list) else sums)]
 
     async def join_sync_group(self, rendezvous: Rendezvous) -> None:
         self._group = rendezvous.group

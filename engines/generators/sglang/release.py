@@ -9,11 +9,17 @@ from reprise.engines.generators.flags import FlagTable, find_table, number_of
 from reprise.engines.generators.raw import read_raw
 from reprise.engines.generators.sglang.raw import require_ranks
 from reprise.engines.generators.sglang.reserved import SGLANG
+from reprise.engines.generators.sglang.server import OTHER_SERVERS
 from reprise.engines.models.shape import read_outline
 
 TABLES = Path(__file__).parent / "releases"
 _KEEPS_TOKENS_BESIDE_IMAGES = "0.5.21"
-_OWN_VARIABLES = ("SGLANG_HOST_IP", "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE", "SGLANG_RETURN_ORIGINAL_LOGPROB")
+_OWN_VARIABLES = (
+    "SGLANG_HOST_IP",
+    "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE",
+    "SGLANG_RETURN_ORIGINAL_LOGPROB",
+    *OTHER_SERVERS,
+)
 
 
 class Release(FlagTable):

@@ -10,6 +10,7 @@ from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.section import RawSettings
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.base import CONTEXT_MARGIN, GeneratorSettings
+from reprise.engines.generators.keys import key_header
 from reprise.engines.generators.process import ServerProcess
 from reprise.engines.generators.raw import is_on, raw_value
 from reprise.engines.generators.sglang.ports import reserved_block
@@ -18,6 +19,8 @@ from reprise.engines.processes import LOOPBACK
 
 START_VARIABLE = "REPRISE_SGLANG_START"
 ASKED_FILE = "asked.json"
+# These start servers that would not ask for the key.
+OTHER_SERVERS = ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT")
 # SGLang rounds its cache down to pages and a prompt up, and keeps a page free.
 _PAGES_LOST = 3
 
@@ -43,15 +46,24 @@ class SglangServer(ServerProcess):
     def wait_until_ready(self) -> str:
         url = super().wait_until_ready()
         self._require_settings()
+        self._ask("POST", "/freeze_gc")
         return url
 
-    def _require_settings(self) -> None:
+    def _ask(self, method: str, route: str) -> httpx.Response:
         settings = self._settings
         try:
-            reply = httpx.get(f"{self.url}/server_info", timeout=settings.timeout_seconds, trust_env=False)
-            info = reply.raise_for_status().json()
+            return httpx.request(
+                method,
+                self.url + route,
+                headers=key_header(settings.key),
+                timeout=settings.timeout_seconds,
+                trust_env=False,
+            ).raise_for_status()
         except httpx.HTTPError as error:
-            raise EngineError(f"SGLang did not report its settings at /server_info: {error}", settings.log) from None
+            raise EngineError(f"SGLang did not answer {route}: {error}", settings.log) from None
+
+    def _require_settings(self) -> None:
+        settings, info = self._settings, self._ask("GET", "/server_info").json()
         # The scheduler's own copy has what it changed when it loaded the model.
         used = {**info, **info["internal_states"][0]}
         if changes := overridden(json.loads(Path(self._scratch, ASKED_FILE).read_text()), used):

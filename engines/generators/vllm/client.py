@@ -3,6 +3,7 @@
 import base64
 import zlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,10 @@ class VllmGenerator(ServerClient):
 
     async def ping(self) -> None:
         await self.post("/ping")
+
+    async def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        by_rank = await self.post("/ranks", method="part_checksums", arguments={"parts": list(parts)})
+        return [sum(each) for each in zip(*by_rank, strict=True)]
 
     async def join_sync_group(self, rendezvous: Rendezvous) -> None:
         await self._on_ranks("join_trainer", seconds=self._settings.timeout_seconds, **asdict(rendezvous))

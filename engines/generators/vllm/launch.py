@@ -10,6 +10,7 @@ from typing import Any
 
 from reprise.artifacts.model_files import read_json
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.generators.keys import take_key
 from reprise.engines.generators.process import serve_for_owner
 from reprise.engines.generators.raw import read_raw, with_raw
 from reprise.engines.generators.timeouts import time_every_group
@@ -50,7 +51,7 @@ def _configuration() -> Any:
     return config
 
 
-async def _serve() -> None:
+async def _serve(key: str) -> None:
     from aiohttp import web
     from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -65,7 +66,7 @@ async def _serve() -> None:
         raise
     await engine.collective_rpc("prepare_for_requests")
     # A request whose caller has gone is cancelled, and vLLM then aborts it.
-    runner = web.AppRunner(Routes(engine).application(), handler_cancellation=True, access_log=None)
+    runner = web.AppRunner(Routes(engine).application(key), handler_cancellation=True, access_log=None)
     await runner.setup()
     await web.TCPSite(runner, start.host, start.port, backlog=4096).start()
     # A call that waits for a core which has died would never end.
@@ -74,4 +75,4 @@ async def _serve() -> None:
 
 
 if __name__ == "__main__":
-    serve_for_owner(lambda: asyncio.run(_serve()))
+    serve_for_owner(lambda: asyncio.run(_serve(take_key())))

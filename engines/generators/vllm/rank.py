@@ -19,6 +19,7 @@ from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.generators.vllm.server import Start
 from reprise.engines.models.hugging_face import read_tensor
+from reprise.engines.models.parts import part_checksums
 from reprise.engines.trainers.base import Rendezvous
 from reprise.engines.trainers.rendezvous import join_group, reach_store
 
@@ -70,6 +71,9 @@ class Rank:
             for head in _tied_heads(model):  # one that keeps a packed copy is not told that the embedding has changed
                 head.quant_method.process_weights_after_loading(head)
         self._is_receiving = False
+
+    def part_checksums(self, parts: list[str]) -> list[int]:
+        return part_checksums(self.model_runner.get_model().named_parameters(), parts)
 
     def note_parameters(self) -> None:
         modules = self.model_runner.get_model().modules()

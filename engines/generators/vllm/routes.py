@@ -16,7 +16,10 @@ from PIL import Image
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind
 
+from reprise.engines.generators.keys import REFUSAL, has_key
+
 _DISCARDING_WEIGHTS = 2
+_RANKS_METHODS = ("join_trainer", "receive_bucket", "read_folder", "finish_receiving", "part_checksums")
 
 
 class Routes:
@@ -25,8 +28,14 @@ class Routes:
         self._numbers = count()
         self._under_way: set[str] = set()
 
-    def application(self) -> web.Application:
-        application = web.Application(client_max_size=1 << 28)
+    def application(self, key: str) -> web.Application:
+        @web.middleware
+        async def demand_key(request: web.Request, handler: Callable[[web.Request], Awaitable[Any]]) -> Any:
+            if not has_key(request.headers, key):
+                raise web.HTTPUnauthorized(text=REFUSAL, headers={"WWW-Authenticate": "Bearer"})
+            return await handler(request)
+
+        application = web.Application(client_max_size=1 << 28, middlewares=[demand_key])
         application.router.add_get("/health", _healthy)
         for route in (self.generate, self.abort, self.ping, self.pause, self.resume, self.sleep, self.wake, self.ranks):
             application.router.add_post(f"/{route.__name__}", _handler(route))
@@ -73,14 +82,16 @@ class Routes:
         await self._engine.resume_generation()
 
     async def sleep(self) -> None:
-        await self.ranks("note_parameters", {})
+        await self._engine.collective_rpc("note_parameters")
         await self._engine.sleep(_DISCARDING_WEIGHTS)
 
     async def wake(self, tag: str) -> None:
         await self._engine.wake_up([tag])
-        await self.ranks("restore_parameters", {})
+        await self._engine.collective_rpc("restore_parameters")
 
     async def ranks(self, method: str, arguments: dict[str, Any]) -> list[Any]:
+        if method not in _RANKS_METHODS:
+            raise web.HTTPForbidden(text=f"The ranks take only {', '.join(_RANKS_METHODS)}.")
         return list(await self._engine.collective_rpc(method, kwargs=arguments))
 
 
@@ -113,6 +124,8 @@ def _handler(route: Callable[..., Awaitable[Any]]) -> Callable[[web.Request], Aw
     async def handle(request: web.Request) -> web.Response:
         try:
             return web.json_response(await route(**await request.json()))
+        except web.HTTPException:
+            raise
         except Exception as error:
             logging.exception("%s failed", request.path)
             return web.Response(status=500, text=f"{type(error).__name__}: {error.__cause__ or error}")

@@ -27,7 +27,7 @@ steps:
     wheels: [mindspeed]
     installs: [mindspeed==0.16.0]
 # What wants a device at import is checked by its release alone.
-imports: [ray, torch, transformers, pyarrow, pydantic, scipy, math_verify]
+imports: [ray, torch, torchvision, transformers, pyarrow, pydantic, scipy, math_verify]
 known_good: [torch, torch-npu, triton-ascend, mindspeed, ray, megatron-core, transformers]
 container:
   system_packages: [build-essential, cmake, curl, git, libnuma-dev, libsndfile1, patchelf, procps, unzip, wget]

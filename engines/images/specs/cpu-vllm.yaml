@@ -1,8 +1,6 @@
 # Megatron-core and vLLM without an accelerator.
 format: 1
-pythons: ["3.11", "3.12"]
-torch: torch==2.13.0
-torch_build: cpu
+extends: cpu-torch.yaml
 lock: cpu-vllm.txt
 steps:
   # The default index has only the build for CUDA.
@@ -10,7 +8,6 @@ steps:
     download: https://github.com/vllm-project/vllm/releases/download/v0.29.0/vllm-0.29.0+cpu-cp38-abi3-manylinux_2_34_{platform}.whl
     run: [uv pip install --no-deps ./*.whl]
     installs: [vllm==0.29.0]
-imports: [ray, torch, triton, megatron.core, transformers, math_verify]
 known_good: [torch, ray, vllm, megatron-core, transformers]
 container:
   base: docker.io/library/debian:bookworm-slim

@@ -1,12 +1,9 @@
 # Megatron-core and SGLang without an accelerator.
 format: 1
-pythons: ["3.11", "3.12"]
-torch: torch==2.13.0
-torch_build: cpu
+extends: cpu-torch.yaml
 pinned: [sglang==0.5.21]
 lock: cpu.txt
 # SGLang imports only after the adaptor for CPUs, and is checked by its release alone.
-imports: [ray, torch, triton, megatron.core, transformers, math_verify]
 known_good: [torch, ray, sglang, megatron-core, transformers]
 container:
   base: docker.io/library/debian:bookworm-slim

@@ -38,7 +38,18 @@ steps:
         'transformer-engine[pytorch,core-cu13]==2.16.1'
     installs: [transformer-engine==2.16.1]
 # The engines want the driver at import, and are checked by their releases alone.
-imports: [ray, torch, transformers, pyarrow, pydantic, scipy, math_verify]
+imports:
+  - ray
+  - torch
+  - torchvision
+  - pyarrow
+  - pydantic
+  - scipy
+  - math_verify
+  # `import transformers` loads none of its parts.
+  - transformers.models.auto.modeling_auto
+  - transformers.models.auto.processing_auto
+  - transformers.models.llama.modeling_llama
 known_good: [torch, transformer-engine, flash-attn, ray, vllm, megatron-core, transformers]
 container:
   base: docker.io/nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04

@@ -51,7 +51,18 @@ steps:
         uv pip install --no-build-isolation -c pins.txt --excludes=excluded.txt
         'transformer-engine[pytorch,core-cu13]==2.16.1'
 # Transformer Engine and Megatron-core want the driver at import, and are checked by their releases alone.
-imports: [ray, torch, transformers, pyarrow, pydantic, scipy, math_verify]
+imports:
+  - ray
+  - torch
+  - torchvision
+  - pyarrow
+  - pydantic
+  - scipy
+  - math_verify
+  # `import transformers` loads none of its parts.
+  - transformers.models.auto.modeling_auto
+  - transformers.models.auto.processing_auto
+  - transformers.models.llama.modeling_llama
 known_good: [torch, transformer-engine, flash-attn, ray, sglang, megatron-core, transformers]
 container:
   base: docker.io/lmsysorg/sglang:v0.5.15.post1-cu129

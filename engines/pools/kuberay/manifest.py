@@ -1,6 +1,7 @@
-"""The RayCluster of a run: a head without devices, where drivers run, and a worker pod for each node."""
+"""A run's NetworkPolicy, and its RayCluster: a head without devices, for drivers, and a worker pod for each node."""
 
 import shlex
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +38,37 @@ def ray_cluster(recipe: Recipe, workspace: Path, name: str, image: str, labels: 
             "authOptions": {"mode": "token"},
             "headGroupSpec": pods.head_group(),
             "workerGroupSpecs": [pods.worker_group()],
+        },
+    }
+
+
+def network_policy(cluster: dict[str, Any]) -> dict[str, Any]:
+    """Collectives take any peer, on ports that nobody knows ahead. Only the Jobs API, which has a token, stays open."""
+    given = cluster["metadata"]
+    pods = {"matchLabels": {CLUSTER_LABEL: given["name"]}}
+    # Kubernetes deletes it with its owner. A cluster that has not been created has no id yet.
+    owner = {
+        "apiVersion": cluster["apiVersion"],
+        "kind": cluster["kind"],
+        "name": given["name"],
+        "uid": given.get("uid"),
+    }
+    return {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": _given(
+            name=given["name"],
+            namespace=given.get("namespace"),
+            labels=dict(OURS),
+            ownerReferences=owner["uid"] and [owner],
+        ),
+        "spec": {
+            "podSelector": pods,
+            "policyTypes": ["Ingress"],
+            "ingress": [
+                {"from": [{"podSelector": deepcopy(pods)}]},
+                {"ports": [{"protocol": "TCP", "port": _HEAD_PORTS[JOBS_PORT_NAME]}]},
+            ],
         },
     }
 

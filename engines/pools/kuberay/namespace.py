@@ -18,6 +18,7 @@ from reprise.engines.pools.kuberay.manifest import GROUP, VERSION
 _REQUEST_SECONDS = 20
 _SERVICE_ACCOUNTS_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _SECRETS_KEY = "auth_token"
+_NEEDS = "The namespace must exist and allow that, and the cluster needs KubeRay 1.5.1 or later."
 
 Resource = dict[str, Any]
 
@@ -87,6 +88,7 @@ class Namespace:
         settings.retries = False
         connection = client.ApiClient(settings)
         self._core, self._custom = client.CoreV1Api(connection), client.CustomObjectsApi(connection)
+        self._networking = client.NetworkingV1Api(connection)
         self._server = settings.host
         self._clusters = (GROUP, VERSION, access.namespace, "rayclusters")
         self.name = access.namespace
@@ -95,10 +97,26 @@ class Namespace:
         with _as_bad_input():
             self._call("list RayClusters", self._custom.list_namespaced_custom_object, *self._clusters, limit=1)
 
-    def create(self, manifest: Resource) -> None:
+    def create(self, manifest: Resource) -> Resource:
         create = self._custom.create_namespaced_custom_object
         with _as_bad_input():
-            self._call("create a RayCluster", create, *self._clusters, manifest, field_validation="Strict")
+            return self._call("create a RayCluster", create, *self._clusters, manifest, field_validation="Strict")
+
+    def ensure_policy(self, manifest: Resource, *, is_dry: bool = False) -> None:
+        create, options = self._networking.create_namespaced_network_policy, {"dry_run": "All"} if is_dry else {}
+        with _as_bad_input("Let the role `create` the `networkpolicies` of the group `networking.k8s.io`."):
+            try:
+                self._call("create a NetworkPolicy", create, self.name, manifest, field_validation="Strict", **options)
+            except Refused as error:
+                if error.status != HTTPStatus.CONFLICT:
+                    raise
+
+    def variables(self, secret: str) -> dict[str, str]:
+        with _as_bad_input(
+            "`pool.kubernetes.variables_from` must name Secrets that are there, and that the role may `get`."
+        ):
+            found = self._call(f"read the Secret `{secret}`", self._core.read_namespaced_secret, secret, self.name)
+        return {name: os.fsdecode(base64.b64decode(value)) for name, value in found.get("data", {}).items()}
 
     def cluster(self, name: str) -> Resource | None:
         """None too for one that is being deleted."""
@@ -167,15 +185,13 @@ class Namespace:
 
 
 @contextmanager
-def _as_bad_input() -> Iterator[None]:
+def _as_bad_input(advice: str = _NEEDS) -> Iterator[None]:
     try:
         yield
     except Refused as error:
         if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR or error.status == HTTPStatus.TOO_MANY_REQUESTS:
             raise TransientError(str(error)) from None
-        raise InputError(
-            f"{error} The namespace must exist and allow that, and the cluster needs KubeRay 1.5.1 or later."
-        ) from None
+        raise InputError(f"{error} {advice}") from None
 
 
 def _selector(labels: Mapping[str, str]) -> str:

@@ -10,10 +10,11 @@ from typing import Any
 from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.outputs import Environment
+from reprise.artifacts.redaction import declare_secret, hide_values
 from reprise.artifacts.runs import Run
 from reprise.engines.pools.kuberay import expiry
 from reprise.engines.pools.kuberay.expiry import RECORD, Rental
-from reprise.engines.pools.kuberay.manifest import ray_cluster
+from reprise.engines.pools.kuberay.manifest import network_policy, ray_cluster
 from reprise.engines.pools.kuberay.namespace import Access, Namespace, Refused
 from reprise.engines.pools.kuberay.ownership import RUN_LABEL, expiring_in, owned_by
 from reprise.engines.pools.kuberay.view import ClusterView
@@ -61,6 +62,7 @@ class KubeRayPool(RemotePool):
             grace_seconds=self._settings.kubernetes.grace_seconds,
         )
         if survivor := self._survivor(rental):
+            self._hide_secrets()
             rental.name = survivor
             self._voice.say(f"taking over the RayCluster {survivor}")
         else:
@@ -90,21 +92,34 @@ class KubeRayPool(RemotePool):
         return None
 
     def _renewed(self, name: str) -> bool:
-        if self._namespace.cluster(name) is None:
+        if (cluster := self._namespace.cluster(name)) is None:
             return False
+        self._namespace.ensure_policy(network_policy(cluster))  # the flow may have died between the two
         self._namespace.label(name, expiring_in(self._settings.kubernetes.grace_seconds))
         return True
 
     def _create(self, rental: Rental) -> None:
         labels = owned_by(self._workspace) | {RUN_LABEL: self._run} | expiring_in(rental.grace_seconds)
         self._namespace.require_access()  # else a record would stay that nothing can clear
+        self._hide_secrets()
+        manifest = self._manifest(rental.name, labels)
+        self._namespace.ensure_policy(network_policy(manifest), is_dry=True)
         rental.write(self._record)
         try:
-            self._namespace.create(self._manifest(rental.name, labels))
+            cluster = self._namespace.create(manifest)
         except InputError:
             self._record.unlink()
             raise
+        self._namespace.ensure_policy(network_policy(cluster))
         self._voice.say(f"created the RayCluster {rental.name} in namespace {self._namespace.name}")
+
+    def _hide_secrets(self) -> None:
+        """Jobs are told the names, and this process hides the values in what it relays."""
+        for secret in self._settings.kubernetes.variables_from:
+            variables = self._namespace.variables(secret)
+            hide_values(variables.values())
+            for name in variables:
+                declare_secret(name)
 
     def _awaited(self) -> str | None:
         try:

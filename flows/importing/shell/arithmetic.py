@@ -10,6 +10,11 @@ def _quotient(left: int, right: int) -> int:
     return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
 
 
+def _wrapped(number: int) -> int:
+    """Bash's numbers have 64 bits."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
 _OPERATORS: dict[type, Callable[..., int]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -40,16 +45,16 @@ def calculate(expression: str) -> int | None:
         return None if holds is None else calculate(choice[2 if holds else 3])
     try:
         return None if "~" in expression else _value(ast.parse(" ".join(spelt.split()), mode="eval").body)
-    except (SyntaxError, ValueError, KeyError, ZeroDivisionError):
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, MemoryError):  # the last is the parser's own limit
         return None
 
 
 def _value(node: ast.expr) -> int:
     match node:
         case ast.Constant(value=int(number)):
-            return number
+            return _wrapped(number)
         case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-            return int(_OPERATORS[type(sign)](_value(left), _value(right)))
+            return _wrapped(_OPERATORS[type(sign)](_value(left), _value(right)))
         case ast.UnaryOp(unary, operand):
             return int(_OPERATORS[type(unary)](_value(operand)))
         case ast.BoolOp(joint, values):

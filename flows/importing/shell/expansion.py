@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from reprise.flows.importing.shell.arithmetic import calculate
+from reprise.flows.importing.shell.budget import Budget
 from reprise.flows.importing.shell.gaps import as_tested, first_gap, unknown, unset
 from reprise.flows.importing.shell.words import parts, split_words
 
@@ -25,8 +26,8 @@ _NEXT_WORD = _Piece(" ", splits=True)
 
 
 class Expander:
-    def __init__(self, variables: Variables, output_of: Callable[[str], str]) -> None:
-        self.variables, self._output_of = variables, output_of
+    def __init__(self, variables: Variables, output_of: Callable[[str], str], budget: Budget) -> None:
+        self.variables, self._output_of, self._budget = variables, output_of, budget
 
     def words(self, written: str) -> list[str]:
         fields: list[str | None] = []
@@ -53,6 +54,7 @@ class Expander:
         return first_gap(expanded) or (unknown("arithmetic that is not understood") if result is None else str(result))
 
     def _pieces(self, written: str, quoted: bool) -> Iterator[_Piece]:
+        self._budget.spend(len(written))
         place, skipped_to = 0, 0
         for part in parts(written, quoted):
             start, place = place, place + len(part)
@@ -83,6 +85,7 @@ class Expander:
         prefix, name, index, operator, operand = found.groups()
         index = name if name in "@*" else index
         values, is_array = self._values(name, index), index in ("@", "*")
+        self._budget.spend(len(values) + sum(map(len, values)))
         is_empty = not (as_tested("".join(values)) if operator.startswith(":") else values)
         if prefix:
             values = [first_gap(*map(as_tested, values)) or str(len(values if is_array else "".join(values)))]
@@ -136,10 +139,12 @@ class Expander:
             old, new = map(self.text, [*re.split(r"(?<!\\)/", operand, maxsplit=1), ""][:2])
             if re.search(r"[*?[]|^[#%]", old) or first_gap(old):
                 return unknown("a replacement that is not understood")
+            self._budget.spend(len(new) * (value.count(old) if operator == "//" else 1))
             return value.replace(old, new, 1 if operator == "/" else -1)
         pattern, cuts = self.text(operand), range(len(value) + 1)
         for cut in cuts if operator in ("#", "%%") else reversed(cuts):
             removed, kept = (value[:cut], value[cut:]) if operator[0] == "#" else (value[cut:], value[:cut])
+            self._budget.spend(1 + len(value) * len(pattern) // 1000)
             if fnmatchcase(removed, pattern):
                 return kept
         return first_gap(pattern) or value

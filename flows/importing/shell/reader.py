@@ -11,6 +11,7 @@ from pathlib import Path
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files import read_text
 from reprise.flows.importing.secrecy import secrets_in
+from reprise.flows.importing.shell.budget import MOST_FILE_BYTES, OverBudget
 from reprise.flows.importing.shell.conditions import Truth, holds
 from reprise.flows.importing.shell.expansion import Variables
 from reprise.flows.importing.shell.gaps import as_tested, first_gap, origins, unknown, without_gaps
@@ -48,6 +49,7 @@ class Reader(Statements):
             raise InputError(f"{script} calls itself, or nests too deep to follow.") from None
 
     def settle(self, name: str, values: list[str]) -> None:
+        self.budget.spend(len(values) + sum(map(len, values)) // 20)
         is_replaced = name in self._given and len(values) == 1 and first_gap(*values)
         self.variables[name] = [self._given[name]] if is_replaced else values
         self.secrets |= secrets_in({name: values})
@@ -72,6 +74,8 @@ class Reader(Statements):
         outer, line, self._printed = self._printed, self.line, []
         try:
             self.apart(partial(self.follow, script, line))
+        except OverBudget:
+            raise
         except InputError:
             self._printed.append(unknown("a command"))
         printed, self._printed, self.line = "\n".join(self._printed), outer, line
@@ -80,6 +84,7 @@ class Reader(Statements):
         return unknown(f"$({program and program[1]} ...)") if first_gap(printed) or is_filtered else printed
 
     def command(self, written: str) -> Truth:
+        self.budget.spend(len(written))
         words, rest = split_words(written, one_line=True)
         line, assignments = self.line, list(takewhile(bool, map(_ASSIGNMENT.fullmatch, words)))
         expanded = self.expand.words(" ".join(words[len(assignments) :]))
@@ -125,6 +130,7 @@ class Reader(Statements):
                 return self._on_paths(name, [each for each in arguments if not re.fullmatch(r"--|-[a-zA-Z]", each)])
             case ["seq", *numbers] if 0 < len(numbers) < 4 and all(map(_SMALL_COUNT.fullmatch, numbers)):
                 first, step = map(int, [*numbers[:-1], "1", "1"][:2])
+                self.budget.spend(int(numbers[-1]))
                 self._printed += map(str, range(first, int(numbers[-1]) + 1, step))
             case [name, *_] if _STRAY_FLAG.match(name):
                 self.notes.append(f"{self.place}: bash takes this line for a new command, so it was left out.")
@@ -158,11 +164,15 @@ class Reader(Statements):
             return None
         try:
             return self._source(Path(path), arguments, is_own_process)
+        except OverBudget:
+            raise
         except InputError as error:  # a vendor's set-up script must not hold up the import
             self.notes.append(f"{error} The rest of that file was left out.")
             return None
 
     def _source(self, file: Path, arguments: Sequence[str], is_own_process: bool) -> Truth:
+        if file.is_file() and (size := file.stat().st_size) > MOST_FILE_BYTES:
+            raise InputError(f"{file} has {size:,} bytes, and a script may have {MOST_FILE_BYTES:,}.")
         script, outer = read_text(file), (self.file, self.variables.get("BASH_SOURCE", []))
         self.file, self.variables["BASH_SOURCE"] = file.name, [str(file)]
         if is_own_process:

@@ -9,13 +9,13 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from reprise.artifacts.errors import InputError
+from reprise.flows.importing.shell.budget import Budget
 from reprise.flows.importing.shell.conditions import Truth, any_holds, holds, matches, negated
 from reprise.flows.importing.shell.expansion import Expander, Variables
 from reprise.flows.importing.shell.gaps import as_tested, either, first_gap, origins, unknown
 from reprise.flows.importing.shell.words import split_words
 
 _BASH = Language(tree_sitter_bash.language())
-_MOST_STATEMENTS = 100_000
 
 
 class Leaving(Exception):
@@ -29,11 +29,12 @@ def text_of(node: Node | None) -> str:
 class Statements(ABC):
     def __init__(self, variables: Variables) -> None:
         self.variables = variables
-        self.expand = Expander(variables, self.output_of)
+        self.budget = Budget()
+        self.expand = Expander(variables, self.output_of, self.budget)
         self.functions: dict[str, Node] = {}
         self.file, self.line = "", 0
         self.open_conditions = 0
-        self._statements, self._tested = 0, list[str]()
+        self._tested: list[str] = []
 
     @abstractmethod
     def output_of(self, script: str) -> str: ...
@@ -49,14 +50,16 @@ class Statements(ABC):
         return f"{self.file}, line {self.line}"
 
     def follow(self, script: str, first_line: int = 1) -> Truth:
+        self.budget.spend(first_line // 20 + len(script))
         # The grammar takes `$(((` for a command in brackets.
         source = "\n" * (first_line - 1) + script.replace("$(((", "$(( (") + "\n"
         return self.run(Parser(_BASH).parse(source.encode()).root_node)
 
     def run(self, node: Node) -> Truth:
-        self.line, self._statements = node.start_point[0] + 1, self._statements + 1
-        if self._statements > _MOST_STATEMENTS:
-            raise InputError(f"{self.place}: the script repeats too much to follow. Import a copy without that loop.")
+        self.line = node.start_point[0] + 1
+        self.budget.begin_statement(self.place)
+        # Many statements copy the variables, which is far quicker than reading as many characters.
+        self.budget.spend(len(self.variables) // 20 + (node.end_byte - node.start_byte) // 20 + node.child_count)
         if node.type == "ERROR" or any(child.is_missing for child in node.children):
             raise InputError(f"{self.place}: this cannot be read as bash. Look for a quote or bracket left open.")
         written, children = text_of(node), [each for each in node.named_children if each.type != "comment"]
@@ -183,6 +186,8 @@ class Statements(ABC):
                 self.open_conditions -= 1
             self._restore(before)
         for name in dict.fromkeys(name for outcome in outcomes for name in outcome):
+            if all(outcome.get(name) is before.get(name) for outcome in outcomes):
+                continue
             how = "--env can give" if f"${name}" in tested else f"depends on {cause}"
             gap = unknown(f"${name}, which {how}")
             self.settle(name, _merged([outcome.get(name, []) for outcome in outcomes], gap))

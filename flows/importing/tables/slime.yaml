@@ -3,7 +3,6 @@
 read:
   algorithm.entropy_bonus: entropy-coef = 0
   data.max_image_tokens: image-max-token-num
-  train.save_every: save-interval
   train.keep_checkpoints: max-actor-ckpt-to-keep
   train.optimizer.learning_rate: lr = 1e-6
   train.optimizer.beta1: adam-beta1 = 0.9
@@ -28,6 +27,7 @@ read:
   prompt_column: input-key = input
   answer_column: label-key
   media_columns: multimodal-keys
+  tools_column: tool-key = tools
   chat: apply-chat-template
   chat_options: apply-chat-template-kwargs
   system_prompt: system-prompt
@@ -35,6 +35,7 @@ read:
   prompt_tokens: rollout-max-prompt-len
   answer_tokens: rollout-max-response-len
   top_k: rollout-top-k = -1
+  stop: rollout-stop
   eval_data: eval-prompt-data
   eval_prompt_column: eval-input-key input-key = input
   eval_answer_column: eval-label-key label-key
@@ -52,7 +53,13 @@ read:
   updates: num-steps-per-rollout
   steps: num-rollout
   epochs: num-epoch
+  save_every: save-interval
   loss_type: loss-type = policy_loss
+  loss_mask: loss-mask-type
+  no_advantages: disable-compute-advantages-and-returns
+  no_generators: debug-train-only
+  own_advantage: custom-advantage-function-path
+  own_average: custom-pg-loss-reducer-function-path
   estimator: advantage-estimator = grpo
   without_deviation: disable-grpo-std-normalization
   whiten: normalize-advantages
@@ -131,7 +138,7 @@ unmapped:
   Reprise has no critic: critic-* num-critic-only-steps value-clip gamma lambd
   Reprise trains in bfloat16 or float32: fp16 fp8-* *-fp8-*
   Reprise does not train multi-token prediction: "*mtp-*"
-  answers end at the model's own stop tokens: rollout-stop rollout-stop-token-ids
+  "`rollout.stop` takes strings, not token ids": rollout-stop-token-ids
   "`data.max_prompt_tokens` and `max_new_tokens` bound the lengths instead": "*-max-context-len eval-max-prompt-len"
   with `rollout.max_staleness` above 0, answers go on across updates: "*partial-rollout"
   Reprise finds the teacher by `algorithm.teacher.path`: opd-*

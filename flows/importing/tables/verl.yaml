@@ -29,6 +29,7 @@ read:
   truncation: data.truncation = error
   shuffle: data.shuffle = true
   top_k: actor_rollout_ref.rollout.top_k = -1
+  stop: actor_rollout_ref.rollout.stop
   eval_samples: "*.val_kwargs.n = 1"
   eval_samples_at_all: "*.val_kwargs.do_sample = false"
   eval_temperature: "*.val_kwargs.temperature = 0"

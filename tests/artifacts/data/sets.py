@@ -29,8 +29,8 @@ def save_tokenizer(folder):
     return folder
 
 
-def dataset(path, kind=TrainSource, **options):
-    return read_dataset(kind(path=str(path), **options))
+def dataset(path, kind=TrainSource, first=None, supervised=False, **options):
+    return read_dataset(kind(path=str(path), **options), first, supervised=supervised)
 
 
 def examples(path, **options):

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reprise.artifacts.data import json_rows
+from reprise.artifacts.data import json_rows, records
 from reprise.artifacts.data.records import read_records
 from reprise.artifacts.data.rows import MAX_NESTING, MAX_ROW_SIZE
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import decoded
+from reprise.artifacts.files import read_text
 from tests.artifacts.data.sets import dataset, pairs
 from tests.files import SAVED_AS
 
@@ -67,15 +67,46 @@ CELLS = st.text('ab1 ,;\t|"\n{é', min_size=1, max_size=8).map(lambda text: f"x{
 def test_any_cells_come_back_as_the_standard_library_wrote_them(tmp_path_factory, rows):
     folder = tmp_path_factory.mktemp("rows")
     for name, write in WRITERS.items():
+        if name == "rows.tsv" and any({"\t", "\n"} <= {*"".join(row.values())} for row in rows):
+            continue  # such a row could be several
         (folder / name).write_text(write(rows))
         assert [record.columns for record in read_records(str(folder / name))] == rows
 
 
-@given(st.text("a\r\né€", max_size=12), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]), st.integers(2, 5))
+@given(st.text("a\r\né€", max_size=12), st.sampled_from(["utf-8", "utf-16", "gb18030"]), st.integers(4, 7))
 def test_text_does_not_depend_on_where_blocks_end(text, encoding, size):
-    raw = f"abc{text}.".replace("€", "€ ").replace("é", "éxx").encode(encoding)
-    blocks = [raw[:4], *(raw[start : start + size] for start in range(4, len(raw), size))]
-    assert "".join(decoded(blocks, "file")) == io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+    raw = text.encode(encoding)
+    blocks = (raw[start : start + size] for start in range(0, len(raw), size))
+    assert "".join(records._text(blocks, "file", encoding)) == io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+@pytest.mark.parametrize(
+    ("encoding", "text", "line"),
+    [
+        ("cp1251", "Сколько?", 3),
+        ("gbk", "小明有几个苹果", 3),
+        ("cp1252", "Café", 3),
+        ("utf-16", "Q", 1),
+        ("utf-16-be", "Q", 1),
+    ],
+)
+def test_text_that_is_not_utf8_needs_its_encoding(tmp_path, name, encoding, text, line):
+    rows = [{"question": each, "answer": "1"} for each in ["A"] * (1 + (name == "rows.jsonl"))]
+    rows.append({"question": text, "answer": "1"})
+    (tmp_path / name).write_text(WRITERS[name](rows), encoding=encoding)
+    with pytest.raises(InputError, match=f"line {line}: this is not UTF-8 text.*`encoding`"):
+        pairs(tmp_path / name)
+    assert pairs(tmp_path / name, encoding=encoding)[-1] == (text, "1")
+
+
+def test_other_files_are_utf8_and_an_encoding_is_one_that_python_has(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("seed: 1\n# Сколько", encoding="cp1251")
+    with pytest.raises(InputError, match="line 2: this is not UTF-8"):
+        read_text(tmp_path / "recipe.yaml")
+    for name in ("chinese-ish", "hex"):
+        with pytest.raises(ValueError, match=f"no encoding `{name}`"):
+            dataset("a.csv", encoding=name)
 
 
 def test_json_rows_and_lines_do_not_depend_on_how_much_is_held(monkeypatch):
@@ -145,7 +176,7 @@ def nested(levels):
         ("a.jsonl", GOOD + '{"question": "Q", "answer": ' + "9" * 5000 + "}", "too many digits"),
         ("a.jsonl", GOOD + nested(MAX_NESTING + 1), "line 2: nested too deeply"),
         ("a.jsonl", "[" * 100_000, "nested too deeply"),
-        ("a.jsonl", '{"question": "é", "answer": 1}\n'.encode() + b'{"question": "\xff"}', "line 2: this is not read"),
+        ("a.jsonl", '{"question": "é", "answer": 1}\n'.encode() + b'{"question": "\xff"}', "line 2: this is not UTF"),
         ("a.csv", 'question,answer\nQ,1\n"Q,1\nQ,1\n"Q",1\n', "line 3: a quote that opens here is not closed"),
         ("a.csv", "question,answer,answer\nQ,1,2\n", "two columns are called `answer`"),
         ("a.jsonl.gz", gzip.compress(GOOD.encode() * 99)[:-12], "Check that it is whole"),
@@ -171,9 +202,9 @@ def test_the_limits_of_a_row(tmp_path):
         (tmp_path / "a.csv").write_text(f"question,answer\nQ,1\n{'x' * size},1\n")
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
         for name, place in {"a.jsonl": "line 2", "a.csv": "line 3", "a.parquet": "row 2"}.items():
-            records = read_records(str(tmp_path / name))
+            read = read_records(str(tmp_path / name))
             if size < MAX_ROW_SIZE:
-                assert [record.columns for record in records] == rows
+                assert [record.columns for record in read] == rows
             else:
                 with pytest.raises(InputError, match=f"{place}: the row is larger than the limit of 8 MiB"):
-                    list(records)
+                    list(read)

@@ -132,6 +132,22 @@ def test_what_only_the_model_can_tell_names_its_row_too(tmp_path, model):
         prepared(tmp_path, text_only, FIGURE)
 
 
+def test_in_a_conversation_images_belong_before_the_first_reply_that_carries_loss(tmp_path, model):
+    def tokens(later):
+        turns = zip(["human", "gpt"] * 2, ["1", "2", later, "4"], strict=True)
+        row = {"conversations": [{"from": speaker, "value": text} for speaker, text in turns], "image": "a.png"}
+        read = dataset(write_rows(tmp_path / "a.jsonl", [row]), supervised=True)
+        ((_, table),) = Tokenising(model, Data(train=read.source), Workspace(tmp_path)).of(read)
+        return table.to_pylist()[0]
+
+    (tmp_path / "a.png").write_bytes(FIGURE)
+    row = tokens("3")
+    assert row["token_ids"][2:-3] == [START, *[PAD] * 8, END] and len(row["images"]) == 1
+    assert " ".join(WORDS[each] for each in row["response_ids"]) == "2 <end> <user> 3 <end> <assistant> 4 <end>"
+    with pytest.raises(InputError, match="line 1: an image comes after the first reply"):
+        tokens("<image> 3")
+
+
 def test_an_image_gets_a_token_for_each_square_of_16_pixels(tmp_path, model):
     token_ids, image = prepared(tmp_path, model, FIGURE)
     assert token_ids[token_ids.index(START) : token_ids.index(END)] == [START, *[PAD] * 8]

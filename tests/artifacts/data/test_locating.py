@@ -142,7 +142,7 @@ def test_a_folder_says_what_it_leaves_out_and_a_glob_leaves_out_nothing(tmp_path
     (note,) = dataset(folder).notes
     assert "not more/a.jsonl, test.jsonl" in note
     assert files_read(folder / "t*") == ["test.jsonl", "train.jsonl"]
-    assert files_read(folder / "**/*.jsonl", limit=2) == ["more/a.jsonl", "test.jsonl"]
+    assert files_read(folder / "**/*.jsonl", first=2) == ["more/a.jsonl", "test.jsonl"]
     with pytest.raises(InputError, match="has no data file"):
         dataset(folder / "*.csv")
 

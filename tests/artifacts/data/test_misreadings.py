@@ -4,7 +4,6 @@ import pytest
 
 from reprise.artifacts.data.answers import answer_in
 from reprise.artifacts.data.datasets import read_dataset
-from reprise.artifacts.data.examples import Layout
 from reprise.artifacts.data.likeness import answer_key
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Source, TrainSource
@@ -19,9 +18,9 @@ def test_a_folders_only_named_split_is_not_taken_for_the_other(tmp_path, kind, f
         read_dataset(kind(path=str(tmp_path)))
 
 
-def test_quotes_of_the_text_that_join_rows_are_pointed_out(tmp_path):
+def test_quotes_of_the_text_that_join_rows_make_a_broken_one(tmp_path):
     (tmp_path / "a.tsv").write_text('question\tanswer\n"Tis\t1\nb\t2\nis 12"\t3\nd\t4\n')
-    assert "a.tsv, line 2: quotes make one row" in read_dataset(Source(path=str(tmp_path / "a.tsv"))).notes[0]
+    assert "a.tsv, line 2: quotes make one row" in read_dataset(Source(path=str(tmp_path / "a.tsv"))).first_broken[0]
 
 
 def test_a_spreadsheets_error_is_no_answer(tmp_path):
@@ -37,11 +36,8 @@ def test_boxes_side_by_side_are_one_answer(solution, answer):
     assert answer_in(solution, "solution", is_solution=True) == answer
 
 
-def test_options_in_columns_of_their_own_are_missed_in_the_prompt():
-    rows = [{"question": "Which?", "A": "1", "B": "2", "answer": "A"}]
-    assert Layout(Source(path="a.csv"), rows, "a.csv").unused_text() == ["A", "B"]
-
-
 def test_only_other_values_are_conflicting_answers():
     assert len(set(map(answer_key, ["1200", "01200", "1,200", "1200.00"]))) == 1
     assert len(set(map(answer_key, ["1200", "120", "1200.5", "1200.05", "12,00", "-1200"]))) == 6
+    for same in (["New York", "new  york"], ['["a", "b"]', '["b", "a"]'], ['{"a": 1, "b": 2}', '{"b":2,"a":1}']):
+        assert len(set(map(answer_key, same))) == 1

@@ -69,7 +69,6 @@ class _FinderOfMindSpeed(MetaPathFinder):
 
 def make_the_cpu_an_npu(settings):
     """From here on, `cpu` builds its model as `npu` does. MindSpeed sees the torch that the CPU gives Megatron."""
-    cpu_adaptor.declare_missing_operators()
     for module in ("torch._dynamo", "torch.distributed.checkpoint", "transformers.modeling_utils"):
         importlib.import_module(module)  # each would take the stand-in for a real device
     torch_npu = MagicMock(__name__="torch_npu", __spec__=None)

@@ -106,6 +106,13 @@ def test_a_model_without_a_generation_config_gets_one(tiny_models, tmp_path):
     assert GenerationConfig.from_pretrained(tmp_path / "back").eos_token_id == 1
 
 
+def flip_a_bit(checkpoint, weight):
+    """Wherever its first values are stored."""
+    values = weight[0, :8].contiguous().view(torch.uint8).numpy().tobytes()
+    for file in checkpoint.glob("*.distcp"):
+        file.write_bytes(file.read_bytes().replace(values, bytes([values[0] ^ 1]) + values[1:]))
+
+
 class TestADamagedCheckpoint:
     @pytest.fixture
     def checkpoint(self, tiny_models, tmp_path):
@@ -137,6 +144,10 @@ class TestADamagedCheckpoint:
     def test_with_a_file_cut_short(self, checkpoint):
         (checkpoint / "__1_0.distcp").write_bytes((checkpoint / "__1_0.distcp").read_bytes()[:50_000])
         self.refused(checkpoint, r"cannot be read from __1_0\.distcp")
+
+    def test_with_one_bit_changed(self, checkpoint, tiny_models):
+        flip_a_bit(checkpoint, tensors_of(tiny_models / "moe")["model.layers.1.mlp.experts.3.up_proj.weight"])
+        self.refused(checkpoint, r"linear_fc1\.weight\[3\] is not what was saved")
 
     def test_whose_metadata_names_anything_but_torchs_records(self, checkpoint):
         (checkpoint / ".metadata").write_bytes(pickle.dumps(json.dumps))
@@ -190,6 +201,12 @@ class TestATrainedCheckpoint:
             [{"role": "user", "content": "say"}]
         )
         assert chat["input_ids"] == [2, 5, 1, 3]
+
+    def test_is_refused_with_one_bit_changed(self, trained, tmp_path):
+        checkpoint = shutil.copytree(trained[0].folder, tmp_path / "checkpoint")
+        flip_a_bit(checkpoint, trained[1]["model.layers.1.mlp.experts.3.up_proj.weight"])
+        with pytest.raises(DamagedError, match=r"linear_fc1\.weight\[3\] is not what was saved"):
+            to_hugging_face(checkpoint, tmp_path / "export")
 
     @pytest.mark.parametrize(
         ("fault", "message"),

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pytest
 
 from reprise.artifacts.documents import write_table
-from reprise.artifacts.problems import Answer
+from reprise.artifacts.problems import EPISODE_COLUMNS, Answer, read_problems
 from reprise.engines.evaluation.gate import Bounds, against, judge, too_small
 from reprise.engines.evaluation.measures import score_set
 
@@ -81,7 +81,7 @@ def test_a_set_that_cannot_show_the_wanted_gain_is_known_beforehand():
 
 @pytest.mark.parametrize(
     ("rivals_right", "conditions", "passed", "text"),
-    [(10, "same", True, ": clearly above"), (29, "same", False, "not clearly"), (0, "other", False, "promote.name")],
+    [(10, "same", True, ": clearly above"), (29, "same", False, "not clearly"), (0, "other", False, "no answers")],
 )
 def test_a_rival_must_be_beaten_on_the_same_prompts(tmp_path, rivals_right, conditions, passed, text):
     for name, right in [("ours", 30), ("theirs", rivals_right)]:
@@ -91,3 +91,116 @@ def test_a_rival_must_be_beaten_on_the_same_prompts(tmp_path, rivals_right, cond
     score = score_set("a", "same", tmp_path / "ours.parquet", None)
     (finding,) = against("it", {conditions: tmp_path / "theirs.parquet"}, [score], tmp_path, BOUNDS)
     assert (finding.passed, text in finding.text) == (passed, True)
+
+
+def stored(file, rows):
+    """Of (prompt, gold, whether it was right), one response to each."""
+    same = {"reward": 1.0, "final_answer": None, "cut_off": False, "images": []}
+    table = [
+        {"group": number, "prompt": prompt, "answer": gold, "right": right, **same}
+        for number, (prompt, gold, right) in enumerate(rows)
+    ]
+    write_table(pa.Table.from_pylist(table), file)
+    return file
+
+
+def test_a_set_that_is_saved_32_times_over_is_judged_as_the_set_with_32_samples(tmp_path):
+    source, outcomes, if_independent = random.Random(0), [], []
+    for _ in range(40):
+        files, as_samples = [], []
+        for name in ("before", "after"):
+            chances = [source.betavariate(0.4, 0.6) for _ in range(30)]
+            rows = [(f"problem {row % 30}", "1", source.random() < chances[row % 30]) for row in range(960)]
+            files.append(stored(tmp_path / f"{name}.parquet", rows))
+            as_samples.append([[Answer(float(right)) for *_, right in rows[first::30]] for first in range(30)])
+        finding = judge("a", "it", *map(read_problems, files), BOUNDS)
+        assert finding == judge("a", "it", *as_samples, BOUNDS)
+        outcomes.append(finding.passed)
+        if_independent.append(passes(*([[each] for row in model for each in row] for model in as_samples)))
+    assert fmean(outcomes) <= 0.05 < 0.2 < fmean(if_independent)
+    score = score_set("a", "", files[1], files[0])
+    assert (score.rows, score.samples) == (30, 32)
+
+
+def test_a_problem_counts_once_however_often_and_wherever_it_is_repeated(tmp_path):
+    rows = [("2 + 2", "4", True), ("2 + 3", "5", False), (" 2  + 2\n", "4", True), ("2 + 2", "4", True)]
+    score = score_set("a", "", stored(tmp_path / "answers.parquet", rows), None)
+    assert (score.rows, score.samples, score.accuracy, score.pass_at) == (2, 1, 0.5, {})
+
+
+def responses(*runs):
+    """Of so many in a row that are `right`, `wrong` or `cut`."""
+    kinds = {"right": Answer(1.0), "wrong": Answer(0.0), "cut": Answer(0.0, cut_off=True)}
+    return [[kinds[kind]] for count, kind in runs for _ in range(count)]
+
+
+WORDY = responses((20, "right"), (20, "wrong"), (60, "cut"))
+BRIEF = responses((20, "right"), (20, "wrong"), (30, "right"), (30, "wrong"))
+
+
+def test_a_model_that_is_only_briefer_is_promoted_only_if_the_recipe_asks_for_that():
+    refusal = judge("a", "it", WORDY, BRIEF, BOUNDS)
+    assert not refusal.passed
+    assert "40% of the set where both finished accounts for +0.0%" in refusal.text
+    assert "promote.brevity_counts=true" in refusal.text
+    assert passes(WORDY, BRIEF, BOUNDS._replace(brevity_counts=True))
+    assert not passes(responses((100, "cut")), responses((100, "right")))
+
+
+def test_a_model_that_is_better_where_both_finish_is_promoted_unless_it_loses_that_to_its_own_length():
+    assert passes(WORDY, responses((35, "right"), (65, "wrong")))
+    assert not passes(responses((50, "right"), (50, "wrong")), responses((40, "cut"), (60, "right")))
+
+
+@pytest.mark.parametrize("samples", [1, 8])
+@pytest.mark.parametrize("long_ones_are_hard", [True, False])
+def test_brevity_alone_passes_at_most_5_times_in_100(samples, long_ones_are_hard):
+    source, outcomes = random.Random(0), []
+    for _ in range(150):
+        chances = [source.betavariate(0.4, 0.6) for _ in range(100)]
+
+        def response(chance, wordiness):
+            is_cut = source.random() < wordiness * (1 - chance / 2 if long_ones_are_hard else 0.75)
+            return Answer(float(not is_cut and source.random() < chance), cut_off=is_cut)
+
+        outcomes.append(
+            passes(*([[response(each, wordy) for _ in range(samples)] for each in chances] for wordy in (0.8, 0.1)))
+        )
+    assert fmean(outcomes) <= 0.05
+
+
+def test_a_response_that_runs_on_after_its_answer_is_finished_whether_right_or_wrong():
+    def running_on(problems):
+        return [[each._replace(cut_off=True, final="7")] for (each,) in problems]
+
+    assert passes(running_on(greedy(30, 100)), running_on(greedy(60, 100)))
+    rival = responses((150, "cut"), (175, "right"), (175, "wrong"))
+    no_better = responses((150, "right"), (150, "right"), (25, "wrong"), (25, "right"), (150, "wrong"))
+    assert not passes(rival, running_on(no_better))
+
+
+def test_episodes_without_an_answer_are_told_apart_by_their_columns(tmp_path):
+    same = {"prompt": "Play.", "reward": 1.0, "final_answer": None, "cut_off": False}
+    for gold, problems in [("", 3), ("7", 1)]:
+        rows = [{"group": row, "answer": gold, EPISODE_COLUMNS: f'{{"seed":{row % 3}}}', **same} for row in range(6)]
+        write_table(pa.Table.from_pylist(rows), tmp_path / "answers.parquet")
+        assert len(read_problems(tmp_path / "answers.parquet")) == problems
+
+
+def test_brevity_does_not_hide_a_drop_on_a_guard_set():
+    before, after = responses((60, "right"), (40, "cut")), responses((30, "wrong"), (70, "right"))
+    assert not passes(before, after, Bounds(0, 0.05, {"a": 0.02}))
+
+
+@pytest.mark.parametrize("bounds", [Bounds(0, 0.05, {"a": 0.02}), Bounds(0, 0.05, {"a": 0}), Bounds(-0.1, 0)])
+@pytest.mark.parametrize("kind", ["wrong", "cut"])
+def test_nothing_against_nothing_never_passes(bounds, kind):
+    finding = judge("a", "it", responses((500, kind)), responses((500, kind)), bounds)
+    assert (finding.passed, "nothing was measured" in finding.text) == (False, True)
+
+
+def test_a_guard_set_is_measured_only_if_a_drop_could_show():
+    guard = Bounds(0, 0.05, {"a": 0.02})
+    assert not passes(greedy(2, 100), greedy(0, 100), guard)
+    assert not passes(*[responses((30, "right"), (70, "cut"))] * 2, guard)
+    assert passes(greedy(0, 100), greedy(40, 100), guard)

@@ -18,9 +18,9 @@ def tokenizer(tiny_models):
 
 @pytest.fixture
 def load(tmp_path, tokenizer):
-    def load(kind, rows=ROWS, changes=None, system=None, **settings):
+    def load(kind, rows=ROWS, changes=None, system=None, new_tokens=1, **settings):
         file = write_task(tmp_path, kind, rows, **changes or {})
-        return Harness(HarnessTask(task=str(file), **settings), tokenizer, system, context=60)
+        return Harness(HarnessTask(task=str(file), **settings), tokenizer, system, context=60, new_tokens=new_tokens)
 
     return load
 
@@ -58,6 +58,20 @@ def test_a_written_answer_ends_at_the_tasks_stop_and_is_graded_by_its_metric(loa
     answers = graded(load("write", limit=3), replies, tmp_path)
     assert (answers["response"], answers["reward"]) == (["0", "1", "2 2 2 2"], [1, 1, 0])
     assert answers["cut_off"] == [False, False, True]
+
+
+@pytest.mark.parametrize(
+    ("new_tokens", "settings", "room"),
+    [(2, {}, 4), (30, {}, 30), (500, {}, 55), (30, {"chat": False}, 4), (30, {"max_new_tokens": 9}, 9)],
+)
+def test_a_chat_model_has_the_room_that_the_recipes_sets_give_it(load, new_tokens, settings, room):
+    assert load("write", limit=1, new_tokens=new_tokens, **settings).requests[0].new_tokens == room
+
+
+def test_a_task_that_wants_only_the_first_tokens_gets_them_whatever_the_room(load, tokenizer, tmp_path):
+    harness = load("write", limit=1, new_tokens=30, changes={"generation_kwargs": {"until": ["9"], "max_gen_toks": 1}})
+    answers = graded(harness, [Reply(0, tokenizer.encode(["0 1 2 3"])[0], cut_off=True)], tmp_path)
+    assert (answers["response"], answers["reward"], answers["cut_off"]) == (["0"], [1], [False])
 
 
 def test_a_continuation_is_right_only_if_it_is_the_greedy_one(load, tmp_path):

@@ -52,7 +52,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
     folder = unmapped_models / name
 
     async def train_once(generator, ranks):
-        sync = WeightSync(ranks, False, None, TEXT, "float32")
+        sync = WeightSync(ranks, False, None, TEXT, "float32", print)
         await sync.open(version=0)
         await sync.welcome(replica := Replica("SGLang", 1, generator))
         assert not replica.is_lost, replica.failure.result()

@@ -10,6 +10,7 @@ import sys
 from contextlib import nullcontext
 from datetime import timedelta
 
+import httpx
 import psutil
 import pytest
 import torch
@@ -22,6 +23,8 @@ from reprise.engines.generators import process
 from reprise.engines.generators.backends import GENERATORS
 from reprise.engines.generators.base import GeneratorSettings, Sampling
 from reprise.engines.models.work import Work
+from reprise.engines.rl.stop_strings import StopStrings
+from reprise.engines.serving.host import Order
 from reprise.engines.trainers.base import Bucket
 from reprise.engines.trainers.rendezvous import host_store, join_group
 from tests import reference
@@ -97,6 +100,17 @@ def test_greedy_answers_of_an_uneven_batch_equal_transformers(wait, generator, m
         assert error_of(completion, model, prompt) < 1e-3
         assert completion.cut_off == (completion.token_ids[-1] != 2)
     assert {completion.cut_off for completion in completions} == {True, False}
+
+
+def test_a_stop_string_ends_an_answer_early(wait, generator, model, prompts, smollm):
+    tokenizer, expected = Tokenizer(smollm), reference.greedy(model, prompts[2], 35)
+    whole = tokenizer.decode(expected)
+    stop = tokenizer.decode(expected[30:])[1:]  # it spans two requests
+    generator.take_work()
+    stops = StopStrings([stop], tokenizer)
+    completion, text = wait(stops.complete(generator.complete, prompts[2], Sampling(140, 0, (2,)), 0))
+    assert (list(completion.token_ids), text + stop, completion.cut_off) == (expected, whole, False)
+    assert error_of(completion, model, prompts[2]) < 1e-3 and generator.take_work().logits < 60
 
 
 def test_sampled_logprobs_are_at_the_sampling_temperature(wait, generator, model, prompts):
@@ -242,6 +256,27 @@ def test_released_memory_is_free_and_an_answer_goes_on_after_an_update_from_disk
     assert backend == "vllm" or freed > 0.95 * 4 * model.num_parameters()
     assert (completion.versions[0], completion.versions[-1], len(completion.versions)) == (0, 7, 48)
     assert error_of(completion, model, prompts[2]) < 1e-3
+
+
+def test_every_route_demands_the_key_which_is_in_no_command_line_or_log(wait, backend, generator):
+    url, key = str(generator._http.base_url).rstrip("/"), generator._settings.key
+    if backend == "sglang":
+        paths = wait(generator._request("GET", "/openapi.json")).json()["paths"]
+        routes = [(method, path) for path, methods in paths.items() for method in methods]
+        assert {("get", "/health_generate"), ("post", "/update_weights_from_disk")} < set(routes)
+    else:
+        names = ("generate", "abort", "ping", "pause", "resume", "sleep", "wake", "ranks")
+        routes = [("post", f"/{name}") for name in names]
+    with httpx.Client(base_url=url, trust_env=False) as stranger:
+        for headers in ({}, {"Authorization": f"Bearer {key[:-1]}"}):
+            asked = [*routes, ("get", "/health"), ("get", "/metrics")]
+            assert {stranger.request(*each, headers=headers).status_code for each in asked} == {401}
+    wait(generator.ping())
+    assert not with_command(key) and key not in generator._settings.log.read_text() + repr(generator._settings)
+    assert key not in Order(settings=generator._settings).model_dump_json()
+    if backend == "vllm":
+        with pytest.raises(EngineError, match="The ranks take only join_trainer"):
+            wait(generator.post("/ranks", method="check_health", arguments={}))
 
 
 def test_raw_settings_reach_the_server_and_replace_defaults(wait, backend, generator):

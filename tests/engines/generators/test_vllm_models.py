@@ -78,7 +78,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(
     folder = tmp_path / name
 
     async def train_once(generator, ranks):
-        sync = WeightSync(ranks, False, None, TEXT, precision)
+        sync = WeightSync(ranks, False, None, TEXT, precision, print)
         await sync.open(version=0)
         await sync.welcome(replica := Replica("vLLM", ranks_of_vllm, generator))
         assert not replica.is_lost, replica.failure.result()

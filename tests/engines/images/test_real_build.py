@@ -135,10 +135,7 @@ def test_the_image_is_pushed_by_digest_and_the_engines_import_in_it(site, first)
     assert said.splitlines()[-1] == f"patched {first['digest']}"
     for flags in ("-c", "-lc"):  # as KubeRay starts a node
         assert site.run(*inside, "/bin/bash", flags, "ray --version").startswith("ray, version")
-    engines = (
-        "from reprise.engines.accelerators.cpu.torchvision_stubs import declare_missing_operators as declare; "
-        "declare(); import reprise.engines.jobs.train, sglang.srt.server_args"
-    )
+    engines = "import reprise.engines.jobs.train, sglang.srt.server_args"
     with_code = [f"--volume={Path(__file__).parents[3]}:/code:ro", "--env=PYTHONPATH=/code/src"]
     site.run("buildah", "run", *with_code, container, "--", first["python"], "-c", engines)
 

@@ -143,6 +143,7 @@ def test_the_run_goes_on_colocated_with_scorers_and_through_the_disk(resumed):
         assert step.values["kl"] > 0
     last = resumed.samples("rollouts")[MORE_STEPS]
     assert all(len(sample.reference_logprobs) == len(sample.logprobs) for sample in last)
+    assert len(resumed.said("checksums follow 100.0% of the weights")) == 2
     assert not (resumed.folder / "sync").exists()
     eventually(lambda: not ranks() and not with_command("sglang") and not with_command("rewards.worker"), seconds=30)
 
@@ -254,17 +255,18 @@ def test_both_sides_score_alike_whatever_the_sampling_until_a_sync_is_corrupted(
         *(f"rollout.{each}" for each in ("max_staleness=0", "temperature=0.7", "top_p=0.8", "top_k=20")),
         *(f"train.{each}" for each in ("steps=999", "save_every=999", "optimizer.learning_rate=1.0e-7")),
         "placement.old_policy={devices: 2, tensor: 2}",
-        "alarms={stop: [gap], stall_seconds: 2}",
+        "alarms.stall_seconds=2",
     )
     job.wait_for_steps(2)
     with switched_on(user, "pause"):
         job.wait_for("Alarm `stall`")
+    corrupted = time.time()
     with switched_on(user, "corrupt"):
         outcome = job.outcome()
-    *before, last = job.steps()
-    assert outcome.message.startswith(f"Alarm `gap` at step {last.step}")
-    assert max(step.values["logprob_gap"] for step in before) < 1e-3 < 0.5 < last.values["logprob_gap"]
-    assert {step.values["max_staleness"] for step in before} == {0}
+    assert "does not hold the trainer's weights: after a sync, the checksum of" in outcome.message
+    clean = [step for step in job.steps() if step.time < corrupted]
+    assert max(step.values["logprob_gap"] for step in clean) < 1e-3
+    assert {step.values["max_staleness"] for step in clean} == {0}
 
 
 @pytest.fixture(scope="module")

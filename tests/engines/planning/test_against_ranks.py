@@ -13,6 +13,7 @@ from reprise.engines.planning.census import UncountableError, take_census
 from tests.engines.trainers import ranks  # noqa: F401 (it has forked processes start with the engines imported)
 from tests.tiny_models import CONFIGS, WITHOUT_A_WEIGHT_MAP
 
+SFT = "algorithm.name=sft train.batch_size=4 data.max_response_tokens=96"
 UNKNOWN = ("gemma2", "gpt2")
 KNOWN = {name: config for name, config in (CONFIGS | WITHOUT_A_WEIGHT_MAP).items() if name not in UNKNOWN}
 
@@ -35,7 +36,7 @@ def test_leaves_the_others_uncounted(name, tmp_path):
         take_census(tmp_path)
 
 
-@pytest.mark.parametrize("layout", ["train.parallel.pipeline=2", "train.backend=fsdp train.recompute=full"])
+@pytest.mark.parametrize("layout", ["train.parallel.pipeline=2", "train.backend=fsdp train.recompute=full", SFT])
 def test_is_within_15_percent_of_real_ranks(layout, tiny_models):
     batch = "rollout.prompts=2 rollout.samples=2 data.max_prompt_tokens=33 rollout.max_new_tokens=112"
     recipe = recipe_for(tiny_models / "qwen3", f"{batch} train.micro_batch_tokens=256 {layout}")

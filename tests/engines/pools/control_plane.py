@@ -72,6 +72,11 @@ class ControlPlane:
         self.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", yaml.safe_load(CRD.read_text()))
         eventually(lambda: self.http.get("/apis/ray.io/v1/rayclusters").is_success)
 
+    def collect_garbage(self):
+        """From now on, an object goes when its owner has."""
+        flags = f"--kubeconfig={self.kubeconfig('admin')}", "--secure-port=0", "--leader-elect=0"
+        self._start("kube-controller-manager", *flags, "--controllers=garbagecollector")
+
     def _start(self, name, *flags):
         child = spawn([shutil.which(name, path=SEARCH_PATH), *flags], self._folder / f"{name}.log", {})
         process = ProcessId.of(child.pid)
@@ -130,6 +135,10 @@ class ControlPlane:
 
 def clusters_of(namespace):
     return f"/apis/ray.io/v1/namespaces/{namespace}/rayclusters"
+
+
+def policies_of(namespace):
+    return f"/apis/networking.k8s.io/v1/namespaces/{namespace}/networkpolicies"
 
 
 def manual():

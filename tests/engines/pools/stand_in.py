@@ -4,6 +4,7 @@ It makes the Secret and the pods of each RayCluster. For a pod that the schedule
 that KubeRay would, on this machine and on loopback, so jobs meet a real Ray that the manifest has configured.
 """
 
+import base64
 import os
 import secrets
 import shlex
@@ -118,6 +119,10 @@ class _Operator:
         except httpx.TransportError:
             return False
 
+    def _secret(self, source):
+        found = self._plane.http.get(f"{self._core}/secrets/{source['secretRef']['name']}").raise_for_status().json()
+        return {name: base64.b64decode(value).decode() for name, value in found["data"].items()}
+
     def _start(self, container, options, made, is_head):
         made.scratch = made.scratch or Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         (made.scratch / "ray_bootstrap_config.yaml").write_text("{}\n")  # whatever the manifest does
@@ -132,6 +137,7 @@ class _Operator:
         line = " && ".join([*container.get("args", []), " ".join([shlex.join([str(engine_python()), *ray]), *options])])
         variables = {
             **{each["name"]: each.get("value", "") for each in container["env"]},
+            **{name: value for each in container.get("envFrom", []) for name, value in self._secret(each).items()},
             **local._PRIVATE,
             **dict.fromkeys(("HOME", "TMPDIR"), str(made.scratch)),
             "PATH": os.environ["PATH"],

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
 import psutil
@@ -14,6 +14,7 @@ import yaml
 
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.outputs import Environment
+from reprise.artifacts.redaction import DECLARED_NAMES, declared_names, without_secrets
 from reprise.engines.pools.kuberay.expiry import RECORD, Rental, delete_unchanged
 from reprise.engines.pools.kuberay.namespace import Access
 from reprise.engines.pools.kuberay.namespace import Namespace as KubernetesNamespace
@@ -24,7 +25,7 @@ from reprise.flows.cli import _execute
 from reprise.flows.commands.gc import gc
 from reprise.flows.commands.pool import pool as render
 from tests.engine_pytest import engine_python
-from tests.engines.pools.control_plane import clusters_of, control_plane
+from tests.engines.pools.control_plane import clusters_of, control_plane, policies_of
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run, report_of
 from tests.engines.pools.stand_in import NODES_PYTHON_PATH, UNKNOWN_IMAGE, operating, pods_of
 from tests.watching import eventually, with_command
@@ -79,7 +80,8 @@ def site(plane, workspace, tmp_path, monkeypatch):
 
 
 def rendered(*overrides):
-    return render(Namespace(recipe="demo", overrides=list(overrides))).data["text"]
+    """The RayCluster's text, and the NetworkPolicy's."""
+    return render(Namespace(recipe="demo", overrides=list(overrides))).data["text"].split("\n---\n")
 
 
 def collect(*words):
@@ -103,11 +105,15 @@ def fails_to_fill(pool, site, awaited):
 @pytest.mark.parametrize("settings", [{}, EVERY_SETTING], ids=["defaults", "every setting"])
 @pytest.mark.parametrize("accelerator", ["cpu", "cuda", "npu"])
 def test_the_server_accepts_the_rendered_text_and_its_pods(plane, site, workspace, accelerator, settings):
-    text = rendered(f"pool.accelerator={accelerator}", "pool.device_type=y", f"pool.kubernetes={json.dumps(settings)}")
+    text, policy = rendered(
+        f"pool.accelerator={accelerator}", "pool.device_type=y", f"pool.kubernetes={json.dumps(settings)}"
+    )
     parameters, headers = {"fieldValidation": "Strict", "dryRun": "All"}, {"Content-Type": "application/yaml"}
     response = plane.http.post(clusters_of(site.namespace), content=text, params=parameters, headers=headers)
     assert response.is_success, response.text
     assert response.json()["spec"]["workerGroupSpecs"][0]["labels"] == {"ray.io/accelerator-type": "y"}
+    accepted = plane.http.post(policies_of(site.namespace), content=policy, params=parameters, headers=headers)
+    assert accepted.is_success, accepted.text
     for pod, _ in pods_of(response.json()):
         made = plane.post(f"/api/v1/namespaces/{site.namespace}/pods", pod, dryRun="All")
         assert str(workspace) in [mount["mountPath"] for mount in made["spec"]["containers"][0]["volumeMounts"]]
@@ -142,6 +148,72 @@ def test_a_job_outlives_its_flow_and_gc_and_is_taken_over_and_the_pool_ends_with
     assert actor["variables"]["ASCEND_RT_VISIBLE_DEVICES"].count(",") == pool.devices - 1
     assert actor["variables"]["PYTHONPATH"] == f"{workspace}/code:{NODES_PYTHON_PATH}"
     assert actor["variables"]["HCCL_CONNECT_TIMEOUT"] == "120"
+
+
+@contextmanager
+def taken(pool):
+    """Without waiting for it to fill."""
+    with pool.lease.held():
+        try:
+            pool._take()
+            yield
+        finally:
+            pool._release()
+
+
+def test_only_a_pools_own_pods_may_reach_more_than_its_jobs_api(plane, site):
+    def selected(selector):
+        labels = ",".join(f"{name}={value}" for name, value in selector["matchLabels"].items())
+        return {each["metadata"]["name"] for each in plane.items(f"{pods}?labelSelector={labels}")}
+
+    pods = f"/api/v1/namespaces/{site.namespace}/pods"
+    with taken(site.pool("pool.kubernetes.node_selector={nowhere: at-all}")):
+        ((name, cluster),), (policy,) = site.clusters().items(), plane.items(policies_of(site.namespace))
+        own = {plane.post(pods, pod)["metadata"]["name"] for pod, _ in pods_of(cluster)}
+        plane.post(pods, pods_of(cluster | {"metadata": {"name": "another-runs"}})[0][0])
+
+        among_pods, from_anywhere = policy["spec"]["ingress"]
+        ((peer,),) = among_pods.values()
+        assert selected(policy["spec"]["podSelector"]) == selected(peer.pop("podSelector")) == own and not peer
+        assert from_anywhere == {"ports": [{"protocol": "TCP", "port": 8265}]}
+        assert policy["spec"]["policyTypes"] == ["Ingress"]
+        assert [each["uid"] for each in policy["metadata"]["ownerReferences"]] == [cluster["metadata"]["uid"]]
+
+        plane.http.delete(f"{policies_of(site.namespace)}/{name}").raise_for_status()
+        for _ in range(2):  # a retry takes over a cluster without a policy, and one with
+            site.pool("pool.kubernetes.node_selector={nowhere: at-all}")._take()
+            assert [each["spec"]["podSelector"] for each in plane.items(policies_of(site.namespace))] == [
+                policy["spec"]["podSelector"]
+            ]
+
+
+@pytest.mark.slow
+def test_the_policy_goes_with_its_cluster(plane, site):
+    plane.collect_garbage()
+    with taken(site.pool()):
+        assert plane.items(policies_of(site.namespace))
+    eventually(lambda: not plane.items(policies_of(site.namespace)), seconds=90)
+
+
+def test_a_role_that_may_make_no_policy_gets_no_cluster(plane, site):
+    roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{site.namespace}/roles"
+    rules = [each for each in plane.items(roles)[0]["rules"] if each["resources"] != ["networkpolicies"]]
+    plane.patch(f"{roles}/reprise", {"rules": rules})
+    pool = site.pool()
+    with pytest.raises(InputError, match=r"forbidden.*Let the role `create` the `networkpolicies`"), taken(pool):
+        pass
+    assert (site.clusters(), site.said, site.record.exists()) == ({}, [], False)
+
+
+def test_the_values_of_the_pods_secrets_are_hidden_whatever_their_names(plane, site, monkeypatch):
+    monkeypatch.setenv(DECLARED_NAMES, "")
+    pool = site.pool("pool.kubernetes.variables_from=[judge]")
+    with pytest.raises(InputError, match=r"Secret `judge`.*not found.*variables_from"), taken(pool):
+        pass
+    secret = {"metadata": {"name": "judge"}, "stringData": {"JUDGE": "only-in-the-pod\n"}}
+    plane.post(f"/api/v1/namespaces/{site.namespace}/secrets", secret)
+    with taken(pool):
+        assert (without_secrets("401 for only-in-the-pod"), declared_names()) == ("401 for [hidden]", ["JUDGE"])
 
 
 def test_pods_that_fit_nowhere_give_the_schedulers_reason(site):
@@ -210,7 +282,7 @@ def test_down_deletes_the_pool_of_a_flow_that_crashed(site):
 
 
 def test_gc_removes_what_is_ours_and_expired_and_nothing_else(plane, site):
-    manifest = yaml.safe_load(rendered())
+    manifest = yaml.safe_load(rendered()[0])
     ours = manifest["metadata"]["labels"] | {"reprise/expires": "1"}
     for name, labels in {
         "expired": ours,
@@ -233,7 +305,7 @@ def test_gc_removes_what_is_ours_and_expired_and_nothing_else(plane, site):
 
 
 def test_gc_keeps_an_expired_pool_whose_head_it_cannot_ask(plane, site):
-    manifest = yaml.safe_load(rendered("pool.kubernetes.node_selector={nowhere: at-all}"))
+    manifest = yaml.safe_load(rendered("pool.kubernetes.node_selector={nowhere: at-all}")[0])
     manifest["metadata"]["labels"]["reprise/expires"] = "1"
     head, pods = pods_of(manifest)[0][0], f"/api/v1/namespaces/{site.namespace}/pods"
     plane.post(clusters_of(site.namespace), manifest)

@@ -41,7 +41,7 @@ def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocat
     assert layout.trainer.copies >= min(2, copies)
     assert min(2, replica, *[layout.trainer.ranks] * colocate) <= layout.replica <= replica
     assert layout.gib <= 16 or all(getattr(layout.trainer, kind) <= 2 for kind in KINDS)
-    twin = outline_of(tiny_config(MODELS["qwen3-30b-a3b-grpo"], layout))
+    twin = outline_of(tiny_config(MODELS["qwen3-30b-a3b-grpo"], [layout]))
     require_layout(twin, layout.trainer)
     require_replicas(twin, Rollout(tensor=layout.replica))
     assert twin.heads > twin.kv_heads

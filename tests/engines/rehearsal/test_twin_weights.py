@@ -34,7 +34,7 @@ def test_a_twin_is_tiny_has_the_architecture_and_ends_its_answers(tmp_path, kind
     original = describe(tmp_path / "original", config.to_dict())
     layout = Layout(Parallel(tensor=2), 2, Placement())
 
-    twin = prepare_twin(original, layout, 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
+    twin = prepare_twin(original, [layout], 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
     write_weights(twin)
 
     require_tensors(twin.folder)
@@ -56,7 +56,7 @@ def test_transformers_knows_the_image_tokens_that_a_twin_adds(tmp_path, smollm):
     (original / "preprocessor_config.json").write_text("{}")
     layout = Layout(Parallel(), 1, Placement())
 
-    twin = prepare_twin(original, layout, 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
+    twin = prepare_twin(original, [layout], 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
 
     config, tokenizer = (
         transformers.AutoConfig.from_pretrained(twin.folder),

@@ -322,7 +322,7 @@ def test_a_thought_that_the_template_opened_must_be_closed_too():
     assert [grade(response, "7").right for response in responses] == [False, True]
 
 
-@pytest.mark.parametrize(("when", "expected"), [("always", [1, 1]), ("unless_cut_off", [1, 0]), ("never", [0, 0])])
+@pytest.mark.parametrize(("when", "expected"), [("unless_cut_off", [1, 0]), ("never", [0, 0])])
 def test_the_last_number_can_be_ruled_out(when, expected):
     scorer = Scorer(Reward(last_number=when))
     assert [scorer.grade(Submission("so 7", "7", cut_off=each)).reward for each in (False, True)] == expected

@@ -76,3 +76,39 @@ def test_format_with_a_pattern_sees_the_thought_too():
 )
 def test_an_option_that_is_rejected_is_not_picked(response):
     assert Scorer(Reward(name="multiple_choice")).grade(Submission(response, "A")).final_answer == "C"
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "score"),
+    [
+        ("The Eiffel Tower!", "eiffel tower", 1),
+        ("<think>tower</think>in Paris, France", "Paris", 0.5),
+        ("paris paris paris", "Paris", 0.5),
+        ("北京市。", "北京", 0.8),
+        ("city light", '["Paris", "City of Light"]', 0.8),
+        ("a", "A", 1),
+        ("", "the", 0),
+        ("<think>Paris", "Paris", 0),
+    ],
+)
+def test_f1(response, answer, score):
+    result = grade(response, answer, name="f1")
+    assert (result.reward, result.right) == (score, score == 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "right", "wrong"),
+    [
+        ("exact", '["Paris", "City of Light"]', ["Paris", "City of Light"], ["Rome", "Paris, City of Light"]),
+        ("multiple_choice", '["A", "(C)"]', ["A", "Answer: C"], ["B", "Answer: A or C"]),
+        ("math", '["1/2", "7"]', [r"\boxed{0.5}", "It is 7."], ["8", r"\boxed{7} \boxed{1/2}"]),
+        ("math", "[1, 2]", [r"\boxed{[1, 2]}"], [r"\boxed{1}", r"\boxed{2}"]),
+    ],
+)
+def test_any_of_several_right_answers_is_accepted(name, answer, right, wrong):
+    assert [each for each in right + wrong if grade(each, answer, name=name).right] == right
+    assert not refused_answers(Reward(name=name), "", [answer])
+
+
+def test_several_answers_are_refused_only_if_all_are():
+    assert refused_answers(Reward(name="multiple_choice"), "", ['["A", "Rome"]', '["Rome"]']) == {'["Rome"]'}

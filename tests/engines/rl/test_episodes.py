@@ -22,7 +22,7 @@ def tokenizer(smollm):
     return Tokenizer(smollm)
 
 
-def played(tokenizer, function, replies, budget=200, seconds=5, delay=0):
+def played(tokenizer, function, replies, budget=200, seconds=5, delay=0, stop=()):
     replies, text = iter(replies), tokenizer.render([QUESTION])
     prompt = Prompt(0, text, tokenizer.encode([text])[0], "19")
 
@@ -32,7 +32,7 @@ def played(tokenizer, function, replies, budget=200, seconds=5, delay=0):
         ids = [*tokenizer.encode([next(replies)])[0], STOP][: sampling.max_new_tokens]
         return Completion(ids, [-1.0] * len(ids), [0] * len(ids), cut_off=ids[-1] != STOP)
 
-    episode = Episode(prompt, complete, tokenizer, Sampling(budget, 1, (STOP,)), "seed")
+    episode = Episode(prompt, complete, tokenizer, Sampling(budget, 1, (STOP,)), "seed", stop)
     result = asyncio.run(play(function, episode, seconds))
     return prompt.token_ids, episode.transcript, result
 
@@ -79,6 +79,21 @@ def test_an_endless_episode_ends_with_its_budget_on_a_token_of_the_models_and_wi
     assert (said.cut_off, said.reply[0], reward) == (True, "a", -5)
     assert len(said.logprobs) + len(said.inserted) == len(said.token_ids) <= budget
     assert len(said.token_ids) - 1 not in said.inserted
+
+
+def test_a_turn_that_a_stop_string_ends_is_closed_by_the_template(tokenizer, smollm):
+    async def twice(episode):
+        episode.add("user", await episode.generate())
+        await episode.generate()
+
+    prompt_ids, said, _ = played(tokenizer, twice, ["12 + 7 = 20", "19 = 12 + 7"], stop=[" ="])
+    turns = [("assistant", "12 + 7 ="), ("user", "12 + 7"), ("assistant", "19 =")]
+    chat = [QUESTION, *({"role": role, "content": content} for role, content in turns)]
+    expected = PreTrainedTokenizerFast.from_pretrained(smollm).apply_chat_template(chat).input_ids
+    assert [*prompt_ids, *said.token_ids] == expected[:-2]  # the last turn is not closed
+    written = [token for place, token in enumerate(said.token_ids) if place not in said.inserted]
+    assert (tokenizer.decode(written), STOP in written) == ("12 + 7 =19 =", False)
+    assert (len(said.logprobs), said.reply, said.cut_off) == (len(written), "19", False)
 
 
 def test_only_the_time_between_turns_is_bounded(tokenizer):

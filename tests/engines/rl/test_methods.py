@@ -46,4 +46,4 @@ def test_settings_that_make_no_sense_together_are_refused(algorithm, message):
 )
 def test_a_schedule_that_makes_no_sense_is_refused(optimizer, message):
     with pytest.raises(InputError, match=message):
-        require_schedule(Train(optimizer=optimizer))
+        require_schedule(Train(steps=100, optimizer=optimizer))

@@ -8,18 +8,20 @@ import pytest
 
 from reprise.artifacts.checkpoints import DataPosition
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.recipe.schema import Algorithm, Pool, Rollout
+from reprise.artifacts.recipe.schema import Alarms, Algorithm, Pool, Rollout
 from reprise.artifacts.rollouts import Sample
 from reprise.engines.concurrency import Background
 from reprise.engines.rl.buffer import Buffer
 from reprise.engines.rl.producer import NothingToLearnError, Producer
+from reprise.engines.rl.reward_signal import NoSignalError
 
 
-def first_batch(rewards, algorithm="dapo", seconds_a_group=0):
+def first_batch(rewards, algorithm="dapo", seconds_a_group=0, no_signal_steps=1000):
     rewards, rollout = iter(rewards), Rollout(prompts=2, samples=3)
     job = SimpleNamespace(
         seed=0, lineage={}, parts=(), algorithm=Algorithm(name=algorithm), rollout=rollout, pool=Pool(timeout_seconds=1)
     )
+    job.alarms = Alarms(no_signal_steps=no_signal_steps)
 
     async def group(seat, draw, prompt, seed):
         own = next(rewards)
@@ -40,6 +42,11 @@ def first_batch(rewards, algorithm="dapo", seconds_a_group=0):
 def test_a_failed_reward_is_no_difference_and_equal_groups_go_only_under_dynamic_sampling(algorithm, expected):
     rewards = [(1, 1, 1), (1, None, None), (1, None, 1), (0, None, 1), (0, 0, 0.5)]
     assert first_batch(chain(rewards, repeat((0, 0, 1))), algorithm) == expected
+
+
+def test_dynamic_sampling_does_not_go_on_filtering_a_run_without_a_signal():
+    with pytest.raises(NoSignalError, match="each of 10 groups"):
+        first_batch(repeat((0, 0, 0)), no_signal_steps=5)
 
 
 def test_a_slow_run_that_filters_everything_is_told_why_and_not_just_that_it_is_slow():

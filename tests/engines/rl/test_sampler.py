@@ -34,7 +34,7 @@ def group(folder, reward, rollout, *replies):
 
     async def sample():
         seat = SimpleNamespace(complete=complete, prefill=lambda _: asyncio.sleep(0), finish_answer=lambda: None)
-        tokenizer = SimpleNamespace(decode=lambda ids: bytes(ids).decode())
+        tokenizer = SimpleNamespace(decode=lambda ids: bytes(list(ids)).decode(), markers=(), encode=list)
         failures = Failures(0, EventLog(folder / "events.jsonl"))
         async with Grader(reward, 60) as grader:
             sampler = Sampler(None, tokenizer, grader, failures, rollout, Sampling(99, 1, (0,)), len(replies))
@@ -54,9 +54,16 @@ def test_the_row_reaches_the_reward_and_the_grade_reaches_the_record(tmp_path):
         (2, False, None),
     ]
     metrics = batch_metrics(to_table(stored[:2]), to_table(stored[2:]), step=1)
-    assert [metrics[name] for name in ("right", "reward_parts/exact", "reward_parts/bonus")] == [0.25, 0.25, 4]
+    assert [metrics[name] for name in ("right", "reward_parts/exact", "reward_parts/bonus")] == [0.5, 0.5, 4]
+    assert (metrics["right_with_filtered"], metrics["reward_parts_with_filtered/exact"]) == (0.25, 0.25)
 
 
 def test_an_episode_sees_the_row_and_can_grade_itself(tmp_path):
     (sample,) = group(tmp_path, Reward(name="exact"), Rollout(episode=f"{tmp_path}/sampled.py:episode"), "</think>7")
     assert (sample.reward, sample.right) == (4, False)
+
+
+def test_the_reward_reads_up_to_a_stop_string_and_the_trainer_gets_its_tokens_too(tmp_path):
+    (sample,) = group(tmp_path, Reward(name="exact"), Rollout(stop=["Q:"]), "</think>7Q: 8")
+    assert (sample.response, sample.right, sample.cut_off) == ("</think>7", True, False)
+    assert (bytes(list(sample.response_ids)), len(sample.logprobs)) == (b"</think>7Q:", 11)

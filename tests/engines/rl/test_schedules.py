@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Optimizer, Train
 from reprise.engines.rl.schedules import horizon_warning, learning_rate
 
@@ -32,7 +33,10 @@ def test_the_rate_rises_falls_and_stays_as_torchs_schedules_do(decay, theirs):
     assert ours == pytest.approx(rising + falling + falling[-1:] * 3)
 
 
-def test_more_steps_than_the_decay_was_planned_for_get_a_warning():
-    assert "still ends at step 10" in horizon_warning(10, Train(steps=20, optimizer={"decay": "cosine"}))
+def test_more_steps_than_the_decay_was_planned_for_are_refused_if_they_would_learn_nothing():
+    with pytest.raises(InputError, match="decay_until=20"):
+        horizon_warning(10, Train(steps=20, optimizer={"decay": "cosine"}))
+    with_floor = Train(steps=20, optimizer={"decay": "cosine", "min_learning_rate": 1e-7})
+    assert "still ends at step 10" in horizon_warning(10, with_floor)
     assert horizon_warning(10, Train(steps=20, optimizer={"decay": "cosine", "decay_until": 10})) is None
     assert horizon_warning(10, Train(steps=20)) is None

@@ -11,6 +11,7 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from reprise.artifacts.data.prompts import Prompt
 from reprise.artifacts.recipe.schema import Algorithm, Optimizer, Parallel, Rollout, Train
 from reprise.artifacts.rollouts import to_table
 from reprise.engines.accelerators import find_accelerator
@@ -20,6 +21,7 @@ from reprise.engines.trainers.base import TrainerSettings
 
 TEMPERATURE = 0.7
 MAX_NEW_TOKENS = 15
+SFT = {"name": "sft"}
 # A large epsilon keeps rounding in tiny gradients from deciding their updates. The norm is low enough to clip.
 OPTIMIZER = Optimizer(learning_rate=1e-2, epsilon=1e-3, weight_decay=0.1, max_grad_norm=0.2)
 DEADLINE_SECONDS = 240
@@ -57,8 +59,9 @@ class Ranks:
             options["raw"] = {"bucket_size": "5000", **options.get("raw", {})}
         train = self.settings = Train(optimizer=optimizer, parallel=parallel, **options)
         method = Method.of(Algorithm(**algorithm or {}), Rollout(max_new_tokens=MAX_NEW_TOKENS))
+        temperature = 1.0 if algorithm == SFT else TEMPERATURE
         settings = TrainerSettings(
-            model, accelerator or "cpu", precision, train, method, TEMPERATURE, 0, DEADLINE_SECONDS
+            model, accelerator or "cpu", precision, train, method, temperature, 0, DEADLINE_SECONDS
         )
         teacher = (algorithm or {}).get("teacher", {}).get("path")
         settings = replace(
@@ -103,4 +106,7 @@ class Ranks:
         return await asyncio.to_thread(self, method, *arguments)
 
     def train(self, batches):
-        return [self("step", to_table(batch)) for batch in batches]
+        return [
+            self("fine_tune", batch) if isinstance(batch[0], Prompt) else self("step", to_table(batch))
+            for batch in batches
+        ]

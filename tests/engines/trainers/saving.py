@@ -2,7 +2,7 @@
 
 import asyncio
 
-from reprise.artifacts.checkpoints import Checkpoints, DataPosition, Probe, newest_checkpoint
+from reprise.artifacts.checkpoints import Checkpoints, DataPosition, History, Probe, newest_checkpoint
 from reprise.engines.rl.saving import Saver
 from tests.engines.trainers.batches import TEXT
 
@@ -18,7 +18,9 @@ class Saves:
 
     def begin(self, step):
         asyncio.run(
-            self.saver.begin(step, Probe(token_ids=TEXT, logprobs=self._ranks("logprobs", TEXT)), DataPosition())
+            self.saver.begin(
+                step, Probe(token_ids=TEXT, logprobs=self._ranks("logprobs", TEXT)), DataPosition(), History()
+            )
         )
 
     def finish(self):

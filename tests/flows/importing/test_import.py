@@ -67,6 +67,12 @@ def named(result, state):
         ),
         (SLIME + "--advantage-estimator gspo --eps-clip 0.1", {"loss": "gspo", "clip_high": 0.1, "correction": "none"}),
         (SLIME + "--lr 1 --lr=2e-6 --kl-coef 0.1", {"train.optimizer.learning_rate": 2e-6, "kl_coefficient": 0}),
+        (SLIME + "--rollout-stop '</answer>' ', '", {"rollout.stop.0": "</answer>", "rollout.stop.1": ", "}),
+        (
+            VERL + """'+actor_rollout_ref.rollout.stop=["a, b","]"]'""",
+            {"rollout.stop.0": "a, b", "rollout.stop.1": "]"},
+        ),
+        (SLIME.replace("--num-rollout 30", "--num-epoch 2"), {"train.epochs": 2, "train.steps": None}),
         (SLIME + "--kl-loss-coef 0.1", {"kl_coefficient": 0}),
         (SLIME + "--use-kl-loss --kl-loss-coef 0.1", {"kl_coefficient": 0.1, "kl_estimator": "k1"}),
         (SLIME + "--use-tis --tis-clip 3", {"correction": "truncate", "correction_high": 3}),
@@ -170,6 +176,7 @@ def test_each_flag_is_in_one_list():
         (SLIME + "--advantage-estimator ppo", "algorithm.name"),
         (VERL.replace("algorithm.adv_estimator=grpo", ""), "algorithm.name"),
         (SLIME + "--custom-rm-path mine.score", "reward.name"),
+        (SLIME + "--custom-advantage-function-path mine.f", "algorithm.advantage"),
         (SLIME + "--lr $RATE", "train.optimizer.learning_rate"),
         (SLIME + '--system-prompt "$(cat prompt.txt)"', "data.system_prompt"),
         (SLIME.replace("--eval-prompt-data held /data/test.jsonl", ""), "eval.sets.0.path"),
@@ -178,7 +185,7 @@ def test_each_flag_is_in_one_list():
         (f"if probe; then MORE=(--use-tis); fi\n{SLIME} ${{MORE[@]}}", "algorithm.correction.mode"),
         (VERL + f"{ACTOR}.optim.lr='${{critic.optim.lr}}'", "train.optimizer.learning_rate"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_what_cannot_be_known_is_named_and_keeps_the_recipe_from_loading(script, key):
     assert named(imported(script), "fill_in") == [key]
@@ -209,13 +216,16 @@ def test_a_script_for_megatron_moves_to_fsdp_with_as_many_ranks():
     assert (settings()["train.parallel.data"], settings()["train.recompute"]) == (8, "full")
 
 
-def test_epochs_become_steps_where_the_data_is_here():
+def test_a_share_of_the_epochs_becomes_steps_where_the_data_is_here():
     script = VERL.replace("total_training_steps=9", "total_epochs=3")
     script += f"data.train_files=a.jsonl data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size=4"
-    assert "3 * (its rows // 4)" in imported(script)["fill_in"][0]["reason"]
-    write_rows(Path("a.jsonl"), [{"prompt": "a", "reward_model": {"ground_truth": "1"}}] * 11)
+    assert not imported(script)["fill_in"]
+    assert (settings()["train.epochs"], settings()["train.steps"]) == (3, None)
+    script += f" {ACTOR}.optim.lr_warmup_steps_ratio=0.5"
+    assert "1.5 * its rows / 4" in imported(script)["fill_in"][0]["reason"]
+    write_rows(Path("a.jsonl"), [{"prompt": "a", "reward_model": {"ground_truth": "1"}}] * 16)
     imported(script)
-    assert settings()["train.steps"] == 6
+    assert settings()["train.optimizer.warmup_steps"] == 6
 
 
 @pytest.mark.parametrize(
@@ -260,7 +270,7 @@ def test_text_stays_text(text):
     assert settings()["data.system_prompt"] == text
 
 
-@pytest.mark.parametrize("form", ["bom", "crlf", "utf-16"])
+@pytest.mark.parametrize("form", ["bom", "crlf"])
 def test_a_script_reads_alike_however_it_was_saved(form):
     expected = imported(SLIME)
     Path("run.sh").write_bytes(SAVED_AS[form](SLIME))

@@ -1,0 +1,97 @@
+"""Gives an episode a thread and an event loop of its own, so that a tool that blocks holds up nothing else."""
+
+import asyncio
+import ctypes
+import resource
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from reprise.engines.rl.episode_streams import allow_separate_streams, separate_streams
+
+T = TypeVar("T")
+_SECONDS_TO_CLEAN_UP = 5.0
+
+
+class JobLoop:
+    """The loop that this is made on, as an episode's thread reaches it."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._turn = asyncio.Lock()  # a call that was cancelled may still be ending
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._is_closed = False
+
+    async def call(self, work: Callable[[], Awaitable[T]]) -> T:
+        if self._is_closed:
+            raise asyncio.CancelledError
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._run(work), self._loop))
+
+    def close(self) -> None:
+        """A thread that has been given up may wake later, and must then change nothing."""
+        self._is_closed = True
+        for task in self._tasks:
+            task.cancel()
+
+    async def _run(self, work: Callable[[], Awaitable[T]]) -> T:
+        if self._is_closed or not (task := asyncio.current_task()):
+            raise asyncio.CancelledError
+        self._tasks.add(task)
+        try:
+            async with self._turn:
+                return await work()
+        finally:
+            self._tasks.remove(task)
+
+
+def allow_many_loops() -> None:
+    """Each takes three file descriptors, and a process may start with a limit of 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+async def in_own_thread(work: Callable[[], Awaitable[T]]) -> T:
+    """Cancelling this cancels the work, and does not wait for it."""
+    allow_separate_streams()
+    # Made here, so that running out of file descriptors is the caller's error.
+    own_loop, ended = asyncio.new_event_loop(), Future[T]()
+    ended.set_running_or_notify_cancel()
+
+    async def report() -> None:
+        separate_streams()
+        try:
+            ended.set_result(await work())
+        except BaseException as error:
+            ended.set_exception(error if isinstance(error, Exception) else RuntimeError(f"it raised {error!r}"))
+
+    task = own_loop.create_task(report())
+    thread = threading.Thread(target=_run_and_close, args=(own_loop, task), daemon=True)
+    thread.start()
+    try:
+        return await asyncio.wrap_future(ended)
+    except asyncio.CancelledError:
+        with suppress(RuntimeError):  # it has just ended, and closed its loop
+            own_loop.call_soon_threadsafe(task.cancel)
+        asyncio.get_running_loop().call_later(_SECONDS_TO_CLEAN_UP, _interrupt, thread, ended)
+        raise
+
+
+def _run_and_close(loop: asyncio.AbstractEventLoop, task: "asyncio.Task[None]") -> None:
+    """As `asyncio.run`, which would wait for a tool that hangs in `asyncio.to_thread`."""
+    asyncio.set_event_loop(loop)
+    try:
+        with suppress(asyncio.CancelledError):
+            loop.run_until_complete(task)
+        for other in (others := asyncio.all_tasks(loop)):
+            other.cancel()
+        loop.run_until_complete(asyncio.gather(*others, loop.shutdown_asyncgens(), return_exceptions=True))
+    finally:
+        loop.close()
+
+
+def _interrupt(thread: threading.Thread, ended: "Future[Any]") -> None:
+    """An endless loop would take the interpreter's time from all others for the rest of the job."""
+    if thread.is_alive() and thread.ident and not ended.done():
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))

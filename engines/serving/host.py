@@ -1,0 +1,55 @@
+"""Owns a generator's server in the engine environment, until its own standard input closes.
+
+Usage: python -m reprise.engines.serving.host FOLDER
+"""
+
+import select
+import signal
+import sys
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from reprise.artifacts.documents import Document
+from reprise.artifacts.errors import RepriseError
+from reprise.engines.generators.backends import GENERATORS
+from reprise.engines.generators.base import GeneratorSettings
+from reprise.engines.generators.keys import take_key
+from reprise.engines.generators.process import ServerProcess
+from reprise.engines.processes import LOOPBACK
+
+ORDER, REPORT = "order.json", "report.json"
+
+
+class Order(Document):
+    settings: GeneratorSettings
+
+
+class Report(Document):
+    url: str = ""
+    error: str = ""
+
+
+def _report(server: ServerProcess, file: Path) -> None:
+    try:
+        Report(url=server.wait_until_ready()).write(file)
+    except Exception as error:
+        Report(error=str(error) if isinstance(error, RepriseError) else repr(error)).write(file)
+
+
+def _host(folder: Path) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    settings = replace(Order.read(folder / ORDER).settings, key=take_key())
+    server = GENERATORS[settings.backend].server(settings, LOOPBACK)
+    try:
+        reporting = threading.Thread(target=_report, args=(server, folder / REPORT), daemon=True)
+        reporting.start()
+        # Nothing is ever written to the pipe, so it is readable only once its owner has closed it or died.
+        while (reporting.is_alive() or server.process.find()) and not select.select([sys.stdin], [], [], 0.2)[0]:
+            pass
+    finally:
+        server.stop()
+
+
+if __name__ == "__main__":
+    _host(Path(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""`reprise init`: a first recipe for the user's data and this machine's devices."""

@@ -1,0 +1,126 @@
+"""The models that the export is held to besides the starting one, and their answers to this run's sets."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from reprise.artifacts.documents import DamagedError, read_table
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.exports import weights_of
+from reprise.artifacts.mlflow_server import mlflow_errors
+from reprise.artifacts.model_files import locate_model, model_digest
+from reprise.artifacts.outputs import Scores, SetScore
+from reprise.artifacts.registry import CHAMPION, Registry, Version
+from reprise.artifacts.runs import RunRecord
+from reprise.tasks.context import Context, Result
+from reprise.tasks.evaluate import Candidate, Evaluate
+from reprise.tasks.patience import patiently
+from reprise.tasks.pool import Pool
+from reprise.tasks.progress import warn
+from reprise.tasks.questionnaire import Exam
+
+Answers = dict[str, dict[str, Path]]
+"""By a rival's title, and then by a set's conditions."""
+
+
+class ScoreChampion(Evaluate):
+    name = "champion"
+    follows = ("evaluate",)
+
+    def report(self, output: Scores) -> None:
+        self.say(", ".join(f"{score.name}: {score.accuracy:.1%}" for score in output.sets))
+
+
+class ScoreReference(ScoreChampion):
+    name = "reference"
+
+
+class Rival(NamedTuple):
+    title: str
+    version: Version | None
+    """None for the base model."""
+    samples: Mapping[str, Path]
+    """Its stored answers, by a set's conditions."""
+    if_unscored: str
+    guards: Collection[str] | None = None
+    """The sets that it is the reference of. None for the champion, which counts on all."""
+
+    def among(self, scores: Sequence[SetScore]) -> list[SetScore]:
+        return [each for each in scores if self.guards is None or each.name in self.guards]
+
+
+def rivals_of(registry: Registry, record: RunRecord, digest: str) -> list[Rival]:
+    """For the export with that digest. The champion moves with each promotion, so guard sets have fixed ones too."""
+    champion, guards = registry.aliased(CHAMPION), record.recipe.eval.max_drops
+    start, rivals = starting_version(record), []
+    if champion and champion.digest != digest:
+        advice = "If this is another task, give it its own `promote.name`."
+        rivals.append(Rival(f"the champion (version {champion.number})", champion, champion.samples, advice))
+    versions, guarded = dict[str, Version](), defaultdict(list)
+    for guard in guards:
+        version = registry.reference(guard)
+        if version and version.digest != digest and version.number not in (start, champion and champion.number):
+            versions[version.number] = version
+            guarded[version.number].append(guard)
+    for number, version in versions.items():
+        advice = "Restore its weights. To hold the set to the champion from now on, give the set a new `name`."
+        rivals.append(Rival(f"the reference (version {number})", version, version.samples, advice, guarded[number]))
+    if start and guards:
+        advice = "`model.path` must be the model that the champion comes from."
+        rivals.append(Rival("the base model", None, registry.base_samples(record.recipe.model.path), advice, guards))
+    return rivals
+
+
+def starting_version(record: RunRecord) -> str | None:
+    """None for a run that starts from the base model."""
+    return record.champion.version if record.champion and record.recipe.model.start_from == "champion" else None
+
+
+def rivals_answers(context: Context, pool: Pool, exam: Exam, scored: Result[Scores], own: Candidate) -> Answers:
+    """Those that the registry does not know yet. Without them the gate refuses, and says why."""
+    recipe, starting = context.run.recipe, exam.checked.output.model.folder
+
+    def current_rivals() -> list[Rival]:
+        with mlflow_errors("name the champion"):
+            return rivals_of(Registry(context.mlflow, recipe.registered_name), context.run.record, own.digest)
+
+    def wait_without_devices(message: str) -> None:
+        pool.release()
+        warn(ScoreChampion.name, message)
+
+    answers: Answers = {}
+    for rival in patiently(current_rivals, recipe.recovery.retries, wait_without_devices):
+        sets = rival.among(scored.output.sets)
+        if all(_is_complete(rival.samples.get(score.conditions)) for score in sets):
+            continue
+        stage, asked = (ScoreChampion, exam) if rival.guards is None else (ScoreReference, exam.of_guards(recipe))
+        try:
+            model = patiently(partial(_weights, context, rival), recipe.recovery.retries, wait_without_devices)
+        except (DamagedError, InputError) as error:
+            warn(stage.name, f"{rival.title} cannot be scored. {error}")
+            continue
+        if model.folder == starting:
+            answers[rival.title] = {each.conditions: scored.folder / each.baseline_answers for each in sets}
+        elif unlike := model.unlikeness(starting):
+            warn(stage.name, f"{rival.title} cannot be scored, since it has another {unlike} than this run's model")
+        else:
+            result = stage(context, pool, asked, model).run()
+            answers[rival.title] = {each.conditions: result.folder / each.answers for each in result.output.sets}
+    return answers
+
+
+def _weights(context: Context, rival: Rival) -> Candidate:
+    if rival.version:
+        return Candidate(weights_of(rival.version, context.workspace), rival.version.digest or "")
+    folder = locate_model(context.run.pinned(context.run.record.recipe.model.path))
+    return Candidate(folder, model_digest(folder, context.workspace.digests))
+
+
+def _is_complete(samples: Path | None) -> bool:
+    """A reward that failed may work this time."""
+    try:
+        return samples is not None and not read_table(samples)["reward"].null_count
+    except DamagedError:
+        return False
