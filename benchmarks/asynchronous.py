@@ -11,7 +11,7 @@ from typing import Any
 
 from measured_run import DEMOS_RL, measured_run, steps_of
 
-from reprise.artifacts.documents import read_table
+from reprise.artifacts.files.documents import read_table
 
 WORKLOAD = [
     "train.steps=12",

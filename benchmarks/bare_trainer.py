@@ -99,10 +99,10 @@ class BareTrainer:
 
         import torch.distributed as dist
 
-        from reprise.engines.models.shape import ModelShape
+        from reprise.engines.models.config import ModelShape
         from reprise.engines.trainers.learner import Learner
         from reprise.engines.trainers.megatron.engine import MegatronEngine
-        from reprise.engines.trainers.megatron.world import arrange_ranks
+        from reprise.engines.trainers.megatron.ranks import arrange_ranks
 
         os.environ.update(dict.fromkeys(self.accelerator.interface_variables, "lo"))
         dist.init_process_group(self.accelerator.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
@@ -114,7 +114,7 @@ class BareTrainer:
     def peak_rate(self) -> float:
         import torch
 
-        from reprise.engines.trainers.peak import peak_rate
+        from reprise.engines.trainers.trainer import peak_rate
 
         return peak_rate(self.accelerator, getattr(torch, self.precision), seconds=3)
 

@@ -13,10 +13,10 @@ from typing import Any
 
 import psutil
 
-from reprise.artifacts.manifests import MANIFEST, Manifest
-from reprise.artifacts.runs import RECORD
-from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
-from reprise.engines.processes import ProcessId
+from reprise.artifacts.formats.manifests import MANIFEST, Manifest
+from reprise.artifacts.store.runs import RECORD
+from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
+from reprise.engines.system.processes import ProcessId
 
 REPRISE = str(Path(sys.executable).with_name("reprise"))
 RUNS = 1000
@@ -38,10 +38,10 @@ def busy_seconds(root: psutil.Process, *, with_children: bool) -> float:
 
 def measured_training(workspace: Workspace, overrides: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
     """No step waits for a server, so what they can cost a step is their share of the cores."""
-    keepers = {
+    supervisors = {
         file.stem: ProcessId(**json.loads(file.read_text())["keeper"]) for file in workspace.services.glob("*.json")
     }
-    servers = {name: psutil.Process(keeper.pid) for name, keeper in keepers.items()}
+    servers = {name: psutil.Process(supervisor.pid) for name, supervisor in supervisors.items()}
     start, readings = time.monotonic(), []
     flow = psutil.Popen([REPRISE, "run", "demo", *overrides, "--json"], stdout=subprocess.PIPE, stderr=subprocess.PIPE)
     for line in flow.stderr:

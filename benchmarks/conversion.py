@@ -15,9 +15,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from reprise.artifacts.files import files_under
-from reprise.artifacts.tensor_files import TensorType, file_header
-from reprise.engines.models.shape import ModelShape
+from reprise.artifacts.files.atomic import files_under
+from reprise.artifacts.files.tensor_files import TensorType, file_header
+from reprise.engines.models.config import ModelShape
 from reprise.engines.models.weight_map import weight_map
 
 

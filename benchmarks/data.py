@@ -25,13 +25,13 @@ CLI = "import sys; from reprise.flows.cli import main; sys.exit(main())"
 WRITE = """
 import sys
 from pathlib import Path
-from reprise.artifacts.data.datasets import read_dataset
-from reprise.artifacts.data.prompts import write_prompt_batches
-from reprise.artifacts.data.row_sets import RowSet
-from reprise.artifacts.data.tokenising import Tokenising
-from reprise.artifacts.model_files import locate_tokenizer
+from reprise.artifacts.data.sets.datasets import read_dataset
+from reprise.artifacts.data.tokens.prompts import write_prompt_batches
+from reprise.artifacts.data.sets.row_sets import RowSet
+from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.files.model_files import locate_tokenizer
 from reprise.artifacts.recipe.data import Data
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 data = Data(train={"path": sys.argv[1]})
 tokenising = Tokenising(locate_tokenizer(sys.argv[2]), data, Workspace.from_environment())
 prompts = RowSet("train", [read_dataset(data.sources[0])]).prompts(tokenising, Path(sys.argv[3]).parent)
@@ -40,8 +40,8 @@ write_prompt_batches((batch for _, batch in prompts), Path(sys.argv[3]))
 DRAW = """
 import sys
 from pathlib import Path
-from reprise.artifacts.data.prompts import read_prompts
-from reprise.engines.rl.prompt_order import PromptOrder
+from reprise.artifacts.data.tokens.prompts import read_prompts
+from reprise.engines.rollout.prompt_order import PromptOrder
 prompts = read_prompts(Path(sys.argv[1]))
 order = PromptOrder(len(prompts), seed=0)
 prompts.longest()

@@ -17,15 +17,15 @@ from statistics import median
 
 from engine_variables import restart_as_an_engine
 
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.files.model_files import locate_model
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.concurrency import together
-from reprise.engines.generators.base import GeneratorSettings, Sampling
-from reprise.engines.generators.sglang.client import SglangGenerator
-from reprise.engines.generators.sglang.server import SglangServer
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.processes import LOOPBACK
-from reprise.engines.trainers.peak import peak_rate
+from reprise.engines.inference.base import GeneratorSettings, Sampling
+from reprise.engines.inference.sglang.client import SglangGenerator
+from reprise.engines.inference.sglang.server import SglangServer
+from reprise.engines.models.config import ModelShape
+from reprise.engines.system.concurrency import together
+from reprise.engines.system.processes import LOOPBACK
+from reprise.engines.trainers.trainer import peak_rate
 
 CPU = find_accelerator("cpu")
 GROUPS, SAMPLES, PROMPT_TOKENS = 4, 8, 48

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment

@@ -15,8 +15,8 @@ from typing import IO, Any
 
 import psutil
 
-from reprise.artifacts.events import Event, EventLog
-from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
+from reprise.artifacts.formats.events import Event, EventLog
+from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 
 _SAMPLE_SECONDS = 4
 DEMOS_RL = ["demo", "phases=[]", "train.optimizer.learning_rate=5e-5", "eval.max_new_tokens=null"]

@@ -18,7 +18,7 @@ from typing import Any
 
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
-from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
+from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment
 

@@ -18,7 +18,7 @@ from plan_cases import Model, drawn, fixed
 from tensor_memory import estimated_and_measured, recipe_for
 
 from reprise.engines.accelerators import host_accelerator
-from reprise.engines.planning.census import take_census
+from reprise.engines.models.param_count import count_parameters
 from reprise.engines.planning.plan import MARGIN
 
 
@@ -35,7 +35,7 @@ def counts(folder: Path) -> Iterator[dict[str, Any]]:
     for model in sorted(file.parent for file in folder.glob("*/config.json")):
         with torch.device("meta"):
             expected = sum(each.numel() for each in built(AutoConfig.from_pretrained(model)).parameters())
-        counted = take_census(model).parameters
+        counted = count_parameters(model).parameters
         yield {"model": model.name, "counted": counted, "transformers": expected, "agrees": counted == expected}
 
 
@@ -50,7 +50,7 @@ def peaks(cases: Iterable[tuple[Model, str]]) -> Iterator[dict[str, Any]]:
         with tempfile.TemporaryDirectory() as scratch:
             torch.manual_seed(0)
             built(AutoConfig.for_model(kind, **config)).save_pretrained(folder := Path(scratch))
-            case = {"model": kind, "parameters": take_census(folder).parameters, "overrides": overrides}
+            case = {"model": kind, "parameters": count_parameters(folder).parameters, "overrides": overrides}
             pairs = estimated_and_measured(recipe_for(folder, overrides), multiprocessing.get_context("fork"))
         estimated, measured = max(pairs, key=lambda pair: abs(pair[0] / pair[1] - 1))
         sizes = {"estimated_mib": round(estimated / 2**20, 1), "measured_mib": round(measured / 2**20, 1)}

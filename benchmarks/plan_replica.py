@@ -12,14 +12,14 @@ from pathlib import Path
 import psutil
 from tensor_memory import recipe_for
 
-from reprise.artifacts.model_files import locate_model
-from reprise.engines.concurrency import together
-from reprise.engines.generators.backends import GENERATORS
-from reprise.engines.generators.base import GeneratorSettings, Sampling
+from reprise.artifacts.files.model_files import locate_model
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.base import GeneratorSettings, Sampling
 from reprise.engines.planning.generator import generator_footprint
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import PROCESS_BYTES
-from reprise.engines.processes import LOOPBACK
+from reprise.engines.system.concurrency import together
+from reprise.engines.system.processes import LOOPBACK
 
 CACHE_TOKENS = 65536
 

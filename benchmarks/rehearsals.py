@@ -23,8 +23,8 @@ import pyarrow.parquet as pq
 from measured_run import peak_gib
 from PIL import Image, ImageDraw
 
-from reprise.artifacts.model_files import copy_all_but_weights, locate_description, read_json
-from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
+from reprise.artifacts.files.model_files import copy_all_but_weights, locate_description, read_json
+from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 from reprise.flows.recipe_files import SHIPPED, SITE_FILE, read_recipe
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -40,7 +40,7 @@ _PROCESSOR = {
 
 def figure(generator: random.Random) -> bytes:
     image, corners = Image.new("L", (320, 256), "white"), [generator.randrange(256) for _ in range(8)]
-    ImageDraw.Draw(image).polygon(corners, outline="black")
+    ImageDraw.Draw(image).polygon(corners, model_config="black")
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 

@@ -16,10 +16,10 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.golds import refused_answers
 from reprise.engines.rewards.grader import Grader
-from reprise.engines.rewards.scorer import Scorer
 
 Pair = tuple[str, str]
 TOWERS = ("9^9^9^9", "9^{9^{9^9}}", "(10^{9})!", r"\sum_{n=1}^{10^{9}} n^n")
@@ -87,7 +87,7 @@ def speed(pairs: list[Pair]) -> dict[str, int]:
 
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(cores)})
-    scorer, start = Scorer(Reward()), time.monotonic()
+    scorer, start = CompositeReward(Reward()), time.monotonic()
     for submission in submissions:
         scorer.grade(submission)
     seconds = {"in_process": time.monotonic() - start, "through_a_worker": asyncio.run(through_a_worker())}

@@ -17,8 +17,8 @@ import numpy as np
 import yaml
 from scipy import stats
 
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.problems import mean_scores, read_problems
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.formats.problems import mean_scores, read_problems
 
 Settings = dict[str, Any]
 PROBLEMS = {"path": "problems.jsonl"}

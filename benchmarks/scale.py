@@ -17,23 +17,22 @@ from typing import Any
 import httpx
 import psutil
 
-from reprise.artifacts.checkpoints import DataPosition
-from reprise.artifacts.data.prompts import Prompt
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.data.tokens.prompts import Prompt
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.files.model_files import locate_model
+from reprise.artifacts.formats.checkpoints import DataPosition
+from reprise.artifacts.formats.rollouts import joined
 from reprise.artifacts.recipe.schema import Algorithm, Pool, Rollout
-from reprise.artifacts.rollouts import joined
-from reprise.engines.concurrency import Background
-from reprise.engines.generators.base import Sampling
-from reprise.engines.generators.replica import Replica
-from reprise.engines.generators.seats import Seating
-from reprise.engines.generators.sglang.client import SglangGenerator
-from reprise.engines.rewards import Grade
-from reprise.engines.rewards.failures import Failures
-from reprise.engines.rl.buffer import Buffer
-from reprise.engines.rl.metrics import batch_metrics
-from reprise.engines.rl.producer import Producer
-from reprise.engines.rl.sampler import Sampler
+from reprise.engines.inference.base import Sampling
+from reprise.engines.inference.router import Replica, Router
+from reprise.engines.inference.sglang.client import SglangGenerator
+from reprise.engines.orchestrator.metrics import batch_metrics
+from reprise.engines.rewards.base import Grade
+from reprise.engines.rewards.grader import Failures
+from reprise.engines.rollout.buffer import Buffer
+from reprise.engines.rollout.producer import Producer
+from reprise.engines.rollout.sampler import Sampler
+from reprise.engines.system.concurrency import Background
 
 SAMPLES, ANSWERS_ON_A_REPLICA = 8, 256
 LOADS = ["320x200", "32x2000", "320x2000", "3200x200", "32x20000", "320x20000"]
@@ -62,11 +61,11 @@ async def grade(_: object) -> Grade:
 
 async def one_batch(prompts: int, tokens: int) -> dict[str, float]:
     grader: Any = SimpleNamespace(grade=grade)
-    rollout, seating = Rollout(prompts=prompts, samples=SAMPLES, max_new_tokens=tokens), Seating(ANSWERS_ON_A_REPLICA)
+    rollout, router = Rollout(prompts=prompts, samples=SAMPLES, max_new_tokens=tokens), Router(ANSWERS_ON_A_REPLICA)
     replicas, engine = range(0, prompts * SAMPLES, ANSWERS_ON_A_REPLICA), generator(tokens)
-    seating.open += [Replica("", 1, engine, seating.note_change) for _ in replicas]
+    router.open += [Replica("", 1, engine, router.note_change) for _ in replicas]
     tokenizer, failures = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")), Failures(0, grader)
-    sampler = Sampler(seating, tokenizer, grader, failures, rollout, Sampling(tokens, 1.0, ()), SAMPLES)
+    sampler = Sampler(router, tokenizer, grader, failures, rollout, Sampling(tokens, 1.0, ()), SAMPLES)
     job: Any = SimpleNamespace(seed=0, parts=(), algorithm=Algorithm(), rollout=rollout, pool=Pool())
     rows = [Prompt(row, "word " * 200, [row, *range(300, 500)], "1") for row in range(prompts)]
     producer, background = (

@@ -20,12 +20,12 @@ from typing import Any
 import httpx
 
 from reprise.engines.accelerators import host_accelerator
-from reprise.engines.generators.base import GeneratorSettings, Sampling
-from reprise.engines.generators.flags import number_of
-from reprise.engines.generators.sglang import client, server
-from reprise.engines.generators.sglang.command_line import installed_command_line
-from reprise.engines.generators.sglang.release import TABLES, Release
-from reprise.engines.trainers.base import Bucket, Rendezvous
+from reprise.engines.inference.base import GeneratorSettings, Sampling
+from reprise.engines.inference.flags import number_of
+from reprise.engines.inference.sglang import client, server
+from reprise.engines.inference.sglang.launch import installed_command_line
+from reprise.engines.inference.sglang.release import TABLES, Release
+from reprise.engines.system.transfer import Bucket, Rendezvous
 
 ACCELERATORS = ("cpu", "cuda", "npu")
 # What Reprise can do without, and the first pinned release that has it.

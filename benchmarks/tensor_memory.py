@@ -10,11 +10,11 @@ from multiprocessing.context import BaseContext
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.data.tokens.prompts import Prompt
+from reprise.artifacts.formats.rollouts import Sample, to_table
 from reprise.artifacts.recipe.load import build_recipe
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.rollouts import Sample, to_table
-from reprise.engines.models.shape import read_outline
+from reprise.engines.models.config import read_model_config
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.rl.methods import Method
@@ -50,7 +50,11 @@ def measured_peaks(recipe: Recipe, role: str, processes: BaseContext) -> list[in
 
 def longest_batch(recipe: Recipe) -> list[Any]:
     """Every prompt and answer is as long as the recipe allows, and every group has differing rewards."""
-    source, vocabulary, rollout = random.Random(0), read_outline(Path(recipe.model.path)).vocabulary, recipe.rollout
+    source, vocabulary, rollout = (
+        random.Random(0),
+        read_model_config(Path(recipe.model.path)).vocabulary,
+        recipe.rollout,
+    )
 
     def tokens(count: int) -> list[int]:
         return [source.randrange(vocabulary) for _ in range(count)]

@@ -21,7 +21,7 @@ from bare_trainer import GRPO, BareTrainer, Sample, random_batch, write_config
 from engine_variables import restart_as_an_engine
 
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.micro_batches import trees_of
+from reprise.engines.trainers.micro_batches import prompt_groups
 
 # For a log-probability on average, and for the gradient's norm, relatively.
 TOLERANCES = {"float32": (1e-4, 1e-3), "bfloat16": (0.05, 0.1)}
@@ -40,7 +40,7 @@ def step(trainer: BareTrainer, batch: list[Sample], gains: set[str]) -> dict[str
     if "no_prompt_logits" not in gains:
         batch = list(map(_all_as_answer, batch))
     if "no_old_pass" not in gains:
-        trainer.engine.score(trees_of(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
+        trainer.engine.score(prompt_groups(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
     method = GRPO if "no_idle_answers" in gains else _EveryAnswer(**vars(GRPO))
     return Learner(trainer.engine, method, trainer.train).step(batch)
 
@@ -54,7 +54,7 @@ def results_of(trainer: BareTrainer, shared: bool) -> tuple[list[float], float]:
     """Log-probabilities and the gradient's norm, on a small batch. The weights stay as they are."""
     batch, optimizer = random_batch(trainer.shape.vocabulary, 2, 4, 24, 8), trainer.train.optimizer
     trainer.train.share_prompts, rate, optimizer.learning_rate = shared, optimizer.learning_rate, 0.0
-    logprobs = trainer.engine.score(trees_of(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
+    logprobs = trainer.engine.score(prompt_groups(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
     norm = trainer.learner.step(batch)["grad_norm"]
     optimizer.learning_rate = rate
     return logprobs.tolist(), norm

@@ -13,8 +13,8 @@ from transformers import PreTrainedTokenizerFast, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Submission
-from reprise.engines.rewards.math_reward import MathReward
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.math.reward import MathReward
 
 task = json.loads(Path(sys.argv[1]).read_text())
 # AutoTokenizer would give this model other ids than its tokenizer.json does.

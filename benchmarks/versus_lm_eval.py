@@ -17,10 +17,10 @@ from typing import Any
 import yaml
 from uv import find_uv_bin
 
-from reprise.artifacts.documents import read_table
+from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import uv_environment
 

@@ -19,14 +19,14 @@ import psutil
 from measured_run import peak_gib, steps_in, training_until
 from uv import find_uv_bin
 
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.data.word_problems import HELD_OUT, TRAIN, word_problems
-from reprise.artifacts.events import Event
-from reprise.artifacts.model_files import locate_model
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.data.readers.word_problems import HELD_OUT, TRAIN, word_problems
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.files.model_files import locate_model
+from reprise.artifacts.formats.events import Event
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.sources import OWN_SOURCES, uv_environment
-from reprise.engines.rl.prompt_order import PromptOrder
+from reprise.engines.rollout.prompt_order import PromptOrder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_PROMPT_TOKENS = 256

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import norm
 
-from reprise.artifacts.problems import Answer, Problem
+from reprise.artifacts.formats.problems import Problem, ScoredResponse
 from reprise.artifacts.recipe.evaluation import HarnessTask, Promote
 from reprise.engines.evaluation.gate import Bounds, judge
 
@@ -21,7 +21,7 @@ WEEKS = 52
 BOUNDS = Bounds(Promote().min_gain, Promote().gain_to_show, {"guard": HarnessTask(task="any").max_drop})
 NOISE = 0.05
 """Its share of the variance, at which two equal models with 50% differ on one problem in ten."""
-_RIGHT, _WRONG, _CUT_OFF = [Answer(1.0)], [Answer(0.0)], [Answer(0.0, cut_off=True)]
+_RIGHT, _WRONG, _CUT_OFF = [ScoredResponse(1.0)], [ScoredResponse(0.0)], [ScoredResponse(0.0, cut_off=True)]
 
 
 class Truth(NamedTuple):

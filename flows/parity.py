@@ -6,29 +6,29 @@ from pathlib import Path
 from prefect import flow, runtime
 from prefect.states import Cancelled, Completed, Failed
 
-from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError, RepriseError
-from reprise.artifacts.parity import SIDES, Comparison, Margins, ParityVerdict, Terms
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.formats.parity import SIDES, Comparison, Margins, ParityVerdict, Terms
 from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.report.parity import describe_verdict
-from reprise.artifacts.runs import RECORD, Run, RunRecord
-from reprise.artifacts.workspace import Workspace
-from reprise.engines.parity.equivalence import FEWEST_SEEDS
+from reprise.artifacts.store.runs import RECORD, Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.parity.sides import require_comparable_training, require_distinct, require_one_task
-from reprise.flows.attempts import FLOW, Ending, attempt, note_recipe
-from reprise.flows.comparing import compare
-from reprise.flows.interruptions import Cancel
-from reprise.flows.phases import check_phases, run_phases
+from reprise.engines.parity.verdict import FEWEST_SEEDS
+from reprise.flows.comparison.case import Case
+from reprise.flows.comparison.comparing import compare
+from reprise.flows.graph import check_phases, run_phases
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.context import Context
-from reprise.tasks.finished_run import task_of
-from reprise.tasks.harness_tasks import load_harness_tasks
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt, note_recipe
+from reprise.flows.runtime.cancellation import Cancel
+from reprise.tasks.base.context import Context
+from reprise.tasks.base.finished_run import task_of
+from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.checks.harness_tasks import load_harness_tasks
+from reprise.tasks.checks.preflight import preflight
 from reprise.tasks.image import Image
-from reprise.tasks.parity_case import Case
 from reprise.tasks.pool import Pool
-from reprise.tasks.preflight import preflight
-from reprise.tasks.progress import say, warn
 
 
 @flow(name=FLOW, persist_result=False)
@@ -60,7 +60,7 @@ def parity(
         sides = [[*(overrides or []), *(own or [])] for own in (first, second)]
         terms = comparison.stored_terms() or comparison.agree_on(margins, side_recipes(recipe, sides, seeds, start))
         if len(seeds) < FEWEST_SEEDS:
-            warn("parity", f"with fewer than {FEWEST_SEEDS} seeds, the verdict will be inconclusive")
+            log_warning("parity", f"with fewer than {FEWEST_SEEDS} seeds, the verdict will be inconclusive")
         if ending := _make_runs(runs, seeds, terms):
             return ending
         verdict = compare(Case(workspace, runs, terms.margins))
@@ -68,7 +68,7 @@ def parity(
         return Failed(message=f"{error}\nLog: {error.log}" if error.log else str(error))
     except Cancel:
         return Cancelled(message="The comparison is cancelled.")
-    say("parity", describe_verdict(verdict))
+    log_info("parity", describe_verdict(verdict))
     message = " ".join([f"{comparison.id}: {verdict.word}.", *verdict.notes])
     return Completed(name=verdict.word.capitalize(), message=message, data=verdict.model_dump(mode="json"))
 
@@ -133,7 +133,7 @@ def _make_runs(runs: Sequence[Sequence[str]], seeds: Sequence[int], terms: Terms
     """Gives the ending if one does not complete. The sides take turns, so that a pool that cannot work fails early."""
     for place, seed in enumerate(seeds):
         for name, side, recipe in zip(SIDES, runs, terms.recipes, strict=True):
-            say("parity", f"seed {seed} of the {name} side is run {side[place]}")
+            log_info("parity", f"seed {seed} of the {name} side is run {side[place]}")
             named = parity_run.with_options(flow_run_name=f"{name}-seed-{seed}")
             state = named(side[place], _seeded(recipe, seed).model_dump_json(), return_state=True)
             if not state.is_completed():

@@ -5,26 +5,26 @@ from typing import TYPE_CHECKING
 
 from prefect import flow, runtime
 
-from reprise.artifacts.outputs import Inputs
-from reprise.artifacts.report.markdown import plan
-from reprise.artifacts.runs import Run, RunRecord
-from reprise.artifacts.workspace import Workspace
-from reprise.engines.pools.demand import Demand
-from reprise.flows.attempts import FLOW, Ending, attempt, new_run, note_recipe
-from reprise.flows.continuing import start_or_continue
-from reprise.flows.phases import check_phases, run_phases
+from reprise.artifacts.formats.outputs import Inputs
+from reprise.artifacts.report.text import plan_markdown
+from reprise.artifacts.store.runs import Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.pools.base import Demand
+from reprise.flows.graph import check_phases, run_phases
 from reprise.flows.recipe_files import read_recipe
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt, new_run, note_recipe
+from reprise.flows.runtime.reattaching import start_or_continue
+from reprise.flows.runtime.series import alone_in_its_series
+from reprise.flows.runtime.starting_point import fixing_the_start
 from reprise.flows.single_stages import SINGLE_STAGES
-from reprise.tasks.context import Context, Result
-from reprise.tasks.harness_tasks import load_harness_tasks
+from reprise.tasks.base.context import Context, Result
+from reprise.tasks.checks.harness_tasks import load_harness_tasks
 from reprise.tasks.image import Image
 from reprise.tasks.pool import Pool
 from reprise.tasks.promote import Promote
 from reprise.tasks.publish import Publish, require_storage
-from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTwins, TryReward
-from reprise.tasks.rivals import rivals_answers
-from reprise.tasks.series import alone_in_its_series
-from reprise.tasks.starting_point import fixing_the_start
+from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTinyModels, TryReward
+from reprise.tasks.rivals import rivals_responses
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
@@ -95,7 +95,7 @@ def _retrain(context: Context, *, may_skip: bool) -> None:
         checked, tasks = _check(context, may_skip=may_skip)
         with Pool(context, Image(context).run().output) as pool:
             exported, model, exam, scored = run_phases(context, pool, checked, tasks)
-            rivals = rivals_answers(context, pool, exam, scored, model)
+            rivals = rivals_responses(context, pool, exam, scored, model)
         if run.recipe.storage.uri:
             Publish(context, exported).run()
         Promote(context, exported, scored, rivals).run()
@@ -106,7 +106,7 @@ def _rehearse(context: Context) -> None:
     environment, rehearsal = Image(context).run().output, context.run.record.rehearsal
     assert rehearsal
     TryReward(context, environment, rehearsal).run()
-    MakeTwins(context, environment, rehearsal).run()
+    MakeTinyModels(context, environment, rehearsal).run()
     checked, tasks = _check(context, may_skip=False)
     with Pool(context, environment) as pool:
         scored = run_phases(context, pool, checked, tasks, DrilledTrain, ComparedConvert).scored
@@ -119,6 +119,6 @@ def _check(context: Context, *, may_skip: bool) -> "tuple[list[Result[Inputs]], 
         checked = check_phases(context)
     note_recipe(context)
     inputs = [each.output for each in checked]
-    context.board.show_markdown("plan", plan(run.id, run.recipe, inputs, Demand.of(run.recipe).devices))
+    context.board.show_markdown("plan", plan_markdown(run.id, run.recipe, inputs, Demand.of(run.recipe).devices))
     require_storage(context)
     return checked, load_harness_tasks(run.recipe, inputs[-1])

@@ -6,16 +6,16 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.data.columns import BrokenRow
-from reprise.artifacts.data.messages import PromptTemplate
+from reprise.artifacts.data.parsing.columns import BrokenRow
+from reprise.artifacts.data.parsing.messages import PromptTemplate
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.packaging import unpack
-from reprise.artifacts.workspace import Workspace
-from reprise.engines.concurrency import together
+from reprise.artifacts.store.workspace import Workspace
+from reprise.artifacts.tracking.packaging import unpack
 from reprise.engines.serving.chat import Question
 from reprise.engines.serving.loop_thread import LoopThread
 from reprise.engines.serving.protocol import ApiError, ChatRequest
-from reprise.flows.loading import loaded
+from reprise.engines.system.concurrency import together
+from reprise.flows.runtime.serving import loaded
 
 
 class Policy:

@@ -7,7 +7,7 @@ from pathlib import Path
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.load import load_recipe
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 
 SHIPPED = Path(__file__).parent / "recipes"
 SITE_FILE = "site.yaml"

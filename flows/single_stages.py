@@ -8,23 +8,23 @@ from typing import Any, Literal
 from prefect import flow
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.model_files import locate_model, locate_model_from, model_digest
-from reprise.artifacts.runs import RunRecord
+from reprise.artifacts.files.model_files import locate_model, locate_model_from, model_digest
+from reprise.artifacts.store.runs import RunRecord
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.conversion.request import convert_folder
 from reprise.engines.images.choice import require_buildable
-from reprise.flows.attempts import FLOW, Ending, attempt, new_run, note_recipe
-from reprise.flows.continuing import start_or_continue
 from reprise.flows.recipe_files import read_recipe
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt, new_run, note_recipe
+from reprise.flows.runtime.reattaching import start_or_continue
+from reprise.flows.runtime.starting_point import fixing_the_start
+from reprise.tasks.base.context import Context
+from reprise.tasks.base.eval_plan import Exam
+from reprise.tasks.base.log import log_info
 from reprise.tasks.check import Check
-from reprise.tasks.context import Context
+from reprise.tasks.checks.harness_tasks import load_harness_tasks
 from reprise.tasks.evaluate import Candidate, Evaluate
-from reprise.tasks.harness_tasks import load_harness_tasks
 from reprise.tasks.image import Image
 from reprise.tasks.pool import Pool
-from reprise.tasks.progress import say
-from reprise.tasks.questionnaire import Exam
-from reprise.tasks.starting_point import fixing_the_start
 
 
 @flow(name=FLOW, persist_result=False)
@@ -87,7 +87,7 @@ def convert(
     start, layout = Path(directory or ".").absolute(), {"tensor": tensor, "pipeline": pipeline, "expert": expert}
     is_folder = to == "hf" or _from(start, source).exists()
     done = convert_folder(str(_from(start, source)) if is_folder else source, _from(start, target), to, layout)
-    say("convert", done.describe())
+    log_info("convert", done.describe())
     return done.model_dump(mode="json")
 
 

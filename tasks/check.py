@@ -10,34 +10,32 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from reprise.artifacts.data.prompts import RESPONSE, read_prompts, write_prompt_batches
-from reprise.artifacts.data.row_sets import RowSet, counted
-from reprise.artifacts.data.sight import image_marks
-from reprise.artifacts.data.table_digest import TableDigest
-from reprise.artifacts.data.tokenising import Tokenising
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.digests import digest_of
+from reprise.artifacts.data.sets.row_sets import RowSet, counted
+from reprise.artifacts.data.tokens.image_processor import image_marks
+from reprise.artifacts.data.tokens.prompts import RESPONSE, read_prompts, write_prompt_batches
+from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.model_files import declared_stop_ids, locate_model, model_digest
-from reprise.artifacts.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
-from reprise.artifacts.problems import problem_of
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.model_files import declared_stop_ids, locate_model, model_digest
+from reprise.artifacts.files.table_digest import TableDigest
+from reprise.artifacts.formats.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
+from reprise.artifacts.formats.problems import problem_of
 from reprise.artifacts.recipe.data import HeldOutSource, Source
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.evaluation.gate import Bounds, too_small
 from reprise.engines.images.spec import spec_of
-from reprise.engines.models.shape import read_outline
-from reprise.engines.planning.census import UncountableError
+from reprise.engines.models.config import read_model_config
+from reprise.engines.models.param_count import UncountableError
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.verdict import is_hopeless, require_memory, short_of_host_memory
 from reprise.engines.trainers.support import require_tensors, require_trained_parts
-from reprise.tasks.fitting import fitting_sets
-from reprise.tasks.preflight import preflight
-from reprise.tasks.progress import warn
-from reprise.tasks.recipe_data import RecipeData, under
-from reprise.tasks.stage import Stage
-from reprise.tasks.teacher import require_teacher
-from reprise.tasks.user_functions import UserFunctions
+from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.stage import Stage
+from reprise.tasks.base.user_functions import UserFunctions
+from reprise.tasks.checks.data import RecipeData, fitting_sets, require_teacher, under
+from reprise.tasks.checks.preflight import preflight
 
 _HELD_OUT = "held_out"
 
@@ -143,17 +141,21 @@ class Check(Stage[Inputs]):
         return metrics
 
     def report(self, output: Inputs) -> None:
-        self.say(", ".join(map(_describe, output.sets)))
+        self.log_info(", ".join(map(_describe, output.sets)))
         if held_out := output.train.problems.get(_HELD_OUT):
-            self.say(f"`share` holds {counted(held_out, 'row', 'rows')} out of training")
+            self.log_info(f"`share` holds {counted(held_out, 'row', 'rows')} out of training")
         progress = self.context.run.record.progress
         for warning in (*output.warnings, *self._small_sets(output), *self._tight_memory(output)):
             if warning not in progress.warnings:  # an earlier phase's check may have given it
                 progress.warnings += (warning,)
-                warn(self.title, warning)
-        if output.train.rows and self.recipe.train.share_prompts and (model := read_outline(self._model)).unshareable:
+                log_warning(self.title, warning)
+        if (
+            output.train.rows
+            and self.recipe.train.share_prompts
+            and (model := read_model_config(self._model)).unshareable
+        ):
             what = "each answer has a pass of its own" if model.unpackable else "prompt sharing is off"
-            self.say(f"{what}, since {model.unshareable}")
+            self.log_info(f"{what}, since {model.unshareable}")
         suffix = self.title.removeprefix(self.name)
         datasets = {name + suffix: facts for name, facts in self._datasets(output)}
         self.context.pipeline_run.log_datasets(
@@ -189,7 +191,7 @@ class Check(Stage[Inputs]):
             if self.recipe.pool.kind == "local" and (gib := host_accelerator().detect()[0].memory_gib):
                 yield from filter(None, [short_of_host_memory(job, gib)])
         except UncountableError as reason:
-            self.say(f"memory is not estimated, since {reason}")
+            self.log_info(f"memory is not estimated, since {reason}")
         except InputError:
             self.tracked.set_state("failed")
             raise

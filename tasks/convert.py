@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from reprise.artifacts.jobs import ConvertJob
-from reprise.artifacts.outputs import Exported, StartingModel, Trained
-from reprise.tasks.context import Context, Result
-from reprise.tasks.job_stage import JobStage
+from reprise.artifacts.formats.jobs import ConvertJob
+from reprise.artifacts.formats.outputs import Exported, StartingModel, Trained
+from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.pool import Pool
 
 

@@ -4,23 +4,22 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.jobs import EvaluateJob
-from reprise.artifacts.model_files import declared_stop_ids, read_json
-from reprise.artifacts.outputs import Scores, SetScore
-from reprise.artifacts.report.samples import describe_sample
-from reprise.artifacts.report.scores import score_metrics, score_rows
-from reprise.engines.evaluation.drafts import DRAFTS
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.files.model_files import declared_stop_ids, read_json
+from reprise.artifacts.formats.jobs import EvaluateJob
+from reprise.artifacts.formats.outputs import Scores, SetScore
+from reprise.artifacts.report.text import describe_sample, score_metrics, score_rows
 from reprise.engines.evaluation.measures import score_set
+from reprise.engines.evaluation.partial_results import DRAFTS
 from reprise.engines.evaluation.requests import read_replies
-from reprise.engines.models.shape import read_outline
-from reprise.tasks.context import Context
-from reprise.tasks.job_stage import JobStage
+from reprise.engines.models.config import read_model_config
+from reprise.tasks.base.context import Context
+from reprise.tasks.base.eval_plan import EvalPlan, Exam, replies_file
+from reprise.tasks.base.job_stage import JobStage
+from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.user_functions import UserFunctions
 from reprise.tasks.pool import Pool
-from reprise.tasks.progress import warn
-from reprise.tasks.questionnaire import Exam, Questionnaire, replies_file
-from reprise.tasks.user_functions import UserFunctions
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
@@ -36,7 +35,7 @@ class Candidate(NamedTuple):
 
     def unlikeness(self, starting: Path) -> str | None:
         """Prompts are token ids, and one server loads both models."""
-        if read_outline(self.folder) != read_outline(starting):
+        if read_model_config(self.folder) != read_model_config(starting):
             return "architecture"
         tokenizers = [read_json(folder / "tokenizer.json") for folder in (self.folder, starting)]
         if tokenizers[0] != tokenizers[1]:
@@ -60,7 +59,7 @@ class Evaluate(JobStage[Scores]):
         self._model = model
         self._is_compared = model.digest != exam.checked.output.model.digest
         self._functions = UserFunctions(self.recipe, sections=("reward", "rollout"))
-        self._asked = Questionnaire(context, pool.environment, exam, self._functions)
+        self._asked = EvalPlan(context, pool.environment, exam, self._functions)
 
     def reads(self) -> dict[str, Any]:
         return {
@@ -108,13 +107,13 @@ class Evaluate(JobStage[Scores]):
             self.context.board.show_table("evaluation", [row for score in output.sets for row in score_rows(score)])
         answers = read_table(self.folder / output.sets[0].answers)
         for sample in answers.take(sorted({0, len(answers) - 1})).to_pylist():
-            self.say(f"a sample: {describe_sample(sample)}")
+            self.log_info(f"a sample: {describe_sample(sample)}")
         for score in output.sets:
             for model, measures in [("model", score), ("starting model", score.starting_model)]:
                 if measures and measures.failed:
-                    warn(self.title, f"{score.name}: {measures.failed} of the {model}'s answers got no reward")
+                    log_warning(self.title, f"{score.name}: {measures.failed} of the {model}'s answers got no reward")
                 if measures and measures.cut_off > _MANY_CUT_OFF:
                     share = f"{measures.cut_off:.0%} of the {model}'s responses"
-                    warn(self.title, f"{score.name}: {share} are cut off (`eval.max_new_tokens`)")
+                    log_warning(self.title, f"{score.name}: {share} are cut off (`eval.max_new_tokens`)")
         for file in self.folder.glob("*.parquet"):
             self.tracked.log_file(file)

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.jobs import FixedBatchJob
-from reprise.artifacts.outputs import StartingModel
-from reprise.artifacts.parity import ScoredBatch
-from reprise.tasks.context import Context
-from reprise.tasks.finished_run import FinishedRun
-from reprise.tasks.job_stage import JobStage
+from reprise.artifacts.formats.jobs import FixedBatchJob
+from reprise.artifacts.formats.outputs import StartingModel
+from reprise.artifacts.formats.parity import ScoredBatch
+from reprise.tasks.base.context import Context
+from reprise.tasks.base.finished_run import FinishedRun
+from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.pool import Pool
 
 

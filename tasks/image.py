@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from reprise.artifacts.outputs import Environment
+from reprise.artifacts.formats.outputs import Environment
 from reprise.engines.images.choice import provide_environment
 from reprise.engines.images.spec import spec_of
-from reprise.tasks.stage import Stage
+from reprise.tasks.base.stage import Stage
 
 
 class Image(Stage[Environment]):
@@ -24,11 +24,11 @@ class Image(Stage[Environment]):
         }
 
     def produce(self) -> Environment:
-        return provide_environment(self.recipe, self.context.workspace.images, self.logs / "build.log", self.say)
+        return provide_environment(self.recipe, self.context.workspace.images, self.logs / "build.log", self.log_info)
 
     def report(self, output: Environment) -> None:
         if output.image:
-            self.say(output.image)
+            self.log_info(output.image)
 
     def did_no_work(self, output: Environment) -> bool:
         return not output.built

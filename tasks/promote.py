@@ -2,22 +2,69 @@
 
 import time
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
-from reprise.artifacts.documents import DamagedError
-from reprise.artifacts.locks import locked
-from reprise.artifacts.mlflow_server import mlflow_errors
-from reprise.artifacts.outputs import Exported, Scores, Verdict
-from reprise.artifacts.packaging import package, settings_of
-from reprise.artifacts.registry import CHAMPION, PATH, RUN, SETTINGS, SOURCES, URI, Registry, Version
-from reprise.artifacts.report import markdown
-from reprise.engines.evaluation.gate import Bounds, Finding, against
-from reprise.tasks.context import Context, Result
-from reprise.tasks.lineage import source_marks, version_tags
-from reprise.tasks.rivals import Answers, rivals_of, starting_version
-from reprise.tasks.serving import serving_settings
-from reprise.tasks.stage import Stage
+import jinja2
 
+from reprise.artifacts.data.tokens.prompts import read_prompts
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.files.locks import locked
+from reprise.artifacts.formats.outputs import Exported, Inputs, Scores, Verdict
+from reprise.artifacts.formats.serving import ServingSettings, main_source
+from reprise.artifacts.report.text import verdict_markdown
+from reprise.artifacts.tracking.packaging import package, settings_of
+from reprise.artifacts.tracking.registry import CHAMPION, PATH, RUN, SETTINGS, SOURCES, URI, Registry, Version
+from reprise.artifacts.tracking.server import mlflow_errors
+from reprise.engines.evaluation.gate import Bounds, Finding, against
+from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.lineage import source_marks, version_tags
+from reprise.tasks.base.stage import Stage
+from reprise.tasks.rivals import Answers, rivals_of, starting_version
+
+# JOINED: How a run's model is to be served: as it was evaluated.
+_SYSTEM, _USER = "REPRISE-SYSTEM", "REPRISE-USER"
+_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
+_ROWS_LOOKED_AT = 500
+
+
+def serving_settings(context: Context) -> ServingSettings:
+    recipe, results = context.run.recipe, context.results
+    checked: Result[Inputs] = results["check"]
+    inputs, source = checked.output, main_source(recipe)
+    settings = ServingSettings.of(recipe, results["train"].output.precision, inputs.model.stop_ids)
+    evaluated = next((own for own, each in zip(inputs.eval, recipe.eval.sets, strict=True) if each is source), None)
+    if evaluated and not settings.templated:
+        texts = [each.text for each in islice(read_prompts(checked.folder / evaluated.file), _ROWS_LOOKED_AT)]
+        tokenizer = Tokenizer(inputs.model.folder, settings.template_options)
+        settings.system_prompt = common_system_prompt(texts, tokenizer, settings.system_prompt)
+    return settings
+
+
+def common_system_prompt(texts: list[str], tokenizer: Tokenizer, of_the_recipe: str | None) -> str | None:
+    """The rows of a chat file often all have one system message, which the recipe then does not name."""
+
+    def opening(system: str | None, tools: list[Any] | None = None) -> str:
+        first = [{"role": "system", "content": system}] if system else []
+        return tokenizer.render([*first, {"role": "user", "content": _USER}], tools).partition(_USER)[0]
+
+    def opens_all(system: str | None) -> bool:
+        start = opening(system)
+        return all(text.startswith(start) for text in texts)
+
+    with suppress(jinja2.TemplateError, TypeError):  # some have no system role
+        before, _, after = opening(_SYSTEM).partition(_SYSTEM)
+        if after and not opens_all(of_the_recipe):
+            own = texts[0].removeprefix(before).partition(after)[0]
+            # A template may describe the rows' tools there, which a client that sends them would get twice.
+            about_tools = set(opening(_SYSTEM, [_TOOL]).splitlines()) - {"", *opening(_SYSTEM).splitlines()}
+            if opens_all(own) and about_tools.isdisjoint(own.splitlines()):
+                return own
+    return of_the_recipe
+
+
+# JOINED: The promote stage: registers the export in MLflow, and makes it the champion if it has earned that.
 _CROWNED = "reprise.crowned"
 
 
@@ -89,7 +136,7 @@ class Promote(Stage[Verdict]):
             if (now := registry.aliased(CHAMPION)) and now.number != (champion and champion.number):
                 return self.judge(registry, version)  # the lock does not reach other workspaces
             registry.fix_references(self._bounds.max_drops, champion or version)
-            registry.crown(version)
+            registry.set_champion(version)
         elif is_champion:
             reasons.append("It stays the champion by an earlier verdict.")
         self._tag(registry, version, {"reprise.verdict": " ".join(reasons)[:4000], _CROWNED: str(promoted).lower()})
@@ -143,8 +190,8 @@ class Promote(Stage[Verdict]):
     def report(self, output: Verdict) -> None:
         context = self.context
         context.run.record.progress.verdict = output
-        context.board.show_markdown("verdict", markdown.verdict(output))
+        context.board.show_markdown("verdict", verdict_markdown(output))
         text = f"version {output.version} of {output.name} is {'' if output.promoted else 'not '}promoted."
-        self.say(text := " ".join([text, *output.reasons]))
+        self.log_info(text := " ".join([text, *output.reasons]))
         if context.pipeline_run.set_tags({"reprise.verdict": f"version {output.version}, promoted: {output.promoted}"}):
             context.notices.add("verdict", text, **output.model_dump(mode="json"))

@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
-from reprise.artifacts.manifests import MANIFEST, Manifest
-from reprise.artifacts.object_store import ObjectStore
-from reprise.artifacts.outputs import Exported, Published
-from reprise.tasks.context import Context, Result
-from reprise.tasks.patience import patiently
-from reprise.tasks.progress import warn
-from reprise.tasks.stage import Stage
+from reprise.artifacts.formats.manifests import MANIFEST, Manifest
+from reprise.artifacts.formats.outputs import Exported, Published
+from reprise.artifacts.store.object_store import ObjectStore
+from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.retry import with_retries
+from reprise.tasks.base.stage import Stage
 
 
 class Publish(Stage[Published]):
@@ -41,7 +41,7 @@ class Publish(Stage[Published]):
         return Published(uri=f"{store.uri}/{place}/{self._exported.output.folder}", copied_bytes=copied)
 
     def report(self, output: Published) -> None:
-        self.say(output.uri)
+        self.log_info(output.uri)
 
     def did_no_work(self, output: Published) -> bool:
         return not output.copied_bytes
@@ -51,6 +51,8 @@ def require_storage(context: Context) -> None:
     """Before any device is taken."""
     recipe = context.run.recipe
     if recipe.storage.uri:
-        patiently(
-            ObjectStore(recipe.storage.uri).require_writable, recipe.recovery.retries, partial(warn, Publish.name)
+        with_retries(
+            ObjectStore(recipe.storage.uri).require_writable,
+            recipe.recovery.retries,
+            partial(log_warning, Publish.name),
         )

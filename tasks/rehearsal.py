@@ -7,25 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.jobs import TrainJob
-from reprise.artifacts.locks import locked
-from reprise.artifacts.model_files import SINGLE_FILE
-from reprise.artifacts.outputs import Environment, Exported, Scores, Trained
+from reprise.artifacts.files.locks import locked
+from reprise.artifacts.files.model_files import SINGLE_FILE
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.artifacts.formats.jobs import TrainJob
+from reprise.artifacts.formats.outputs import Environment, Exported, Scores, Trained
+from reprise.artifacts.formats.rehearsals import Judged, Rehearsal, RewardTried, SurveyedSet, TinyModelsMade
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, SurveyedSet, TwinsMade
-from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.evaluation.gate import Bounds, against
-from reprise.engines.planning.phases import in_phase
-from reprise.engines.processes import last_error, last_line, run_to_end
-from reprise.engines.rehearsal.proved import CHANGED
-from reprise.engines.rehearsal.training import Training, changed_tensors
-from reprise.engines.rehearsal.twin import LOCK
-from reprise.engines.rl.drill import DRILL
-from reprise.tasks.context import Context, OutputT, Result
+from reprise.engines.planning.job import in_phase
+from reprise.engines.rehearsal.fault_injection import DRILL
+from reprise.engines.rehearsal.proved import CHANGED, Training, changed_tensors
+from reprise.engines.rehearsal.tiny_model import LOCK
+from reprise.engines.system.processes import last_error, last_line, run_to_end
+from reprise.tasks.base.context import Context, OutputT, Result
+from reprise.tasks.base.stage import Stage
+from reprise.tasks.base.user_functions import UserFunctions
 from reprise.tasks.convert import Convert
-from reprise.tasks.stage import Stage
 from reprise.tasks.train import Train
-from reprise.tasks.user_functions import UserFunctions
 
 
 class _BeforeThePool(Stage[OutputT]):
@@ -74,27 +73,27 @@ class TryReward(_BeforeThePool[RewardTried]):
         return RewardTried.model_validate_json(last_line(self._log))
 
 
-class MakeTwins(_BeforeThePool[TwinsMade]):
+class MakeTinyModels(_BeforeThePool[TinyModelsMade]):
     """The weights belong to all rehearsals of the model, and are looked up there."""
 
     name = "twin"
-    output_type = TwinsMade
+    output_type = TinyModelsMade
 
     def reads(self) -> dict[str, Any]:
         return {"twins": [twin.folder.name for twin in self._rehearsal.twins]}
 
-    def produce(self) -> TwinsMade:
+    def produce(self) -> TinyModelsMade:
         twins = self._rehearsal.twins
         with ExitStack() as locks:
             for twin in twins:
                 locks.enter_context(locked(twin.folder / LOCK))
             missing = [twin.model_dump_json() for twin in twins if not (twin.folder / SINGLE_FILE).exists()]
-            if missing and not self._succeeds("twin_weights", *missing):
+            if missing and not self._succeeds("tiny_weights", *missing):
                 raise EngineError(f"No twin could be made from the model's config: {last_error(self._log)}", self._log)
         sizes = [sum(math.prod(each.shape) for each in stored_tensors(twin.folder).values()) for twin in twins]
-        return TwinsMade(parameters=tuple(sizes), are_new=bool(missing))
+        return TinyModelsMade(parameters=tuple(sizes), are_new=bool(missing))
 
-    def did_no_work(self, output: TwinsMade) -> bool:
+    def did_no_work(self, output: TinyModelsMade) -> bool:
         return not output.are_new
 
 
@@ -131,7 +130,7 @@ class DrilledTrain(Train):
 
     def _run_until_killed(self) -> None:
         if not self.recipe.algorithm.is_supervised:
-            self.say("where a group's rewards are all equal, every other answer gains a made-up point")
+            self.log_info("where a group's rewards are all equal, every other answer gains a made-up point")
         try:
             super().produce()
         except EngineError:
@@ -169,4 +168,4 @@ class Judge(Stage[Judged]):
         return Judged(reasons=tuple(each.text for each in findings))
 
     def report(self, output: Judged) -> None:
-        self.say("the gate has judged. A rehearsal registers nothing")
+        self.log_info("the gate has judged. A rehearsal registers nothing")

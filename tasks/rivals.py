@@ -6,20 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from reprise.artifacts.documents import DamagedError, read_table
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.exports import weights_of
-from reprise.artifacts.mlflow_server import mlflow_errors
-from reprise.artifacts.model_files import locate_model, model_digest
-from reprise.artifacts.outputs import Scores, SetScore
-from reprise.artifacts.registry import CHAMPION, Registry, Version
-from reprise.artifacts.runs import RunRecord
-from reprise.tasks.context import Context, Result
+from reprise.artifacts.files.documents import DamagedError, read_table
+from reprise.artifacts.files.model_files import locate_model, model_digest
+from reprise.artifacts.formats.outputs import Scores, SetScore
+from reprise.artifacts.store.runs import RunRecord
+from reprise.artifacts.tracking.registry import CHAMPION, Registry, Version, weights_of
+from reprise.artifacts.tracking.server import mlflow_errors
+from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.eval_plan import Exam
+from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.retry import with_retries
 from reprise.tasks.evaluate import Candidate, Evaluate
-from reprise.tasks.patience import patiently
 from reprise.tasks.pool import Pool
-from reprise.tasks.progress import warn
-from reprise.tasks.questionnaire import Exam
 
 Answers = dict[str, dict[str, Path]]
 """By a rival's title, and then by a set's conditions."""
@@ -30,7 +29,7 @@ class ScoreChampion(Evaluate):
     follows = ("evaluate",)
 
     def report(self, output: Scores) -> None:
-        self.say(", ".join(f"{score.name}: {score.accuracy:.1%}" for score in output.sets))
+        self.log_info(", ".join(f"{score.name}: {score.accuracy:.1%}" for score in output.sets))
 
 
 class ScoreReference(ScoreChampion):
@@ -78,7 +77,7 @@ def starting_version(record: RunRecord) -> str | None:
     return record.champion.version if record.champion and record.recipe.model.start_from == "champion" else None
 
 
-def rivals_answers(context: Context, pool: Pool, exam: Exam, scored: Result[Scores], own: Candidate) -> Answers:
+def rivals_responses(context: Context, pool: Pool, exam: Exam, scored: Result[Scores], own: Candidate) -> Answers:
     """Those that the registry does not know yet. Without them the gate refuses, and says why."""
     recipe, starting = context.run.recipe, exam.checked.output.model.folder
 
@@ -88,23 +87,25 @@ def rivals_answers(context: Context, pool: Pool, exam: Exam, scored: Result[Scor
 
     def wait_without_devices(message: str) -> None:
         pool.release()
-        warn(ScoreChampion.name, message)
+        log_warning(ScoreChampion.name, message)
 
     answers: Answers = {}
-    for rival in patiently(current_rivals, recipe.recovery.retries, wait_without_devices):
+    for rival in with_retries(current_rivals, recipe.recovery.retries, wait_without_devices):
         sets = rival.among(scored.output.sets)
         if all(_is_complete(rival.samples.get(score.conditions)) for score in sets):
             continue
         stage, asked = (ScoreChampion, exam) if rival.guards is None else (ScoreReference, exam.of_guards(recipe))
         try:
-            model = patiently(partial(_weights, context, rival), recipe.recovery.retries, wait_without_devices)
+            model = with_retries(partial(_weights, context, rival), recipe.recovery.retries, wait_without_devices)
         except (DamagedError, InputError) as error:
-            warn(stage.name, f"{rival.title} cannot be scored. {error}")
+            log_warning(stage.name, f"{rival.title} cannot be scored. {error}")
             continue
         if model.folder == starting:
             answers[rival.title] = {each.conditions: scored.folder / each.baseline_answers for each in sets}
         elif unlike := model.unlikeness(starting):
-            warn(stage.name, f"{rival.title} cannot be scored, since it has another {unlike} than this run's model")
+            log_warning(
+                stage.name, f"{rival.title} cannot be scored, since it has another {unlike} than this run's model"
+            )
         else:
             result = stage(context, pool, asked, model).run()
             answers[rival.title] = {each.conditions: result.folder / each.answers for each in result.output.sets}

@@ -7,28 +7,28 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, get_args
 
-from reprise.artifacts.checkpoints import Checkpoints, newest_checkpoint
-from reprise.artifacts.curves import is_training, steps_before
-from reprise.artifacts.digests import digest_of
-from reprise.artifacts.disk import describe_room, free_bytes
-from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.events import Event
-from reprise.artifacts.jobs import Attempt, Checkup, EvaluateJob, TrainJob, ValidationJob
-from reprise.artifacts.manifests import discard_damage, verified_manifest
-from reprise.artifacts.outputs import Inputs, Trained
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.disk import describe_room, free_bytes
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.formats.checkpoints import Checkpoints, newest_checkpoint
+from reprise.artifacts.formats.events import Event
+from reprise.artifacts.formats.jobs import Attempt, Checkup, EvaluateJob, TrainJob, ValidationJob
+from reprise.artifacts.formats.manifests import discard_damage, verified_manifest
+from reprise.artifacts.formats.outputs import Inputs, Trained
 from reprise.artifacts.recipe.lineage import OUTSIDE_THE_LINEAGE
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Precision
+from reprise.artifacts.store.curves import is_training, steps_before
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon
 from reprise.engines.trainers.support import checkpoint_bytes
-from reprise.tasks.context import Context, Result
-from reprise.tasks.job_stage import JobStage
-from reprise.tasks.patience import no_more_waiting
+from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.eval_plan import EvalPlan, Exam
+from reprise.tasks.base.job_stage import JobStage
+from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.retry import no_more_waiting
+from reprise.tasks.base.user_functions import UserFunctions
 from reprise.tasks.pool import Pool
-from reprise.tasks.progress import warn
-from reprise.tasks.questionnaire import Exam, Questionnaire
-from reprise.tasks.user_functions import UserFunctions
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
@@ -160,7 +160,7 @@ class Train(JobStage[Trained]):
             return {}
         for precision in get_args(Precision) if recipe.model.precision == "auto" else [recipe.model.precision]:
             exam = Exam(self._checked, self._tasks, precision)
-            asked = Questionnaire(self.context, self.pool.environment, exam, self._functions)
+            asked = EvalPlan(self.context, self.pool.environment, exam, self._functions)
             files = list(map(asked.known_answers, asked.conditions))
             if not all(file.exists() for file in files):
                 # This stage's fingerprint leaves out `eval`, and drafts hold only for the questions that they answer.
@@ -177,20 +177,20 @@ class Train(JobStage[Trained]):
         if self.recipe.algorithm.is_supervised:
             self._say_loss(event)
         else:
-            self.say(
+            self.log_info(
                 f"step {self._out_of(event.step)}: reward {values['reward']:.2f}, "
                 f"{values['length']:.0f} tokens an answer, {values['cut_off']:.0%} cut off"
             )
         if values["skipped_updates"] > self._skipped:
             self._skipped = values["skipped_updates"]
-            warn(self.title, f"{self._skipped:.0f} updates so far had no finite gradient, and were skipped")
+            log_warning(self.title, f"{self._skipped:.0f} updates so far had no finite gradient, and were skipped")
 
     def _say_loss(self, event: Event) -> None:
         """The mean since the line before."""
         self._losses += [event.values["loss"]] if "loss" in event.values else []
         is_due = event.time - self._last_line >= _SECONDS_BETWEEN_LINES or event.step == self.recipe.train.last_step
         if self._losses and is_due:
-            self.say(
+            self.log_info(
                 f"step {self._out_of(event.step)}: loss {fmean(self._losses):.4f}, epoch {event.values['epoch']:.2f}"
             )
             self._losses, self._last_line = [], event.time
@@ -207,26 +207,28 @@ class Train(JobStage[Trained]):
         run.record.progress.is_stopping = True
         run.save()
         attempt.stop.touch()
-        self.say(f"waiting up to {seconds} s for a last checkpoint. Ctrl-C again gives it up")
+        self.log_info(f"waiting up to {seconds} s for a last checkpoint. Ctrl-C again gives it up")
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not no_more_waiting.is_set():
             for event in self.relay_events(attempt):
                 if event.kind == "stopped":
-                    return self.say(f"step {event.step} is saved")
+                    return self.log_info(f"step {event.step} is saved")
                 if event.kind in ("result", "error"):
                     return
             time.sleep(0.1)
-        warn(self.title, "there was no time for it (`recovery.cancel_seconds`). A retry goes on from the one before")
+        log_warning(
+            self.title, "there was no time for it (`recovery.cancel_seconds`). A retry goes on from the one before"
+        )
 
     def report(self, output: Trained) -> None:
         last = output.last_step or output.step
         self._note_step(last, is_over=True)
         if output.ending:
-            self.say(f"ended{f' at step {last}' * bool(last)}, since {output.ending}")
+            self.log_info(f"ended{f' at step {last}' * bool(last)}, since {output.ending}")
         if not output.checkpoint:
-            self.say("this phase has added nothing, so the model of the one before stays")
+            self.log_info("this phase has added nothing, so the model of the one before stays")
         elif output.step != last:
-            self.say(f"step {output.step} is the best on the validation set, and is the one exported")
+            self.log_info(f"step {output.step} is the best on the validation set, and is the one exported")
 
     def _require_room(self) -> None:
         needed = checkpoint_bytes(self.recipe.train, self._checked.output.model.folder, "float32")  # the smaller
@@ -246,9 +248,9 @@ class Train(JobStage[Trained]):
     def _checkpoint_to_resume(self) -> Path | None:
         checkpoint, warnings = newest_checkpoint(self._sound_folders(), self.lineage, self.recipe.train.last_step)
         for warning in warnings:
-            warn(self.title, warning)
+            log_warning(self.title, warning)
         if checkpoint:
-            self.say(f"going on from step {checkpoint.state.step}")
+            self.log_info(f"going on from step {checkpoint.state.step}")
             inherited = steps_before(checkpoint.folder, self.folder)
             if checkpoint.folder.parents[1] != self.folder:  # this folder's own steps did not lead to it
                 self.tracked.undo_curves(0, at=time.time(), sparing={event.time for event in inherited})
@@ -267,6 +269,6 @@ class Train(JobStage[Trained]):
             try:
                 verified_manifest(folder, digests)
             except DamagedError as error:
-                warn(self.title, f"the result in {folder} is damaged ({error})")
+                log_warning(self.title, f"the result in {folder} is damaged ({error})")
                 discard_damage(folder, digests)
             yield folder

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.files.model_files import locate_model
 
 IN_ENGINE_ENVIRONMENT = find_spec("torch") is not None
 PR_SET_CHILD_SUBREAPER = 36

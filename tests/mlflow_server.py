@@ -1,7 +1,7 @@
 import pytest
 
-from reprise.artifacts.workspace import Workspace
-from reprise.flows.services import MLFLOW, Services
+from reprise.artifacts.store.workspace import Workspace
+from reprise.flows.servers.local import MLFLOW, Services
 from tests.watching import free_ports
 
 

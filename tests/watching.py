@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from reprise.engines.processes import reserved_ports
+from reprise.engines.system.processes import reserved_ports
 
 
 def free_ports(count):

@@ -9,10 +9,18 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.anchoring import anchor_paths, mapping_at
 from reprise.artifacts.recipe.data import TrainSource
 from reprise.artifacts.recipe.keys import all_keys, flatten, is_section, one_or_several, split_key, type_at, unknown_key
-from reprise.artifacts.recipe.layers import BY_ACCELERATOR, OTHERS, Settings, flattened, moved, read_layers
+from reprise.artifacts.recipe.layers import (
+    BY_ACCELERATOR,
+    OTHERS,
+    Settings,
+    anchor_paths,
+    flattened,
+    mapping_at,
+    moved,
+    read_layers,
+)
 from reprise.artifacts.recipe.limits import require_limits, require_short_lists
 from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS, drop_algorithms_defaults, keep_for_sft_phases

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from reprise.artifacts.model_files import split_revision
+from reprise.artifacts.files.model_files import split_revision
 from reprise.artifacts.recipe.data import Data as Data
 from reprise.artifacts.recipe.data import Source as Source
 from reprise.artifacts.recipe.evaluation import Eval, Promote, Validation
@@ -16,8 +16,23 @@ from reprise.artifacts.recipe.phases import PHASE_SECTIONS, require_phases, sett
 from reprise.artifacts.recipe.pool import Pool as Pool
 from reprise.artifacts.recipe.reward import Reward as Reward
 from reprise.artifacts.recipe.section import Count, RawSettings, Section, Share
-from reprise.artifacts.recipe.storage import Retention, Storage
 
+
+# JOINED: The recipe's `storage` and `retention` sections.
+class Storage(Section):
+    uri: str | None = Field(
+        default=None,
+        pattern=r"^s3://[a-z0-9][a-z0-9.-]+(/[^?#@]*)?$",
+        description="Exports and manifests are copied here, as s3://BUCKET/FOLDER.",
+    )
+
+
+class Retention(Section):
+    runs: int = Field(default=10, ge=0, description="`reprise gc` leaves this many of the newest finished runs whole.")
+    days: float = Field(default=30, ge=0, description="It also leaves every run that ended less than this long ago.")
+
+
+# JOINED: Every recipe key, with its default and its limits.
 Precision = Literal["float32", "bfloat16"]
 Estimator = Literal["k1", "k2", "k3"]
 LossAverage = Literal["sequence", "token", "constant"]

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import jinja2
 import yaml
 
-from reprise.artifacts.curves import steps_of
-from reprise.artifacts.documents import DamagedError, read_table
-from reprise.artifacts.events import Event
-from reprise.artifacts.files import write_text
-from reprise.artifacts.outputs import PhaseScore, SetScore
-from reprise.artifacts.problems import read_problems
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.documents import DamagedError, read_table
+from reprise.artifacts.formats.events import Event
+from reprise.artifacts.formats.outputs import PhaseScore, SetScore
+from reprise.artifacts.formats.problems import read_problems
 from reprise.artifacts.redaction import without_secrets
-from reprise.artifacts.report.scores import confusion_row, is_f1, label_row, phase_row, score_rows
-from reprise.artifacts.runs import REPORT, Run
+from reprise.artifacts.report.text import confusion_row, is_f1, label_row, phase_row, score_rows
+from reprise.artifacts.store.curves import steps_of
+from reprise.artifacts.store.runs import REPORT, Run
 
 _CURVES = (
     *("reward", "loss", "validation/loss", "validation/score", "length", "cut_off", "entropy", "kl"),

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from reprise.artifacts.files import replacing
-from reprise.artifacts.parity import SIDES, Finding, ParityVerdict, word_for
+from reprise.artifacts.files.atomic import replacing
+from reprise.artifacts.formats.parity import SIDES, Finding, ParityVerdict, word_for
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

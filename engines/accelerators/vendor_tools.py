@@ -29,7 +29,7 @@ class AilingDevice(Device):
 
 
 @dataclass(frozen=True)
-class Answer:
+class ToolOutput:
     tool: str
     exit_code: int
     text: str
@@ -51,8 +51,8 @@ def find_tool(name: str, devices: str) -> str:
     )
 
 
-def ask(tool: str, *arguments: str) -> Answer:
-    from reprise.engines.processes import run_to_end  # a trainer needs none of its libraries
+def ask(tool: str, *arguments: str) -> ToolOutput:
+    from reprise.engines.system.processes import run_to_end  # a trainer needs none of its libraries
 
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "output"
@@ -62,7 +62,7 @@ def ask(tool: str, *arguments: str) -> Answer:
             raise ToolError(f"{tool} did not answer in {TOOL_SECONDS} s. A device or its driver may hang.") from None
         except OSError as error:
             raise ToolError(f"{tool} cannot be run: {error.strerror}. Install the driver again.") from None
-        return Answer(tool, exit_code, output.read_text("utf-8-sig", errors="replace"))
+        return ToolOutput(tool, exit_code, output.read_text("utf-8-sig", errors="replace"))
 
 
 def visible(devices: Sequence[Device], variable: str, find: Callable[[str], Device | None], hint: str) -> list[Device]:

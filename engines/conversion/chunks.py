@@ -12,7 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.utils import _create_file_view
 
-from reprise.artifacts.documents import DamagedError
+from reprise.artifacts.files.documents import DamagedError
 
 _PLAIN_NAMES = {("torch", "Size"), ("torch.serialization", "_get_layout"), ("pathlib", "PosixPath")}
 

@@ -1,26 +1,28 @@
-"""The two conversions. Both stream, and keep every bit of every weight."""
+"""The two conversions. Both stream, and keep every bit of every weight. `reprise convert` runs this as a program."""
 
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from reprise.artifacts import origins
-from reprise.artifacts.checkpoints import Checkpoint
-from reprise.artifacts.documents import DamagedError
+from reprise.artifacts.errors import InputError, RepriseError
+from reprise.artifacts.files.atomic import flush_folder
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.files.tensor_files import TensorType
+from reprise.artifacts.formats import checkpoints
+from reprise.artifacts.formats.checkpoints import Checkpoint
 from reprise.artifacts.recipe.schema import Parallel
-from reprise.artifacts.tensor_files import TensorType
-from reprise.engines.conversion.ahead import read_ahead
-from reprise.engines.conversion.reading import CheckpointReader
-from reprise.engines.conversion.writing import write_checkpoint
+from reprise.engines.accelerators import host_accelerator
+from reprise.engines.conversion.megatron import CheckpointReader, read_ahead, write_checkpoint
 from reprise.engines.models.checksums import checksum
-from reprise.engines.models.fusing import fuse, unfuse
-from reprise.engines.models.hugging_face import read_tensor, write_model
-from reprise.engines.models.inventory import require_mapped_tensors
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.weight_map import EMBEDDING, HEAD, Weight
+from reprise.engines.models.config import ModelShape
+from reprise.engines.models.hugging_face import fuse, read_tensor, unfuse, write_model
+from reprise.engines.models.weight_map import EMBEDDING, HEAD, Weight, require_mapped_tensors
 
 
+# JOINED: The two conversions. Both stream, and keep every bit of every weight.
 def to_megatron(model: Path, checkpoint: Path, layout: Parallel) -> None:
     stored, checksums = require_mapped_tensors(model), dict[str, int]()
 
@@ -31,16 +33,16 @@ def to_megatron(model: Path, checkpoint: Path, layout: Parallel) -> None:
 
     checkpoint.mkdir(parents=True, exist_ok=True)
     write_checkpoint(read, ModelShape.read(model), layout, checkpoint)
-    origins.keep_origin(model, checkpoint, checksums)
+    checkpoints.keep_origin(model, checkpoint, checksums)
 
 
 def to_hugging_face(checkpoint: Path, model: Path, starting_model: Path | None = None) -> None:
     """`starting_model` is where that is now, if a checkpoint needs it."""
-    if record := origins.FsdpRecord.find(checkpoint):
+    if record := checkpoints.FsdpRecord.find(checkpoint):
         from reprise.engines.conversion.from_fsdp import FsdpExport  # transformers takes seconds to import
 
         return FsdpExport(checkpoint, record.model_copy(update={"model": starting_model or record.model})).write(model)
-    origin, shape = origins.read_origin(checkpoint), ModelShape.read(checkpoint / origins.FOLDER)
+    origin, shape = checkpoints.read_origin(checkpoint), ModelShape.read(checkpoint / checkpoints.FOLDER)
     saved = Checkpoint.open(checkpoint).state.checksums if Checkpoint.was_trained(checkpoint) else origin.checksums
     reader = CheckpointReader(checkpoint, shape)
 
@@ -63,4 +65,26 @@ def to_hugging_face(checkpoint: Path, model: Path, starting_model: Path | None =
         for part, size in weight.parts.items()
         for name in names(part)
     }
-    write_model(types, tensors(), checkpoint / origins.FOLDER, model)
+    write_model(types, tensors(), checkpoint / checkpoints.FOLDER, model)
+
+
+# JOINED: The part of `reprise convert` that needs torch. Arguments: the direction, both folders, and the layout as JSON.
+def convert(to: str, source: Path, target: Path, layout: Parallel) -> float:
+    """Gives the seconds that it took, until the result was on disk."""
+    start = time.monotonic()
+    if to == "megatron":
+        to_megatron(source, target, layout)
+    else:
+        host_accelerator().prepare_transformers()
+        to_hugging_face(source, target)
+    flush_folder(target)
+    return time.monotonic() - start
+
+
+if __name__ == "__main__":
+    direction, source, target, layout = sys.argv[1:]
+    try:
+        print(convert(direction, Path(source), Path(target), Parallel.model_validate_json(layout)))
+    except RepriseError as error:
+        print(error)
+        sys.exit(InputError.exit_code)

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from reprise.artifacts import origins
-from reprise.artifacts.checkpoints import Checkpoint
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.tensor_files import StoredTensor, TensorType, stored_tensors
+from reprise.artifacts.files.tensor_files import StoredTensor, TensorType, stored_tensors
+from reprise.artifacts.formats import checkpoints
+from reprise.artifacts.formats.checkpoints import Checkpoint
 from reprise.engines.conversion.chunks import Chunks
 from reprise.engines.models.checksums import checksum, state_key
 from reprise.engines.models.hugging_face import read_tensor, write_model
 from reprise.engines.models.lora import Adapters
-from reprise.engines.models.skeleton import Naming, build_skeleton
+from reprise.engines.models.state_dict_adapter import StateDictAdapter, build_skeleton
 from reprise.engines.models.weight_map import Weight
 
 ADAPTER_FOLDER = "adapter"
@@ -25,14 +25,14 @@ ADAPTER_FOLDER = "adapter"
 class FsdpExport:
     """Each weight is held against the checksum that the trainer saved, wherever it comes from."""
 
-    def __init__(self, checkpoint: Path, record: origins.FsdpRecord) -> None:
+    def __init__(self, checkpoint: Path, record: checkpoints.FsdpRecord) -> None:
         self._checkpoint = checkpoint
         self._record = record
         self._dtype = getattr(torch, record.precision)
         self._checksums = Checkpoint.open(checkpoint).state.checksums
         self._trained = Chunks(checkpoint)
-        model = build_skeleton(checkpoint / origins.FOLDER)
-        self._naming = Naming(model, record.tensors)
+        model = build_skeleton(checkpoint / checkpoints.FOLDER)
+        self._naming = StateDictAdapter(model, record.tensors)
         self._adapters = Adapters(model, record.lora)
 
     def write(self, folder: Path) -> None:
@@ -53,7 +53,7 @@ class FsdpExport:
 
         types = {name: TensorType(shapes[name], self._record.precision) for name in names}
         types |= {name: self._starting_model[name] for name in unused}
-        write_model(types, tensors(), self._checkpoint / origins.FOLDER, folder)
+        write_model(types, tensors(), self._checkpoint / checkpoints.FOLDER, folder)
         if self._adapters.factors:
             self._write_adapter(folder / ADAPTER_FOLDER)
 

@@ -6,14 +6,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from reprise.artifacts.checkpoints import CheckpointState
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.tensor_files import stored_tensors
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.artifacts.formats.checkpoints import CheckpointState
 from reprise.engines.models.checksums import OPTIMIZER_PREFIX, checksum, require_checksums
+from reprise.engines.models.config import ModelShape
 from reprise.engines.models.hugging_face import model_class, read_tensor
-from reprise.engines.models.inventory import first_mismatch
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.weight_map import weight_map
+from reprise.engines.models.weight_map import first_mismatch, weight_map
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 

@@ -9,27 +9,26 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from reprise.artifacts import origins
-from reprise.artifacts.checkpoints import Checkpoint
-from reprise.artifacts.code import store_code
-from reprise.artifacts.disk import amount, describe_room, free_bytes
-from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.files import files_under
-from reprise.artifacts.model_files import locate_weights
+from reprise.artifacts.files.atomic import files_under
+from reprise.artifacts.files.disk import amount, describe_room, free_bytes
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.files.model_files import locate_weights
+from reprise.artifacts.files.tensor_files import TensorType, stored_tensors
+from reprise.artifacts.formats import checkpoints
+from reprise.artifacts.formats.checkpoints import Checkpoint
 from reprise.artifacts.recipe.limits import MOST_DEVICES, require_at_most
 from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Image, Parallel
-from reprise.artifacts.tensor_files import TensorType, stored_tensors
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.code import store_code
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment
-from reprise.engines.models.inventory import require_mapped_tensors
+from reprise.engines.models.config import ModelShape
 from reprise.engines.models.layouts import require_layout
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.weight_map import parameter_count
-from reprise.engines.processes import last_error, last_line, run_to_end
+from reprise.engines.models.weight_map import parameter_count, require_mapped_tensors
+from reprise.engines.system.processes import last_error, last_line, run_to_end
 
 _SECONDS = 24 * 3600
 
@@ -82,7 +81,7 @@ def _layout(given: Mapping[str, int], to: str) -> Parallel:
 
 def _model(name: str, layout: Parallel) -> tuple[Path, int]:
     """The folder, and the bytes that its conversion takes."""
-    if (Path(name) / origins.FOLDER).is_dir():
+    if (Path(name) / checkpoints.FOLDER).is_dir():
         raise InputError(f"{name} is a checkpoint already, which any layout can load. Did you mean `--to hf`?")
     folder = locate_weights(name)
     require_layout(ModelShape.read(folder), layout, prefix="--")
@@ -94,15 +93,15 @@ def _checkpoint(name: str) -> tuple[Path, int]:
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a run's `checkpoints/step-N`.")
     try:
-        origins.read_origin(folder)
-        record = origins.FsdpRecord.find(folder)
+        checkpoints.read_origin(folder)
+        record = checkpoints.FsdpRecord.find(folder)
         # Without a state, it takes at least the room of the smaller precision.
         precision = Checkpoint.open(folder).state.precision if Checkpoint.was_trained(folder) else "bfloat16"
     except DamagedError as error:
         raise InputError(f"{error} Use another checkpoint.") from None
     if record:
         return folder, TensorType((sum(map(math.prod, record.tensors.values())),), precision).bytes
-    return folder, TensorType((parameter_count(ModelShape.read(folder / origins.FOLDER)),), precision).bytes
+    return folder, TensorType((parameter_count(ModelShape.read(folder / checkpoints.FOLDER)),), precision).bytes
 
 
 def _in_engine_environment(arguments: list[str]) -> float:
@@ -113,7 +112,9 @@ def _in_engine_environment(arguments: list[str]) -> float:
     # Each tensor is new memory, and with huge pages it costs 512 times fewer faults.
     own = {"PYTHONPATH": str(store_code(workspace)), "THP_MEM_ALLOC_ENABLE": "1"}
     variables = {**os.environ, **accelerator.environment(busy_processes=os.cpu_count() or 1), **own}
-    code = run_to_end([str(python), "-m", "reprise.engines.conversion.command", *arguments], log, variables, _SECONDS)
+    code = run_to_end(
+        [str(python), "-m", "reprise.engines.conversion.directions", *arguments], log, variables, _SECONDS
+    )
     if code == InputError.exit_code:
         raise InputError(last_line(log))
     if code:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from reprise.artifacts.doctor import Check, Report
+from reprise.artifacts.formats.doctor import Check, Report
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 

@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from reprise.artifacts.doctor import DoctorJob, KnownGood, Report
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.jobs import Attempt
-from reprise.artifacts.model_files import locate_model, split_revision
+from reprise.artifacts.files.model_files import locate_model, split_revision
+from reprise.artifacts.formats.doctor import DoctorJob, KnownGood, Report
+from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.doctor.storage import check_replies, list_model, offer_token
 from reprise.engines.images.spec import spec_of
 from reprise.engines.pools.jobs_api import JobsApi
-from reprise.engines.processes import last_error
+from reprise.engines.system.processes import last_error
 
 JOB_MODULE = "reprise.engines.jobs.doctor"
 REPORT = "report.json"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from reprise.artifacts.disk import amount, free_bytes
-from reprise.artifacts.doctor import Check, CheckState, ExaminedDevice, KnownGood
+from reprise.artifacts.files.disk import amount, free_bytes
+from reprise.artifacts.formats.doctor import Check, CheckState, ExaminedDevice, KnownGood
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.devices import Device
 from reprise.engines.accelerators.vendor_tools import AilingDevice

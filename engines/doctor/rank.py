@@ -3,14 +3,14 @@
 from datetime import timedelta
 from pathlib import Path
 
-from reprise.artifacts.doctor import Check, DoctorJob, ExaminedDevice
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.formats.doctor import Check, DoctorJob, ExaminedDevice
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor import machine, storage
-from reprise.engines.trainers.base import Rendezvous
+from reprise.engines.system.transfer import Rendezvous
 
 
-class Examiner:
+class DeviceChecker:
     def __init__(self, job: DoctorJob) -> None:
         self._job = job
         self._accelerator = find_accelerator(job.pool.accelerator)
@@ -45,7 +45,7 @@ class Examiner:
         return steps(self._accelerator)
 
     def host_rendezvous(self, host: str) -> Rendezvous:
-        from reprise.engines.trainers.rendezvous import host_store
+        from reprise.engines.system.process_groups import host_store
 
         self._store, rendezvous = host_store(
             host, self._job.devices, self._accelerator.collective_backend, self._timeout
@@ -55,7 +55,7 @@ class Examiner:
     def join(self, rendezvous: Rendezvous, rank: int) -> None:
         import torch.distributed as dist
 
-        from reprise.engines.trainers.rendezvous import reach_store
+        from reprise.engines.system.process_groups import reach_store
 
         store = reach_store(rendezvous, self._timeout) if rank else self._store
         dist.init_process_group(

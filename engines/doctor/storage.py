@@ -5,8 +5,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from reprise.artifacts.doctor import Check, ModelFiles
-from reprise.artifacts.files import write_text
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.formats.doctor import Check, ModelFiles
 
 PATIENCE_SECONDS = 10
 _FLOWS_FILE = "from-flow"

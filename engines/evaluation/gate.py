@@ -5,9 +5,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from reprise.artifacts.documents import DamagedError
-from reprise.artifacts.outputs import SetScore
-from reprise.artifacts.problems import Problem, mean_scores, metric_of, read_problems
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.formats.outputs import SetScore
+from reprise.artifacts.formats.problems import Problem, mean_scores, metric_of, read_problems
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.evaluation.measures import finished_gain, gain_interval
 from reprise.engines.evaluation.statistics import fewest_problems, problems_needed
@@ -37,7 +37,7 @@ class Bounds(NamedTuple):
 
 def against(
     rival: str,
-    rivals_answers: Mapping[str, Path],
+    rivals_responses: Mapping[str, Path],
     scores: Sequence[SetScore],
     folder: Path,
     bounds: Bounds,
@@ -47,7 +47,7 @@ def against(
     findings = []
     for score in scores:
         try:
-            before = read_problems(rivals_answers[score.conditions])
+            before = read_problems(rivals_responses[score.conditions])
         except (KeyError, DamagedError):
             text = f"On {score.name}, {rival} has no answers to the same prompts under the same settings. {if_unscored}"
             findings.append(Finding(False, text))

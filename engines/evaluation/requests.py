@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from reprise.artifacts.documents import read_table, write_table
-from reprise.engines.generators.base import Sampling
-from reprise.engines.generators.seats import Seat
+from reprise.artifacts.files.documents import read_table, write_table
+from reprise.engines.inference.base import Sampling
+from reprise.engines.inference.router import RoutedSession
 
 _IDS = pa.list_(pa.int32())
 _REQUESTS = pa.schema({"context": _IDS, "continuation": _IDS, "new_tokens": pa.int64()})
@@ -43,7 +43,7 @@ def read_replies(path: Path) -> list[Reply]:
     return [Reply(**row) for row in read_table(path).select(Reply._fields).to_pylist()]
 
 
-async def reply_to(request: Request, number: int, seat: Seat, stop_ids: tuple[int, ...]) -> pa.Table:
+async def reply_to(request: Request, number: int, seat: RoutedSession, stop_ids: tuple[int, ...]) -> pa.Table:
     reply = Reply()
     if request.continuation:
         logprobs = await seat.logprobs([*request.context, *request.continuation])
@@ -51,5 +51,5 @@ async def reply_to(request: Request, number: int, seat: Seat, stop_ids: tuple[in
     if request.new_tokens:
         answer = await seat.complete(request.context, Sampling(request.new_tokens, 0, stop_ids), seed=0)
         reply = Reply(reply.logprob, answer.token_ids, answer.cut_off and not request.continuation)
-    seat.finish_answer()
+    seat.finish_response()
     return pa.Table.from_pylist([{"group": number, **reply._asdict()}], _REPLIES)

@@ -4,19 +4,43 @@ import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.outputs import Environment
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.images.container import ensure_image
 from reprise.engines.images.containerfile import PYTHON, image_platform
-from reprise.engines.images.interpreter import check_interpreter
 from reprise.engines.images.registry import pinned_reference
 from reprise.engines.images.sources import mirror_for
 from reprise.engines.images.spec import EnvironmentSpec, spec_of
 from reprise.engines.images.virtualenv import ensure_environment
+from reprise.engines.system.processes import last_error, last_line, run_to_end
 
+# JOINED: An interpreter of this machine that has the engines already, as in a vendor's container.
+_SECONDS = 600
+_LIST_RELEASES = """
+import importlib.metadata, hashlib
+releases = sorted(f"{each.name}=={each.version}" for each in importlib.metadata.distributions())
+print(*releases, hashlib.sha256(str(releases).encode()).hexdigest(), sep="\\n")
+"""
+
+
+def check_interpreter(python: Path, spec: EnvironmentSpec, log: Path) -> Environment:
+    """Its digest is of what it has installed, so that an upgrade there is seen."""
+    # Without PYTHONPATH, as the pool starts it.
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    for program in (f"import {', '.join(spec.imports)}", _LIST_RELEASES):
+        if run_to_end([str(python), "-c", program], log, environment, _SECONDS):
+            raise InputError(
+                f"`image.python` is {python}, which cannot import the engines: {last_error(log)}. Name another, "
+                "or remove the key to have an environment built.",
+                log,
+            )
+    return Environment(digest=digest_of([str(python), last_line(log)])[:16], python=python, built=False)
+
+
+# JOINED: Which environment a recipe gets, and the settings that have a use there.
 _FOR_A_VIRTUALENV = ("packages", "patches", "indexes", "mirrors")
 _FOR_AN_IMAGE = (*_FOR_A_VIRTUALENV, "system_packages", "base", "platform", "tool")
 _FOR_A_PUSH = ("repository", "insecure_registry")
@@ -60,7 +84,7 @@ def spec_to_build(recipe: Recipe) -> EnvironmentSpec:
     return spec
 
 
-def provide_environment(recipe: Recipe, images: Path, log: Path, say: Callable[[str], None]) -> Environment:
+def provide_environment(recipe: Recipe, images: Path, log: Path, log_info: Callable[[str], None]) -> Environment:
     """Builds it if need be, in the workspace's folder `images` or in the registry."""
     require_buildable(recipe)
     image, kind = recipe.image, recipe.pool.kind
@@ -70,11 +94,11 @@ def provide_environment(recipe: Recipe, images: Path, log: Path, say: Callable[[
     if kind == "local" and image.python:
         return check_interpreter(python, spec, log)
     if kind == "local":
-        return ensure_environment(spec, images, log, say, image)
+        return ensure_environment(spec, images, log, log_info, image)
     if image.prebuilt:
         pinned = pinned_reference(image.prebuilt, image.insecure_registry)
         return Environment(digest=digest_of(pinned)[:16], python=python, built=False, image=pinned)
-    return ensure_image(spec, images, log, say, image)
+    return ensure_image(spec, images, log, log_info, image)
 
 
 def _require_only(image: Image, keys: Collection[str], reason: str) -> None:

@@ -1,28 +1,161 @@
-"""Builds a spec as an image, for pools that start containers."""
+"""Builds a spec as an image with docker, podman or buildah, for pools that start containers."""
 
 import os
-from collections.abc import Callable
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 
-from reprise.artifacts.errors import EngineError
-from reprise.artifacts.locks import is_locked, locked
-from reprise.artifacts.outputs import Environment
+from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.locks import is_locked, locked
+from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.recipe.image import Image
-from reprise.engines.images.containerfile import OCI_PLATFORMS, PYTHON, image_platform, image_tag
-from reprise.engines.images.context import build_context
-from reprise.engines.images.logs import BUILD_SECONDS, build_error, scrubbed
+from reprise.engines.images.containerfile import (
+    OCI_PLATFORMS,
+    PYTHON,
+    SECRETS,
+    WHEELS,
+    image_platform,
+    image_tag,
+    render,
+)
+from reprise.engines.images.patches import write_patches
 from reprise.engines.images.registry import Repository
-from reprise.engines.images.sources import mirrored
+from reprise.engines.images.scripts import require_wheels
+from reprise.engines.images.sources import BUILD_SECONDS, OWN_SOURCES, build_error, mirrored, scrubbed, uv_environment
 from reprise.engines.images.spec import EnvironmentSpec
-from reprise.engines.images.tools import Tool, find_tool
-from reprise.engines.images.wheels import require_wheels
-from reprise.engines.processes import run_to_end
+from reprise.engines.system.processes import run_to_end
 
+# JOINED: docker, podman and buildah: their command lines.
+_SECONDS = 30
+# docker's client is often there without a daemon, or without the BuildKit that secrets need.
+_PROBES = {"docker": (["info"], ["buildx", "version"]), "podman": (["info"],), "buildah": (["info"],)}
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+
+    def build(self, context: Path, tag: str, platform: str, secrets: Mapping[str, str], insecure: bool) -> list[str]:
+        """`insecure` is about the base image's registry."""
+        if self.name == "docker":
+            own = ["buildx", "build", "--load", "--progress=plain", "--provenance=false"]
+        else:
+            # The OCI format has no SHELL.
+            own = ["build", "--format=docker", "--layers", "--force-rm", *self._trust(insecure)]
+        # The host's network, which is where a site's mirrors and proxies are reached.
+        common = ["--network=host", f"--platform={platform}", f"--tag={tag}", f"--file={context / 'Containerfile'}"]
+        mounted = [f"--secret=id={name},src={file}" for name, file in secrets.items()]
+        return [self.name, *own, *common, *mounted, str(context)]
+
+    def push(self, tag: str, insecure: bool) -> list[str]:
+        return [self.name, "push", *self._trust(insecure), tag]
+
+    def has(self, tag: str) -> bool:
+        inspect = ["inspect", "--type=image"] if self.name == "buildah" else ["image", "inspect"]
+        return not _problem([self.name, *inspect, tag])
+
+    def _trust(self, insecure: bool) -> list[str]:
+        """docker's daemon has a list of its own."""
+        return ["--tls-verify=false"] if insecure and self.name != "docker" else []
+
+
+def find_tool(wanted: str | None) -> Tool:
+    problems = []
+    for name in [wanted] if wanted else _PROBES:
+        if not (problem := next(filter(None, (_problem([name, *probe]) for probe in _PROBES[name])), None)):
+            return Tool(name)
+        problems.append(problem)
+    raise InputError(
+        f"Nothing here can build an image: {'; '.join(problems)}. Install one, or build the image on another machine "
+        "with `reprise image build`."
+    )
+
+
+def _problem(command: list[str]) -> str | None:
+    if shutil.which(command[0]) is None:
+        return f"{command[0]} is not on PATH"
+    try:
+        ended = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_SECONDS, check=False)
+    except subprocess.TimeoutExpired:
+        return f"`{' '.join(command)}` gave no answer in {_SECONDS} s"
+    said = ended.stderr.decode(errors="replace").strip().partition("\n")[0].rstrip(".")
+    return f"`{' '.join(command)}` fails ({said})" if ended.returncode else None
+
+
+# JOINED: What a build of an image takes from this machine: files, and secrets that stay out of every layer.
+_PROXIES = ("http_proxy", "https_proxy", "no_proxy")
+_PASSED_ON = (*OWN_SOURCES, "UV_EXTRA_INDEX_URL", "UV_INSECURE_HOST", "UV_HTTP_TIMEOUT", "PIP_TRUSTED_HOST", "MAX_JOBS")
+_CERTIFICATE_VARIABLES = ("SSL_CERT_FILE", "PIP_CERT", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO")
+
+
+@dataclass(frozen=True)
+class Context:
+    folder: Path
+    secrets: Mapping[str, str]
+    """Each one's file, by its id."""
+
+
+@contextmanager
+def build_context(spec: EnvironmentSpec, image: Image) -> Iterator[Context]:
+    """Outside the workspace, which others may read, and whose path may have a comma that would split `--secret`."""
+    environment = uv_environment(os.environ)
+    variables = {
+        name: environment[name] for name in (*_PASSED_ON, *_PROXIES, *map(str.upper, _PROXIES)) if environment.get(name)
+    }
+    with tempfile.TemporaryDirectory(prefix="reprise-image-") as scratch:
+        folder = Path(scratch, "context")
+        folder.mkdir()
+        if "UV_FIND_LINKS" in variables:
+            variables["UV_FIND_LINKS"] = _take_wheels(variables["UV_FIND_LINKS"], folder / WHEELS.name)
+        write_text(folder / "Containerfile", render(spec, image, wheels=(folder / WHEELS.name).exists()))
+        write_patches(spec.patches, folder)
+
+        given = {
+            "netrc": environment.get("NETRC") or str(Path.home() / ".netrc"),
+            "certificates": next(filter(None, map(environment.get, _CERTIFICATE_VARIABLES)), ""),
+        }
+        secrets = {
+            name: str(shutil.copy(file, Path(scratch, name))) for name, file in given.items() if Path(file).is_file()
+        }
+        if "certificates" in secrets:
+            variables |= dict.fromkeys(_CERTIFICATE_VARIABLES, SECRETS["certificates"][0])
+        sources = Path(scratch, "sources")
+        write_text(
+            sources, "".join(f"export {name}={quote(value)}\n" for name, value in variables.items()), private=True
+        )
+        yield Context(folder, {**secrets, "sources": str(sources)})
+
+
+def _take_wheels(links: str, wheels: Path) -> str:
+    """Brings the folders among the links into the context. Gives the links as the build sees them."""
+    addresses = [link for link in links.split(",") if link.startswith(("http://", "https://"))]
+    for link in links.split(","):
+        if link in addresses or not link:
+            continue
+        if not (folder := Path(link.removeprefix("file://"))).is_dir():
+            raise InputError(f"PIP_FIND_LINKS or UV_FIND_LINKS lists {link}, which is no folder. Correct it.")
+        wheels.mkdir(exist_ok=True)
+        for file in [*folder.glob("*.whl"), *folder.glob("*.tar.gz")]:
+            if not (copy := wheels / file.name).exists():
+                try:
+                    copy.hardlink_to(file.resolve())
+                except OSError:
+                    shutil.copy(file, copy)
+    return ",".join([str(WHEELS)] * wheels.exists() + addresses)
+
+
+# JOINED: Builds a spec as an image, for pools that start containers.
 _LOCAL_NAME = "localhost/reprise"
 
 
 def ensure_image(
-    spec: EnvironmentSpec, images: Path, log: Path, say: Callable[[str], None], image: Image
+    spec: EnvironmentSpec, images: Path, log: Path, log_info: Callable[[str], None], image: Image
 ) -> Environment:
     """In `image.repository`, by digest. Without one it stays with the tool, by tag."""
     tag = image_tag(spec, image)
@@ -36,16 +169,16 @@ def ensure_image(
 
     lock_file = images / f"{tag}.lock"
     if is_locked(lock_file):
-        say("waiting for another run's build of the image")
+        log_info("waiting for another run's build of the image")
     with locked(lock_file):
         if must_build := (found := look_up()) is None:
             require_wheels(spec, "image")
             tool = find_tool(image.tool)
             with scrubbed(log):
-                say(f"building {name} with {tool.name}; the log is {log}")
+                log_info(f"building {name} with {tool.name}; the log is {log}")
                 _build(spec, image, tool, name, log)
                 if repository:
-                    say("pushing it")
+                    log_info("pushing it")
                     _run(tool.push(name, repository.is_insecure), log, "pushed")
             if (found := look_up()) is None:
                 raise EngineError(f"{tool.name} ended without an error, but {name} is not there.", log)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from shlex import join, quote
 
-from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.recipe.image import Image, Mirror
 from reprise.engines.images.scripts import (
     ACTIVE_VARIABLE,

@@ -1,19 +1,47 @@
-"""A spec as commands for bash. The image and the virtual environment are built by the same ones.
+"""A spec as commands for bash. The image and the virtual environment are built by the same ones."""
 
-They run in the environment's folder, with its `python` and a `uv` on PATH. Files there go by their bare names,
-because uv splits the paths of constraints at spaces.
-"""
-
+import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from shlex import join, quote
 from typing import Literal
 
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.image import Image
 from reprise.engines.images.patches import Diff, patch_name
-from reprise.engines.images.sources import OWN_SOURCES, git_variables, index_variables, mirrored
+from reprise.engines.images.sources import OWN_SOURCES, git_variables, index_variables, mirrored, uv_environment
 from reprise.engines.images.spec import EnvironmentSpec, Step
 
+
+# JOINED: The wheels that a site brings, because their makers publish none for a set.
+def require_wheels(spec: EnvironmentSpec, target: str) -> None:
+    """Before a build, which would find out only after its longest downloads."""
+    links = [link for link in uv_environment(os.environ).get("UV_FIND_LINKS", "").split(",") if link]
+    if any(link.startswith(("http://", "https://")) for link in links):
+        return
+    files = [file for link in links for file in Path(link.removeprefix("file://")).glob("*.whl")]
+    found = {_normal(file.name.partition("-")[0]) for file in files}
+    missing = [
+        f"{', '.join(names)} ({step.name})"
+        for step in spec.steps
+        if step.only in (None, target) and (names := [name for name in step.wheels if _normal(name) not in found])
+    ]
+    if missing:
+        raise InputError(
+            f"The engines need wheels that no index has: {'; '.join(missing)}. Put them in a folder and name it in "
+            "PIP_FIND_LINKS, or use engines that are installed already, with `image.prebuilt` or `image.python`."
+        )
+
+
+def _normal(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()
+
+
+# JOINED: A spec as commands for bash. The image and the virtual environment are built by the same ones.
+# JOINED: They run in the environment's folder, with its `python` and a `uv` on PATH. Files there go by their bare names,
+# JOINED: because uv splits the paths of constraints at spaces.
 Target = Literal["image", "virtualenv"]
 ACTIVE_VARIABLE = "REPRISE_ACTIVE"
 _WITHIN_PINS = "--constraints=pins.txt --excludes=excluded.txt"

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import yaml
 from pydantic import ValidationError, model_validator
 
-from reprise.artifacts.digests import digest_of
-from reprise.artifacts.documents import FORMAT, require_known_format
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import read_text
+from reprise.artifacts.files.atomic import read_text
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.documents import FORMAT, require_known_format
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Recipe

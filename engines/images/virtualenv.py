@@ -11,11 +11,10 @@ from shlex import join
 from uv import find_uv_bin
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import write_text
-from reprise.artifacts.locks import is_locked, locked
-from reprise.artifacts.outputs import Environment
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.locks import is_locked, locked
+from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.recipe.image import Image
-from reprise.engines.images.logs import BUILD_SECONDS, build_error, scrubbed
 from reprise.engines.images.patches import write_patches
 from reprise.engines.images.scripts import (
     Script,
@@ -23,19 +22,20 @@ from reprise.engines.images.scripts import (
     build_settings,
     import_check,
     install_scripts,
+    require_wheels,
     user_scripts,
 )
+from reprise.engines.images.sources import BUILD_SECONDS, build_error, scrubbed
 from reprise.engines.images.sources import uv_environment as uv_environment
 from reprise.engines.images.spec import EnvironmentSpec
-from reprise.engines.images.wheels import require_wheels
-from reprise.engines.processes import run_to_end
+from reprise.engines.system.processes import run_to_end
 
 _FINISHED = "reprise-requirements.txt"
 _NO_SETTINGS = Image()
 
 
 def ensure_environment(
-    spec: EnvironmentSpec, images: Path, log: Path, say: Callable[[str], None], image: Image = _NO_SETTINGS
+    spec: EnvironmentSpec, images: Path, log: Path, log_info: Callable[[str], None], image: Image = _NO_SETTINGS
 ) -> Environment:
     """`image` has the indexes and mirrors."""
     folder = images / spec.digest
@@ -48,12 +48,12 @@ def ensure_environment(
             )
     lock_file = images / f"{spec.digest}.lock"
     if is_locked(lock_file):
-        say("waiting for another run's build of the engine environment")
+        log_info("waiting for another run's build of the engine environment")
     with locked(lock_file) as lock:
         must_build = not ((folder / _FINISHED).exists() and python.exists() and (folder / "bin" / "python").exists())
         if must_build:
             require_wheels(spec, "virtualenv")
-            say("building the engine environment, which later runs reuse")
+            log_info("building the engine environment, which later runs reuse")
             # A virtual environment cannot be moved, so it is built in place and marked last.
             shutil.rmtree(folder, ignore_errors=True)
             with scrubbed(log):

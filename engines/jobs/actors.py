@@ -1,20 +1,29 @@
-"""What all Ray actors of a job share: where they are put, and how their calls end."""
+"""The Ray actors of a job: where they are put, how their calls end, and the generators and ranks that they hold."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from reprise.artifacts.errors import EngineError, RepriseError
 from reprise.artifacts.recipe.schema import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import DEVICE_TYPE_LABEL
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.base import Generator, GeneratorSettings
+from reprise.engines.system.transfer import Rendezvous
+from reprise.engines.trainers.backends import prepare_backend, start_rank
+from reprise.engines.trainers.base import TrainerSettings
 
 
+# JOINED: What all Ray actors of a job share: where they are put, and how their calls end.
 @dataclass(frozen=True)
 class Place:
     """Where an actor is. Places sort by node and device."""
@@ -108,3 +117,144 @@ async def results_of(calls: Sequence[Any], what: str, seconds: float) -> list[An
         raise EngineError(
             f"{what} took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
         ) from None
+
+
+# JOINED: Generators on the pool. Each is a server under a Ray actor, which holds its devices.
+_STOP_SECONDS = 15
+
+
+class _GeneratorHost:
+    def start(self, settings: GeneratorSettings, borrowed: Sequence[str]) -> None:
+        # Ray would set it too, but not for borrowed devices, nor on a cluster that was told not to.
+        if variable := find_accelerator(settings.accelerator).visible_devices_variable:
+            os.environ[variable] = ",".join(borrowed or own_place(settings.accelerator).devices)
+        self._server = GENERATORS[settings.backend].server(settings, ray.util.get_node_ip_address())
+
+    def wait_until_ready(self) -> str:
+        return self._server.wait_until_ready()
+
+    def stop(self) -> None:
+        self._server.stop()
+
+
+@asynccontextmanager
+async def running_generator(
+    settings: GeneratorSettings, where: dict[str, Any] | Sequence[Place]
+) -> AsyncIterator[Generator]:
+    """`where` is an actor's options, or the places of the ranks whose devices it shares."""
+    if isinstance(where, dict):
+        options, borrowed = where, []
+    else:
+        options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(where[0].node, soft=False)}
+        borrowed = [device for place in where for device in place.devices]
+    # Two threads, so that a server can be stopped while it starts.
+    host = ray.remote(_GeneratorHost).options(**options, max_concurrency=2).remote()
+    try:
+        await results_of([host.start.remote(settings, borrowed)], "The wait for devices", settings.timeout_seconds)
+        # Longer than the server's own deadline, whose error can say more.
+        (url,) = await results_of([host.wait_until_ready.remote()], "Its start", settings.timeout_seconds + 30)
+        yield GENERATORS[settings.backend].client(url, settings)
+    finally:
+        # If this fails, the server still ends with its actor, unless it is frozen.
+        with suppress(EngineError):
+            await results_of([host.stop.remote()], "Its stop", _STOP_SECONDS)
+        ray.kill(host)
+
+
+# JOINED: The ranks of a trainer or a scorer, as Ray actors.
+Role = Literal["trainer", "reference", "old policy"]
+# A rank's death reaches its peers through their collective, which can be before Ray knows of it.
+_SECONDS_TO_NOTICE_A_DEATH = 5
+
+
+class _Rank:
+    def __init__(self, role: Role, settings: TrainerSettings) -> None:
+        self._role = role
+        self._settings = settings
+        self._accelerator = find_accelerator(settings.accelerator)
+        self._timeout = timedelta(seconds=settings.timeout_seconds)
+
+    def place(self) -> Place:
+        return own_place(self._settings.accelerator)
+
+    def host_rendezvous(self) -> Rendezvous:
+        from reprise.engines.system.process_groups import host_store
+
+        size, backend = self._settings.train.parallel.ranks, self._accelerator.collective_backend
+        self._store, rendezvous = host_store(self.place().host, size, backend, self._timeout)
+        return rendezvous
+
+    def start(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._accelerator.take_device(self.place().devices[0])
+        prepare_backend(self._settings)
+
+        import torch.distributed as dist
+
+        from reprise.engines.system.process_groups import reach_store
+
+        store = reach_store(rendezvous, self._timeout) if rank else self._store
+        dist.init_process_group(
+            rendezvous.backend, store=store, rank=rank, world_size=rendezvous.size, timeout=self._timeout
+        )
+        self._engine = start_rank(self._settings, trains=self._role == "trainer")
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        with self._accelerator.computing():
+            return getattr(self._engine, method)(*arguments)
+
+
+class RayRanks:
+    def __init__(
+        self, role: Role, settings: TrainerSettings, options: Sequence[dict[str, Any]], variables: dict[str, str]
+    ) -> None:
+        """With an actor's options for each rank."""
+        self.role = role
+        self.size = len(options)
+        self.host = ""
+        self.places: list[Place] = []
+        """By rank, once they have started."""
+        self._seconds = settings.timeout_seconds
+        environment = {"env_vars": variables}
+        self._actors = [
+            ray.remote(_Rank).options(**own, runtime_env=environment).remote(role, settings) for own in options
+        ]
+
+    async def arrange(self) -> None:
+        """Numbers the ranks by node and device. A node has whole tensor-parallel groups, so none is split."""
+        places = await self._results([actor.place.remote() for actor in self._actors], "start")
+        order = sorted(range(self.size), key=places.__getitem__)
+        self._actors, self.places = [self._actors[each] for each in order], [places[each] for each in order]
+
+    async def start(self) -> None:
+        await self.arrange()
+        (rendezvous,) = await self._results([self._actors[0].host_rendezvous.remote()], "start")
+        self.host = rendezvous.host
+        await self._results([actor.start.remote(rendezvous, rank) for rank, actor in enumerate(self._actors)], "start")
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return (await self._results(self._submit(method, arguments), f"`{method}`"))[0]
+
+    def promise(self, method: str, *arguments: Any) -> Callable[[], Any]:
+        return partial(_first_result, self._submit(method, arguments))
+
+    async def dead_ranks(self) -> list[int]:
+        async def is_dead(actor: Any) -> bool:
+            try:
+                await asyncio.wait_for(actor.place.remote(), _SECONDS_TO_NOTICE_A_DEATH)
+            except (ray.exceptions.RayError, asyncio.TimeoutError) as error:
+                return isinstance(error, ray.exceptions.RayError)
+            return False
+
+        return [rank for rank, dead in enumerate(await asyncio.gather(*map(is_dead, self._actors))) if dead]
+
+    def _submit(self, method: str, arguments: Sequence[Any]) -> list[Any]:
+        """All ranks at once, so that all see calls in the same order."""
+        stored = [ray.put(argument) for argument in arguments]
+        return [actor.call.remote(method, *stored) for actor in self._actors]
+
+    async def _results(self, calls: Sequence[Any], what: str) -> list[Any]:
+        return await results_of(calls, f"The {self.role}'s {what}", self._seconds)
+
+
+def _first_result(calls: list[Any]) -> Any:
+    return ray.get(calls)[0]

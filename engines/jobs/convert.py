@@ -3,17 +3,16 @@
 import shutil
 from pathlib import Path
 
-from reprise.artifacts.checkpoints import Checkpoint, CheckpointState
-from reprise.artifacts.disk import describe_room
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.jobs import Attempt, ConvertJob
-from reprise.artifacts.origins import FsdpRecord
-from reprise.artifacts.outputs import Exported
-from reprise.artifacts.tensor_files import TensorType, stored_tensors
+from reprise.artifacts.files.disk import describe_room
+from reprise.artifacts.files.tensor_files import TensorType, stored_tensors
+from reprise.artifacts.formats.checkpoints import Checkpoint, CheckpointState, FsdpRecord
+from reprise.artifacts.formats.jobs import Attempt, ConvertJob
+from reprise.artifacts.formats.outputs import Exported
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.conversion.directions import to_hugging_face
 from reprise.engines.conversion.proof import fits_in_memory, require_saved_weights, transformers_logprobs
-from reprise.engines.generators.base import GeneratorSettings
+from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.models.probes import require_agreement
 
@@ -54,8 +53,7 @@ async def convert(job: ConvertJob, attempt: Attempt) -> Exported:
 
 
 async def _generator_logprobs(job: ConvertJob, attempt: Attempt, folder: Path, state: CheckpointState) -> list[float]:
-    from reprise.engines.jobs.actors import on_devices
-    from reprise.engines.jobs.generators import running_generator
+    from reprise.engines.jobs.actors import on_devices, running_generator
 
     settings = GeneratorSettings(
         model=folder,

@@ -9,11 +9,11 @@ from typing import Any
 
 import ray
 
-from reprise.artifacts.doctor import Check, DoctorJob, ExaminedDevice, Report
-from reprise.artifacts.jobs import Attempt
+from reprise.artifacts.formats.doctor import Check, DoctorJob, ExaminedDevice, Report
+from reprise.artifacts.formats.jobs import Attempt
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor.machine import compare_nodes
-from reprise.engines.doctor.rank import Examiner
+from reprise.engines.doctor.rank import DeviceChecker
 from reprise.engines.jobs.actors import Place, own_place, reserved
 from reprise.engines.jobs.entry import run_job
 
@@ -22,7 +22,7 @@ _GRACE_SECONDS = 5
 _QUOTED_CHARACTERS = 400
 
 
-class _PlacedExaminer(Examiner):
+class _PlacedChecker(DeviceChecker):
     def place(self) -> Place:
         return own_place(self._job.pool.accelerator)
 
@@ -64,7 +64,7 @@ class _Examination:
     async def _start(self, options: Sequence[dict[str, Any]]) -> tuple[list[_Rank], str]:
         """The ranks in order, and the address of the first."""
         environment = {"env_vars": find_accelerator(self._job.pool.accelerator).environment(len(options))}
-        examiner = ray.remote(_PlacedExaminer)
+        examiner = ray.remote(_PlacedChecker)
         ranks = [
             _Rank(examiner.options(**own, runtime_env=environment).remote(self._job), node)
             for own, node in zip(options, _nodes_of(options), strict=True)

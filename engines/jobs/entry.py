@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from reprise.artifacts.errors import RepriseError
-from reprise.artifacts.events import Event
-from reprise.artifacts.jobs import Attempt, Job
-from reprise.artifacts.outputs import Output
+from reprise.artifacts.formats.events import Event
+from reprise.artifacts.formats.jobs import Attempt, Job
+from reprise.artifacts.formats.outputs import Output
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.hiding import hide_secrets_in_output
-from reprise.engines.leases import Lease
+from reprise.engines.system.leases import Lease
+from reprise.engines.system.log_redaction import hide_secrets_in_output
 
 JobT = TypeVar("JobT", bound=Job)
 _THREADS = 1024

@@ -3,31 +3,29 @@
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.jobs import Attempt, EvaluateJob
-from reprise.artifacts.outputs import Output
-from reprise.engines.concurrency import Background, together
-from reprise.engines.evaluation.examiner import Examiner
-from reprise.engines.generators.backends import GENERATORS
-from reprise.engines.generators.base import Generator, GeneratorSettings, Sampling
-from reprise.engines.generators.fleet import Door, Fleet, Replacements
-from reprise.engines.generators.replica import Replica, ReplicaLostError
-from reprise.engines.jobs.actors import reserved
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.formats.jobs import Attempt, EvaluateJob
+from reprise.artifacts.formats.outputs import Output
+from reprise.engines.evaluation.evaluator import Evaluator
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.base import Generator, GeneratorSettings, Sampling
+from reprise.engines.inference.replica_manager import Replacements, ReplicaHooks, ReplicaManager
+from reprise.engines.inference.router import Replica, ReplicaLostError
+from reprise.engines.jobs.actors import reserved, running_generator
 from reprise.engines.jobs.entry import run_job
-from reprise.engines.jobs.generators import running_generator
-from reprise.engines.rewards.failures import Failures
-from reprise.engines.rewards.grader import Grader
-from reprise.engines.rl.sampler import Sampler
+from reprise.engines.rewards.grader import Failures, Grader
+from reprise.engines.rollout.sampler import Sampler
+from reprise.engines.system.concurrency import Background, together
 
 
-class _Weights(Door):
+class _Weights(ReplicaHooks):
     """Every replica starts with the export, also one that replaces another while the starting model answers."""
 
     def __init__(self, export: Path) -> None:
         self.wanted = self._export = export
         self._loaded: dict[str, Path] = {}
 
-    async def welcome(self, replica: Replica[Generator]) -> None:
+    async def admit(self, replica: Replica[Generator]) -> None:
         with suppress(ReplicaLostError):
             while self._loaded.get(replica.name, self._export) != self.wanted:
                 await self._load(replica, self.wanted)
@@ -57,22 +55,22 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
         )
         return running_generator(settings, slots[slot])
 
-    door, silent_seconds = _Weights(job.export), job.recovery.generator_seconds(job.pool.timeout_seconds)
+    hooks, silent_seconds = _Weights(job.export), job.recovery.generator_seconds(job.pool.timeout_seconds)
     replacements = Replacements(silent_seconds, job.recovery.generator_restarts)
-    fleet = Fleet(launch, door, rollout, replacements, background, events)
+    replica_manager = ReplicaManager(launch, hooks, rollout, replacements, background, events)
 
     async def serve(weights: Path) -> None:
-        door.wanted = weights
-        await together(map(door.welcome, list(fleet.seating.open)))
+        hooks.wanted = weights
+        await together(map(hooks.admit, list(replica_manager.router.open)))
 
     async def score() -> Output:
-        fleet.scale(rollout.replicas)
-        await fleet.wait_for_all()
+        replica_manager.scale(rollout.replicas)
+        await replica_manager.wait_for_all()
         greedy = Sampling(job.max_new_tokens, 0, job.model.stop_ids)
         failures = Failures(job.reward.max_failure_share, events)
         tokenizer = Tokenizer(job.export, job.model.template_options)
-        sampler = Sampler(fleet.seating, tokenizer, grader, failures, rollout, greedy, samples_per_prompt=1)
-        await Examiner(job, sampler, serve, events).examine()
+        sampler = Sampler(replica_manager.router, tokenizer, grader, failures, rollout, greedy, samples_per_prompt=1)
+        await Evaluator(job, sampler, serve, events).examine()
         return Output()
 
     events.progress(f"starting {GENERATORS[rollout.backend].server.title}")

@@ -4,9 +4,9 @@ from itertools import islice
 
 import pyarrow as pa
 
-from reprise.artifacts.documents import read_table, write_table
-from reprise.artifacts.jobs import Attempt, FixedBatchJob
-from reprise.artifacts.parity import BATCH, LOGPROBS, ScoredBatch
+from reprise.artifacts.files.documents import read_table, write_table
+from reprise.artifacts.formats.jobs import Attempt, FixedBatchJob
+from reprise.artifacts.formats.parity import BATCH, LOGPROBS, ScoredBatch
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.roles import Roles
 from reprise.engines.rl.methods import Method

@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.jobs import TrainJob
+from reprise.artifacts.formats.jobs import TrainJob
 from reprise.artifacts.recipe.schema import Parallel, Precision
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.concurrency import together
-from reprise.engines.generators.base import Generator, GeneratorSettings
-from reprise.engines.jobs.actors import Place, on_devices, reserved
-from reprise.engines.jobs.generators import running_generator
-from reprise.engines.jobs.ranks import RayRanks, Role
+from reprise.engines.inference.base import Generator, GeneratorSettings
+from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reserved, running_generator
+from reprise.engines.pools.placement import Devices, first_fit
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.placement import Devices, first_fit
+from reprise.engines.system.concurrency import together
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.megatron.raw import under_layout
 

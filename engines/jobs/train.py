@@ -6,41 +6,40 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from reprise.artifacts.checkpoints import Checkpoint, Checkpoints, DataPosition, History, newest_checkpoint
-from reprise.artifacts.data.prompts import read_prompts
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.documents import DamagedError
+from reprise.artifacts.data.tokens.prompts import read_prompts
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.jobs import Attempt, Scale, TrainJob
-from reprise.artifacts.outputs import Trained
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints, DataPosition, History, newest_checkpoint
+from reprise.artifacts.formats.jobs import Attempt, Scale, TrainJob
+from reprise.artifacts.formats.outputs import Trained
+from reprise.artifacts.formats.rollouts import SampleFiles
 from reprise.artifacts.recipe.schema import Precision
-from reprise.artifacts.rollouts import SampleFiles
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.concurrency import Background
-from reprise.engines.generators.backends import GENERATORS
-from reprise.engines.generators.base import Sampling
-from reprise.engines.generators.fleet import Fleet, Replacements
-from reprise.engines.generators.replica import Replica
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.base import Sampling
+from reprise.engines.inference.replica_manager import Replacements, ReplicaManager
+from reprise.engines.inference.router import Replica
+from reprise.engines.jobs.dry_run_process import run_trial
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.roles import Roles
 from reprise.engines.models.probes import probe_tokens
-from reprise.engines.rewards.failures import Failures
-from reprise.engines.rewards.grader import Grader
-from reprise.engines.rl.alarms import CollapseError, Watch
-from reprise.engines.rl.buffer import Buffer
-from reprise.engines.rl.loop import Loop
-from reprise.engines.rl.metrics import Meter
-from reprise.engines.rl.producer import Producer
-from reprise.engines.rl.reward_signal import NoSignalError
-from reprise.engines.rl.sampler import Sampler
-from reprise.engines.rl.saving import Saver
+from reprise.engines.orchestrator.alerts import AlertMonitor, CollapseError
+from reprise.engines.orchestrator.checkpoints import CheckpointManager
+from reprise.engines.orchestrator.metrics import ThroughputMeter
+from reprise.engines.orchestrator.rl_loop import RlLoop
+from reprise.engines.orchestrator.sft_loop import SftLoop
+from reprise.engines.orchestrator.stopping import Stopping
+from reprise.engines.orchestrator.weight_sync import WeightSync
+from reprise.engines.rewards.grader import Failures, Grader
 from reprise.engines.rl.schedules import horizon_warning
-from reprise.engines.rl.stopping import Stopping
-from reprise.engines.rl.trial_process import run_trial
-from reprise.engines.rl.weight_sync import WeightSync
-from reprise.engines.sft.loop import SupervisedLoop
+from reprise.engines.rollout.buffer import Buffer
+from reprise.engines.rollout.producer import Producer
+from reprise.engines.rollout.reward_signal import NoSignalError
+from reprise.engines.rollout.sampler import Sampler
+from reprise.engines.system.concurrency import Background
 from reprise.engines.trainers.backends import TITLES
-from reprise.engines.trainers.scorer_receiver import ScorerReceiver
+from reprise.engines.trainers.ref_receiver import RefReceiver
 
 _SECONDS_BETWEEN_LOOKS = 0.5
 
@@ -58,15 +57,21 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
         generator = "" if job.algorithm.is_supervised else f" and {GENERATORS[job.rollout.backend].server.title}"
         attempt.events.progress(f"starting {TITLES[job.train.backend]}{generator}, in {precision}")
         with Roles.placed(job, precision, attempt.folder) as roles:
-            saver = Saver(roles.trainer, Checkpoints(job.output), job.model.folder, job.lineage, precision, job.train)
+            checkpoint_manager = CheckpointManager(
+                roles.trainer, Checkpoints(job.output), job.model.folder, job.lineage, precision, job.train
+            )
             try:
                 if job.algorithm.is_supervised:
-                    stopping = await _fine_tune(job, attempt, roles, saver, checkpoint)
+                    stopping = await _fine_tune(job, attempt, roles, checkpoint_manager, checkpoint)
                 else:
-                    stopping = await _Start(job, attempt, precision, roles, saver, replacements).run(checkpoint)
+                    stopping = await _Start(job, attempt, precision, roles, checkpoint_manager, replacements).run(
+                        checkpoint
+                    )
                 break
             except CollapseError as error:
-                raise error.naming(await saver.fall_back(error.good_step), job.algorithm.is_supervised) from None
+                raise error.naming(
+                    await checkpoint_manager.fall_back(error.good_step), job.algorithm.is_supervised
+                ) from None
             except NoSignalError as error:
                 if not (job.may_keep_the_start and error.all_are_right):
                     raise
@@ -88,27 +93,29 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
     return Trained(checkpoint=kept, step=step, precision=precision, last_step=stopping.step, ending=stopping.ending)
 
 
-async def _resume(job: TrainJob, attempt: Attempt, saver: Saver, checkpoint: Checkpoint | None) -> tuple[int, History]:
+async def _resume(
+    job: TrainJob, attempt: Attempt, checkpoint_manager: CheckpointManager, checkpoint: Checkpoint | None
+) -> tuple[int, History]:
     """Gives the steps that are done."""
     attempt.events.started(checkpoint.state.step if checkpoint else 0)
     if not checkpoint:
         return 0, History(has_signal=False)
-    progress = await saver.resume(checkpoint)
+    progress = await checkpoint_manager.resume(checkpoint)
     if warning := horizon_warning(progress.horizon, job.train):
         attempt.events.warning(warning)
-    return checkpoint.state.step, await asyncio.to_thread(saver.resumed_history, checkpoint)
+    return checkpoint.state.step, await asyncio.to_thread(checkpoint_manager.resumed_history, checkpoint)
 
 
 async def _fine_tune(
-    job: TrainJob, attempt: Attempt, roles: Roles, saver: Saver, checkpoint: Checkpoint | None
+    job: TrainJob, attempt: Attempt, roles: Roles, checkpoint_manager: CheckpointManager, checkpoint: Checkpoint | None
 ) -> Stopping:
-    async with saver.rescuing():
+    async with checkpoint_manager.rescuing():
         await roles.start_ranks()
-        done, history = await _resume(job, attempt, saver, checkpoint)
+        done, history = await _resume(job, attempt, checkpoint_manager, checkpoint)
         attempt.events.progress("the trainer is ready")
         stopping, background = Stopping(job.train, job.validation, done, history, job.may_keep_the_start), Background()
-        watch = Watch(job.alarms, attempt.events, background, history.health)
-        await background.run(SupervisedLoop(job, attempt, roles.trainer, saver, stopping, watch).run(checkpoint))
+        watch = AlertMonitor(job.alarms, attempt.events, background, history.health)
+        await background.run(SftLoop(job, attempt, roles.trainer, checkpoint_manager, stopping, watch).run(checkpoint))
     return stopping
 
 
@@ -121,7 +128,7 @@ class _Start:
         attempt: Attempt,
         precision: Precision,
         roles: Roles,
-        saver: Saver,
+        checkpoint_manager: CheckpointManager,
         replacements: Replacements,
     ) -> None:
         self._job = job
@@ -130,7 +137,7 @@ class _Start:
         self._prompts = read_prompts(job.prompts)
         self._baseline = job.baselines.get(precision)
         self._background = Background()
-        self._saver = saver
+        self._checkpoint_manager = checkpoint_manager
         folder = job.output / "sync" if job.rollout.sync == "disk" else None
         self._sync = WeightSync(
             roles.trainer,
@@ -140,25 +147,30 @@ class _Start:
             precision,
             attempt.events.progress,
         )
-        self._fleet = Fleet(roles.launch, self._sync, job.rollout, replacements, self._background, attempt.events)
+        self._replica_manager = ReplicaManager(
+            roles.launch, self._sync, job.rollout, replacements, self._background, attempt.events
+        )
 
     async def run(self, checkpoint: Checkpoint | None) -> Stopping:
-        async with self._saver.rescuing(), Grader(self._job.reward, self._job.pool.timeout_seconds) as grader:
+        async with (
+            self._checkpoint_manager.rescuing(),
+            Grader(self._job.reward, self._job.pool.timeout_seconds) as grader,
+        ):
             return await self._background.run(self._run(checkpoint, grader))
 
     async def _run(self, checkpoint: Checkpoint | None, grader: Grader) -> Stopping:
         job, rollout, roles, events = self._job, self._job.rollout, self._roles, self._attempt.events
-        self._fleet.scale(self._wanted_replicas())
+        self._replica_manager.scale(self._wanted_replicas())
         self._background.start(self._follow_scale())
         await roles.start_ranks()
-        done, history = await _resume(job, self._attempt, self._saver, checkpoint)
+        done, history = await _resume(job, self._attempt, self._checkpoint_manager, checkpoint)
         position = self._resume_rollouts(checkpoint)
         await self._sync.open(version=done)
         if roles.old_policy:
-            replica = Replica("The old policy", roles.old_policy.size, ScorerReceiver(roles.old_policy))
+            replica = Replica("The old policy", roles.old_policy.size, RefReceiver(roles.old_policy))
             self._background.start(replica.watch())
-            await self._sync.welcome(replica)
-        await self._fleet.wait_for_all()
+            await self._sync.admit(replica)
+        await self._replica_manager.wait_for_all()
 
         steps = range(done + 1, job.train.last_step + 1)
         sampling = Sampling(
@@ -171,7 +183,7 @@ class _Start:
         )
         failures = Failures(job.reward.max_failure_share, events)
         tokenizer = Tokenizer(job.model.folder, job.model.template_options)
-        sampler = Sampler(self._fleet.seating, tokenizer, grader, failures, rollout, sampling, rollout.samples)
+        sampler = Sampler(self._replica_manager.router, tokenizer, grader, failures, rollout, sampling, rollout.samples)
         producer = Producer(
             job,
             self._prompts,
@@ -180,22 +192,22 @@ class _Start:
             Buffer(position, steps, rollout.prompts, rollout.max_staleness),
             history.has_signal,
         )
-        meter = Meter(job, self._fleet, await roles.trainer.call("peak_rate"))
+        meter = ThroughputMeter(job, self._replica_manager, await roles.trainer.call("peak_rate"))
         stopping = Stopping(job.train, job.validation, done, history, job.may_keep_the_start)
-        loop = Loop(
+        loop = RlLoop(
             job,
             roles.trainer,
             roles.old_policy,
             sampler,
             producer,
             self._sync,
-            self._saver,
+            self._checkpoint_manager,
             stopping,
             meter,
             events,
             self._baseline,
             self._background,
-            Watch(job.alarms, events, self._background, history.health),
+            AlertMonitor(job.alarms, events, self._background, history.health),
         )
         self._background.start(self._follow_stop(producer))
         events.progress("the engines are ready")
@@ -219,7 +231,7 @@ class _Start:
     async def _follow_scale(self) -> None:
         while True:
             await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            self._fleet.scale(self._wanted_replicas())
+            self._replica_manager.scale(self._wanted_replicas())
 
     async def _follow_stop(self, producer: Producer) -> None:
         while True:

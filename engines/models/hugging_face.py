@@ -1,19 +1,36 @@
-"""Reads and writes the tensors of a Hugging Face folder, one at a time."""
+"""Reads and writes the tensors of a Hugging Face folder, one at a time, and fuses them as the weight map says."""
 
 import json
 import mmap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from reprise.artifacts.files import flushing_in_background
-from reprise.artifacts.model_files import INDEX, copy_all_but_weights, read_json
-from reprise.artifacts.tensor_files import StoredTensor, TensorType, file_header
+from reprise.artifacts.files.atomic import flushing_in_background
+from reprise.artifacts.files.model_files import INDEX, copy_all_but_weights, read_json
+from reprise.artifacts.files.tensor_files import StoredTensor, TensorType, file_header
 from reprise.engines.models.batching import in_batches
+from reprise.engines.models.weight_map import Weight
 
+
+# JOINED: Applies one entry of the weight map to tensors, in either direction.
+def fuse(weight: Weight, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
+    """Megatron's tensor, from the Hugging Face tensors that `read` gives by name."""
+    grouped = [read(name).unflatten(0, (weight.groups, -1)) for name in weight.parts]
+    return (torch.cat(grouped, dim=1) if len(grouped) > 1 else grouped[0]).flatten(0, 1)
+
+
+def unfuse(weight: Weight, fused: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The Hugging Face tensors in Megatron's, without the rows that pad a vocabulary."""
+    grouped = fused[: weight.shape[0]].unflatten(0, (weight.groups, -1))
+    pieces = grouped.split([shape[0] // weight.groups for shape in weight.parts.values()], dim=1)
+    return {name: piece.flatten(0, 1).contiguous() for name, piece in zip(weight.parts, pieces, strict=True)}
+
+
+# JOINED: Reads and writes the tensors of a Hugging Face folder, one at a time.
 SHARD_BYTES = 1 << 30
 _GENERATION_CONFIG = "generation_config.json"
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from reprise.artifacts.errors import InputError
-from reprise.engines.models.outline import Outline
+from reprise.engines.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Parallel, Rollout, Scorer, Train
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _VOCABULARY_MULTIPLE = 64
 
 
-def padded_vocabulary(model: Outline, layout: Parallel) -> int:
+def padded_vocabulary(model: ModelConfig, layout: Parallel) -> int:
     return model.vocabulary + -model.vocabulary % (_VOCABULARY_MULTIPLE * layout.tensor)
 
 
@@ -27,7 +27,7 @@ def expert_tensor_ranks(layout: Parallel) -> int:
     return 1 if layout.expert > 1 else layout.tensor
 
 
-def require_layout(model: Outline, layout: Parallel, prefix: str = "train.parallel.") -> None:
+def require_layout(model: ModelConfig, layout: Parallel, prefix: str = "train.parallel.") -> None:
     """`prefix` is how the user spells these settings."""
 
     def require(key: str, sizes: dict[str, int]) -> None:
@@ -46,7 +46,7 @@ def require_layout(model: Outline, layout: Parallel, prefix: str = "train.parall
         raise InputError(f"`{prefix}expert` is {layout.expert}, but the model has no experts. Set it to 1.")
 
 
-def require_replicas(model: Outline, rollout: Rollout) -> None:
+def require_replicas(model: ModelConfig, rollout: Rollout) -> None:
     """SGLang copies key-value heads where there are more ranks than heads, and Megatron does not."""
 
     def fits(ranks: int) -> bool:

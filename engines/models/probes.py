@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from reprise.artifacts.checkpoints import Probe
-from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.formats.checkpoints import Probe
 from reprise.artifacts.recipe.schema import Precision
 
 _PROBE_TOKENS = 64

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from reprise.artifacts.differences import differences
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.jobs import TrainJob
-from reprise.artifacts.outputs import SetScore
+from reprise.artifacts.files.digests import differences
+from reprise.artifacts.formats.jobs import TrainJob
+from reprise.artifacts.formats.outputs import SetScore
 from reprise.artifacts.recipe.schema import Recipe
 
 _DIFFERENCES_SHOWN = 4

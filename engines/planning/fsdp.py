@@ -5,26 +5,24 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reprise.artifacts.recipe.schema import Parallel
-from reprise.engines.planning.activations import Activations
-from reprise.engines.planning.census import Census, Layer
+from reprise.engines.models.param_count import Layer, ParamCount
+from reprise.engines.planning.activations import Activations, longest_row, scoring, scoring_at_once
 from reprise.engines.planning.footprint import FLOAT, Footprint, Moment, beside
+from reprise.engines.planning.generator import largest_tensor, sending
 from reprise.engines.planning.job import Job
-from reprise.engines.planning.logits import scoring, scoring_at_once
-from reprise.engines.planning.rows import longest_row
-from reprise.engines.planning.sync import largest_tensor, sending
 
 
 def trained_parameters(job: Job) -> int:
-    census, train = job.model, job.recipe.train
+    param_count, train = job.model, job.recipe.train
     if train.lora.rank:
-        return sum(count * layer.adapters(train.lora) for layer, count in Counter(census.layers).items())
-    return census.parameters - (census.tower.size if census.tower and train.freeze_vision else 0)
+        return sum(count * layer.adapters(train.lora) for layer, count in Counter(param_count.layers).items())
+    return param_count.parameters - (param_count.tower.size if param_count.tower and train.freeze_vision else 0)
 
 
-def scorer_footprints(job: Job, census: Census, layout: Parallel) -> list[Footprint]:
-    weights: Moment = {"weights": job.width * census.parameters / layout.ranks}
+def scorer_footprints(job: Job, param_count: ParamCount, layout: Parallel) -> list[Footprint]:
+    weights: Moment = {"weights": job.width * param_count.parameters / layout.ranks}
     held, offloaded = ({}, weights) if job.recipe.train.offload_weights else (weights, {})
-    return [Footprint(held, _Passes(job, census, layout).forward_only(), offloaded)]
+    return [Footprint(held, _Passes(job, param_count, layout).forward_only(), offloaded)]
 
 
 def trainer_footprints(job: Job) -> list[Footprint]:
@@ -54,16 +52,18 @@ class _Passes:
     """What lies outside the layers is whole during all of a pass. Each layer is whole while it works."""
 
     job: Job
-    census: Census
+    param_count: ParamCount
     layout: Parallel
 
     @cached_property
     def _kept(self) -> Activations:
-        return Activations(self.job, self.census, self.layout, longest_row(self.job, self.census.outline, self.layout))
+        return Activations(
+            self.job, self.param_count, self.layout, longest_row(self.job, self.param_count.model_config, self.layout)
+        )
 
     @cached_property
     def _layers(self) -> Counter[Layer]:
-        return Counter(self.census.layers)
+        return Counter(self.param_count.layers)
 
     @cached_property
     def _layer_size(self) -> float:
@@ -71,7 +71,7 @@ class _Passes:
 
     @property
     def _outside(self) -> int:
-        return self.job.width * self.census.outside_layers
+        return self.job.width * self.param_count.outside_layers
 
     @property
     def _is_sharded(self) -> bool:
@@ -80,7 +80,7 @@ class _Passes:
     @cached_property
     def _gathered(self) -> float:
         """The layer at work, and those on their way."""
-        ahead = min(max(1, self.job.recipe.train.prefetch_layers), len(self.census.layers) - 1)
+        ahead = min(max(1, self.job.recipe.train.prefetch_layers), len(self.param_count.layers) - 1)
         return self.job.width * self._layer_size * (1 + ahead * self._is_sharded)
 
     def forward_only(self) -> list[Moment]:
@@ -94,11 +94,11 @@ class _Passes:
         return beside({"buffers": self._outside}, moments)
 
     def both_ways(self, gradients: float) -> list[Moment]:
-        job, census, kept, lora = self.job, self.census, self._kept, self.job.recipe.train.lora
-        table = 0 if lora.rank else job.width * census.table
+        job, param_count, kept, lora = self.job, self.param_count, self._kept, self.job.recipe.train.lora
+        table = 0 if lora.rank else job.width * param_count.table
         layer = max(each.adapters(lora) for each in self._layers) if lora.rank else self._layer_size
-        frozen = census.tower.size if census.tower and job.recipe.train.freeze_vision else 0
-        outside = 0 if lora.rank else census.outside_layers - frozen
+        frozen = param_count.tower.size if param_count.tower and job.recipe.train.freeze_vision else 0
+        outside = 0 if lora.rank else param_count.outside_layers - frozen
         # During an update's first row, the gradients come as the activations go.
         earlier = gradients * (kept.row.count > 1)
         of_layers = earlier or max(0, gradients - FLOAT * outside / self.layout.ranks)
@@ -107,17 +107,17 @@ class _Passes:
         moments: list[Moment] = [
             *beside({"gradients": earlier, "activations": total}, self._scoring(table, backward=True)),
             {"gradients": earlier, "activations": total + again + kept.working(), "buffers": at_work},
-            {"gradients": of_layers, "activations": total / len(census.layers) + again, "buffers": at_work},
+            {"gradients": of_layers, "activations": total / len(param_count.layers) + again, "buffers": at_work},
             {
                 "gradients": of_layers,
                 "buffers": table + self._gathered - job.width * self._layer_size + self._sum(layer),
             },
             # The sum of a tied table's two gradients is a third tensor.
-            {"gradients": of_layers, "buffers": table * (3 if census.tied else 2) + FLOAT * layer},
+            {"gradients": of_layers, "buffers": table * (3 if param_count.tied else 2) + FLOAT * layer},
         ]
         # Only a device has a kernel that pads the tables' gradients without copying them.
-        is_padded = job.on_host and census.outline.vocabulary % self.layout.ranks > 0
-        padding = (job.width + FLOAT) * outside + table * (2 - census.tied) if is_padded else 0
+        is_padded = job.on_host and param_count.model_config.vocabulary % self.layout.ranks > 0
+        padding = (job.width + FLOAT) * outside + table * (2 - param_count.tied) if is_padded else 0
         last: Moment = {"gradients": of_layers, "buffers": max(self._sum(outside), padding)}
         return [*beside({"buffers": self._outside}, moments), last]
 
@@ -140,7 +140,7 @@ class _Passes:
         return total + kept.norm() + kept.states + kept.tower(), again
 
     def _scoring(self, gradient: float, backward: bool) -> list[Moment]:
-        model, row = self.census.outline, self._kept.row
+        model, row = self.param_count.model_config, self._kept.row
         if model.unpackable:
             return scoring_at_once(self.job, row.tokens, row.scored, model.vocabulary)
         return scoring(self.job, row.scored / self.layout.context, model.vocabulary, gradient, backward)

@@ -1,14 +1,51 @@
-"""What one device of a generator replica holds."""
+"""What one device of a generator replica holds, and what a weight sync holds on each side."""
 
 import math
 from collections import Counter
 
-from reprise.engines.generators.raw import is_on, raw_value
-from reprise.engines.generators.vllm.cache import BLOCK_TOKENS
+from reprise.engines.inference.flags import is_on, raw_value
+from reprise.engines.inference.vllm.cache import BLOCK_TOKENS
 from reprise.engines.planning.footprint import FLOAT, Footprint, Moment
 from reprise.engines.planning.job import Job
-from reprise.engines.planning.sync import receiving
+from reprise.engines.trainers.base import BUCKET_BYTES
 
+
+# JOINED: What a weight sync holds beside the model, on each side.
+def receiving(job: Job) -> int:
+    return _bucket(job) if job.sync == "broadcast" else 0
+
+
+def sending(job: Job) -> float:
+    """On rank 0: the tensor that is put together from the ranks' pieces, and the rest of its bucket."""
+    if not job.sync:
+        return 0
+    train, largest = job.recipe.train, job.width * largest_tensor(job)
+    if job.is_megatron:
+        pieces = largest * (1 - 1 / train.parallel.tensor)
+    elif train.lora.rank:  # an adapter is merged in float32
+        pieces = (
+            2 * FLOAT * max(rows * columns for each in set(job.model.layers) for rows, columns in each.linears.values())
+        )
+    elif train.parallel.ranks == 1 and job.width == FLOAT and (job.on_host or not train.offload_weights):
+        return 0  # the master weights themselves are sent
+    else:
+        pieces = largest / train.parallel.ranks * (job.width < FLOAT)
+    return pieces + (_bucket(job) if job.sync == "broadcast" else largest)
+
+
+def largest_tensor(job: Job) -> int:
+    """transformers stacks a layer's experts, with the gate and the other half in one tensor."""
+    model = job.model.model_config
+    stacked = model.experts.count if model.experts and not job.is_megatron else 1
+    return max(job.model.table, stacked * 2 * model.intermediate * model.hidden)
+
+
+def _bucket(job: Job) -> int:
+    """A tensor is never cut, so one can be larger than a bucket."""
+    return min(job.width * job.model.parameters, max(BUCKET_BYTES, job.width * largest_tensor(job)))
+
+
+# JOINED: What one device of a generator replica holds.
 # The flag for the tokens of one pass, and its default. SGLang's is that on a device of 80 GiB.
 _PASS_TOKENS = {"sglang": ("chunked-prefill-size", 8192), "vllm": ("max-num-batched-tokens", 2048)}
 # Left to itself, SGLang gives linear attention's states this much for each byte of keys and values.
@@ -17,7 +54,7 @@ _FEED_FORWARD = ("gate_proj", "up_proj", "down_proj")
 
 
 def generator_footprint(job: Job, ranks: int) -> Footprint:
-    census, model, rollout, width = job.model, job.model.outline, job.recipe.rollout, job.width
+    param_count, model, rollout, width = job.model, job.model.model_config, job.recipe.rollout, job.width
     # With data-parallel attention, each group of ranks has all of attention, and a whole cache.
     attending = max(1, ranks // math.ceil(_setting(job, "dp-size") or 1))
     weights = width * _parameters(job, ranks, attending)
@@ -30,7 +67,8 @@ def generator_footprint(job: Job, ranks: int) -> Footprint:
         # The logits, their probabilities and their logarithms.
         "logits": _answers(job) * model.vocabulary * 3 * FLOAT,
         # On a host, SGLang's products use a second copy of the weights, which an update drops.
-        "buffers": (weights - width * (not census.tied) * census.table / ranks) * (job.on_host and _is_sglang(job)),
+        "buffers": (weights - width * (not param_count.tied) * param_count.table / ranks)
+        * (job.on_host and _is_sglang(job)),
     }
     return Footprint({"weights": weights, **_caches(job, attending)}, [generating, {"sync": receiving(job)}])
 
@@ -47,7 +85,7 @@ def fewest_ranks(job: Job) -> int:
 
 def _parameters(job: Job, ranks: int, attending: int) -> float:
     # With more ranks than key-value heads, each has a copy of one.
-    parts = dict.fromkeys(("k_proj", "v_proj"), min(attending, job.model.outline.kv_heads))
+    parts = dict.fromkeys(("k_proj", "v_proj"), min(attending, job.model.model_config.kv_heads))
     parts |= dict.fromkeys(_FEED_FORWARD, ranks)
     total = job.model.outside_layers / ranks
     for layer, count in Counter(job.model.layers).items():
@@ -57,7 +95,7 @@ def _parameters(job: Job, ranks: int, attending: int) -> float:
 
 
 def _caches(job: Job, ranks: int) -> Moment:
-    model, tokens = job.model.outline, job.recipe.rollout.cache_tokens
+    model, tokens = job.model.model_config, job.recipe.rollout.cache_tokens
     stateful = model.linear.layers if model.linear else 0
     # Both are of one layer.
     of_a_token, state = 2 * max(1, model.kv_heads // ranks) * model.head_dim * job.width, _state_bytes(job) / ranks
@@ -78,7 +116,7 @@ def _caches(job: Job, ranks: int) -> Moment:
 
 def _state_bytes(job: Job) -> int:
     """Of one answer in one layer: each head's matrix, and the last inputs of the convolution."""
-    if not (linear := job.model.outline.linear):
+    if not (linear := job.model.model_config.linear):
         return 0
     values = linear.value_heads * linear.value_dim
     inputs = (job.model.convolution - 1) * (2 * linear.key_heads * linear.key_dim + values)

@@ -1,24 +1,27 @@
-"""All that a plan is made from: a recipe, its models' sizes, and the memory that it has."""
+"""All that a plan is made from: a recipe's phases, its models' sizes, and the memory that its devices have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Pool, Precision, Recipe
 from reprise.artifacts.recipe.section import Section
 from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.planning.census import Census, UncountableError, take_census
+from reprise.engines.models.param_count import ParamCount, UncountableError, count_parameters
 from reprise.engines.planning.footprint import FLOAT, GIB
 from reprise.engines.planning.rules import precision_of, require_layouts
+from reprise.engines.pools.placement import require_useful_scorers
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.placement import require_useful_scorers
-from reprise.engines.trainers.support import outline_for
+from reprise.engines.trainers.support import model_config_for
 
+# JOINED: All that a plan is made from: a recipe, its models' sizes, and the memory that it has.
 Change = Mapping[str, Any]
 """New values, by their dotted keys."""
 SectionT = TypeVar("SectionT", bound=Section)
@@ -29,8 +32,8 @@ class Job:
     """Of one phase."""
 
     recipe: Recipe
-    model: Census
-    reference: Census
+    model: ParamCount
+    reference: ParamCount
     """The teacher, if there is one."""
     accelerator: Accelerator
     precision: Precision
@@ -69,13 +72,13 @@ class Job:
         accelerator, teacher = find_accelerator(recipe.pool.accelerator), trains and recipe.algorithm.teacher.path
         folders = folders or [_config_folder(path) for path in (recipe.model.path, teacher) if path]
         for folder in folders if trains else ():
-            outline_for(recipe.train, folder)
-        model = take_census(folders[0])
+            model_config_for(recipe.train, folder)
+        model = count_parameters(folders[0])
         prompt_tokens = prompt_tokens or recipe.data.max_prompt_tokens
         if not recipe.algorithm.is_supervised:
             example_tokens = prompt_tokens + recipe.rollout.max_new_tokens
         elif not example_tokens:
-            example_tokens = min(prompt_tokens + recipe.data.max_response_tokens, model.outline.max_positions)
+            example_tokens = min(prompt_tokens + recipe.data.max_response_tokens, model.model_config.max_positions)
         return cls(
             recipe=recipe,
             model=model,
@@ -135,7 +138,7 @@ class Job:
 
     def require_layouts(self) -> None:
         recipe = self.recipe
-        require_layouts(recipe, self.model.outline, self.reference.outline, self.accelerator, self.trains)
+        require_layouts(recipe, self.model.model_config, self.reference.model_config, self.accelerator, self.trains)
         require_useful_scorers(recipe.placement, self.method, recipe.train.updates_per_step)
         if self.sync == "broadcast":
             self.accelerator.sync_backend(recipe.placement.colocate)
@@ -185,9 +188,9 @@ def _config_folder(path: str) -> Path:
     return Path(path) if is_there else locate_model(path, config_only=True)
 
 
-def _teacher(folder: Path) -> Census:
+def _teacher(folder: Path) -> ParamCount:
     try:
-        return take_census(folder)
+        return count_parameters(folder)
     except UncountableError as reason:
         raise UncountableError(f"for the teacher, {reason}") from None
 
@@ -195,3 +198,48 @@ def _teacher(folder: Path) -> Census:
 def _with(section: SectionT, key: list[str], value: Any) -> SectionT:
     first, *rest = key
     return section.model_copy(update={first: _with(getattr(section, first), rest, value) if rest else value})
+
+
+# JOINED: Plans for all phases of a recipe, which share one pool.
+@contextmanager
+def in_phase(name: str) -> Iterator[None]:
+    """An InputError then says which phase it is about."""
+    try:
+        yield
+    except InputError as error:
+        if not name:
+            raise
+        raise InputError(f"In the phase `{name}`: {error}", error.log) from None
+
+
+def jobs_of(recipe: Recipe) -> dict[str, Job]:
+    """By the name of each phase."""
+    jobs = {}
+    for number, (name, phase) in enumerate(recipe.each_phase().items()):
+        with in_phase(name):
+            jobs[name] = Job.of(phase, phase=number if name else None)
+    return jobs
+
+
+def changes_for(jobs: Mapping[str, Job], search: Callable[[Job], Change | None]) -> dict[str, Change | None]:
+    """Each that is found has the same keys of the pool, with the most that any phase needs."""
+    found: dict[str, Change | None] = {}
+    for name, job in jobs.items():
+        with in_phase(name):
+            found[name] = search(job)
+    recipes = [jobs[name].changed(change).recipe for name, change in found.items() if change is not None]
+    shared: dict[str, Any] = {}
+    for key in dict.fromkeys(key for change in found.values() for key in change or () if is_shared(key)):
+        shared[key] = max(_value(recipe, key) for recipe in recipes)
+    return {
+        name: None if change is None else jobs[name].differing({**change, **shared}) for name, change in found.items()
+    }
+
+
+def overrides_for(jobs: Mapping[str, Job], changes: Mapping[str, Change | None]) -> list[str]:
+    words = (word for name, change in changes.items() for word in as_overrides(change or {}, jobs[name].phase))
+    return list(dict.fromkeys(words))
+
+
+def _value(recipe: Any, key: str) -> Any:
+    return reduce(getattr, key.split("."), recipe) or 0

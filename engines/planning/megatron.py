@@ -6,15 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.models.config import ModelShape
 from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabulary
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.planning.activations import Activations
-from reprise.engines.planning.census import Census
+from reprise.engines.models.param_count import ParamCount
+from reprise.engines.planning.activations import Activations, longest_row, scoring
 from reprise.engines.planning.footprint import FLOAT, Footprint, Moment, beside
+from reprise.engines.planning.generator import sending
 from reprise.engines.planning.job import Job
-from reprise.engines.planning.logits import scoring
-from reprise.engines.planning.rows import longest_row
-from reprise.engines.planning.sync import sending
 from reprise.engines.trainers.megatron.raw import raw_settings, under_layout
 
 
@@ -22,20 +20,20 @@ def trainer_footprints(job: Job) -> list[Footprint]:
     return [_trainer(stage) for stage in _stages(job, job.model, job.recipe.train.parallel)]
 
 
-def scorer_footprints(job: Job, census: Census, layout: Parallel) -> list[Footprint]:
-    return [Footprint({"weights": job.width * each.size}, each.scoring()) for each in _stages(job, census, layout)]
+def scorer_footprints(job: Job, param_count: ParamCount, layout: Parallel) -> list[Footprint]:
+    return [Footprint({"weights": job.width * each.size}, each.scoring()) for each in _stages(job, param_count, layout)]
 
 
-def _stages(job: Job, census: Census, layout: Parallel) -> list["_Stage"]:
-    assert isinstance(census.outline, ModelShape)
+def _stages(job: Job, param_count: ParamCount, layout: Parallel) -> list["_Stage"]:
+    assert isinstance(param_count.model_config, ModelShape)
     train = job.recipe.train if layout is job.recipe.train.parallel else under_layout(job.recipe.train, layout)
-    settings = raw_settings(train, job.accelerator, census.outline, job.precision)
+    settings = raw_settings(train, job.accelerator, param_count.model_config, job.precision)
     raw = settings["model"] | settings["buffers"]
     ends = {0: "num_layers_in_first_pipeline_stage", layout.pipeline - 1: "num_layers_in_last_pipeline_stage"}
     given = {stage: raw[name] for stage, name in ends.items() if name in raw}
-    others = (census.outline.layers - sum(given.values())) // max(1, layout.pipeline - len(given))
-    row = longest_row(job, census.outline, layout)
-    kept = Activations(job, census, layout, row, fused_activation=bool(raw.get("bias_activation_fusion")))
+    others = (param_count.model_config.layers - sum(given.values())) // max(1, layout.pipeline - len(given))
+    row = longest_row(job, param_count.model_config, layout)
+    kept = Activations(job, param_count, layout, row, fused_activation=bool(raw.get("bias_activation_fusion")))
     return [_Stage(job, kept, raw, stage, given.get(stage, others)) for stage in range(layout.pipeline)]
 
 
@@ -53,24 +51,26 @@ class _Stage:
 
     @cached_property
     def vocabulary(self) -> int:
-        return padded_vocabulary(self.kept.census.outline, self.kept.layout) // self.kept.layout.tensor
+        return padded_vocabulary(self.kept.param_count.model_config, self.kept.layout) // self.kept.layout.tensor
 
     @property
     def table(self) -> int:
-        return self.vocabulary * self.kept.census.outline.hidden
+        return self.vocabulary * self.kept.param_count.model_config.hidden
 
     @cached_property
     def experts(self) -> float:
-        return self.layers * self.kept.census.layers[0].experts / self.expert_parts
+        return self.layers * self.kept.param_count.layers[0].experts / self.expert_parts
 
     @cached_property
     def size(self) -> float:
         """This rank's parameters. In a pipeline, both ends have a tied embedding."""
-        census, layer = self.kept.census, self.kept.census.layers[0]
+        param_count, layer = self.kept.param_count, self.kept.param_count.layers[0]
         tables = (self.number == 0) + self.is_last
         cut = (layer.size - layer.experts - layer.rest) / self.kept.layout.tensor
         return (
-            self.layers * (cut + layer.rest) + self.experts + self.table * (min(1, tables) if census.tied else tables)
+            self.layers * (cut + layer.rest)
+            + self.experts
+            + self.table * (min(1, tables) if param_count.tied else tables)
         )
 
     @property
@@ -90,7 +90,7 @@ class _Stage:
 
     def activations(self) -> tuple[float, float]:
         """Those that all rows in flight keep, and those that come on top while layers go backward."""
-        kept, layer, recompute = self.kept, self.kept.census.layers[0], self.job.recipe.train.recompute
+        kept, layer, recompute = self.kept, self.kept.param_count.layers[0], self.job.recipe.train.recompute
         whole, again = kept.layer(layer), 0.0
         total = self.layers * whole
         if recompute == "selective":
@@ -114,7 +114,7 @@ class _Stage:
 
 
 def _trainer(stage: _Stage) -> Footprint:
-    job, census, layout, width = stage.job, stage.kept.census, stage.kept.layout, stage.job.width
+    job, param_count, layout, width = stage.job, stage.kept.param_count, stage.kept.layout, stage.job.width
     # Each rank with the same parameters has the master weights and moments of one range of them.
     copies, of_experts = layout.copies * layout.context, layout.ranks // layout.pipeline // stage.expert_parts
     own = (stage.size - stage.experts) / copies + stage.experts / of_experts
@@ -133,8 +133,8 @@ def _trainer(stage: _Stage) -> Footprint:
     kept, on_top = stage.activations()
     is_first, table = stage.number == 0, width * stage.table
     # A tied table's gradient waits for the embedding's, and their sum is a third tensor. Others are added at once.
-    waits = census.tied and layout.pipeline == 1
-    matrix = 2 * census.outline.intermediate * census.outline.hidden / layout.tensor
+    waits = param_count.tied and layout.pipeline == 1
+    matrix = 2 * param_count.model_config.intermediate * param_count.model_config.hidden / layout.tensor
     moments += beside({"activations": kept}, stage.scoring(backward=True))
     moments += [{"activations": kept + on_top, "buffers": table * waits + width * matrix}]
     moments += [{"buffers": table * (3 if waits else is_first)}]

@@ -1,17 +1,105 @@
-"""Adds up what shares a device or a host, and holds each sum against the memory that is there."""
+"""Adds up what shares a device, a host or the disk, and holds each sum against the room that there is."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, islice
 
+from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER, WINDOW_STEPS
+from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.orchestrator.stopping import VALIDATIONS_IN_A_RUN
+from reprise.engines.planning import fsdp, megatron
 from reprise.engines.planning.footprint import GIB, Footprint
-from reprise.engines.planning.generator import static_share
+from reprise.engines.planning.fsdp import trained_parameters
+from reprise.engines.planning.generator import generator_footprint, receiving, static_share
 from reprise.engines.planning.job import Job, pod_limit_gib
-from reprise.engines.planning.roles import GENERATOR, TRAINER, Team, teams_of
-from reprise.engines.planning.storage import checkpoints_at_once, one_checkpoint
-from reprise.engines.rl.placement import Devices
+from reprise.engines.pools.placement import Devices
 
+# JOINED: Who sits on which device, and what each holds there.
+TRAINER, GENERATOR = "trainer", "generator"
+
+
+@dataclass(frozen=True)
+class Team:
+    """Devices that do the same work: a replica, a pipeline stage, or all ranks of a role without stages."""
+
+    role: str
+    title: str
+    devices: Sequence[int]
+    """Numbered node after node."""
+    footprint: Footprint
+    """Of each device. Only a trainer's first has the sync's buffer."""
+
+
+def teams_of(job: Job) -> list[Team]:
+    recipe, rollout = job.recipe, job.recipe.rollout
+    groups, replicas = Devices.of(recipe).seats(rollout.replicas)
+    unused, teams = chain.from_iterable(groups), list[Team]()
+
+    def seat(role: str, layout: Parallel, stages: list[Footprint]) -> None:
+        for number, footprint in enumerate(stages):
+            title = role.replace("_", " ") + f", stage {number}" * (len(stages) > 1)
+            teams.append(Team(role, title, list(islice(unused, layout.ranks // len(stages))), footprint))
+
+    if job.trains:
+        seat(TRAINER, recipe.train.parallel, trainer_footprints(job))
+        for key in scorers_of(job):
+            role = "teacher" if key == "reference" and recipe.algorithm.teacher.path else key
+            seat(role, getattr(recipe.placement, key).layout, scorer_footprints(job, key))
+    footprints = {size: generator_footprint(job, size) for size in set(map(len, replicas))}
+    return teams + [Team(GENERATOR, f"replica {n}", own, footprints[len(own)]) for n, own in enumerate(replicas)]
+
+
+def scorers_of(job: Job) -> list[str]:
+    """The keys in `placement` of those with devices of their own."""
+    return [key for key in ("reference", "old_policy") if getattr(job.recipe.placement, key).devices]
+
+
+def trainer_footprints(job: Job) -> list[Footprint]:
+    return megatron.trainer_footprints(job) if job.is_megatron else fsdp.trainer_footprints(job)
+
+
+def scorer_footprints(job: Job, key: str) -> list[Footprint]:
+    of_backend = megatron.scorer_footprints if job.is_megatron else fsdp.scorer_footprints
+    stages = of_backend(
+        job, job.reference if key == "reference" else job.model, getattr(job.recipe.placement, key).layout
+    )
+    sync = receiving(job) * (key == "old_policy")
+    return [Footprint(each.held, [*each.moments, {"sync": sync}], each.offloaded) for each in stages]
+
+
+# JOINED: What a run writes to the workspace's disk, apart from rollouts and logs.
+def one_checkpoint(job: Job) -> int:
+    """FSDP stores no working copy, and nothing that is frozen."""
+    return trained_parameters(job) * BYTES_PER_PARAMETER[job.precision if job.is_megatron else "float32"]
+
+
+def checkpoints_at_once(job: Job) -> int:
+    """The oldest goes only when a new one is whole. The best stays too, and any step that is scored may be it.
+
+    So do the last good one and the next to be judged, which are among the newest two unless saves are frequent.
+    """
+    train, validation = job.recipe.train, job.recipe.validation
+    kept, saves = train.keep_checkpoints, math.ceil(job.steps / train.save_every)
+    kept = kept + 2 if train.save_every < WINDOW_STEPS else max(kept, 2)
+    if validation.sets:
+        scores = math.ceil(job.steps / validation.every) if validation.every else VALIDATIONS_IN_A_RUN
+        kept, saves = kept + 1, min(job.steps, saves + scores - 1)  # both count the last step
+    return min(kept + 1, saves)
+
+
+def disk_bytes(job: Job) -> dict[str, int]:
+    weights = job.width * job.model.parameters
+    return {
+        "checkpoints": checkpoints_at_once(job) * one_checkpoint(job),
+        "export": weights,
+        "sync": weights * (job.sync == "disk"),
+    }
+
+
+# JOINED: Adds up what shares a device or a host, and holds each sum against the memory that is there.
 # How far the estimate may be off. Above 1 minus this a load is near the limit, and above 1 plus this clearly over.
 MARGIN = 0.15
 # A process that has imported torch and Megatron-core has 0.42 GiB of its own.

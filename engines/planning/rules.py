@@ -3,16 +3,17 @@
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.generators.base import CONTEXT_MARGIN
+from reprise.engines.inference.base import CONTEXT_MARGIN
+from reprise.engines.models.config import ModelConfig, ModelShape
 from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
-from reprise.engines.models.outline import Outline
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.rl.placement import Devices
+from reprise.engines.pools.placement import Devices
 from reprise.engines.trainers.megatron.raw import raw_settings
 from reprise.engines.trainers.support import require_ranks, require_replay, require_settings
 
 
-def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelerator: Accelerator, trains: bool) -> None:
+def require_layouts(
+    recipe: Recipe, model: ModelConfig, reference: ModelConfig, accelerator: Accelerator, trains: bool
+) -> None:
     """`reference` is the teacher, or else the model."""
     train, precision = recipe.train, precision_of(recipe, accelerator)
     require_settings(train)
@@ -40,7 +41,7 @@ def require_layouts(recipe: Recipe, model: Outline, reference: Outline, accelera
         raw_settings(train, accelerator, model, precision)
 
 
-def longest_answer(recipe: Recipe, held_out_tokens: int = 0) -> int:
+def longest_response(recipe: Recipe, held_out_tokens: int = 0) -> int:
     """With its prompt, in the tokens that it takes of a cache."""
     in_training = 0 if recipe.algorithm.is_supervised else recipe.rollout.max_new_tokens
     return (
@@ -48,10 +49,10 @@ def longest_answer(recipe: Recipe, held_out_tokens: int = 0) -> int:
     )
 
 
-def require_lengths(recipe: Recipe, model: Outline) -> list[str]:
+def require_lengths(recipe: Recipe, model: ModelConfig) -> list[str]:
     """Without the data: refuses what no prompt would fit, and gives warnings for what only short ones would."""
     limits = {"the model's context": model.max_positions, "`rollout.cache_tokens`": recipe.rollout.cache_tokens}
-    needed, warnings = longest_answer(recipe), []
+    needed, warnings = longest_response(recipe), []
     for what, limit in limits.items():
         if (for_a_prompt := limit - needed + recipe.data.max_prompt_tokens) < 1:
             raise InputError(f"An answer needs up to {needed} tokens, but {what} is {limit}. Lower `max_new_tokens`.")

@@ -6,8 +6,8 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.planning.footprint import GIB
 from reprise.engines.planning.job import Change, Job, as_overrides
 from reprise.engines.planning.plan import MARGIN, Plan
-from reprise.engines.planning.remedy import smallest_change
-from reprise.engines.planning.rules import longest_answer
+from reprise.engines.planning.rules import longest_response
+from reprise.engines.planning.search import smallest_change
 
 CAVEAT = "The estimate is checked against tensor memory on a CPU. It is not calibrated on devices."
 _WAYS_ROUND = "If there is more memory, give it as `pool.memory_gib`. To run all the same, set pool.memory_check=warn."
@@ -54,7 +54,7 @@ def advice(job: Job, change: Change | None) -> str:
     cost = ", though near the limit" * is_tight(changed)
     cost += f", with {more} more device{'s' * (more > 1)}" * (more > 0)
     if "rollout.cache_tokens" in change:
-        answers = change["rollout.cache_tokens"] // longest_answer(job.recipe, job.held_out_tokens)
+        answers = change["rollout.cache_tokens"] // longest_response(job.recipe, job.held_out_tokens)
         cost += f", with a cache for {answers} of the longest answers at once"
     cost += ", by training adapters alone" * ("train.lora.rank" in change)
     return f"The smallest change that makes it fit{cost}: {' '.join(as_overrides(change, job.phase))}"

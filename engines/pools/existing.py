@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.files import read_text
+from reprise.artifacts.files.atomic import read_text
+from reprise.artifacts.files.documents import Document
 from reprise.artifacts.redaction import hide_values
 from reprise.engines.pools.jobs_api import JobsApi, TokenRefused
 from reprise.engines.pools.remote import RemotePool
@@ -67,7 +67,7 @@ class ExistingPool(RemotePool):
             try:
                 release_existing(self._folder)
             except (EngineError, InputError) as error:
-                self._voice.warn(f"the run may still have a job on its earlier cluster. {error}")
+                self._logger.log_warning(f"the run may still have a job on its earlier cluster. {error}")
         visit.write(record)
 
     def _awaited(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import Any
 from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.redaction import DECLARED_NAMES, declared_names
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.variables import FIXED_NAMES
+from reprise.engines.system.variables import FIXED_NAMES
 
 _SEARCH_PATH = "PYTHONPATH"
 

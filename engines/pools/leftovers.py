@@ -6,26 +6,26 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError, RepriseError
-from reprise.artifacts.runs import Run, sole_writer
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.runs import Run, sole_writer
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.pools import existing, local
 from reprise.engines.pools.base import pool_lease
 from reprise.engines.pools.kuberay import expiry
+from reprise.engines.pools.kuberay.manifest import RUN_LABEL, has_expired, owned_by
 from reprise.engines.pools.kuberay.namespace import Access, Namespace, Resource
-from reprise.engines.pools.kuberay.ownership import RUN_LABEL, has_expired, owned_by
 from reprise.engines.pools.kuberay.pool import forget_kuberay, release_kuberay
 
 _RELEASES = {"local": local.release_pool, "existing": existing.release_existing, "kuberay": release_kuberay}
 
 
-def release_pools(folder: Path, warn: Callable[[str], None], but: str | None = None) -> bool:
+def release_pools(folder: Path, log_warning: Callable[[str], None], but: str | None = None) -> bool:
     """Releases what a run's folder records, with any job on it, except for the kind `but`. Tells if any was live."""
     was_live = False
     for kind, release in _RELEASES.items():
         try:
             was_live |= kind != but and release(folder)
         except RepriseError as error:
-            warn(f"the {kind} pool that {folder} records could not be released. {error}")
+            log_warning(f"the {kind} pool that {folder} records could not be released. {error}")
     return was_live
 
 

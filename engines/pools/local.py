@@ -7,19 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Annotated
 
 import psutil
+from pydantic import Field
 
-from reprise.artifacts.digests import digest_of
-from reprise.artifacts.documents import Document
-from reprise.artifacts.files import files_under, write_text
+from reprise.artifacts.files.atomic import files_under, write_text
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.documents import Document
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.leases import end_keepers
-from reprise.engines.pools.base import RayPool
-from reprise.engines.pools.demand import Demand
+from reprise.engines.pools.base import Demand, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
-from reprise.engines.processes import (
+from reprise.engines.system.leases import end_supervisors
+from reprise.engines.system.processes import (
     LOOPBACK,
     ProcessId,
     end_processes,
@@ -62,7 +63,7 @@ class _Head(Document):
     address: str
     python: Path
     devices: int
-    keeper: ProcessId
+    supervisor: Annotated[ProcessId, Field(alias="keeper")]
     scratch: Path
     others: list[ProcessId] = []
     """The keepers of the other nodes."""
@@ -84,8 +85,8 @@ def release_pool(folder: Path) -> bool:
     was_running = False
     if (folder / RECORD).exists():
         head = _Head.read(folder / RECORD)
-        was_running = head.keeper.find() is not None
-        end_keepers([*head.others, head.keeper])
+        was_running = head.supervisor.find() is not None
+        end_supervisors([*head.others, head.supervisor])
         end_processes(_orphans(head), patience=0)
         shutil.rmtree(head.scratch, ignore_errors=True)
         (folder / RECORD).unlink()
@@ -95,7 +96,7 @@ def release_pool(folder: Path) -> bool:
 
 def remove_if_ended(folder: Path, *, is_dry: bool = False) -> int | None:
     """Clears away a cluster whose keeper has gone, and gives the bytes freed. A live keeper ends its own."""
-    if not (folder / RECORD).exists() or (head := _Head.read(folder / RECORD)).keeper.find():
+    if not (folder / RECORD).exists() or (head := _Head.read(folder / RECORD)).supervisor.find():
         return None
     freed = sum(path.lstat().st_size for path in files_under(head.scratch) if not path.is_symlink())
     if not is_dry:
@@ -105,7 +106,7 @@ def remove_if_ended(folder: Path, *, is_dry: bool = False) -> int | None:
 
 def _orphans(head: _Head) -> list[psutil.Process]:
     """What keepers that were killed have left in their sessions. A pid is used again, but the folder is ours."""
-    sessions, found = {keeper.pid for keeper in (head.keeper, *head.others)}, []
+    sessions, found = {supervisor.pid for supervisor in (head.supervisor, *head.others)}, []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if os.getsid(process.pid) in sessions and process.environ().get("TMPDIR") == str(head.scratch):
@@ -144,7 +145,7 @@ class LocalPool(RayPool):
                 head = self._survivor() or self._start(ports)
                 self._scratch = head.scratch
                 self._api = JobsApi(head.address, self._token.read_text(), self._log)
-                wait_until_ready("Ray", self._api.is_ready, head.keeper, self._log, _START_SECONDS)
+                wait_until_ready("Ray", self._api.is_ready, head.supervisor, self._log, _START_SECONDS)
                 self._add_nodes(head, ports[0])
                 yield self._api
             finally:
@@ -171,7 +172,7 @@ class LocalPool(RayPool):
             if (
                 is_alike
                 and head.declared == self._declared
-                and all(map(self.lease.is_kept_by, [head.keeper, *head.others]))
+                and all(map(self.lease.is_kept_by, [head.supervisor, *head.others]))
             ):
                 return head
             release_pool(self._folder)
@@ -183,7 +184,7 @@ class LocalPool(RayPool):
         write_text(scratch / "ray_bootstrap_config.yaml", "{}\n")
         write_text(self._token, secrets.token_hex(32), private=True)
         port, jobs_port, agent_port, client_port = ports
-        keeper = self._start_node(
+        supervisor = self._start_node(
             0,
             "--head",
             "--no-monitor",  # it serves the autoscaler
@@ -199,7 +200,7 @@ class LocalPool(RayPool):
             address=address,
             python=self.python,
             devices=self.devices,
-            keeper=keeper,
+            supervisor=supervisor,
             scratch=scratch,
             declared=self._declared,
         )

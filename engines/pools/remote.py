@@ -11,9 +11,8 @@ from typing import NamedTuple
 
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.runs import Run
-from reprise.engines.pools.base import RayPool
-from reprise.engines.pools.demand import Demand
+from reprise.artifacts.store.runs import Run
+from reprise.engines.pools.base import Demand, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 
@@ -24,19 +23,19 @@ _PROBE_SECONDS = 120
 _NO_WORKSPACE, _NO_PYTHON = 41, 42
 
 
-class Voice(NamedTuple):
-    say: Callable[[str], None]
-    warn: Callable[[str], None]
+class Logger(NamedTuple):
+    log_info: Callable[[str], None]
+    log_warning: Callable[[str], None]
 
 
 class RemotePool(RayPool):
-    def __init__(self, run: Run, python: Path, voice: Voice) -> None:
+    def __init__(self, run: Run, python: Path, logger: Logger) -> None:
         recipe: Recipe = run.record.recipe
         self._demand = Demand.of(recipe)
         super().__init__(run.cluster_folder, python, self._demand.devices, JobVariables.of(recipe.pool))
         self._settings = recipe.pool
         self._run = run.id
-        self._voice = voice
+        self._logger = logger
 
     @abstractmethod
     def _take(self) -> None: ...
@@ -61,7 +60,7 @@ class RemotePool(RayPool):
                 try:
                     self._release()
                 except RepriseError as error:  # it must not hide how the run ended
-                    self._voice.warn(f"it could not be released. `reprise down` tries again. {error}")
+                    self._logger.log_warning(f"it could not be released. `reprise down` tries again. {error}")
 
     def _wait_until_full(self) -> None:
         seconds, start = self._settings.timeout_seconds, time.monotonic()
@@ -70,7 +69,7 @@ class RemotePool(RayPool):
             if time.monotonic() - start > seconds:
                 raise EngineError(f"The pool did not fill in {seconds} s (`pool.timeout_seconds`). {reason}")
             if reason != said and (said is None or time.monotonic() - said_at > _REPORT_SECONDS):
-                self._voice.say(f"waiting. {reason}")
+                self._logger.log_info(f"waiting. {reason}")
                 said, said_at = reason, time.monotonic()
             time.sleep(_POLL_SECONDS)
 

@@ -1,22 +1,90 @@
-"""What a rehearsal has proved. Each line is read from what a stage has left, and none from what was asked of it."""
+"""What a rehearsal has proved. Each line is read from what a stage has left."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from reprise.artifacts.checkpoints import Checkpoints
-from reprise.artifacts.manifests import MANIFEST, Manifest
-from reprise.artifacts.model_files import read_json
-from reprise.artifacts.outputs import Exported, Scores, Trained
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.files.model_files import read_json
+from reprise.artifacts.files.tensor_files import StoredTensor, stored_tensors
+from reprise.artifacts.formats.checkpoints import Checkpoints
+from reprise.artifacts.formats.jobs import Attempt, TrainJob
+from reprise.artifacts.formats.manifests import LOGS, MANIFEST, Manifest
+from reprise.artifacts.formats.outputs import Exported, Scores, Trained
+from reprise.artifacts.formats.rehearsals import Judged, Rehearsal, RewardTried, SurveyedSet, TinyModel, TinyModelsMade
+from reprise.artifacts.formats.rollouts import FILTERED, TRAINED, joined
 from reprise.artifacts.recipe.schema import Parallel, Recipe
-from reprise.artifacts.rehearsals import Judged, Rehearsal, RewardTried, SurveyedSet, Twin, TwinsMade
-from reprise.artifacts.runs import Run
-from reprise.engines.rehearsal.training import Training
-from reprise.engines.rl.drill import DRILL, KILLED_IN_STEP
+from reprise.artifacts.store.curves import is_training, steps_of
+from reprise.artifacts.store.runs import Run
+from reprise.engines.rehearsal.fault_injection import DRILL, KILLED_IN_STEP, LAST_WORDS
 from reprise.engines.rl.methods import Method
 
+
+# JOINED: What a rehearsal's train stage has left, and whether its export differs from the twin.
+@dataclass
+class Training:
+    folder: Path
+
+    @property
+    def was_killed(self) -> bool:
+        """Its first job, by the drill, and with no time to say how it ended."""
+        events = Attempt.numbered(self.folder / LOGS, 1).events.read_new()
+        return bool(events) and events[-1].message == LAST_WORDS
+
+    @cached_property
+    def last_job(self) -> TrainJob:
+        return TrainJob.read(Attempt.numbered(self.folder / LOGS, Attempt.count(self.folder / LOGS)).spec)
+
+    @cached_property
+    def steps(self) -> list[dict[str, float]]:
+        return [event.values for event in steps_of(self.folder) if is_training(event)]
+
+    def steps_with(self, prefix: str) -> list[int]:
+        """Those that have a metric whose name starts so."""
+        events = steps_of(self.folder)
+        return sorted({event.step for event in events if any(name.startswith(prefix) for name in event.values)})
+
+    @cached_property
+    def trained(self) -> pa.Table:
+        return self._samples(TRAINED)
+
+    @cached_property
+    def answers(self) -> pa.Table:
+        return self._samples(TRAINED, FILTERED)
+
+    @property
+    def errors(self) -> list[str]:
+        return self.answers["error"].drop_null().to_pylist()
+
+    @property
+    def largest_gradient(self) -> float:
+        return max(step.get("grad_norm", 0) for step in self.steps)
+
+    def _samples(self, *kinds: str) -> pa.Table:
+        return joined([read_table(file) for kind in kinds for file in sorted((self.folder / kind).glob("*.parquet"))])
+
+
+def changed_tensors(before: Path, after: Path) -> int:
+    """By value, since the export may have another precision."""
+    old, new = stored_tensors(before), stored_tensors(after)
+    return sum(not np.array_equal(_values(tensor), _values(new[name])) for name, tensor in old.items())
+
+
+def _values(tensor: StoredTensor) -> NDArray[np.float32]:
+    content = np.fromfile(tensor.file, np.uint8, tensor.bytes, offset=tensor.offset)
+    if tensor.dtype == "bfloat16":  # the upper half of a float32
+        return (content.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return content.view(str(tensor.dtype)).astype(np.float32)
+
+
+# JOINED: What a rehearsal has proved. Each line is read from what a stage has left, and none from what was asked of it.
 CHANGED = "changed_tensors"
 
 
@@ -36,7 +104,7 @@ def of_phase(name: str, lines: Iterable[str]) -> Iterator[str]:
     return (f"Phase `{name}`. {line}" if name else line for line in lines)
 
 
-def roles_of(twins: Sequence[Twin]) -> list[str]:
+def roles_of(twins: Sequence[TinyModel]) -> list[str]:
     return ["model", *["teacher"] * len(twins[1:])]
 
 
@@ -60,7 +128,7 @@ def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
             f"rows from all over the data, and accepted the row's own answer for {tried.rows_accepted}."
         )
     if folder := result_of(run, "twin"):
-        made = TwinsMade.model_validate(Manifest.read(folder / MANIFEST).output)
+        made = TinyModelsMade.model_validate(Manifest.read(folder / MANIFEST).output)
         for role, twin, parameters in zip(roles_of(rehearsal.twins), rehearsal.twins, made.parameters, strict=True):
             kind = read_json(twin.folder / "config.json")["model_type"]
             yield f"{role.title()}: transformers builds its config, as a `{kind}` twin of {parameters:,} parameters."

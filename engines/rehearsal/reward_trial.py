@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from reprise.artifacts.data.prompts import Prompt, read_prompts
+from reprise.artifacts.data.tokens.prompts import Prompt, read_prompts
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.formats.rehearsals import RewardTried
 from reprise.artifacts.recipe.reward import Reward
-from reprise.artifacts.rehearsals import RewardTried
-from reprise.engines.concurrency import together
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.extraction.thinking import closing_of, with_opened_thought
 from reprise.engines.rewards.grader import Grader
-from reprise.engines.rewards.thinking import closing_of, with_opened_thought
+from reprise.engines.system.concurrency import together
 
 _UNFINISHED = "Let me see. First, we need to"
 

@@ -1,15 +1,74 @@
-"""The recipe that a rehearsal runs: the user's, for the twins, with little of everything and nothing of the site's."""
+"""The recipe that a rehearsal runs: the user's, on this machine, for tiny models, with little of everything."""
 
 from collections.abc import Mapping, Sequence
 from itertools import count
+from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.formats.rehearsals import Rehearsal
+from reprise.artifacts.recipe.layers import moved
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
-from reprise.artifacts.recipe.schema import DynamicSampling, Recipe
-from reprise.artifacts.rehearsals import Rehearsal
+from reprise.artifacts.recipe.schema import DynamicSampling, Pool, Recipe
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.models.config import read_model_config
 from reprise.engines.rehearsal.layout import Layout
-from reprise.engines.rehearsal.moving import move_here
+from reprise.engines.trainers.megatron.raw import EVERYWHERE
 
+# JOINED: What becomes of a recipe's pool, image and raw settings when it is rehearsed on this host.
+_Settings = dict[str, Any]
+
+
+def move_here(settings: _Settings, recipe: Recipe, twin: Path) -> None:
+    """`settings` are the recipe's, and are changed in place."""
+    host, own = find_accelerator(Pool().accelerator), recipe.model_dump(mode="json")
+    here = own if recipe.pool.accelerator == host.name else moved(own, host.name)
+    variables = here["pool"].get("environment", {})  # the user's functions may read them
+    if (recipe.pool.kind, recipe.pool.accelerator) != (Pool().kind, host.name):
+        settings["image"] = _image_here(here.get("image", {}), recipe.image.python)
+        settings["rollout"]["raw"] = {}
+        variables = {name: value for name, value in variables.items() if not _is_of_the_nodes(name, host)}
+    settings["pool"] = {"timeout_seconds": recipe.pool.timeout_seconds, "environment": variables}
+    if recipe.rollout.backend == "vllm":
+        _suit_vllm(settings, recipe, host, has_linear_attention=bool(read_model_config(twin).linear))
+    settings["train"]["raw"] = {
+        key: value
+        for key, value in recipe.train.raw.items()
+        if (known := EVERYWHERE.get(key.replace("-", "_")))
+        and "layers" not in key
+        and (known.needs != "bfloat16" or settings["model"]["precision"] == "bfloat16")
+    }
+
+
+def _is_of_the_nodes(variable: str, host: Accelerator) -> bool:
+    return variable in host.interface_variables or variable.startswith("LD_") or variable == "PATH"
+
+
+def _image_here(image: _Settings, python_of_the_nodes: str | None) -> _Settings:
+    if (python := image.get("python")) and python != python_of_the_nodes:
+        return {"python": python}
+    # The user's functions may import those packages. Patches are for other releases.
+    downloads = [each for each in image.get("mirrors", ()) if "://" in each["of"]]
+    return {"packages": image.get("packages", ()), "indexes": image.get("indexes", ()), "mirrors": downloads}
+
+
+def _suit_vllm(settings: _Settings, recipe: Recipe, host: Accelerator, has_linear_attention: bool) -> None:
+    """Gives up what its kernels for this host lack."""
+    model, train = settings["model"], settings["train"]
+    without_replay = recipe.model_copy(update={"train": recipe.train.model_copy(update={"replay_experts": False})})
+    try:
+        precision = host.fastest_precision() if model["precision"] == "auto" else model["precision"]
+        host.require_for_vllm(without_replay, has_linear_attention, precision)
+    except InputError:
+        model["precision"] = "bfloat16"
+    try:
+        host.require_for_vllm(recipe, has_linear_attention, "bfloat16")
+    except InputError:
+        train["replay_experts"] = False
+
+
+# JOINED: The recipe that a rehearsal runs: the user's, for the twins, with little of everything and nothing of the site's.
 STEPS = 3
 TRAINING_ROWS, HELD_OUT_ROWS = 64, 8
 _PROMPTS = _SAMPLES = _SFT_ROWS = 4
@@ -17,7 +76,6 @@ _NEW_TOKENS, _EPISODE_TOKENS = 24, 128
 _SPARE_CACHE_TOKENS = 8192
 # At the usual rates, a few updates move no weight by as much as bfloat16 can show.
 _LEAST_RATE = 3e-4
-_Settings = dict[str, Any]
 
 
 def shrunk(rehearsal: Rehearsal, layouts: Mapping[str, Layout]) -> Recipe:

@@ -3,13 +3,20 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from reprise.artifacts.manifests import MANIFEST, Manifest
+from reprise.artifacts.formats.manifests import MANIFEST, Manifest
+from reprise.artifacts.formats.rehearsals import Rehearsal
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.rehearsals import Rehearsal
-from reprise.artifacts.runs import STAGES, Run
-from reprise.engines.rehearsal.proved import describe_layout, endings_of, of_phase, result_of, reward_trial_of, roles_of
-from reprise.engines.rehearsal.training import Training
-from reprise.engines.rl.drill import DRILL
+from reprise.artifacts.store.runs import STAGES, Run
+from reprise.engines.rehearsal.fault_injection import DRILL
+from reprise.engines.rehearsal.proved import (
+    Training,
+    describe_layout,
+    endings_of,
+    of_phase,
+    result_of,
+    reward_trial_of,
+    roles_of,
+)
 
 _OF_EACH_PHASE = ("check", "train", "convert", "evaluate")
 

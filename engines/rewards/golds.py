@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from reprise.artifacts.recipe.reward import Part, Reward
-from reprise.engines.rewards import Submission, math_reward
-from reprise.engines.rewards.alternatives import alternatives
-from reprise.engines.rewards.answer_use import reads_answer
-from reprise.engines.rewards.choice import deciding, parts_for
-from reprise.engines.rewards.json_reward import json_golds
-from reprise.engines.rewards.label_reward import can_be_named
+from reprise.engines.rewards.base import Submission, alternatives
+from reprise.engines.rewards.composite import deciding, parts_for
+from reprise.engines.rewards.json_fields import json_golds
+from reprise.engines.rewards.label import can_be_named
+from reprise.engines.rewards.math.reward import accepts
 from reprise.engines.rewards.multiple_choice import MultipleChoice
-from reprise.engines.rewards.text_rewards import exact
+from reprise.engines.rewards.text import exact
+from reprise.engines.rewards.user_function import reads_answer
 
 
 def needs_gold(reward: Reward, source: str) -> bool:
@@ -33,7 +33,7 @@ def refused_answers(reward: Reward, source: str, answers: Collection[str]) -> se
 def _acceptance(part: Part) -> Callable[[str], object] | None:
     match part.name:
         case "math":
-            return partial(_any_alternative, math_reward.accepts)
+            return partial(_any_alternative, accepts)
         case "exact" | "f1":
             return partial(_any_alternative, lambda answer: exact(Submission(answer, answer))["right"])
         case "multiple_choice":

@@ -1,17 +1,53 @@
-"""Grades in other processes, since only a process can be stopped whatever it does."""
+"""Grades in other processes, since only a process can be stopped whatever it does, and counts the failures."""
 
 import asyncio
 import json
 import os
 import signal
 import sys
+from collections import deque
 from contextlib import suppress
 from typing import Any
 
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Grade, Submission
+from reprise.engines.rewards.base import Grade, Submission
 
+# JOINED: Counts the answers that got no reward, says so, and stops the stage if they are too many.
+_WINDOW = 1000
+# A share is taken of at least this many answers, so that one unlucky group does not end a run at its start.
+_FEWEST = 200
+
+
+class Failures:
+    def __init__(self, max_share: float, events: EventLog) -> None:
+        self._max_share = max_share
+        self._events = events
+        self._latest: deque[bool] = deque(maxlen=_WINDOW)
+        self._total = 0
+        self._last = ""
+
+    def note(self, grade: Grade, row: int) -> None:
+        self._latest.append(grade.error is not None)
+        if grade.error is None:
+            return
+        self._total += 1
+        self._last = f"The last was to row {row + 1}: {grade.error.rstrip('.')}."
+        if self._total.bit_count() == 1:  # ever more seldom
+            self._events.warning(f"Answers without a reward so far: {self._total}. {self._last}")
+        if sum(self._latest) > self._max_share * max(_FEWEST, len(self._latest)):
+            self.require_few(sum(self._latest), len(self._latest))
+
+    def require_few(self, failed: int, answers: int) -> None:
+        if failed > self._max_share * answers:
+            raise EngineError(
+                f"{failed} of {answers} answers got no reward, which is more than `reward.max_failure_share` "
+                f"allows. {self._last} Mend that, and retry the run."
+            )
+
+
+# JOINED: Grades in other processes, since only a process can be stopped whatever it does.
 # With -P, a file of the user's in the working directory cannot shadow a module.
 _COMMAND = [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", "reprise.engines.rewards.worker"]
 

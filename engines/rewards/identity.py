@@ -6,11 +6,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.digests import digest_of
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.recipe.reward import Reward
-from reprise.artifacts.user_code import UserFunction
 
-_MODULES_THAT_GRADE_NOTHING = ("answer_use", "failures", "golds", "grader", "identity", "worker")
+_MODULES_THAT_GRADE_NOTHING = ("golds", "grader", "identity", "worker")
 
 
 def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None = None) -> dict[str, Any]:
@@ -30,6 +30,6 @@ def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None
 @cache
 def _code_digest() -> str:
     files = [
-        file for file in sorted(Path(__file__).parent.glob("*.py")) if file.stem not in _MODULES_THAT_GRADE_NOTHING
+        file for file in sorted(Path(__file__).parent.rglob("*.py")) if file.stem not in _MODULES_THAT_GRADE_NOTHING
     ]
     return digest_of([version("math-verify"), *(file.read_text(encoding="utf-8") for file in files)])[:12]

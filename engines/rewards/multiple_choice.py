@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
-from reprise.engines.rewards import Submission, verdict
-from reprise.engines.rewards.latex import tidied, with_plain_signs, without_text_commands
-from reprise.engines.rewards.markers import HEDGE, Marked, boxes, finished, given, is_supposed, statements
-from reprise.engines.rewards.thinking import after_thinking
+from reprise.engines.rewards.base import Submission, verdict
+from reprise.engines.rewards.extraction.markers import HEDGE, Marked, boxes, finished, given, is_supposed, statements
+from reprise.engines.rewards.extraction.thinking import after_thinking
+from reprise.engines.rewards.math.notation import tidied, with_plain_signs, without_text_commands
 
 _LONGEST_LINE, _REACH = 1000, 40
 _REST = r"\s*(?=(.{1,200}))"

@@ -8,8 +8,8 @@ import sys
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Grade, Submission, failed, print_traceback, readable
-from reprise.engines.rewards.scorer import Scorer
+from reprise.engines.rewards.base import Grade, Submission, failed, print_traceback, readable
+from reprise.engines.rewards.composite import CompositeReward
 
 _PR_SET_PDEATHSIG = 1
 
@@ -26,7 +26,7 @@ def main() -> None:
         print(json.dumps(value), file=replies, flush=True)
 
     try:
-        scorer = Scorer(Reward(**json.loads(requests.readline())))
+        scorer = CompositeReward(Reward(**json.loads(requests.readline())))
     except InputError as error:
         return reply(readable(str(error)))
     except Exception as error:

@@ -1,1 +1,1 @@
-"""Reinforcement learning: the loop and its parts."""
+"""The mathematics of RL, and the types that users' losses, advantages and episodes get."""

@@ -11,13 +11,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from reprise.artifacts.data.examples import Message
-from reprise.artifacts.data.prompts import Prompt
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.engines.concurrency import first_of
-from reprise.engines.generators.base import Complete, Sampling
+from reprise.artifacts.data.parsing.examples import Message
+from reprise.artifacts.data.tokens.prompts import Prompt
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.engines.inference.base import Complete, Sampling
+from reprise.engines.inference.stop_strings import StopStrings
 from reprise.engines.rl.episode_threads import JobLoop, in_own_thread
-from reprise.engines.rl.stop_strings import StopStrings
+from reprise.engines.system.concurrency import first_of
 
 _MOST_EMPTY_REPLIES = 1000
 

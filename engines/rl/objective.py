@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.user_code import UserFunction
+from reprise.artifacts.files.user_code import UserFunction
 from reprise.engines.rl import advantages, losses
 from reprise.engines.rl.methods import Method
 
@@ -16,7 +16,7 @@ SUMS = ("loss", "tokens", "entropy", "clip_share", "logprob_gap", "kl", "out_of_
 
 
 @dataclass(frozen=True)
-class Fixed:
+class LossInputs:
     """What is known of each token before an update."""
 
     generator_logprobs: torch.Tensor
@@ -26,9 +26,9 @@ class Fixed:
     old_logprobs: torch.Tensor | None
     """None while the weights are still the old ones, so that the training pass gives them."""
 
-    def at(self, places: torch.Tensor) -> "Fixed":
+    def at(self, places: torch.Tensor) -> "LossInputs":
         columns: list[Any] = [None if column is None else column[places] for column in vars(self).values()]
-        return Fixed(*columns)
+        return LossInputs(*columns)
 
 
 class Objective:
@@ -57,7 +57,7 @@ class Objective:
         return (result.repeat_interleave(lengths) if len(result) == len(lengths) else result).float()
 
     def loss(
-        self, logprobs: torch.Tensor, entropy: torch.Tensor, lengths: list[int], fixed: Fixed
+        self, logprobs: torch.Tensor, entropy: torch.Tensor, lengths: list[int], fixed: LossInputs
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """These answers' part of the update's loss, and of its SUMS."""
         method = self._method

@@ -1,24 +1,158 @@
-"""One version of a model, with its prompt and its generator, and how it writes a response."""
+"""One version of a model: from a client's messages to token ids, and from the generator's tokens to text and tool calls."""
 
 import asyncio
+import json
 import random
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+import re
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.errors import EngineError
-from reprise.artifacts.model_files import declared_stop_ids
-from reprise.artifacts.serving import ServingSettings
-from reprise.engines.generators.base import Complete, Completion, Generator, Sampling
-from reprise.engines.rl.stop_strings import StopStrings
-from reprise.engines.serving.engine import context_tokens
-from reprise.engines.serving.prompting import Prompter
-from reprise.engines.serving.protocol import ApiError, ChatRequest
-from reprise.engines.serving.streaming import TextStream
-from reprise.engines.serving.tool_calls import split_tool_calls
+import jinja2
 
+from reprise.artifacts.data.parsing.messages import Message, PromptTemplate
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.files.model_files import declared_stop_ids
+from reprise.artifacts.formats.serving import ServingSettings
+from reprise.engines.inference.base import Complete, Completion, Generator, Sampling
+from reprise.engines.inference.stop_strings import StopStrings
+from reprise.engines.serving.engine import context_tokens
+from reprise.engines.serving.protocol import ApiError, ChatRequest
+
+# JOINED: From a client's messages to the token ids that training and evaluation would have made of them.
+_TEXT = "REPRISE-TEXT"
+
+
+class Prompter:
+    def __init__(self, model: Path, settings: ServingSettings) -> None:
+        self.tokenizer = Tokenizer(model, settings.template_options)
+        self._settings = settings
+        self._around_the_text = _TEXT
+        template = PromptTemplate(settings.prompt_template or "")
+        if len(set(template.columns)) == 1:  # of several, a message could not say which is which
+            self._around_the_text = template.fill({template.columns[0]: _TEXT})[-1]["content"]
+
+    def token_ids(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
+        if messages[-1]["role"] not in ("user", "tool"):
+            raise ApiError("The last message must be the user's, or a tool's.", param="messages")
+        (token_ids,) = self.tokenizer.encode([self._rendered(self._filled(messages), tools)])
+        if not token_ids:
+            raise ApiError("The prompt is empty.", param="messages")
+        if not self.tokenizer.image_marks.isdisjoint(token_ids):
+            raise ApiError("The prompt has the token of an image, and only text is served.", param="messages")
+        return token_ids
+
+    def _filled(self, messages: list[Message]) -> list[Message]:
+        """As in a data set, `prompt_template` is for the user's last message."""
+        last = max((index for index, each in enumerate(messages) if each["role"] == "user"), default=None)
+        return [
+            each | {"content": self._around_the_text.replace(_TEXT, each["content"])} if index == last else each
+            for index, each in enumerate(messages)
+        ]
+
+    def _rendered(self, messages: list[Message], tools: list[Any] | None) -> str:
+        if self._settings.templated:
+            if len(messages) > 1 or tools:
+                problem = "This model's data was `templated`, so it takes one message of the user's, and no tools."
+                raise ApiError(problem, param="messages")
+            return messages[0]["content"]
+        if tools and "tools" not in self.tokenizer.template:
+            raise ApiError("This model's chat template has no place for tools.", param="tools")
+        if self._settings.system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self._settings.system_prompt}, *messages]
+        try:
+            return self.tokenizer.render(messages, tools)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise ApiError(f"The model's chat template refuses these messages: {error}", param="messages") from None
+
+
+# JOINED: Text as it is written. A generator returns whole completions, so they are asked for in short pieces.
+# Each piece finds the one before in the engine's cache, but still costs a request.
+_FIRST_PIECE, _LONGEST_PIECE = 4, 16
+
+
+@dataclass
+class TextStream:
+    """Stands in for `generate`, and hands on all text but that of the last piece."""
+
+    generate: Complete
+    tokenizer: Tokenizer
+    prompt_tokens: int
+    stops: Sequence[str]
+    on_text: Callable[[str], Awaitable[None]]
+    sent: int = 0
+    """Characters."""
+
+    async def __call__(self, token_ids: Sequence[int], sampling: Sampling, seed: int) -> Completion:
+        earlier, own = token_ids[self.prompt_tokens :], list[int]()
+        while True:
+            size = min(sampling.max_new_tokens - len(own), max(_FIRST_PIECE, len(earlier) + len(own)), _LONGEST_PIECE)
+            piece = await self.generate([*token_ids, *own], replace(sampling, max_new_tokens=size), seed)
+            own += piece.token_ids
+            text = self.tokenizer.decode([*earlier, *own])
+            if not piece.cut_off or any(stop in text for stop in self.stops):
+                break
+            if (certain := self._certain_length(text)) > self.sent:
+                await self.on_text(text[self.sent : certain])
+                self.sent = certain
+            if len(piece.token_ids) < size or len(own) >= sampling.max_new_tokens:
+                break
+        return Completion(own, (), (), piece.cut_off)
+
+    def _certain_length(self, text: str) -> int:
+        """Without half a character, or what may become a stop string."""
+        text = text.rstrip("\ufffd")
+        begun = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        return len(text) - max(begun, default=0)
+
+
+# JOINED: Finds the tool calls in a response, in either of the forms that Qwen's templates teach.
+_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
+
+
+def split_tool_calls(text: str, tools: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+    """The rest of the text, and the calls. One that cannot be read stays in the text."""
+    calls: list[dict[str, Any]] = []
+
+    def take(found: re.Match[str]) -> str:
+        if (call := _from_json(found[1]) or _from_tags(found[1], tools)) is None:
+            return found[0]
+        function = {"name": call[0], "arguments": json.dumps(call[1], ensure_ascii=False)}
+        calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
+        return ""
+
+    thinking, end, answer = text.rpartition("</think>")  # a call that it only thought of is none
+    rest = thinking + end + _CALL.sub(take, answer)
+    return rest.strip() if calls else text, calls
+
+
+def _from_json(text: str) -> tuple[str, Any] | None:
+    with suppress(ValueError, LookupError, TypeError):
+        call = json.loads(text)
+        if isinstance(call["name"], str) and isinstance(arguments := call.get("arguments", {}), dict):
+            return call["name"], arguments
+    return None
+
+
+def _from_tags(text: str, tools: list[dict[str, Any]]) -> tuple[str, Any] | None:
+    if not (found := _FUNCTION.fullmatch(text)):
+        return None
+    declared: Any = next((each["function"] for each in tools if each["function"]["name"] == found[1]), {})
+    arguments = dict(_PARAMETER.findall(found[2]))
+    for name, value in arguments.items():
+        with suppress(ValueError, LookupError, TypeError):  # only the schema tells the number 7 from the text
+            if "string" not in declared["parameters"]["properties"][name]["type"]:
+                arguments[name] = json.loads(value)
+    return found[1], arguments
+
+
+# JOINED: One version of a model, with its prompt and its generator, and how it writes a response.
 _LOWEST_TEMPERATURE = 1e-4  # a lower one can overflow the logits
 _SEEDS = 2**62
 

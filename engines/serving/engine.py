@@ -9,22 +9,22 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from reprise.artifacts.code import store_code
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.serving import ServingSettings
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.formats.serving import ServingSettings
+from reprise.artifacts.store.code import store_code
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.generators.backends import GENERATORS
-from reprise.engines.generators.base import CONTEXT_MARGIN, Generator, GeneratorSettings
-from reprise.engines.generators.keys import KEY_VARIABLE
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment
-from reprise.engines.models.shape import read_outline
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.base import CONTEXT_MARGIN, Generator, GeneratorSettings
+from reprise.engines.models.config import read_model_config
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.pools.local import inherited_variables
-from reprise.engines.processes import ProcessId, end_processes, spawn, wait_until_ready
 from reprise.engines.serving.host import ORDER, REPORT, Order, Report
-from reprise.engines.variables import FIXED_NAMES
+from reprise.engines.system.access import KEY_VARIABLE
+from reprise.engines.system.processes import ProcessId, end_processes, spawn, wait_until_ready
+from reprise.engines.system.variables import FIXED_NAMES
 
 _STOP_SECONDS = 15
 
@@ -42,12 +42,12 @@ class Engine:
 
 def context_tokens(model: Path, settings: ServingSettings) -> int:
     """The most that a prompt and its response may have together."""
-    return min(read_outline(model).max_positions, settings.cache_tokens) - CONTEXT_MARGIN
+    return min(read_model_config(model).max_positions, settings.cache_tokens) - CONTEXT_MARGIN
 
 
 @contextmanager
 def running_engine(
-    model: Path, settings: ServingSettings, workspace: Workspace, say: Callable[[str], None]
+    model: Path, settings: ServingSettings, workspace: Workspace, log_info: Callable[[str], None]
 ) -> Iterator[Engine]:
     accelerator, backend = find_accelerator(settings.pool.accelerator), GENERATORS[settings.backend]
     accelerator.local_devices(settings.tensor)
@@ -68,10 +68,10 @@ def running_engine(
         backend=settings.backend,
     )
     Order(settings=wanted).write(folder / ORDER)
-    python = _python(settings, workspace, folder / "build.log", say)
+    python = _python(settings, workspace, folder / "build.log", log_info)
     # Relative to the folder in which the processes run, since PYTHONPATH has no escape for a colon.
     variables = _variables(settings, os.path.relpath(store_code(workspace).resolve(), folder))
-    say(f"starting {backend.server.title}")
+    log_info(f"starting {backend.server.title}")
     command = [str(python), "-m", "reprise.engines.serving.host", str(folder)]
     child = spawn(command, wanted.log, variables | {KEY_VARIABLE: wanted.key}, stdin=subprocess.PIPE)
     host = ProcessId.of(child.pid)
@@ -100,12 +100,12 @@ def _url(host: ProcessId, wanted: GeneratorSettings, file: Path) -> str:
     return report.url
 
 
-def _python(settings: ServingSettings, workspace: Workspace, log: Path, say: Callable[[str], None]) -> Path:
+def _python(settings: ServingSettings, workspace: Workspace, log: Path, log_info: Callable[[str], None]) -> Path:
     image = settings.image
     if image.python and Path(image.python).is_file():  # or else it was a path on a cluster's nodes
         return Path(image.python)
     spec = environment_spec(settings.pool, image, settings.trainer, settings.backend)
-    return ensure_environment(spec, workspace.images, log, say, image).python
+    return ensure_environment(spec, workspace.images, log, log_info, image).python
 
 
 def _variables(settings: ServingSettings, code: str) -> dict[str, str]:

@@ -10,13 +10,13 @@ import threading
 from dataclasses import replace
 from pathlib import Path
 
-from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import RepriseError
-from reprise.engines.generators.backends import GENERATORS
-from reprise.engines.generators.base import GeneratorSettings
-from reprise.engines.generators.keys import take_key
-from reprise.engines.generators.process import ServerProcess
-from reprise.engines.processes import LOOPBACK
+from reprise.artifacts.files.documents import Document
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.base import GeneratorSettings
+from reprise.engines.inference.process import ServerProcess
+from reprise.engines.system.access import take_key
+from reprise.engines.system.processes import LOOPBACK
 
 ORDER, REPORT = "order.json", "report.json"
 

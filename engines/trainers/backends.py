@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.trainers.base import Scorer, Trainer, TrainerSettings
+from reprise.engines.trainers.base import RefWorker, Trainer, TrainerSettings
 from reprise.engines.trainers.megatron.raw import raw_settings_of
 
 TITLES = {"megatron": "Megatron-core", "fsdp": "FSDP"}
@@ -18,6 +18,6 @@ def prepare_backend(settings: TrainerSettings) -> None:
         accelerator.prepare_transformers()
 
 
-def start_rank(settings: TrainerSettings, trains: bool) -> Trainer | Scorer:
+def start_rank(settings: TrainerSettings, trains: bool) -> Trainer | RefWorker:
     ranks = import_module(f"reprise.engines.trainers.{settings.train.backend}.ranks")
     return ranks.trainer(settings) if trains else ranks.scorer(settings)

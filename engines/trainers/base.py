@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from reprise.engines.rl.methods import Method
+from reprise.engines.system.transfer import Bucket, Rendezvous
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-    from reprise.artifacts.data.prompts import Prompt
+    from reprise.artifacts.data.tokens.prompts import Prompt
     from reprise.artifacts.recipe.schema import Precision, Train
 
 # Rank 0 and each receiver hold one bucket beside their model.
@@ -54,26 +55,6 @@ class Progress:
     """The skipped ones too."""
     skipped: int = 0
     skipped_in_a_row: int = 0
-
-
-@dataclass(frozen=True)
-class Rendezvous:
-    host: str
-    port: int
-    size: int
-    backend: str
-
-    @property
-    def group(self) -> str:
-        return f"reprise_weights_{self.port}"
-
-
-@dataclass(frozen=True)
-class Bucket:
-    """Hugging Face tensors that are sent together, in this order."""
-
-    shapes: dict[str, tuple[int, ...]]
-    precision: Precision
 
 
 class Trainer(Protocol):
@@ -135,7 +116,7 @@ class Trainer(Protocol):
     def restore_memory(self) -> None: ...
 
 
-class Scorer(Protocol):
+class RefWorker(Protocol):
     """One rank of a model that is not trained: the reference, or a copy of the policy. It is called as a Trainer is."""
 
     def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import torch
 
-from reprise.artifacts.tensor_files import stored_tensors
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.engines.models.checksums import part_checksums, part_of
 from reprise.engines.models.hugging_face import read_tensor
-from reprise.engines.models.parts import part_checksums, part_of
 from reprise.engines.models.weight_map import Weight
-from reprise.engines.rl.micro_batches import Tree
 from reprise.engines.rl.objective import SUMS
-from reprise.engines.rl.packing import Packed
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.parking import Parking
-from reprise.engines.trainers.passes import Finish, Passes
+from reprise.engines.trainers.forward_backward import Finish, ForwardBackward
+from reprise.engines.trainers.micro_batches import PromptGroup
+from reprise.engines.trainers.offload import Offloader
+from reprise.engines.trainers.packing import Packed
 
 Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
@@ -50,12 +50,12 @@ class Engine(ABC):
     """Every rank gets the same arguments, takes its share of the work, and gives the same result."""
 
     weights: Weights
-    passes: Passes
-    reference: Passes | None = None
+    passes: ForwardBackward
+    reference: ForwardBackward | None = None
 
     def __init__(self, settings: TrainerSettings, device: torch.device) -> None:
         self.device = device
-        self.parking = Parking(device)
+        self.offloader = Offloader(device)
         self._settings = settings
 
     @property
@@ -63,13 +63,13 @@ class Engine(ABC):
         """The floating-point operations of all ranks so far, as `Work` counts them."""
         return self.passes.operations + (self.reference.operations if self.reference else 0)
 
-    def score(self, trees: Sequence[Tree], tokens: int, reference: bool = False) -> torch.Tensor:
+    def score(self, trees: Sequence[PromptGroup], tokens: int, reference: bool = False) -> torch.Tensor:
         """The log-probabilities of the batch's `tokens`, with 0 for those that are not in `trees`."""
         passes = self.reference if reference else self.passes
         assert passes, "the batch must bring the reference's log-probabilities"
         return passes.score(trees, tokens)
 
-    def backward(self, trees: Sequence[Tree], loss: Loss) -> tuple[torch.Tensor, dict[str, float]]:
+    def backward(self, trees: Sequence[PromptGroup], loss: Loss) -> tuple[torch.Tensor, dict[str, float]]:
         """Finds the gradient. Gives the total SUMS, and figures of the whole update, with `grad_norm` among them."""
         sums = torch.zeros(len(SUMS), device=self.device)
 
@@ -83,7 +83,7 @@ class Engine(ABC):
         return self.passes.total(sums), {"grad_norm": norm, **self.passes.routing.balance()}
 
     @abstractmethod
-    def _find_gradient(self, trees: Sequence[Tree], finish: Finish) -> float:
+    def _find_gradient(self, trees: Sequence[PromptGroup], finish: Finish) -> float:
         """Gives its norm."""
 
     @abstractmethod

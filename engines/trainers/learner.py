@@ -12,18 +12,17 @@ import torch
 from reprise.artifacts.errors import EngineError
 from reprise.engines.rl.losses import divergence, token_weights
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.micro_batches import Tree, trees_of
-from reprise.engines.rl.objective import SUMS, Fixed, Objective
-from reprise.engines.rl.packing import Packed
+from reprise.engines.rl.objective import SUMS, LossInputs, Objective
 from reprise.engines.rl.schedules import first_horizon, learning_rate
-from reprise.engines.sft.prefixes import loss_tokens, prefix_trees
 from reprise.engines.trainers.base import OldLogprobs, Progress
 from reprise.engines.trainers.engine import Engine, Loss
+from reprise.engines.trainers.micro_batches import PromptGroup, loss_tokens, prefix_groups, prompt_groups
+from reprise.engines.trainers.packing import Packed
 
 if TYPE_CHECKING:
-    from reprise.artifacts.data.prompts import Prompt
+    from reprise.artifacts.data.tokens.prompts import Prompt
+    from reprise.artifacts.formats.rollouts import Sample
     from reprise.artifacts.recipe.schema import Train
-    from reprise.artifacts.rollouts import Sample
 
 
 class Learner:
@@ -47,7 +46,7 @@ class Learner:
             own = {"loss": value, "entropy": entropy.sum() / tokens}
             return value, torch.stack([own.get(name, value.new_zeros(())).detach() for name in SUMS])
 
-        result = self._update(prefix_trees(examples), loss, time_share) or {}
+        result = self._update(prefix_groups(examples), loss, time_share) or {}
         return {
             **{name: value for name, value in result.items() if name in ("loss", "entropy") or name not in SUMS},
             "learning_rate": rate,
@@ -78,9 +77,9 @@ class Learner:
 
         # An answer that cannot change the gradient gets no pass. It still counts in the weights.
         useful = [method.needs_every_answer or bool(own.any()) for own in advantages.split(lengths.tolist())]
-        first, *later = (trees_of(samples, [i for i in part if useful[i]] or part[:1]) for part in parts)
+        first, *later = (prompt_groups(samples, [i for i in part if useful[i]] or part[:1]) for part in parts)
         generated = generated.to(device)
-        fixed = fixed_later = Fixed(generated, advantages.to(device), weights.to(device), reference, generated)
+        fixed = fixed_later = LossInputs(generated, advantages.to(device), weights.to(device), reference, generated)
         if method.correction != "in_ratio":
             fixed = replace(fixed, old_logprobs=None)
             if later and not old_logprobs:
@@ -99,19 +98,19 @@ class Learner:
     def _reference_logprobs(self, samples: Sequence[Sample], tokens: int) -> torch.Tensor:
         if given := [logprob for sample in samples for logprob in sample.reference_logprobs or ()]:
             return torch.tensor(given, device=self._engine.device)
-        return self._engine.score(trees_of(samples, range(len(samples)), replays=False), tokens, reference=True)
+        return self._engine.score(prompt_groups(samples, range(len(samples)), replays=False), tokens, reference=True)
 
     def _learning_rate(self, time_share: float) -> float:
         progress, train = self.progress, self._train
         return learning_rate(progress.updates, train.updates_per_step, progress.horizon, train.optimizer, time_share)
 
-    def _policy_loss(self, fixed: Fixed) -> Loss:
+    def _policy_loss(self, fixed: LossInputs) -> Loss:
         def loss(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return self._objective.loss(logprobs, entropy, packed.answer_lengths, fixed.at(packed.places))
+            return self._objective.loss(logprobs, entropy, packed.response_lengths, fixed.at(packed.places))
 
         return loss
 
-    def _update(self, trees: list[Tree], loss: Loss, time_share: float) -> dict[str, float] | None:
+    def _update(self, trees: list[PromptGroup], loss: Loss, time_share: float) -> dict[str, float] | None:
         """None if it was skipped."""
         sums, figures = self._engine.backward(trees, loss)
         result = dict(zip(SUMS, sums.tolist(), strict=True), **figures)

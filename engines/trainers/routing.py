@@ -3,11 +3,11 @@
 import torch
 import torch.distributed as dist
 
-from reprise.engines.models.outline import Outline
+from reprise.engines.models.config import ModelConfig
 
 
 class Routing:
-    def __init__(self, model: Outline, device: torch.device) -> None:
+    def __init__(self, model: ModelConfig, device: torch.device) -> None:
         self._layers = model.layers
         self._loads = torch.zeros(model.layers, model.experts.count if model.experts else 0, device=device)
         self.replayed: torch.Tensor | None = None

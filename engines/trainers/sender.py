@@ -7,16 +7,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from reprise.artifacts.disk import describe_room
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.tensor_files import TensorType
+from reprise.artifacts.files.disk import describe_room
+from reprise.artifacts.files.tensor_files import TensorType
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.batching import in_batches
 from reprise.engines.models.hugging_face import write_model
 from reprise.engines.models.weight_map import Weight
-from reprise.engines.trainers.base import BUCKET_BYTES, Bucket, Rendezvous, TrainerSettings
+from reprise.engines.system.process_groups import host_store, join_group
+from reprise.engines.system.transfer import Bucket, Rendezvous
+from reprise.engines.trainers.base import BUCKET_BYTES, TrainerSettings
 from reprise.engines.trainers.engine import Weights
-from reprise.engines.trainers.rendezvous import host_store, join_group
 
 
 class WeightSender:

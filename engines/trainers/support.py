@@ -3,16 +3,14 @@
 import math
 from pathlib import Path
 
-from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER
-from reprise.artifacts.data.sight import image_marks
+from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER
 from reprise.artifacts.recipe.schema import Lora, Parallel, Precision, Train
-from reprise.artifacts.tensor_files import stored_tensors
-from reprise.engines.models.inventory import require_mapped_tensors
+from reprise.engines.models.config import ModelConfig, ModelShape, read_model_config
 from reprise.engines.models.layouts import require_layout
-from reprise.engines.models.outline import Outline
-from reprise.engines.models.shape import ModelShape, read_outline
-from reprise.engines.models.weight_map import parameter_count
+from reprise.engines.models.weight_map import parameter_count, require_mapped_tensors
 
 _ONLY_ON = {
     "megatron": ("raw", "overlap_reduce", "overlap_gather"),
@@ -23,8 +21,8 @@ _OLDEST_TRANSFORMERS = "5.12"
 _WITHOUT_ADAPTERS = ("embed", "lm_head", ".experts.", ".gate.", "visual", "vision", "mtp.")
 
 
-def outline_for(train: Train, model: Path) -> Outline:
-    return ModelShape.read(model) if train.backend == "megatron" else read_outline(model)
+def model_config_for(train: Train, model: Path) -> ModelConfig:
+    return ModelShape.read(model) if train.backend == "megatron" else read_model_config(model)
 
 
 def require_settings(train: Train) -> None:
@@ -46,7 +44,7 @@ def require_transformers(train: Train, release: str) -> None:
         )
 
 
-def require_replay(train: Train, model: Outline) -> None:
+def require_replay(train: Train, model: ModelConfig) -> None:
     if not train.replay_experts:
         return
     if not model.experts or model.unpackable:
@@ -61,7 +59,7 @@ def require_replay(train: Train, model: Outline) -> None:
         )
 
 
-def require_ranks(train: Train, model: Outline, layout: Parallel, prefix: str = "train.parallel.") -> None:
+def require_ranks(train: Train, model: ModelConfig, layout: Parallel, prefix: str = "train.parallel.") -> None:
     """`prefix` is how the user spells the layout's settings."""
     if train.backend == "fsdp":
         for key in (key for key in ("tensor", "pipeline") if getattr(layout, key) > 1):
@@ -80,7 +78,7 @@ def require_ranks(train: Train, model: Outline, layout: Parallel, prefix: str = 
 
 def require_tensors(model: Path) -> None:
     """Without a weight map, only the files' headers are read here. transformers is asked when the ranks start."""
-    if isinstance(read_outline(model), ModelShape):
+    if isinstance(read_model_config(model), ModelShape):
         require_mapped_tensors(model)
     else:
         stored_tensors(model)

@@ -14,20 +14,17 @@ from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch
+from reprise.engines.pools.placement import Devices
 from reprise.engines.rl.methods import Method
-from reprise.engines.rl.placement import Devices
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.support import require_settings, require_transformers
 from reprise.flows.importing import slime, slime_sft, verl, verl_sft
-from reprise.flows.importing.common_rules import copy_plain_keys
-from reprise.flows.importing.generator_rules import put_raw_flags
 from reprise.flows.importing.launch import read_launch
 from reprise.flows.importing.layout_rules import put_accelerator, put_degrees, put_memory, put_timeout
 from reprise.flows.importing.objectives import is_supervised
-from reprise.flows.importing.secrecy import hidden
-from reprise.flows.importing.sft_rules import put_evaluation
-from reprise.flows.importing.table import Fate
-from reprise.flows.importing.translation import Translation
+from reprise.flows.importing.rules import copy_plain_keys, put_evaluation, put_raw_flags
+from reprise.flows.importing.shell.gaps import hidden
+from reprise.flows.importing.translation import Fate, Translation
 
 # Worth reading even where they have Reprise's default.
 _ALWAYS_SHOWN = (

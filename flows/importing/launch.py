@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from reprise.artifacts.errors import InputError
-from reprise.flows.importing.secrecy import hidden, secrets_in
-from reprise.flows.importing.shell.gaps import as_tested, first_gap, origins, unknown, without_gaps
+from reprise.flows.importing.shell.gaps import as_tested, first_gap, hidden, origins, secrets_in, unknown, without_gaps
 from reprise.flows.importing.shell.reader import Command, Reader
 
 Project = Literal["slime", "verl", "verl_sft"]

@@ -6,7 +6,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel, Pool
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.generators.base import CONTEXT_MARGIN
+from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.layouts import expert_tensor_ranks
 from reprise.flows.importing.translation import Translation, Untranslatable
 

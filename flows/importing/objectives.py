@@ -3,7 +3,7 @@
 import re
 
 from reprise.artifacts.errors import InputError
-from reprise.flows.importing.secrecy import hidden
+from reprise.flows.importing.shell.gaps import hidden
 from reprise.flows.importing.translation import Translation, Untranslatable
 
 # Any other program may put its own loss or loop behind the same keys, as SPIN and SPPO do.

@@ -1,6 +1,6 @@
 """What slime's flags mean, and Relax's and vime's."""
 
-from reprise.flows.importing import common_rules as common
+from reprise.flows.importing import rules as common
 from reprise.flows.importing.layout_rules import is_megatron, put_copies, put_replicas
 from reprise.flows.importing.translation import Translation, Untranslatable
 

@@ -1,7 +1,7 @@
 """What slime's flags mean with `--loss-type sft_loss`."""
 
-from reprise.flows.importing import common_rules as common
-from reprise.flows.importing import sft_rules, slime
+from reprise.flows.importing import rules, slime
+from reprise.flows.importing import rules as common
 from reprise.flows.importing.layout_rules import put_copies
 from reprise.flows.importing.slime import put_engines as put_engines
 from reprise.flows.importing.translation import Translation, Untranslatable
@@ -78,4 +78,4 @@ def put_roles(job: Translation) -> None:
     with job.rule():
         ranks = slime.devices_of(job, "actor")
         nodes = -(-ranks // job.count("node_size")) if job.given("resources") else job.count("nodes")
-        sft_rules.put_evaluators(job, ranks, nodes)
+        rules.put_evaluators(job, ranks, nodes)

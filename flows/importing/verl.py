@@ -5,10 +5,9 @@ import re
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.parsing import parse_yaml
-from reprise.flows.importing import common_rules as common
+from reprise.flows.importing import rules as common
 from reprise.flows.importing.layout_rules import is_megatron, put_copies, put_replicas
-from reprise.flows.importing.table import Fate
-from reprise.flows.importing.translation import Translation, Untranslatable
+from reprise.flows.importing.translation import Fate, Translation, Untranslatable
 
 TRAINERS = {"megatron": "megatron"} | dict.fromkeys(("dp", "fsdp", "fsdp2", "veomni", "torchtitan"), "fsdp")
 _CONFIGS = re.compile(r"(fully_async_|one_step_off_)?ppo(_megatron)?_trainer")

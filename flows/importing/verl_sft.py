@@ -1,7 +1,7 @@
 """What the keys of verl's SFT trainers mean: `sft_trainer`, and the earlier `fsdp_sft_trainer`."""
 
-from reprise.flows.importing import common_rules as common
-from reprise.flows.importing import sft_rules, verl
+from reprise.flows.importing import rules, verl
+from reprise.flows.importing import rules as common
 from reprise.flows.importing.layout_rules import put_copies
 from reprise.flows.importing.translation import Translation, Untranslatable
 from reprise.flows.importing.verl import put_schedule as put_schedule
@@ -92,4 +92,4 @@ def put_roles(job: Translation) -> None:
     with job.rule("train.parallel.data"):
         put_copies(job, job.count("nodes") * job.count("ranks_per_node"))
     with job.rule():
-        sft_rules.put_evaluators(job, job.count("nodes") * job.count("ranks_per_node"), job.count("nodes"))
+        rules.put_evaluators(job, job.count("nodes") * job.count("ranks_per_node"), job.count("nodes"))

@@ -1,7 +1,13 @@
 import shutil
 
-from reprise.artifacts.checkpoints import Checkpoints, CheckpointState, History, Probe, newest_checkpoint
-from reprise.artifacts.health import Health
+from reprise.artifacts.formats.checkpoints import (
+    Checkpoints,
+    CheckpointState,
+    Health,
+    History,
+    Probe,
+    newest_checkpoint,
+)
 
 LINEAGE = {"model.digest": "a" * 64, "data.rows": 50}
 

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 
-from reprise.artifacts.courier import Courier
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.notices import WEBHOOK_VARIABLE, Notices
 from reprise.artifacts.redaction import without_secrets
+from reprise.artifacts.tracking.background import BackgroundSender
+from reprise.artifacts.tracking.notices import WEBHOOK_VARIABLE, Notices
 from tests.webhook import TOKEN, webhook
 
 
@@ -20,9 +20,9 @@ def test_notices_wait_out_an_outage_in_order_and_stay_text(tmp_path, monkeypatch
         notices.add("failure", f"<!channel> & {hook.url}", stage="train")
         notices.add("verdict", "promoted")
         hook.statuses += [404, 503]
-        courier = Courier("The webhook", lambda: notices.send(warnings.append), warnings.append)
-        assert [courier.flush(30), courier.flush(30), courier.flush(30)] == [False, True, True]
-        courier.close()
+        sender = BackgroundSender("The webhook", lambda: notices.send(warnings.append), warnings.append)
+        assert [sender.flush(30), sender.flush(30), sender.flush(30)] == [False, True, True]
+        sender.close()
     assert [(each["event"], each["run"]) for each in hook.received] == [("failure", "abc"), ("verdict", "abc")]
     assert hook.received[0]["text"] == "Reprise run abc: &lt;!channel&gt; &amp; [hidden]"
     assert len(warnings) == 2 and "404" in warnings[0] and "503" in warnings[1] and TOKEN not in str(warnings)
@@ -37,11 +37,11 @@ def test_a_webhook_that_is_no_url_is_refused_without_showing_it(tmp_path, monkey
 
 def test_a_service_that_hangs_holds_nobody_up():
     release = threading.Event()
-    courier = Courier("It", release.wait, pytest.fail)
-    assert not courier.flush(0.05)
+    sender = BackgroundSender("It", release.wait, pytest.fail)
+    assert not sender.flush(0.05)
     release.set()
-    assert courier.flush(30)
-    courier.close()
+    assert sender.flush(30)
+    sender.close()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT
-from reprise.artifacts.runs import Run, RunRecord
+from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.flows.recipe_files import read_recipe
 
 PLAIN = "model: {path: m}\ndata: {train: {path: train.jsonl}}\neval: {sets: [{path: test.jsonl}]}\n"

@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from reprise.artifacts.workspace import HOME_VARIABLE, Workspace
+from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 from tests.released.workspaces import ARCHIVES, unpack
 
 

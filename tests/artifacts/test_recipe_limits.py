@@ -5,7 +5,7 @@ import pytest
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.keys import all_keys
 from reprise.artifacts.recipe.load import load_recipe
-from reprise.artifacts.runs import Run, RunRecord
+from reprise.artifacts.store.runs import Run, RunRecord
 
 RECIPE = "model: {path: a/b}\ndata: {train: {path: t.jsonl}}\neval: {sets: [{path: e.jsonl}]}\n"
 

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pytest
 from markdown_it import MarkdownIt
 
-from reprise.artifacts.curves import steps_of
-from reprise.artifacts.documents import write_table
-from reprise.artifacts.files import write_text
-from reprise.artifacts.jobs import Attempt
-from reprise.artifacts.outputs import Verdict
-from reprise.artifacts.report import markdown
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.documents import write_table
+from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.formats.outputs import Verdict
 from reprise.artifacts.report.page import write_report
-from reprise.artifacts.runs import Failure, Progress, Run, RunRecord, StageStatus
+from reprise.artifacts.report.text import verdict_markdown
+from reprise.artifacts.store.curves import steps_of
+from reprise.artifacts.store.runs import Failure, Progress, Run, RunRecord, StageStatus
 from reprise.engines.evaluation.measures import score_set
 from reprise.flows.recipe_files import read_recipe
 
@@ -94,7 +94,7 @@ def test_the_report_has_everything_loads_nothing_and_keeps_text_as_text(tmp_path
 
 @pytest.mark.parametrize("text", [HOSTILE, "`", "a\n\n# b", "www.c.invalid"])
 def test_text_stays_text_in_markdown(text):
-    written = markdown.verdict(Verdict(name=text, version="1", promoted=True, reasons=(text,)))
+    written = verdict_markdown(Verdict(name=text, version="1", promoted=True, reasons=(text,)))
     page = Page(MarkdownIt("commonmark").enable("table").render(written))
     assert [tag for tag, _ in page.tags] == ["h2", "p", "code", "ul", "li", "code"]
     assert page.text.count(" ".join(text.split())) == 2

@@ -7,7 +7,7 @@ import yaml
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.recipe.retired import RETIRED
-from reprise.artifacts.runs import RunRecord
+from reprise.artifacts.store.runs import RunRecord
 from reprise.flows.recipe_files import read_recipe
 
 each_retired = pytest.mark.parametrize("retired", RETIRED, ids=lambda each: each.key)

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.events import EventLog
+from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.redaction import DECLARED_NAMES, declare_secret, without_secrets
-from reprise.artifacts.runs import Run, RunRecord
+from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.engines.pools.launch import JobVariables, runtime_env
 from reprise.flows.recipe_files import read_recipe
 from tests.watching import eventually
@@ -108,7 +108,7 @@ def test_a_job_hides_its_own_secrets_in_its_events(tmp_path, monkeypatch):
 
 JOB = r"""
 import os, subprocess, sys
-from reprise.engines.hiding import hide_secrets_in_output
+from reprise.engines.system.log_redaction import hide_secrets_in_output
 hide_secrets_in_output()
 secret = os.environ["JUDGE"].encode()
 os.write(1, b"\xff in two pieces " + secret[:4])

@@ -5,13 +5,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from reprise.artifacts.digests import FileDigests
-from reprise.artifacts.documents import DamagedError, Document, read_table
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.events import EventLog
-from reprise.artifacts.files import replacing
-from reprise.artifacts.manifests import MANIFEST, Manifest, discard_damage, output_digests, verified_manifest
-from reprise.artifacts.model_files import declared_stop_ids
+from reprise.artifacts.files.atomic import replacing
+from reprise.artifacts.files.digests import FileDigests
+from reprise.artifacts.files.documents import DamagedError, Document, read_table
+from reprise.artifacts.files.model_files import declared_stop_ids
+from reprise.artifacts.formats.events import EventLog
+from reprise.artifacts.formats.manifests import MANIFEST, Manifest, discard_damage, output_digests, verified_manifest
 
 
 def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):

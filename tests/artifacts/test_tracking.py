@@ -8,18 +8,18 @@ from unittest.mock import patch
 import pytest
 from mlflow.exceptions import MlflowException
 
-from reprise.artifacts.journal_sender import JournalSender
-from reprise.artifacts.mlflow_server import MlflowServer
-from reprise.artifacts.registry import CHAMPION, PREVIOUS, Registry, aliased_versions
-from reprise.artifacts.tracking import Tracker
+from reprise.artifacts.tracking.journal import Tracker
+from reprise.artifacts.tracking.journal_sender import JournalSender
+from reprise.artifacts.tracking.registry import CHAMPION, PREVIOUS, Registry, aliased_versions
+from reprise.artifacts.tracking.server import MlflowServer
 from tests.mlflow_server import mlflow_uri as uri  # noqa: F401
 from tests.watching import free_ports
 
 
-def send(tracker, uri, warn=pytest.fail):
+def send(tracker, uri, log_warning=pytest.fail):
     """As a new process would."""
     server = MlflowServer(uri)
-    JournalSender(tracker.journal, server, warn).send()
+    JournalSender(tracker.journal, server, log_warning).send()
     return server
 
 
@@ -97,7 +97,7 @@ def test_the_previous_champion_keeps_an_alias_and_a_rollback_is_remembered(uri):
     assert registry.aliased(CHAMPION) is None
     first, second, again = (registry.register(digest, run) for digest in "abb")
     for version in (first, second, again):
-        registry.crown(version)
+        registry.set_champion(version)
 
     def aliases():
         return {alias.partition("@")[2]: version.number for alias, version in aliased_versions(server)}

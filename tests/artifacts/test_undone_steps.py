@@ -8,9 +8,9 @@ import pytest
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 
-from reprise.artifacts.journal_sender import JournalSender
-from reprise.artifacts.mlflow_server import MlflowServer
-from reprise.artifacts.tracking import Tracker
+from reprise.artifacts.tracking.journal import Tracker
+from reprise.artifacts.tracking.journal_sender import JournalSender
+from reprise.artifacts.tracking.server import MlflowServer
 from tests.mlflow_server import mlflow_uri as uri  # noqa: F401
 
 NOW = time.time()

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.user_code import UserFunction, anchor_function, anchor_functions
+from reprise.artifacts.files.user_code import UserFunction, anchor_function, anchor_functions
 
 FILES = {
     "lab/__init__.py": "",
@@ -34,7 +34,9 @@ def test_a_copy_has_what_the_function_imports_and_works_alone(folder, tmp_path, 
     assert function.sources.keys() == FILES.keys() - {"lab/unused.py"}
     copy = function.copy_to(tmp_path / "copy")
     folder.rename(tmp_path / "gone")
-    script = "import sys; from reprise.artifacts.user_code import *; print(UserFunction.parse(sys.argv[1]).load()())"
+    script = (
+        "import sys; from reprise.artifacts.files.user_code import *; print(UserFunction.parse(sys.argv[1]).load()())"
+    )
     assert subprocess.check_output([sys.executable, "-c", script, copy], text=True) == "0.5\n"
 
 

@@ -14,7 +14,7 @@ import yaml
 from reprise.artifacts.recipe.keys import split_key, type_at
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.flows import cli
-from reprise.flows.commands.grade import grade
+from reprise.flows.cli.grade import grade
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 from tests.docs import recipe_keys
 from tests.files import write_rows

@@ -14,7 +14,7 @@ import httpx
 import pytest
 from pyarrow import fs
 
-from reprise.engines.processes import ProcessId, end_processes, spawn, wait_until_ready
+from reprise.engines.system.processes import ProcessId, end_processes, spawn, wait_until_ready
 from tests.watching import eventually, free_ports
 
 SECRET_KEY = "hunter2-of-the-bucket"

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from reprise.artifacts.runs import Progress, Run, RunRecord, StageStatus, sole_writer
+from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus, sole_writer
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 from tests.flows.user import User
 from tests.watching import free_ports

@@ -5,8 +5,8 @@ import shutil
 import pytest
 from safetensors.numpy import load_file
 
-from reprise.artifacts.checkpoints import Checkpoint
-from reprise.artifacts.model_files import weight_files
+from reprise.artifacts.files.model_files import weight_files
+from reprise.artifacts.formats.checkpoints import Checkpoint
 from tests.flows.user import User
 from tests.watching import descendants
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from reprise.flows.commands.data import data
-from reprise.tasks import recipe_data
+from reprise.flows.cli.data import data
+from reprise.tasks.checks import data as data_checks
 from tests.artifacts.data.sets import save_tokenizer
 from tests.files import write_rows
 
@@ -110,7 +110,7 @@ def test_the_reward_is_asked_once_for_each_sources_distinct_answers(monkeypatch)
         asked.append((reward.name, source, sorted(answers)))
         return {"x"} if source == "verl" else set()
 
-    monkeypatch.setattr(recipe_data, "refused_answers", refused_answers)
+    monkeypatch.setattr(data_checks, "refused_answers", refused_answers)
     write("plain.jsonl", ("A", "x"))
     write("own.jsonl", ("B", 1), ("C", "x"), ("D", "x"), data_source="verl")
     outcome = check("plain.jsonl", "data.train.1.path=own.jsonl", "reward.name=exact")

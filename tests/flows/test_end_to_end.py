@@ -11,12 +11,12 @@ import httpx
 import psutil
 import pytest
 
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.events import EventLog
-from reprise.artifacts.files import write_text
-from reprise.artifacts.runs import STAGES
-from reprise.engines.processes import end_processes
-from reprise.engines.rl.prompt_order import PromptOrder
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.formats.events import EventLog
+from reprise.artifacts.store.runs import STAGES
+from reprise.engines.rollout.prompt_order import PromptOrder
+from reprise.engines.system.processes import end_processes
 from tests.engine_pytest import engine_python, engine_variables
 from tests.flows.records import files_with, reused, stage_folder, tracked_runs
 from tests.flows.user import STEPS, User

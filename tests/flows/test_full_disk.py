@@ -7,16 +7,16 @@ import sys
 
 import pytest
 
-from reprise.artifacts.disk import describe_room, keep_reserve
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.events import EventLog
-from reprise.artifacts.runs import Progress, Run, RunRecord
+from reprise.artifacts.files.disk import describe_room, keep_reserve
+from reprise.artifacts.formats.events import EventLog
+from reprise.artifacts.store.runs import Progress, Run, RunRecord
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor import machine
-from reprise.flows import full_disk
 from reprise.flows.cli import _execute
-from reprise.flows.full_disk import explain_full_disk
 from reprise.flows.recipe_files import read_recipe
+from reprise.flows.runtime import full_disk
+from reprise.flows.runtime.full_disk import explain_full_disk
 
 DAY = 24 * 3600
 

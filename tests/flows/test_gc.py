@@ -4,11 +4,11 @@
 import os
 import time
 
-from reprise.artifacts.files import files_under, write_text
-from reprise.artifacts.mlflow_server import MlflowServer
-from reprise.artifacts.outputs import Verdict
-from reprise.artifacts.registry import PATH, RUN, Registry
-from reprise.artifacts.runs import Progress, Run, RunRecord
+from reprise.artifacts.files.atomic import files_under, write_text
+from reprise.artifacts.formats.outputs import Verdict
+from reprise.artifacts.store.runs import Progress, Run, RunRecord
+from reprise.artifacts.tracking.registry import PATH, RUN, Registry
+from reprise.artifacts.tracking.server import MlflowServer
 from reprise.flows.cli import _execute
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.pools.conftest import workspace  # noqa: F401
@@ -58,7 +58,7 @@ def test_old_runs_lose_their_weights_unless_a_champion_or_an_unfinished_run_need
     for name in ("old", "second-newest", "for-a-year", "started-from", "previous", "champion"):
         version = registry.register(name, server.ensure_run(name, time.time()))
         registry.tag(version, {RUN: name, PATH: f"/mounted/elsewhere/{name}"})
-        registry.crown(version)
+        registry.set_champion(version)
 
     for name in ("champion", "old"):
         write_text(workspace / "fetched" / name / "weights", "1")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reprise.artifacts.documents import read_table
+from reprise.artifacts.files.documents import read_table
 from tests.files import write_rows
 from tests.flows.records import stage_folder
 from tests.flows.user import User

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from reprise.artifacts import model_files
-from reprise.artifacts.data.datasets import read_dataset
+from reprise.artifacts.data.sets.datasets import read_dataset
+from reprise.artifacts.files import model_files
 from reprise.engines.accelerators.devices import Device
 from reprise.engines.accelerators.npu.accelerator import Npu
-from reprise.engines.rl.placement import Devices
+from reprise.engines.pools.placement import Devices
 from reprise.flows.cli import _execute
+from reprise.flows.init import tuning
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.starter import tuning
 from tests.files import write_rows
 
 # Layers, width, the MLP's width, and heads.

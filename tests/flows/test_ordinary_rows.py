@@ -8,11 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from reprise.artifacts.data.row_sets import RowSet
-from reprise.artifacts.data.tokenising import Tokenising
+from reprise.artifacts.data.sets.row_sets import RowSet
+from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Data
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import dataset, pairs
 from tests.artifacts.data.test_supervised import THINKING, call, said
 from tests.files import write_rows

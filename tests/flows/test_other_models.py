@@ -6,9 +6,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reprise.artifacts.events import EventLog
-from reprise.artifacts.tensor_files import stored_tensors
-from reprise.engines.processes import end_processes
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.artifacts.formats.events import EventLog
+from reprise.engines.system.processes import end_processes
 from tests.engine_pytest import IMAGES, engine_python, engine_variables
 from tests.files import write_rows
 from tests.flows.records import stage_folder

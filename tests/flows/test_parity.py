@@ -5,10 +5,10 @@ import json
 import psutil
 import pytest
 
-from reprise.artifacts.curves import steps_of
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.workspace import Workspace
-from reprise.engines.processes import end_processes
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.store.curves import steps_of
+from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.system.processes import end_processes
 from tests.flows.records import reused, stage_folder, tracked_runs
 from tests.flows.user import User
 from tests.watching import eventually, with_command

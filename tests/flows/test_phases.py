@@ -6,7 +6,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reprise.engines.processes import end_processes
+from reprise.engines.system.processes import end_processes
 from tests.files import write_rows
 from tests.flows.records import reused, tracked_runs
 from tests.flows.user import User

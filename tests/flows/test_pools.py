@@ -17,7 +17,7 @@ from reprise.artifacts.recipe.pool import Kubernetes, Mount
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.checks import require_mounted, require_pool
 from reprise.engines.pools.local import LocalPool
-from reprise.engines.processes import end_processes
+from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute
 from reprise.flows.recipe_files import read_recipe
 from tests.engine_pytest import engine_python
@@ -169,8 +169,8 @@ def test_gc_ends_what_a_killed_keeper_left_but_not_a_pool_in_use(tmp_path):
     with pool.lease.held():
         head = pool._start([0, 0, 0, 0])
         eventually(lambda: (head.scratch / "log").exists() and (head.scratch / "log").stat().st_size)
-        head.keeper.find().send_signal(signal.SIGKILL)
-        eventually(lambda: not head.keeper.find())
+        head.supervisor.find().send_signal(signal.SIGKILL)
+        eventually(lambda: not head.supervisor.find())
         assert _execute(["gc"]).data["removed"] == []
     assert len(set(descendants()) - before) == 1
 

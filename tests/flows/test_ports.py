@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.workspace import Workspace
-from reprise.flows import services as module
-from reprise.flows.services import MLFLOW, PREFECT, Services
+from reprise.artifacts.store.workspace import Workspace
+from reprise.flows.servers import local as module
+from reprise.flows.servers.local import MLFLOW, PREFECT, Services
 from tests.engines.images.fixtures import serving
 
 

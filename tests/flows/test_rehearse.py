@@ -6,8 +6,8 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from reprise.artifacts.events import EventLog
-from reprise.engines.processes import end_processes
+from reprise.artifacts.formats.events import EventLog
+from reprise.engines.system.processes import end_processes
 from tests.descriptions import describe
 from tests.flows.records import stage_folder
 from tests.flows.user import User

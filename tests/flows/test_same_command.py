@@ -7,19 +7,18 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
+from reprise.artifacts.data.sets.snapshots import take_snapshot
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.events import Event
-from reprise.artifacts.jobs import Attempt
-from reprise.artifacts.latest_job import SubmittedJob
-from reprise.artifacts.runs import Progress, Run, RunRecord, StageStatus, as_crashed, sole_writer
-from reprise.artifacts.snapshots import take_snapshot
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.formats.events import Event
+from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus, SubmittedJob, as_crashed, sole_writer
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.pools.base import pool_lease
-from reprise.engines.processes import end_processes
-from reprise.flows.continuing import run_to_continue
+from reprise.engines.system.processes import end_processes
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.reports import describe_runs
-from reprise.tasks.input_digests import input_digests
+from reprise.flows.runtime.input_digests import input_digests
+from reprise.flows.runtime.reattaching import run_to_continue
+from reprise.flows.runtime.summaries import describe_runs
 from tests.files import write_rows
 from tests.flows.records import stage_folder
 from tests.flows.user import User

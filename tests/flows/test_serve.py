@@ -19,21 +19,20 @@ import openai
 import psutil
 import pytest
 
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.exports import is_in_use, weights_in_use
-from reprise.artifacts.files import write_text
-from reprise.artifacts.manifests import MANIFEST, Manifest, output_digests
-from reprise.artifacts.mlflow_server import MlflowServer
-from reprise.artifacts.packaging import package, settings_of
-from reprise.artifacts.registry import CHAMPION, PATH, RECIPE, RUN, Registry
-from reprise.artifacts.runs import Progress, Run, RunRecord
-from reprise.artifacts.serving import ServingSettings
-from reprise.artifacts.workspace import Workspace
-from reprise.engines.processes import end_processes
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.formats.manifests import MANIFEST, Manifest, output_digests
+from reprise.artifacts.formats.serving import ServingSettings
+from reprise.artifacts.store.runs import Progress, Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
+from reprise.artifacts.tracking.packaging import package, settings_of
+from reprise.artifacts.tracking.registry import CHAMPION, PATH, RECIPE, RUN, Registry, is_in_use, weights_in_use
+from reprise.artifacts.tracking.server import MlflowServer
+from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute
-from reprise.flows.mlflow_password import PasswordHeader
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.services import MLFLOW, Services
+from reprise.flows.servers.local import MLFLOW, Services
+from reprise.flows.servers.mlflow_password import PasswordHeader
 from tests.engine_pytest import IMAGES, engine_python, engine_variables
 from tests.flows.records import stage_folder
 from tests.flows.user import User
@@ -134,7 +133,7 @@ def no_engine_is_left():
 @pytest.fixture(scope="module")
 def champion(site):
     registry, version = register(site, NAME, "first", "qwen3", *FIRST)
-    registry.crown(version)
+    registry.set_champion(version)
     return registry
 
 
@@ -215,11 +214,11 @@ class TestOneServer:
             try:
                 registry, broken = register(site, NAME, "broken", "qwen2")
                 (site.workspace.runs / "broken/convert/f/model/model.safetensors").unlink()
-                registry.crown(broken)
+                registry.set_champion(broken)
                 problem = eventually(lambda: health(served.root).json()["problem"], pause=0.5)
                 assert "weights of version 2 are missing" in problem and "Version 1 goes on serving" in problem
                 served.started.wait_for(problem)
-                registry.crown(register(site, NAME, "second", "llama", FIRST[1], template="say {text} 9")[1])
+                registry.set_champion(register(site, NAME, "second", "llama", FIRST[1], template="say {text} 9")[1])
                 wait_for("3")
                 eventually(lambda: not is_in_use(site.workspace.runs / "first", site.workspace), seconds=30)
                 assert is_in_use(site.workspace.runs / "second", site.workspace)
@@ -322,7 +321,7 @@ def test_a_version_without_settings_gets_those_of_its_runs_recipe(site, archive,
 @pytest.mark.slow
 def test_serving_outlasts_an_outage_a_champion_that_does_not_load_and_a_crash(site):
     registry, version = register(site, "lasting", "lasting", "qwen3", *FIRST)
-    registry.crown(version)
+    registry.set_champion(version)
     with serving(site, "lasting") as (started, client, root):
         server = with_command("mlflow")
         for process in server:
@@ -336,10 +335,10 @@ def test_serving_outlasts_an_outage_a_champion_that_does_not_load_and_a_crash(si
         garbled = register(
             site, "lasting", "garbled", "llama", damage=lambda at: write_text(at / "model.safetensors", "?")
         )
-        registry.crown(garbled[1])
+        registry.set_champion(garbled[1])
         started.wait_for("Version 2 cannot be served: SGLang stopped while starting")
         assert (ask(client).model, registry.aliased(CHAMPION).number) == ("lasting/1", "2")
-        registry.crown(version)
+        registry.set_champion(version)
         eventually(lambda: not health(root).json()["problem"], pause=0.5)
 
         (host,) = with_command("reprise.engines.serving.host", started.process.pid)

@@ -11,7 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from pyarrow import fs
 
-from reprise.flows.services import QUIET
+from reprise.flows.servers.local import QUIET
 from tests.engine_pytest import ROOT
 from tests.flows.records import files_with, stage_folder, tracked_runs
 from tests.flows.team_servers import SECRET_KEY, answers, postgres, seaweed, server

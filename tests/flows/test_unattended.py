@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.workspace import Workspace
-from reprise.engines.processes import end_processes
-from reprise.flows.services import Services
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.system.processes import end_processes
+from reprise.flows.servers.local import Services
 from tests.files import write_rows
 from tests.flows.browser import browser_page, screenshot
 from tests.flows.records import files_with, reused, stage_folder, tracked_runs
@@ -88,7 +88,7 @@ def attempts(summary):
 
 
 def keeper_of(user, name):
-    return Services(Workspace(user.workspace))._find(name).keeper.find()
+    return Services(Workspace(user.workspace))._find(name).supervisor.find()
 
 
 def drivers():
@@ -237,17 +237,17 @@ def test_the_run_outlasts_its_worker_and_both_servers_and_its_record_is_whole(us
     flow, (driver,) = flow_process(user.long), drivers()
     (worker,) = [each for each in keeper_of(user, "worker").children() if "worker" in each.cmdline()]
     worker.kill()
-    keepers = [keeper_of(user, name) for name in ("mlflow", "prefect")]
-    for keeper in keepers:
-        keeper.suspend()  # or it would start its server again
-        end_processes(keeper.children(), patience=0)
+    supervisors = [keeper_of(user, name) for name in ("mlflow", "prefect")]
+    for supervisor in supervisors:
+        supervisor.suspend()  # or it would start its server again
+        end_processes(supervisor.children(), patience=0)
     driver.resume()
     eventually(lambda: user.record(user.long)["stages"].get("evaluate", {}).get("state") == "completed", seconds=600)
-    assert flow.is_running() and not with_command("prefect --no-prompt server start", keepers[1].pid)
+    assert flow.is_running() and not with_command("prefect --no-prompt server start", supervisors[1].pid)
     eventually(lambda: not with_command("raylet"), seconds=30)  # no device waits for MLflow
-    keepers[0].resume()
+    supervisors[0].resume()
     eventually(lambda: flow not in descendants(), seconds=600, pause=1)  # Prefect is down until the flow has ended
-    keepers[1].resume()
+    supervisors[1].resume()
     eventually(lambda: answers(f"{user.urls['prefect_url']}/health"))
 
     assert user.ending_of(user.long, count=4) == "Completed"

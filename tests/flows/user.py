@@ -10,9 +10,9 @@ from pathlib import Path
 
 import httpx
 
-from reprise.artifacts.runs import Run
-from reprise.artifacts.workspace import Workspace
-from reprise.flows.services import MLFLOW, Services
+from reprise.artifacts.store.runs import Run
+from reprise.artifacts.store.workspace import Workspace
+from reprise.flows.servers.local import MLFLOW, Services
 from tests.engine_pytest import IMAGES
 from tests.files import write_rows
 from tests.watching import eventually, free_ports

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reprise.artifacts.model_files import weight_files
+from reprise.artifacts.files.model_files import weight_files
 from reprise.engines.conversion.directions import to_hugging_face
 from tests.flows.records import stage_folder
 from tests.released.workspaces import ARCHIVES, BACKENDS, run_on, unpack

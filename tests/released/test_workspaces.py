@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from reprise.artifacts.checkpoints import Checkpoints
-from reprise.artifacts.documents import FORMAT, read_table
-from reprise.artifacts.events import EventLog
-from reprise.artifacts.manifests import verified_manifest
-from reprise.artifacts.rollouts import TRAINED, SampleFiles, from_table
+from reprise.artifacts.files.documents import FORMAT, read_table
+from reprise.artifacts.formats.checkpoints import Checkpoints
+from reprise.artifacts.formats.events import EventLog
+from reprise.artifacts.formats.manifests import verified_manifest
+from reprise.artifacts.formats.rollouts import TRAINED, SampleFiles, from_table
 from tests.engine_pytest import IMAGES
 from tests.flows.records import stage_folder
 from tests.flows.user import User

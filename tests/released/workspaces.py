@@ -3,8 +3,8 @@
 import tarfile
 from pathlib import Path
 
-from reprise.artifacts.runs import RECORD
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.runs import RECORD
+from reprise.artifacts.store.workspace import Workspace
 
 FOLDER = Path(__file__).parent
 ARCHIVES = sorted(FOLDER.glob("format-*.tar.xz"))

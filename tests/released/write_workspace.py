@@ -6,7 +6,7 @@ import sys
 import tarfile
 from pathlib import Path
 
-from reprise.artifacts.documents import FORMAT
+from reprise.artifacts.files.documents import FORMAT
 from tests.engine_pytest import engine_python, engine_variables
 from tests.flows.user import User
 from tests.released.workspaces import BACKENDS, FOLDER, STEPS, WRITTEN_IN

@@ -1,5 +1,5 @@
-from reprise.artifacts.tracking import Tracker
-from reprise.tasks.context import Context
+from reprise.artifacts.tracking.journal import Tracker
+from reprise.tasks.base.context import Context
 from tests.engine_pytest import ROOT
 
 

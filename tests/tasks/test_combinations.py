@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import tokenizers
 
-from reprise.artifacts.data.prompts import read_prompts
+from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Train
-from reprise.engines.generators.sglang.release import require_images
-from reprise.engines.models.shape import read_outline
+from reprise.engines.inference.sglang.release import require_images
+from reprise.engines.models.config import read_model_config
 from reprise.engines.trainers.support import require_transformers
-from reprise.tasks.preflight import preflight
+from reprise.tasks.checks.preflight import preflight
 from tests.files import write_rows
 from tests.flows.user import User
 from tests.pictures import noise
@@ -97,5 +97,5 @@ def test_the_images_of_every_set_are_where_its_prompts_say(folder):
 
 def test_fsdp_takes_an_architecture_that_has_no_weight_map(folder):
     preflight(check(folder, FSDP, "model.path=gpt2", "train.parallel.data=2").recipe)
-    outline = read_outline(folder / "gpt2")
-    assert (outline.hidden, outline.kv_heads, outline.max_positions) == (64, 4, 256)
+    model_config = read_model_config(folder / "gpt2")
+    assert (model_config.hidden, model_config.kv_heads, model_config.max_positions) == (64, 4, 256)

@@ -4,10 +4,10 @@ from unittest.mock import MagicMock, patch
 
 import pytest
 
-from reprise.artifacts.doctor import Check, Report
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.formats.doctor import Check, Report
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.doctor import examine_pool
+from reprise.tasks.pool import examine_pool
 
 
 @pytest.fixture
@@ -23,12 +23,12 @@ def test_a_failure_ends_the_stage_and_a_warning_is_passed_on(stage):
     checks = [wrong.at("a", 0), wrong.at("b", 2), wrong.at("b", 3), Check(name="disk", state="warning", detail="low")]
     report = Report(accelerator="cpu", checks=checks, bandwidth={"all-gather (list)": 1.5})
     with (
-        patch("reprise.tasks.doctor.examine", return_value=report),
-        patch("reprise.tasks.doctor.warn") as warn,
+        patch("reprise.tasks.pool.examine", return_value=report),
+        patch("reprise.tasks.pool.log_warning") as log_warning,
         pytest.raises(EngineError, match="broadcast on node a, rank 0 and node b, ranks 2, 3: wrong"),
     ):
         examine_pool(stage)
-    warn.assert_called_once_with("pool", "disk: low")
+    log_warning.assert_called_once_with("pool", "disk: low")
     stage.api.end.assert_called_once_with(["abc-doctor-1"])
     assert stage.tracked.log_metrics.call_args.args == ({"bandwidth/all-gather list": 1.5},)
 

@@ -6,26 +6,26 @@ from unittest.mock import patch
 
 import pytest
 
-from reprise.artifacts.documents import read_table
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.jobs import Attempt
-from reprise.artifacts.manifests import MANIFEST, Manifest, output_digests
-from reprise.artifacts.outputs import Environment, Scores, SetScore, Trained
-from reprise.artifacts.parity import Margins
-from reprise.artifacts.rollouts import TRAINED, Sample, SampleFiles, to_table
-from reprise.artifacts.runs import Run, RunRecord, StageStatus
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.formats.manifests import MANIFEST, Manifest, output_digests
+from reprise.artifacts.formats.outputs import Environment, Scores, SetScore, Trained
+from reprise.artifacts.formats.parity import Margins
+from reprise.artifacts.formats.rollouts import TRAINED, Sample, SampleFiles, to_table
+from reprise.artifacts.store.runs import Run, RunRecord, StageStatus
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.parity.sides import own_set_up
-from reprise.flows.commands.parity import read_margins
+from reprise.flows.cli.parity import read_margins
+from reprise.flows.comparison.case import Case
 from reprise.flows.parity import side_recipes
 from reprise.flows.recipe_files import read_recipe
+from reprise.tasks.base.context import Result
+from reprise.tasks.base.eval_plan import Exam
 from reprise.tasks.check import Check
-from reprise.tasks.context import Result
 from reprise.tasks.convert import Convert
 from reprise.tasks.evaluate import Candidate, Evaluate
-from reprise.tasks.parity_case import Case
 from reprise.tasks.pool import Pool
-from reprise.tasks.questionnaire import Exam
 from reprise.tasks.train import Train
 from tests.flows.user import User
 from tests.tasks.contexts import without_servers
@@ -54,7 +54,7 @@ class Runs:
             train = Train(own, pool, checked)
             attempt = Attempt.numbered(train.logs, 1)
             attempt.folder.mkdir(parents=True)
-            with patch("reprise.tasks.progress.get_run_logger"):
+            with patch("reprise.tasks.base.log.get_run_logger"):
                 train.job().model_copy(update={"resume_from": resume_from}).write(attempt.spec)
             for step, rewards in REWARDS.items():
                 attempt.events.metrics(step, {"reward": 0.5, "reward_with_filtered": step / 10, "learning_rate": rate})

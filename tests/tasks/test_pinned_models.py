@@ -6,12 +6,12 @@ import pytest
 from huggingface_hub import constants
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import write_text
-from reprise.artifacts.model_files import locate_model
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.runs import Run, RunRecord
-from reprise.artifacts.workspace import Workspace
-from reprise.tasks.starting_point import fixing_the_start
+from reprise.artifacts.store.runs import Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
+from reprise.flows.runtime.starting_point import fixing_the_start
 from tests.tasks.contexts import without_servers
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -45,7 +45,7 @@ def new_run(folder, model):
 
 def commits_read(run):
     with (
-        patch("reprise.tasks.progress.get_run_logger"),
+        patch("reprise.tasks.base.log.get_run_logger"),
         fixing_the_start(without_servers(Workspace(run.folder.parent), run), may_skip=False),
     ):
         first, last = run.recipe.each_phase().values()

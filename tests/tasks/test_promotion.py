@@ -6,16 +6,16 @@ from dataclasses import replace
 import pyarrow as pa
 import pytest
 
-from reprise.artifacts.documents import write_table
-from reprise.artifacts.mlflow_server import MlflowServer
-from reprise.artifacts.outputs import Scores
+from reprise.artifacts.files.documents import write_table
+from reprise.artifacts.formats.outputs import Scores
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.registry import CHAMPION, SOURCES, Registry
-from reprise.artifacts.runs import Run, RunRecord, StartingPoint
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.runs import Run, RunRecord, StartingPoint
+from reprise.artifacts.store.workspace import Workspace
+from reprise.artifacts.tracking.registry import CHAMPION, SOURCES, Registry
+from reprise.artifacts.tracking.server import MlflowServer
 from reprise.engines.evaluation.measures import score_set
-from reprise.tasks.context import Result
-from reprise.tasks.lineage import source_marks
+from reprise.tasks.base.context import Result
+from reprise.tasks.base.lineage import source_marks
 from reprise.tasks.promote import Promote
 from tests.mlflow_server import mlflow_uri as mlflow_uri
 from tests.tasks.contexts import without_servers
@@ -119,5 +119,5 @@ def test_under_the_default_name_another_tasks_model_does_not_take_the_champions_
 def test_a_champion_that_was_replaced_is_not_crowned_again_by_a_retry(team):
     team = team(base=(20, 160), start_from="base")
     assert [team.week(right, 160).promoted for right in (40, 60)] == [True, True]
-    team.registry.crown(team.registry.version("1"))  # as in MLflow's UI
+    team.registry.set_champion(team.registry.version("1"))  # as in MLflow's UI
     assert (team.judge(2).promoted, team.champion.number) == (False, "1")

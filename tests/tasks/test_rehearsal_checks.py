@@ -6,18 +6,18 @@ from pathlib import Path
 
 import pytest
 
-from reprise.artifacts.data.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.outputs import Environment
-from reprise.artifacts.runs import Run, RunRecord
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.store.runs import Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.rehearsal.layout import Room
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.rehearsals import rehearsal_summary
-from reprise.tasks.preflight import preflight
-from reprise.tasks.recipe_data import RecipeData
+from reprise.flows.runtime.rehearsals import rehearsal_summary
+from reprise.tasks.checks.data import RecipeData
+from reprise.tasks.checks.full_size import survey
+from reprise.tasks.checks.preflight import preflight
 from reprise.tasks.rehearsal import TryReward
-from reprise.tasks.survey import survey
 from tests.descriptions import STOP, WORDS, describe
 from tests.files import write_rows
 from tests.tasks.contexts import without_servers

@@ -5,19 +5,20 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from reprise.artifacts.data.datasets import read_dataset
+from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import EngineError, InputError, TransientError
-from reprise.artifacts.outputs import Verdict
-from reprise.artifacts.runs import Run, RunRecord, StartingPoint
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.formats.outputs import Verdict
+from reprise.artifacts.store.runs import Run, RunRecord, StartingPoint
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.images.registry import Repository
 from reprise.engines.pools.base import pool_lease
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks import patience, starting_point
-from reprise.tasks.engine_logs import EngineLogs
-from reprise.tasks.series import Skipped, alone_in_its_series, require_news
-from reprise.tasks.starting_point import fixing_the_start
+from reprise.flows.runtime import starting_point
+from reprise.flows.runtime.series import Skipped, alone_in_its_series, require_news
+from reprise.flows.runtime.starting_point import fixing_the_start
+from reprise.tasks.base import retry
+from reprise.tasks.base.job_stage import EngineLogs
 from tests.engines.images.fixtures import serving
 from tests.files import write_rows
 from tests.flows.user import User
@@ -26,8 +27,8 @@ from tests.tasks.contexts import without_servers
 
 @pytest.fixture
 def user(tmp_path, tiny_models, monkeypatch):
-    monkeypatch.setattr(starting_point, "say", lambda *_: None)
-    monkeypatch.setattr(starting_point, "warn", lambda *_: None)
+    monkeypatch.setattr(starting_point, "log_info", lambda *_: None)
+    monkeypatch.setattr(starting_point, "log_warning", lambda *_: None)
     return User(tmp_path, shutil.copytree(tiny_models / "llama", tmp_path / "model"))
 
 
@@ -129,7 +130,7 @@ def test_runs_overlap_neither_with_a_flow_nor_with_the_job_of_one_that_was_kille
 @pytest.mark.parametrize("service", ["registry", "Ray"])
 def test_a_busy_service_is_asked_again_with_back_off_and_a_refusal_is_not(monkeypatch, service, statuses, waits, error):
     answers, waited = list(statuses), []
-    monkeypatch.setattr(patience, "time", type("Clock", (), {"sleep": waited.append}))
+    monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": waited.append}))
 
     class Service(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -142,7 +143,7 @@ def test_a_busy_service_is_asked_again_with_back_off_and_a_refusal_is_not(monkey
             else JobsApi(f"http://{address}", None).status
         )
         try:
-            assert patience.patiently(lambda: ask("name"), 3, print) is error
+            assert retry.with_retries(lambda: ask("name"), 3, print) is error
         except EngineError as raised:
             assert type(raised) is error
     assert (waited, answers) == (waits, [])

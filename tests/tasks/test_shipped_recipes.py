@@ -7,11 +7,11 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.pools.demand import Demand
+from reprise.engines.pools.base import Demand
 from reprise.engines.pools.local import inherited_variables
-from reprise.flows.commands.grade import grade
+from reprise.flows.cli.grade import grade
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.preflight import preflight
+from reprise.tasks.checks.preflight import preflight
 from tests.engines.accelerators.vendor_tools import IDLE, install_tool, npu_table, printing
 from tests.files import write_rows
 

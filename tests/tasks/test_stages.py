@@ -4,19 +4,19 @@ import shutil
 
 import pytest
 
-from reprise.artifacts.data.prompts import read_prompts
+from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import write_text
-from reprise.artifacts.journal import Journal
-from reprise.artifacts.outputs import Environment
-from reprise.artifacts.runs import Run, RunRecord
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.store.runs import Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
+from reprise.artifacts.tracking.journal import Journal
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks import check as check_module
-from reprise.tasks import preflight
 from reprise.tasks import train as train_module
+from reprise.tasks.base.context import Result
 from reprise.tasks.check import Check
-from reprise.tasks.context import Result
+from reprise.tasks.checks import preflight
 from reprise.tasks.pool import Pool
 from reprise.tasks.train import Train
 from tests.engine_pytest import engine_python
@@ -118,8 +118,8 @@ def test_a_mix_reaches_the_job_with_its_weights_sources_and_columns(folder):
 
 
 def test_mlflow_gets_each_source_of_a_mix_as_a_data_set(folder, monkeypatch):
-    monkeypatch.setattr(check_module, "warn", lambda *_: None)
-    monkeypatch.setattr(Check, "say", lambda *_: None)
+    monkeypatch.setattr(check_module, "log_warning", lambda *_: None)
+    monkeypatch.setattr(Check, "log_info", lambda *_: None)
     write_rows(folder / "more.jsonl", [{"question": "say 1", "answer": 7}])
     stage = check(folder, "data.train.1.path=mo*.jsonl")
     stage.report(stage.produce())

@@ -8,15 +8,8 @@ from multiprocessing import set_start_method
 from types import ModuleType
 from typing import Any, NoReturn
 
-from reprise.engines.accelerators.cpu import (
-    cores,
-    sglang_attention,
-    sglang_hybrid,
-    sglang_layers,
-    sglang_products,
-    sglang_sampling,
-)
-from reprise.engines.accelerators.cpu.sglang_memory import release_pages
+from reprise.engines.accelerators.cpu import cores, sglang_attention, sglang_hybrid, sglang_kernels
+from reprise.engines.accelerators.cpu.sglang_kernels import release_pages
 
 # SGLang imports these on a CPU, but calls them only to decode speculatively or to move its cache.
 _UNUSED_KERNELS = (
@@ -44,17 +37,17 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     f"{_ATTENTION}.init_forward_metadata": ("after", sglang_attention.plan_pass),
     f"{_ATTENTION}._run_sdpa_forward_decode": ("around", sglang_attention.attend),
     f"{_ATTENTION}._run_sdpa_forward_extend": ("around", sglang_attention.attend),
-    "sglang.srt.layers.quantization.unquant.UnquantizedLinearMethod.apply": ("around", sglang_products.linear),
-    "sglang.srt.layers.logits_processor.LogitsProcessor._compute_lm_head": ("around", sglang_products.logits),
-    "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.forward_native": ("around", sglang_layers.rotate),
-    "sglang.srt.mem_cache.memory_pool._set_kv_buffer_impl": ("replace", sglang_layers.store_in_cache),
+    "sglang.srt.layers.quantization.unquant.UnquantizedLinearMethod.apply": ("around", sglang_kernels.linear),
+    "sglang.srt.layers.logits_processor.LogitsProcessor._compute_lm_head": ("around", sglang_kernels.logits),
+    "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.forward_native": ("around", sglang_kernels.rotate),
+    "sglang.srt.mem_cache.memory_pool._set_kv_buffer_impl": ("replace", sglang_kernels.store_in_cache),
     # Every kind of weight update passes through this one.
-    f"{_UPDATER}._observe_weight_load": ("before", sglang_products.forget_packed),
-    "sglang.srt.layers.sampler.sampling_from_probs_torch": ("replace", sglang_sampling.from_probabilities),
-    "sglang.srt.layers.sampler.multinomial_with_seed": ("replace", sglang_sampling.from_logprobs),
+    f"{_UPDATER}._observe_weight_load": ("before", sglang_kernels.forget_packed),
+    "sglang.srt.layers.sampler.sampling_from_probs_torch": ("replace", sglang_kernels.from_probabilities),
+    "sglang.srt.layers.sampler.multinomial_with_seed": ("replace", sglang_kernels.from_logprobs),
     "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": (
         "after",
-        sglang_sampling.keep_seeds,
+        sglang_kernels.keep_seeds,
     ),
     # Each flush of the cache collects garbage, and would look at every object of every import.
     f"{_SCHEDULER}.event_loop_normal": ("before", lambda *_: gc.freeze()),

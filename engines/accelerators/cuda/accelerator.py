@@ -1,15 +1,27 @@
+"""NVIDIA GPUs: their devices, NCCL's variables, and how the engines start on them."""
+
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from reprise.engines.accelerators.base import Accelerator, AttentionKernel
-from reprise.engines.accelerators.cuda import detection, sglang_settings
+from reprise.engines.accelerators.cuda import detection
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 from reprise.engines.accelerators.megatron_settings import RawSetting
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision
+
+
+# JOINED: How SGLang starts on an NVIDIA GPU. It picks its kernels and its share of the memory by the GPU's model.
+def flags(releases_memory: bool) -> list[str]:
+    return ["--device=cuda", *(["--enable-memory-saver"] if releases_memory else [])]
+
+
+def environment() -> dict[str, str]:
+    # Sites turn this on for training, and the memory saver does not work with it.
+    return {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
 
 
 def _model(memory_gib: float) -> DeviceModel:
@@ -70,13 +82,13 @@ class Cuda(Accelerator):
         torch.cuda.empty_cache()
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
-        return sglang_settings.flags(releases_memory)
+        return flags(releases_memory)
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
-        return sglang_settings.environment()
+        return environment()
 
     def vllm_environment(self, ranks: int) -> dict[str, str]:
-        return sglang_settings.environment()  # its sleep mode has the memory saver's limit
+        return environment()  # its sleep mode has the memory saver's limit
 
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         # Megatron would fall back to its own layers with a warning, and fail much later.

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.devices import Device
-from reprise.engines.accelerators.vendor_tools import Answer, ask, find_tool, visible
+from reprise.engines.accelerators.vendor_tools import ToolOutput, ask, find_tool, visible
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 _NAMING = "Give indices, or UUIDs as `nvidia-smi -L` lists them."
@@ -61,7 +61,7 @@ def _query(tool: str) -> list[dict[str, str]]:
         wanted.remove(refused[1])
 
 
-def _rows(answer: Answer) -> list[dict[str, str]]:
+def _rows(answer: ToolOutput) -> list[dict[str, str]]:
     if "No devices were found" in answer.text:
         raise InputError(
             f"This machine shows no NVIDIA GPU: {answer.tool} found none. Choose another `pool.accelerator`."

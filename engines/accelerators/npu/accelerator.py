@@ -1,3 +1,5 @@
+"""Huawei Ascend NPUs: their devices, HCCL's variables, and how the engines start on them."""
+
 from __future__ import annotations
 
 import os
@@ -10,11 +12,47 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.base import Accelerator, AttentionKernel
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel
 from reprise.engines.accelerators.megatron_settings import RawSetting
-from reprise.engines.accelerators.npu import detection, hccl, sglang_settings
-from reprise.engines.variables import unless_fixed
+from reprise.engines.accelerators.npu import detection
+from reprise.engines.system.variables import unless_fixed
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision, Recipe
+
+# JOINED: HCCL's variables.
+# Above the kernel's ephemeral ports, from which Reprise's own come.
+_FIRST_HOST_PORT, _FIRST_DEVICE_PORT = 61000, 63100
+_PORTS_OF_A_PROCESS = 64
+_CHIPS_OF_A_HOST = 16
+_CONNECT_SECONDS = (120, 7200)
+# It gives up a little before torch's watchdog, since its own error names the peer.
+_SECONDS_BEFORE_TORCH = 30
+
+
+def port_ranges(device: str, generates: bool) -> dict[str, str]:
+    """For the process that has this chip, or this chip first. A trainer and a generator can share one."""
+    offset = (2 * (int(device) % _CHIPS_OF_A_HOST) + generates) * _PORTS_OF_A_PROCESS
+    starts = {"HCCL_HOST_SOCKET_PORT_RANGE": _FIRST_HOST_PORT, "HCCL_NPU_SOCKET_PORT_RANGE": _FIRST_DEVICE_PORT}
+    return {name: f"{start + offset}-{start + offset + _PORTS_OF_A_PROCESS - 1}" for name, start in starts.items()}
+
+
+def timeouts(seconds: int) -> dict[str, str]:
+    least, most = _CONNECT_SECONDS
+    return {
+        "HCCL_CONNECT_TIMEOUT": str(min(max(seconds, least), most)),
+        "HCCL_EXEC_TIMEOUT": str(max(seconds - _SECONDS_BEFORE_TORCH, seconds // 2, 1)),
+    }
+
+
+# JOINED: How SGLang starts on Ascend. `rollout.raw` can replace a flag that no recipe key sets.
+def flags(releases_memory: bool) -> list[str]:
+    return [
+        "--device=npu",
+        "--attention-backend=ascend",
+        "--page-size=128",
+        # HCCL's buffers, the graphs and a bucket of an update come on top of this share.
+        "--mem-fraction-static=0.75",
+        *(["--enable-memory-saver"] if releases_memory else []),
+    ]
 
 
 class Npu(Accelerator):
@@ -67,7 +105,7 @@ class Npu(Accelerator):
 
     def pool_environment(self, timeout_seconds: int) -> dict[str, str]:
         # `import torch` would load torch_npu, which fails on a node without the driver, such as Ray's head.
-        return {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", **hccl.timeouts(timeout_seconds)}
+        return {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", **timeouts(timeout_seconds)}
 
     def environment(self, busy_processes: int) -> dict[str, str]:
         return {
@@ -81,7 +119,7 @@ class Npu(Accelerator):
         sys.modules["torch_npu"] = None  # type: ignore[assignment]
 
     def take_device(self, device: str) -> None:
-        os.environ.update(unless_fixed(hccl.port_ranges(device, generates=False)))
+        os.environ.update(unless_fixed(port_ranges(device, generates=False)))
         import torch_npu
 
         # Megatron's buffers are views, and HCCL refuses a view of a tensor in a private format.
@@ -106,7 +144,7 @@ class Npu(Accelerator):
         return check_storage_formats()
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
-        return sglang_settings.flags(releases_memory)
+        return flags(releases_memory)
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
         # An update copies into slices of the experts' weights, which the tiled NZ format does not have.
@@ -127,7 +165,7 @@ class Npu(Accelerator):
         first = os.environ.get(self.visible_devices_variable, "0").partition(",")[0]
         return {
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
-            **hccl.port_ranges(first, generates=True),
+            **port_ranges(first, generates=True),
             # Sites turn this on for training, and neither engine can release memory with it.
             "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False",
         }

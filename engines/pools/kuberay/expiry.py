@@ -10,13 +10,12 @@ import sys
 import time
 from pathlib import Path
 
-from reprise.artifacts.documents import Document
 from reprise.artifacts.errors import EngineError, RepriseError
+from reprise.artifacts.files.documents import Document
 from reprise.engines.pools.base import pool_lease
-from reprise.engines.pools.kuberay.namespace import Access, Namespace, Resource
-from reprise.engines.pools.kuberay.ownership import expiring_in, has_expired
-from reprise.engines.pools.kuberay.view import ClusterView
-from reprise.engines.processes import ProcessId
+from reprise.engines.pools.kuberay.manifest import expiring_in, has_expired
+from reprise.engines.pools.kuberay.namespace import Access, ClusterView, Namespace, Resource
+from reprise.engines.system.processes import ProcessId
 
 RECORD = "kuberay.json"
 _RENEWALS_PER_GRACE = 5

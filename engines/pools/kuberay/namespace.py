@@ -1,10 +1,10 @@
-"""One namespace of a Kubernetes cluster, through the official client. Objects are plain JSON."""
+"""One namespace of a Kubernetes cluster, through the official client, and a RayCluster as it reports it."""
 
 import base64
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,10 @@ from pydantic import BaseModel, ConfigDict
 
 from reprise.artifacts.errors import EngineError, InputError, TransientError
 from reprise.artifacts.recipe.pool import Kubernetes
-from reprise.engines.pools.kuberay.manifest import GROUP, VERSION
+from reprise.engines.pools.jobs_api import JobsApi
+from reprise.engines.pools.kuberay.manifest import CLUSTER_LABEL, GROUP, JOBS_PORT_NAME, NODE_TYPE_LABEL, VERSION
 
+# JOINED: One namespace of a Kubernetes cluster, through the official client. Objects are plain JSON.
 _REQUEST_SECONDS = 20
 _SERVICE_ACCOUNTS_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _SECRETS_KEY = "auth_token"
@@ -203,3 +205,89 @@ def _message(error: Any) -> str:
         return json.loads(error.body)["message"].rstrip(".")
     except (ValueError, KeyError, TypeError):
         return f"HTTP {error.status} {error.reason}"
+
+
+# JOINED: A RayCluster as Kubernetes reports it: where its Jobs API is, and what keeps its pods from running.
+_MOST_PODS_NAMED = 3
+
+
+class ClusterView:
+    def __init__(self, namespace: Namespace, cluster: Resource) -> None:
+        self._namespace = namespace
+        self._cluster = cluster
+        self._name = cluster["metadata"]["name"]
+        self._pods = namespace.pods({CLUSTER_LABEL: self._name})
+        heads = [pod for pod in self._pods if pod["metadata"]["labels"].get(NODE_TYPE_LABEL) == "head"]
+        self._head = next((pod["status"] for pod in heads if _is_running(pod)), None)
+
+    @property
+    def has_running_head(self) -> bool:
+        return self._head is not None
+
+    def jobs_api(self, run: str | None = None) -> JobsApi | None:
+        """None until the head runs. By address, since the service's name resolves only inside the cluster."""
+        # The operator gives the node port here, if the service has one.
+        port = self._cluster.get("status", {}).get("endpoints", {}).get(JOBS_PORT_NAME)
+        through_host = self._cluster["spec"]["headGroupSpec"].get("serviceType") == "NodePort"
+        host = (self._head or {}).get("hostIP" if through_host else "podIP")
+        if not (host and port and (token := self._namespace.token(self._name))):
+            return None
+        return JobsApi(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", token, run=run)
+
+    def obstacles(self) -> list[str]:
+        """Sentences, with the pods that have the same trouble in one."""
+        warnings = self._latest_warnings()
+        troubled: dict[str, list[str]] = {}
+        for pod in self._pods:
+            if not _is_running(pod):
+                trouble = ": ".join(_troubles(pod, warnings.get(pod["metadata"]["uid"])))
+                troubled.setdefault(" ".join(trouble.split()).rstrip("."), []).append(pod["metadata"]["name"])
+        sentences = [f"{_listed(names)} {trouble}." for trouble, names in troubled.items()]
+        if warning := warnings.get(self._cluster["metadata"]["uid"]):
+            sentences.append(f"KubeRay reports: {warning.rstrip('.')}.")
+        elif not self._pods:
+            sentences.append(f"KubeRay has made no pods. Its operator must watch namespace `{self._namespace.name}`.")
+        return sentences
+
+    def _latest_warnings(self) -> dict[str, str]:
+        """By the uid of their object. A failed mount and an exceeded quota show nowhere else."""
+        events = []
+        with suppress(Refused):  # a role without events still gets the pods' own account
+            events = self._namespace.warnings()
+        events.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
+        return {event["involvedObject"].get("uid", ""): event.get("message", "") for event in events}
+
+
+def _containers(pod: Resource) -> list[Resource]:
+    return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
+
+
+def _is_running(pod: Resource) -> bool:
+    """A pod whose container keeps crashing is `Running` too."""
+    states = [each["state"] for each in pod["status"].get("containerStatuses", [])]
+    return pod["status"].get("phase") == "Running" and all("running" in state for state in states)
+
+
+def _troubles(pod: Resource, warning: str | None) -> Iterator[str]:
+    status = pod["status"]
+    yield "restarting" if status.get("phase") == "Running" else status.get("phase", "pending").lower()
+    accounts = [status]
+    accounts += [
+        each for each in status.get("conditions", []) if each["type"] == "PodScheduled" and each["status"] != "True"
+    ]
+    for container in _containers(pod):
+        ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated") or {}
+        accounts.append(container["state"].get("waiting", {}))
+        if code := ended.get("exitCode"):
+            accounts.append({"reason": f"{container['name']} exited with {code}", "message": ended.get("reason")})
+    said = list(dict.fromkeys(each[key] for each in accounts for key in ("reason", "message") if each.get(key)))
+    yield from said
+    if warning and warning not in said:
+        yield warning
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) == 1:
+        return f"Pod {names[0]} is"
+    more = len(names) - _MOST_PODS_NAMED
+    return f"Pods {', '.join(names[:_MOST_PODS_NAMED])}{f' and {more} more' if more > 0 else ''} are"

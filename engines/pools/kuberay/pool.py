@@ -7,19 +7,17 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.digests import digest_of
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.outputs import Environment
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.redaction import declare_secret, hide_values
-from reprise.artifacts.runs import Run
+from reprise.artifacts.store.runs import Run
 from reprise.engines.pools.kuberay import expiry
 from reprise.engines.pools.kuberay.expiry import RECORD, Rental
-from reprise.engines.pools.kuberay.manifest import network_policy, ray_cluster
-from reprise.engines.pools.kuberay.namespace import Access, Namespace, Refused
-from reprise.engines.pools.kuberay.ownership import RUN_LABEL, expiring_in, owned_by
-from reprise.engines.pools.kuberay.view import ClusterView
-from reprise.engines.pools.remote import RemotePool, Voice
-from reprise.engines.processes import ProcessId, end_processes, spawn
+from reprise.engines.pools.kuberay.manifest import RUN_LABEL, expiring_in, network_policy, owned_by, ray_cluster
+from reprise.engines.pools.kuberay.namespace import Access, ClusterView, Namespace, Refused
+from reprise.engines.pools.remote import Logger, RemotePool
+from reprise.engines.system.processes import ProcessId, end_processes, spawn
 
 _NOT_ALLOWED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 
@@ -45,8 +43,8 @@ def _end_watcher(rental: Rental) -> None:
 
 
 class KubeRayPool(RemotePool):
-    def __init__(self, run: Run, workspace: Path, environment: Environment, voice: Voice) -> None:
-        super().__init__(run, environment.python, voice)
+    def __init__(self, run: Run, workspace: Path, environment: Environment, logger: Logger) -> None:
+        super().__init__(run, environment.python, logger)
         self._recipe = run.record.recipe
         self._workspace = workspace
         self._image = environment.image
@@ -64,7 +62,7 @@ class KubeRayPool(RemotePool):
         if survivor := self._survivor(rental):
             self._hide_secrets()
             rental.name = survivor
-            self._voice.say(f"taking over the RayCluster {survivor}")
+            self._logger.log_info(f"taking over the RayCluster {survivor}")
         else:
             self._create(rental)
         self._name = rental.name
@@ -88,7 +86,7 @@ class KubeRayPool(RemotePool):
             except (EngineError, InputError) as error:
                 if earlier.access == wanted.access:
                     raise
-                self._voice.warn(f"the run's earlier RayCluster {earlier.name} may still be there. {error}")
+                self._logger.log_warning(f"the run's earlier RayCluster {earlier.name} may still be there. {error}")
         return None
 
     def _renewed(self, name: str) -> bool:
@@ -111,7 +109,7 @@ class KubeRayPool(RemotePool):
             self._record.unlink()
             raise
         self._namespace.ensure_policy(network_policy(cluster))
-        self._voice.say(f"created the RayCluster {rental.name} in namespace {self._namespace.name}")
+        self._logger.log_info(f"created the RayCluster {rental.name} in namespace {self._namespace.name}")
 
     def _hide_secrets(self) -> None:
         """Jobs are told the names, and this process hides the values in what it relays."""

@@ -11,8 +11,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.origins import FsdpRecord
-from reprise.artifacts.tensor_files import stored_tensors
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.artifacts.formats.checkpoints import FsdpRecord
 from reprise.engines.models.checksums import checksum, state_key
 from reprise.engines.trainers.base import Progress, TrainerSettings
 from reprise.engines.trainers.checkpointing import (

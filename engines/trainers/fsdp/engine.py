@@ -1,18 +1,46 @@
-"""The policy with its gradients and its optimizer, on FSDP."""
+"""The policy on FSDP: its forward and backward passes, its gradients and its optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from reprise.engines.rl.micro_batches import Tree
+import torch
+import torch.distributed as dist
+
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.engine import Engine
+from reprise.engines.trainers.forward_backward import Finish, ForwardBackward
 from reprise.engines.trainers.fsdp.model import Policy
 from reprise.engines.trainers.fsdp.optimizer import FsdpOptimizer
-from reprise.engines.trainers.fsdp.passes import FsdpPasses, load_frozen
 from reprise.engines.trainers.fsdp.weights import FsdpWeights
 from reprise.engines.trainers.fsdp.world import World
-from reprise.engines.trainers.passes import Finish
+from reprise.engines.trainers.micro_batches import PromptGroup
+from reprise.engines.trainers.packing import Packed
 
 
+# JOINED: Runs a sharded model over a batch, one row at a time.
+class FsdpForwardBackward(ForwardBackward):
+    def __init__(self, policy: Policy, settings: TrainerSettings, world: World, with_adapters: bool = True) -> None:
+        super().__init__(
+            settings, world.device, dist.get_rank() // world.context.size(), not world.context.rank(), policy.routing
+        )
+        self._policy = policy
+        self._with_adapters = with_adapters
+
+    def _run(self, rows: Iterator[Packed], count: int, finish: Finish, temperature: float) -> None:
+        self._policy.adapters.are_on = self._with_adapters
+        for packed in rows:
+            loss = finish(packed, *self._policy(packed, temperature))
+            if torch.is_grad_enabled():
+                loss.backward()
+        self._policy.put_away()
+
+
+def load_frozen(settings: TrainerSettings, world: World) -> tuple[FsdpForwardBackward, FsdpWeights]:
+    """Without gradients, adapters or an optimizer."""
+    policy = Policy(settings, world, trains=False)
+    return FsdpForwardBackward(policy, settings, world), FsdpWeights(policy, settings, world)
+
+
+# JOINED: The policy with its gradients and its optimizer, on FSDP.
 class FsdpEngine(Engine):
     weights: FsdpWeights
 
@@ -21,15 +49,15 @@ class FsdpEngine(Engine):
         self.policy = Policy(settings, world, trains=True)
         self.weights = FsdpWeights(self.policy, settings, world)
         self.optimizer = FsdpOptimizer(self.weights.rows, settings.train, world.device)
-        self.passes = FsdpPasses(self.policy, settings, world)
+        self.passes = FsdpForwardBackward(self.policy, settings, world)
         self._reference_weights: FsdpWeights | None = None
         if settings.method.needs_reference and settings.holds_reference:
             if settings.train.lora.rank and not settings.teacher:
-                self.reference = FsdpPasses(self.policy, settings, world, with_adapters=False)
+                self.reference = FsdpForwardBackward(self.policy, settings, world, with_adapters=False)
             else:
                 self.reference, self._reference_weights = load_frozen(settings.of_reference(), world)
 
-    def _find_gradient(self, trees: Sequence[Tree], finish: Finish) -> float:
+    def _find_gradient(self, trees: Sequence[PromptGroup], finish: Finish) -> float:
         self.optimizer.zero_grad()
         self.passes.run(trees, finish, self._settings.temperature)
         return self.optimizer.gradient_norm()
@@ -42,4 +70,4 @@ class FsdpEngine(Engine):
         state = [tensor for each in self.optimizer.state().values() for tensor in each.values()]
         reference = [each.values for each in self._reference_weights.rows.values()] if self._reference_weights else []
         weights = [each.values for each in self.weights.rows.values()]
-        self.parking.park([*state, *reference, *weights], but=weights if keep_weights else ())
+        self.offloader.park([*state, *reference, *weights], but=weights if keep_weights else ())

@@ -7,24 +7,23 @@ import torch
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from transformers import AttentionInterface
 
-from reprise.artifacts.data.sight import image_marks
+from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.recipe.schema import Lora
-from reprise.artifacts.tensor_files import stored_tensors
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.models.config import read_model_config
 from reprise.engines.models.lora import Adapters
-from reprise.engines.models.shape import read_outline
-from reprise.engines.models.skeleton import Naming, build_skeleton
-from reprise.engines.rl.packing import Packed
+from reprise.engines.models.state_dict_adapter import StateDictAdapter, build_skeleton
+from reprise.engines.trainers.attention import Segments
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.fsdp import experts
-from reprise.engines.trainers.fsdp.layers import Mixing, recomputed
+from reprise.engines.trainers.forward_backward import Scores, own_part, score_row
+from reprise.engines.trainers.fsdp.layers import Mixing, connect_router, divide, recomputed, stacks_of
 from reprise.engines.trainers.fsdp.vision import Vision
 from reprise.engines.trainers.fsdp.world import World
 from reprise.engines.trainers.logprobs import score_logits, score_targets
-from reprise.engines.trainers.passes import Scores, own_part, score_row
+from reprise.engines.trainers.packing import Packed
 from reprise.engines.trainers.routing import Routing
-from reprise.engines.trainers.segments import Segments
 
 
 class Policy(torch.nn.Module):
@@ -33,26 +32,28 @@ class Policy(torch.nn.Module):
     def __init__(self, settings: TrainerSettings, world: World, trains: bool) -> None:
         super().__init__()
         train, self._context = settings.train, world.context
-        outline = read_outline(settings.model)
-        self._packs = not outline.unpackable
-        self.routing = Routing(outline, world.device)
+        model_config = read_model_config(settings.model)
+        self._packs = not model_config.unpackable
+        self.routing = Routing(model_config, world.device)
         accelerator = find_accelerator(settings.accelerator)
         self._mixing = Mixing(accelerator, world.context, train.recompute == "selective")
         self.model = accelerator.vendors_skeleton(settings.model, settings.precision) or build_skeleton(settings.model)
-        self.naming = Naming(self.model, {name: each.shape for name, each in stored_tensors(settings.model).items()})
+        self.naming = StateDictAdapter(
+            self.model, {name: each.shape for name, each in stored_tensors(settings.model).items()}
+        )
         self._vision = Vision(self.model, settings.model) if image_marks(settings.model) else None
         self._freeze(settings, everything=not trains or bool(train.lora.rank))
         self.adapters = Adapters(self.model, train.lora if trains else Lora())
-        self.stacks = experts.stacks_of(self.model) if train.parallel.expert > 1 else []
+        self.stacks = stacks_of(self.model) if train.parallel.expert > 1 else []
         if train.parallel.expert > 1 and not self.stacks:
             raise InputError("transformers does not stack this model's experts. Set train.parallel.expert=1.")
         for stack in self.stacks:
-            experts.divide(stack, world.experts.get_group("divided"))
+            divide(stack, world.experts.get_group("divided"))
         if self._packs:
             self._keep_answers_apart()
         for number, layer in enumerate(self._layers()):
-            if self._packs and outline.experts:
-                experts.connect_router(layer, number, self.routing, outline.experts)
+            if self._packs and model_config.experts:
+                connect_router(layer, number, self.routing, model_config.experts)
         for layer in self._layers() if train.recompute == "full" else ():
             layer.forward = recomputed(layer.forward)
         self._shard(settings, world)

@@ -2,10 +2,9 @@
 
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.fsdp.checkpointing import FsdpCheckpointer
-from reprise.engines.trainers.fsdp.engine import FsdpEngine
-from reprise.engines.trainers.fsdp.passes import load_frozen
+from reprise.engines.trainers.fsdp.engine import FsdpEngine, load_frozen
 from reprise.engines.trainers.fsdp.world import arrange_ranks
-from reprise.engines.trainers.scorer import ScorerRank
+from reprise.engines.trainers.ref_worker import RefWorkerRank
 from reprise.engines.trainers.trainer import TrainerRank
 
 
@@ -14,6 +13,6 @@ def trainer(settings: TrainerSettings) -> TrainerRank:
     return TrainerRank(settings, engine, FsdpCheckpointer(engine.weights, engine.optimizer, settings, engine.device))
 
 
-def scorer(settings: TrainerSettings) -> ScorerRank:
+def scorer(settings: TrainerSettings) -> RefWorkerRank:
     world = arrange_ranks(settings)
-    return ScorerRank(settings, world.device, *load_frozen(settings, world))
+    return RefWorkerRank(settings, world.device, *load_frozen(settings, world))

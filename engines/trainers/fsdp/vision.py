@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from reprise.engines.rl.packing import Packed
+from reprise.engines.trainers.packing import Packed
 
 
 class Vision:

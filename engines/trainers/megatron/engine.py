@@ -1,27 +1,120 @@
-"""The policy with its gradients and its optimizer, on Megatron-core."""
+"""The policy on Megatron-core: its schedule of forward and backward passes, its gradients and its optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.config import ModelShape
 from reprise.engines.models.weight_map import weight_map
-from reprise.engines.rl.micro_batches import Tree
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.engine import Engine
-from reprise.engines.trainers.megatron.model import build_policy
+from reprise.engines.trainers.forward_backward import Finish, ForwardBackward, Scores, score_row
+from reprise.engines.trainers.logprobs import score_targets
+from reprise.engines.trainers.megatron.model import build_policy, forward_packed
 from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
-from reprise.engines.trainers.megatron.passes import MegatronPasses, load_frozen
 from reprise.engines.trainers.megatron.raw import raw_settings_of
 from reprise.engines.trainers.megatron.weights import ShardedWeights
-from reprise.engines.trainers.passes import Finish
+from reprise.engines.trainers.micro_batches import PromptGroup
+from reprise.engines.trainers.packing import Packed
+from reprise.engines.trainers.routing import Routing
 
 
+# JOINED: Connects Megatron's routers to a Routing.
+@dataclass
+class _Router:
+    routing: Routing
+    layer: int
+
+    def before_layer(self, _: torch.nn.Module, __: Any, options: dict[str, Any]) -> None:
+        """A pipeline has several rows under way, and computes a layer again long after. So the row says which."""
+        experts, group = options["packed_seq_params"].experts, parallel_state.get_tensor_model_parallel_group()
+        self.routing.replayed = None if experts is None else experts.chunk(group.size())[group.rank()]
+
+    def get_replay_topk(
+        self, scores: torch.Tensor, topk: int, groups: Any, in_group: Any, own_choice: Callable[..., Any]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """As Megatron's RouterReplay, which keeps a global queue that a pass without gradients would leave behind."""
+        if (chosen := self.routing.replayed_in(self.layer)) is None:
+            return own_choice(scores, topk, groups, in_group)
+        return scores.gather(1, chosen), chosen
+
+    def after_router(self, _: torch.nn.Module, __: Any, output: tuple[torch.Tensor, torch.Tensor]) -> None:
+        self.routing.count(self.layer, output[1].sum(dim=0))
+
+
+def connect_routers(model: torch.nn.Module, routing: Routing, replays: bool) -> None:
+    for layer in model.modules():
+        if router := getattr(getattr(layer, "mlp", None), "router", None):
+            own = _Router(routing, layer.layer_number - 1)
+            router.register_forward_hook(own.after_router)
+            if replays:
+                layer.register_forward_pre_hook(own.before_layer, with_kwargs=True)
+                router.router_replay = own
+
+
+# JOINED: Runs Megatron's schedule over a batch, under any layout.
+class MegatronForwardBackward(ForwardBackward):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        output_weight: Callable[[], torch.Tensor],
+        settings: TrainerSettings,
+        device: torch.device,
+    ) -> None:
+        # Only the last stage has results, and its tensor- and context-parallel ranks all have the same.
+        counts = not parallel_state.get_tensor_and_context_parallel_rank()
+        super().__init__(settings, device, parallel_state.get_data_parallel_rank(), counts)
+        connect_routers(model, self.routing, settings.train.replay_experts)
+        self.model = model
+        self._output_weight = output_weight
+
+    def _run(self, rows: Iterator[Packed], count: int, finish: Finish, temperature: float) -> None:
+        def forward_step(remaining: Iterator[Packed], model: torch.nn.Module) -> tuple[torch.Tensor, Any]:
+            packed = next(remaining)
+            return forward_packed(model, packed), partial(as_megatron_expects, packed)
+
+        def score(states: torch.Tensor, targets: torch.Tensor) -> Scores:
+            group = parallel_state.get_tensor_model_parallel_group()
+            return score_targets(
+                states, self._output_weight(), targets, self._model_config.vocabulary, temperature, group
+            )
+
+        def as_megatron_expects(packed: Packed, hidden: torch.Tensor) -> tuple[torch.Tensor, int, None]:
+            scores = score_row(packed, hidden[:, 0], score, parallel_state.get_context_parallel_group())
+            return finish(packed, *scores), len(packed.targets), None
+
+        train = self._settings.train
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=rows,
+            model=[self.model],
+            num_microbatches=count,
+            seq_length=train.micro_batch_tokens * train.parallel.context,
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+
+def load_frozen(settings: TrainerSettings, device: torch.device) -> tuple[MegatronForwardBackward, ShardedWeights]:
+    """Without gradients or an optimizer."""
+    shape = ModelShape.read(settings.model)
+    policy = build_policy(shape, settings)
+    policy.to(device).requires_grad_(False).eval()
+    weights = ShardedWeights(policy, weight_map(shape))
+    weights.load(settings.model)
+    return MegatronForwardBackward(policy, lambda: policy.output_weight, settings, device), weights
+
+
+# JOINED: The policy with its gradients and its optimizer, on Megatron-core.
 class MegatronEngine(Engine):
     weights: ShardedWeights
-    reference: MegatronPasses | None
+    reference: MegatronForwardBackward | None
 
     def __init__(
         self, settings: TrainerSettings, device: torch.device, read: Callable[[str], torch.Tensor] | None = None
@@ -46,11 +139,11 @@ class MegatronEngine(Engine):
         else:
             self.weights.load(settings.model)
         self.optimizer = ShardedOptimizer(self._model, train, dtype)
-        self.passes = MegatronPasses(self._model, self._output_weight, settings, device)
+        self.passes = MegatronForwardBackward(self._model, self._output_weight, settings, device)
         if settings.method.needs_reference and settings.holds_reference:
             self.reference, _ = load_frozen(settings.of_reference(), device)
 
-    def _find_gradient(self, trees: Sequence[Tree], finish: Finish) -> float:
+    def _find_gradient(self, trees: Sequence[PromptGroup], finish: Finish) -> float:
         self._model.zero_grad_buffer()
         self.optimizer.zero_grad()
         self.passes.run(trees, finish, self._settings.temperature)
@@ -65,10 +158,10 @@ class MegatronEngine(Engine):
             self._model.start_param_sync(force_sync=True)
 
     def park(self, keep_weights: bool) -> None:
-        self.parking.drop(buffer.grad_data for buffer in [*self._model.buffers, *self._model.expert_parallel_buffers])
+        self.offloader.drop(buffer.grad_data for buffer in [*self._model.buffers, *self._model.expert_parallel_buffers])
         reference = self.reference.model.parameters() if self.reference else ()
         weights = list(self.policy.parameters())
-        self.parking.park([*self.optimizer.tensors(), *reference, *weights], but=weights if keep_weights else ())
+        self.offloader.park([*self.optimizer.tensors(), *reference, *weights], but=weights if keep_weights else ())
 
     def _output_weight(self) -> torch.Tensor:
         weight = self.policy.output_weight

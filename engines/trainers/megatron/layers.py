@@ -1,19 +1,42 @@
-"""The modules that a layer is built of: Transformer Engine's where the accelerator has it, else Megatron's own."""
+"""The modules that a layer is built of: Transformer Engine's where the accelerator has it, and our packed attention."""
 
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+from megatron.core import parallel_state
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules, get_num_layers_to_build
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.trainers.megatron.attention import CoreAttention
+from reprise.engines.models.config import ModelShape
+from reprise.engines.trainers.attention import SegmentAttention, Segments
 
 
+# JOINED: Puts attention over segments where Megatron's own would be, which knows no row with shared prompts.
+@dataclass(kw_only=True)
+class Row(PackedSeqParams):
+    segments: Segments
+    experts: torch.Tensor | None
+    """Of this context rank's part."""
+
+
+class CoreAttention(torch.nn.Module):
+    def __init__(self, accelerator: Accelerator, softmax_scale: float, **_: Any) -> None:
+        super().__init__()
+        self._attend = SegmentAttention(accelerator, softmax_scale)
+
+    def forward(
+        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, packed_seq_params: Row, **__: Any
+    ) -> torch.Tensor:
+        return self._attend(query, key, value, packed_seq_params.segments, parallel_state.get_context_parallel_group())
+
+
+# JOINED: The modules that a layer is built of: Transformer Engine's where the accelerator has it, else Megatron's own.
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()

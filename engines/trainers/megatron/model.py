@@ -13,16 +13,14 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.models.config import ModelShape, Rope
 from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabulary
-from reprise.engines.models.rope import Rope
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.rl.packing import Packed
+from reprise.engines.trainers.attention import Segments
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.megatron.attention import Row
-from reprise.engines.trainers.megatron.layers import block_spec
+from reprise.engines.trainers.forward_backward import own_part
+from reprise.engines.trainers.megatron.layers import Row, block_spec
 from reprise.engines.trainers.megatron.raw import raw_settings_of
-from reprise.engines.trainers.passes import own_part
-from reprise.engines.trainers.segments import Segments
+from reprise.engines.trainers.packing import Packed
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Train

@@ -12,7 +12,7 @@ from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from reprise.engines.models.checksums import state_key
 from reprise.engines.trainers.adamw import MOMENTS, AdamW
-from reprise.engines.trainers.megatron.shards import Shard
+from reprise.engines.trainers.megatron.weights import Shard
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Train

@@ -13,7 +13,7 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.megatron_settings import Condition, RawSetting
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.config import ModelShape
 from reprise.engines.trainers.base import TrainerSettings
 
 if TYPE_CHECKING:

@@ -1,15 +1,125 @@
 """From words as they are written to the arguments that bash would pass. Globs and braces stay as they are."""
 
+import ast
+import operator
 import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from reprise.flows.importing.shell.arithmetic import calculate
-from reprise.flows.importing.shell.budget import Budget
-from reprise.flows.importing.shell.gaps import as_tested, first_gap, unknown, unset
-from reprise.flows.importing.shell.words import parts, split_words
+from reprise.flows.importing.shell.gaps import Budget, as_tested, first_gap, unknown, unset
 
+# JOINED: Where bash's words, quotes and expansions end.
+# JOINED: tree-sitter gives the statements. It cuts words such as `a=[1,2]` or `$A/$B` in ways of its own, so they are cut here.
+_CLOSERS = {"$(": ")", "${": "}", "$[": "]"}
+
+
+def parts(text: str, quoted: bool = False) -> Iterator[str]:
+    """Each is a character, an escape, a quoted text, or an expansion in brackets."""
+    start = 0
+    while start < len(text):
+        end = _end_of(text, start, quoted)
+        yield text[start:end]
+        start = end
+
+
+def split_words(text: str, *, one_line: bool = False) -> tuple[list[str], str]:
+    """The words as they are written, without comments, and with `one_line` what follows the first line."""
+    words, word, start = [], "", 0
+    while start < len(text):
+        if text[start] == "#" and not word:
+            start += len(text[start:].partition("\n")[0])
+            continue
+        end = _end_of(text, start, False)
+        part, start = text[start:end], end
+        if part in (" ", "\t", "\n"):
+            words.append(word)
+            word = ""
+            if part == "\n" and one_line:
+                break
+        elif part != "\\\n":
+            word += part
+    return [each for each in (*words, word) if each], text[start:]
+
+
+def _end_of(text: str, start: int, quoted: bool) -> int:
+    first, pair = text[start], text[start : start + 2]
+    if first == "\\":
+        return start + 2
+    if first == "`" or (first == "'" and not quoted):
+        return text.find(first, start + 1) + 1 or len(text)
+    if first == '"':
+        return _after(text, start + 1, '"', quoted=True)
+    if pair in _CLOSERS:
+        return _after(text, start + 2, _CLOSERS[pair], quoted and pair == "${")
+    return start + 1
+
+
+def _after(text: str, place: int, closer: str, quoted: bool) -> int:
+    while place < len(text) and text[place] != closer:
+        is_nested = text[place] + closer in ("()", "[]")
+        place = _after(text, place + 1, closer, quoted) if is_nested else _end_of(text, place, quoted)
+    return place + 1
+
+
+# JOINED: Bash's whole-number arithmetic, by way of Python's parser. Nothing is evaluated but the operators listed here.
+def _quotient(left: int, right: int) -> int:
+    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
+
+
+def _wrapped(number: int) -> int:
+    """Bash's numbers have 64 bits."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+_OPERATORS: dict[type, Callable[..., int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: _quotient,
+    ast.Mod: lambda left, right: left - right * _quotient(left, right),
+    ast.Pow: lambda left, right: pow(left, right, 2**64),
+    ast.LShift: lambda left, right: left << right % 64,
+    ast.RShift: operator.rshift,
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.not_,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+}
+
+
+def calculate(expression: str) -> int | None:
+    """Of numbers alone. None for what is not understood."""
+    # Python's `~` binds as bash's `!` does.
+    spelt = re.sub(r"!(?!=)", "~", expression).replace("&&", " and ").replace("||", " or ")
+    if choice := re.fullmatch(r"([^?:]+)\?([^?:]+):([^?:]+)", expression):
+        holds = calculate(choice[1])
+        return None if holds is None else calculate(choice[2 if holds else 3])
+    try:
+        return None if "~" in expression else _value(ast.parse(" ".join(spelt.split()), mode="eval").body)
+    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, MemoryError):  # the last is the parser's own limit
+        return None
+
+
+def _value(node: ast.expr) -> int:
+    match node:
+        case ast.Constant(value=int(number)):
+            return _wrapped(number)
+        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+            return _wrapped(_OPERATORS[type(sign)](_value(left), _value(right)))
+        case ast.UnaryOp(unary, operand):
+            return int(_OPERATORS[type(unary)](_value(operand)))
+        case ast.BoolOp(joint, values):
+            return int((all if isinstance(joint, ast.And) else any)(map(_value, values)))
+    raise ValueError(node)
+
+
+# JOINED: From words as they are written to the arguments that bash would pass. Globs and braces stay as they are.
 Variables = dict[str, list[str]]
 """Each is an array, as in bash, where `$A` is `${A[0]}`. The arguments are under `@`."""
 

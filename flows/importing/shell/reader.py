@@ -9,14 +9,19 @@ from itertools import takewhile
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import read_text
-from reprise.flows.importing.secrecy import secrets_in
-from reprise.flows.importing.shell.budget import MOST_FILE_BYTES, OverBudget
-from reprise.flows.importing.shell.conditions import Truth, holds
-from reprise.flows.importing.shell.expansion import Variables
-from reprise.flows.importing.shell.gaps import as_tested, first_gap, origins, unknown, without_gaps
-from reprise.flows.importing.shell.statements import Leaving, Statements
-from reprise.flows.importing.shell.words import split_words
+from reprise.artifacts.files.atomic import read_text
+from reprise.flows.importing.shell.expansion import Variables, split_words
+from reprise.flows.importing.shell.gaps import (
+    MOST_FILE_BYTES,
+    OverBudget,
+    as_tested,
+    first_gap,
+    origins,
+    secrets_in,
+    unknown,
+    without_gaps,
+)
+from reprise.flows.importing.shell.statements import Leaving, Statements, Truth, holds
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=(.*)", re.DOTALL)
 _NAME = re.compile(r"[A-Za-z_]\w*")
@@ -40,7 +45,7 @@ class Reader(Statements):
         self.secrets: set[str] = set()
         self._given, self._printed = given, list[str]()
         for name, value in given.items():
-            self.settle(name, [value])
+            self.reconcile(name, [value])
 
     def read(self, script: Path) -> None:
         try:
@@ -48,7 +53,7 @@ class Reader(Statements):
         except RecursionError:
             raise InputError(f"{script} calls itself, or nests too deep to follow.") from None
 
-    def settle(self, name: str, values: list[str]) -> None:
+    def reconcile(self, name: str, values: list[str]) -> None:
         self.budget.spend(len(values) + sum(map(len, values)) // 20)
         is_replaced = name in self._given and len(values) == 1 and first_gap(*values)
         self.variables[name] = [self._given[name]] if is_replaced else values
@@ -60,14 +65,14 @@ class Reader(Statements):
         name, index, appends, value = found.groups()
         old = self.variables.get(name, [])
         if value.startswith("("):
-            return self.settle(name, [*(old if appends else []), *self.expand.words(value[1:-1])])
+            return self.reconcile(name, [*(old if appends else []), *self.expand.words(value[1:-1])])
         text, position = self.expand.text(value), self.expand.number(index[1:-1]) if index else "0"
         if (causes := origins(as_tested(text))) and not without_gaps(text):
             text = unknown(f"${name}, from {causes[0].rpartition(', from ')[2]}")
         if first_gap(position):
-            return self.settle(name, [position])
+            return self.reconcile(name, [position])
         before, after = old[: int(position)], old[int(position) :]
-        return self.settle(name, [*before, "".join(after[:1] if appends else []) + text, *after[1:]])
+        return self.reconcile(name, [*before, "".join(after[:1] if appends else []) + text, *after[1:]])
 
     def output_of(self, script: str) -> str:
         """Known only where the script does no more than count or work on paths, as when it finds its own folder."""
@@ -117,7 +122,7 @@ class Reader(Statements):
                 self.variables["@"] = self.variables["@"][int(count[0]) if count and count[0].isdecimal() else 1 :]
             case ["read" | "mapfile" | "readarray" | "getopts" | "let", *arguments] | ["printf", "-v", *arguments]:
                 for name in {found[0] for found in map(_NAME.match, arguments) if found}:
-                    self.settle(name, [unknown(f"${name}, from `{words[0]}`")])
+                    self.reconcile(name, [unknown(f"${name}, from `{words[0]}`")])
             case ["eval", *arguments]:
                 return self.follow(" ".join(arguments), self.line)
             case ["bash" | "sh", "-c", script, *_]:

@@ -4,7 +4,7 @@ import json
 
 import tokenizers
 
-from reprise.artifacts.data.datasets import read_dataset
+from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import TrainSource
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from reprise.artifacts.data import word_problems
+from reprise.artifacts.data.readers import word_problems
 from reprise.artifacts.errors import InputError
 from tests.artifacts.data.sets import dataset, examples, pairs
 from tests.files import write_rows

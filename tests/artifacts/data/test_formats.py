@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reprise.artifacts.data import json_rows, records
-from reprise.artifacts.data.records import read_records
-from reprise.artifacts.data.rows import MAX_NESTING, MAX_ROW_SIZE
+from reprise.artifacts.data.readers import json_rows, records
+from reprise.artifacts.data.readers.records import read_records
+from reprise.artifacts.data.readers.rows import MAX_NESTING, MAX_ROW_SIZE
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import read_text
+from reprise.artifacts.files.atomic import read_text
 from tests.artifacts.data.sets import dataset, pairs
 from tests.files import SAVED_AS
 

@@ -10,12 +10,12 @@ import pytest
 import tokenizers
 from PIL import Image
 
-from reprise.artifacts.data.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Data, TrainSource
 from reprise.artifacts.recipe.schema import Reward
-from reprise.artifacts.workspace import Workspace
-from reprise.tasks.recipe_data import RecipeData
+from reprise.artifacts.store.workspace import Workspace
+from reprise.tasks.checks.data import RecipeData
 from tests.artifacts.data.sets import WORDS, dataset, examples, save_tokenizer
 from tests.files import write_rows
 from tests.pictures import noise

@@ -7,16 +7,16 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from reprise.artifacts.data import folders, parquet_rows, rows
-from reprise.artifacts.data.records import read_records
-from reprise.artifacts.data.rows import MAX_COLUMNS, MAX_ROW_SIZE
+from reprise.artifacts.data.readers import locating, parquet, rows
+from reprise.artifacts.data.readers.records import read_records
+from reprise.artifacts.data.readers.rows import MAX_COLUMNS, MAX_ROW_SIZE
 from reprise.artifacts.errors import InputError
 from tests.artifacts.data.sets import pairs
 
 
 @pytest.fixture
 def undecoded(monkeypatch):
-    monkeypatch.setattr(parquet_rows, "_require_small", lambda *_: pytest.fail("rows were decoded"))
+    monkeypatch.setattr(parquet, "_require_small", lambda *_: pytest.fail("rows were decoded"))
 
 
 def coded(size, indices):
@@ -110,7 +110,7 @@ def test_a_readme_of_nested_aliases(tmp_path, level):
 
 
 def test_links_that_double_at_each_level(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "MOST_FOLDERS", 100)
+    monkeypatch.setattr(locating, "MOST_FOLDERS", 100)
     for level in range(30):
         (tmp_path / str(level)).mkdir()
         for name in "ab":

@@ -4,12 +4,12 @@ import os
 
 import pytest
 
+from reprise.artifacts.data.sets.snapshots import take_snapshot
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.anchoring import anchor_data
 from reprise.artifacts.recipe.data import Source, TrainSource
-from reprise.artifacts.snapshots import take_snapshot
-from reprise.artifacts.workspace import Workspace
-from reprise.flows.starter.files import training_file
+from reprise.artifacts.recipe.layers import anchor_data
+from reprise.artifacts.store.workspace import Workspace
+from reprise.flows.init.held_out import training_file
 from tests.artifacts.data.test_locating import files_read, fill
 
 MONTHS = ["2026-01/a.jsonl", "2026-02/a.jsonl"]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from reprise.artifacts.data.answers import answer_in
-from reprise.artifacts.data.datasets import read_dataset
-from reprise.artifacts.data.likeness import answer_key
+from reprise.artifacts.data.parsing.answers import answer_in
+from reprise.artifacts.data.sets.datasets import read_dataset
+from reprise.artifacts.data.sets.dedup import answer_key
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Source, TrainSource
 from tests.files import write_rows

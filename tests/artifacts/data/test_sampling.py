@@ -6,12 +6,12 @@ from collections import Counter
 
 import pytest
 
-from reprise.artifacts.data.labels import label_counts
+from reprise.artifacts.data.sets.labels import label_counts
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Data
 from reprise.artifacts.recipe.evaluation import EvalSet, ValidationSet
 from reprise.artifacts.recipe.schema import Recipe, Reward
-from reprise.tasks.recipe_data import RecipeData
+from reprise.tasks.checks.data import RecipeData
 from tests.artifacts.data.sets import dataset, pairs
 from tests.files import write_rows
 

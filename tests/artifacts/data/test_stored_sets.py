@@ -1,8 +1,8 @@
 """What the check stage stores of supervised and validation sets."""
 
-from reprise.artifacts.data.prompts import read_prompts
-from reprise.artifacts.runs import Run, RunRecord
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.data.tokens.prompts import read_prompts
+from reprise.artifacts.store.runs import Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.check import Check
 from tests.files import write_rows

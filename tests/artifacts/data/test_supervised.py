@@ -10,13 +10,13 @@ import pyarrow.parquet as pq
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from reprise.artifacts.data.datasets import read_dataset
-from reprise.artifacts.data.prompts import read_prompts, write_prompt_batches
-from reprise.artifacts.data.row_sets import RowSet
-from reprise.artifacts.data.tokenising import Tokenising
+from reprise.artifacts.data.sets.datasets import read_dataset
+from reprise.artifacts.data.sets.row_sets import RowSet
+from reprise.artifacts.data.tokens.prompts import read_prompts, write_prompt_batches
+from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Data
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import WORDS, examples, save_tokenizer
 from tests.files import write_rows
 

@@ -3,12 +3,13 @@
 import pytest
 import tokenizers
 
-from reprise.artifacts.data import datasets, tokenising
-from reprise.artifacts.data.prompts import Prompt, read_prompts, write_prompts
-from reprise.artifacts.data.tokenizer import Tokenizer
+from reprise.artifacts.data.sets import datasets
+from reprise.artifacts.data.tokens import tokenising
+from reprise.artifacts.data.tokens.prompts import Prompt, read_prompts, write_prompts
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Data
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import TEMPLATE, WORDS, save_tokenizer
 from tests.files import write_rows
 

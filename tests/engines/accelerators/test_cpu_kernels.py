@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reprise.engines.accelerators.cpu import sglang_attention, sglang_products, sglang_sampling
+from reprise.engines.accelerators.cpu import sglang_attention, sglang_kernels
 
 
 @pytest.mark.parametrize("vocabulary", [700, 768])
@@ -17,8 +17,8 @@ def test_seeded_choices_follow_the_probabilities(vocabulary):
     probabilities[[1, 255, 512, 600, 699]] = torch.tensor([0.4, 0.1, 0.05, 0.25, 0.2])
     counting, same, rows = torch.arange(draws), torch.zeros(draws, dtype=torch.int64), probabilities.expand(draws, -1)
     for chosen in [
-        sglang_sampling.from_probabilities(rows, counting, same),
-        sglang_sampling.from_logprobs((0.3 * rows).log(), same, counting),
+        sglang_kernels.from_probabilities(rows, counting, same),
+        sglang_kernels.from_logprobs((0.3 * rows).log(), same, counting),
     ]:
         shares = chosen.flatten().bincount(minlength=vocabulary) / draws
         assert torch.allclose(shares, probabilities, atol=0.015)
@@ -84,8 +84,8 @@ def test_a_product_follows_its_weight_through_an_update(dtype, rows):
     layer = torch.nn.Linear(24, 101, dtype=dtype).requires_grad_(False)
     x = torch.randn(rows, 48).to(dtype)[:, ::2]
     for _ in range(2):
-        product = sglang_products.linear(lambda *_: layer(x), None, layer, x, layer.bias)
+        product = sglang_kernels.linear(lambda *_: layer(x), None, layer, x, layer.bias)
         expected = x.float() @ layer.weight.float().T + layer.bias.float()
         assert torch.allclose(product.float(), expected, atol=1e-5 if dtype == torch.float32 else 0.05)
-        sglang_products.forget_packed()
+        sglang_kernels.forget_packed()
         layer.weight.data.neg_()

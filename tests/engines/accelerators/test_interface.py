@@ -5,7 +5,7 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.accelerators.npu import hccl
+from reprise.engines.accelerators.npu import accelerator
 
 ROOT = Path(__file__).parents[3]
 DEVICE_NAME = re.compile(
@@ -47,7 +47,10 @@ def test_no_two_processes_of_a_host_share_a_port_of_hccls(monkeypatch):
     ports = []
     for chip in range(16):
         monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", f"{chip},{chip + 1}")
-        for variables in (hccl.port_ranges(str(chip), generates=False), find_accelerator("npu").sglang_environment(2)):
+        for variables in (
+            accelerator.port_ranges(str(chip), generates=False),
+            find_accelerator("npu").sglang_environment(2),
+        ):
             for side in ("HOST", "NPU"):
                 first, last = map(int, variables[f"HCCL_{side}_SOCKET_PORT_RANGE"].split("-"))
                 ports += range(first, last + 1)

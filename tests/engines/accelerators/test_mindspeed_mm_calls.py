@@ -12,7 +12,7 @@ import torch
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.npu import mindspeed_mm
-from reprise.engines.trainers.fsdp.experts import stacks_of
+from reprise.engines.trainers.fsdp.layers import stacks_of
 
 
 class TransposedExperts(torch.nn.Module):

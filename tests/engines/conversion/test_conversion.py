@@ -9,12 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import GenerationConfig, PreTrainedTokenizerFast
 
-from reprise.artifacts.checkpoints import Checkpoint
-from reprise.artifacts.documents import DamagedError
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.model_files import INDEX, side_files, weight_files
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.files.model_files import INDEX, side_files, weight_files
+from reprise.artifacts.formats.checkpoints import Checkpoint
 from reprise.artifacts.recipe.schema import Parallel
-from reprise.engines.conversion import writing
+from reprise.engines.conversion import megatron
 from reprise.engines.conversion.directions import to_hugging_face, to_megatron
 from reprise.engines.conversion.proof import fits_in_memory, require_saved_weights, transformers_logprobs
 from reprise.engines.models import hugging_face
@@ -28,7 +28,7 @@ from tests.engines.trainers.saving import Saves
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
     monkeypatch.setattr(hugging_face, "SHARD_BYTES", 100_000)
-    monkeypatch.setattr(writing, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(megatron, "FILE_BYTES", 100_000)
 
 
 def tensors_of(folder):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from reprise.artifacts.doctor import Report
-from reprise.artifacts.jobs import Attempt
+from reprise.artifacts.formats.doctor import Report
+from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.recipe.schema import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor.examination import doctor_job, examine

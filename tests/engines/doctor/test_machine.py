@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from reprise.artifacts.doctor import KnownGood
+from reprise.artifacts.formats.doctor import KnownGood
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import Device
 from reprise.engines.accelerators.vendor_tools import AilingDevice

@@ -4,8 +4,8 @@ from statistics import fmean
 import pyarrow as pa
 import pytest
 
-from reprise.artifacts.documents import write_table
-from reprise.artifacts.problems import EPISODE_COLUMNS, Answer, read_problems
+from reprise.artifacts.files.documents import write_table
+from reprise.artifacts.formats.problems import EPISODE_COLUMNS, ScoredResponse, read_problems
 from reprise.engines.evaluation.gate import Bounds, against, judge, too_small
 from reprise.engines.evaluation.measures import score_set
 
@@ -13,7 +13,7 @@ BOUNDS = Bounds(min_gain=0, wanted_gain=0.05)
 
 
 def greedy(right, rows=40, failed=0):
-    return [[Answer(None if row < failed else float(row < right))] for row in range(rows)]
+    return [[ScoredResponse(None if row < failed else float(row < right))] for row in range(rows)]
 
 
 def passes(before, after, bounds=BOUNDS):
@@ -27,7 +27,7 @@ def test_of_two_equal_models_one_passes_at_most_5_times_in_100(rows, samples, al
     for _ in range(600):
         chances = [[source.betavariate(0.4, 0.6) for _ in range(rows)] for _ in range(2)]
         before, after = (
-            [[Answer(float(source.random() < chance)) for _ in range(samples)] for chance in model]
+            [[ScoredResponse(float(source.random() < chance)) for _ in range(samples)] for chance in model]
             for model in (chances[0], chances[not alike])
         )
         outcomes.append(passes(before, after))
@@ -44,8 +44,8 @@ def test_small_gains_everywhere_do_not_pass_for_a_model_that_loses_as_much_on_ra
     for _ in range(300):
         was_right = [source.random() < lost for _ in range(rows)]
         chances = [0 if each else lost / (1 - lost) for each in was_right]
-        after = [[Answer(float(source.random() < chance)) for _ in range(samples)] for chance in chances]
-        outcomes.append(passes([[Answer(float(each))] * samples for each in was_right], after))
+        after = [[ScoredResponse(float(source.random() < chance)) for _ in range(samples)] for chance in chances]
+        outcomes.append(passes([[ScoredResponse(float(each))] * samples for each in was_right], after))
     assert fmean(outcomes) <= 0.05
 
 
@@ -112,7 +112,7 @@ def test_a_set_that_is_saved_32_times_over_is_judged_as_the_set_with_32_samples(
             chances = [source.betavariate(0.4, 0.6) for _ in range(30)]
             rows = [(f"problem {row % 30}", "1", source.random() < chances[row % 30]) for row in range(960)]
             files.append(stored(tmp_path / f"{name}.parquet", rows))
-            as_samples.append([[Answer(float(right)) for *_, right in rows[first::30]] for first in range(30)])
+            as_samples.append([[ScoredResponse(float(right)) for *_, right in rows[first::30]] for first in range(30)])
         finding = judge("a", "it", *map(read_problems, files), BOUNDS)
         assert finding == judge("a", "it", *as_samples, BOUNDS)
         outcomes.append(finding.passed)
@@ -130,7 +130,7 @@ def test_a_problem_counts_once_however_often_and_wherever_it_is_repeated(tmp_pat
 
 def responses(*runs):
     """Of so many in a row that are `right`, `wrong` or `cut`."""
-    kinds = {"right": Answer(1.0), "wrong": Answer(0.0), "cut": Answer(0.0, cut_off=True)}
+    kinds = {"right": ScoredResponse(1.0), "wrong": ScoredResponse(0.0), "cut": ScoredResponse(0.0, cut_off=True)}
     return [[kinds[kind]] for count, kind in runs for _ in range(count)]
 
 
@@ -161,7 +161,7 @@ def test_brevity_alone_passes_at_most_5_times_in_100(samples, long_ones_are_hard
 
         def response(chance, wordiness):
             is_cut = source.random() < wordiness * (1 - chance / 2 if long_ones_are_hard else 0.75)
-            return Answer(float(not is_cut and source.random() < chance), cut_off=is_cut)
+            return ScoredResponse(float(not is_cut and source.random() < chance), cut_off=is_cut)
 
         outcomes.append(
             passes(*([[response(each, wordy) for _ in range(samples)] for each in chances] for wordy in (0.8, 0.1)))

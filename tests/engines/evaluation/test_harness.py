@@ -1,8 +1,8 @@
 import pytest
 
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.documents import read_table
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.recipe.evaluation import HarnessTask
 from reprise.engines.evaluation.harness import Harness
 from reprise.engines.evaluation.requests import Reply

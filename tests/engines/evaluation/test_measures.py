@@ -2,20 +2,20 @@
 
 import pytest
 
-from reprise.artifacts.documents import write_table
-from reprise.artifacts.outputs import PhaseScore
-from reprise.artifacts.problems import read_problems, sample_metric, sample_score
+from reprise.artifacts.files.documents import write_table
+from reprise.artifacts.formats.outputs import PhaseScore
+from reprise.artifacts.formats.problems import read_problems, sample_metric, sample_score
+from reprise.artifacts.formats.rollouts import Sample, to_table
 from reprise.artifacts.recipe.reward import Reward
 from reprise.artifacts.report.page import write_report
-from reprise.artifacts.report.scores import score_metrics, score_rows
-from reprise.artifacts.rollouts import Sample, to_table
-from reprise.artifacts.runs import Progress, Run, RunRecord, StageStatus
+from reprise.artifacts.report.text import score_metrics, score_rows
+from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus
 from reprise.engines.evaluation.gate import Bounds, judge
 from reprise.engines.evaluation.measures import score_set
-from reprise.engines.rewards import Submission
-from reprise.engines.rewards.scorer import Scorer
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.reports import describe_run
+from reprise.flows.runtime.summaries import describe_run
 
 LABELS = Reward(name="label", labels=["spam", "ham", "to_do", "other"])
 GOLDS = ["spam"] * 4 + ["ham"] * 2 + ["to_do"] * 2
@@ -23,7 +23,7 @@ RESPONSES = ["Ham.", "ham", "hello", "SPAM", "ham", "other", "to do", "To-do"]
 
 
 def samples_of(reward, golds, responses):
-    scorer, samples = Scorer(reward), []
+    scorer, samples = CompositeReward(reward), []
     for row, (gold, response) in enumerate(zip(golds, responses, strict=True)):
         grade = scorer.grade(Submission(response, gold))
         graded = {"right": grade.right, "final_answer": grade.final_answer, "reward_parts": grade.parts or {}}

@@ -5,7 +5,7 @@ from statistics import fmean
 import pytest
 from scipy.stats import binomtest
 
-from reprise.artifacts.problems import Answer
+from reprise.artifacts.formats.problems import ScoredResponse
 from reprise.engines.evaluation.measures import measure
 from reprise.engines.evaluation.statistics import fewest_problems, mean_interval, paired_gain, problems_needed
 
@@ -68,26 +68,32 @@ def test_the_interval_excludes_zero_just_when_mcnemars_test_does(won, lost):
 @pytest.mark.parametrize("right", [0, 1, 13, 30])
 @pytest.mark.parametrize("copies", [1, 32])
 def test_accuracy_has_wilsons_interval_and_copies_of_an_answer_do_not_narrow_it(right, copies):
-    measures = measure([[Answer(float(row < right))] * copies for row in range(30)])
+    measures = measure([[ScoredResponse(float(row < right))] * copies for row in range(30)])
     wilson = binomtest(right, 30).proportion_ci(method="wilson")
     assert (measures.accuracy_low, measures.accuracy_high) == pytest.approx(wilson, abs=1e-9)
 
 
 def test_pass_at_k_is_the_share_of_all_k_subsets_with_a_right_answer():
     problems = [[float(number < right) for number in range(6)] for right in (0, 1, 2, 5)]
-    measures = measure([list(map(Answer, scores)) for scores in problems])
+    measures = measure([list(map(ScoredResponse, scores)) for scores in problems])
     expected = {str(k): fmean(fmean(map(max, combinations(scores, k))) for scores in problems) for k in (2, 4, 6)}
     assert (measures.pass_at, measures.accuracy) == (pytest.approx(expected), pytest.approx(8 / 24))
 
 
 @pytest.mark.parametrize(("finals", "score"), [("7785", 1), ("7885", 0), ("7788", 0.5), ("7---", 1), ("----", 0)])
 def test_the_majority_is_of_final_answers_and_a_tie_is_shared(finals, score):
-    voted = [Answer(float(final == "7"), None if final == "-" else final) for final in finals]
-    assert measure([voted, [Answer(0.0, "1")] * 4]).majority == score / 2
+    voted = [ScoredResponse(float(final == "7"), None if final == "-" else final) for final in finals]
+    assert measure([voted, [ScoredResponse(0.0, "1")] * 4]).majority == score / 2
 
 
 def test_an_answer_without_a_reward_is_neither_right_nor_wrong():
-    measures = measure([[Answer(1.0, "7"), Answer(None)], [Answer(None)] * 2, [Answer(0.0, "1", cut_off=True)] * 2])
+    measures = measure(
+        [
+            [ScoredResponse(1.0, "7"), ScoredResponse(None)],
+            [ScoredResponse(None)] * 2,
+            [ScoredResponse(0.0, "1", cut_off=True)] * 2,
+        ]
+    )
     assert (measures.accuracy, measures.pass_at, measures.majority) == (0.5, {"2": 0.5}, 0.5)
     assert (measures.failed, measures.cut_off) == (3, pytest.approx(1 / 3))
 

@@ -5,15 +5,15 @@ from unittest.mock import patch
 
 import psutil
 
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.jobs import Attempt
-from reprise.artifacts.outputs import Environment
-from reprise.artifacts.rollouts import from_table
-from reprise.artifacts.runs import Run, RunRecord, StageStatus
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.formats.rollouts import from_table
+from reprise.artifacts.store.runs import Run, RunRecord, StageStatus
+from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.recipe_files import read_recipe
+from reprise.tasks.base.context import Result
 from reprise.tasks.check import Check
-from reprise.tasks.context import Result
 from reprise.tasks.pool import Pool
 from reprise.tasks.train import Train
 from tests.engine_pytest import engine_python
@@ -37,7 +37,7 @@ class Job:
         run.record.progress.stages[stage.name] = StageStatus(state="running", fingerprint=stage.fingerprint)
         run.save()
         self.folder, self.attempt = stage.folder, Attempt.numbered(stage.logs, Attempt.count(stage.logs) + 1)
-        with patch("reprise.tasks.progress.get_run_logger"):
+        with patch("reprise.tasks.base.log.get_run_logger"):
             stage.job().write(self.attempt.spec)
         self._api, self._id, self._events = api, f"{stage.fingerprint}-{self.attempt.folder.name}", []
         arguments = ["-m", f"reprise.engines.jobs.{stage.module}", str(self.attempt.folder), str(pool.lease.path)]

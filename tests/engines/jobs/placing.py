@@ -10,8 +10,7 @@ import ray
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.schema import Parallel, Pool, Train
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.jobs.actors import own_place, reserved
-from reprise.engines.jobs.ranks import RayRanks
+from reprise.engines.jobs.actors import RayRanks, own_place, reserved
 from reprise.engines.trainers.base import TrainerSettings
 
 

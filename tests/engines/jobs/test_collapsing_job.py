@@ -3,12 +3,12 @@
 import psutil
 import pytest
 
-from reprise.artifacts.checkpoints import Checkpoints
-from reprise.artifacts.curves import steps_of
-from reprise.artifacts.runs import sole_writer
+from reprise.artifacts.formats.checkpoints import Checkpoints
+from reprise.artifacts.store.curves import steps_of
+from reprise.artifacts.store.runs import sole_writer
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
-from reprise.engines.processes import end_processes
+from reprise.engines.system.processes import end_processes
 from tests.engine_pytest import engine_python
 from tests.engines.jobs.jobs import RUN, Job
 from tests.flows.user import User

@@ -9,14 +9,14 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.files import write_text
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.documents import read_table
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
-from reprise.engines.processes import end_processes
+from reprise.engines.system.processes import end_processes
+from reprise.tasks.base.eval_plan import Exam
+from reprise.tasks.checks.harness_tasks import load_harness_tasks
 from reprise.tasks.evaluate import Candidate, Evaluate
-from reprise.tasks.harness_tasks import load_harness_tasks
-from reprise.tasks.questionnaire import Exam
 from tests.engine_pytest import engine_python, engine_variables
 from tests.engines.evaluation.harness_tasks import ROWS, write_task
 from tests.engines.jobs.jobs import Job
@@ -77,7 +77,7 @@ def start(user):
 
     pool = LocalPool(user.root / "pool", engine_python(), find_accelerator("cpu"), devices=1, nodes=1)
     try:
-        with pool.running() as api, patch("reprise.tasks.progress.get_run_logger"):
+        with pool.running() as api, patch("reprise.tasks.base.log.get_run_logger"):
             yield lambda *overrides: EvaluateJob(user, pool, api, *overrides)
     finally:
         end_processes(psutil.Process().children(), patience=5)

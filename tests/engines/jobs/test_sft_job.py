@@ -5,12 +5,12 @@ import shutil
 import psutil
 import pytest
 
-from reprise.artifacts.checkpoints import Checkpoint, Checkpoints
-from reprise.artifacts.curves import is_training
-from reprise.artifacts.runs import sole_writer
+from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints
+from reprise.artifacts.store.curves import is_training
+from reprise.artifacts.store.runs import sole_writer
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
-from reprise.engines.processes import end_processes
+from reprise.engines.system.processes import end_processes
 from tests.engine_pytest import engine_python
 from tests.engines.jobs.jobs import RUN, Job
 from tests.files import write_rows

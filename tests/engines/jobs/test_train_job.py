@@ -8,15 +8,15 @@ from pathlib import Path
 import psutil
 import pytest
 
-from reprise.artifacts.checkpoints import Checkpoint, Checkpoints
-from reprise.artifacts.documents import read_table
-from reprise.artifacts.files import write_text
-from reprise.artifacts.jobs import TrainJob
-from reprise.artifacts.rollouts import from_table
-from reprise.artifacts.runs import sole_writer
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.documents import read_table
+from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints
+from reprise.artifacts.formats.jobs import TrainJob
+from reprise.artifacts.formats.rollouts import from_table
+from reprise.artifacts.store.runs import sole_writer
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
-from reprise.engines.processes import end_processes
+from reprise.engines.system.processes import end_processes
 from tests.engine_pytest import engine_python
 from tests.engines.jobs.jobs import RUN, Job, node_of
 from tests.files import write_rows

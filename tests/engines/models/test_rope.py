@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
-from reprise.engines.models.rope import Rope
+from reprise.engines.models.config import Rope
 
 ORIGINAL = {"original_max_position_embeddings": 8192}
 

@@ -7,9 +7,9 @@ from safetensors.numpy import load_file, save_file
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel, Rollout, Train
-from reprise.engines.models.inventory import require_mapped_tensors
+from reprise.engines.models.config import ModelShape
 from reprise.engines.models.layouts import require_batch, require_layout
-from reprise.engines.models.shape import ModelShape
+from reprise.engines.models.weight_map import require_mapped_tensors
 
 
 @pytest.fixture

@@ -5,9 +5,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.work import Work
-from reprise.engines.rl.micro_batches import Answer, Tree
+from reprise.engines.models.config import ModelShape
+from reprise.engines.models.flops import Work
+from reprise.engines.trainers.micro_batches import PromptGroup, Response
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "moe"])
@@ -15,7 +15,7 @@ def test_a_trees_operations_are_those_of_reading_it_token_by_token(tiny_models, 
     """One token at a time, no product is masked away."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_pretrained(tiny_models / name, **options).requires_grad_(False)
-    tree = Tree([3, 4, 5, 6], [Answer([7, 8, 9], 0), Answer([10, 11, 12, 13], 3, inserted=[1])])
+    tree = PromptGroup([3, 4, 5, 6], [Response([7, 8, 9], 0), Response([10, 11, 12, 13], 3, inserted=[1])])
 
     def read(token, cache, scored):
         output = model.model(torch.tensor([[token]]), past_key_values=cache, use_cache=True)

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from reprise.engines.evaluation.statistics import Interval
-from reprise.engines.parity.equivalence import difference_interval, is_within
+from reprise.engines.parity.verdict import difference_interval, is_within
 
 TRIALS = 2000
 # 5%, and three standard errors of that many trials.

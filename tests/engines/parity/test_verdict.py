@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from PIL import Image
 
-from reprise.artifacts.parity import Margins, Terms
+from reprise.artifacts.formats.parity import Margins, Terms
 from reprise.artifacts.report.parity import describe_verdict, draw_verdict
 from reprise.engines.parity.sides import Evidence
 from reprise.engines.parity.verdict import BatchFigures, judge

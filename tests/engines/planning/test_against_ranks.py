@@ -9,7 +9,7 @@ from benchmarks.tensor_memory import estimated_and_measured, recipe_for
 from reprise.artifacts.recipe.schema import Lora
 from reprise.engines.models.hugging_face import model_class
 from reprise.engines.models.lora import Adapters
-from reprise.engines.planning.census import UncountableError, take_census
+from reprise.engines.models.param_count import UncountableError, count_parameters
 from tests.engines.trainers import ranks  # noqa: F401 (it has forked processes start with the engines imported)
 from tests.tiny_models import CONFIGS, WITHOUT_A_WEIGHT_MAP
 
@@ -23,17 +23,17 @@ def test_counts_what_transformers_builds(name, tmp_path):
     KNOWN[name].save_pretrained(tmp_path)
     with torch.device("meta"):
         model = model_class(KNOWN[name]).from_config(KNOWN[name])
-    census, whole = take_census(tmp_path), model.num_parameters()
-    assert census.parameters == whole
+    param_count, whole = count_parameters(tmp_path), model.num_parameters()
+    assert param_count.parameters == whole
     Adapters(model, lora := Lora(rank=3))
-    assert sum(layer.adapters(lora) for layer in census.layers) == model.num_parameters() - whole
+    assert sum(layer.adapters(lora) for layer in param_count.layers) == model.num_parameters() - whole
 
 
 @pytest.mark.parametrize("name", UNKNOWN)
 def test_leaves_the_others_uncounted(name, tmp_path):
     WITHOUT_A_WEIGHT_MAP[name].save_pretrained(tmp_path)
     with pytest.raises(UncountableError, match=name):
-        take_census(tmp_path)
+        count_parameters(tmp_path)
 
 
 @pytest.mark.parametrize("layout", ["train.parallel.pipeline=2", "train.backend=fsdp train.recompute=full", SFT])

@@ -6,11 +6,10 @@ from unittest.mock import Mock
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.engines.generators.vllm import cache
-from reprise.engines.planning.census import UncountableError, take_census
+from reprise.engines.inference.vllm import cache
+from reprise.engines.models.param_count import UncountableError, count_parameters
 from reprise.engines.planning.job import Job
-from reprise.engines.planning.plan import Plan
-from reprise.engines.planning.storage import disk_bytes
+from reprise.engines.planning.plan import Plan, disk_bytes
 from reprise.engines.planning.verdict import require_memory, short_of_host_memory, verdict
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.planning.jobs import HYBRID, job_of, recipe_of, write_configs
@@ -42,18 +41,18 @@ def load(plan, words):
 
 
 def test_counts_parameters(folder):
-    assert {name: take_census(folder / name).parameters for name in PARAMETERS} == PARAMETERS
+    assert {name: count_parameters(folder / name).parameters for name in PARAMETERS} == PARAMETERS
 
 
 def test_does_not_guess(folder):
     with pytest.raises(UncountableError, match="`gpt2` are not known"):
-        take_census(folder / "unknown")
+        count_parameters(folder / "unknown")
     with pytest.raises(UncountableError, match="for the teacher"):
         job_of(folder, "4b", f"{FSDP} algorithm.teacher.path=unknown")
     text = {key: value for key, value in HYBRID["text_config"].items() if key != "head_dim"}
     (folder / "27b/config.json").write_text(json.dumps(HYBRID | {"text_config": text}))
     with pytest.raises(UncountableError, match="no `head_dim`"):
-        take_census(folder / "27b")
+        count_parameters(folder / "27b")
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,9 @@ from hypothesis import strategies as st
 from reprise.artifacts.errors import InputError
 from reprise.engines.planning.job import as_overrides
 from reprise.engines.planning.plan import Plan
-from reprise.engines.planning.proposal import propose
-from reprise.engines.planning.remedy import smallest_change
+from reprise.engines.planning.search import propose, smallest_change
 from reprise.engines.planning.verdict import advice
-from reprise.tasks.preflight import preflight
+from reprise.tasks.checks.preflight import preflight
 from tests.engines.planning.jobs import CONFIGS, job_of, write_configs
 from tests.files import write_rows
 

@@ -3,9 +3,8 @@
 import pytest
 
 from reprise.engines.planning.job import Job, as_overrides
-from reprise.engines.planning.plan import Plan
-from reprise.engines.planning.proposal import propose
-from reprise.engines.planning.storage import checkpoints_at_once, disk_bytes
+from reprise.engines.planning.plan import Plan, checkpoints_at_once, disk_bytes
+from reprise.engines.planning.search import propose
 from reprise.engines.planning.verdict import require_memory
 from tests.engines.planning.jobs import job_of, recipe_of, write_configs
 

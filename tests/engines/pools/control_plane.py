@@ -15,7 +15,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from reprise.engines.processes import ProcessId, end_processes, spawn, wait_until_ready
+from reprise.engines.system.processes import ProcessId, end_processes, spawn, wait_until_ready
 from tests.engine_pytest import ROOT
 from tests.watching import eventually, free_ports
 

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from reprise.artifacts.runs import Run, RunRecord
+from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.flows.recipe_files import read_recipe
 from tests.watching import eventually
 

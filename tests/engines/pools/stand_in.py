@@ -17,8 +17,8 @@ from pathlib import Path
 
 import httpx
 
-from reprise.engines.leases import Lease, end_keepers
 from reprise.engines.pools import local
+from reprise.engines.system.leases import Lease, end_supervisors
 from tests.engine_pytest import engine_python
 from tests.engines.pools.control_plane import clusters_of
 from tests.watching import free_ports
@@ -64,7 +64,7 @@ def pods_of(cluster):
 
 class _Made:
     def __init__(self):
-        self.token, self.options, self.keepers, self.scratch = secrets.token_urlsafe(32), {}, [], None
+        self.token, self.options, self.supervisors, self.scratch = secrets.token_urlsafe(32), {}, [], None
         self.port, self.jobs_port, self.agent_port, self.client_port = free_ports(4)
 
 
@@ -93,7 +93,7 @@ class _Operator:
 
     def remove(self, name):
         made = self.made.pop(name)
-        end_keepers(made.keepers)
+        end_supervisors(made.supervisors)
         if made.scratch:
             shutil.rmtree(made.scratch)
         parameters = {"labelSelector": f"ray.io/cluster={name}", "gracePeriodSeconds": 0}
@@ -105,7 +105,7 @@ class _Operator:
         if container["image"] == UNKNOWN_IMAGE:
             phase, state = "Pending", {"waiting": {"reason": "ImagePullBackOff", "message": "manifest unknown"}}
         elif is_head or self._head_answers(made):  # as KubeRay's init container waits
-            made.keepers.append(self._start(container, made.options[name], made, is_head))
+            made.supervisors.append(self._start(container, made.options[name], made, is_head))
             phase, state = "Running", {"running": {}}
         else:
             return
@@ -115,7 +115,7 @@ class _Operator:
 
     def _head_answers(self, made):
         try:
-            return bool(made.keepers and httpx.get(f"http://127.0.0.1:{made.jobs_port}/api/jobs/", trust_env=False))
+            return bool(made.supervisors and httpx.get(f"http://127.0.0.1:{made.jobs_port}/api/jobs/", trust_env=False))
         except httpx.TransportError:
             return False
 

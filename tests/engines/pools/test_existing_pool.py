@@ -11,12 +11,12 @@ import pytest
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import DEVICE_TYPE_LABEL
-from reprise.engines.pools.demand import Demand
+from reprise.engines.pools.base import Demand
 from reprise.engines.pools.existing import ExistingPool
 from reprise.engines.pools.jobs_api import JobsApi, Node
 from reprise.engines.pools.local import LocalPool
-from reprise.engines.pools.remote import Voice
-from reprise.engines.processes import reserved_ports
+from reprise.engines.pools.remote import Logger
+from reprise.engines.system.processes import reserved_ports
 from reprise.flows.cli import _execute
 from tests.engine_pytest import engine_python
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run, report_of
@@ -33,7 +33,7 @@ def cluster(tmp_path_factory):
 
 def existing(workspace, address, *overrides, python=None):
     run = new_run(workspace, "abc123", "pool.kind=existing", f"pool.address={address}", *overrides)
-    return ExistingPool(run, python or engine_python(), Voice(print, pytest.fail))
+    return ExistingPool(run, python or engine_python(), Logger(print, pytest.fail))
 
 
 def test_a_run_gets_its_settings_as_they_are_and_stops_only_its_own_jobs(cluster, workspace):

@@ -13,17 +13,17 @@ import pytest
 import yaml
 
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.outputs import Environment
+from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.redaction import DECLARED_NAMES, declared_names, without_secrets
 from reprise.engines.pools.kuberay.expiry import RECORD, Rental, delete_unchanged
 from reprise.engines.pools.kuberay.namespace import Access
 from reprise.engines.pools.kuberay.namespace import Namespace as KubernetesNamespace
 from reprise.engines.pools.kuberay.pool import KubeRayPool
-from reprise.engines.pools.remote import Voice
-from reprise.engines.processes import end_processes
+from reprise.engines.pools.remote import Logger
+from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute
-from reprise.flows.commands.gc import gc
-from reprise.flows.commands.pool import pool as render
+from reprise.flows.cli.cluster import pool as render
+from reprise.flows.cli.gc import gc
 from tests.engine_pytest import engine_python
 from tests.engines.pools.control_plane import clusters_of, control_plane, policies_of
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run, report_of
@@ -63,7 +63,7 @@ def site(plane, workspace, tmp_path, monkeypatch):
     def pool(*overrides, image=IMAGE):
         run = new_run(workspace, "abc123", "pool.kind=kuberay", "pool.accelerator=npu", *overrides)
         environment = Environment(digest="image", python=engine_python(), built=False, image=image)
-        return KubeRayPool(run, workspace, environment, Voice(said.append, pytest.fail))
+        return KubeRayPool(run, workspace, environment, Logger(said.append, pytest.fail))
 
     with ExitStack() as running:
         yield SimpleNamespace(
@@ -237,7 +237,7 @@ def test_a_missing_operator_is_named_and_a_cancel_releases_the_pool(site):
             assert len(site.clusters()) == 1
             raise KeyboardInterrupt
 
-    pool._voice = Voice(cancel, pytest.fail)
+    pool._logger = Logger(cancel, pytest.fail)
     with pytest.raises(KeyboardInterrupt), pool.running():
         pass
     assert site.clusters() == {}
@@ -257,8 +257,8 @@ def test_the_pool_of_a_killed_flow_without_a_job_deletes_itself(site, workspace)
     flow = f"""
 import sys
 from pathlib import Path
-from reprise.artifacts.outputs import Environment
-from reprise.artifacts.runs import Run
+from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.store.runs import Run
 from reprise.engines.pools.kuberay.pool import KubeRayPool, Voice
 workspace, environment = Path(sys.argv[1]), Environment(digest="", python="python", built=False, image="{IMAGE}")
 with KubeRayPool(Run.open(workspace / "runs/abc123"), workspace, environment, Voice(print, print)).running(): pass

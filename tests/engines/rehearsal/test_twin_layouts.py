@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe, Rollout
+from reprise.engines.models.config import model_config_of
 from reprise.engines.models.layouts import require_layout, require_replicas
-from reprise.engines.models.outline import outline_of
 from reprise.engines.rehearsal.layout import Layout, Room
-from reprise.engines.rehearsal.sizes import tiny_config
+from reprise.engines.rehearsal.tiny_model import tiny_config
 from tests.tasks.test_shipped_recipes import MODELS
 
 KINDS = ("tensor", "pipeline", "context", "expert")
@@ -41,7 +41,7 @@ def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocat
     assert layout.trainer.copies >= min(2, copies)
     assert min(2, replica, *[layout.trainer.ranks] * colocate) <= layout.replica <= replica
     assert layout.gib <= 16 or all(getattr(layout.trainer, kind) <= 2 for kind in KINDS)
-    twin = outline_of(tiny_config(MODELS["qwen3-30b-a3b-grpo"], [layout]))
+    twin = model_config_of(tiny_config(MODELS["qwen3-30b-a3b-grpo"], [layout]))
     require_layout(twin, layout.trainer)
     require_replicas(twin, Rollout(tensor=layout.replica))
     assert twin.heads > twin.kv_heads

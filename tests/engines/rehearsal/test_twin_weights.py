@@ -4,12 +4,12 @@ import pytest
 import torch
 import transformers
 
-from reprise.artifacts.digests import FileDigests
-from reprise.artifacts.model_files import copy_all_but_weights
+from reprise.artifacts.files.digests import FileDigests
+from reprise.artifacts.files.model_files import copy_all_but_weights
 from reprise.artifacts.recipe.schema import Parallel, Placement
 from reprise.engines.rehearsal.layout import Layout
-from reprise.engines.rehearsal.twin import prepare_twin
-from reprise.engines.rehearsal.twin_weights import write_weights
+from reprise.engines.rehearsal.tiny_model import prepare_tiny_model
+from reprise.engines.rehearsal.tiny_weights import write_weights
 from reprise.engines.trainers.support import require_tensors
 from tests import reference
 from tests.descriptions import STOP, WORDS, describe
@@ -34,7 +34,7 @@ def test_a_twin_is_tiny_has_the_architecture_and_ends_its_answers(tmp_path, kind
     original = describe(tmp_path / "original", config.to_dict())
     layout = Layout(Parallel(tensor=2), 2, Placement())
 
-    twin = prepare_twin(original, [layout], 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
+    twin = prepare_tiny_model(original, [layout], 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
     write_weights(twin)
 
     require_tensors(twin.folder)
@@ -56,7 +56,7 @@ def test_transformers_knows_the_image_tokens_that_a_twin_adds(tmp_path, smollm):
     (original / "preprocessor_config.json").write_text("{}")
     layout = Layout(Parallel(), 1, Placement())
 
-    twin = prepare_twin(original, [layout], 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
+    twin = prepare_tiny_model(original, [layout], 0, tmp_path / "twins", FileDigests(tmp_path / "digests"))
 
     config, tokenizer = (
         transformers.AutoConfig.from_pretrained(twin.folder),

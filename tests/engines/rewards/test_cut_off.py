@@ -3,8 +3,8 @@
 import pytest
 
 from reprise.artifacts.recipe.reward import BUILT_IN, Reward
-from reprise.engines.rewards import Submission
-from reprise.engines.rewards.scorer import Scorer
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 
 # For each reward: its settings, the gold, responses that earn only if they are whole, and ones that earn in any case.
 CASES = [
@@ -56,7 +56,7 @@ def test_every_built_in_reward_has_a_case():
 
 @pytest.mark.parametrize(("settings", "gold", "unfinished", "stated"), CASES, ids=[case[0]["name"] for case in CASES])
 def test_only_a_stated_answer_earns(settings, gold, unfinished, stated):
-    scorer = Scorer(Reward(**settings))
+    scorer = CompositeReward(Reward(**settings))
 
     def earning(cut_off):
         return [each for each in unfinished + stated if scorer.grade(Submission(each, gold, cut_off=cut_off)).reward]
@@ -73,11 +73,11 @@ def test_only_a_stated_answer_earns(settings, gold, unfinished, stated):
     ],
 )
 def test_an_answer_that_is_being_replaced_or_is_only_a_part_earns_nothing(name, gold, response):
-    assert Scorer(Reward(name=name)).grade(Submission(response, gold, cut_off=True)).reward == 0
+    assert CompositeReward(Reward(name=name)).grade(Submission(response, gold, cut_off=True)).reward == 0
 
 
 def test_in_a_sum_the_form_alone_earns_nothing_and_a_penalty_stays():
     thinks, swears = {"name": "format", "pattern": "</think>"}, {"name": "format", "pattern": "darn$", "weight": -4}
-    scorer = Scorer(Reward(parts=[{"name": "math", "weight": 2}, thinks, swears]))
+    scorer = CompositeReward(Reward(parts=[{"name": "math", "weight": 2}, thinks, swears]))
     responses = ["</think> so 12", r"</think> \boxed{3} and", r"</think> \boxed{12} and", "</think> darn"]
     assert [scorer.grade(Submission(each, "12", cut_off=True)).reward for each in responses] == [0, 1, 3, -4]

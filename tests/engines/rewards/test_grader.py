@@ -5,11 +5,10 @@ import asyncio
 import pytest
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.events import EventLog
+from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.schema import Reward
-from reprise.engines.rewards import Grade, Submission
-from reprise.engines.rewards.failures import Failures
-from reprise.engines.rewards.grader import Grader
+from reprise.engines.rewards.base import Grade, Submission
+from reprise.engines.rewards.grader import Failures, Grader
 from tests.watching import descendants, eventually
 
 SOURCE = """

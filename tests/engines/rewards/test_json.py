@@ -4,15 +4,15 @@ import time
 import pytest
 
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.golds import refused_answers
-from reprise.engines.rewards.scorer import Scorer
 
 GOLD = '{"name": "a}b", "size": 3, "more": {"new": true, "tags": ["x"]}}'
 
 
 def grade(response, answer=GOLD):
-    result = Scorer(Reward(name="json")).grade(Submission(response, answer))
+    result = CompositeReward(Reward(name="json")).grade(Submission(response, answer))
     assert result.error is None and result.right == (result.reward == 1)
     return result
 

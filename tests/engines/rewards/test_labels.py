@@ -3,16 +3,16 @@ import time
 import pytest
 
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.golds import refused_answers
-from reprise.engines.rewards.scorer import Scorer
 
 BANK = ["balance", "bill_balance", "bill_due", "due_date"]
 SPAM, CODE, NUMBERS = ["spam", "ham"], ["C", "C++", "C#", ".NET"], ["-1", "1", "2", "10"]
 
 
 def grade(response, answer, labels=()):
-    result = Scorer(Reward(name="label", labels=labels)).grade(Submission(response, answer))
+    result = CompositeReward(Reward(name="label", labels=labels)).grade(Submission(response, answer))
     assert result.error is None and result.reward == result.right
     return result
 

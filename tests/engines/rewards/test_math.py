@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
+from reprise.engines.rewards.extraction.thinking import with_opened_thought
 from reprise.engines.rewards.golds import refused_answers
-from reprise.engines.rewards.scorer import Scorer
-from reprise.engines.rewards.thinking import with_opened_thought
 
-MATH = Scorer(Reward())
+MATH = CompositeReward(Reward())
 QUICK = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
 
@@ -324,6 +324,6 @@ def test_a_thought_that_the_template_opened_must_be_closed_too():
 
 @pytest.mark.parametrize(("when", "expected"), [("unless_cut_off", [1, 0]), ("never", [0, 0])])
 def test_the_last_number_can_be_ruled_out(when, expected):
-    scorer = Scorer(Reward(last_number=when))
+    scorer = CompositeReward(Reward(last_number=when))
     assert [scorer.grade(Submission("so 7", "7", cut_off=each)).reward for each in (False, True)] == expected
     assert scorer.grade(Submission("Answer: 7\nAnd", "7", cut_off=True)).right

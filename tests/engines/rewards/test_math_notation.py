@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
 from tests.engines.rewards.test_math import MATH, QUICK, box, grade, short
 
 CURVES = [

@@ -8,10 +8,10 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.processes import reserved_ports
-from reprise.engines.rewards import Grade, Submission
-from reprise.engines.rewards.scorer import Scorer
-from reprise.engines.rl.trial import try_reward
+from reprise.engines.jobs.dry_run import try_reward
+from reprise.engines.rewards.base import Grade, Submission
+from reprise.engines.rewards.composite import CompositeReward
+from reprise.engines.system.processes import reserved_ports
 from tests.engines.images.fixtures import serving
 
 TOKEN = "the-judges-token"
@@ -47,14 +47,14 @@ def server():
 @pytest.fixture
 def service(server, monkeypatch):
     monkeypatch.setenv("JUDGE_TOKEN", TOKEN + "\n")
-    monkeypatch.setattr("reprise.engines.rewards.service._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("reprise.engines.rewards.http._PAUSES", (0, 0, 0))
     server.received = []
     return server
 
 
 def test_sends_the_row_with_the_token_and_outlasts_a_busy_service(service):
     service.replies = [(503, ""), (None, ""), (429, ""), (200, '{"score": 0.5, "right": true}')]
-    grade = Scorer(service.reward).grade(Submission("é\ud800", "7", "P", "S", '{"level": 5}'))
+    grade = CompositeReward(service.reward).grade(Submission("é\ud800", "7", "P", "S", '{"level": 5}'))
     body = {"response": "é\ud800", "answer": "7", "prompt": "P", "source": "S", "columns": {"level": 5}}
     assert grade == Grade(0.5, right=True)
     assert service.received == [(f"Bearer {TOKEN}", body | {"cut_off": False})] * 4
@@ -72,7 +72,7 @@ def test_sends_the_row_with_the_token_and_outlasts_a_busy_service(service):
 )
 def test_a_bad_reply_is_an_error_that_keeps_the_token_secret(service, capsys, replies, message):
     service.replies = list(replies)
-    grade = Scorer(service.reward).grade(Submission("", ""))
+    grade = CompositeReward(service.reward).grade(Submission("", ""))
     assert (grade.reward, message in grade.error, len(service.received)) == (None, True, len(replies))
     assert TOKEN not in grade.error + capsys.readouterr().err
 

@@ -3,8 +3,8 @@
 import pytest
 
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Submission
-from reprise.engines.rewards.scorer import Scorer
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 from tests.engines.rewards.test_choices import pick
 from tests.engines.rewards.test_math import MATH, box, grade
 from tests.engines.rewards.test_math_notation import full_width
@@ -195,7 +195,7 @@ LABELS = {"name": "label", "labels": ["spam", "ham"]}
     ],
 )
 def test_a_cut_off_response_has_a_final_answer_only_if_it_stated_one(settings, golds, unstated, stated):
-    scorer = Scorer(Reward(**settings))
+    scorer = CompositeReward(Reward(**settings))
     for gold in golds:
         grades = {each: scorer.grade(Submission(written(each), gold, cut_off=True)) for each in unstated + stated}
         assert [each for each, result in grades.items() if result.final_answer is not None] == stated, gold

@@ -8,10 +8,10 @@ from pydantic import ValidationError
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Grade, Submission
+from reprise.engines.rewards.base import Grade, Submission
+from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.golds import refused_answers
 from reprise.engines.rewards.identity import reward_identity
-from reprise.engines.rewards.scorer import Scorer
 
 BY_SOURCE = Reward(
     parts=[
@@ -38,7 +38,7 @@ def mine(tmp_path, monkeypatch):
     ("math", "form", "rewards"), [(0.9, 0.1, [1, 0.9, 0.1, 0]), (1, 0.5, [1.5, 1, 0.5, 0]), (0.5, 1, [1.5, 0.5, 1, 0])]
 )
 def test_weights_change_the_reward_and_not_what_is_right(math, form, rewards):
-    scorer = Scorer(Reward(parts=[{"name": "format", "weight": form}, {"name": "math", "weight": math}]))
+    scorer = CompositeReward(Reward(parts=[{"name": "format", "weight": form}, {"name": "math", "weight": math}]))
     grades = [scorer.grade(Submission(each, "7")) for each in (r"\boxed{7}", "7", r"\boxed{8}", "8")]
     assert [each.reward for each in grades] == rewards
     assert [(each.right, each.final_answer) for each in grades] == [(True, "7")] * 2 + [(False, "8")] * 2
@@ -51,23 +51,23 @@ def test_weights_change_the_reward_and_not_what_is_right(math, form, rewards):
 )
 def test_every_part_that_decides_must_be_satisfied(mine, settings, right):
     reward = Reward(parts=[{"name": "math"}, {"name": mine("def score(a, b): return 0.25"), **settings}])
-    assert Scorer(reward).grade(Submission("7", "7")).right == right
+    assert CompositeReward(reward).grade(Submission("7", "7")).right == right
 
 
 def test_parts_of_one_name_all_count_and_decide_if_nothing_else_does():
-    scorer = Scorer(Reward(parts=[{"name": "format", "pattern": each} for each in "ab"]))
+    scorer = CompositeReward(Reward(parts=[{"name": "format", "pattern": each} for each in "ab"]))
     assert scorer.grade(Submission("a", "")) == Grade(1, None, False, None, {"format": 1, "format_1": 0})
     assert scorer.grade(Submission("ab", "")).right
 
 
 def test_a_part_that_fails_leaves_no_reward(mine):
     reward = Reward(parts=[{"name": "math"}, {"name": mine("def score(a, b): 1 / 0"), "label": "judge"}])
-    grade = Scorer(reward).grade(Submission("7", "7"))
+    grade = CompositeReward(reward).grade(Submission("7", "7"))
     assert (grade.reward, grade.right, "`judge` raised ZeroDivisionError" in grade.error) == (None, False, True)
 
 
 def test_each_data_source_gets_its_own_reward():
-    scorer = Scorer(BY_SOURCE)
+    scorer = CompositeReward(BY_SOURCE)
     grades = [scorer.grade(Submission("Answer: B", "B", source=each)) for each in ("aime", "math/easy", "math/quiz")]
     assert [each.parts for each in grades] == [{"math": 1}, {"math": 1}, {"multiple_choice": 1}]
     assert [refused_answers(BY_SOURCE, each, ["B", "7"]) for each in ("aime", "math/quiz")] == [set(), {"7"}]
@@ -102,18 +102,18 @@ def test_a_function_gets_what_its_parameters_ask_for(mine, kind, parameters, exp
     source = (
         f"import json\n{kind} score({parameters}): return dict(score=1, final_answer=json.dumps([{', '.join(names)}]))"
     )
-    grade = Scorer(Reward(name=mine(source))).grade(Submission("R", "A", "P", "S", json.dumps(COLUMNS), True))
+    grade = CompositeReward(Reward(name=mine(source))).grade(Submission("R", "A", "P", "S", json.dumps(COLUMNS), True))
     assert json.loads(grade.final_answer) == expected
 
 
 def test_without_an_extra_info_column_verl_gets_the_others(mine):
     name = mine("def score(data_source, solution_str, ground_truth, extra_info): return extra_info['level']")
-    assert Scorer(Reward(name=name)).grade(Submission("", "", columns='{"level": 5}')).reward == 5
+    assert CompositeReward(Reward(name=name)).grade(Submission("", "", columns='{"level": 5}')).reward == 5
 
 
 def test_a_parameter_that_nothing_fills_is_refused(mine):
     with pytest.raises(InputError, match=r"`reward.parts.0.name` must take \(response, answer\).*'level'"):
-        Scorer(Reward(parts=[{"name": mine("def score(response, answer, level): pass")}]))
+        CompositeReward(Reward(parts=[{"name": mine("def score(response, answer, level): pass")}]))
 
 
 @pytest.mark.parametrize(
@@ -129,7 +129,7 @@ def test_a_parameter_that_nothing_fills_is_refused(mine):
     ],
 )
 def test_what_a_function_may_return(mine, result, reward, right):
-    scorer = Scorer(Reward(name=mine(f"def score(a, b): return {result}")))
+    scorer = CompositeReward(Reward(name=mine(f"def score(a, b): return {result}")))
     assert scorer.grade(Submission("", "")) == Grade(reward, right=right)
 
 

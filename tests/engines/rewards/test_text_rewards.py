@@ -1,13 +1,13 @@
 import pytest
 
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.golds import refused_answers
-from reprise.engines.rewards.scorer import Scorer
 
 
 def grade(response, answer="", **settings):
-    result = Scorer(Reward(**settings)).grade(Submission(response, answer))
+    result = CompositeReward(Reward(**settings)).grade(Submission(response, answer))
     assert result.error is None
     return result
 
@@ -75,7 +75,7 @@ def test_format_with_a_pattern_sees_the_thought_too():
     "response", ["Option A is wrong. Option C is right.", "(A) is wrong, so C", "B is incorrect. C is correct."]
 )
 def test_an_option_that_is_rejected_is_not_picked(response):
-    assert Scorer(Reward(name="multiple_choice")).grade(Submission(response, "A")).final_answer == "C"
+    assert CompositeReward(Reward(name="multiple_choice")).grade(Submission(response, "A")).final_answer == "C"
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,11 @@
 import pytest
 
 from reprise.artifacts.recipe.schema import Recipe, Reward
-from reprise.engines.rewards import Submission
+from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rewards.identity import reward_identity
-from reprise.engines.rewards.scorer import Scorer
-from reprise.tasks.user_functions import UserFunctions
+from reprise.tasks.base.user_functions import UserFunctions
 
 SERVICE = {"name": "http", "url": "http://127.0.0.1:1/score"}
 
@@ -49,7 +49,7 @@ def test_a_service_or_an_installed_function_is_known_by_its_version_or_not_at_al
 
 def test_a_long_error_keeps_its_two_ends(tmp_path, capsys):
     (tmp_path / "wordy.py").write_text("def score(response, answer): raise ValueError(f'first {response} last')")
-    error = Scorer(Reward(name=f"{tmp_path}/wordy.py:score")).grade(Submission("word\n" * 200_000, "")).error
+    error = CompositeReward(Reward(name=f"{tmp_path}/wordy.py:score")).grade(Submission("word\n" * 200_000, "")).error
     assert len(error) < 600 and "ValueError: first" in error and error.endswith("last (wordy.py, line 1)")
     assert len(log := capsys.readouterr().err) < 4000 and "characters left out" in log and "wordy.py" in log
 
@@ -57,4 +57,4 @@ def test_a_long_error_keeps_its_two_ends(tmp_path, capsys):
 def test_verls_function_gets_a_record_as_a_record(tmp_path):
     (tmp_path / "search.py").write_text("def score(solution_str, ground_truth): return len(ground_truth['target'])")
     row = Submission("", '["a", "b"]', columns='{"reward_model": {"ground_truth": {"target": ["a", "b"]}}}')
-    assert Scorer(Reward(name=f"{tmp_path}/search.py:score")).grade(row).reward == 2
+    assert CompositeReward(Reward(name=f"{tmp_path}/search.py:score")).grade(row).reward == 2

@@ -9,11 +9,11 @@ from unittest import mock
 
 import pytest
 
-from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.errors import InputError
-from reprise.engines.generators.base import Completion, Sampling
+from reprise.engines.inference.base import Completion, Sampling
+from reprise.engines.jobs.dry_run import try_episode
 from reprise.engines.rl.episodes import Episode, play
-from reprise.engines.rl.trial import try_episode
 from tests.watching import eventually
 
 TOKENIZER = SimpleNamespace(decode=lambda _: "reply", render_after_reply=lambda _: "", encode=lambda _: [[5]])

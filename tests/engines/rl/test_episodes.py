@@ -6,9 +6,9 @@ import runpy
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from reprise.artifacts.data.prompts import Prompt
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.engines.generators.base import Completion, Sampling
+from reprise.artifacts.data.tokens.prompts import Prompt
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.engines.inference.base import Completion, Sampling
 from reprise.engines.rl.episodes import Episode, play
 from reprise.flows.recipe_files import SHIPPED
 

@@ -6,15 +6,13 @@ import shutil
 
 import pytest
 
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.serving import ServingSettings
-from reprise.engines.generators.base import Completion
-from reprise.engines.serving.chat import Chat
-from reprise.engines.serving.prompting import Prompter
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.formats.serving import ServingSettings
+from reprise.engines.inference.base import Completion
+from reprise.engines.serving.chat import Chat, Prompter, split_tool_calls
 from reprise.engines.serving.protocol import ApiError, ChatRequest
-from reprise.engines.serving.tool_calls import split_tool_calls
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.serving import common_system_prompt
+from reprise.tasks.promote import common_system_prompt
 
 ASKED = [{"role": "user", "content": "Is {this} 12?"}]
 PARAMETERS = {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}

@@ -5,8 +5,8 @@ import random
 
 from safetensors.torch import load_file
 
+from reprise.artifacts.formats.rollouts import Sample
 from reprise.artifacts.recipe.schema import Optimizer
-from reprise.artifacts.rollouts import Sample
 from tests import reference
 from tests.engines.trainers.ranks import MAX_NEW_TOKENS, TEMPERATURE, Ranks
 from tests.tiny_models import VOCABULARY

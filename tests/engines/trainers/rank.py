@@ -28,12 +28,12 @@ from megatron.core import dist_checkpointing, parallel_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reprise.artifacts.errors import RepriseError
-from reprise.engines.rl.micro_batches import Answer, Tree
-from reprise.engines.rl.packing import pack
 from reprise.engines.trainers import logprobs
 from reprise.engines.trainers.backends import start_rank
 from reprise.engines.trainers.collectives import from_all_ranks
 from reprise.engines.trainers.megatron.model import forward_packed
+from reprise.engines.trainers.micro_batches import PromptGroup, Response
+from reprise.engines.trainers.packing import pack
 from reprise.engines.trainers.trainer import TrainerRank
 
 # Once for all ranks, rather than in each after the fork.
@@ -89,7 +89,7 @@ class Inspected(TrainerRank):
 
     def first_choices(self, token_ids):
         """The most likely next token at each place, from the whole vocabulary."""
-        policy, packed = self.engine.policy, pack([Tree(token_ids[:1], [Answer(token_ids[1:], 0)])], 1, "cpu")
+        policy, packed = self.engine.policy, pack([PromptGroup(token_ids[:1], [Response(token_ids[1:], 0)])], 1, "cpu")
         return (forward_packed(policy, packed)[:, 0] @ policy.output_weight.T).argmax(dim=1).tolist()
 
     def load_as_megatron_does(self, folder):
@@ -104,7 +104,7 @@ class Inspected(TrainerRank):
         hidden, weight = torch.randn(tokens, 7, requires_grad=True), torch.randn(128, 7, requires_grad=True)
         made, kept = set(), []
 
-        class Watch(TorchDispatchMode):
+        class AlertMonitor(TorchDispatchMode):
             def __torch_dispatch__(self, function, _, arguments=(), options=None):
                 result = function(*arguments, **options or {})
                 made.add(tuple(getattr(result, "shape", ())))
@@ -114,7 +114,7 @@ class Inspected(TrainerRank):
             kept.append(tuple(tensor.shape))
             return tensor
 
-        with Watch(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        with AlertMonitor(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             sum(logprobs.score_targets(hidden, weight, torch.arange(tokens) % 101, 101, 0.7)).sum().backward()
         return [[shape for shape in shapes if len(shape) == 2] for shapes in (made, kept)]
 

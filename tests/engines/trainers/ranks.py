@@ -11,9 +11,9 @@ from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 
-from reprise.artifacts.data.prompts import Prompt
+from reprise.artifacts.data.tokens.prompts import Prompt
+from reprise.artifacts.formats.rollouts import to_table
 from reprise.artifacts.recipe.schema import Algorithm, Optimizer, Parallel, Rollout, Train
-from reprise.artifacts.rollouts import to_table
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.rl.methods import Method
 from reprise.engines.trainers.backends import prepare_backend

@@ -6,12 +6,12 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor, Qwen2VLImageProcessorPil
 
-from reprise.artifacts.data.datasets import read_dataset
-from reprise.artifacts.data.prompts import read_prompts, write_prompt_batches
-from reprise.artifacts.data.row_sets import RowSet
-from reprise.artifacts.data.tokenising import Tokenising
+from reprise.artifacts.data.sets.datasets import read_dataset
+from reprise.artifacts.data.sets.row_sets import RowSet
+from reprise.artifacts.data.tokens.prompts import read_prompts, write_prompt_batches
+from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.recipe.data import Data, TrainSource
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 from tests import reference
 from tests.pictures import noise
 

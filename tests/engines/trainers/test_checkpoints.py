@@ -8,12 +8,12 @@ from dataclasses import replace
 import pytest
 import torch
 
-from reprise.artifacts.checkpoints import BYTES_PER_PARAMETER, Checkpoints
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.files import files_under
-from reprise.engines.models.shape import ModelShape
+from reprise.artifacts.files.atomic import files_under
+from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER, Checkpoints
+from reprise.engines.models.config import ModelShape
 from reprise.engines.models.weight_map import parameter_count
-from reprise.engines.rl import saving
+from reprise.engines.orchestrator import checkpoints
 from tests.engines.trainers.batches import FSDP, assert_same_update, make_batches
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
 from tests.engines.trainers.saving import LINEAGE, Saves
@@ -138,7 +138,7 @@ class TestOnTwoRanks:
         tensors = sum(file.stat().st_size for file in files_under(saves.save(1)) if file.suffix == ".distcp")
         # The rest is a header for each tensor, which matters only in a tiny model.
         assert 1 < tensors / (parameter_count(ModelShape.read(folder)) * BYTES_PER_PARAMETER["float32"]) < 1.5
-        monkeypatch.setattr(saving, "free_bytes", lambda _: 1000)
+        monkeypatch.setattr(checkpoints, "free_bytes", lambda _: 1000)
         with pytest.raises(EngineError, match=r"disk is full\. It needs 0\.9 MB"):
             saves.save(2)
 
@@ -147,7 +147,7 @@ class TestOnTwoRanks:
         saves.begin(1)
 
         async def step():
-            async with saves.saver.rescuing():
+            async with saves.checkpoint_manager.rescuing():
                 raise EngineError("SGLang stopped")
 
         with pytest.raises(EngineError, match="SGLang stopped"):

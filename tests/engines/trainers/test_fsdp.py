@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch.distributed.device_mesh import DeviceMesh
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files import files_under
-from reprise.artifacts.rollouts import to_table
-from reprise.artifacts.tensor_files import stored_tensors
+from reprise.artifacts.files.atomic import files_under
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.artifacts.formats.rollouts import to_table
 from reprise.engines.conversion.directions import to_hugging_face
 from reprise.engines.trainers.fsdp.weights import Rows
 from tests import reference

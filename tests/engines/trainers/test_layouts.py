@@ -5,10 +5,10 @@ from functools import cache, partial
 import pytest
 import torch
 
-from reprise.artifacts.data.tokenizer import Tokenizer
-from reprise.artifacts.rollouts import to_table
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.work import Work
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.formats.rollouts import to_table
+from reprise.engines.models.config import ModelShape
+from reprise.engines.models.flops import Work
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import (

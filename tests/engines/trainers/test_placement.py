@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reprise.artifacts.rollouts import to_table
+from reprise.artifacts.formats.rollouts import to_table
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import (

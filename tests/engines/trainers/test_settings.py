@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from reprise.artifacts.rollouts import to_table
+from reprise.artifacts.formats.rollouts import to_table
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import assert_same_gradients, make_batches, trainers_gradients

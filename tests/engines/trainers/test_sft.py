@@ -6,9 +6,9 @@ from functools import cache, partial
 import pytest
 import torch
 
-from reprise.artifacts.data.prompts import Prompt
-from reprise.engines.models.shape import ModelShape
-from reprise.engines.models.work import Work
+from reprise.artifacts.data.tokens.prompts import Prompt
+from reprise.engines.models.config import ModelShape
+from reprise.engines.models.flops import Work
 from tests import reference
 from tests.engines.trainers.batches import FSDP, assert_same_gradients, assert_same_update, trainers_gradients
 from tests.engines.trainers.ranks import OPTIMIZER, SFT, Ranks

@@ -10,12 +10,12 @@ import pytest
 import torch
 import transformers
 
-from reprise.artifacts.data.datasets import read_dataset
-from reprise.artifacts.data.prompts import read_prompts, write_prompt_batches
-from reprise.artifacts.data.row_sets import RowSet
-from reprise.artifacts.data.tokenising import Tokenising
+from reprise.artifacts.data.sets.datasets import read_dataset
+from reprise.artifacts.data.sets.row_sets import RowSet
+from reprise.artifacts.data.tokens.prompts import read_prompts, write_prompt_batches
+from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.recipe.data import Data
-from reprise.artifacts.workspace import Workspace
+from reprise.artifacts.store.workspace import Workspace
 from tests import reference, tiny_models
 from tests.engines.trainers.batches import FSDP, assert_same_gradients, trainers_gradients
 from tests.engines.trainers.ranks import SFT

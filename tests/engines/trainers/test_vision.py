@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from reprise.artifacts.rollouts import Sample
+from reprise.artifacts.formats.rollouts import Sample
 from reprise.engines.models.probes import TOLERANCES
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import FSDP, assert_same_gradients, trainers_gradients

@@ -1,0 +1,196 @@
+"""From the rows of one file, whatever their columns are called, to examples."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from reprise.artifacts.data.parsing.answers import answer_in, is_blank, response_in
+from reprise.artifacts.data.parsing.columns import (
+    PANDAS_INDEX,
+    SOLUTION,
+    BrokenRow,
+    Columns,
+    column_called,
+    find_columns,
+    has_text,
+    listed,
+    unpacked,
+    value_at,
+    without_nulls,
+)
+from reprise.artifacts.data.parsing.images import ImageReader
+from reprise.artifacts.data.parsing.messages import Message as Message
+from reprise.artifacts.data.parsing.messages import PromptTemplate, Reply, answer_of, roles_in, split_at_reply, turns_in
+from reprise.artifacts.data.parsing.prompting import Prompting
+from reprise.artifacts.data.parsing.roles import find_roles
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.data import NO_ANSWERS, Source
+
+_RECORDS = ("extra_info", "reward_model", "metadata")
+_NEVER_PROMPT = {SOLUTION, "explanation", "rationale", "response", "extra_info", "reward_model", "metadata"}
+_CHOICES = {"choices", "options", *(f"{start}{label}" for start in ("", "option_", "choice_") for label in "abcd")}
+
+NeedsGold = Callable[[str], bool]
+"""Whether the reward needs answers for a data source."""
+
+
+class Example(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None
+    answer: str
+    source: str
+    """Its own `data_source`, if it has one."""
+    columns: Columns
+    images: list[bytes]
+    reply: Reply | None
+    """In a supervised set."""
+
+
+class Layout:
+    """What each column of a file is for, as its first rows show."""
+
+    def __init__(
+        self,
+        source: Source,
+        sample: Sequence[Columns],
+        place: str,
+        file: str = "",
+        *,
+        supervised: bool = False,
+        needs_gold: NeedsGold = lambda _: True,
+    ) -> None:
+        self._sample, self._supervised, self._title = sample, supervised, source.title
+        self._needs_gold = cache(lambda name: source.answer_column != NO_ANSWERS and needs_gold(name))
+        self._source = column_called(sample, "data_source") or "data_source"
+        needs_answer = any(map(self._needs_answer, sample))
+        self.template = PromptTemplate(source.prompt_template) if source.prompt_template else None
+        in_template = self._template_columns(self.template, place) if self.template else []
+        roles = find_roles(source, sample, in_template, place, supervised, needs_answer)
+        self._prompt, _, self._answer, self._response, self._has_replies, _ = roles
+        self._response_template, in_response = None, [self._response]
+        if source.response_template:
+            self._response_template = PromptTemplate(source.response_template, "response_template")
+            in_response = self._template_columns(self._response_template, place)
+        self._has_response = bool(self._response or self._response_template)
+        self._may_start = bool(self._answer) or self._has_response or not (needs_answer or supervised)
+        self._is_solution = (self._answer or self._response).strip().lower().endswith(SOLUTION)
+        in_prompt = in_template or [self._prompt]
+        for given_away in {self._answer, self._response}.intersection(in_prompt):
+            raise InputError(f"{place}: the prompt would give away the answer, `{given_away}`. Use another column.")
+        self.prompting = Prompting(source, sample, roles, self.template, place)
+        self._tools = column_called(sample, "tools") or "tools"
+        self._images = ImageReader(source, sample, place, file)
+        self._used = {
+            *in_prompt,
+            *in_response,
+            *self.prompting.taken,
+            self._answer,
+            self._tools,
+        }
+        self._taken = {self._prompt, *self.prompting.taken, self._source, PANDAS_INDEX}
+        if needs_answer or not roles.is_guessed:  # else the reward may look for it under its name
+            self._taken.add(self._answer)
+        if supervised or not self._answer:
+            self._taken.add(self._response)
+
+    def example(self, columns: Columns) -> Example:
+        """Raises BrokenRow."""
+        column = self._images.column_of(columns)
+        images = self._images.read(columns, column) if column else []
+        answer, reply = self._answer_in(columns), None
+        asked, started = columns, list[Message]()
+        if self._may_start:
+            asked, started = self.prompting.without_started_turn(columns, answer, bool(images))
+        if self._has_replies and asked is columns and not self._awaits_reply(columns):
+            messages, reply = self._conversation(columns, len(images))
+        else:
+            messages = self._images.placed(self.prompting.messages(asked, bool(images)), len(images)) + started
+            if self._supervised or (self._has_response and not self._answer):
+                messages, reply = self._with_response(columns, messages)
+        if reply and not self._answer:
+            said = answer_of(
+                reply.message | {"content": "".join(each["content"] for each in [*started, reply.message])}
+            )
+            answer = answer_in(said, self._response or self._prompt, is_solution=self._is_solution)
+        elif not answer and self._needs_answer(columns):
+            raise BrokenRow("it has no answer, which the reward needs")
+        return Example(
+            messages,
+            _tools_in(columns[self._tools]) if self._tools in columns else None,
+            answer,
+            str(columns.get(self._source) or ""),
+            self._others(columns, column),
+            images,
+            reply if self._supervised else None,
+        )
+
+    def _needs_answer(self, columns: Columns) -> bool:
+        return self._needs_gold(str(columns.get(self._source) or self._title))
+
+    def _answer_in(self, columns: Columns) -> str:
+        value = value_at(columns, self._answer) if self._answer else None
+        if not self._answer or (is_blank(value) and not self._needs_answer(columns)):
+            return ""
+        return answer_in(value, self._answer, is_solution=self._is_solution)
+
+    def _awaits_reply(self, columns: Columns) -> bool:
+        speakers = roles_in(value_at(columns, self._prompt))
+        if self._answer:
+            return speakers[-1:] != ["assistant"]
+        return self._may_start and "assistant" not in speakers
+
+    def _conversation(self, columns: Columns, images: int) -> tuple[list[Message], Reply]:
+        turns = turns_in(value_at(columns, self._prompt), self._prompt, bool(images))
+        messages, reply = split_at_reply(self.prompting.with_system(columns, turns), self._prompt)
+        if self.template:
+            messages = self.prompting.messages(columns | {self._prompt: messages}, bool(images))
+        asked = [message["role"] for message in messages].index("user")
+        return self._images.placed(messages, images, at=asked), reply
+
+    def _with_response(self, columns: Columns, prompt: list[Message]) -> tuple[list[Message], Reply]:
+        """Replies within the prompt carry no loss."""
+        column = self._response or self._answer
+        if self._response_template:
+            text = self._response_template.fill(columns)[-1]["content"].strip()
+        elif roles := roles_in(value := value_at(columns, column)):
+            if roles[0] != "assistant":
+                raise BrokenRow(f"`{column}` must start with the assistant's reply, or else be the `prompt_column`")
+            return split_at_reply(prompt + turns_in(value, column), column, first=len(prompt))
+        else:
+            text = response_in(value, column)
+        return prompt, Reply({"role": "assistant", "content": text}, [len(prompt)])
+
+    def _others(self, columns: Columns, images: str | None) -> Columns:
+        others = {}
+        for name in sorted(columns.keys() - self._taken - {images}):
+            value = columns[name]
+            others[name] = unpacked(value) if type(value) is str and name in _RECORDS else value
+        return others
+
+    def unused_text(self) -> list[str]:
+        """Some sets split a problem over several columns, and half of it would be trained on unnoticed."""
+        used = {name.partition(".")[0].strip().lower() for name in (*self._used, *self.prompting.joined)}
+        names = dict.fromkeys(name for columns in self._sample for name in columns)
+        return [
+            name
+            for name in names
+            if name.strip().lower() not in used | _NEVER_PROMPT
+            and (name.lower() in _CHOICES or has_text(self._sample, name))
+        ]
+
+    def _template_columns(self, template: PromptTemplate, place: str) -> list[str]:
+        found = {name: find_columns(self._sample, name) for name in template.columns}
+        unknown = [name for name, own in found.items() if not own and not any(name in row for row in self._sample)]
+        if unknown or not found:
+            problem = f"uses `{unknown[0]}`, which is no column" if unknown else "uses no column"
+            raise InputError(
+                f"{place}: `{template.key}` {problem}. Write {{name}} for one of {listed(self._sample)}, "
+                "and {{ or }} for a brace."
+            )
+        return [column for own in found.values() for column in own]
+
+
+def _tools_in(value: Any) -> list[Any] | None:
+    """Their descriptions, for the chat template. A column of that name may also hold something else."""
+    tools = unpacked(value)
+    return without_nulls(tools) if isinstance(tools, list) and all(isinstance(each, dict) for each in tools) else None

@@ -1,0 +1,1 @@
+"""Training, validation and evaluation sets: reading them whole, deduplicating and auditing them."""

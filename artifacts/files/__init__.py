@@ -1,0 +1,1 @@
+"""Files on disk: atomic writes, digests, locks, versioned documents, and Hugging Face model folders."""

@@ -1,0 +1,145 @@
+"""What the flow tells each Ray job. A job knows nothing else."""
+
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, model_validator
+
+from reprise.artifacts.files.documents import Document
+from reprise.artifacts.formats.events import EventLog
+from reprise.artifacts.formats.outputs import Part, StartingModel
+from reprise.artifacts.recipe.retired import without_retired
+from reprise.artifacts.recipe.schema import (
+    Alarms,
+    Algorithm,
+    Convert,
+    Placement,
+    Pool,
+    Precision,
+    Recovery,
+    Reward,
+    Rollout,
+    Train,
+)
+
+
+class Attempt:
+    """The folder of one attempt at a job."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.spec = folder / "job.json"
+        self.log = folder / "job.log"
+        self.events = EventLog(folder / "events.jsonl")
+        self.scale = folder / "scale.json"
+        self.stop = folder / "stop"
+        """If it is there, a train job saves its last whole step, and ends."""
+
+    def is_told_to_stop(self) -> bool:
+        return self.stop in self.folder.iterdir()  # listing the folder makes NFS forget that the file was missing
+
+    @classmethod
+    def numbered(cls, logs: Path, number: int) -> "Attempt":
+        return cls(logs / f"attempt-{number}")
+
+    @staticmethod
+    def count(logs: Path) -> int:
+        return len(list(logs.glob("attempt-*")))
+
+
+class Scale(Document):
+    """What `reprise scale` asks of a running train job."""
+
+    replicas: int
+
+
+class Job(Document):
+    output: Path
+    pool: Pool
+    model: StartingModel
+
+    @model_validator(mode="before")
+    @classmethod
+    def _open_an_earlier_releases(cls, stored: Any) -> Any:
+        return without_retired(stored)
+
+
+class Questions(BaseModel):
+    name: str
+    file: Path
+    """A set's prompts, or the requests of a task of lm-evaluation-harness."""
+    answers: Path
+    baseline: Path | None
+    """Where the starting model's answers are kept between runs. They may not be there yet."""
+
+
+class SetToScore(Questions):
+    samples: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+
+
+class EvaluateJob(Job):
+    export: Path
+    precision: Precision
+    sets: list[SetToScore]
+    tasks: list[Questions]
+    context_tokens: int
+    max_new_tokens: int
+    rollout: Rollout
+    reward: Reward
+    recovery: Recovery
+
+
+class Checkup(BaseModel):
+    """Held-out evaluation during training."""
+
+    every: int
+    sets: dict[str, Path]
+    max_new_tokens: int
+
+
+class ValidationJob(BaseModel):
+    sets: dict[str, Path]
+    every: int | None
+    patience: int | None
+
+
+class TrainJob(Job):
+    seed: int
+    teacher: Path | None = None
+    precision: Precision | None
+    """None leaves the choice to the accelerator, on the pool's own hardware."""
+    prompts: Path
+    parts: tuple[Part, ...] = ()
+    context_tokens: int
+    """The most that a prompt and its answer can have."""
+    reward: Reward
+    algorithm: Algorithm
+    train: Train
+    rollout: Rollout
+    placement: Placement
+    alarms: Alarms
+    recovery: Recovery
+    checkup: Checkup | None
+    validation: ValidationJob | None = None
+    may_keep_the_start: bool = False
+    """Its model is an earlier phase's result, which stands if this phase adds nothing."""
+    lineage: dict[str, Any]
+    resume_from: Path | None
+    baselines: dict[Precision, EvaluateJob] = {}
+    """What the starting model has yet to answer, should the job run in that precision."""
+
+
+class FixedBatchJob(TrainJob):
+    """For the trainer alone."""
+
+    batch: Path
+
+
+class ConvertJob(Job):
+    checkpoint: Path
+    convert: Convert
+    generator: str = "sglang"
+    generator_devices: int

@@ -1,0 +1,125 @@
+"""Answers that a model gave, with their rewards: the trainer's batch, and the stored record of it."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+
+from reprise.artifacts.files.atomic import replacing
+from reprise.artifacts.files.documents import write_table
+
+SCHEMA = pa.schema(
+    {
+        "group": pa.int64(),
+        "row": pa.int64(),
+        "prompt": pa.string(),
+        "response": pa.string(),
+        "answer": pa.string(),
+        "reward": pa.float32(),
+        "cut_off": pa.bool_(),
+        "prompt_ids": pa.list_(pa.int32()),
+        "response_ids": pa.list_(pa.int32()),
+        "logprobs": pa.list_(pa.float32()),
+        "versions": pa.list_(pa.int32()),
+        "inserted": pa.list_(pa.int32()),
+        "reference_logprobs": pa.list_(pa.float32()),
+        "error": pa.string(),
+        "right": pa.bool_(),
+        "final_answer": pa.string(),
+        "reward_parts": pa.map_(pa.string(), pa.float32()),
+        "images": pa.list_(pa.string()),
+        "experts": pa.large_binary(),
+    }
+)
+# Only the trainer needs these, and they are many times the size of the rest.
+_NOT_STORED = ("experts",)
+TRAINED, FILTERED, EVALUATED = "rollouts", "filtered", "evaluations"
+
+
+@dataclass(frozen=True)
+class Sample:
+    group: int
+    """Samples of one group answer the same prompt. In training, this is the number of the prompt's draw."""
+    row: int
+    prompt: str
+    response: str
+    answer: str
+    reward: float | None
+    """None if the reward or the episode failed. Such a sample is not trained on."""
+    cut_off: bool
+    prompt_ids: list[int]
+    response_ids: Sequence[int]
+    logprobs: Sequence[float]
+    """The generator's log-probability of each token that the model wrote, at the sampling temperature."""
+    versions: Sequence[int]
+    """For each of those, the number of steps that the weights which produced it had been trained for."""
+    inserted: Sequence[int] = field(default_factory=list)
+    """The places in `response_ids` of the tokens that the model did not write."""
+    reference_logprobs: list[float] | None = None
+    """As `logprobs`, from a reference model with devices of its own."""
+    error: str | None = None
+    right: bool = False
+    """What accuracy counts. A sample without a reward is never right."""
+    final_answer: str | None = None
+    """What the reward took as the answer, in a normal form. None if there is none, or if the reward does not say."""
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    """If the reward is a sum: each part's score, before its weight."""
+    images: Sequence[str] = field(default_factory=list)
+    """The files of the prompt's images."""
+    experts: bytes | None = None
+    """For each token of the prompt and the response but the last, and each layer: the generator's experts, as int16."""
+
+
+def scored(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample for sample in samples if sample.reward is not None]
+
+
+def to_table(samples: Sequence[Sample]) -> pa.Table:
+    return pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA)
+
+
+def joined(tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
+
+
+def scored_rows(table: pa.Table) -> pa.Table:
+    return table.filter(table["reward"].is_valid()) if table["reward"].null_count else table
+
+
+def from_table(table: pa.Table) -> list[Sample]:
+    """Without the further columns that an evaluation stores."""
+    rows = table.select([name for name in table.column_names if name in SCHEMA.names]).to_pylist()
+    return [Sample(**row | {"reward_parts": dict(row["reward_parts"])}) for row in rows]
+
+
+class SampleFiles:
+    """The samples of one train stage's folder, by step."""
+
+    def __init__(self, stage_folder: Path) -> None:
+        self._root = stage_folder
+
+    def path(self, kind: str, step: int) -> Path:
+        return self._root / kind / f"step-{step:06d}.parquet"
+
+    def write(self, kind: str, step: int, samples: pa.Table) -> None:
+        if len(samples):
+            write_table(samples.drop_columns(_NOT_STORED), self.path(kind, step))
+
+    def go_on_from(self, step: int, stage_folder: Path) -> None:
+        """Leaves the samples that led to a checkpoint of that folder. Later steps are made again, with others."""
+        is_own = stage_folder == self._root
+        for number, file in _files(self._root):
+            if number > step or not is_own:
+                file.unlink()
+        for number, file in _files(stage_folder):
+            # Another folder's evaluations may be of other rows, under the same name.
+            if number <= step and not is_own and not file.is_relative_to(stage_folder / EVALUATED):
+                with replacing(self._root / file.relative_to(stage_folder)) as copy:
+                    shutil.copyfile(file, copy)
+
+
+def _files(stage_folder: Path) -> list[tuple[int, Path]]:
+    files = [file for kind in (TRAINED, FILTERED, EVALUATED) for file in (stage_folder / kind).rglob("step-*.parquet")]
+    return [(int(number), file) for file in files if (number := file.stem.removeprefix("step-")).isdecimal()]

@@ -1,0 +1,1 @@
+"""The workspace: runs, frozen code, retention, and the object store."""

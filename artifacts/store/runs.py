@@ -1,0 +1,340 @@
+"""A run: its folder, the record of where it stands, and its latest job."""
+
+import os
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.documents import DamagedError, Document
+from reprise.artifacts.files.locks import is_locked, locked
+from reprise.artifacts.files.model_files import split_revision
+from reprise.artifacts.formats.events import Event
+from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.formats.manifests import LOGS
+from reprise.artifacts.formats.outputs import PhaseScore, SetScore, Verdict
+from reprise.artifacts.formats.rehearsals import Rehearsal
+from reprise.artifacts.recipe.load import override_recipe
+from reprise.artifacts.recipe.retired import without_retired
+from reprise.artifacts.recipe.schema import Recipe, Source
+
+# JOINED: What a run's folder says of its latest job, which may have gone on without its flow.
+_STAGES = ("train", "convert", "evaluate", "champion", "reference")
+_LAST_BYTES = 1 << 18
+# A job holds the pool's lease only once it has imported the engines.
+_START_SECONDS = 120
+
+
+class SubmittedJob:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.stage_folder = attempt.folder.parents[1]
+        self.stage = self.stage_folder.parent.name
+        self.awaited = attempt.folder / "awaited"
+        """It is there from the submission until a flow has read how the job ended."""
+        self._events = attempt.folder / "events.jsonl"
+
+    @classmethod
+    def latest(cls, run_folder: Path) -> "SubmittedJob | None":
+        specs = [spec for stage in _STAGES for spec in run_folder.glob(f"{stage}/*/{LOGS}/attempt-*/job.json")]
+        return cls(Attempt(max(specs, key=lambda spec: spec.stat().st_mtime_ns).parent)) if specs else None
+
+    @property
+    def step(self) -> int:
+        """The last that it has trained."""
+        steps = (event.step for event in self._last_events() if event.kind == "metrics")
+        return max(steps, default=0) if self.stage == "train" else 0
+
+    @property
+    def ending(self) -> Event | None:
+        return next((each for each in self._last_events() if each.kind in ("stopped", "result", "error")), None)
+
+    @property
+    def has_unread_result(self) -> bool:
+        return self.awaited.exists() and (ending := self.ending) is not None and ending.kind == "result"
+
+    def is_alive(self) -> bool:
+        """To be asked while no flow holds the pool."""
+        if self.ending:
+            return False
+        is_starting = self.awaited.exists() and not self._events.exists() and not self.attempt.stop.exists()
+        is_starting = is_starting and time.time() - self.attempt.spec.stat().st_mtime < _START_SECONDS
+        return is_starting or is_locked(self.stage_folder.parents[1] / "pool" / "cluster" / "lease")
+
+    def let_save(self, seconds: float) -> int | None:
+        """Before a job without a flow is ended. Gives the step of the last checkpoint, if it writes one in time."""
+        if not self.is_alive():
+            return None
+        self.attempt.stop.touch()
+        deadline = time.monotonic() + (seconds if self.step else 0)
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return ending.step if (ending := self.ending) and ending.kind == "stopped" else None
+
+    def _last_events(self) -> list[Event]:
+        """A long job's whole log would make `status` slow."""
+        events = []
+        with suppress(FileNotFoundError), self._events.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - _LAST_BYTES))
+            for line in file:
+                with suppress(ValidationError):  # the first and the last may be parts of lines
+                    events.append(Event.model_validate_json(line))
+        return events
+
+
+# JOINED: A run: its folder, and the record of where it stands.
+STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
+_WITH_OCCASIONAL_STAGES = (*STAGES[:2], "reward", "twin", *STAGES[2:-1], "champion", "reference", "publish", STAGES[-1])
+RECORD = "run.json"
+REPORT = "report.html"
+_LOCK = "lock"
+_LOCK_TRIES = 10
+_CLOSING_TRIES = 600
+_GO_ON = "The same command, or a retry, goes on with the run."
+_CRASHED = f"The flow's process has gone. Its job may still run. {_GO_ON}"
+
+State = Literal["running", "completed", "skipped", "failed", "cancelled"]
+
+
+class StageStatus(BaseModel):
+    state: State
+    reused: bool = False
+    seconds: float = 0.0
+    fingerprint: str | None = None
+    reason: str | None = None
+    """Why it was reused, or was not."""
+
+
+class Failure(BaseModel):
+    stage: str | None
+    message: str
+    log: Path | None = None
+    exit_code: int = 1
+
+
+class Progress(BaseModel):
+    """How far the latest attempt has come."""
+
+    state: State = "running"
+    attempt: str | None = None
+    is_stopping: bool = False
+    """It has been cancelled, and waits for a last checkpoint."""
+    flow_has_gone: bool = False
+    """It was killed, or its machine was. Its job may have gone on."""
+    ended: float | None = None
+    skipped_because: str | None = None
+    stages: dict[str, StageStatus] = {}
+    step: int = 0
+    model: str | None = None
+    """The export, relative to the run's folder."""
+    eval: tuple[SetScore, ...] = ()
+    phases: tuple[PhaseScore, ...] = ()
+    verdict: Verdict | None = None
+    warnings: tuple[str, ...] = ()
+    failure: Failure | None = None
+
+
+class StartingPoint(BaseModel):
+    """The champion when the run began. Neither field is set if there was none."""
+
+    version: str | None = None
+    folder: Path | None = None
+
+
+class RunStatus(Document):
+    """The part of a record that a list of runs shows."""
+
+    kind: Literal["pipeline", "image", "evaluate", "rehearsal"] = "pipeline"
+    series: str | None = None
+    created: float = Field(default_factory=time.time)
+    progress: Progress = Progress()
+
+
+class RunRecord(RunStatus):
+    recipe: Annotated[Recipe, BeforeValidator(without_retired)]
+    subject: Path | None = None
+    """The model that a run of the kind `evaluate` scores."""
+    rehearsal: Rehearsal | None = None
+    """What a run of that kind stands for."""
+    snapshots: dict[str, Path] = {}
+    """For the `selection` of each data source, the copy that the run reads."""
+    champion: StartingPoint | None = None
+    commits: dict[str, str] = {}
+    """For each model on the hub, as the recipe names it, the commit that the run reads."""
+    essence: dict[str, str] = {}
+    """Digests of all that makes a run of a series new."""
+    command: str | None = None
+    """A digest of the parameters with which it was started."""
+    inputs: dict[str, str] = {}
+    """Digests of the user's files, as they were when the check stage last passed."""
+    continued_by: list[str] = []
+    """The flow runs that went on with it in place of starting one of their own."""
+    forced: dict[str, int] = {}
+    """How often `--from` has forced each stage. It is part of the fingerprint, so earlier results stay."""
+    revised_by: list[str] = []
+    """The flow runs whose overrides and `--from` have been applied, so that Retry in the UI does not repeat them."""
+
+
+class Run:
+    def __init__(self, folder: Path, record: RunRecord) -> None:
+        self.id = folder.name
+        self.folder = folder
+        self.cluster_folder = folder / "pool" / "cluster"
+        self.record = record
+
+    @classmethod
+    def open(cls, folder: Path) -> "Run":
+        return cls(folder, RunRecord.read(folder / RECORD))
+
+    @property
+    def recipe(self) -> Recipe:
+        """The user's, resolved, with the snapshots, the commits and the champion in place of what it names."""
+        record, resolved = self.record, self.record.recipe.resolved()
+        settings = resolved.model_dump(mode="json")
+        self._redirect(settings["eval"]["sets"], resolved.eval.sets)
+        for written, phase in [
+            (settings, resolved),
+            *zip(settings["phases"], resolved.each_phase().values(), strict=False),
+        ]:
+            self._redirect(written["data"]["train"], phase.data.sources)
+            self._redirect(written["validation"]["sets"], phase.validation.sets)
+            if teacher := phase.algorithm.teacher.path:
+                written["algorithm"]["teacher"]["path"] = self.pinned(teacher)
+        settings["model"]["path"] = self.pinned(resolved.model.path)
+        if record.recipe.model.start_from == "champion" and record.champion and record.champion.folder:
+            settings["model"]["path"] = str(record.champion.folder)
+            settings["promote"]["name"] = record.recipe.registered_name
+        recipe = Recipe.model_validate(settings)
+        return recipe.without_training() if record.kind == "evaluate" else recipe
+
+    def pinned(self, model: str) -> str:
+        commit = self.record.commits.get(model)
+        return f"{split_revision(model)[0]}@{commit}" if commit else model
+
+    def _redirect(self, written: Any, sources: Sequence[Source]) -> None:
+        for own, source in zip(written if isinstance(written, list) else [written], sources, strict=True):
+            if snapshot := self.record.snapshots.get(source.selection):
+                own |= source.redirected_to(snapshot)
+
+    def save(self) -> None:
+        self.record.write(self.folder / RECORD)
+
+    def revise(self, overrides: Sequence[str], directory: Path, from_stage: str | None) -> None:
+        """Changes the recipe for this retry and all later ones, and forces `from_stage` and what follows it."""
+        if self.record.rehearsal:
+            raise InputError(f"Run {self.id} is a rehearsal, which cannot be continued. Rehearse again.")
+        self.record.recipe = override_recipe(self.record.recipe, overrides, directory)
+        if not from_stage:
+            return
+        phases = [each["name"] for each in self.record.recipe.phases]
+        if from_stage in STAGES:
+            forced = list(STAGES[STAGES.index(from_stage) :])
+        elif from_stage in phases:
+            forced = [f"train.{name}" for name in phases[phases.index(from_stage) :]]
+        else:
+            of_phases = f" The phases are {', '.join(phases)}." if phases else ""
+            raise InputError(f"There is no stage `{from_stage}`. The stages are {', '.join(STAGES)}.{of_phases}")
+        for stage in forced:
+            self.record.forced[stage] = self.record.forced.get(stage, 0) + 1
+
+    def times_forced(self, stage: str, phase: str) -> int:
+        return self.record.forced.get(stage, 0) + self.record.forced.get(f"{stage}.{phase}", 0)
+
+    def summary(self) -> dict[str, Any]:
+        return summarise(self.folder, self.record)
+
+
+def summarise(folder: Path, status: RunStatus) -> dict[str, Any]:
+    """What `run`, `retry` and `status` print."""
+    progress = status.progress
+    if progress.state == "running" and not is_locked(folder / _LOCK):
+        progress = as_crashed(RunStatus.read(folder / RECORD).progress)
+    if progress.state in ("running", "failed") and (job := SubmittedJob.latest(folder)):
+        progress = _with_news_of(job, progress.model_copy(deep=True))
+    stages = {name: StageStatus(state="skipped") for name in STAGES if progress.state != "running"} | progress.stages
+    return {
+        "run": folder.name,
+        "dir": str(folder),
+        "kind": status.kind,
+        "series": status.series,
+        "created": status.created,
+        **progress.model_dump(mode="json", exclude={"attempt", "is_stopping", "stages"}),
+        "stages": {name: stages[name].model_dump() for name in _in_order(stages)},
+        "model": str(folder / progress.model) if progress.model else None,
+        "promoted": bool(progress.verdict and progress.verdict.promoted),
+        "report": str(folder / REPORT) if progress.ended else None,
+    }
+
+
+def _with_news_of(job: SubmittedJob, progress: Progress) -> Progress:
+    """The record has only what a flow has heard from the job."""
+    if progress.state == "running":
+        if not job.ending and job.awaited.exists():  # a flow that attaches has yet to catch up
+            progress.step = max(progress.step, job.step)
+        return progress
+    is_alive = job.is_alive()
+    if not (is_alive or (progress.flow_has_gone and job.awaited.exists())):
+        return progress
+    fingerprint, ending = job.stage_folder.name, job.ending
+    name = next((name for name, each in progress.stages.items() if each.fingerprint == fingerprint), job.stage)
+    stage = progress.stages.setdefault(name, StageStatus(state="failed", fingerprint=fingerprint))
+    progress.step, progress.flow_has_gone = max(progress.step, job.step), True
+    if is_alive:
+        progress.state = stage.state = "running"
+        progress.failure = progress.ended = None
+    elif ending and ending.kind == "result":
+        stage.state = "completed"
+        message = f"The flow's process has gone, and its {name} job has finished since. {_GO_ON}"
+        progress.failure = Failure(stage=None, message=message)
+    elif ending and ending.kind == "error":
+        progress.failure = Failure(stage=name, message=ending.message, log=ending.log or job.attempt.log)
+    else:
+        progress.failure = Failure(stage=name, message=f"The flow's process has gone, and so has its job. {_GO_ON}")
+    return progress
+
+
+def _in_order(stages: Collection[str]) -> list[str]:
+    """Those of earlier phases, such as `train.sft`, are recorded in the order in which they ran."""
+    checks = [name for name in stages if name.startswith("check.")]
+    earlier = [name for name in stages if "." in name and name not in checks]
+    train = _WITH_OCCASIONAL_STAGES.index("train")
+    order = [*checks, *_WITH_OCCASIONAL_STAGES[:train], *earlier, *_WITH_OCCASIONAL_STAGES[train:]]
+    return [name for name in order if name in stages]
+
+
+def as_crashed(progress: Progress) -> Progress:
+    """How an attempt has ended whose flow is gone."""
+    if progress.state == "running":
+        progress.state = "cancelled" if progress.is_stopping else "failed"
+        stage = next((name for name, status in progress.stages.items() if status.state == "running"), None)
+        if stage:
+            progress.stages[stage].state = progress.state
+        if not progress.is_stopping:
+            progress.failure, progress.flow_has_gone = Failure(stage=stage, message=_CRASHED), True
+    return progress
+
+
+@contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """Holds the run against every other flow."""
+    with ExitStack() as stack:
+        for tries in count(1):
+            with suppress(BlockingIOError):
+                stack.enter_context(locked(folder / _LOCK, wait=False))
+                break
+            if tries >= _LOCK_TRIES and not (tries < _CLOSING_TRIES and _is_being_closed(folder)):
+                raise InputError(f"Run {folder.name} is going on in another process. Wait for it, or cancel it.")
+        yield
+
+
+def _is_being_closed(folder: Path) -> bool:
+    """By the watcher of a flow that was killed, which takes as long as the report does."""
+    with suppress(FileNotFoundError, DamagedError):
+        progress = RunStatus.read(folder / RECORD).progress
+        return progress.flow_has_gone and not progress.ended
+    return False

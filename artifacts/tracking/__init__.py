@@ -1,0 +1,1 @@
+"""The record outside the workspace: MLflow's runs, its model registry, and the webhook."""

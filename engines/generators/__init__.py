@@ -1,1 +1,0 @@
-"""Generators: they turn prompts into rollouts."""

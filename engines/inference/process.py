@@ -1,0 +1,104 @@
+"""A generator's server in a child process. An engine may signal its parent when it fails."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, ClassVar
+
+from reprise.artifacts.errors import EngineError
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.inference.base import GeneratorSettings
+from reprise.engines.system.access import KEY_VARIABLE, key_header
+from reprise.engines.system.health import is_healthy
+from reprise.engines.system.processes import (
+    ProcessId,
+    end_processes,
+    folder_for_sockets,
+    reserved_ports,
+    spawn,
+    wait_until_ready,
+)
+from reprise.engines.system.variables import unless_fixed
+
+
+# JOINED: One timeout for all process groups of a server.
+def time_every_group(timeout: timedelta) -> None:
+    """An engine's own flag reaches neither its gloo groups, which may wait for hours, nor the group for updates."""
+    from torch.distributed import distributed_c10d
+
+    new_group = distributed_c10d._new_process_group_helper
+
+    def timed_group(*arguments: Any, **options: Any) -> Any:
+        return new_group(*arguments, **{**options, "timeout": timeout})
+
+    # The second is how long the server tries to reach the store of the group for updates.
+    vars(distributed_c10d).update(_new_process_group_helper=timed_group, default_pg_timeout=timeout)
+
+
+# JOINED: A generator's server in a child process. An engine may signal its parent when it fails, so it gets its own group.
+class ServerProcess(ABC):
+    title: ClassVar[str]
+
+    def __init__(self, settings: GeneratorSettings, host: str) -> None:
+        """Starts the server, and returns before it is ready."""
+        self._settings = settings
+        self._scratch = str(folder_for_sockets(f"reprise-{self.title.lower()}-"))
+        self._reservation = ExitStack()
+        (port,) = self._reservation.enter_context(reserved_ports(1, host))
+        self.url = f"http://{host}:{port}"
+        accelerator = find_accelerator(settings.accelerator)
+        arguments, own = self._command(host, port)
+        variables = {
+            **accelerator.environment(settings.busy_processes),
+            **(accelerator.sharing_environment() if settings.shares_cores else {}),
+            **own,
+            "HF_HUB_OFFLINE": "1",
+            "TMPDIR": self._scratch,
+        }
+        environment = {**os.environ, **unless_fixed(variables), KEY_VARIABLE: settings.key}
+        self._child = spawn([sys.executable, "-m", *arguments], settings.log, environment, stdin=subprocess.PIPE)
+        self.process = ProcessId.of(self._child.pid)
+
+    @abstractmethod
+    def _command(self, host: str, port: int) -> tuple[list[str], dict[str, str]]:
+        """The module with its arguments, and the engine's own variables."""
+
+    def wait_until_ready(self) -> str:
+        is_ready = partial(is_healthy, f"{self.url}/health", key_header(self._settings.key))
+        wait_until_ready(self.title, is_ready, self.process, self._settings.log, self._settings.timeout_seconds)
+        if is_healthy(f"{self.url}/health"):  # a release that we have not seen may serve in another way
+            raise EngineError(
+                f"{self.title} answers without its key. Use an image with a pinned release.", self._settings.log
+            )
+        return self.url
+
+    def stop(self) -> None:
+        # It keeps no state, and SIGTERM would make it wait for unfinished requests.
+        if process := self.process.find():
+            end_processes([process], patience=0)
+        with suppress(ProcessLookupError):
+            os.killpg(self._child.pid, signal.SIGKILL)
+        self._child.communicate()
+        self._reservation.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def serve_for_owner(serve: Callable[[], None]) -> None:
+    """In the child. Its whole group ends when it does, or when the owner does."""
+    # The owner holds the other end of standard input, which closes however the owner dies. A thread would not do
+    # to watch it: Ray kills the children of an actor that ends, and leaves theirs, which hold the devices' memory.
+    subprocess.Popen(["sh", "-c", "read -r _; kill -s KILL 0"])
+    try:
+        serve()
+    except Exception:
+        traceback.print_exc()
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)  # a plain exit would wait for ever for the children that are alive

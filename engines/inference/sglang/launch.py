@@ -1,0 +1,110 @@
+"""The SGLang server's main module. A child that it spawns imports this again, before anything else."""
+
+import argparse
+import gc
+import json
+import os
+import sys
+from datetime import timedelta
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.inference.flags import Flag, flags_of, read_raw, with_raw
+from reprise.engines.inference.process import serve_for_owner, time_every_group
+from reprise.engines.inference.sglang.release import SGLANG
+from reprise.engines.inference.sglang.server import ASKED_FILE, OTHER_SERVERS, START_VARIABLE, Start
+from reprise.engines.models.checksums import part_checksums
+from reprise.engines.system.access import REFUSAL, Guard, has_key, take_key
+
+
+# JOINED: Has SGLang answer `/get_weights_by_name` with checksums.
+# JOINED: Its own `/weights_checker` has at most hashes, which no trainer of another layout can reproduce.
+def answer_with_checksums() -> None:
+    # Through the scheduler, so that SGLang's modules load in their usual order.
+    from sglang.srt.managers import scheduler, tp_worker  # noqa: F401
+
+    tp_worker.TpModelWorker.get_weights_by_name = _checksums
+
+
+def _checksums(worker: Any, request: Any) -> list[float]:
+    """Every rank gets the request. The reply's type allows only floats, which hold these sums exactly."""
+    from sglang.srt.distributed import get_tp_group
+
+    sums = torch.tensor(
+        part_checksums(worker.model_runner.model.named_parameters(), request.name.split()), device="cpu"
+    )
+    if (group := get_tp_group()).world_size > 1:
+        dist.all_reduce(sums, group=group.cpu_group)
+    return sums.double().tolist()
+
+
+# JOINED: Reads the flags of the installed SGLang from its own parser.
+def installed_command_line() -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
+    """Imports SGLang."""
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser(prog="sglang")
+    ServerArgs.add_cli_args(parser)
+    return parser, flags_of(parser, dir(ServerArgs))
+
+
+# JOINED: The SGLang server's main module. A child that it spawns imports this again, before anything of SGLang's.
+gc.set_threshold(50_000)  # the default slows the imports, and then every pass
+start = Start.model_validate_json(os.environ[START_VARIABLE])
+accelerator = find_accelerator(start.accelerator)
+accelerator.prepare_sglang()
+time_every_group(timedelta(seconds=start.timeout_seconds))
+
+
+def _arguments() -> list[str]:
+    """Adds the raw settings, and leaves their values, as this release reads them, for the owner."""
+    parser, flags = installed_command_line()
+    settings = read_raw(start.raw, flags, SGLANG, version("sglang"))
+    arguments = with_raw(sys.argv[1:], settings, flags)
+    parsed = vars(parser.parse_args(arguments))
+    asked = {
+        field: parsed.get(parser._option_string_actions[f"--{setting.name}"].dest)
+        for field, setting in settings.items()
+    }
+    Path(start.scratch, ASKED_FILE).write_text(json.dumps(asked, default=str))
+    return arguments
+
+
+def _demand(key: str) -> None:
+    """SGLang would log its own `--api-key`, and leave some routes open, one of which generates."""
+    from sglang.srt.entrypoints import http_server
+
+    admits = lambda _, headers: has_key(headers, key)  # noqa: E731
+    http_server.app.add_middleware(Guard, admits=admits, challenge="Bearer", refusal=REFUSAL)
+    # It would call its own `/freeze_gc` without the key. The owner makes that call.
+    http_server._freeze_gc_after_server_warmup = lambda *_: None
+
+
+def main() -> None:
+    key = take_key()
+    for name in OTHER_SERVERS:
+        os.environ.pop(name, None)
+    from sglang.launch_server import run_server
+    from sglang.srt.server_args import prepare_server_args
+
+    if find_spec("sglang.srt.plugins"):  # since 0.5.11
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+    accelerator.verify_sglang()
+    arguments = prepare_server_args(_arguments())
+    _demand(key)
+    answer_with_checksums()
+    run_server(arguments)
+
+
+if __name__ == "__main__":
+    serve_for_owner(main)
+elif __name__ == "__mp_main__":
+    answer_with_checksums()

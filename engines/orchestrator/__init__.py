@@ -1,0 +1,1 @@
+"""The training loops, with weight sync, checkpoints, validation and alarms."""

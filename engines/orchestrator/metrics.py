@@ -1,0 +1,108 @@
+"""What is recorded of each step, beside the trainer's own figures."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import fmean
+
+import psutil
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from reprise.artifacts.formats.jobs import TrainJob
+from reprise.artifacts.formats.rollouts import joined, scored_rows
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.inference.replica_manager import ReplicaManager
+from reprise.engines.models.config import read_model_config
+from reprise.engines.models.flops import Work
+
+
+def batch_metrics(samples: pa.Table, filtered: pa.Table, step: int) -> dict[str, float]:
+    trained, everything = scored_rows(samples), joined([samples, filtered])
+    versions = pc.list_flatten(trained["versions"])
+    return {
+        "reward": _mean(trained["reward"]),
+        "reward_with_filtered": _mean(everything["reward"]),
+        "length": _mean(pc.list_value_length(trained["response_ids"])),
+        "cut_off": _mean(trained["cut_off"]),
+        "staleness": step - 1 - _mean(versions),
+        "max_staleness": step - 1 - pc.min(versions).as_py(),
+        "interrupted": fmean(each[0] != each[len(each) - 1] for each in trained["versions"]),
+        "filtered_groups": len(filtered["group"].unique()),
+        "failed_answers": everything["reward"].null_count,
+        "right": _mean(trained["right"]),
+        "right_with_filtered": _mean(scored_rows(everything.select(["reward", "right"]))["right"]),
+        **_part_means("reward_parts", trained),
+        **_part_means("reward_parts_with_filtered", everything),
+    }
+
+
+def _mean(column: pa.ChunkedArray) -> float:
+    """Without the nulls."""
+    return pc.mean(column).as_py()
+
+
+def _part_means(name: str, samples: pa.Table) -> dict[str, float]:
+    """Each over the samples that the part graded."""
+    scores = defaultdict(list)
+    for parts in samples["reward_parts"].to_pylist():
+        for title, score in parts:
+            scores[title].append(score)
+    return {f"{name}/{title}": fmean(each) for title, each in scores.items()}
+
+
+class ThroughputMeter:
+    """Each reading covers the time since the one before."""
+
+    def __init__(self, job: TrainJob, replica_manager: ReplicaManager, peak_rate: float) -> None:
+        self._job = job
+        self._replica_manager = replica_manager
+        self._peak_rate = peak_rate
+        self._shape = read_model_config(job.model.folder)
+        self._accelerator = find_accelerator(job.pool.accelerator)
+        self._generators_operations()  # those of the start
+        self._seconds: dict[str, float] = {}
+        self._before = self._totals()
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._seconds[phase] = self._seconds.get(phase, 0) + time.monotonic() - start
+
+    def read(self, trainers_operations: float = 0) -> dict[str, float]:
+        phases, self._seconds = self._seconds, {}
+        before, self._before = self._before, self._totals()
+        seconds, generating, tokens = (now - then for now, then in zip(self._before, before, strict=True))
+        operations, devices = (
+            self._generators_operations(),
+            sum(each.size for each in self._replica_manager.router.open),
+        )
+        return {
+            **{f"seconds/{phase}": spent for phase, spent in phases.items()},
+            "seconds/step": seconds,
+            "tokens_per_second": tokens / seconds,
+            "idle/trainer": 1 - phases.get("train", 0) / seconds,
+            "idle/generators": 1 - generating / seconds,
+            "operations/generators": operations,
+            "operations/peak_per_second": self._peak_rate,
+            "utilisation/trainer": self._share(
+                trainers_operations, phases.get("train", 0), self._job.train.parallel.ranks
+            ),
+            "utilisation/generators": self._share(operations, generating, devices),
+            "replicas": len(self._replica_manager.router.open),
+            "replaced_replicas": self._replica_manager.replacements.used,
+            "driver_memory_mib": psutil.Process().memory_info().rss / 2**20,
+        }
+
+    def _generators_operations(self) -> float:
+        work = sum((replica.engine.take_work() for replica in self._replica_manager.router.open), Work())
+        return float(work.operations(self._shape))
+
+    def _share(self, operations: float, seconds: float, devices: int) -> float:
+        most = seconds * self._peak_rate * self._accelerator.whole_devices(devices, self._job.pool.nodes)
+        return operations / most if most else 0.0
+
+    def _totals(self) -> tuple[float, float, float]:
+        return time.monotonic(), self._replica_manager.router.busy_seconds(), self._replica_manager.router.tokens

@@ -1,0 +1,137 @@
+"""How many devices each role of a run takes, and whether they can have them. Needs no torch."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.formats.jobs import TrainJob
+from reprise.artifacts.recipe.schema import Parallel, Placement, Pool, Recipe, Rollout
+from reprise.engines.rl.methods import Method
+
+DeviceT = TypeVar("DeviceT")
+
+
+@dataclass(frozen=True)
+class Devices:
+    trainer: Parallel
+    rollout: Rollout
+    placement: Placement
+    pool: Pool
+    supervised: bool = False
+    """The generators then run only in evaluation, when the trainer has gone."""
+
+    @classmethod
+    def of(cls, source: Recipe | TrainJob) -> "Devices":
+        return cls(source.train.parallel, source.rollout, source.placement, source.pool, source.algorithm.is_supervised)
+
+    @property
+    def ranks(self) -> int:
+        """Of the trainer and the scorers."""
+        return self.trainer.ranks + self.placement.reference.devices + self.placement.old_policy.devices
+
+    @property
+    def tensor_groups(self) -> list[int]:
+        """The sizes of the groups that those ranks are in. Each talks too much to span nodes."""
+        scorers = [self.placement.reference, self.placement.old_policy]
+        layouts = [self.trainer, *(scorer.layout for scorer in scorers if scorer.devices)]
+        return [layout.tensor for layout in layouts for _ in range(layout.ranks // layout.tensor)]
+
+    @property
+    def replicas(self) -> list[int]:
+        """The sizes of the first replicas, unless they are on the trainer's devices."""
+        return [] if self.placement.colocate or self.supervised else self.rollout.sizes(self.rollout.replicas)
+
+    @cached_property
+    def in_use(self) -> int:
+        if self.supervised:
+            return max(self.ranks, self.rollout.devices(self.rollout.replicas))
+        return self.ranks + sum(self.replicas)
+
+    @cached_property
+    def per_node(self) -> int:
+        share = -(-(self.in_use + self.pool.spare_devices) // self.pool.nodes)
+        # Trainer and generators each have the whole pool in turn, and may not divide it alike.
+        sides = [self.tensor_groups, self.rollout.sizes(self.rollout.replicas)] if self.supervised else []
+        while not all(all(_largest_first(side, [range(share)] * self.pool.nodes)) for side in sides):
+            share += 1
+        return share
+
+    def busy_beside(self, own: int) -> int:
+        """How many processes compute at once, while the `own` ones of a side do."""
+        return self.in_use if self._overlapping or (self.pool.fixed_cores and not self.supervised) else own
+
+    @property
+    def shares_cores(self) -> bool:
+        """Not where a role has several ranks: with different numbers of threads, their copies could round apart."""
+        roles = [self.trainer.ranks, self.placement.reference.devices, self.placement.old_policy.devices]
+        return self._overlapping and not self.pool.fixed_cores and max(*roles, *self.rollout.tensor) == 1
+
+    @property
+    def _overlapping(self) -> bool:
+        return self.rollout.max_staleness > 0 and not self.placement.colocate and not self.supervised
+
+    def seats(self, replicas: int) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
+        """Devices, numbered node after node, for each of `tensor_groups` and for each replica, if there is room.
+
+        Ray may find another way to fit them.
+        """
+        sizes, groups, per_node = self.rollout.sizes(replicas), self.tensor_groups, self.per_node
+        nodes = [range(node * per_node, (node + 1) * per_node) for node in range(self.pool.nodes)]
+        if self.supervised:
+            return _largest_first(groups, nodes), _largest_first(sizes, nodes)
+        if not self.placement.colocate:
+            fitted = _largest_first([*groups, *sizes], nodes)
+            return fitted[: len(groups)], fitted[len(groups) :]
+        fitted = _largest_first(groups, nodes)
+        trainers = {device for group in fitted[: self.trainer.ranks // self.trainer.tensor] for device in group}
+        return fitted, first_fit(sizes, [[device for device in node if device in trainers] for node in nodes])
+
+    def require_room_for(self, replicas: int) -> None:
+        needed, nodes, ranks = self.rollout.devices(replicas), range(self.pool.nodes), self.trainer.ranks
+        if self.placement.colocate and needed > ranks and not self.supervised:
+            raise InputError(
+                f"The replicas need {needed} devices, but with `placement.colocate` they have only the trainer's "
+                f"{ranks}. Ask for fewer or smaller replicas, or raise `train.parallel.data`."
+            )
+        is_apart = not self.placement.colocate and not self.supervised
+        if is_apart and (short := self.ranks + needed - self.per_node * len(nodes)) > 0:
+            raise InputError(f"The pool lacks {short} devices for {replicas} replicas. Raise `pool.spare_devices`.")
+        groups, placed = self.seats(replicas)
+        if not all([*groups, *placed]):
+            raise InputError(
+                f"The devices of a replica or a tensor-parallel group must be on one node, and {len(nodes)} nodes with "
+                f"{self.per_node} each leave no room for that. Lower `pool.nodes`, `rollout.tensor` or "
+                "`train.parallel.tensor`, or raise `pool.spare_devices`."
+            )
+
+
+def first_fit(sizes: Sequence[int], nodes: Iterable[Sequence[DeviceT]]) -> list[Sequence[DeviceT]]:
+    """For each size, devices of one node, or none. A later size never changes what an earlier one gets."""
+    free, fitted = list(nodes), list[Sequence[DeviceT]]()
+    first_with_room: dict[int, int] = {}  # nodes only fill up, so no search need start further back
+    for size in sizes:
+        later = range(first_with_room.get(size, 0), len(free))
+        node = first_with_room[size] = next((node for node in later if len(free[node]) >= size), len(free))
+        fitted.append(free[node][:size] if node < len(free) else ())
+        if node < len(free):
+            free[node] = free[node][size:]
+    return fitted
+
+
+def _largest_first(sizes: Sequence[int], nodes: Iterable[Sequence[int]]) -> list[Sequence[int]]:
+    """In the order of `sizes`."""
+    order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    fitted = dict(zip(order, first_fit([sizes[index] for index in order], nodes), strict=True))
+    return [fitted[index] for index in range(len(sizes))]
+
+
+def require_useful_scorers(placement: Placement, method: Method, updates_per_step: int) -> None:
+    if placement.reference.devices and not method.needs_reference:
+        raise InputError("`placement.reference` would have no work. Remove it, or set `algorithm.kl.coefficient`.")
+    if placement.old_policy.devices and (method.correction == "in_ratio" or updates_per_step == 1):
+        raise InputError(
+            "`placement.old_policy` would have no work: old log-probabilities are computed again only with "
+            "`train.updates_per_step` above 1 and an `algorithm.correction.mode` other than `in_ratio`. Remove it."
+        )

@@ -1,0 +1,1 @@
+"""Finds where a response states its answer."""

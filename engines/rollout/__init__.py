@@ -1,0 +1,1 @@
+"""From prompts to scored groups of responses, within the bound on staleness."""

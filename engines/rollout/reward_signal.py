@@ -1,0 +1,65 @@
+"""Notices a run in which no group has ever had a signal: all responses to each prompt got the same reward."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.formats.rollouts import Sample, scored
+from reprise.artifacts.report.text import describe_sample
+from reprise.engines.rl.methods import Method
+
+_SAMPLES_SHOWN = 3
+
+
+class NoSignalError(EngineError):
+    def __init__(self, message: str, all_are_right: bool) -> None:
+        super().__init__(message)
+        self.all_are_right = all_are_right
+
+
+class SignalMonitor:
+    def __init__(self, method: Method, most_groups: int, has_signal: bool) -> None:
+        # A teacher, or a function of the user's, may learn from equal rewards.
+        self.has_signal = has_signal or bool(method.teacher_coefficient or method.user_functions)
+        self._compares_groups = method.advantage == "batch_standardised"
+        self._most_groups = most_groups
+        self._groups = 0
+        self._shown: list[Sample] = []
+        self._outcomes: list[tuple[float, bool, bool]] = []
+
+    def note(self, group: Sequence[Sample]) -> None:
+        if self.has_signal or not (samples := scored(group)):
+            return
+        rivals = self._shown if self._compares_groups else []
+        self.has_signal = len({each.reward for each in (*samples, *rivals)}) > 1
+        self._groups += 1
+        self._shown = [*self._shown, samples[0]][:_SAMPLES_SHOWN]
+        self._outcomes += [(each.reward or 0.0, each.right, each.cut_off) for each in samples]
+
+    def require_signal(self, *, run_is_over: bool = False) -> None:
+        if self.has_signal or self._groups < (1 if run_is_over else self._most_groups):
+            return
+        reward, right, cut_off = map(fmean, zip(*self._outcomes, strict=True))
+        lines = [
+            f"There is no signal to learn from: in each of {self._groups} groups, every response got the same reward "
+            f"({reward:.2g} on average), so there was no gradient. Nothing is registered. Some of the responses:",
+            *(f"  {describe_sample(vars(each))}" for each in self._shown),
+            "What to try:",
+            *(f"  - {each}" for each in _advice(right, cut_off)),
+        ]
+        raise NoSignalError("\n".join(lines), all_are_right=right == 1)
+
+
+def _advice(right: float, cut_off: float) -> list[str]:
+    if right == 1:
+        return ["Every response is right already. Use harder prompts, or check that the reward refuses a wrong one."]
+    more_room = (
+        [f"{cut_off:.0%} of the responses are cut off. Raise `rollout.max_new_tokens`."] if cut_off > 0.5 else []
+    )
+    return [
+        *more_room,
+        "Show the model the task first: set algorithm.name=sft, or put an `sft` phase before this one.",
+        "Say in `data.system_prompt` what form the answer should have, with the labels if there are any.",
+        "If a response above is right, the reward misreads it. Try another with `reprise grade`.",
+        "If successes are only rare, raise `rollout.samples` or `alarms.no_signal_steps`.",
+    ]

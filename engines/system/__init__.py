@@ -1,0 +1,1 @@
+"""Child processes, leases, process groups and asyncio: what every engine needs from the machine."""

@@ -1,0 +1,189 @@
+"""`doctor`: examines this machine, or a recipe's existing cluster, with what is installed. It builds nothing."""
+
+import secrets
+import shutil
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.formats.doctor import Check, CheckState, ExaminedDevice, Report
+from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.recipe.load import override_recipe
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.store.code import store_code
+from reprise.artifacts.store.runs import Run, RunRecord
+from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
+from reprise.engines.accelerators.vendor_tools import ToolError, VisibilityError
+from reprise.engines.doctor.examination import doctor_job, examine, model_on_disk
+from reprise.engines.doctor.machine import check_device, check_host, describe_device
+from reprise.engines.images.choice import provide_environment, require_buildable
+from reprise.engines.pools.base import Demand, RayPool
+from reprise.engines.pools.checks import require_pool
+from reprise.engines.pools.existing import ExistingPool
+from reprise.engines.pools.launch import JobVariables
+from reprise.engines.pools.local import LocalPool
+from reprise.engines.pools.remote import Logger
+from reprise.flows.cli.outcome import Outcome
+from reprise.flows.recipe_files import read_recipe
+
+_SECTIONS_WITHOUT_RECIPE = ("pool", "image")
+_SHOWN_IN_FULL: tuple[CheckState, ...] = ("skipped", "warning", "failed")
+
+
+def doctor(arguments: Namespace) -> Outcome:
+    name, overrides, workspace = arguments.recipe, list(arguments.overrides), Workspace.from_environment()
+    if name and "=" in name and not Path(name).is_file():
+        name, overrides = None, [name, *overrides]
+    recipe = read_recipe(name, overrides, Path.cwd()) if name else _recipe_for_this_machine(overrides)
+    recipe = recipe.resolved()  # a phase can choose the engines
+    visit = _Visit(recipe, workspace, has_recipe=bool(name))
+    if recipe.pool.kind == "kuberay":
+        return _outcome(visit.without_a_cluster())
+    require_pool(recipe)
+    require_buildable(recipe)
+    return _outcome(visit.existing_cluster()) if recipe.pool.kind == "existing" else visit.this_machine()
+
+
+def _recipe_for_this_machine(overrides: list[str]) -> Recipe:
+    """The smallest shipped recipe, on the accelerator and the model of device that are here."""
+    recipe, keys = read_recipe("demo", overrides, Path.cwd()), [each.partition("=")[0].strip() for each in overrides]
+    if idle := [key for key in keys if key.partition(".")[0] not in _SECTIONS_WITHOUT_RECIPE]:
+        raise InputError(f"`{idle[0]}` has no effect without a recipe. Name one: reprise doctor RECIPE {idle[0]}=...")
+    if recipe.pool.kind != "local":
+        return recipe
+    host = host_accelerator().name
+    is_chosen = "pool.accelerator" in keys or recipe.pool.accelerator != host
+    for name in [recipe.pool.accelerator] if is_chosen else [each for each in accelerator_names() if each != host]:
+        try:
+            model = find_accelerator(name).detect()[0].model
+        except (ToolError, VisibilityError):
+            model = None  # it is here, and the examination says what is wrong
+        except (InputError, IndexError):
+            continue
+        found = [f"pool.accelerator={name}", f"pool.device={recipe.pool.device or model or 'null'}"]
+        return override_recipe(recipe, found, Path.cwd())
+    return recipe
+
+
+class _Visit:
+    def __init__(self, recipe: Recipe, workspace: Workspace, has_recipe: bool) -> None:
+        self._recipe, self._workspace, self._has_recipe = recipe, workspace, has_recipe
+        self._demand = Demand.of(recipe)
+        self._accelerator = self._demand.accelerator
+        self._accelerator.model(recipe.pool.device)
+        self._run = Run(workspace.logs / f"doctor-{secrets.token_hex(4)}", RunRecord(recipe=recipe))
+
+    def without_a_cluster(self) -> Report:
+        advice = (
+            "a `kuberay` pool exists only during a run, whose pool stage examines it. "
+            "To examine this machine, run `reprise doctor` without the recipe."
+        )
+        return self._report([], [*check_host(self._workspace.root, host_accelerator()), *_skipped(advice)])
+
+    def existing_cluster(self) -> Report:
+        return self._examine(ExistingPool(self._run, self._python(), Logger(print, print)))
+
+    def this_machine(self) -> Outcome:
+        accelerator, pool = self._accelerator, self._recipe.pool
+        host = check_host(self._workspace.root, accelerator)
+        try:
+            found = accelerator.detect()
+        except ToolError as error:
+            return _outcome(self._report([], [Check(name="device", state="failed", detail=str(error)), *host]))
+        devices = [describe_device(device) for device in found]
+        checks = {device.id: check_device(device, accelerator, pool.device) for device in found}
+        at_a_glance = [*(check for each in checks.values() for check in each), *host]
+
+        per_node = self._demand.per_node if self._has_recipe else max(1, len(found) // pool.nodes)
+        if not accelerator.visible_devices_variable and pool.nodes == 1:
+            per_node = max(2, per_node)  # ranks can share the host, and one alone would exchange nothing
+        try:
+            count = accelerator.local_devices(per_node * pool.nodes)
+        except InputError as error:
+            refusal = Check(name="device count", state="failed", detail=str(error))
+            return replace(_outcome(self._report(devices, [*at_a_glance, refusal])), exit_code=error.exit_code)
+        try:
+            python = self._python()
+        except InputError as error:
+            return _outcome(self._report(devices, [*at_a_glance, *_skipped(str(error))]))
+
+        folder, variables = self._run.cluster_folder, JobVariables.of(pool)
+        report = self._examine(LocalPool(folder, python, accelerator, count, pool.nodes, pool.device_type, variables))
+        leased = {device.id for device in report.devices}
+        others = [check for device, each in checks.items() if device not in leased for check in each]
+        return _outcome(report.model_copy(update={"devices": devices, "checks": [*others, *report.checks]}))
+
+    def _python(self) -> Path:
+        """The engines' interpreter. InputError says why there is none yet."""
+
+        def refuse_to_build(_: str) -> NoReturn:
+            raise InputError(
+                f"{self._workspace.root} has no engine environment for these settings yet. "
+                "The first `reprise run` builds it, or `image.python` names one."
+            )
+
+        if python := self._recipe.image.python:
+            return Path(python)  # the image stage would spend a minute on importing its engines
+        log = self._run.folder / "build.log"
+        return provide_environment(self._recipe, self._workspace.images, log, refuse_to_build).python
+
+    def _examine(self, pool: RayPool) -> Report:
+        """The logs are kept if a check fails."""
+        recipe, attempt, code = self._recipe, Attempt(self._run.folder), store_code(self._workspace)
+        model = model_on_disk(recipe.model.path) if self._has_recipe else None
+        job = doctor_job(recipe, pool.devices, model, attempt)
+        job.workspace = self._workspace.root
+
+        def submit(job_id: str, module: str, attempt: Attempt) -> None:
+            pool.submit(job_id, ["-m", module, str(attempt.folder), str(pool.lease.path)], code, attempt.log)
+
+        print(f"examining {pool.devices} device(s) through Ray")
+        try:
+            with pool.running() as api:
+                report = examine(job, attempt, api, self._run.id, submit)
+        except EngineError as error:
+            report = self._report([], [Check(name="pool", state="failed", detail=str(error))])
+        if report.findings("failed"):
+            print(f"the logs are in {attempt.folder}")
+        else:
+            shutil.rmtree(attempt.folder, ignore_errors=True)
+        if self._has_recipe and model is None:
+            absent = Check(name="model", state="skipped", detail=f"{recipe.model.path} has not been downloaded yet")
+            report = report.model_copy(update={"checks": [*report.checks, absent]})
+        return report
+
+    def _report(self, devices: list[ExaminedDevice], checks: list[Check]) -> Report:
+        return Report(accelerator=self._accelerator.name, devices=devices, checks=checks)
+
+
+def _skipped(reason: str) -> list[Check]:
+    return [Check(name=name, state="skipped", detail=reason) for name in ("versions", "collectives")]
+
+
+def _outcome(report: Report) -> Outcome:
+    lines = [f"Accelerator: {report.accelerator}", *map(_device_line, report.devices), ""]
+    doubted = {check.name for check in report.checks if check.state == "failed"} | {"device"}
+    for name, detail in dict.fromkeys((c.name, c.detail) for c in report.checks if c.state == "passed"):
+        speed = f", at {report.bandwidth[name]} GB/s" if name in report.bandwidth else ""
+        lines += [f"passed   {name}: {detail}{speed}"] * (name not in doubted)
+    lines += [f"{state:<8} {finding}" for state in _SHOWN_IN_FULL for finding in report.findings(state)]
+
+    data, failures = report.model_dump(mode="json", exclude={"replies"}), report.findings("failed")
+    if not failures:
+        return Outcome({"state": "completed", **data}, "\n".join(lines))
+    problem = f"{len(failures)} check(s) failed. The first is {failures[0]}"
+    return Outcome({"state": "failed", "error": problem, **data}, "\n".join(lines), problem, exit_code=1)
+
+
+def _device_line(device: ExaminedDevice) -> str:
+    memory = "memory unknown" if device.memory_gib is None else f"{device.memory_gib:.1f} GiB"
+    parts = [
+        device.name + (f" ({device.model})" if device.model else ""),
+        memory + ("" if device.free_gib is None else f" with {device.free_gib:.1f} free"),
+        "healthy" if device.healthy else "not healthy",
+        *([f"rank {device.rank} on node {device.node}"] if device.node else []),
+    ]
+    return f"  {device.id}: {', '.join(parts)}"

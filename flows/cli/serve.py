@@ -1,0 +1,69 @@
+"""`serve`: a registered model behind OpenAI's chat API, until a signal ends it."""
+
+import json
+import logging
+import os
+import socket
+import sys
+from argparse import Namespace
+from contextlib import ExitStack, closing, suppress
+
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.serving.api import KEY_VARIABLE, Access
+from reprise.flows.cli.outcome import Outcome
+from reprise.flows.servers.local import MLFLOW, Services
+
+
+def serve(arguments: Namespace) -> Outcome:
+    # Taken out of the environment, so that no child process has it.
+    access = Access.of(arguments.host, arguments.port, os.environ.pop(KEY_VARIABLE, "").strip())
+    if arguments.version is not None and not 0 < arguments.version < 2**31:
+        raise InputError(f"--version is {arguments.version}. Versions count from 1.")
+    services = Services(Workspace.from_environment())
+    # Without the registry's lock, which promotions and rollbacks need meanwhile.
+    with access.listen() as listener, services.running([MLFLOW]):
+        os.environ.update(services.mlflow_variables(), MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR="false")
+        _serve(arguments, access, listener, services)
+    return Outcome({}, "")
+
+
+def _serve(arguments: Namespace, access: Access, listener: socket.socket, services: Services) -> None:
+    from reprise.artifacts.tracking.registry import Registry, model_names
+    from reprise.artifacts.tracking.server import MlflowServer, mlflow_errors
+    from reprise.engines.serving.api import Api
+    from reprise.engines.serving.loop_thread import LoopThread
+    from reprise.flows.runtime.serving import Follower, log_info
+
+    for library in ("mlflow", "urllib3"):
+        logging.getLogger(library).setLevel(logging.ERROR)
+    server = MlflowServer(services.api_url(MLFLOW))
+    with mlflow_errors("list its models"):
+        name = arguments.name or _only(model_names(server))
+    with ExitStack() as stack:
+        loop = stack.enter_context(closing(LoopThread()))
+        try:
+            follower = Follower(Registry(server, name), arguments.version, services.workspace, loop)
+        except DamagedError as error:
+            raise InputError(f"{error} Restore it, or give another version with --version.") from None
+        stack.callback(follower.close)
+        api = Api(follower.switch, access)
+        loop.run(api.start(listener))
+        stack.callback(lambda: loop.run(api.stop()))
+
+        version, url = follower.switch.current.version, access.url(listener.getsockname()[1])
+        ready = {"name": name, "version": version, "url": url, "mlflow": services.shown_url(MLFLOW)}
+        text = f"Serving version {version} of {name} at {url}. Ctrl-C stops it."
+        with suppress(KeyboardInterrupt):  # the usual end of a server
+            with suppress(BrokenPipeError):
+                # Now, since this command has no later result.
+                print(json.dumps(ready) if arguments.json else text, file=sys.__stdout__, flush=True)
+            follower.follow()
+        log_info("stopping")
+
+
+def _only(names: list[str]) -> str:
+    if len(names) != 1:
+        raise InputError(f"Give the model's name. The registry has: {', '.join(names) or 'none'}.")
+    return names[0]

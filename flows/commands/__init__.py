@@ -1,1 +1,0 @@
-"""What each command does. The command line imports a module only when its command is called."""

@@ -1,0 +1,202 @@
+"""The kind of task that a sample of the training data shows, with its reward and its system prompt."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any, Literal
+
+from reprise.artifacts.data.parsing.examples import NeedsGold
+from reprise.artifacts.data.parsing.messages import Message
+from reprise.artifacts.data.sets.datasets import Dataset, read_dataset
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.data import Source
+from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.reward import Reward
+from reprise.engines.rewards.label import label_key
+from reprise.flows.init import tuning
+
+# JOINED: A look at the training data: how much there is, and some prompts and responses from all over it.
+_ROWS_READ, _ROWS_KEPT = 50_000, 2_000
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: Source
+    dataset: Dataset
+    prompts: list[list[Message]]
+    responses: list[str]
+    """With their thinking and their tool calls."""
+    answers: list[str]
+
+    @classmethod
+    def of(cls, source: Source, needs_gold: NeedsGold = lambda _: True) -> "Sample":
+        first = None if source.limit else _ROWS_READ
+        try:
+            dataset = read_dataset(source, first, supervised=True)
+        except InputError:
+            dataset = read_dataset(source, first, needs_gold=needs_gold)  # a set for RL may have no answers
+            if any(dataset.summary["answer"].to_pylist()):
+                raise
+        is_cut = dataset.supervised and dataset.rows == _ROWS_READ
+        if is_cut and (dataset.labels or len(dataset.summary["answer"].unique()) == 1):
+            dataset = read_dataset(source, supervised=True)  # the start of a sorted file lacks labels
+        if dataset.rows == dataset.broken:
+            raise InputError(dataset.first_broken[0])
+        step = -(-dataset.rows // _ROWS_KEPT)
+        rows = [
+            row
+            for batch in dataset.batches()
+            for row in batch.select(["messages", "reply", "answer"]).take(list(range(0, len(batch), step))).to_pylist()
+        ]
+        return cls(
+            source,
+            dataset,
+            [json.loads(row["messages"]) for row in rows],
+            [_text_of(json.loads(row["reply"])[0]) if row["reply"] else "" for row in rows],
+            [row["answer"] for row in rows],
+        )
+
+    @property
+    def has_answers(self) -> bool:
+        return self.dataset.supervised
+
+    @property
+    def thinks(self) -> bool:
+        return self.dataset.has_thinking or any("</think>" in each for each in self.responses)
+
+    @property
+    def has_system_prompts(self) -> bool:
+        return self.source.templated or all(prompt[0]["role"] == "system" for prompt in self.prompts)
+
+
+def _text_of(reply: dict[str, Any]) -> str:
+    calls = json.dumps(reply["tool_calls"], ensure_ascii=False) if reply.get("tool_calls") else ""
+    return "\n".join(filter(None, [reply.get("reasoning_content"), reply["content"], calls]))
+
+
+# JOINED: The kind of task that the answers show, with its reward and its system prompt.
+Kind = Literal["label", "json", "multiple_choice", "math", "f1"]
+"""Each is the name of its reward."""
+
+_REASONS: dict[Kind, str] = {
+    "label": "The answers are labels",
+    "json": "The answers are JSON, and each field counts",
+    "multiple_choice": "The answers name options",
+    "math": "The answers are numbers or formulas",
+    "f1": "The answers are free text: the share of words in common. Or name yours, as file.py:function",
+}
+_WORDS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{3,}")
+_PICK = re.compile(r"\(?([A-Z\d])[).]?")
+_NAMES_A_FORM = re.compile(r"\\boxed|Answer:|####")
+
+
+def find_kind(draft: Draft, sample: Sample) -> Kind:
+    """A built-in reward that the user names says what it is."""
+    for kind in _REASONS:
+        if draft.values.get("reward.name") == kind:
+            return kind
+    answers = sample.answers
+    if _most(isinstance(_json_in(each), dict | list) for each in answers):
+        return "json"
+    if _options(sample):
+        return "multiple_choice"
+    if sample.dataset.labels:
+        return "label"
+    is_formula = (re.search(r"[\d\\]", each) and not _WORDS.search(each) for each in answers)
+    return "math" if 2 * sum(map(bool, is_formula)) > len(answers) else "f1"
+
+
+def has_working(sample: Sample) -> bool:
+    """Whether the responses say more than the answers."""
+    return _most(len(whole) > len(answer) + 20 for whole, answer in zip(sample.responses, sample.answers, strict=True))
+
+
+def put_task(draft: Draft, sample: Sample, kind: Kind, has_sft: bool) -> None:
+    labels = _labels(sample) if kind == "label" else []
+    if not draft.has("reward.name", "reward.parts"):
+        draft.put("reward.name", kind, _REASONS[kind])
+    if draft.values.get("reward.name") == "label":
+        draft.put("reward.labels", labels)
+    if draft.values.get("reward.name") == "multiple_choice":
+        if (options := _options(sample)).isdecimal():
+            draft.put("reward.choices", options)
+        elif options[-1:] > Reward().choices[-1]:
+            draft.put("reward.choices", ascii_uppercase)
+    if not sample.has_system_prompts and (prompt := _system_prompt(sample, kind, labels, has_sft)):
+        draft.put("data.system_prompt", prompt)
+
+
+def put_brevity(draft: Draft, sample: Sample, kind: Kind) -> None:
+    """Where the system prompt that was chosen here asks for it, once it is known whether the model thinks."""
+    thinks = sample.thinks or str(draft.values.get("data.template_options.enable_thinking")).lower() == "true"
+    if kind != "math" and not thinks and draft.has("data.system_prompt") and not draft.is_fixed("data.system_prompt"):
+        reason = "The prompt asks for the answer alone, so a response that runs on is wrong"
+        draft.put("promote.brevity_counts", True, reason)
+
+
+def _labels(sample: Sample) -> list[str]:
+    """Of spellings that the reward takes for one label, the commonest."""
+    spellings: dict[str, str] = {}
+    for label, _ in Counter(sample.dataset.summary["answer"].to_pylist()).most_common():
+        spellings.setdefault(label_key(label), label)
+    return sorted(spellings.values())
+
+
+def _system_prompt(sample: Sample, kind: Kind, labels: list[str], has_sft: bool) -> str:
+    if kind == "label" and len(labels) <= tuning.MOST_LABELS_IN_A_PROMPT:
+        joint = "; " if any("," in each for each in labels) else ", "
+        return f"Classify the text as one of: {joint.join(labels)}. Reply with the label alone."
+    if kind == "label":
+        return "Classify the text. Reply with the label alone."
+    if kind == "json":
+        return _json_prompt([_json_in(each) for each in sample.answers])
+    if kind == "multiple_choice" and not has_working(sample):
+        return f"Reply with the {'number' if _options(sample).isdecimal() else 'letter'} of the right option alone."
+    if (
+        kind == "math"
+        and not has_sft
+        and not _most(_NAMES_A_FORM.search(each[-1]["content"]) for each in sample.prompts)
+    ):
+        return "Solve the problem step by step, and put the final answer in \\boxed{}."
+    return ""
+
+
+def _json_prompt(values: list[Any]) -> str:
+    records = [record for each in values for record in (each if isinstance(each, list) else [each])]
+    fields = Counter(name for record in records if isinstance(record, dict) for name in record)
+    shape = "a JSON list of objects" if _most(isinstance(each, list) for each in values) else "a JSON object"
+    if not fields or len(fields) > tuning.MOST_LABELS_IN_A_PROMPT:
+        return f"Reply with {shape} alone."
+    return f"Reply with {shape} alone, with these fields: {', '.join(fields)}."
+
+
+def _json_in(answer: str) -> Any:
+    """None for other lists than those of objects: they are several right answers, or intervals."""
+    try:
+        return json.loads(answer) if re.match(r"(\[\s*)?\{", answer) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def _options(sample: Sample) -> str:
+    """Their labels, if the answers pick among options that the prompts show. Else a letter is a label, like a grade."""
+    picks = [_PICK.fullmatch(each) for each in sample.answers]
+    if not all(picks):
+        return ""
+    shown = (
+        re.search(rf"(^|[\s(]){pick[1]}[.):]\s", prompt[-1]["content"])
+        if pick[1] in ascii_uppercase
+        else re.search(rf"^\(?{pick[1]}[.):]\s", prompt[-1]["content"], re.MULTILINE)
+        for pick, prompt in zip(picks, sample.prompts, strict=True)
+        if pick
+    )
+    labels = sorted({pick[1] for pick in picks if pick})
+    return "".join(labels) if labels[1:] and _most(shown) else ""
+
+
+def _most(truths: Iterable[object]) -> bool:
+    found = [bool(each) for each in truths]
+    return sum(found) >= 0.8 * len(found)

@@ -1,0 +1,156 @@
+"""One attempt at a run: all that happens around its stages."""
+
+import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import yaml
+from prefect import State, get_run_logger, runtime
+from prefect.states import Cancelled, Completed, Failed
+
+from reprise.artifacts.errors import EngineError, RepriseError
+from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.disk import keep_reserve
+from reprise.artifacts.recipe.keys import flatten
+from reprise.artifacts.redaction import without_secrets
+from reprise.artifacts.store.code import store_code
+from reprise.artifacts.store.runs import RECORD, Progress, Run, RunRecord, sole_writer
+from reprise.artifacts.store.workspace import Workspace
+from reprise.artifacts.tracking.journal import Tracker
+from reprise.engines.pools.leftovers import release_pools
+from reprise.flows.runtime.cancellation import Interruptions
+from reprise.flows.runtime.endings import close_record, describe_ending
+from reprise.flows.runtime.full_disk import explain_full_disk
+from reprise.flows.runtime.input_digests import input_digests
+from reprise.flows.runtime.outbox import watched
+from reprise.flows.runtime.reporters import Reporters
+from reprise.flows.runtime.series import Skipped
+from reprise.tasks.base.context import Context
+from reprise.tasks.base.lineage import recipe_file
+from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.base.stage import describe_failure, state_after
+
+FLOW = "reprise"
+Ending = State[Any]
+on_start: ContextVar[Callable[[Run], None]] = ContextVar("on_start", default=lambda _: None)
+"""Tells a caller in this process which run it is, since a flow that fails returns nothing."""
+
+
+def run_id_of(flow_run: UUID | str) -> str:
+    """The end of the id, because its start is a time stamp."""
+    return UUID(str(flow_run)).hex[-12:]
+
+
+def new_run(record: Callable[[], RunRecord]) -> tuple[str, Callable[[Path], Run]]:
+    """The id of this flow run's own run, and what opens it, or makes it the first time."""
+
+    def opened(folder: Path) -> Run:
+        return Run.open(folder) if (folder / RECORD).exists() else Run(folder, record())
+
+    return run_id_of(runtime.flow_run.id), opened
+
+
+def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Context], None]) -> Ending:
+    try:
+        return _attempt(run_id, open_run, work)
+    except OSError as error:  # the record itself could not be written
+        if problem := explain_full_disk(error):
+            raise EngineError(problem) from None
+        raise
+
+
+def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Context], None]) -> Ending:
+    workspace = Workspace.from_environment()
+    folder, flow_run = workspace.runs / run_id, UUID(runtime.flow_run.id)
+    with (
+        # The worker signals for the outermost flow run, and only that is marked as cancelled.
+        Interruptions(
+            UUID(runtime.flow_run.root_flow_run_id), is_deployed=bool(runtime.deployment.id)
+        ) as interruptions,
+        watched(workspace, run_id, flow_run, runtime.flow_run.run_count) as debt,
+        Reporters(workspace, folder, debt, interruptions) as reporters,
+    ):
+        try:
+            with sole_writer(folder):
+                run = open_run(folder)
+                tracker = Tracker(folder, reporters.hurry)
+                if run.record.progress.attempt:
+                    close_record(run, tracker, reporters.notices)  # if its flow has died, and nobody has yet
+                run.record.progress = Progress(attempt=debt.attempt)
+                run.save()
+                log_info("run", f"{run.id}, in {run.folder}")
+                on_start.get()(run)
+                try:
+                    _work(work, workspace, run, tracker, reporters)
+                finally:
+                    interruptions.ignore()
+                    # It may not have taken over a crashed flow's pool.
+                    if run.record.progress.state in ("cancelled", "completed"):
+                        release_pools(run.cluster_folder, partial(log_warning, "pool"))
+                    close_record(run, tracker, reporters.notices)
+                    debt.ending = run.record.progress
+                    debt.save()
+        except RepriseError as error:  # before it had a record
+            reporters.notices.add("failure", f"it could not start. {error}", stage=None, message=str(error))
+            _remove_if_empty(folder)
+            raise
+    return _ending(run)
+
+
+def note_recipe(context: Context) -> None:
+    if (record := context.run.record).kind in ("pipeline", "evaluate"):
+        record.inputs = input_digests(context.workspace, record)
+        context.run.save()
+    settings, file = context.run.recipe.model_dump(mode="json"), recipe_file(context)
+    write_text(file, without_secrets(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)))
+    context.pipeline_run.log_file(file)
+    # Tags, because a retry can change the recipe and MLflow's parameters cannot change.
+    context.pipeline_run.set_tags(flatten({"recipe": settings}))
+
+
+def _work(
+    work: Callable[[Context], None], workspace: Workspace, run: Run, tracker: Tracker, reporters: Reporters
+) -> None:
+    progress, tracked = run.record.progress, tracker.pipeline_run
+    try:
+        keep_reserve(workspace.root)
+        tracked.set_state("running")
+        tracked.set_tags({"reprise.folder": run.folder, "reprise.flow_run": runtime.flow_run.id})
+        code = store_code(workspace)
+        work(Context(workspace, run, code, reporters.mlflow, tracked, reporters.board, reporters.notices))
+        progress.state = "completed"
+    except Skipped as reason:
+        progress.state, progress.skipped_because = "skipped", str(reason)
+        log_info("run", f"skipped. {reason}")
+    except BaseException as error:
+        progress.state = state_after(error)
+        if isinstance(error, Exception):
+            progress.failure = progress.failure or describe_failure(error, stage=None)
+            if problem := explain_full_disk(error):
+                progress.failure.message = without_secrets(problem)
+            is_ours = problem or isinstance(error, RepriseError)
+            get_run_logger().error(
+                "%s", describe_ending(progress) if is_ours else without_secrets(traceback.format_exc())
+            )
+
+
+def _ending(run: Run) -> Ending:
+    progress = run.record.progress
+    message = describe_ending(progress)
+    if progress.state == "failed":
+        return Failed(message=message)
+    if progress.state == "cancelled":
+        return Cancelled(message=message)
+    return Completed(
+        name="Skipped" if progress.state == "skipped" else "Completed", message=message, data=run.summary()
+    )
+
+
+def _remove_if_empty(folder: Path) -> None:
+    if [each.name for each in folder.glob("*")] == ["lock"]:
+        (folder / "lock").unlink()
+        folder.rmdir()

@@ -1,0 +1,61 @@
+"""The threads that keep MLflow, Prefect's page and the webhook up to date while a run goes on."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from prefect import get_client
+
+from reprise.artifacts.store.workspace import Workspace
+from reprise.artifacts.tracking.background import BackgroundSender
+from reprise.artifacts.tracking.journal import Journal
+from reprise.artifacts.tracking.journal_sender import JournalSender
+from reprise.artifacts.tracking.notices import Notices
+from reprise.artifacts.tracking.server import MlflowServer
+from reprise.flows.runtime.cancellation import CANCELS, Interruptions
+from reprise.flows.runtime.outbox import OutboxEntry
+from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
+
+_FLUSH_SECONDS = 30
+
+
+class Reporters:
+    def __init__(self, workspace: Workspace, run_folder: Path, debt: OutboxEntry, interruptions: Interruptions) -> None:
+        self.mlflow = MlflowServer.from_environment()
+        self.notices = Notices(workspace.notices, run_folder.name)
+        self.board = ArtifactPublisher(lambda: self._to_prefect.hurry())
+        self._debt = debt
+        self._interruptions = interruptions
+        self._sender = JournalSender(Journal(run_folder), self.mlflow, partial(log_warning, "mlflow"))
+
+    def __enter__(self) -> "Reporters":
+        self._prefect = get_client(sync_client=True)
+        self._to_mlflow = BackgroundSender("MLflow", self._sender.send, partial(log_warning, "mlflow"))
+        self._to_prefect = BackgroundSender("Prefect", self._visit_prefect, partial(log_warning, "prefect"))
+        to_webhook = partial(self.notices.send, partial(log_warning, "webhook"))
+        self._to_webhook = BackgroundSender("The webhook", to_webhook, partial(log_warning, "webhook"))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # MLflow first, since the page links to its run.
+        couriers, deadline = [self._to_mlflow, self._to_webhook, self._to_prefect], time.monotonic() + _FLUSH_SECONDS
+        self._to_webhook.hurry()
+        delivered = [sender.flush(deadline - time.monotonic()) for sender in couriers]
+        for sender in couriers:
+            sender.close()
+        if all(delivered):
+            self._debt.is_paid = True
+        else:
+            self._debt.board = self.board.wanted
+            self._debt.save()
+            log_warning("run", "a part of the record is not delivered yet. A process stays behind to send it")
+
+    def hurry(self) -> None:
+        self._to_mlflow.hurry()
+
+    def _visit_prefect(self) -> None:
+        if self._prefect.read_flow_run(self._debt.flow_run).state_type in CANCELS:
+            self._interruptions.cancel()
+        self.board.link_to_mlflow(self.mlflow.page_of(self._debt.run))
+        self.board.send(self._prefect, self._debt.flow_run)

@@ -1,0 +1,1 @@
+"""The local Prefect server, MLflow server and worker."""

@@ -1,0 +1,1 @@
+"""What stages are built from: fingerprints, manifests, Ray jobs, retries and logging."""

@@ -1,0 +1,69 @@
+"""A recipe's own functions: frozen with the stage that calls them, and tried before any device is taken."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.user_code import UserFunction
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.engines.jobs.dry_run_process import run_trial
+from reprise.engines.rewards.identity import reward_identity
+from reprise.engines.rl.methods import Method
+
+
+class UserFunctions:
+    """Those of the named sections. Their source is read once, when this is made."""
+
+    def __init__(self, recipe: Recipe, sections: tuple[str, ...] = ("algorithm", "reward", "rollout")) -> None:
+        references = {
+            ("algorithm", key): reference
+            for key, reference in Method.of(recipe.algorithm, recipe.rollout).user_functions.items()
+        }
+        references |= {("reward", key): part.name for key, part in recipe.reward.all_parts.items() if part.is_users}
+        if recipe.rollout.episode is not None:
+            references["rollout", "episode"] = recipe.rollout.episode
+        self._recipe = recipe
+        self._sections = sections
+        self._functions = {
+            place: UserFunction.parse(each) for place, each in references.items() if place[0] in sections
+        }
+
+    def identities(self, section: str) -> dict[str, str]:
+        return {key: each.identity for (own, key), each in self._functions.items() if own == section}
+
+    def reward_identity(self) -> dict[str, Any]:
+        parts = self._recipe.reward.all_parts
+        read = {parts[key].name: each for (section, key), each in self._functions.items() if section == "reward"}
+        return reward_identity(self._recipe.reward, read)
+
+    @property
+    def has_unversioned_reward(self) -> bool:
+        """Nothing tells when a service or an installed function changes, so its earlier grades cannot be trusted."""
+        return any(
+            part.version is None
+            and (part.name == "http" or (part.is_users and not self._functions["reward", key].root))
+            for key, part in self._recipe.reward.all_parts.items()
+        )
+
+    def frozen(self, stage_folder: Path) -> Recipe:
+        """The recipe, naming copies. Functions from one folder share a copy, as they may share modules."""
+        recipe, roots = self._recipe, list(dict.fromkeys(function.root for function in self._functions.values()))
+        for (section, key), function in self._functions.items():
+            reference = function.copy_to(stage_folder / "code" / str(roots.index(function.root)))
+            if section == "reward":
+                settings = recipe.reward.renamed(key, reference)
+            else:
+                settings = getattr(recipe, section).model_copy(update={key: reference})
+            recipe = recipe.model_copy(update={section: settings})
+        return recipe
+
+    def require_working(self, stage_folder: Path, python: Path, code: Path, log: Path) -> None:
+        """Only a local pool's environment is on this machine. On other pools, the train job tries them first."""
+        has_service = any(part.name == "http" for part in self._recipe.reward.all_parts.values())
+        if (self._functions or has_service) and self._recipe.pool.kind == "local":
+            run_trial(python, self.frozen(stage_folder), self._sections, log, {"PYTHONPATH": str(code)})
+
+
+def functions_digest(phases: Iterable[UserFunctions]) -> str:
+    return digest_of([own.identities(section) for own in phases for section in ("algorithm", "reward", "rollout")])

@@ -1,0 +1,113 @@
+"""The checks that take no time. The command line makes them before it starts anything at all."""
+
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from reprise.artifacts.data.sets.datasets import read_dataset
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.model_files import locate_description, locate_model
+from reprise.artifacts.recipe.layers import OTHERS
+from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe, Reward
+from reprise.engines.accelerators import accelerator_names, find_accelerator
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.images.choice import require_buildable
+from reprise.engines.images.spec import spec_of
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.sglang.release import require_config
+from reprise.engines.inference.vllm.release import require_architecture
+from reprise.engines.models.config import read_model_config
+from reprise.engines.planning.job import in_phase
+from reprise.engines.planning.rules import require_layouts
+from reprise.engines.pools.checks import require_pool
+from reprise.engines.pools.checks import require_settings as require_pool_settings
+from reprise.engines.pools.placement import Devices, require_useful_scorers
+from reprise.engines.rewards.golds import needs_gold
+from reprise.engines.rl.methods import Method
+from reprise.engines.rl.schedules import require_schedule
+from reprise.engines.trainers.support import model_config_for, require_transformers
+from reprise.tasks.base.user_functions import UserFunctions
+
+# Of each data source. The check stage reads them all.
+_ROWS_TRIED = 10_000
+
+
+def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -> None:
+    """Raises InputError for what cannot work. A run that only evaluates needs no training data.
+
+    From afar, as in a rehearsal, there are no weights, and nothing of the pool's: no devices and no credentials.
+    """
+    grading = list(recipe.each_phase().values())[-1].reward
+    for name, phase in recipe.each_phase().items():
+        with in_phase(name):
+            _check_phase(phase, grading, trains, from_afar)
+    if len({spec_of(phase).digest for phase in recipe.each_phase().values()}) > 1:
+        raise InputError(
+            "The phases need different engine environments, and a run has one. "
+            "Set `train.backend` and `rollout.backend` at the top of the recipe."
+        )
+
+
+def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool) -> None:
+    """`grading` is the evaluation's reward."""
+    accelerator = find_accelerator(recipe.pool.accelerator)
+    for name in recipe.accelerators.keys() - {OTHERS, *accelerator_names()}:
+        raise InputError(f"`accelerators.{name}` names no accelerator. Use one of: {', '.join(accelerator_names())}.")
+    if from_afar:
+        require_pool_settings(recipe.pool)
+    else:
+        require_pool(recipe)
+    if recipe.pool.kind == "local" and not from_afar:
+        _require_devices(recipe, accelerator)
+    if trains and not recipe.algorithm.is_supervised and recipe.rollout.sync == "broadcast":
+        accelerator.sync_backend(recipe.placement.colocate)
+    if not (from_afar and recipe.pool.kind == "local" and recipe.image.python):  # that is a program of its host
+        require_buildable(recipe)
+    if recipe.eval.lm_eval and not find_spec("lm_eval"):
+        raise InputError('`eval.lm_eval` needs lm-evaluation-harness. Install Reprise as "reprise[lm-eval]".')
+    UserFunctions(recipe)
+    require_useful_scorers(recipe.placement, Method.of(recipe.algorithm, recipe.rollout), recipe.train.updates_per_step)
+    if 2 * recipe.recovery.generator_seconds(recipe.pool.timeout_seconds) > recipe.pool.timeout_seconds:
+        raise InputError(
+            "`recovery.generator_timeout_seconds` leaves no time to replace a frozen replica before a batch's "
+            "deadline. Lower it to half of `pool.timeout_seconds`, or raise that."
+        )
+    require_schedule(recipe.with_steps(rows=NO_STEP_LIMIT).train)  # epochs are counted once the rows are
+    for source in recipe.sources if trains else recipe.eval.sets:
+        is_evaluated = source in recipe.eval.sets
+        start = read_dataset(
+            source,
+            first=_ROWS_TRIED,
+            supervised=recipe.algorithm.is_supervised and not is_evaluated,
+            needs_gold=partial(needs_gold, grading if is_evaluated else recipe.reward),
+        )
+        action, outcome = recipe.data.on_broken_rows(source)
+        if start.broken and action == "refuse":
+            raise InputError(f"{start.first_broken[0]} {outcome}")
+    locate: Callable[[str], Path] = locate_description if from_afar else partial(locate_model, config_only=True)
+    folder = locate(recipe.model.path)
+    model = reference = model_config_for(recipe.train, folder) if trains else read_model_config(folder)
+    if trains and recipe.algorithm.teacher.path:
+        reference = model_config_for(recipe.train, locate(recipe.algorithm.teacher.path))
+    require_layouts(recipe, model, reference, accelerator, trains)
+    versions = spec_of(recipe).versions
+    GENERATORS[recipe.rollout.backend].require(versions[recipe.rollout.backend], recipe)
+    if recipe.rollout.backend == "sglang":
+        require_config(folder)
+    else:
+        require_architecture(versions["vllm"], folder)
+    if trains and "transformers" in versions:
+        require_transformers(recipe.train, versions["transformers"])
+
+
+def _require_devices(recipe: Recipe, accelerator: Accelerator) -> None:
+    """The doctor would tell too, but only after an image had been built for other devices."""
+    pool = recipe.pool
+    needed = accelerator.local_devices(Devices.of(recipe).per_node * pool.nodes)
+    for device in accelerator.detect()[:needed]:
+        if device.model and accelerator.model(device.model).spec != accelerator.model(pool.device).spec:
+            raise InputError(
+                f"Device {device.id} is a {device.name}, which needs other engines than `pool.device` picks. "
+                f"Set pool.device={device.model}."
+            )

@@ -1,0 +1,346 @@
+"""Real servers of both back ends with SmolLM2, against transformers."""
+
+import asyncio
+import math
+import os
+import pickle
+import socket
+import subprocess
+import sys
+from contextlib import nullcontext
+from datetime import timedelta
+
+import httpx
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.errors import EngineError
+from reprise.engines.inference import process
+from reprise.engines.inference.backends import GENERATORS
+from reprise.engines.inference.base import GeneratorSettings, Sampling
+from reprise.engines.inference.stop_strings import StopStrings
+from reprise.engines.models.flops import Work
+from reprise.engines.serving.host import Order
+from reprise.engines.system.concurrency import together
+from reprise.engines.system.process_groups import host_store, join_group
+from reprise.engines.system.transfer import Bucket
+from tests import reference
+from tests.engines.inference.serving import serving
+from tests.vllm_builds import server_variables
+from tests.watching import descendants, eventually, listening_addresses, with_command
+
+TIMEOUT = timedelta(seconds=240)
+QUESTIONS = ["Why is the sky blue?", "Hi!", "Tell a long story about a lighthouse keeper, her cat and a storm."]
+RAW = {
+    "sglang": {
+        "max_prefill_tokens": "3k",
+        "log-level-http": "error",
+        "gc-threshold": ("800", "12"),
+        "enable-mixed-chunk": "false",
+    },
+    "vllm": {"block_size": "64", "max-num-batched-tokens": "1k"},
+}
+SCHEDULERS = {"sglang": "sglang::scheduler", "vllm": "VLLM::EngineCore"}
+
+
+def settings_for(model, folder, **more):
+    return GeneratorSettings(model, "cpu", "float32", 200, 4096, 1, TIMEOUT.seconds, folder / "server.log", **more)
+
+
+async def group(generator, prompt, sampling, seeds):
+    if len(seeds) > 1:
+        await generator.prefill(prompt)
+    return await asyncio.gather(*(generator.complete(prompt, sampling, seed) for seed in seeds))
+
+
+@pytest.fixture(scope="module")
+def wait():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture(scope="module", params=GENERATORS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def generator(backend, smollm, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(backend)
+    with serving(settings_for(smollm, folder, releases_memory=True, raw=RAW[backend], backend=backend)) as ready:
+        yield ready()
+
+
+@pytest.fixture(scope="module")
+def model(smollm):
+    return reference.load(smollm)
+
+
+@pytest.fixture(scope="module")
+def prompts(smollm):
+    tokenizer = Tokenizer(smollm)
+    return tokenizer.encode([tokenizer.render([{"role": "user", "content": text}]) for text in QUESTIONS])
+
+
+def error_of(completion, model, prompt, temperature=1.0, start=0):
+    expected = reference.logprobs(model, prompt, completion.token_ids, temperature)
+    return reference.largest_difference(completion.logprobs[start:], expected[start:])
+
+
+def test_greedy_answers_of_an_uneven_batch_equal_transformers(wait, generator, model, prompts):
+    async def answer_all():
+        return await asyncio.gather(*(group(generator, prompt, Sampling(32, 0, (2,)), [0]) for prompt in prompts * 2))
+
+    completions = [completion for (completion,) in wait(answer_all())]
+    for prompt, completion in zip(prompts * 2, completions, strict=True):
+        assert list(completion.token_ids) == reference.greedy(model, prompt, 32)
+        assert error_of(completion, model, prompt) < 1e-3
+        assert completion.cut_off == (completion.token_ids[-1] != 2)
+    assert {completion.cut_off for completion in completions} == {True, False}
+
+
+def test_a_stop_string_ends_an_answer_early(wait, generator, model, prompts, smollm):
+    tokenizer, expected = Tokenizer(smollm), reference.greedy(model, prompts[2], 35)
+    whole = tokenizer.decode(expected)
+    stop = tokenizer.decode(expected[30:])[1:]  # it spans two requests
+    generator.take_work()
+    stops = StopStrings([stop], tokenizer)
+    completion, text = wait(stops.complete(generator.complete, prompts[2], Sampling(140, 0, (2,)), 0))
+    assert (list(completion.token_ids), text + stop, completion.cut_off) == (expected, whole, False)
+    assert error_of(completion, model, prompts[2]) < 1e-3 and generator.take_work().logits < 60
+
+
+def test_sampled_logprobs_are_at_the_sampling_temperature(wait, generator, model, prompts):
+    for completion in wait(group(generator, prompts[0], Sampling(12, 0.6, (2,)), range(6))):
+        assert error_of(completion, model, prompts[0], temperature=0.6) < 1e-3
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 3}, {"top_p": 0.5}], ids=str)
+def test_a_cut_narrows_the_choice_and_leaves_the_logprobs_whole(wait, generator, model, prompts, cut):
+    completions = wait(group(generator, prompts[2], Sampling(12, 1.3, (2,), **cut), range(6)))
+    assert len({tuple(completion.token_ids) for completion in completions}) > 1
+    for completion in completions:
+        assert error_of(completion, model, prompts[2], temperature=1.3) < 1e-3
+        probabilities = reference.distributions(model, prompts[2], completion.token_ids, 1.3).probs
+        likelier = probabilities > probabilities.gather(1, torch.tensor([*completion.token_ids])[:, None])
+        assert likelier.sum(1).max() < cut.get("top_k", math.inf)
+        assert (probabilities * likelier).sum(1).max() < cut.get("top_p", 1) + 1e-3
+
+
+def test_scores_a_given_text(wait, generator, model, prompts):
+    expected = reference.logprobs(model, prompts[0][:1], prompts[0][1:])
+    for _ in range(2):  # the second time, the text is in the cache
+        assert reference.largest_difference(wait(generator.logprobs(prompts[0])), expected) < 1e-3
+
+
+def test_a_seed_fixes_its_answer_whatever_shares_the_batch(wait, generator, prompts):
+    shared = wait(group(generator, prompts[2], Sampling(8, 1.5, (2,)), [5, 6, 7]))
+    (alone,) = wait(group(generator, prompts[2], Sampling(8, 1.5, (2,)), [6]))
+    assert alone.token_ids == shared[1].token_ids
+    assert len({tuple(completion.token_ids) for completion in shared}) == 3
+
+
+def test_a_seed_fixes_its_answer_when_its_prompt_is_read_in_pieces(wait, generator):
+    """Together, the prompts are more than vLLM reads in one pass. It samples after each piece, and drops the token."""
+    prompts, sampling = [list(range(first, first + 170)) for first in range(3000, 3009)], Sampling(2, 2.0, ())
+    shared = wait(together(generator.complete(prompt, sampling, 5) for prompt in prompts))
+    alone = [wait(generator.complete(prompt, sampling, 5)) for prompt in prompts]
+    assert [each.token_ids for each in shared] == [each.token_ids for each in alone]
+
+
+def test_the_rest_of_an_answer_does_not_get_the_noise_of_its_start(wait, generator):
+    """At this temperature, the same noise would often pick the same token."""
+    prompt, sampling = [1, 500, 600], Sampling(1, 2.0, ())
+
+    async def repeats(seed):
+        first = await generator.complete(prompt, sampling, seed)
+        return (await generator.complete([*prompt, *first.token_ids], sampling, seed)).token_ids == first.token_ids
+
+    assert sum(wait(together(map(repeats, range(16))))) <= 1
+
+
+def test_a_group_reads_its_prompt_once(wait, generator, backend):
+    generator.take_work()
+    wait(group(generator, list(range(1000, 1097)), Sampling(2, 1.0, ()), range(4)))
+    # SGLang reads it ahead, and each answer then its last token. vLLM shares the whole blocks of 64.
+    passes = [(0, 97), *[(96, 98)] * 4] if backend == "sglang" else [(0, 98), *[(64, 98)] * 3]
+    positions = [position for start, end in passes for position in range(start + 1, end + 1)]
+    assert generator.take_work() == Work(tokens=len(positions), pairs=sum(positions), logits=4 * 2)
+
+
+def test_a_group_that_an_update_interrupts_reads_its_prompt_once_more(wait, generator, smollm, model):
+    prompt = list(range(2000, 2129))
+
+    async def update_while_generating():
+        running = asyncio.create_task(group(generator, prompt, Sampling(24, 1.0, ()), range(4)))
+        await group(generator, prompt, Sampling(3, 0, ()), [0, 1])
+        await generator.begin_update()
+        await generator.load(smollm, version=0)
+        generator.take_work()
+        await generator.end_update()
+        return await running
+
+    completions = wait(update_while_generating())
+    assert 129 < generator.take_work().tokens <= 129 + 4 * 24
+    assert max(error_of(each, model, prompt) for each in completions) < 1e-3
+
+
+def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator, smollm, model, prompts, tmp_path):
+    """Keys and values of the old weights must be gone, from running requests and from the prefix cache."""
+    updated, prompt = reference.load(smollm), prompts[2]
+    changed = {
+        name: tensor.data for name, tensor in updated.named_parameters() if "layers.3." in name or "embed" in name
+    }
+    torch.manual_seed(0)
+    for tensor in changed.values():
+        tensor += 0.1 * tensor.std() * torch.randn_like(tensor)
+    bucket = Bucket({name: tuple(tensor.shape) for name, tensor in changed.items()}, "float32")
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    store, rendezvous = host_store("127.0.0.1", 2, "gloo", TIMEOUT)
+
+    def send(collective):
+        for tensor in changed.values():
+            dist.broadcast(tensor, src=0, group=collective)
+
+    async def update_while_generating():
+        joining = asyncio.to_thread(join_group, store, rendezvous, 0, TIMEOUT)
+        collective, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
+        running = asyncio.create_task(group(generator, prompt, Sampling(64, 0, ()), [0]))
+        await group(generator, prompt, Sampling(4, 0, ()), [0])
+        await generator.begin_update()
+        await asyncio.gather(asyncio.to_thread(send, collective), generator.receive(bucket, version=1))
+        await generator.end_update()
+        return [*await running, *await group(generator, prompt, Sampling(8, 1.0, ()), range(6))]
+
+    try:
+        interrupted, *later = wait(update_while_generating())
+        assert listening_addresses([psutil.Process(), *descendants()]) == {"127.0.0.1"}
+    finally:
+        wait(generator.load(smollm, version=0))
+        dist.destroy_process_group()
+
+    switch = interrupted.versions.index(1)
+    assert switch > 0
+    assert list(interrupted.versions) == [0] * switch + [1] * (64 - switch)
+    old = reference.logprobs(model, prompt, interrupted.token_ids[:switch])
+    assert reference.largest_difference(interrupted.logprobs[:switch], old) < 1e-3
+    assert error_of(interrupted, updated, prompt, start=switch) < 1e-3
+    for completion in later:
+        assert set(completion.versions) == {1}
+        assert error_of(completion, updated, prompt) < 1e-3 < error_of(completion, model, prompt)
+    (restored,) = wait(group(generator, prompt, Sampling(8, 0, ()), [0]))
+    assert error_of(restored, model, prompt) < 1e-3
+
+
+def test_released_memory_is_free_and_an_answer_goes_on_after_an_update_from_disk(
+    wait, backend, generator, smollm, model, prompts
+):
+    (scheduler,) = with_command(SCHEDULERS[backend])
+
+    async def release_while_generating():
+        running = asyncio.create_task(generator.complete(prompts[2], Sampling(48, 0, ()), 0))
+        await generator.complete(prompts[2], Sampling(4, 0, ()), 0)
+        held = scheduler.memory_info().rss
+        await generator.release_memory()
+        await generator.ping()
+        freed = held - scheduler.memory_info().rss
+        await generator.begin_update()
+        await generator.load(smollm, version=7)
+        await generator.end_update()
+        return await running, freed
+
+    completion, freed = wait(release_while_generating())
+    assert backend == "vllm" or freed > 0.95 * 4 * model.num_parameters()
+    assert (completion.versions[0], completion.versions[-1], len(completion.versions)) == (0, 7, 48)
+    assert error_of(completion, model, prompts[2]) < 1e-3
+
+
+def test_every_route_demands_the_key_which_is_in_no_command_line_or_log(wait, backend, generator):
+    url, key = str(generator._http.base_url).rstrip("/"), generator._settings.key
+    if backend == "sglang":
+        paths = wait(generator._request("GET", "/openapi.json")).json()["paths"]
+        routes = [(method, path) for path, methods in paths.items() for method in methods]
+        assert {("get", "/health_generate"), ("post", "/update_weights_from_disk")} < set(routes)
+    else:
+        names = ("generate", "abort", "ping", "pause", "resume", "sleep", "wake", "ranks")
+        routes = [("post", f"/{name}") for name in names]
+    with httpx.Client(base_url=url, trust_env=False) as stranger:
+        for headers in ({}, {"Authorization": f"Bearer {key[:-1]}"}):
+            asked = [*routes, ("get", "/health"), ("get", "/metrics")]
+            assert {stranger.request(*each, headers=headers).status_code for each in asked} == {401}
+    wait(generator.ping())
+    assert not with_command(key) and key not in generator._settings.log.read_text() + repr(generator._settings)
+    assert key not in Order(settings=generator._settings).model_dump_json()
+    if backend == "vllm":
+        with pytest.raises(EngineError, match="The ranks take only join_trainer"):
+            wait(generator.post("/ranks", method="check_health", arguments={}))
+
+
+def test_raw_settings_reach_the_server_and_replace_defaults(wait, backend, generator):
+    if backend == "vllm":
+        log = generator._settings.log.read_text()
+        assert "max_num_batched_tokens=1000" in log
+        # Requests of four blocks of 64. The cache has the recipe's tokens, and 128 more.
+        assert f"for 208 tokens per request: {(4096 + 128) / 256:.2f}x" in log
+        return
+    used = wait(generator._request("GET", "/server_info")).json()
+    assert [used[key.replace("-", "_")] for key in RAW[backend]] == [3000, "error", [800, 12], False]
+    assert used["dist_timeout"] == TIMEOUT.seconds
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERATORS)
+def test_a_server_whose_port_is_taken_says_so(name, tiny_models, tmp_path, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setattr(process, "reserved_ports", lambda *_: nullcontext([taken.getsockname()[1]]))
+        settings = settings_for(tiny_models / "llama", tmp_path, backend=name)
+        with serving(settings) as ready, pytest.raises(EngineError, match="stopped while starting"):
+            ready()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERATORS)
+def test_a_server_that_cannot_start_gives_its_own_error(name, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "no-such-architecture"}')
+    expected = pytest.raises(EngineError, match=r"stopped while starting: .*no-such-architecture")
+    with serving(settings_for(tmp_path, tmp_path, backend=name)) as ready, expected as raised:
+        ready()
+    assert raised.value.log == tmp_path / "server.log"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERATORS)
+def test_a_call_fails_at_once_when_the_scheduler_dies_under_it(name, tiny_models, tmp_path):
+    before = set(descendants())
+
+    async def kill_during_an_update(generator):
+        (scheduler,) = set(with_command(SCHEDULERS[name])) - before
+        await generator.begin_update()
+        scheduler.suspend()
+        asyncio.get_running_loop().call_later(1, scheduler.kill)
+        await generator.load(tiny_models / "qwen3", version=1)
+
+    expected = pytest.raises(EngineError, match="stopped during")  # and not that it gave no answer in time
+    with serving(settings_for(tiny_models / "qwen3", tmp_path, backend=name)) as ready, expected:
+        asyncio.run(kill_during_an_update(ready()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", GENERATORS)
+def test_the_server_ends_when_its_owner_is_killed(name, tiny_models, tmp_path):
+    script = (
+        "import pickle, sys, time; from reprise.engines.inference.backends import GENERATORS;"
+        f"server = GENERATORS[{name!r}].server(pickle.load(sys.stdin.buffer), '127.0.0.1'); time.sleep(600)"
+    )
+    before, variables = set(descendants()), {**os.environ, **server_variables(name), "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, env=variables) as owner:
+        owner.stdin.write(pickle.dumps(settings_for(tiny_models / "llama", tmp_path, backend=name)))
+        owner.stdin.close()
+        try:
+            eventually(lambda: with_command(SCHEDULERS[name], owner.pid))
+        finally:
+            owner.kill()
+    eventually(lambda: set(descendants()) <= before, seconds=30)

@@ -1,0 +1,58 @@
+"""Under which conditions the models of a run answer, and so which stored answers may be used again."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from reprise.artifacts.formats.outputs import Environment
+from reprise.tasks.base.context import Result
+from reprise.tasks.base.eval_plan import EvalPlan, Exam
+from reprise.tasks.base.user_functions import UserFunctions
+from tests.files import write_rows
+from tests.flows.user import User
+from tests.tasks.test_stages import check
+
+
+@pytest.fixture
+def folder(tmp_path, tiny_models):
+    user = User(tmp_path, shutil.copytree(tiny_models / "llama", tmp_path / "model"))
+    user.use_reward("math")
+    return user.folder
+
+
+def asked(folder, *overrides, attempt="first", guards_only=False):
+    stage = check(folder, *overrides)
+    stage.context.run.record.progress.attempt = attempt
+    exam = Exam(Result(stage.produce(), stage.folder, ""), (), "float32")
+    environment = Environment(digest="image", python=Path("python"), built=False)
+    functions = UserFunctions(stage.recipe, sections=("reward", "rollout"))
+    return EvalPlan(stage.context, environment, exam.of_guards(stage.recipe) if guards_only else exam, functions)
+
+
+@pytest.mark.parametrize(("numbers", "temperature"), [([60, 61] * 3, 1), ([60, 61, 61], 0)])
+def test_a_set_that_repeats_every_problem_is_sampled(folder, numbers, temperature):
+    write_rows(folder / "test.jsonl", [{"question": f"say {n}", "answer": 7} for n in numbers])
+    assert asked(folder).sets["test"]["temperature"] == temperature
+    assert asked(folder, "eval.sets.0.temperature=0.6").sets["test"]["temperature"] == 0.6
+
+
+def test_a_reference_answers_the_guard_sets_alone_and_as_the_model_did(folder):
+    guard = "eval.sets.1={path: test.jsonl, name: guard, limit: 9, max_drop: 0.1}"
+    assert asked(folder, guard, guards_only=True).conditions == {"guard": asked(folder, guard).conditions["guard"]}
+
+
+@pytest.mark.parametrize(("version", "answers"), [("", 2), (", version: a", 1)])
+def test_a_services_grades_outlast_an_attempt_only_if_it_has_a_version(folder, version, answers):
+    reward = f"reward={{name: http, url: 'http://127.0.0.1:9/grade'{version}}}"
+    attempts = [asked(folder, reward, attempt=attempt) for attempt in ("first", "second")]
+    assert len({each.conditions["test"] for each in attempts}) == answers
+    assert len({each.known_answers("test") for each in attempts}) == answers
+
+
+@pytest.mark.parametrize(
+    "change", [["rollout.backend=vllm"], ["pool.accelerator=npu", "pool.device=910b", "model.precision=bfloat16"]]
+)
+def test_the_check_is_made_again_for_other_engines(folder, change, monkeypatch):
+    monkeypatch.setattr("reprise.tasks.check.preflight", lambda *_, **__: None)  # this machine has no NPU
+    assert check(folder, *change).fingerprint != check(folder).fingerprint
