@@ -1,4 +1,4 @@
-"""The recipe's `data` section."""
+"""The recipe's `data` section, and the keys of a data source."""
 
 import re
 from itertools import takewhile
@@ -21,50 +21,60 @@ Action = Literal["keep", "drop", "refuse"]
 
 
 def format_of(name: str) -> str | None:
-    """Such as `jsonl`, for a name that ends as a data file's does."""
+    """The format that a file's extension names, such as `jsonl`. None if it is not a data file."""
     found = _SUFFIX.search(name)
     return found[1].lower() if found else None
 
 
 class Source(Section):
+    """Where the rows of a data set come from, and which columns to read."""
+
     usual_splits: ClassVar[tuple[str, ...]] = ("test", "validation")
 
-    path: str = Field(min_length=1, description="A data file, a folder, a glob, or a data set's name on the hub.")
-    name: str | None = Field(default=None, description="The `data_source` of rows that have none. Default: the file's.")
-    config: str | None = Field(default=None, description="Which configuration of a hub data set or a folder.")
-    split: str | None = Field(
-        default=None, description="Which split of those. The default is `train` for training, else `test`."
-    )
-    revision: str | None = Field(default=None, description="A branch, tag or commit of a hub data set.")
-    encoding: str | None = Field(default=None, description="Of text files that are not UTF-8, such as `gb18030`.")
-    prompt_column: str | None = Field(default=None, description="The prompt's column, if it has no usual name.")
-    prompt_template: str | None = Field(
-        default=None, description="Makes the prompt from columns, as in `{Body} {Question}`."
-    )
-    answer_column: str | None = Field(
-        default=None, description="The answer's column, if it has no usual name; or `none`."
-    )
-    first_option: Literal["A", "0", "1"] | None = Field(
-        default=None, description="The label of a row's first option. Default: as the answers name them."
-    )
-    response_column: str | None = Field(
-        default=None, description="For `sft`, the column that the model learns to write. Default: the answer's, whole."
-    )
-    response_template: str | None = Field(
-        default=None, description="Makes that response from columns, as in `{Equation} = {Answer}`."
-    )
-    image_column: str | None = Field(
-        default=None, description="The images' column, if not `images` or `image`; or `none`."
-    )
-    image_folder: str | None = Field(default=None, description="Where their paths start. Default: the data's folder.")
-    templated: bool = Field(default=False, description="The prompts have the chat template already, and stay as is.")
-    limit: Count | None = Field(
-        default=None, description="Use only this many prompts, chosen by a hash, each with all its repeats."
-    )
+    path: str = Field(min_length=1)
+    """A data file (Parquet, JSON Lines, JSON, CSV or TSV), a folder, a glob, or the name of a data set on the Hugging
+    Face hub."""
+    name: str | None = None
+    """The `data_source` of rows that have no such column, by which a reward can be chosen. Null means the name of the
+    file or data set."""
+    config: str | None = None
+    """The configuration (subset) to read from a hub data set or a folder. Null means its default or only one."""
+    split: str | None = None
+    """The split to read from a hub data set or a folder. Null means `train` for training, `validation` for validation,
+    and `test` or else `validation` for evaluation."""
+    revision: str | None = None
+    """The branch, tag or commit of a hub data set. Null means its main branch."""
+    encoding: str | None = None
+    """Python's name for the encoding of text files, such as `gb18030`. Null means UTF-8."""
+    prompt_column: str | None = None
+    """The column that holds the prompt, as text or as chat messages. A dot reaches into a nested column. Null looks for
+    a usual name, such as `prompt`, `question` or `messages`."""
+    prompt_template: str | None = None
+    """Builds the prompt from several columns, as in `{Body} {Question}`. Null uses the prompt column."""
+    answer_column: str | None = None
+    """The column that holds the gold answer (ground truth), or `none` to read no answers. Null looks for a usual name,
+    such as `answer` or `reward_model.ground_truth`."""
+    first_option: Literal["A", "0", "1"] | None = None
+    """For multiple-choice rows, the label of the first option in the prompt. Null follows the gold answers: letters, or
+    positions that count from 0 or 1."""
+    response_column: str | None = None
+    """For `sft`, the column that the model learns to write. Null looks for a usual name, such as `response` or
+    `completion`, and otherwise takes the whole cell of the answer."""
+    response_template: str | None = None
+    """For `sft`, builds the response from several columns, as in `{Equation} = {Answer}`. Null uses the response
+    column."""
+    image_column: str | None = None
+    """The column that holds the images, or `none` to read no images. Null looks for `images` or `image`."""
+    image_folder: str | None = None
+    """The folder that relative image paths start from. Null means the folder of the data."""
+    templated: bool = False
+    """Says that the prompts already have the chat template applied, so they are tokenized as they are."""
+    limit: Count | None = None
+    """Uses only this many distinct prompts, chosen by a hash, each with all its repeats. Null uses all rows."""
 
     @field_validator("encoding")
     @classmethod
-    def _be_known(cls, name: str | None) -> str | None:
+    def _check_encoding(cls, name: str | None) -> str | None:
         try:
             "a".encode(name or "utf-8")
         except (LookupError, ValueError):
@@ -85,12 +95,12 @@ class Source(Section):
 
     @property
     def is_one_file(self) -> bool:
-        """As far as its path tells."""
+        """Whether the path names a single data file. The disk is not asked."""
         name = PurePath(self.path).name
         return bool(format_of(name)) and not self.path.startswith(HUB_PREFIX) and not WILDCARD.search(self.path)
 
     def image_folders(self, file: Path) -> list[Path]:
-        """Where the paths in one of its files may start: beside the file, or at the top."""
+        """The folders that image paths in this file may start from: the file's own, or the source's top folder."""
         top = Path(self.image_folder or self._top)
         return [top / file.parent.relative_to(self._top), top] if file.parent.is_relative_to(self._top) else [top]
 
@@ -114,10 +124,9 @@ class Source(Section):
         return self.path if self.is_one_file else f"{self.path} ({', '.join(choices)})"
 
     def redirected_to(self, snapshot: Path) -> dict[str, Any]:
-        """The keys that make it read a copy of its files, among which nothing is left to choose."""
-        images = (
-            {} if self.path.startswith(HUB_PREFIX) else {"image_folder": self.image_folder or str(self._top)}
-        )  # they are not copied
+        """The keys that make this source read its snapshot, which holds only the chosen split and no image files."""
+        is_on_hub = self.path.startswith(HUB_PREFIX)
+        images = {} if is_on_hub else {"image_folder": self.image_folder or str(self._top)}
         if self.is_one_file and format_of(snapshot.name):
             return {"path": str(snapshot), **images}
         return {
@@ -129,47 +138,53 @@ class Source(Section):
 
 
 class TrainSource(Source):
+    """A source of training rows."""
+
     usual_splits = ("train",)
 
-    weight: float | None = Field(
-        default=None, gt=0, description="Its share of the prompts in a mix. Without weights, all rows count alike."
-    )
+    weight: float | None = Field(default=None, gt=0)
+    """This source's relative share of the prompts in a mix. Give every source a weight, or none. With null, the rows of
+    all sources are shuffled together."""
 
 
 class HeldOutSource(Source):
-    share: float | None = Field(
-        default=None,
-        gt=0,
-        le=0.5,
-        description="Takes this share of the rows, by a hash of the prompt. They are never trained on.",
-    )
+    """A source of rows that are scored and never trained on."""
+
+    share: float | None = Field(default=None, gt=0, le=0.5)
+    """Holds out about this fraction of the source, chosen by a hash of the prompt, so that training can use the rest of
+    the same file. Null takes the whole source."""
 
 
 class Data(Section):
-    train: TrainSource | tuple[TrainSource, ...] = Field(description="A source, or a list of sources to mix.")
-    system_prompt: str | None = Field(default=None, description="Put before each prompt that has none of its own.")
-    template_options: TemplateOptions = Field(
-        default={}, description="Variables of the chat template, such as `enable_thinking: false`."
-    )
-    max_prompt_tokens: Count = Field(default=1024, description="The longest training prompt, template included.")
-    max_response_tokens: Count = Field(
-        default=4096, description="For `sft`, the longest response to train on, with a conversation's later turns."
-    )
-    max_image_tokens: Count | None = Field(default=None, description="Larger images are scaled down to so many tokens.")
-    too_long: Literal["drop", "refuse"] = Field(default="drop", description="What is done with longer training rows.")
-    broken_rows: Literal["drop", "refuse"] = Field(
-        default="refuse",
-        description="What is done with rows that cannot be read. A held-out set without a `share` may have none.",
-    )
-    duplicates: Action = Field(
-        default="keep", description="What is done with training rows that repeat an earlier prompt."
-    )
-    conflicts: Action = Field(
-        default="drop", description="What is done with training prompts that have differing answers."
-    )
-    overlap: Literal["drop", "refuse"] = Field(
-        default="drop", description="What is done with training rows that an evaluation set has."
-    )
+    """The training data, and how its rows become prompts."""
+
+    train: TrainSource | tuple[TrainSource, ...]
+    """The training data: one source, or a list of sources to mix."""
+    system_prompt: str | None = None
+    """A system message for every prompt that has none of its own. Null adds none."""
+    template_options: TemplateOptions = Field(default={})
+    """Variables for the model's chat template (chat template kwargs), such as `enable_thinking: false`."""
+    max_prompt_tokens: Count = 1024
+    """The maximum length of a training prompt, in tokens, with the chat template. `data.too_long` says what happens to
+    longer ones."""
+    max_response_tokens: Count = 4096
+    """For `sft`, the maximum length of the response to train on, in tokens, with all later turns of a conversation."""
+    max_image_tokens: Count | None = None
+    """Images that would take more tokens than this are scaled down. Null leaves the size to the model's own limits."""
+    too_long: Literal["drop", "refuse"] = "drop"
+    """Whether training rows that are too long are dropped, or stop the run before it starts. Rows are never
+    truncated."""
+    broken_rows: Literal["drop", "refuse"] = "refuse"
+    """Whether rows that cannot be read are dropped, or stop the run before it starts. In a held-out set without a
+    `share`, they always stop it."""
+    duplicates: Action = "keep"
+    """Whether training rows that repeat an earlier prompt are kept, are dropped, or stop the run before it starts."""
+    conflicts: Action = "drop"
+    """Whether training rows that give one prompt different gold answers are kept, are dropped, or stop the run before
+    it starts."""
+    overlap: Literal["drop", "refuse"] = "drop"
+    """Decontamination: whether training rows that are also in an evaluation set are dropped, or stop the run before it
+    starts."""
 
     @field_validator("train", mode="before")
     @classmethod
@@ -187,7 +202,7 @@ class Data(Section):
     @field_validator("template_options")
     @classmethod
     def _typed(cls, options: TemplateOptions) -> TemplateOptions:
-        """To a template, the text `false` is true."""
+        """Converts switches and whole numbers, since a Jinja template would take the text `false` as true."""
 
         def typed(text: str) -> bool | int | str:
             return int(text) if re.fullmatch(r"0|-?[1-9]\d{0,17}", text) else _SWITCHES.get(text.lower(), text)
@@ -195,7 +210,7 @@ class Data(Section):
         return {name: typed(value) if isinstance(value, str) else value for name, value in options.items()}
 
     def on_broken_rows(self, source: Source) -> tuple[Action, str]:
-        """What is done with those of a source, and that as a sentence. A `share` is one of the sound rows."""
+        """The action for a source's broken rows, and a sentence that explains it to the user."""
         if isinstance(source, HeldOutSource) and not source.share:
             return "refuse", "Every row of a held-out set is scored, so none can be left out."
         if self.broken_rows == "drop":

@@ -1,4 +1,4 @@
-"""A recipe that is being written: dotted keys with values and comments, some of them left to the user."""
+"""Writing a recipe file, for `reprise init` and `reprise import`."""
 
 import json
 import re
@@ -22,8 +22,9 @@ _ORDER = {key: place for place, key in enumerate(FIELDS)}
 
 
 class Draft:
+    """Dotted keys with values and comments. Open keys are left for the user to fill in, and overrides always win."""
+
     def __init__(self, overrides: Sequence[str] = ()) -> None:
-        """Nothing that is put later replaces an override."""
         self.values: dict[str, Any] = {}
         self.open: dict[str, str] = {}
         self.comments: dict[str, str] = {}
@@ -54,7 +55,7 @@ class Draft:
         return any(key.startswith(starts) for key in self.values)
 
     def recipe(self, directory: Path, *sections: str) -> Recipe:
-        """Of the values so far, or of some sections'. It has no site, and a stand-in for each path that is lacking."""
+        """Validates the values so far, or some sections, without the site file. Missing paths get a placeholder."""
         section = sections or ("",)
         known = Draft()
         known.values = {key: value for key, value in self.values.items() if key.startswith(section)}
@@ -81,7 +82,7 @@ class Draft:
 
 
 def _typed(key: str, value: Any) -> Any:
-    """Other keys are computed from counts and switches, so those cannot stay text."""
+    """Converts an override of a count or a switch from text, since other keys are computed from it."""
     kind, field = type_at(split_key(key)), FIELDS.get(key)
     if key.startswith("pool.environment."):  # no secret may be written, and other faults only get a comment
         build_recipe(_SMALLEST, [f"{key}={value}"], Path())
@@ -94,7 +95,7 @@ def _typed(key: str, value: Any) -> Any:
 
 
 def _place(key: str) -> list[int]:
-    """As in the schema, with a list's items in turn."""
+    """A sort key that puts keys in the schema's order."""
     parts = key.split(".")
     if parts[0] == "phases" and parts[2:] and parts[1].isdecimal():
         return [_ORDER["phases"], int(parts[1]), *([-1] if parts[2] == "name" else _place(".".join(parts[2:])))]

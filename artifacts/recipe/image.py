@@ -1,10 +1,9 @@
 """The recipe's `image` section."""
 
 import re
-from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator
 
 from reprise.artifacts.recipe.section import Section
 from reprise.artifacts.redaction import has_token
@@ -46,42 +45,51 @@ _Reference = Annotated[
 
 
 class Patch(Section):
-    package: _Module = Field(description="The installed package that it changes, as Python imports it.")
-    file: _Path = Field(description="A unified diff, such as `git diff` writes in that package's repository.")
+    """A patch that is applied to an installed Python package."""
+
+    package: _Module
+    """The package to patch, by the name that Python imports, such as `sglang`."""
+    file: _Path
+    """The path of a unified diff, as `git diff` writes it in that package's repository."""
 
 
 class Mirror(Section):
-    of: _Prefix = Field(description="The start of an address of a base image, git source, download or apt source.")
-    at: _Prefix = Field(description="What takes its place.")
+    """A rule that redirects downloads to a mirror."""
+
+    of: _Prefix
+    """The prefix to replace in the address of a base image, git source, download or apt source."""
+    at: _Prefix
+    """The mirror's prefix, which takes its place."""
 
 
 class Image(Section):
-    packages: tuple[_Requirement, ...] = Field(default=(), description="More pip requirements for the engines.")
-    system_packages: tuple[_SystemPackage, ...] = Field(default=(), description="More apt packages for the image.")
-    patches: tuple[Patch, ...] = Field(default=(), description="Changes to installed packages, applied in order.")
-    indexes: tuple[_Index, ...] = Field(
-        default=(), description="Python package indexes, tried in order, in place of the default one."
-    )
-    mirrors: tuple[Mirror, ...] = Field(default=(), description="A site's copies of what else a build downloads.")
-    base: _Reference | None = Field(default=None, description="The image to build on. The default is the spec's.")
-    platform: Literal["x86_64", "aarch64"] | None = Field(
-        default=None, description="The processor of the nodes. The default is this machine's."
-    )
-    tool: Literal["docker", "podman", "buildah"] | None = Field(
-        default=None, description="What builds the image. The default is the first of these that works here."
-    )
-    repository: _Repository | None = Field(default=None, description="Where the image is pushed, as HOST/NAME.")
-    insecure_registry: bool = Field(
-        default=False, description="Reaches that registry over plain HTTP, or without checking its certificate."
-    )
-    prebuilt: _Reference | None = Field(default=None, description="An image that is used as it is.")
-    python: _Path | None = Field(
-        default=None, description="An interpreter on the nodes that has the engines already, so nothing is built."
-    )
+    """The container image or virtual environment that the engines run in."""
 
-
-def anchor_patches(image: dict[str, Any], absolute: Callable[[str], str]) -> None:
-    """In the section as it was written. `python` is a path of the nodes, and stays as it is."""
-    for patch in patches if isinstance(patches := image.get("patches"), list) else []:
-        if isinstance(patch, dict) and patch.get("file") and isinstance(patch["file"], str):
-            patch["file"] = absolute(patch["file"])
+    packages: tuple[_Requirement, ...] = ()
+    """Extra pip requirements for the engines' environment, such as those that your reward imports."""
+    system_packages: tuple[_SystemPackage, ...] = ()
+    """Extra apt packages for the container image."""
+    patches: tuple[Patch, ...] = ()
+    """Patches to installed Python packages, applied in order."""
+    indexes: tuple[_Index, ...] = ()
+    """URLs of Python package indexes, tried in order. An empty list uses the default index."""
+    mirrors: tuple[Mirror, ...] = ()
+    """Mirrors for everything else that a build downloads: base images, git sources, files and apt packages."""
+    base: _Reference | None = None
+    """The container image to build on, which needs bash and apt. Null means the one that Reprise pins for the
+    accelerator."""
+    platform: Literal["x86_64", "aarch64"] | None = None
+    """The CPU architecture of the nodes. Null means that of this machine."""
+    tool: Literal["docker", "podman", "buildah"] | None = None
+    """The program that builds the image. Null means the first of docker, podman and buildah that works on this
+    machine."""
+    repository: _Repository | None = None
+    """The registry repository that the built image is pushed to, as `HOST/NAME`. A `kuberay` pool needs either this or
+    `image.prebuilt`."""
+    insecure_registry: bool = False
+    """Allows plain HTTP to the registry, or a certificate that cannot be verified."""
+    prebuilt: _Reference | None = None
+    """An existing image that a `kuberay` pool uses as it is, so nothing is built. Null builds one."""
+    python: _Path | None = None
+    """The path of a Python interpreter on the nodes that already has the engines, so nothing is built. Null uses the
+    environment or image that Reprise builds."""

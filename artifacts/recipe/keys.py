@@ -1,8 +1,12 @@
-"""Dotted recipe keys, such as `eval.sets.0.path`: what they hold, and which one a typo meant."""
+"""Dotted recipe keys, such as `eval.sets.0.path`: their types and descriptions, and which one a typo meant."""
 
+import ast
 import difflib
+import inspect
 import re
 from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import pairwise
 from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel
@@ -37,8 +41,27 @@ def all_keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tu
             yield from all_keys(kind, f"{key}.")
 
 
+def description_of(key: str) -> str:
+    """What a key of `all_keys` means: the docstring under its field, or else that of its section's class."""
+    *parents, name = parts = key.split(".")
+    section = one_or_several(type_at(parents)) or type_at(parents)
+    docstrings = (_field_docstrings(each).get(name) for each in section.__mro__ if is_section(each))
+    text = section.model_fields[name].description or next(filter(None, docstrings), None)
+    return " ".join((text or (type_at(parts).__doc__ if is_section(type_at(parts)) else None) or "").split())
+
+
+@cache
+def _field_docstrings(section: type[BaseModel]) -> dict[str, str]:
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    return {
+        ast.unparse(field.target): str(after.value.value)
+        for field, after in pairwise(ast.iter_child_nodes(definition))
+        if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr) and isinstance(after.value, ast.Constant)
+    }
+
+
 def split_key(key: str) -> list[str]:
-    """A name in a mapping, such as a Kubernetes label, may have dots of its own."""
+    """Splits at the dots, except within a mapping's name, such as a Kubernetes label."""
     if found := _IN_A_PHASE.fullmatch(key):
         return ["phases", found[1], *split_key(found[2])]
     for mapping, field in all_keys():
@@ -66,6 +89,7 @@ def type_at(parts: Sequence[str]) -> Any:
 
 
 def unknown_key(parts: Sequence[str], known_depth: int) -> str:
+    """The error message for a key of which only the first `known_depth` parts exist."""
     key, section = ".".join(parts), ".".join(parts[:known_depth])
     if removal := removal_of(key):
         return removal

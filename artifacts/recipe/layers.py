@@ -1,86 +1,28 @@
-"""A recipe in layers: the files that it extends, their settings for one accelerator, and their relative paths."""
+"""Merging a recipe's layers: the files that it `extends`, and the per-accelerator settings in each.
+
+Each file's relative paths are made absolute ("anchored") before it is merged, since they start from its own folder.
+"""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text, require_utf8_name
 from reprise.artifacts.files.user_code import anchor_functions
 from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, HUB_PREFIX, format_of
-from reprise.artifacts.recipe.image import anchor_patches
 from reprise.artifacts.recipe.parsing import MOST_BYTES, parse_yaml
+from reprise.artifacts.recipe.section import Settings, mapping_at, mappings_in
 
-# JOINED: Makes the paths in a recipe's settings absolute.
-SOURCE_KEYS = (("data", "train"), ("validation", "sets"), ("eval", "sets"))
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-
-
-def mapping_at(settings: Any, *parts: str) -> dict[str, Any]:
-    for part in parts:
-        settings = settings.get(part) if isinstance(settings, dict) else None
-    return settings if isinstance(settings, dict) else {}
-
-
-def anchor_data(path: str, directory: Path) -> str:
-    """OWNER/NAME is on the hub, unless it is named like a data file or OWNER is a folder here."""
-    if path.startswith((BUILT_IN_PREFIX, HUB_PREFIX)) and "://" not in path:
-        return path
-    if _HUB_NAME.fullmatch(path) and not format_of(path) and not (directory / path).parent.exists():
-        return HUB_PREFIX + path
-    return _absolute(path, directory)
-
-
-def _absolute(path: str, directory: Path) -> str:
-    if "://" in path:
-        raise InputError(f"{path.partition('?')[0]} is a URL. Download it, and give the path of the copy.")
-    absolute = str(directory.absolute() / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
-    require_utf8_name(absolute)
-    return absolute
-
-
-def anchor_paths(settings: dict[str, Any], directory: Path) -> None:
-    def absolute(path: str) -> str:
-        return _absolute(path, directory)
-
-    phases = settings.get("phases")
-    for phase in phases if isinstance(phases, list) else []:
-        anchor_paths(mapping_at(phase), directory)
-
-    for section, key in SOURCE_KEYS:
-        sources = mapping_at(settings, section).get(key)
-        for source in sources if isinstance(sources, list) else [sources]:
-            path = mapping_at(source).get("path")
-            if path and isinstance(path, str):
-                mapping_at(source)["path"] = anchor_data(path, directory)
-            if isinstance(folder := mapping_at(source).get("image_folder"), str):
-                mapping_at(source)["image_folder"] = absolute(folder)
-
-    tasks = mapping_at(settings, "eval").get("lm_eval")
-    for entry in map(mapping_at, tasks if isinstance(tasks, list) else []):
-        if isinstance(entry.get("task"), str) and entry["task"].endswith((".yaml", ".yml")):
-            entry["task"] = absolute(entry["task"])
-
-    for model in (mapping_at(settings, "model"), mapping_at(settings, "algorithm", "teacher")):
-        path = model.get("path")
-        if path and isinstance(path, str) and (path.startswith((".", "~")) or Path(absolute(path)).exists()):
-            model["path"] = absolute(path)
-
-    anchor_patches(mapping_at(settings, "image"), absolute)
-
-    anchor_functions(settings, directory)
-
-
-# JOINED: A recipe in layers: the files that it extends, and in each the settings for one accelerator alone.
-Settings = dict[str, Any]
 BY_ACCELERATOR = "accelerators"
 OTHERS = "*"
 """Stands for each accelerator that no file names."""
 _MOST_FILES = 32
 _MOST_ACCELERATORS = 16
+_SOURCE_KEYS = (("data", "train"), ("validation", "sets"), ("eval", "sets"))
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 def read_layers(file: Path, named: Mapping[str, Path | None]) -> list[Settings]:
@@ -94,7 +36,7 @@ def read_layers(file: Path, named: Mapping[str, Path | None]) -> list[Settings]:
 def _read(
     file: Path, named: Mapping[str, Path | None], extending: Sequence[Path], sizes: dict[Path, int]
 ) -> list[Settings]:
-    """`sizes` has each file so far."""
+    """`extending` is the chain of files that led here, and `sizes` collects the size of each file that was read."""
     if (real := file.resolve()) in extending:
         raise InputError(f"{file} extends itself, by way of {extending[-1]}. Remove one `extends`.")
     if real in sizes:
@@ -144,7 +86,7 @@ def _by_accelerator(settings: Settings, file: Path) -> dict[str, Settings]:
 
 
 def flattened(layers: Sequence[Settings]) -> Settings:
-    """One layer, whose settings for each accelerator undo those for any other. A stored run can thus change it."""
+    """Merges the layers. Each accelerator's entry undoes those of the others, so a stored run can switch."""
     names = [*dict.fromkeys(name for layer in layers for name in layer[BY_ACCELERATOR]), OTHERS]
     variants: dict[str, Settings] = {name: {} for name in names}
     for layer in layers:
@@ -157,7 +99,7 @@ def flattened(layers: Sequence[Settings]) -> Settings:
 
 
 def moved(settings: Settings, accelerator: str) -> Settings:
-    """Flattened settings, as they are on this accelerator."""
+    """Applies one accelerator's entry to flattened settings."""
     result, sections = deepcopy(settings), settings[BY_ACCELERATOR]
     _apply_difference(result, sections.get(accelerator, sections.get(OTHERS, {})))
     return result
@@ -193,3 +135,44 @@ def _difference(own: Settings, everyones: Sequence[Settings]) -> Settings:
             inner = [mapping_at(value) for value in values]
             difference[key] = _difference(mapping_at(own, key), inner) if are_sections else own.get(key)
     return difference
+
+
+def anchor_paths(settings: Settings, directory: Path) -> None:
+    """Makes all paths absolute, in place. `image.python` is a path on the nodes, and stays as it is."""
+    for phase in mappings_in(settings.get("phases")):
+        anchor_paths(phase, directory)
+    for section, key in _SOURCE_KEYS:
+        for source in mappings_in(mapping_at(settings, section).get(key)):
+            if (path := source.get("path")) and isinstance(path, str):
+                source["path"] = anchor_data(path, directory)
+            if isinstance(folder := source.get("image_folder"), str):
+                source["image_folder"] = _absolute(folder, directory)
+    for entry in mappings_in(mapping_at(settings, "eval").get("lm_eval")):
+        if isinstance(task := entry.get("task"), str) and task.endswith((".yaml", ".yml")):
+            entry["task"] = _absolute(task, directory)
+    for model in (mapping_at(settings, "model"), mapping_at(settings, "algorithm", "teacher")):
+        if (path := model.get("path")) and isinstance(path, str):
+            absolute = _absolute(path, directory)
+            if path.startswith((".", "~")) or Path(absolute).exists():
+                model["path"] = absolute
+    for patch in mappings_in(mapping_at(settings, "image").get("patches")):
+        if (file := patch.get("file")) and isinstance(file, str):
+            patch["file"] = _absolute(file, directory)
+    anchor_functions(settings, directory)
+
+
+def anchor_data(path: str, directory: Path) -> str:
+    """OWNER/NAME is on the hub, unless it is named like a data file or OWNER is a folder here."""
+    if path.startswith((BUILT_IN_PREFIX, HUB_PREFIX)) and "://" not in path:
+        return path
+    if _HUB_NAME.fullmatch(path) and not format_of(path) and not (directory / path).parent.exists():
+        return HUB_PREFIX + path
+    return _absolute(path, directory)
+
+
+def _absolute(path: str, directory: Path) -> str:
+    if "://" in path:
+        raise InputError(f"{path.partition('?')[0]} is a URL. Download it, and give the path of the copy.")
+    absolute = str(directory.absolute() / os.path.expanduser(path))  # noqa: PTH111 (Path's raises on ~nobody)
+    require_utf8_name(absolute)
+    return absolute

@@ -1,4 +1,4 @@
-"""The most that a recipe may ask for, so that a slip of the keyboard takes no gigabytes and no hours.
+"""Upper limits on a recipe's numbers, so that a typo cannot cost gigabytes or hours.
 
 They are not in the schema, since a run that is stored must open whatever it has.
 """
@@ -50,7 +50,7 @@ def require_at_most(name: str, value: float, most: int) -> None:
 
 
 def require_short_lists(settings: dict[str, Any]) -> None:
-    """Before validation, which takes long over each section."""
+    """Runs before validation, which would take long on a huge list."""
     for key, sections in _lists_of_sections(settings):
         most = MOST_PHASES if key == "phases" else MOST_SECTIONS_IN_A_LIST
         require_at_most(f"The number of `{key}`", len(sections), most)
@@ -65,10 +65,10 @@ def _lists_of_sections(value: Any, prefix: str = "") -> Iterator[tuple[str, list
 
 
 def require_limits(recipe: Recipe) -> None:
-    """Of the recipe's own settings. Each phase is a recipe too."""
+    """Checks the top-level settings. Call it for each phase too."""
     for key, value in flatten(recipe.model_dump(exclude={"phases", "accelerators"})).items():
         if isinstance(value, int | float) and not any(part in key for part in _NOT_OURS):
-            name = key.rstrip("0123456789").removesuffix(".")  # of a list's item, the list's
+            name = key.rstrip("0123456789").removesuffix(".")  # a list's item has the list's limit
             most = next((most for end, most in _MOST.items() if name.endswith(end)), None)
             if most or isinstance(value, int):
                 require_at_most(f"`{key}`", value, most or _MOST_OF_ANY_COUNT)

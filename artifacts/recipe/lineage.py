@@ -1,4 +1,4 @@
-"""Settings that change how far or on what a run trains, but not what it learns, by the start of their key."""
+"""Prefixes of the keys that do not change what is learnt. A retry may change them and resume from its checkpoint."""
 
 OUTSIDE_THE_LINEAGE = (
     "train.steps",

@@ -1,4 +1,4 @@
-"""From a file and overrides to a validated recipe whose paths are absolute."""
+"""Loading a recipe: from a YAML file and KEY=VALUE overrides to a validated `Recipe` whose paths are absolute."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -14,10 +14,8 @@ from reprise.artifacts.recipe.keys import all_keys, flatten, is_section, one_or_
 from reprise.artifacts.recipe.layers import (
     BY_ACCELERATOR,
     OTHERS,
-    Settings,
     anchor_paths,
     flattened,
-    mapping_at,
     moved,
     read_layers,
 )
@@ -26,14 +24,15 @@ from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS, drop_algorithms_defaults, keep_for_sft_phases
 from reprise.artifacts.recipe.retired import refuse_retired
 from reprise.artifacts.recipe.schema import Pool, Recipe, Train
+from reprise.artifacts.recipe.section import Settings, mapping_at
 
 OPEN = "FILL_IN"
 """Stands for a value that `reprise import` could not know."""
 _DEFAULTS = {key: field.default for key, field in all_keys()}
 _RL_DEFAULTS = Train().model_dump()
 _PROBLEMS_SHOWN = 20
-_BRIEFLY = reprlib.Repr()
-_BRIEFLY.maxstring = 200
+_SHORT_REPR = reprlib.Repr()
+_SHORT_REPR.maxstring = 200
 
 
 def load_recipe(
@@ -45,10 +44,10 @@ def load_recipe(
     """
     settings = flattened(read_layers(file, named or {}))
     chosen = _accelerator_after(settings, overrides)
-    recipe = _finish(moved(settings, chosen), overrides, directory)
-    for name in settings[BY_ACCELERATOR].keys() - {chosen, OTHERS}:  # they are stored too, and used some other day
+    recipe = _validated(moved(settings, chosen), overrides, directory)
+    for name in settings[BY_ACCELERATOR].keys() - {chosen, OTHERS}:  # a retry may switch to any of them
         try:
-            _finish(moved(settings, name), overrides, directory)
+            _validated(moved(settings, name), overrides, directory)
         except InputError as error:
             raise InputError(f"In `{BY_ACCELERATOR}.{name}`: {error}") from None
     return recipe
@@ -58,16 +57,16 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str], directory: Path) -
     settings = recipe.model_dump(mode="json")
     drop_algorithms_defaults(settings, _RL_DEFAULTS)
     chosen = _accelerator_after(settings, overrides)
-    return _finish(settings if chosen == recipe.pool.accelerator else moved(settings, chosen), overrides, directory)
+    return _validated(settings if chosen == recipe.pool.accelerator else moved(settings, chosen), overrides, directory)
 
 
 def build_recipe(settings: Settings, overrides: Sequence[str], directory: Path) -> Recipe:
-    """For a command that is given no file."""
-    return _finish(deepcopy(settings), overrides, directory)
+    """Builds a recipe from settings, for a command that is given no recipe file."""
+    return _validated(deepcopy(settings), overrides, directory)
 
 
 def with_source_keys(override: str) -> str:
-    """Where a command is given a data file, a key such as `prompt_column` is that file's."""
+    """Expands `prompt_column=...` to `data.train.prompt_column=...`, for commands that are given a data file."""
     return f"data.train.{override}" if override.partition("=")[0] in TrainSource.model_fields else override
 
 
@@ -79,13 +78,13 @@ def _accelerator_after(settings: Settings, overrides: Sequence[str]) -> str:
     return str(mapping_at(trial, "pool").get("accelerator") or Pool().accelerator)
 
 
-def _finish(settings: dict[str, Any], overrides: Sequence[str], directory: Path) -> Recipe:
+def _validated(settings: Settings, overrides: Sequence[str], directory: Path) -> Recipe:
     for override in overrides:
         _apply(settings, override)
     _drop_nulls(settings)
     refuse_retired(settings)
     require_short_lists(settings)
-    # A file's paths have its folder before them by now.
+    # Paths from a file are absolute by now, so only their last part is compared.
     if keys := [f"`{key}`" for key, value in flatten(settings).items() if str(value).rpartition("/")[2] == OPEN]:
         raise InputError(f"{OPEN} still stands for {', '.join(keys)}. Put a value in its place, or remove the key.")
     anchor_paths(settings, directory)
@@ -113,7 +112,7 @@ def _finish(settings: dict[str, Any], overrides: Sequence[str], directory: Path)
 
 
 def _require_effect(recipe: Recipe, key: str) -> None:
-    """Of an override, on a recipe with phases."""
+    """Refuses a top-level override that every phase replaces with a value of its own."""
     shared = flatten(recipe.model_dump(mode="json"))
     if key.partition(".")[0] in PHASE_SECTIONS and key in shared and shared[key] != _DEFAULTS.get(key):
         phases = [flatten(each.model_dump(mode="json")) for each in recipe.each_phase().values()]
@@ -124,7 +123,7 @@ def _require_effect(recipe: Recipe, key: str) -> None:
             )
 
 
-def _apply(settings: dict[str, Any], override: str) -> None:
+def _apply(settings: Settings, override: str) -> None:
     key, equals, text = override.partition("=")
     if not equals:
         raise InputError(f"`{override}` is not an override. Write KEY=VALUE, as in train.steps=20.")
@@ -172,7 +171,7 @@ def _shaped_for(sections: Any, parts: Sequence[str], depth: int) -> Any:
     return sections[0] if isinstance(sections, list) and sections else sections
 
 
-def _drop_nulls(settings: dict[str, Any]) -> None:
+def _drop_nulls(settings: Settings) -> None:
     """Null means the default. A section whose keys are all commented out reads as null too."""
     for key, field in all_keys():
         *parents, name = key.split(".")
@@ -191,7 +190,7 @@ def _explain(error: ValidationError) -> str:
             key = ".".join(parts[:3])
             problems[key] = f"`{key}` takes a value or a list of values."
             continue
-        key, given = ".".join(parts), _BRIEFLY.repr(problem["input"])
+        key, given = ".".join(parts), _SHORT_REPR.repr(problem["input"])
         if problem["type"] == "too_short" and any(other.startswith(f"{key}.") for other in problems):
             continue
         if problem["type"] == "extra_forbidden":

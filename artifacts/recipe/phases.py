@@ -1,4 +1,4 @@
-"""A recipe's `phases`: each is the recipe's own settings, with some of them replaced."""
+"""Training phases, each of which overrides some of the recipe's settings, and the defaults that differ for SFT."""
 
 import re
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import reduce
 from typing import Any
 
-Settings = dict[str, Any]
+from reprise.artifacts.recipe.section import Settings, mapping_at, mappings_in
 
 PHASE_SECTIONS = ("data", "reward", "algorithm", "train", "rollout", "validation", "placement", "alarms")
 _NAME = re.compile(r"[A-Za-z][\w-]{0,29}", re.ASCII)
@@ -29,28 +29,28 @@ def require_phases(phases: Sequence[Settings]) -> None:
 
 
 def settings_of(phase: Settings, shared: Settings) -> Settings:
-    """`shared` are the recipe's settings that differ from their defaults."""
+    """The whole settings of a phase. `shared` are the recipe's top-level settings that differ from their defaults."""
     settings = deepcopy(shared)
     for name in ("algorithm", "reward"):  # their other keys belong to the name
-        if "name" in _section(phase, name):
+        if "name" in mapping_at(phase, name):
             settings.pop(name, None)
-    if "path" in _section(phase, "data", "train"):
-        _section(settings, "data").pop("train", None)
-    if any(_section(phase, "train").get(key) is not None for key in _LENGTH):
+    if "path" in mapping_at(phase, "data", "train"):
+        mapping_at(settings, "data").pop("train", None)
+    if any(mapping_at(phase, "train").get(key) is not None for key in _LENGTH):
         for key in _LENGTH:
-            _section(settings, "train").pop(key, None)
-    if _section(phase, "algorithm").get("name") == "sft":  # these are for an RL phase
+            mapping_at(settings, "train").pop(key, None)
+    if mapping_at(phase, "algorithm").get("name") == "sft":  # these are for an RL phase
         for key in ("reference", "old_policy"):
-            _section(settings, "placement").pop(key, None)
+            mapping_at(settings, "placement").pop(key, None)
         for key in ("updates_per_step", "replay_experts"):
-            _section(settings, "train").pop(key, None)
+            mapping_at(settings, "train").pop(key, None)
     _merge(settings, {key: value for key, value in phase.items() if key != "name"})
     return settings
 
 
 def with_sft_defaults(settings: Settings) -> Settings:
-    """The settings are not validated yet."""
-    if _section(settings, "algorithm").get("name") != "sft":
+    """If the algorithm is `sft`, fills in its own defaults for the keys that the user has not set."""
+    if mapping_at(settings, "algorithm").get("name") != "sft":
         return settings
     result = {"train": _sft_defaults(settings)}
     _merge(result, settings)
@@ -58,35 +58,34 @@ def with_sft_defaults(settings: Settings) -> Settings:
 
 
 def drop_algorithms_defaults(stored: Settings, rl_defaults: Settings) -> None:
-    """From a recipe with all its keys, so that they follow an override of the algorithm."""
-    is_sft = _section(stored, "algorithm").get("name") == "sft" and not stored.get("phases")
+    """Removes its algorithm's defaults from a stored recipe, so that an override of the algorithm brings its own."""
+    is_sft = mapping_at(stored, "algorithm").get("name") == "sft" and not stored.get("phases")
     for section, key, _ in _set_to(stored["train"], _sft_defaults(stored) if is_sft else rl_defaults):
-        del _section(stored, "train", *section)[key]
+        del mapping_at(stored, "train", *section)[key]
 
 
 def keep_for_sft_phases(settings: Settings, rl_defaults: Settings) -> None:
-    """Writes into them what the user has set to RL's default. Once validated, that would look like not being set."""
-    phases = settings.get("phases")
-    for phase in phases if isinstance(phases, list) else []:
-        if (_section(phase, "algorithm") or _section(settings, "algorithm")).get("name") == "sft":
-            for section, key, value in _set_to(_section(settings, "train"), rl_defaults):
+    """Copies into each SFT phase the top-level values that equal RL's defaults, which would otherwise look unset."""
+    for phase in mappings_in(settings.get("phases")):
+        if (mapping_at(phase, "algorithm") or mapping_at(settings, "algorithm")).get("name") == "sft":
+            for section, key, value in _set_to(mapping_at(settings, "train"), rl_defaults):
                 result = reduce(lambda inner, name: {name: inner}, reversed(["train", *section]), {key: value})
                 _merge(result, phase)
                 phase.update(result)
 
 
 def _sft_defaults(settings: Settings) -> Settings:
-    """Of `train`. Its steps are far quicker than RL's, and can move the weights far more."""
-    has_adapters = str(_section(settings, "train", "lora").get("rank") or 0) != "0"
+    """The defaults of `train` for SFT, whose steps are far quicker than RL's, and can move the weights far more."""
+    has_adapters = str(mapping_at(settings, "train", "lora").get("rank") or 0) != "0"
     return {"save_every": 500, "optimizer": {"learning_rate": 2e-4 if has_adapters else 2e-5, "decay": "linear"}}
 
 
 def _set_to(train: Settings, defaults: Settings) -> list[tuple[tuple[str, ...], str, Any]]:
-    """Those of the defaults that `train` states, each with its section."""
+    """The keys that `train` sets to these defaults, as (section, key, value)."""
     places = [((), "save_every"), (("optimizer",), "learning_rate"), (("optimizer",), "decay")]
-    usual = [(section, key, _section(defaults, *section)[key]) for section, key in places]
+    usual = [(section, key, mapping_at(defaults, *section)[key]) for section, key in places]
     return [
-        (section, key, value) for section, key, value in usual if _is_same(_section(train, *section).get(key), value)
+        (section, key, value) for section, key, value in usual if _is_same(mapping_at(train, *section).get(key), value)
     ]
 
 
@@ -95,12 +94,6 @@ def _is_same(written: Any, value: Any) -> bool:
         return bool(type(value)(written) == value)
     except (TypeError, ValueError):
         return False
-
-
-def _section(settings: Any, *parts: str) -> Settings:
-    for part in parts:
-        settings = settings.get(part) if isinstance(settings, dict) else None
-    return settings if isinstance(settings, dict) else {}
 
 
 def _merge(settings: Settings, over: Settings) -> None:

@@ -41,88 +41,115 @@ _MountPath = Annotated[str, AfterValidator(_mountable)]
 
 
 class Mount(Section):
-    path: _MountPath = Field(description="Where the worker and every pod see this storage.")
-    claim: _Name | None = Field(
-        default=None, description="Its PersistentVolumeClaim. Without one, it is that path of each host."
-    )
-    read_only: bool = Field(default=False, description="Pods cannot write to it.")
+    """Shared storage that is mounted in every pod."""
+
+    path: _MountPath
+    """The absolute path at which every pod, and the machine that runs the flow, sees this storage."""
+    claim: _Name | None = None
+    """The name of its PersistentVolumeClaim, which must be `ReadWriteMany`. Null mounts the same path from each
+    host."""
+    read_only: bool = False
+    """Mounts the storage read-only."""
 
 
 class Kubernetes(Section):
-    kubeconfig: _WorkersFile | None = Field(
-        default=None, description="The default is KUBECONFIG, then ~/.kube/config, then the worker's service account."
-    )
-    context: str | None = Field(default=None, description="Of the kubeconfig. The default is its current one.")
-    namespace: _Name | None = Field(default=None, description="The default is the context's.")
-    service_type: Literal["ClusterIP", "NodePort"] = Field(
-        default="ClusterIP", description="`NodePort` lets a worker outside the pods' network reach Ray."
-    )
-    mounts: tuple[Mount, ...] = Field(
-        default=(), description="Shared storage. A workspace in none of these is mounted from each host."
-    )
-    device_resource: dict[str, _Key] = Field(
-        default={}, description="By accelerator, the name under which the site's device plug-in offers devices."
-    )
-    driver_mounts: dict[str, tuple[_MountPath, ...]] = Field(
-        default={}, description="By accelerator, the paths of the host's driver, in place of the usual ones."
-    )
-    more_resources: dict[_Key, Count] = Field(default={}, description="For each worker pod, such as RDMA adapters.")
-    node_selector: dict[_Key, _Label] = Field(default={}, description="Labels that the pods' hosts must have.")
-    tolerations: tuple[_Key, ...] = Field(default=(), description="The keys of taints that the pods tolerate.")
-    host_network: bool = Field(default=False, description="The pods use their hosts' network interfaces.")
-    pull_secrets: tuple[_Name, ...] = Field(default=(), description="Secrets with the registry's credentials.")
-    variables_from: tuple[_Name, ...] = Field(
-        default=(), description="Secrets whose keys become the jobs' variables. All their values are hidden."
-    )
-    user: _Owner | None = Field(default=None, description="UID:GID that the pods run as. The default is the image's.")
-    head_cores: Count = Field(default=4, description="Requested for the head pod, which grades and checks the export.")
-    head_memory_gib: Count = Field(default=32, description="Requested for the head pod.")
-    worker_cores: Count = Field(default=8, description="Requested for each worker pod.")
-    worker_memory_gib: Count = Field(default=64, description="Requested for each worker pod.")
-    limits: bool = Field(default=False, description="Makes those requests limits too, as a quota may demand.")
-    shared_memory_gib: Count = Field(default=200, description="The most that /dev/shm of a pod may hold.")
-    grace_seconds: Count = Field(default=600, description="How long a pool outlives a crashed flow and its last job.")
+    """The RayCluster that a `kuberay` pool creates for a run."""
+
+    kubeconfig: _WorkersFile | None = None
+    """The path of the kubeconfig on the machine that runs the flow. Null tries `KUBECONFIG`, then `~/.kube/config`,
+    then the pod's service account."""
+    context: str | None = None
+    """The kubeconfig context to use. Null means the current one."""
+    namespace: _Name | None = None
+    """The namespace of the RayCluster. Null means that of the context."""
+    service_type: Literal["ClusterIP", "NodePort"] = "ClusterIP"
+    """The type of the Ray head's service. Use `NodePort` if the flow runs outside the pods' network."""
+    mounts: tuple[Mount, ...] = ()
+    """Shared storage for the workspace, models and data. A workspace that is in none of these is mounted from each
+    host."""
+    device_resource: dict[str, _Key] = Field(default={})
+    """For each accelerator, the resource name under which your device plugin offers its devices, as in
+    `{npu: huawei.com/ascend-1980}`. Without an entry, the vendor's usual name is used."""
+    driver_mounts: dict[str, tuple[_MountPath, ...]] = Field(default={})
+    """For each accelerator, the host paths of its driver to mount in the pods. An entry replaces the usual paths."""
+    more_resources: dict[_Key, Count] = Field(default={})
+    """Extra resources that each worker pod requests, such as RDMA adapters, by name and count."""
+    node_selector: dict[_Key, _Label] = Field(default={})
+    """Labels that a Kubernetes node must have to run the pods."""
+    tolerations: tuple[_Key, ...] = ()
+    """The keys of the taints that the pods tolerate."""
+    host_network: bool = False
+    """Runs the pods on their hosts' network."""
+    pull_secrets: tuple[_Name, ...] = ()
+    """The names of image pull Secrets, which hold the registry's credentials."""
+    variables_from: tuple[_Name, ...] = ()
+    """The names of Secrets whose keys become environment variables of the jobs. Their values are hidden in logs."""
+    user: _Owner | None = None
+    """The `UID:GID` that the pods run as. Null means the image's user."""
+    head_cores: Count = 4
+    """CPU cores requested for the head pod, which runs the reward workers and checks the export."""
+    head_memory_gib: Count = 32
+    """Memory requested for the head pod, in GiB."""
+    worker_cores: Count = 8
+    """CPU cores requested for each worker pod."""
+    worker_memory_gib: Count = 64
+    """Memory requested for each worker pod, in GiB."""
+    limits: bool = False
+    """Also sets the requested cores and memory as limits, which a resource quota may demand."""
+    shared_memory_gib: Count = 200
+    """The size limit of `/dev/shm` in each pod, in GiB."""
+    grace_seconds: Count = 600
+    """After a crash, the RayCluster is deleted this many seconds after both the flow and its last job have ended."""
 
 
 class Pool(Section):
-    kind: Literal["local", "existing", "kuberay"] = Field(default="local", description="Where Ray comes from.")
-    accelerator: str = Field(default="cpu", description="The type of device.")
-    device: str | None = Field(
-        default=None, description="Its model, which picks the image. The default is the accelerator's."
-    )
-    memory_gib: float | None = Field(
-        default=None,
-        gt=0,
-        le=1e6,
-        description="Of each device, or on `cpu` of each host, for the plan. The default is that of `pool.device`.",
-    )
-    memory_check: Literal["refuse", "warn", "skip"] = Field(
-        default="refuse",
-        description="What the check stage does when the plan is far above that memory. `skip` makes no plan.",
-    )
-    device_type: _Label | None = Field(
-        default=None, description="Uses only nodes whose Ray label `ray.io/accelerator-type` has this value."
-    )
-    network_interface: str | None = Field(default=None, description="The interface that collectives use between nodes.")
-    environment: dict[_Variable, str] = Field(
-        default={}, description="Variables for every process of a job. No secrets: recipes are stored."
-    )
-    nodes: Count = Field(default=1, description="Ray nodes that the devices are divided among.")
-    spare_devices: int = Field(default=0, ge=0, description="More devices, for replicas that `reprise scale` adds.")
-    fixed_cores: bool = Field(
-        default=False, description="On `cpu`, keeps each device to its share of the cores even while others wait."
-    )
-    timeout_seconds: Count = Field(
-        default=1800, description="The longest that any one wait may take: a start, a step, a batch, a save."
-    )
-    address: str | None = Field(default=None, description="For `existing`: Ray's Jobs API, as http://HEAD:8265.")
-    token_file: _WorkersFile | None = Field(
-        default=None, description="For `existing`: holds Ray's token. The default is the variable RAY_AUTH_TOKEN."
-    )
+    """The Ray cluster and the devices that a run uses."""
+
+    kind: Literal["local", "existing", "kuberay"] = "local"
+    """Where the Ray cluster comes from. `local` starts one on this machine, `existing` uses the one at `pool.address`,
+    and `kuberay` creates one on Kubernetes for the run."""
+    accelerator: str = "cpu"
+    """The type of device: `cpu`, `cuda`, `npu`, or one that a plugin adds."""
+    device: str | None = None
+    """The device model, such as `a100-80g`, which decides the image and the memory plan. Null means the accelerator's
+    default model."""
+    memory_gib: float | None = Field(default=None, gt=0, le=1e6)
+    """The memory of each device in GiB, or of each host on `cpu`, against which the memory plan is checked. Null means
+    that of `pool.device`."""
+    memory_check: Literal["refuse", "warn", "skip"] = "refuse"
+    """What happens before training if the memory plan is above 115% of a device's memory: the run is refused, or gets a
+    warning. `skip` makes no plan."""
+    device_type: _Label | None = None
+    """Uses only nodes whose Ray label `ray.io/accelerator-type` has this value. Null uses any node."""
+    network_interface: str | None = None
+    """The network interface that collectives (NCCL, HCCL, gloo) use between nodes, such as `ib0`. Null leaves the
+    choice to them."""
+    environment: dict[_Variable, str] = Field(default={})
+    """Environment variables for every process of a job. Secrets are refused here, because recipes are stored."""
+    nodes: Count = 1
+    """The number of Ray nodes that the devices are divided evenly among."""
+    spare_devices: int = Field(default=0, ge=0)
+    """Extra devices to reserve for the generator replicas that `reprise scale` adds."""
+    fixed_cores: bool = False
+    """On `cpu`, keeps each role to its own share of the cores. Otherwise the trainer and the generators borrow each
+    other's idle cores."""
+    timeout_seconds: Count = 1800
+    """The longest that any single wait may take, in seconds: for a start, a step, a batch of rollouts or a save. The
+    stage then fails."""
+    address: str | None = None
+    """The address of Ray's Jobs API, as `http://HEAD:8265`. An `existing` pool needs it."""
+    token_file: _WorkersFile | None = None
+    """For an `existing` pool, the file that holds Ray's authentication token. Null reads `RAY_AUTH_TOKEN`, or else the
+    file in `RAY_AUTH_TOKEN_PATH`."""
     kubernetes: Kubernetes = Kubernetes()
 
+    @property
+    def is_local(self) -> bool:
+        """Whether its devices and its engine environment are on this machine."""
+        return self.kind == "local"
+
     def require_no_secrets(self) -> None:
-        """For a recipe that a user gives. A stored one must open, whatever it holds."""
+        """Checks a recipe that a user gives. It is no validator, because a stored one must open whatever it holds."""
         for name, value in self.environment.items():
             if is_secret(name, value) or without_credentials(value) != value:
                 raise InputError(

@@ -1,18 +1,19 @@
-"""Keys and values that recipes can no longer have. Stored runs open without them, and get today's defaults."""
+"""Retired recipe keys and values. A new recipe that has one is refused, and a stored run opens without it."""
 
 from collections.abc import Iterator
 from copy import deepcopy
 from typing import Any, NamedTuple
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.section import Settings, mappings_in
 
 
 class Retired(NamedTuple):
     key: str
-    """Without the indices of lists."""
+    """The dotted key, without the indices of lists."""
     advice: str
     values: tuple[str, ...] = ()
-    """If only these have gone, and the key stays."""
+    """If given, only these values are retired, and the key stays."""
 
 
 _UNFINISHED = "Remove the line: a response that is cut off earns nothing unless it has stated its answer."
@@ -32,7 +33,7 @@ RETIRED = (
 
 
 def without_retired(stored: Any) -> Any:
-    """Of a recipe or a job's spec as it was read, not validated yet."""
+    """Removes the retired keys from a stored recipe or job spec, before it is validated."""
     if any(_uses(stored)):
         stored = deepcopy(stored)
         for retired, section in list(_uses(stored)):
@@ -47,33 +48,29 @@ def refuse_retired(settings: Any) -> None:
 
 
 def removal_of(key: str) -> str | None:
-    """For a key that the schema does not have, as an override writes it."""
+    """The error message for an unknown dotted key, if it is a retired one."""
     plain = "." + ".".join(part for part in key.split(".") if not part.isdecimal())
     gone = (each for each in RETIRED if not each.values and plain.endswith(f".{each.key}"))
     return next((f"`{each.key}` has been removed. {each.advice}" for each in gone), None)
 
 
-def _uses(settings: Any) -> Iterator[tuple[Retired, dict[str, Any]]]:
-    """Each with the section that holds it."""
+def _uses(settings: Any) -> Iterator[tuple[Retired, Settings]]:
+    """Each retired key in the settings, with the section that holds it."""
     for layer in _layers(settings):
         for retired in RETIRED:
             *parents, name = retired.key.split(".")
             sections = [layer]
             for parent in parents:
-                sections = [inner for each in sections for inner in _sections(each.get(parent))]
+                sections = [inner for each in sections for inner in mappings_in(each.get(parent))]
             for section in sections:
                 if name in section and (not retired.values or section[name] in retired.values):
                     yield retired, section
 
 
-def _layers(settings: Any) -> Iterator[dict[str, Any]]:
+def _layers(settings: Any) -> Iterator[Settings]:
     """The recipe, and all that has a recipe's keys within it."""
-    for layer in _sections(settings):
+    for layer in mappings_in(settings):
         yield layer
         yield from _layers(layer.get("phases"))
-        for by_name in (*_sections(layer.get("accelerators")), *_sections(layer.get("baselines"))):
+        for by_name in (*mappings_in(layer.get("accelerators")), *mappings_in(layer.get("baselines"))):
             yield from _layers(list(by_name.values()))
-
-
-def _sections(value: Any) -> list[dict[str, Any]]:
-    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.keys import all_keys, description_of
 from reprise.artifacts.recipe.load import load_recipe, override_recipe
 from tests.files import SAVED_AS
 
@@ -135,3 +136,10 @@ def test_all_mistakes_in_a_file_are_listed_at_once(load):
     with pytest.raises(InputError) as raised:
         load(more="seed: x\ntrain: {step: 1}\nrollout: {samples: 0}")
     assert len(str(raised.value).splitlines()) == 3
+
+
+def test_every_key_and_section_is_described_and_a_subclass_has_its_own_words():
+    assert [key for key, _ in all_keys() if not description_of(key).endswith(".")] == []
+    assert "partial rollout" in description_of("rollout.max_staleness")
+    assert description_of("eval.sets.0.path") == description_of("data.train.path")
+    assert description_of("eval.sets.0.name") != description_of("data.train.name")

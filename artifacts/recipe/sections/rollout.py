@@ -1,0 +1,97 @@
+"""The recipe's `rollout` and `placement` sections: sampling, staleness, replicas and colocation."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, field_validator
+
+from reprise.artifacts.recipe.section import Count, RawSettings, Section
+from reprise.artifacts.recipe.sections.train import Parallel
+
+
+class Rollout(Section):
+    """The generators, which are inference servers that sample responses from the policy."""
+
+    backend: Literal["sglang", "vllm"] = "sglang"
+    """The inference engine: SGLang or vLLM."""
+    prompts: Count = 8
+    """The number of prompts in each training step."""
+    samples: Count = 8
+    """The group size: the number of responses that are sampled for each prompt."""
+    max_new_tokens: Count = 256
+    """The maximum length of a response, in tokens. A response that reaches it is cut off. In a multi-turn episode, it
+    covers all that follows the prompt."""
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Stop strings. A response ends at the first one that it contains, in training, validation and evaluation."""
+    temperature: float = Field(default=1.0, ge=0.01)
+    """The sampling temperature. The trainer computes its log-probabilities at the same temperature."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Nucleus sampling: only the likeliest tokens whose probabilities add up to this can be sampled. Log-probabilities
+    still cover the whole vocabulary, so a value below 1 biases the gradient a little."""
+    top_k: int | None = Field(default=None, ge=2)
+    """Only this many of the likeliest tokens can be sampled. Null means all tokens."""
+    max_staleness: int = Field(default=1, ge=0)
+    """How many steps off-policy a trained token may be. With 0, training is synchronous and on-policy. Above 0,
+    generation overlaps with training, and unfinished responses continue under the new weights (partial rollout)."""
+    episode: str | None = None
+    """Your async function for multi-turn episodes with tools (an agent loop), as `module:function` or
+    `file.py:function`. Null means one turn for each prompt."""
+    tool_timeout_seconds: float = Field(default=300.0, gt=0)
+    """The longest that an episode may spend between two of the model's turns, in seconds. An episode that takes longer
+    counts as a failed reward."""
+    share_event_loop: bool = False
+    """Runs all episodes on the job's event loop, so that they can share async clients but must never block. Otherwise
+    each episode has its own thread and event loop."""
+    replicas: Count = 1
+    """The number of generators, each with its own copy of the model. `reprise scale` changes it while a run trains."""
+    tensor: tuple[Count, ...] = Field(default=(1,), min_length=1)
+    """The tensor-parallel (TP) size of each replica. A list gives one size for each replica, and its last item holds
+    for all further ones."""
+    concurrency: Count = 64
+    """The most responses that one replica generates at the same time."""
+    cache_tokens: Count = 16384
+    """The size of each replica's KV cache, in tokens. It must hold the longest prompt with its response."""
+    sync: Literal["broadcast", "disk"] = "broadcast"
+    """How weight sync reaches the replicas. `broadcast` uses a collective, and `disk` writes a Hugging Face folder to
+    storage that all nodes share."""
+    raw: RawSettings = Field(default={})
+    """Command-line flags that are passed on to SGLang or vLLM under their own names. A flag that another recipe key
+    sets is refused."""
+
+    @field_validator("tensor", mode="before")
+    @classmethod
+    def _accept_a_single_size(cls, sizes: object) -> object:
+        return [sizes] if isinstance(sizes, str | int) else sizes
+
+    def size_of(self, replica: int) -> int:
+        return self.tensor[min(replica, len(self.tensor) - 1)]
+
+    def sizes(self, replicas: int) -> list[int]:
+        return [self.size_of(replica) for replica in range(replicas)]
+
+    def devices(self, replicas: int) -> int:
+        return sum(self.tensor[:replicas]) + self.tensor[-1] * max(0, replicas - len(self.tensor))
+
+
+class Scorer(Section):
+    """Devices for a model that only computes log-probabilities: the reference model, or a copy of the old policy."""
+
+    devices: int = Field(default=0, ge=0)
+    """The number of devices that this model has to itself. With 0, the trainer's ranks do its work."""
+    tensor: Count = 1
+    """The tensor-parallel (TP) size on those devices."""
+    pipeline: Count = 1
+    """The pipeline-parallel (PP) size on those devices."""
+
+    @property
+    def layout(self) -> Parallel:
+        return Parallel(data=self.devices // (self.tensor * self.pipeline), tensor=self.tensor, pipeline=self.pipeline)
+
+
+class Placement(Section):
+    """Which roles share devices, and which have their own."""
+
+    colocate: bool = False
+    """Colocation: the generators use the trainer's devices, and each side is offloaded while the other works. Otherwise
+    the two sides have separate devices (disaggregated)."""
+    reference: Scorer = Scorer()
+    old_policy: Scorer = Scorer()
