@@ -1,89 +1,112 @@
-"""The stages that each phase of a recipe has: check, train, convert and evaluate."""
+"""The stage graph: which stages there are, in which order, what each needs, and which kinds of run have it.
 
-from collections.abc import Sequence
+To add a stage, write a subclass of `Stage` in tasks/, and give it a line in `GRAPH`.
+`reprise convert` is not here: it converts a folder directly, and has no run and no stages.
+"""
+
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import groupby, product
+from typing import Any, Literal, NamedTuple
 
-from reprise.artifacts.formats.manifests import LOGS
-from reprise.artifacts.formats.outputs import Exported, Inputs, PhaseScore, Scores, StartingModel, Trained
-from reprise.artifacts.formats.problems import read_problems
-from reprise.engines.evaluation.measures import gain_interval
-from reprise.engines.rl.schedules import require_schedule
-from reprise.tasks.base.context import Context, Result
-from reprise.tasks.base.eval_plan import Exam
-from reprise.tasks.base.user_functions import UserFunctions
+from reprise.artifacts.report.text import plan_markdown
+from reprise.engines.images.choice import require_buildable
+from reprise.engines.pools.base import Demand
+from reprise.flows.runtime.starting_point import fixing_the_start, note_recipe
+from reprise.tasks.base.context import Context
+from reprise.tasks.base.job_stage import JobStage
+from reprise.tasks.base.stage import Stage
 from reprise.tasks.check import Check
+from reprise.tasks.checks.harness_tasks import load_harness_tasks
 from reprise.tasks.convert import Convert
-from reprise.tasks.evaluate import Candidate, Evaluate
+from reprise.tasks.evaluate import Evaluate, EvaluateGivenModel
+from reprise.tasks.fixed_batch import FixedBatch
+from reprise.tasks.image import Image
 from reprise.tasks.pool import Pool
+from reprise.tasks.promote import Promote
+from reprise.tasks.publish import Publish
+from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTinyModels, TryReward
+from reprise.tasks.rivals import ScoreChampion, ScoreReference
 from reprise.tasks.train import Train
 
-if TYPE_CHECKING:
-    from reprise.engines.evaluation.harness import Harness
+Kind = Literal["pipeline", "rehearsal", "parity", "comparison", "evaluate", "image"]
+"""A parity test trains several runs of the kind `parity`, and then makes a `comparison` on each side."""
 
 
-class Retrained(NamedTuple):
-    exported: Result[Exported]
-    model: Candidate
-    exam: Exam
-    scored: Result[Scores]
+class Node(NamedTuple):
+    stage: type[Stage[Any]]
+    kinds: Collection[Kind]
+    needs: tuple[str, ...] = ()
+    """The earlier stages that it depends on, if the run has them. Prefect draws these edges."""
+    each_phase: bool = False
+    """Neighbours with this flag run together for the first phase, then for the second, and so on."""
 
 
-def check_phases(context: Context) -> list[Result[Inputs]]:
-    """All of them, before any device is taken."""
-    checked = []
-    for own in context.for_each_phase():
-        checked.append((stage := Check(own)).run())
-        require_schedule(stage.recipe.with_steps(checked[-1].output.train.rows).train)
-    # SFT can teach the model a further token that ends its reply.
-    stop_ids = tuple(sorted({token for each in checked for token in each.output.model.stop_ids}))
-    return [_with_model(each, stop_ids=stop_ids) for each in checked]
+GRAPH = (
+    # A rehearsal builds the image first, since it takes torch to make the tiny model that the check reads.
+    Node(Image, ["rehearsal"]),
+    Node(TryReward, ["rehearsal"], needs=("image",)),
+    Node(MakeTinyModels, ["rehearsal"], needs=("image",)),
+    # Before any device is taken.
+    Node(Check, ["pipeline", "rehearsal", "parity", "evaluate"], needs=("twin",)),
+    Node(Image, ["pipeline", "parity", "comparison", "evaluate", "image"], needs=("check",)),
+    # On the pool's devices.
+    Node(Pool, ["pipeline", "rehearsal", "parity", "comparison", "evaluate"], needs=("image",)),
+    Node(Train, ["pipeline", "parity"], needs=("check", "pool"), each_phase=True),
+    Node(DrilledTrain, ["rehearsal"], needs=("check", "pool"), each_phase=True),
+    Node(Convert, ["pipeline", "parity"], needs=("train",), each_phase=True),
+    Node(ComparedConvert, ["rehearsal"], needs=("train",), each_phase=True),
+    Node(Evaluate, ["pipeline", "rehearsal", "parity"], needs=("convert", "pool"), each_phase=True),
+    Node(EvaluateGivenModel, ["evaluate"], needs=("check", "pool")),
+    Node(FixedBatch, ["comparison"], needs=("pool",)),
+    Node(ScoreChampion, ["pipeline"], needs=("evaluate",)),
+    Node(ScoreReference, ["pipeline"], needs=("evaluate",)),
+    # The pool is released after the last stage that runs a job.
+    Node(Publish, ["pipeline"], needs=("evaluate",)),
+    Node(Promote, ["pipeline"], needs=("evaluate", "champion", "reference", "publish")),
+    Node(Judge, ["rehearsal"], needs=("evaluate",)),
+)
 
 
-def run_phases(
-    context: Context,
-    pool: Pool,
-    checked: Sequence[Result[Inputs]],
-    tasks: "Sequence[Harness]",
-    train: type[Train] = Train,
-    convert: type[Convert] = Convert,
-) -> Retrained:
-    """Each phase starts from the export of the one before. Gives what the last has left."""
-    start, phases = checked[-1].output.model, context.for_each_phase()
-    # A later phase's own functions must not fail only when the earlier ones have had the devices.
-    for recipe, inputs in list(zip(context.run.recipe.each_phase().values(), checked, strict=True))[1:]:
-        logs = inputs.folder / LOGS
-        UserFunctions(recipe).require_working(logs, pool.environment.python, context.code, logs / "trial.log")
-    kept: tuple[StartingModel, Result[Trained]] | None = None
-    before: Result[Scores] | None = None
-    for own, inputs in zip(phases, checked, strict=True):
-        context.run.record.progress.step = 0
-        inputs = _with_model(inputs, folder=start.folder, digest=start.digest)
-        trained = train(own, pool, inputs, tasks).run()
-        if trained.output.checkpoint or not kept:
-            kept = inputs.output.model, trained
-        context.results["train"] = kept[1]
-        exported = convert(own, pool, *kept).run()
-        model = Candidate(exported.folder / exported.output.folder, exported.digest)
-        exam = Exam(checked[-1], tasks, kept[1].output.precision)
-        scored = Evaluate(own, pool, exam, model).run()
-        if own.phase and own.phase.name:
-            context.run.record.progress.phases += _added(own.phase.name, before, scored)
-        start, before = start.model_copy(update=model._asdict()), scored
-    return Retrained(exported, model, exam, scored)
+def nodes_of(kind: Kind) -> list[Node]:
+    return [node for node in GRAPH if kind in node.kinds]
 
 
-def _with_model(inputs: Result[Inputs], **changes: object) -> Result[Inputs]:
-    model = inputs.output.model.model_copy(update=changes)
-    return replace(inputs, output=inputs.output.model_copy(update={"model": model}))
+def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = False) -> None:
+    """Runs the stages of that kind, by default the run's own. With `may_skip`, a run of a series may raise Skipped."""
+    run = context.run
+    nodes = nodes_of(kind := kind or run.record.kind)
+    run.record.stage_names = tuple(node.stage.name for node in nodes)
+    if kind == "image":  # in other runs, `_check` does this
+        require_buildable(run.recipe)
+        note_recipe(context)
+
+    def run_in_order(part: Sequence[Node]) -> None:
+        for each_phase, group in groupby(part, key=lambda node: node.each_phase):
+            for own, node in product(context.for_each_phase() if each_phase else [context], group):
+                if node.stage is Check:
+                    _check(replace(own, needs=node.needs), nodes, may_skip)
+                else:
+                    node.stage.run_in(replace(own, needs=node.needs))
+
+    after_jobs = max((place for place, node in enumerate(nodes, 1) if issubclass(node.stage, JobStage)), default=0)
+    try:
+        run_in_order(nodes[:after_jobs])
+    finally:
+        if context.shared.pool:
+            context.shared.pool.release()
+    run_in_order(nodes[after_jobs:])
 
 
-def _added(phase: str, before: Result[Scores] | None, scored: Result[Scores]) -> tuple[PhaseScore, ...]:
-    added = []
-    for index, score in enumerate(scored.output.sets):
-        earlier = before.folder / score.answers if before else scored.folder / score.baseline_answers
-        accuracy = before.output.sets[index].accuracy if before else score.baseline
-        gain = gain_interval(read_problems(earlier), read_problems(scored.folder / score.answers))
-        figures = {"before": accuracy, "accuracy": score.accuracy, "cut_off": score.cut_off, **gain._asdict()}
-        added.append(PhaseScore.model_validate({"phase": phase, "set": score.name, **figures}))
-    return tuple(added)
+def _check(context: Context, nodes: Sequence[Node], may_skip: bool) -> None:
+    """The check stage on pinned inputs, and then all that later stages can check ahead."""
+    with fixing_the_start(context, may_skip=may_skip):
+        Check.run_in(context)
+    note_recipe(context)
+    run, inputs = context.run, [each.output for each in context.shared.checked.values()]
+    if run.record.kind != "evaluate":
+        plan = plan_markdown(run.id, run.recipe, inputs, Demand.of(run.recipe).devices)
+        context.publisher.show_markdown("plan", plan)
+    for node in nodes:
+        node.stage.check_early(context)
+    context.shared.harness_tasks = load_harness_tasks(run.recipe, inputs[-1])

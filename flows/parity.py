@@ -1,6 +1,7 @@
-"""The flows that tell whether one recipe learns alike on two set-ups."""
+"""The parity flows: they tell whether one recipe learns alike on two set-ups, such as two back ends or accelerators."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from prefect import flow, runtime
@@ -18,17 +19,13 @@ from reprise.engines.parity.sides import require_comparable_training, require_di
 from reprise.engines.parity.verdict import FEWEST_SEEDS
 from reprise.flows.comparison.case import Case
 from reprise.flows.comparison.comparing import compare
-from reprise.flows.graph import check_phases, run_phases
+from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.attempts import FLOW, Ending, attempt, note_recipe
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt
 from reprise.flows.runtime.cancellation import Cancel
-from reprise.tasks.base.context import Context
 from reprise.tasks.base.finished_run import task_of
 from reprise.tasks.base.log import log_info, log_warning
-from reprise.tasks.checks.harness_tasks import load_harness_tasks
 from reprise.tasks.checks.preflight import preflight
-from reprise.tasks.image import Image
-from reprise.tasks.pool import Pool
 
 
 @flow(name=FLOW, persist_result=False)
@@ -91,7 +88,7 @@ def parity_run(run: str, recipe: str) -> Ending:
             return Run.open(folder)
         return Run(folder, RunRecord(recipe=Recipe.model_validate_json(recipe)))
 
-    return attempt(run, opened, _train_and_score)
+    return attempt(run, opened, partial(run_stages, kind="parity"))
 
 
 def side_recipes(recipe: str, sides: Sequence[Sequence[str]], seeds: Sequence[int], start: Path) -> list[Recipe]:
@@ -140,11 +137,3 @@ def _make_runs(runs: Sequence[Sequence[str]], seeds: Sequence[int], terms: Terms
                 message = f"Run {side[place]}, of the {name} side: {state.message}"
                 return Cancelled(message=message) if state.is_cancelled() else Failed(message=message)
     return None
-
-
-def _train_and_score(context: Context) -> None:
-    checked = check_phases(context)
-    note_recipe(context)
-    tasks = load_harness_tasks(context.run.recipe, checked[-1].output)
-    with Pool(context, Image(context).run().output) as pool:
-        run_phases(context, pool, checked, tasks)

@@ -1,30 +1,19 @@
 """The flows that do one stage's work on its own."""
 
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
 from prefect import flow
 
-from reprise.artifacts.errors import InputError
-from reprise.artifacts.files.model_files import locate_model, locate_model_from, model_digest
+from reprise.artifacts.files.model_files import locate_model_from
 from reprise.artifacts.store.runs import RunRecord
-from reprise.engines.accelerators import find_accelerator
 from reprise.engines.conversion.request import convert_folder
-from reprise.engines.images.choice import require_buildable
+from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.attempts import FLOW, Ending, attempt, new_run, note_recipe
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt, new_run
 from reprise.flows.runtime.reattaching import start_or_continue
-from reprise.flows.runtime.starting_point import fixing_the_start
-from reprise.tasks.base.context import Context
-from reprise.tasks.base.eval_plan import Exam
 from reprise.tasks.base.log import log_info
-from reprise.tasks.check import Check
-from reprise.tasks.checks.harness_tasks import load_harness_tasks
-from reprise.tasks.evaluate import Candidate, Evaluate
-from reprise.tasks.image import Image
-from reprise.tasks.pool import Pool
 
 
 @flow(name=FLOW, persist_result=False)
@@ -38,7 +27,7 @@ def image(recipe: str = "demo", overrides: list[str] | None = None, directory: s
     """
     start = Path(directory or ".").absolute()
     return attempt(
-        *new_run(lambda: RunRecord(kind="image", recipe=read_recipe(recipe, overrides or [], start))), _build
+        *new_run(lambda: RunRecord(kind="image", recipe=read_recipe(recipe, overrides or [], start))), run_stages
     )
 
 
@@ -60,7 +49,7 @@ def evaluate(
         subject = locate_model_from(start, model)
         return RunRecord(kind="evaluate", recipe=read_recipe(recipe, overrides or [], start), subject=subject)
 
-    return start_or_continue(record, [model, recipe, overrides or [], str(start)], _score)
+    return start_or_continue(record, [model, recipe, overrides or [], str(start)], run_stages)
 
 
 @flow(name=FLOW, persist_result=False)
@@ -93,29 +82,3 @@ def convert(
 
 def _from(start: Path, path: str) -> Path:
     return start / os.path.expanduser(path)  # noqa: PTH111 (Path's raises on ~nobody)
-
-
-def _build(context: Context) -> None:
-    require_buildable(context.run.recipe)
-    note_recipe(context)
-    Image(context).run()
-
-
-def _score(context: Context) -> None:
-    with fixing_the_start(context, may_skip=False):
-        checked = Check(context).run()
-    note_recipe(context)
-    recipe, folder = context.run.recipe, locate_model(str(context.run.record.subject))
-    model = Candidate(folder, model_digest(folder, context.workspace.digests))
-    if unlike := model.unlikeness(checked.output.model.folder):
-        advice = "Set `model.path` to its own base, or to itself."
-        raise InputError(f"{folder} has another {unlike} than the model that it is compared with. {advice}")
-    precision = recipe.model.precision
-    if precision == "auto":
-        precision = find_accelerator(recipe.pool.accelerator).fastest_precision()
-    exam = Exam(checked, load_harness_tasks(recipe, checked.output), precision)
-    with Pool(context, Image(context).run().output) as pool:
-        Evaluate(context, pool, exam, model).run()
-
-
-SINGLE_STAGES: dict[str, Callable[[Context], None]] = {"image": _build, "evaluate": _score}

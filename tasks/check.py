@@ -1,8 +1,9 @@
-"""The check stage: reads the data and the model as training will, before any device is taken."""
+"""The check stage: tokenises the data and checks it, the model and the memory, before any device is taken."""
 
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -30,11 +31,12 @@ from reprise.engines.models.param_count import UncountableError
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.verdict import is_hopeless, require_memory, short_of_host_memory
+from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.support import require_tensors, require_trained_parts
-from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.context import Context, Result
 from reprise.tasks.base.stage import Stage
 from reprise.tasks.base.user_functions import UserFunctions
-from reprise.tasks.checks.data import RecipeData, fitting_sets, require_teacher, under
+from reprise.tasks.checks.data import RecipeData, fitting_sets, require_same_ids, under
 from reprise.tasks.checks.preflight import preflight
 
 _HELD_OUT = "held_out"
@@ -44,12 +46,30 @@ class Check(Stage[Inputs]):
     name = "check"
     output_type = Inputs
 
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        """Checks all phases now, so that a mistake in a later one is found before the first has trained."""
+        checked = {}
+        for stage in map(cls, context.for_each_phase()):
+            result = checked[stage.phase.name] = stage.run()
+            if stage._trains:
+                require_schedule(stage.recipe.with_steps(result.output.train.rows).train)
+        # SFT can teach the model a further token that ends its response.
+        stop_ids = tuple(sorted({token for each in checked.values() for token in each.output.model.stop_ids}))
+        for name, result in checked.items():
+            context.results[cls.name] = context.shared.checked[name] = with_model(result, stop_ids=stop_ids)
+
+    @property
+    def _trains(self) -> bool:
+        return self.context.run.record.kind != "evaluate"
+
     @cached_property
     def _data(self) -> RecipeData:
-        trains = self.context.run.record.kind != "evaluate"
-        preflight(self.recipe, trains=trains)
-        self._refuse_what_no_data_would_fit(trains)
-        return RecipeData.of(self.recipe, trains=trains, phases=list(self.context.run.recipe.each_phase().values()))
+        preflight(self.recipe, trains=self._trains)
+        self._refuse_what_no_data_would_fit()
+        return RecipeData.of(
+            self.recipe, trains=self._trains, phases=list(self.context.run.recipe.each_phase().values())
+        )
 
     @cached_property
     def _model(self) -> Path:
@@ -61,7 +81,7 @@ class Check(Stage[Inputs]):
 
     @cached_property
     def _teacher(self) -> TeacherModel | None:
-        if not (path := self.recipe.algorithm.teacher.path) or self.context.run.record.kind == "evaluate":
+        if not (path := self.recipe.algorithm.teacher.path) or not self._trains:
             return None
         return TeacherModel(
             folder=(folder := locate_model(path)), digest=model_digest(folder, self.context.workspace.digests)
@@ -102,8 +122,9 @@ class Check(Stage[Inputs]):
         require_tensors(self._model)
         require_trained_parts(recipe.train, self._model)
         if self._teacher:
-            require_teacher(self._teacher.folder, self._model)
-        # An answer with an image's token in it could not be read again.
+            require_tensors(self._teacher.folder)
+            require_same_ids(self._teacher.folder, self._model)
+        # A response with an image's token in it could not be read again.
         stop_ids = declared_stop_ids(self._model) | {Tokenizer(self._model).end_of_turn, *image_marks(self._model)}
         tokenising = Tokenising(self._model, recipe.data, self.context.workspace)
         teacher = self._teacher.folder if self._teacher else None
@@ -112,7 +133,7 @@ class Check(Stage[Inputs]):
         if any(rows.is_supervised for rows in sets.values()) and (end := tokenising.end_of_reply) not in stop_ids:
             stop_ids.add(end)
             warnings += (
-                f"The model learns to end a reply with {tokenising.tokenizer.spell([end])}, which its files do not "
+                f"The model learns to end a response with {tokenising.tokenizer.spell([end])}, which its files do not "
                 f"name as an end. So that it stops wherever it is used, add {end} to `eos_token_id` in its "
                 "generation_config.json.",
             )
@@ -145,16 +166,16 @@ class Check(Stage[Inputs]):
         if held_out := output.train.problems.get(_HELD_OUT):
             self.log_info(f"`share` holds {counted(held_out, 'row', 'rows')} out of training")
         progress = self.context.run.record.progress
-        for warning in (*output.warnings, *self._small_sets(output), *self._tight_memory(output)):
+        for warning in (*output.warnings, *self._small_set_warnings(output), *self._memory_warnings(output)):
             if warning not in progress.warnings:  # an earlier phase's check may have given it
                 progress.warnings += (warning,)
-                log_warning(self.title, warning)
+                self.log_warning(warning)
         if (
             output.train.rows
             and self.recipe.train.share_prompts
             and (model := read_model_config(self._model)).unshareable
         ):
-            what = "each answer has a pass of its own" if model.unpackable else "prompt sharing is off"
+            what = "each response gets its own forward pass" if model.unpackable else "prompt sharing is off"
             self.log_info(f"{what}, since {model.unshareable}")
         suffix = self.title.removeprefix(self.name)
         datasets = {name + suffix: facts for name, facts in self._datasets(output)}
@@ -162,18 +183,19 @@ class Check(Stage[Inputs]):
             {name: facts for name, facts in datasets.items() if self.phase.is_last or facts["use"] != "evaluation"}
         )
 
-    def _refuse_what_no_data_would_fit(self, trains: bool) -> None:
+    def _refuse_what_no_data_would_fit(self) -> None:
         """Before weights are fetched and data is read."""
         if self.recipe.pool.memory_check == "refuse":
             with suppress(UncountableError):
-                if is_hopeless(Plan(Job.of(self.recipe, prompt_tokens=1, example_tokens=2, rows=1, trains=trains))):
-                    require_memory(Job.of(self.recipe, trains=trains, phase=self._phase_number))
+                if is_hopeless(
+                    Plan(Job.of(self.recipe, prompt_tokens=1, example_tokens=2, rows=1, trains=self._trains))
+                ):
+                    require_memory(Job.of(self.recipe, trains=self._trains, phase=self._phase_number))
 
-    def _tight_memory(self, output: Inputs) -> Iterator[str]:
+    def _memory_warnings(self, output: Inputs) -> Iterator[str]:
         """Also for a result that is reused, since a retry may have changed the layout."""
         if self.recipe.pool.memory_check == "skip":
             return
-        trains = self.context.run.record.kind != "evaluate"
         folders = [each.folder for each in (output.model, output.teacher) if each]
         try:
             job = Job.of(
@@ -182,13 +204,13 @@ class Check(Stage[Inputs]):
                 example_tokens=max(each.longest_example for each in output.sets),
                 held_out_tokens=max(each.longest for each in (*output.validation, *output.eval)),
                 rows=output.train.rows,
-                trains=trains,
+                trains=self._trains,
                 folders=folders,
                 phase=self._phase_number,
             )
             if warning := require_memory(job):
                 yield warning
-            if self.recipe.pool.kind == "local" and (gib := host_accelerator().detect()[0].memory_gib):
+            if self.recipe.pool.is_local and (gib := host_accelerator().detect()[0].memory_gib):
                 yield from filter(None, [short_of_host_memory(job, gib)])
         except UncountableError as reason:
             self.log_info(f"memory is not estimated, since {reason}")
@@ -196,7 +218,7 @@ class Check(Stage[Inputs]):
             self.tracked.set_state("failed")
             raise
 
-    def _small_sets(self, output: Inputs) -> Iterator[str]:
+    def _small_set_warnings(self, output: Inputs) -> Iterator[str]:
         if self.context.run.record.kind == "pipeline":
             for prompts, settings in zip(output.eval, self.recipe.eval.sets, strict=True):
                 if settings.samples * prompts.repeats == 1:
@@ -252,6 +274,12 @@ class Check(Stage[Inputs]):
             distinct=len(repeats) or None,
             repeats=min(repeats.values(), default=1),
         )
+
+
+def with_model(checked: Result[Inputs], **changes: object) -> Result[Inputs]:
+    """The same result, with these fields of its starting model changed."""
+    model = checked.output.model.model_copy(update=changes)
+    return replace(checked, output=checked.output.model_copy(update={"model": model}))
 
 
 def _describe(prompts: PromptSet) -> str:

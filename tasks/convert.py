@@ -1,20 +1,23 @@
-"""The convert stage: from the last checkpoint to a Hugging Face folder."""
+"""The convert stage: exports the trained checkpoint as a Hugging Face folder, and checks the export against it."""
 
 from typing import Any
 
 from reprise.artifacts.formats.jobs import ConvertJob
 from reprise.artifacts.formats.outputs import Exported, StartingModel, Trained
-from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.context import Context, JobPool, Result
 from reprise.tasks.base.job_stage import JobStage
-from reprise.tasks.pool import Pool
 
 
 class Convert(JobStage[Exported]):
     name = module = "convert"
     output_type = Exported
-    follows = ("train",)
 
-    def __init__(self, context: Context, pool: Pool, model: StartingModel, trained: Result[Trained]) -> None:
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        assert context.shared.trained_from
+        cls(context, context.pool, context.shared.trained_from, context.result("train", Trained)).run()
+
+    def __init__(self, context: Context, pool: JobPool, model: StartingModel, trained: Result[Trained]) -> None:
         super().__init__(context, pool)
         self._model = model
         self._trained = trained

@@ -1,25 +1,27 @@
-"""The evaluate stage: the export against the starting model, on held-out rows."""
+"""The evaluate stage: scores the exported model and the starting model (the baseline) on held-out rows."""
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import read_table
-from reprise.artifacts.files.model_files import declared_stop_ids, read_json
+from reprise.artifacts.files.model_files import declared_stop_ids, locate_model, model_digest, read_json
 from reprise.artifacts.formats.jobs import EvaluateJob
-from reprise.artifacts.formats.outputs import Scores, SetScore
+from reprise.artifacts.formats.outputs import Exported, Inputs, PhaseScore, Scores, SetScore, Trained
+from reprise.artifacts.formats.problems import read_problems
 from reprise.artifacts.report.text import describe_sample, score_metrics, score_rows
-from reprise.engines.evaluation.measures import score_set
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.evaluation.measures import gain_interval, score_set
 from reprise.engines.evaluation.partial_results import DRAFTS
 from reprise.engines.evaluation.requests import read_replies
 from reprise.engines.models.config import read_model_config
-from reprise.tasks.base.context import Context
+from reprise.tasks.base.context import Context, JobPool, Result
 from reprise.tasks.base.eval_plan import EvalPlan, Exam, replies_file
 from reprise.tasks.base.job_stage import JobStage
-from reprise.tasks.base.log import log_warning
 from reprise.tasks.base.user_functions import UserFunctions
-from reprise.tasks.pool import Pool
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
@@ -28,13 +30,23 @@ _MANY_CUT_OFF = 0.25
 
 
 class Candidate(NamedTuple):
-    """A Hugging Face folder, of the starting model's architecture, tokenizer and template."""
+    """A model to score, as a Hugging Face folder."""
 
     folder: Path
     digest: str
 
-    def unlikeness(self, starting: Path) -> str | None:
-        """Prompts are token ids, and one server loads both models."""
+    @classmethod
+    def at(cls, path: str, context: Context) -> "Candidate":
+        folder = locate_model(path)
+        return cls(folder, model_digest(folder, context.workspace.digests))
+
+    @classmethod
+    def exported(cls, context: Context) -> "Candidate":
+        result = context.result("convert", Exported)
+        return cls(result.folder / result.output.folder, result.digest)
+
+    def mismatch(self, starting: Path) -> str | None:
+        """What differs from the starting model but must not, since both get the same token ids in one server."""
         if read_model_config(self.folder) != read_model_config(starting):
             return "architecture"
         tokenizers = [read_json(folder / "tokenizer.json") for folder in (self.folder, starting)]
@@ -49,26 +61,32 @@ class Candidate(NamedTuple):
 
 class Evaluate(JobStage[Scores]):
     name = module = "evaluate"
-    follows: ClassVar[tuple[str, ...]] = ("convert", "pool")
     output_type = Scores
 
-    def __init__(self, context: Context, pool: Pool, exam: Exam, model: Candidate) -> None:
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        before = context.results.get(cls.name)
+        scored = cls(context, context.pool, eval_inputs(context), Candidate.exported(context)).run()
+        if context.phase and context.phase.name:
+            context.run.record.progress.phases += tuple(_gains_of(context.phase.name, before, scored))
+
+    def __init__(self, context: Context, pool: JobPool, inputs: Exam, model: Candidate) -> None:
         super().__init__(context, pool)
-        self.recipe = context.run.recipe  # every phase's model is asked as the last one's is
-        self._exam = exam
+        self.recipe = context.run.recipe  # every phase's model is evaluated as the last one's is
+        self._inputs = inputs
         self._model = model
-        self._is_compared = model.digest != exam.checked.output.model.digest
+        self._is_compared = model.digest != inputs.checked.output.model.digest
         self._functions = UserFunctions(self.recipe, sections=("reward", "rollout"))
-        self._asked = EvalPlan(context, pool.environment, exam, self._functions)
+        self._plan = EvalPlan(context, pool.environment, inputs, self._functions)
 
     def reads(self) -> dict[str, Any]:
         return {
             "export": self._model.digest,
-            "sets": self._asked.sets,
-            "lm_eval": {task.settings.label: task.digest for task in self._exam.tasks},
+            "sets": self._plan.sets,
+            "lm_eval": {task.settings.label: task.digest for task in self._inputs.tasks},
             "cache_tokens": self.recipe.rollout.cache_tokens,
-            **self._asked.grading(),
-            **self._asked.baseline(),
+            **self._plan.grading(),
+            **self._plan.baseline(),
         }
 
     def require_ready(self) -> None:
@@ -76,26 +94,26 @@ class Evaluate(JobStage[Scores]):
         self._functions.require_working(self.folder, python, self.context.code, self.logs / "trial.log")
 
     def job(self) -> EvaluateJob:
-        return self._asked.job(self.folder, self._model.folder, with_baseline=self._is_compared)
+        return self._plan.job(self.folder, self._model.folder, with_baseline=self._is_compared)
 
     def output_of(self, result: dict[str, Any]) -> Scores:
-        tasks = {task.settings.label: task for task in self._exam.tasks}
-        scores = tuple(self._score(name, tasks.get(name)) for name in self._asked.conditions)
+        tasks = {task.settings.label: task for task in self._inputs.tasks}
+        scores = tuple(self._score(name, tasks.get(name)) for name in self._plan.fingerprints)
         shutil.rmtree(self.folder / DRAFTS, ignore_errors=True)
         return Scores(sets=scores)
 
     def _score(self, name: str, task: "Harness | None") -> SetScore:
-        answers, baseline = self.folder / f"{name}.parquet", self.folder / f"{name}.baseline.parquet"
+        responses, baseline = self.folder / f"{name}.parquet", self.folder / f"{name}.baseline.parquet"
         labels = self.recipe.reward.all_labels
         if task:
-            task.grade(read_replies(replies_file(self.folder, name)), answers)
+            task.grade(read_replies(replies_file(self.folder, name)), responses)
         if not self._is_compared:
-            return score_set(name, self._asked.conditions[name], answers, None, labels)
+            return score_set(name, self._plan.fingerprints[name], responses, None, labels)
         if task:
-            task.grade(read_replies(self._asked.known_answers(name)), baseline)
+            task.grade(read_replies(self._plan.cached_baseline(name)), baseline)
         else:
-            shutil.copyfile(self._asked.known_answers(name), baseline)
-        return score_set(name, self._asked.conditions[name], answers, baseline, labels)
+            shutil.copyfile(self._plan.cached_baseline(name), baseline)
+        return score_set(name, self._plan.fingerprints[name], responses, baseline, labels)
 
     def metrics(self, output: Scores) -> dict[str, float]:
         return {name: value for score in output.sets for name, value in score_metrics(score).items()}
@@ -104,16 +122,52 @@ class Evaluate(JobStage[Scores]):
         if self.phase.is_last:
             self.context.run.record.progress.eval = output.sets
             self.context.pipeline_run.log_metrics(self.metrics(output))
-            self.context.board.show_table("evaluation", [row for score in output.sets for row in score_rows(score)])
-        answers = read_table(self.folder / output.sets[0].answers)
-        for sample in answers.take(sorted({0, len(answers) - 1})).to_pylist():
-            self.log_info(f"a sample: {describe_sample(sample)}")
+            self.context.publisher.show_table("evaluation", [row for score in output.sets for row in score_rows(score)])
+        responses = read_table(self.folder / output.sets[0].answers)
+        for sample in responses.take(sorted({0, len(responses) - 1})).to_pylist():
+            self.log_info(f"example: {describe_sample(sample)}")
         for score in output.sets:
             for model, measures in [("model", score), ("starting model", score.starting_model)]:
                 if measures and measures.failed:
-                    log_warning(self.title, f"{score.name}: {measures.failed} of the {model}'s answers got no reward")
+                    self.log_warning(f"{score.name}: {measures.failed} of the {model}'s responses got no reward")
                 if measures and measures.cut_off > _MANY_CUT_OFF:
                     share = f"{measures.cut_off:.0%} of the {model}'s responses"
-                    log_warning(self.title, f"{score.name}: {share} are cut off (`eval.max_new_tokens`)")
+                    self.log_warning(f"{score.name}: {share} are cut off (`eval.max_new_tokens`)")
         for file in self.folder.glob("*.parquet"):
             self.tracked.log_file(file)
+
+
+class EvaluateGivenModel(Evaluate):
+    """For `reprise eval`: scores the model that the user has named, where other runs score their export."""
+
+    @classmethod
+    def check_early(cls, context: Context) -> None:
+        model = Candidate.at(str(context.run.record.subject), context)
+        if mismatch := model.mismatch(context.result("check", Inputs).output.model.folder):
+            advice = "Set `model.path` to its own base, or to itself."
+            raise InputError(f"{model.folder} has another {mismatch} than the model that it is compared with. {advice}")
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        recipe = context.run.recipe
+        precision = recipe.model.precision
+        if precision == "auto":
+            precision = find_accelerator(recipe.pool.accelerator).fastest_precision()
+        inputs = Exam(context.result("check", Inputs), context.shared.harness_tasks, precision)
+        cls(context, context.pool, inputs, Candidate.at(str(context.run.record.subject), context)).run()
+
+
+def eval_inputs(context: Context) -> Exam:
+    """For a run that has trained: the last phase's sets, in the precision of training."""
+    precision = context.result("train", Trained).output.precision
+    return Exam(context.result("check", Inputs), context.shared.harness_tasks, precision)
+
+
+def _gains_of(phase: str, before: Result[Scores] | None, scored: Result[Scores]) -> Iterator[PhaseScore]:
+    """What a phase has gained on each set: over the phase before, or over the starting model."""
+    for index, score in enumerate(scored.output.sets):
+        earlier = before.folder / score.answers if before else scored.folder / score.baseline_answers
+        accuracy = before.output.sets[index].accuracy if before else score.baseline
+        gain = gain_interval(read_problems(earlier), read_problems(scored.folder / score.answers))
+        figures = {"before": accuracy, "accuracy": score.accuracy, "cut_off": score.cut_off, **gain._asdict()}
+        yield PhaseScore.model_validate({"phase": phase, "set": score.name, **figures})

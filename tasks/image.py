@@ -1,4 +1,4 @@
-"""The image stage: the environment in which the engines run."""
+"""The image stage: builds or finds the engine environment, which is a virtual environment or a container image."""
 
 from typing import Any
 
@@ -11,7 +11,6 @@ from reprise.tasks.base.stage import Stage
 class Image(Stage[Environment]):
     name = "image"
     output_type = Environment
-    follows = ("check",)
     reusable = False  # the build belongs to the workspace or the registry, and is looked up there
 
     def reads(self) -> dict[str, Any]:

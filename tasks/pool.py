@@ -1,8 +1,8 @@
-"""The pool stage: a lease on a Ray cluster, taken by the first stage that must run, and the check of its devices."""
+"""The pool stage: takes a Ray cluster when the first job needs one, and runs the doctor's checks on its devices."""
 
 import secrets
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from reprise.artifacts.errors import EngineError
@@ -20,59 +20,28 @@ from reprise.engines.pools.leftovers import release_pools
 from reprise.engines.pools.local import LocalPool
 from reprise.engines.pools.remote import Logger
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.log import log_warning
 from reprise.tasks.base.stage import Stage
 
 
-# JOINED: The pool stage's examination of the leased devices, before any job uses them.
-def examine_pool(stage: "Pool") -> None:
-    """Raises EngineError if a check fails."""
-    run, recipe = stage.context.run.id, stage.recipe
-    live = stage.api.live_jobs()  # of a flow that crashed
-    if any(not job_id.startswith(f"{run}-doctor-") for job_id in live):
-        stage.log_info("not examined again, since a job of this run still holds the devices")
-        return
-    stage.api.end(live)
-
-    attempt = Attempt.numbered(stage.logs, Attempt.count(stage.logs) + 1)
-    job = doctor_job(recipe, stage.devices, model_on_disk(recipe.model.path), attempt)
-    job.workspace = stage.context.workspace.root
-    report = examine(job, attempt, stage.api, f"{run}-doctor-{secrets.token_hex(4)}", stage.submit)
-
-    stage.tracked.log_file(attempt.folder / REPORT)
-    speeds = {f"bandwidth/{name.replace('(', '').rstrip(')')}": speed for name, speed in report.bandwidth.items()}
-    stage.tracked.log_metrics(speeds)
-    for finding in report.findings("warning"):
-        log_warning(stage.name, finding)
-    if failures := report.findings("failed"):
-        raise EngineError("\n  ".join(["The pool failed its examination:", *failures]), attempt.folder / REPORT)
-    nodes = len({device.node for device in report.devices})
-    speed = f", all-reduce at {report.bandwidth['all-reduce']} GB/s" if report.bandwidth else ""
-    stage.log_info(f"no check failed on {len(report.devices)} device(s) of {nodes} node(s){speed}")
-
-
-# JOINED: The pool stage: a lease on a Ray cluster, taken by the first stage that must run.
 class Pool(Stage[Cluster]):
     name = "pool"
     output_type = Cluster
     reusable = False
-    follows = ("image",)
     api: JobsApi
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        """Takes no device yet. A stage that has a job to run calls `take`, so a run that is all reused needs none."""
+        context.shared.pool = cls(context, context.result("image", Environment).output)
 
     def __init__(self, context: Context, environment: Environment) -> None:
         super().__init__(context)
         self.environment = environment
         self._demand = Demand.of(self.recipe)
         self.devices = self._demand.devices
-        self._logger = Logger(self.log_info, partial(log_warning, self.name))
+        self._logger = Logger(self.log_info, self.log_warning)
         self._lease = ExitStack()
         self._taken = False
-
-    def __enter__(self) -> "Pool":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
     def release(self) -> None:
         """A later stage can take it again."""
@@ -111,10 +80,35 @@ class Pool(Stage[Cluster]):
     def produce(self) -> Cluster:
         self._lease.close()  # of an earlier try
         # A retry can have changed the kind, and a job of the crashed flow's would write to the same run.
-        release_pools(self.context.run.cluster_folder, self._logger.log_warning, but=self.recipe.pool.kind)
+        release_pools(self.context.run.cluster_folder, self.log_warning, but=self.recipe.pool.kind)
         self.api = self._lease.enter_context(self._ray.running())
-        examine_pool(self)
+        self._check_devices()
         return Cluster(address=self.api.address, devices=self.devices)
+
+    def _check_devices(self) -> None:
+        """Raises EngineError if a check fails."""
+        run, recipe = self.context.run.id, self.recipe
+        live = self.api.live_jobs()  # of a flow that crashed
+        if any(not job_id.startswith(f"{run}-doctor-") for job_id in live):
+            self.log_info("the devices are not checked again, since a job of this run is still using them")
+            return
+        self.api.end(live)
+
+        attempt = Attempt.numbered(self.logs, Attempt.count(self.logs) + 1)
+        job = doctor_job(recipe, self.devices, model_on_disk(recipe.model.path), attempt)
+        job.workspace = self.context.workspace.root
+        report = examine(job, attempt, self.api, f"{run}-doctor-{secrets.token_hex(4)}", self.submit)
+
+        self.tracked.log_file(attempt.folder / REPORT)
+        speeds = {f"bandwidth/{name.replace('(', '').rstrip(')')}": speed for name, speed in report.bandwidth.items()}
+        self.tracked.log_metrics(speeds)
+        for finding in report.findings("warning"):
+            self.log_warning(finding)
+        if failures := report.findings("failed"):
+            raise EngineError("\n  ".join(["The pool failed its examination:", *failures]), attempt.folder / REPORT)
+        nodes = len({device.node for device in report.devices})
+        speed = f", all-reduce at {report.bandwidth['all-reduce']} GB/s" if report.bandwidth else ""
+        self.log_info(f"checks passed on {len(report.devices)} device(s) of {nodes} node(s){speed}")
 
     @cached_property
     def _ray(self) -> RayPool:

@@ -2,83 +2,33 @@
 
 import time
 from contextlib import suppress
-from itertools import islice
 from typing import Any
 
-import jinja2
-
-from reprise.artifacts.data.tokens.prompts import read_prompts
-from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.locks import locked
-from reprise.artifacts.formats.outputs import Exported, Inputs, Scores, Verdict
-from reprise.artifacts.formats.serving import ServingSettings, main_source
+from reprise.artifacts.formats.outputs import Exported, Scores, Verdict
 from reprise.artifacts.report.text import verdict_markdown
 from reprise.artifacts.tracking.packaging import package, settings_of
 from reprise.artifacts.tracking.registry import CHAMPION, PATH, RUN, SETTINGS, SOURCES, URI, Registry, Version
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.engines.evaluation.gate import Bounds, Finding, against
-from reprise.tasks.base.context import Context, Result
-from reprise.tasks.base.lineage import source_marks, version_tags
+from reprise.tasks.base.context import Context
+from reprise.tasks.base.model_version import serving_settings, source_digests, version_tags
 from reprise.tasks.base.stage import Stage
-from reprise.tasks.rivals import Answers, rivals_of, starting_version
+from reprise.tasks.rivals import rivals_of, starting_version
 
-# JOINED: How a run's model is to be served: as it was evaluated.
-_SYSTEM, _USER = "REPRISE-SYSTEM", "REPRISE-USER"
-_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
-_ROWS_LOOKED_AT = 500
-
-
-def serving_settings(context: Context) -> ServingSettings:
-    recipe, results = context.run.recipe, context.results
-    checked: Result[Inputs] = results["check"]
-    inputs, source = checked.output, main_source(recipe)
-    settings = ServingSettings.of(recipe, results["train"].output.precision, inputs.model.stop_ids)
-    evaluated = next((own for own, each in zip(inputs.eval, recipe.eval.sets, strict=True) if each is source), None)
-    if evaluated and not settings.templated:
-        texts = [each.text for each in islice(read_prompts(checked.folder / evaluated.file), _ROWS_LOOKED_AT)]
-        tokenizer = Tokenizer(inputs.model.folder, settings.template_options)
-        settings.system_prompt = common_system_prompt(texts, tokenizer, settings.system_prompt)
-    return settings
-
-
-def common_system_prompt(texts: list[str], tokenizer: Tokenizer, of_the_recipe: str | None) -> str | None:
-    """The rows of a chat file often all have one system message, which the recipe then does not name."""
-
-    def opening(system: str | None, tools: list[Any] | None = None) -> str:
-        first = [{"role": "system", "content": system}] if system else []
-        return tokenizer.render([*first, {"role": "user", "content": _USER}], tools).partition(_USER)[0]
-
-    def opens_all(system: str | None) -> bool:
-        start = opening(system)
-        return all(text.startswith(start) for text in texts)
-
-    with suppress(jinja2.TemplateError, TypeError):  # some have no system role
-        before, _, after = opening(_SYSTEM).partition(_SYSTEM)
-        if after and not opens_all(of_the_recipe):
-            own = texts[0].removeprefix(before).partition(after)[0]
-            # A template may describe the rows' tools there, which a client that sends them would get twice.
-            about_tools = set(opening(_SYSTEM, [_TOOL]).splitlines()) - {"", *opening(_SYSTEM).splitlines()}
-            if opens_all(own) and about_tools.isdisjoint(own.splitlines()):
-                return own
-    return of_the_recipe
-
-
-# JOINED: The promote stage: registers the export in MLflow, and makes it the champion if it has earned that.
-_CROWNED = "reprise.crowned"
+_WAS_PROMOTED = "reprise.crowned"
 
 
 class Promote(Stage[Verdict]):
     name = "promote"
     output_type = Verdict
     reusable = False  # the champion may have changed
-    follows = ("evaluate", "champion", "reference", "publish")
 
-    def __init__(self, context: Context, exported: Result[Exported], scored: Result[Scores], rivals: Answers) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._exported = exported
-        self._scored = scored
-        self._rivals = rivals
+        self._exported = context.result("convert", Exported)
+        self._scored = context.result("evaluate", Scores)
         self._bounds = Bounds.of(self.recipe)
 
     def reads(self) -> dict[str, Any]:
@@ -104,9 +54,9 @@ class Promote(Stage[Verdict]):
         return version
 
     def _package(self, registry: Registry, version: Version) -> None:
-        """Before it can be crowned, since a server may take it up at once. One that has been keeps its settings."""
+        """Before it can be promoted, since a server may load it at once. A former champion keeps its settings."""
         settings, workspace = None, self.context.workspace
-        if version.tags.get(_CROWNED) == "true" and SETTINGS in version.tags:
+        if version.tags.get(_WAS_PROMOTED) == "true" and SETTINGS in version.tags:
             with suppress(DamagedError):
                 settings = settings_of(registry, version, workspace)
         tagged = registry.version(version.number) or version
@@ -114,17 +64,18 @@ class Promote(Stage[Verdict]):
 
     @staticmethod
     def _tag(registry: Registry, version: Version, tags: dict[str, Any]) -> None:
-        """A version that has been crowned keeps the evidence on which it was. Only its weights can move."""
-        if version.tags.get(_CROWNED) == "true":
+        """A version that was ever promoted keeps the evidence for that. Only the place of its weights can change."""
+        if version.tags.get(_WAS_PROMOTED) == "true":
             tags = {name: value for name, value in tags.items() if name in (PATH, URI, RUN)}
         registry.tag(version, tags)
 
     def judge(self, registry: Registry, version: Version) -> Verdict:
+        """The promotion gate. It moves the `champion` alias to the version if every finding passes."""
         champion = registry.aliased(CHAMPION)
         is_champion = champion is not None and champion.number == version.number
         findings = self._compare(registry)
-        if not is_champion and (bar := self._bar_to_crowning(registry, version)):
-            findings.append(Finding(False, bar))
+        if not is_champion and (reason := self._why_it_is_barred(registry, version)):
+            findings.append(Finding(False, reason))
         if champion and not is_champion and not self._is_for_the_task_of(champion):
             text = (
                 f"Version {champion.number} has none of this run's data, and may be in use for another task. "
@@ -139,7 +90,9 @@ class Promote(Stage[Verdict]):
             registry.set_champion(version)
         elif is_champion:
             reasons.append("It stays the champion by an earlier verdict.")
-        self._tag(registry, version, {"reprise.verdict": " ".join(reasons)[:4000], _CROWNED: str(promoted).lower()})
+        self._tag(
+            registry, version, {"reprise.verdict": " ".join(reasons)[:4000], _WAS_PROMOTED: str(promoted).lower()}
+        )
         return Verdict(
             name=registry.name,
             version=version.number,
@@ -156,13 +109,13 @@ class Promote(Stage[Verdict]):
             guards = [each.conditions for each in scores if each.name in self._bounds.max_drops]
             registry.note_base_samples(record.recipe.model.path, {each: starting[each] for each in guards})
         for rival in rivals_of(registry, record, self._exported.digest):
-            new = self._rivals.get(rival.title, {})
+            new = self.context.shared.rival_responses.get(rival.title, {})
             if rival.version:
                 registry.note_samples(rival.version, new)
             else:
                 registry.note_base_samples(record.recipe.model.path, new)
-            answers = {**rival.samples, **new}
-            findings += against(rival.title, answers, rival.among(scores), folder, self._bounds, rival.if_unscored)
+            responses = {**rival.samples, **new}
+            findings += against(rival.title, responses, rival.among(scores), folder, self._bounds, rival.if_unscored)
         return findings
 
     def _is_for_the_task_of(self, champion: Version) -> bool:
@@ -170,14 +123,14 @@ class Promote(Stage[Verdict]):
         record = self.context.run.record
         if record.recipe.promote.name or starting_version(record) or SOURCES not in champion.tags:
             return True
-        return not set(champion.tags[SOURCES].split()).isdisjoint(source_marks(record.recipe))
+        return not set(champion.tags[SOURCES].split()).isdisjoint(source_digests(record.recipe))
 
-    def _bar_to_crowning(self, registry: Registry, version: Version) -> str | None:
-        """What a person has undone stays undone, however well the version scores."""
+    def _why_it_is_barred(self, registry: Registry, version: Version) -> str | None:
+        """A rollback or a replacement stands, however well the version scores."""
         restoring = f"`reprise rollback --to {version.number}` makes it the champion."
         if version.was_rolled_back:
             return f"It was rolled back. {restoring}"
-        if version.tags.get(_CROWNED) == "true":
+        if version.tags.get(_WAS_PROMOTED) == "true":
             return f"It has been the champion, and was replaced. {restoring}"
         start = registry.version(number) if (number := starting_version(self.context.run.record)) else None
         if start and start.was_rolled_back:
@@ -190,7 +143,7 @@ class Promote(Stage[Verdict]):
     def report(self, output: Verdict) -> None:
         context = self.context
         context.run.record.progress.verdict = output
-        context.board.show_markdown("verdict", verdict_markdown(output))
+        context.publisher.show_markdown("verdict", verdict_markdown(output))
         text = f"version {output.version} of {output.name} is {'' if output.promoted else 'not '}promoted."
         self.log_info(text := " ".join([text, *output.reasons]))
         if context.pipeline_run.set_tags({"reprise.verdict": f"version {output.version}, promoted: {output.promoted}"}):

@@ -1,14 +1,11 @@
-"""The publish stage: copies the export and the manifests to the object store."""
+"""The publish stage: copies the export and the manifests to the object store, if `storage.uri` names one."""
 
-from functools import partial
 from typing import Any
 
 from reprise.artifacts.formats.manifests import MANIFEST, Manifest
 from reprise.artifacts.formats.outputs import Exported, Published
 from reprise.artifacts.store.object_store import ObjectStore
 from reprise.tasks.base.context import Context, Result
-from reprise.tasks.base.log import log_warning
-from reprise.tasks.base.retry import with_retries
 from reprise.tasks.base.stage import Stage
 
 
@@ -16,11 +13,20 @@ class Publish(Stage[Published]):
     name = "publish"
     output_type = Published
     reusable = False  # the store is asked what it has
-    follows = ("evaluate",)
 
-    def __init__(self, context: Context, exported: Result[Exported]) -> None:
-        super().__init__(context)
-        self._exported = exported
+    @classmethod
+    def check_early(cls, context: Context) -> None:
+        if uri := context.run.recipe.storage.uri:
+            context.with_retries(cls.name, ObjectStore(uri).require_writable)
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        if context.run.recipe.storage.uri:
+            super().run_in(context)
+
+    @property
+    def _exported(self) -> Result[Exported]:
+        return self.context.result("convert", Exported)
 
     def reads(self) -> dict[str, Any]:
         return {"uri": self.recipe.storage.uri, "export": self._exported.digest}
@@ -45,14 +51,3 @@ class Publish(Stage[Published]):
 
     def did_no_work(self, output: Published) -> bool:
         return not output.copied_bytes
-
-
-def require_storage(context: Context) -> None:
-    """Before any device is taken."""
-    recipe = context.run.recipe
-    if recipe.storage.uri:
-        with_retries(
-            ObjectStore(recipe.storage.uri).require_writable,
-            recipe.recovery.retries,
-            partial(log_warning, Publish.name),
-        )

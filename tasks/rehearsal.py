@@ -1,4 +1,4 @@
-"""The stages that a rehearsal adds, or does otherwise."""
+"""The stages of a rehearsal: those that it adds, and its stricter forms of train, convert and promote."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from reprise.artifacts.files.model_files import SINGLE_FILE
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.formats.jobs import TrainJob
 from reprise.artifacts.formats.outputs import Environment, Exported, Scores, Trained
-from reprise.artifacts.formats.rehearsals import Judged, Rehearsal, RewardTried, SurveyedSet, TinyModelsMade
+from reprise.artifacts.formats.rehearsals import Judged, RewardTried, SurveyedSet, TinyModelsMade
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.evaluation.gate import Bounds, against
 from reprise.engines.planning.job import in_phase
@@ -30,13 +30,13 @@ from reprise.tasks.train import Train
 class _BeforeThePool(Stage[OutputT]):
     """Its work needs the engines' Python, and no device."""
 
-    follows = ("image",)
     reusable = False
 
-    def __init__(self, context: Context, environment: Environment, rehearsal: Rehearsal) -> None:
+    def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._python = environment.python
-        self._rehearsal = rehearsal
+        assert context.run.record.rehearsal
+        self._rehearsal = context.run.record.rehearsal
+        self._python = context.result("image", Environment).output.python
 
     @property
     def _log(self) -> Path:
@@ -49,6 +49,8 @@ class _BeforeThePool(Stage[OutputT]):
 
 
 class TryReward(_BeforeThePool[RewardTried]):
+    """Tries the reward on made-up responses to real rows, which a tiny model would never write."""
+
     name = "reward"
     output_type = RewardTried
 
@@ -74,7 +76,7 @@ class TryReward(_BeforeThePool[RewardTried]):
 
 
 class MakeTinyModels(_BeforeThePool[TinyModelsMade]):
-    """The weights belong to all rehearsals of the model, and are looked up there."""
+    """Makes a tiny random model of the same architecture. All rehearsals of a model share its weights."""
 
     name = "twin"
     output_type = TinyModelsMade
@@ -89,7 +91,9 @@ class MakeTinyModels(_BeforeThePool[TinyModelsMade]):
                 locks.enter_context(locked(twin.folder / LOCK))
             missing = [twin.model_dump_json() for twin in twins if not (twin.folder / SINGLE_FILE).exists()]
             if missing and not self._succeeds("tiny_weights", *missing):
-                raise EngineError(f"No twin could be made from the model's config: {last_error(self._log)}", self._log)
+                raise EngineError(
+                    f"No tiny model could be made from the model's config: {last_error(self._log)}", self._log
+                )
         sizes = [sum(math.prod(each.shape) for each in stored_tensors(twin.folder).values()) for twin in twins]
         return TinyModelsMade(parameters=tuple(sizes), are_new=bool(missing))
 
@@ -104,7 +108,7 @@ class DrilledTrain(Train):
         return {**super().reads(), DRILL: True}
 
     def job(self) -> TrainJob:
-        """A twin seldom beats the model that its phase was given, and then nothing of the phase would be exported."""
+        """A tiny model seldom improves, and nothing of its phase would then be exported."""
         return super().job().model_copy(update={"may_keep_the_start": False})
 
     def produce(self) -> Trained:
@@ -117,11 +121,11 @@ class DrilledTrain(Train):
             if not training.largest_gradient:
                 raise EngineError("No step had a gradient. Check that the responses have tokens to learn.")
             return trained
-        # The job itself waits for more answers than a rehearsal has.
-        errors, answers = training.errors, len(training.answers)
-        if len(errors) > self.recipe.reward.max_failure_share * answers:
+        # The job itself waits for more responses than a rehearsal has.
+        errors, responses = training.errors, len(training.answers)
+        if len(errors) > self.recipe.reward.max_failure_share * responses:
             raise EngineError(
-                f"{len(errors)} of {answers} answers got no reward, which is more than `reward.max_failure_share` "
+                f"{len(errors)} of {responses} responses got no reward, which is more than `reward.max_failure_share` "
                 f"allows. The last: {errors[-1]}"
             )
         if not training.largest_gradient:
@@ -130,7 +134,7 @@ class DrilledTrain(Train):
 
     def _run_until_killed(self) -> None:
         if not self.recipe.algorithm.is_supervised:
-            self.log_info("where a group's rewards are all equal, every other answer gains a made-up point")
+            self.log_info("where a group's rewards are all equal, every other response gains a made-up point")
         try:
             super().produce()
         except EngineError:
@@ -141,6 +145,8 @@ class DrilledTrain(Train):
 
 
 class ComparedConvert(Convert):
+    """Also checks that training has changed the weights."""
+
     def metrics(self, output: Exported) -> dict[str, float]:
         if not (changed := changed_tensors(self._model.folder, self.folder / output.folder)):
             raise EngineError("The export has the weights that training started from: none has changed.")
@@ -152,11 +158,10 @@ class Judge(Stage[Judged]):
 
     name = "promote"
     output_type = Judged
-    follows = ("evaluate",)
 
-    def __init__(self, context: Context, scored: Result[Scores]) -> None:
-        super().__init__(context)
-        self._scored = scored
+    @property
+    def _scored(self) -> Result[Scores]:
+        return self.context.result("evaluate", Scores)
 
     def reads(self) -> dict[str, Any]:
         return {**Bounds.of(self.recipe)._asdict(), "scores": self._scored.digest}
@@ -168,4 +173,4 @@ class Judge(Stage[Judged]):
         return Judged(reasons=tuple(each.text for each in findings))
 
     def report(self, output: Judged) -> None:
-        self.log_info("the gate has judged. A rehearsal registers nothing")
+        self.log_info("the promotion gate ran. A rehearsal registers no model")

@@ -1,4 +1,8 @@
-"""The models that the export is held to besides the starting one, and their answers to this run's sets."""
+"""The champion and reference stages: score the export's rivals on sets that they have no stored responses for.
+
+A rival is a model that the promotion gate compares the export with, besides the starting model: the champion, and
+for each guard set a fixed reference version and the base model.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -8,25 +12,56 @@ from typing import NamedTuple
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import DamagedError, read_table
-from reprise.artifacts.files.model_files import locate_model, model_digest
 from reprise.artifacts.formats.outputs import Scores, SetScore
 from reprise.artifacts.store.runs import RunRecord
 from reprise.artifacts.tracking.registry import CHAMPION, Registry, Version, weights_of
 from reprise.artifacts.tracking.server import mlflow_errors
-from reprise.tasks.base.context import Context, Result
-from reprise.tasks.base.eval_plan import Exam
+from reprise.tasks.base.context import Context
 from reprise.tasks.base.log import log_warning
 from reprise.tasks.base.retry import with_retries
-from reprise.tasks.evaluate import Candidate, Evaluate
-from reprise.tasks.pool import Pool
-
-Answers = dict[str, dict[str, Path]]
-"""By a rival's title, and then by a set's conditions."""
+from reprise.tasks.evaluate import Candidate, Evaluate, eval_inputs
 
 
 class ScoreChampion(Evaluate):
     name = "champion"
-    follows = ("evaluate",)
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        """A rival that cannot be scored gets a warning here. The gate then refuses the export, and says why."""
+        recipe, pool, scored = context.run.recipe, context.pool, context.result("evaluate", Scores)
+        inputs = eval_inputs(context)
+        starting = inputs.checked.output.model.folder
+
+        def own_rivals() -> list[Rival]:
+            with mlflow_errors("name the champion"):
+                registry = Registry(context.mlflow, recipe.registered_name)
+                rivals = rivals_of(registry, context.run.record, Candidate.exported(context).digest)
+            return [each for each in rivals if each.stage == cls.name]
+
+        def wait_without_devices(message: str) -> None:
+            pool.release()
+            log_warning(cls.name, message)
+
+        for rival in with_retries(own_rivals, recipe.recovery.retries, wait_without_devices):
+            sets = rival.among(scored.output.sets)
+            if all(_is_complete(rival.samples.get(score.conditions)) for score in sets):
+                continue
+            try:
+                model = with_retries(partial(_weights, context, rival), recipe.recovery.retries, wait_without_devices)
+            except (DamagedError, InputError) as error:
+                log_warning(cls.name, f"{rival.title} cannot be scored. {error}")
+                continue
+            if model.folder == starting:
+                files = {each.conditions: scored.folder / each.baseline_answers for each in sets}
+            elif mismatch := model.mismatch(starting):
+                log_warning(
+                    cls.name, f"{rival.title} cannot be scored: it has another {mismatch} than this run's model"
+                )
+                continue
+            else:
+                result = cls(context, pool, inputs if rival.guards is None else inputs.of_guards(recipe), model).run()
+                files = {each.conditions: result.folder / each.answers for each in result.output.sets}
+            context.shared.rival_responses[rival.title] = files
 
     def report(self, output: Scores) -> None:
         self.log_info(", ".join(f"{score.name}: {score.accuracy:.1%}" for score in output.sets))
@@ -41,10 +76,15 @@ class Rival(NamedTuple):
     version: Version | None
     """None for the base model."""
     samples: Mapping[str, Path]
-    """Its stored answers, by a set's conditions."""
+    """Its stored responses, by a set's fingerprint."""
     if_unscored: str
+    """The advice to give if it could not be scored."""
     guards: Collection[str] | None = None
     """The sets that it is the reference of. None for the champion, which counts on all."""
+
+    @property
+    def stage(self) -> str:
+        return ScoreChampion.name if self.guards is None else ScoreReference.name
 
     def among(self, scores: Sequence[SetScore]) -> list[SetScore]:
         return [each for each in scores if self.guards is None or each.name in self.guards]
@@ -77,46 +117,10 @@ def starting_version(record: RunRecord) -> str | None:
     return record.champion.version if record.champion and record.recipe.model.start_from == "champion" else None
 
 
-def rivals_responses(context: Context, pool: Pool, exam: Exam, scored: Result[Scores], own: Candidate) -> Answers:
-    """Those that the registry does not know yet. Without them the gate refuses, and says why."""
-    recipe, starting = context.run.recipe, exam.checked.output.model.folder
-
-    def current_rivals() -> list[Rival]:
-        with mlflow_errors("name the champion"):
-            return rivals_of(Registry(context.mlflow, recipe.registered_name), context.run.record, own.digest)
-
-    def wait_without_devices(message: str) -> None:
-        pool.release()
-        log_warning(ScoreChampion.name, message)
-
-    answers: Answers = {}
-    for rival in with_retries(current_rivals, recipe.recovery.retries, wait_without_devices):
-        sets = rival.among(scored.output.sets)
-        if all(_is_complete(rival.samples.get(score.conditions)) for score in sets):
-            continue
-        stage, asked = (ScoreChampion, exam) if rival.guards is None else (ScoreReference, exam.of_guards(recipe))
-        try:
-            model = with_retries(partial(_weights, context, rival), recipe.recovery.retries, wait_without_devices)
-        except (DamagedError, InputError) as error:
-            log_warning(stage.name, f"{rival.title} cannot be scored. {error}")
-            continue
-        if model.folder == starting:
-            answers[rival.title] = {each.conditions: scored.folder / each.baseline_answers for each in sets}
-        elif unlike := model.unlikeness(starting):
-            log_warning(
-                stage.name, f"{rival.title} cannot be scored, since it has another {unlike} than this run's model"
-            )
-        else:
-            result = stage(context, pool, asked, model).run()
-            answers[rival.title] = {each.conditions: result.folder / each.answers for each in result.output.sets}
-    return answers
-
-
 def _weights(context: Context, rival: Rival) -> Candidate:
     if rival.version:
         return Candidate(weights_of(rival.version, context.workspace), rival.version.digest or "")
-    folder = locate_model(context.run.pinned(context.run.record.recipe.model.path))
-    return Candidate(folder, model_digest(folder, context.workspace.digests))
+    return Candidate.at(context.run.pinned(context.run.record.recipe.model.path), context)
 
 
 def _is_complete(samples: Path | None) -> bool:

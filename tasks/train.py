@@ -1,4 +1,4 @@
-"""The train stage."""
+"""The train stage: runs one phase of SFT or RL as a job, which resumes from the newest checkpoint of its lineage."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -14,21 +14,20 @@ from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.checkpoints import Checkpoints, newest_checkpoint
 from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.jobs import Attempt, Checkup, EvaluateJob, TrainJob, ValidationJob
-from reprise.artifacts.formats.manifests import discard_damage, verified_manifest
-from reprise.artifacts.formats.outputs import Inputs, Trained
+from reprise.artifacts.formats.manifests import LOGS, discard_damage, verified_manifest
+from reprise.artifacts.formats.outputs import Exported, Inputs, Trained
 from reprise.artifacts.recipe.lineage import OUTSIDE_THE_LINEAGE
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Precision
 from reprise.artifacts.store.curves import is_training, steps_before
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon
 from reprise.engines.trainers.support import checkpoint_bytes
-from reprise.tasks.base.context import Context, Result
-from reprise.tasks.base.eval_plan import EvalPlan, Exam
+from reprise.tasks.base.context import Context, JobPool, Result
+from reprise.tasks.base.eval_plan import EvalPlan, Exam, context_needed
 from reprise.tasks.base.job_stage import JobStage
-from reprise.tasks.base.log import log_warning
 from reprise.tasks.base.retry import no_more_waiting
 from reprise.tasks.base.user_functions import UserFunctions
-from reprise.tasks.pool import Pool
+from reprise.tasks.check import with_model
 
 if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
@@ -39,10 +38,28 @@ _SECONDS_BETWEEN_LINES = 10
 
 class Train(JobStage[Trained]):
     name = module = "train"
-    follows = ("check", "pool")
     output_type = Trained
 
-    def __init__(self, context: Context, pool: Pool, checked: Result[Inputs], tasks: "Sequence[Harness]" = ()) -> None:
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        """A later phase starts from the export of the one before."""
+        assert context.phase
+        shared, before = context.shared, context.results.get(cls.name)
+        checked = shared.checked[context.phase.name]
+        if before:
+            exported = context.result("convert", Exported)
+            checked = with_model(checked, folder=exported.folder / exported.output.folder, digest=exported.digest)
+        else:
+            _try_functions_of_later_phases(context)
+        context.run.record.progress.step = 0
+        if cls(context, context.pool, checked, shared.harness_tasks).run().output.checkpoint or not before:
+            shared.trained_from = checked.output.model
+        else:  # no step was better than the start, so the earlier phase's checkpoint stays the result
+            context.results[cls.name] = before
+
+    def __init__(
+        self, context: Context, pool: JobPool, checked: Result[Inputs], tasks: "Sequence[Harness]" = ()
+    ) -> None:
         super().__init__(context, pool)
         self.recipe = self.recipe.with_steps(checked.output.train.rows)
         self._checked = checked
@@ -54,7 +71,7 @@ class Train(JobStage[Trained]):
         self._last_line = 0.0
 
     def reads(self) -> dict[str, Any]:
-        """Limits whose breach warns or fails are not among them, so that a retry can change one."""
+        """Time-outs and alarms' thresholds are left out, so that a retry can change them and keep its result."""
         recipe, inputs = self.recipe, self._checked.output
         return {
             "seed": recipe.seed,
@@ -106,6 +123,7 @@ class Train(JobStage[Trained]):
 
     @property
     def lineage(self) -> dict[str, Any]:
+        """The inputs that must be equal for a checkpoint to be resumed. The layout and the length may differ."""
         return {key: value for key, value in self.inputs.items() if not key.startswith(OUTSIDE_THE_LINEAGE)}
 
     def require_ready(self) -> None:
@@ -116,12 +134,11 @@ class Train(JobStage[Trained]):
 
     def job(self) -> TrainJob:
         recipe, inputs = self._functions.frozen(self.folder), self._checked.output
-        longest = max(each.longest for each in (inputs.train, *inputs.validation))
-        context_tokens, checkup = longest + recipe.rollout.max_new_tokens, None
+        lengths, checkup = [context_needed((inputs.train, *inputs.validation), recipe.rollout.max_new_tokens)], None
         if recipe.eval.every and not recipe.algorithm.is_supervised:
             sets = {each.name: self._checked.folder / each.file for each in inputs.eval}
             checkup = Checkup(every=recipe.eval.every, sets=sets, max_new_tokens=recipe.eval_new_tokens)
-            context_tokens = max(context_tokens, *(each.longest + recipe.eval_new_tokens for each in inputs.eval))
+            lengths.append(context_needed(inputs.eval, recipe.eval_new_tokens))
         resume_from = self._checkpoint_to_resume()
         baselines = {} if resume_from else self._missing_baselines()
         return TrainJob(
@@ -133,7 +150,7 @@ class Train(JobStage[Trained]):
             precision=None if recipe.model.precision == "auto" else recipe.model.precision,
             prompts=self._checked.folder / inputs.train.file,
             parts=inputs.train.parts,
-            context_tokens=max([context_tokens, *(each.context_tokens for each in baselines.values())]),
+            context_tokens=max([*lengths, *(each.context_tokens for each in baselines.values())]),
             reward=recipe.reward,
             algorithm=recipe.algorithm,
             train=recipe.train,
@@ -150,7 +167,7 @@ class Train(JobStage[Trained]):
         )
 
     def _missing_baselines(self) -> dict[Precision, EvaluateJob]:
-        """For each precision that the job may choose."""
+        """The starting model's evaluation, which the job can do before it trains, in each precision it may choose."""
         recipe, jobs = self.recipe, {}
         if not recipe.eval.early_baseline or recipe.placement.colocate:  # its generators rest while it trains
             return {}
@@ -159,33 +176,32 @@ class Train(JobStage[Trained]):
         if recipe.algorithm.is_supervised or not (self.phase.is_first and self.phase.is_last):
             return {}
         for precision in get_args(Precision) if recipe.model.precision == "auto" else [recipe.model.precision]:
-            exam = Exam(self._checked, self._tasks, precision)
-            asked = EvalPlan(self.context, self.pool.environment, exam, self._functions)
-            files = list(map(asked.known_answers, asked.conditions))
+            inputs = Exam(self._checked, self._tasks, precision)
+            plan = EvalPlan(self.context, self.pool.environment, inputs, self._functions)
+            files = list(map(plan.cached_baseline, plan.fingerprints))
             if not all(file.exists() for file in files):
-                # This stage's fingerprint leaves out `eval`, and drafts hold only for the questions that they answer.
+                # This stage's fingerprint leaves out `eval`, and partial results hold only for their own prompts.
                 folder = self.logs / f"baseline-{digest_of([file.name for file in files])[:12]}"
-                jobs[precision] = asked.job(folder, self._checked.output.model.folder, with_baseline=True)
+                jobs[precision] = plan.job(folder, self._checked.output.model.folder, with_baseline=True)
         return jobs
 
     def on_metrics(self, event: Event) -> None:
-        super().on_metrics(event)
         values = event.values
         if not is_training(event):
             return
         self._note_step(event.step)
         if self.recipe.algorithm.is_supervised:
-            self._say_loss(event)
+            self._log_loss(event)
         else:
             self.log_info(
                 f"step {self._out_of(event.step)}: reward {values['reward']:.2f}, "
-                f"{values['length']:.0f} tokens an answer, {values['cut_off']:.0%} cut off"
+                f"response length {values['length']:.0f}, {values['cut_off']:.0%} cut off"
             )
         if values["skipped_updates"] > self._skipped:
             self._skipped = values["skipped_updates"]
-            log_warning(self.title, f"{self._skipped:.0f} updates so far had no finite gradient, and were skipped")
+            self.log_warning(f"{self._skipped:.0f} updates so far were skipped: the gradient was NaN or inf")
 
-    def _say_loss(self, event: Event) -> None:
+    def _log_loss(self, event: Event) -> None:
         """The mean since the line before."""
         self._losses += [event.values["loss"]] if "loss" in event.values else []
         is_due = event.time - self._last_line >= _SECONDS_BETWEEN_LINES or event.step == self.recipe.train.last_step
@@ -207,7 +223,7 @@ class Train(JobStage[Trained]):
         run.record.progress.is_stopping = True
         run.save()
         attempt.stop.touch()
-        self.log_info(f"waiting up to {seconds} s for a last checkpoint. Ctrl-C again gives it up")
+        self.log_info(f"waiting up to {seconds} s for a last checkpoint. Press Ctrl-C again to stop without it")
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline and not no_more_waiting.is_set():
             for event in self.relay_events(attempt):
@@ -216,9 +232,7 @@ class Train(JobStage[Trained]):
                 if event.kind in ("result", "error"):
                     return
             time.sleep(0.1)
-        log_warning(
-            self.title, "there was no time for it (`recovery.cancel_seconds`). A retry goes on from the one before"
-        )
+        self.log_warning("it was not saved in time (`recovery.cancel_seconds`). A retry resumes from the one before")
 
     def report(self, output: Trained) -> None:
         last = output.last_step or output.step
@@ -226,7 +240,7 @@ class Train(JobStage[Trained]):
         if output.ending:
             self.log_info(f"ended{f' at step {last}' * bool(last)}, since {output.ending}")
         if not output.checkpoint:
-            self.log_info("this phase has added nothing, so the model of the one before stays")
+            self.log_info("no step of this phase did better on validation, so the previous phase's model is kept")
         elif output.step != last:
             self.log_info(f"step {output.step} is the best on the validation set, and is the one exported")
 
@@ -242,24 +256,26 @@ class Train(JobStage[Trained]):
         steps = self.recipe.train.last_step
         limit = "" if steps == NO_STEP_LIMIT else f" of {steps}"
         self.context.run.record.progress.step = step
-        self.context.board.show_progress("training", 1 if is_over else step / steps, f"Training: step {step}{limit}")
+        self.context.publisher.show_progress(
+            "training", 1 if is_over else step / steps, f"Training: step {step}{limit}"
+        )
         self.context.run.save()
 
     def _checkpoint_to_resume(self) -> Path | None:
-        checkpoint, warnings = newest_checkpoint(self._sound_folders(), self.lineage, self.recipe.train.last_step)
+        checkpoint, warnings = newest_checkpoint(self._checkpoint_folders(), self.lineage, self.recipe.train.last_step)
         for warning in warnings:
-            log_warning(self.title, warning)
+            self.log_warning(warning)
         if checkpoint:
-            self.log_info(f"going on from step {checkpoint.state.step}")
+            self.log_info(f"resuming from step {checkpoint.state.step}")
             inherited = steps_before(checkpoint.folder, self.folder)
             if checkpoint.folder.parents[1] != self.folder:  # this folder's own steps did not lead to it
                 self.tracked.undo_curves(0, at=time.time(), sparing={event.time for event in inherited})
             for event in inherited:
-                super().on_metrics(event)
+                self.tracked.log_curves(event.values, at=event.time, step=event.step)
             return checkpoint.folder
         return None
 
-    def _sound_folders(self) -> Iterator[Path]:
+    def _checkpoint_folders(self) -> Iterator[Path]:
         """This stage's folder first, then those of the run's other settings."""
         yield self.folder
         digests = self.context.workspace.digests
@@ -269,6 +285,13 @@ class Train(JobStage[Trained]):
             try:
                 verified_manifest(folder, digests)
             except DamagedError as error:
-                log_warning(self.title, f"the result in {folder} is damaged ({error})")
+                self.log_warning(f"the result in {folder} is damaged ({error})")
                 discard_damage(folder, digests)
             yield folder
+
+
+def _try_functions_of_later_phases(context: Context) -> None:
+    """So that a mistake in one does not show only after the earlier phases have trained."""
+    for name, recipe in list(context.run.recipe.each_phase().items())[1:]:
+        logs = context.shared.checked[name].folder / LOGS
+        UserFunctions(recipe).require_working(logs, context.pool.environment.python, context.code, logs / "trial.log")

@@ -1,4 +1,4 @@
-"""All that a comparison of finished runs can refuse, and all that it fixes, before a server or a device is wanted."""
+"""The inputs of a parity comparison, checked and fixed before any server or device is needed."""
 
 from collections.abc import Sequence
 
@@ -11,6 +11,8 @@ from reprise.tasks.base.finished_run import FinishedRun
 
 
 class Case:
+    """Two sides of finished runs, their margins, and the fixed batch that both sides' trainers will score."""
+
     def __init__(self, workspace: Workspace, sides: Sequence[Sequence[str]], margins: Margins) -> None:
         """`sides` has the ids of each side's runs, or the starts of them."""
         self.workspace = workspace

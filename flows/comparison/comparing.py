@@ -11,7 +11,7 @@ from prefect import get_client, runtime
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.files.locks import locked
-from reprise.artifacts.formats.outputs import StartingModel
+from reprise.artifacts.formats.outputs import Environment, StartingModel
 from reprise.artifacts.formats.parity import BATCH, LOGPROBS, SIDES, ParityVerdict, ScoredBatch
 from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.report.parity import draw_verdict, finding_rows
@@ -24,20 +24,19 @@ from reprise.artifacts.tracking.notices import Notices
 from reprise.artifacts.tracking.server import MlflowServer
 from reprise.engines.parity.verdict import BatchFigures, judge
 from reprise.flows.comparison.case import Case
+from reprise.flows.graph import run_stages
 from reprise.flows.runtime.cancellation import Interruptions
-from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.context import Result
 from reprise.tasks.base.finished_run import FinishedRun
 from reprise.tasks.base.log import log_info, log_warning
 from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
-from reprise.tasks.fixed_batch import FixedBatch
-from reprise.tasks.image import Image
-from reprise.tasks.pool import Pool
+from reprise.tasks.fixed_batch import FixedBatchContext
 
 _FLUSH_SECONDS = 30
 
 
-class _Visited(Run):
-    """Its record stays as its last attempt left it."""
+class _ReadOnlyRun(Run):
+    """A finished run, whose record a comparison must not change."""
 
     def save(self) -> None:
         return None
@@ -53,7 +52,7 @@ def compare(case: Case) -> ParityVerdict:
         batch, figures, notes = case.batch, [], []
         with Interruptions(UUID(runtime.flow_run.id), is_deployed=bool(runtime.deployment.id)):
             for name, finished, model in zip(SIDES, case.scorers, case.models, strict=True):
-                log_info("parity", f"the {name} side takes the fixed batch, as run {finished.run.id}")
+                log_info("parity", f"the {name} side scores the fixed batch, with the set-up of run {finished.run.id}")
                 scored, is_as_trained = _score(case, finished, model, batch, mlflow)
                 logprobs = read_table(scored.folder / LOGPROBS)["logprob"].to_pylist()
                 figures.append(BatchFigures(logprobs, scored.output.grad_norm))
@@ -75,26 +74,29 @@ def _score(
     """As one more stage of that run, so that it is reused, and its pool is found after a crash, as any other's."""
     workspace, record = case.workspace, finished.run.record.model_copy(deep=True)
     record.recipe = record.recipe.model_copy(update={"pool": finished.job.pool})
-    run, code = _Visited(finished.run.folder, record), store_code(workspace)
+    run, code = _ReadOnlyRun(finished.run.folder, record), store_code(workspace)
     with sole_writer(run.folder), _tracked(run.folder, mlflow) as tracked:
-        context = Context(
-            workspace, run, code, mlflow, tracked, ArtifactPublisher(), Notices(workspace.notices, run.id)
+        context = FixedBatchContext(
+            *(workspace, run, code, mlflow, tracked, ArtifactPublisher(), Notices(workspace.notices, run.id)),
+            finished=finished,
+            model=model,
+            batch=batch,
+            seed=case.first[0].seed,
         )
-        environment = Image(context).run().output
-        with Pool(context, environment) as pool:
-            scored = FixedBatch(context, pool, finished, model, batch, case.first[0].seed).run()
+        run_stages(context, "comparison")
+    scored, environment = context.result("parity", ScoredBatch), context.result("image", Environment).output
     return scored, (code.name, environment.digest) == (finished.trained.code, finished.trained.reads["image"])
 
 
 @contextmanager
 def _tracked(folder: Path, mlflow: MlflowServer) -> Iterator[TrackedRun]:
-    complain = partial(log_warning, "mlflow")
-    sender = BackgroundSender("MLflow", JournalSender(Journal(folder), mlflow, complain).send, complain)
+    warn = partial(log_warning, "mlflow")
+    sender = BackgroundSender("MLflow", JournalSender(Journal(folder), mlflow, warn).send, warn)
     try:
         yield Tracker(folder, sender.hurry).pipeline_run
     finally:
         if not sender.flush(_FLUSH_SECONDS):
-            complain("a part of the record is not delivered. `reprise parity` on the same runs sends it")
+            warn("MLflow has not got all of the record. `reprise parity` on the same runs sends the rest")
         sender.close()
 
 
@@ -115,8 +117,8 @@ def _log(tracked: TrackedRun, verdict: ParityVerdict, files: Sequence[Path]) -> 
 
 
 def _show(verdict: ParityVerdict, page: str | None) -> None:
-    board = ArtifactPublisher()
-    board.show_table("parity", finding_rows(verdict))
-    board.link_to_mlflow(page)
+    publisher = ArtifactPublisher()
+    publisher.show_table("parity", finding_rows(verdict))
+    publisher.link_to_mlflow(page)
     with suppress(Exception), get_client(sync_client=True) as client:  # the verdict is stored, whatever Prefect does
-        board.send(client, UUID(runtime.flow_run.id))
+        publisher.send(client, UUID(runtime.flow_run.id))

@@ -1,5 +1,6 @@
-"""One attempt at a run: all that happens around its stages."""
+"""One attempt at a run: it locks the run, starts the reporters, calls the stages, and records how they ended."""
 
+import time
 import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -8,29 +9,25 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-import yaml
 from prefect import State, get_run_logger, runtime
 from prefect.states import Cancelled, Completed, Failed
 
 from reprise.artifacts.errors import EngineError, RepriseError
-from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.disk import keep_reserve
-from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.redaction import without_secrets
+from reprise.artifacts.report.page import write_report
 from reprise.artifacts.store.code import store_code
-from reprise.artifacts.store.runs import RECORD, Progress, Run, RunRecord, sole_writer
+from reprise.artifacts.store.runs import RECORD, Progress, Run, RunRecord, as_crashed, sole_writer
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import Tracker
+from reprise.artifacts.tracking.notices import Notices
 from reprise.engines.pools.leftovers import release_pools
 from reprise.flows.runtime.cancellation import Interruptions
-from reprise.flows.runtime.endings import close_record, describe_ending
 from reprise.flows.runtime.full_disk import explain_full_disk
-from reprise.flows.runtime.input_digests import input_digests
-from reprise.flows.runtime.outbox import watched
+from reprise.flows.runtime.outbox import outbox_entry
 from reprise.flows.runtime.reporters import Reporters
 from reprise.flows.runtime.series import Skipped
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.lineage import recipe_file
 from reprise.tasks.base.log import log_info, log_warning
 from reprise.tasks.base.stage import describe_failure, state_after
 
@@ -55,6 +52,7 @@ def new_run(record: Callable[[], RunRecord]) -> tuple[str, Callable[[Path], Run]
 
 
 def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Context], None]) -> Ending:
+    """Opens the run and calls `work`. Its failure is recorded, and comes back as the flow's state."""
     try:
         return _attempt(run_id, open_run, work)
     except OSError as error:  # the record itself could not be written
@@ -71,8 +69,8 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
         Interruptions(
             UUID(runtime.flow_run.root_flow_run_id), is_deployed=bool(runtime.deployment.id)
         ) as interruptions,
-        watched(workspace, run_id, flow_run, runtime.flow_run.run_count) as debt,
-        Reporters(workspace, folder, debt, interruptions) as reporters,
+        outbox_entry(workspace, run_id, flow_run, runtime.flow_run.run_count) as entry,
+        Reporters(workspace, folder, entry, interruptions) as reporters,
     ):
         try:
             with sole_writer(folder):
@@ -80,7 +78,7 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
                 tracker = Tracker(folder, reporters.hurry)
                 if run.record.progress.attempt:
                     close_record(run, tracker, reporters.notices)  # if its flow has died, and nobody has yet
-                run.record.progress = Progress(attempt=debt.attempt)
+                run.record.progress = Progress(attempt=entry.attempt)
                 run.save()
                 log_info("run", f"{run.id}, in {run.folder}")
                 on_start.get()(run)
@@ -92,8 +90,8 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
                     if run.record.progress.state in ("cancelled", "completed"):
                         release_pools(run.cluster_folder, partial(log_warning, "pool"))
                     close_record(run, tracker, reporters.notices)
-                    debt.ending = run.record.progress
-                    debt.save()
+                    entry.ending = run.record.progress
+                    entry.save()
         except RepriseError as error:  # before it had a record
             reporters.notices.add("failure", f"it could not start. {error}", stage=None, message=str(error))
             _remove_if_empty(folder)
@@ -101,15 +99,32 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
     return _ending(run)
 
 
-def note_recipe(context: Context) -> None:
-    if (record := context.run.record).kind in ("pipeline", "evaluate"):
-        record.inputs = input_digests(context.workspace, record)
-        context.run.save()
-    settings, file = context.run.recipe.model_dump(mode="json"), recipe_file(context)
-    write_text(file, without_secrets(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)))
-    context.pipeline_run.log_file(file)
-    # Tags, because a retry can change the recipe and MLflow's parameters cannot change.
-    context.pipeline_run.set_tags(flatten({"recipe": settings}))
+def close_record(run: Run, tracker: Tracker, notices: Notices) -> None:
+    """Writes the report and the final state, once. The flow calls this, or else the reconciler, with the run's lock."""
+    progress = run.record.progress
+    if progress.ended:
+        return
+    as_crashed(progress)
+    run.save()
+    try:
+        tracker.pipeline_run.set_tags({"reprise.state": progress.state})
+        for file in (run.folder / RECORD, *write_report(run)):
+            tracker.pipeline_run.log_file(file)
+    finally:
+        tracker.end_open_runs(progress.state)
+        if failure := progress.failure:
+            notices.add("failure", describe_ending(progress), **failure.model_dump(mode="json", exclude={"exit_code"}))
+        progress.ended = time.time()  # last, so that a kill before it leaves all of this to the reconciler
+        run.save()
+
+
+def describe_ending(progress: Progress) -> str:
+    if failure := progress.failure:
+        subject = f"The {failure.stage} stage" if failure.stage else "The run"
+        return f"{subject} failed. {failure.message}" + (f"\nLog: {failure.log}" if failure.log else "")
+    if verdict := progress.verdict:
+        return f"Version {verdict.version} of {verdict.name} is {'' if verdict.promoted else 'not '}promoted."
+    return progress.skipped_because or f"The run is {progress.state}."
 
 
 def _work(
@@ -121,7 +136,7 @@ def _work(
         tracked.set_state("running")
         tracked.set_tags({"reprise.folder": run.folder, "reprise.flow_run": runtime.flow_run.id})
         code = store_code(workspace)
-        work(Context(workspace, run, code, reporters.mlflow, tracked, reporters.board, reporters.notices))
+        work(Context(workspace, run, code, reporters.mlflow, tracked, reporters.publisher, reporters.notices))
         progress.state = "completed"
     except Skipped as reason:
         progress.state, progress.skipped_because = "skipped", str(reason)

@@ -1,4 +1,4 @@
-"""Tells a cancel, which ends a run's job, from the end of its worker, which must not."""
+"""Handles SIGTERM: a cancel must end the run's job, but a worker that shuts down must leave the job running."""
 
 import os
 import signal
@@ -18,10 +18,12 @@ _SECONDS_TO_ASK = 4
 
 
 class Cancel(BaseException):
-    """As Ctrl-C, it passes every `except Exception`."""
+    """Like Ctrl-C, it is not caught by `except Exception`."""
 
 
 class Interruptions:
+    """Within its block, a cancel raises `Cancel` in the main thread."""
+
     def __init__(self, flow_run: UUID, *, is_deployed: bool) -> None:
         self._flow_run = flow_run
         self._is_deployed = is_deployed

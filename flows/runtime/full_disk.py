@@ -1,4 +1,4 @@
-"""Says of a failure that a full disk caused which folder that is, and what `gc` would free."""
+"""Explains a failure that a full disk caused: which folder is full, and how much `reprise gc` would free."""
 
 import os
 import re
@@ -10,9 +10,9 @@ from pathlib import Path
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files.disk import DESCRIBED_DISK, amount, free_bytes, nearest_existing, release_reserve
 from reprise.artifacts.recipe.schema import Retention
-from reprise.artifacts.store.retention import expendable_bytes
 from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 from reprise.flows.recipe_files import SHIPPED, read_recipe
+from reprise.flows.runtime.pruning import Pruning
 
 _FULL_BYTES = 1 << 20
 _GC = "`reprise gc` would free"
@@ -73,12 +73,18 @@ def _what_gc_frees(workspace: Workspace, folder: Path) -> str:
         return f"{_GC} nothing there, since the workspace is on another disk."
     release_reserve(workspace.root)
     with suppress(RepriseError, OSError):
-        # Which runs hold a champion is known to MLflow alone, which may not start now.
-        rule, runs = read_recipe(str(SHIPPED / "parts/site-only.yaml"), [], Path()).retention, workspace.all_runs()[0]
-        due = expendable_bytes(workspace, runs, rule, overrules=False)
-        most = expendable_bytes(workspace, runs, Retention(runs=0, days=0), overrules=True)
+        rule = read_recipe(str(SHIPPED / "parts/site-only.yaml"), [], Path()).retention
+        due = _bytes_freed(workspace, rule, overrules=False)
+        most = _bytes_freed(workspace, Retention(runs=0, days=0), overrules=True)
         freed = f"{_GC} {f'up to {amount(due)}' if due else 'nothing'}"
         if most > due:
             freed += f", and with `retention.runs=0 retention.days=0` up to {amount(most)}"
         return f"{freed}."
     return f"{_GC} what its `--dry-run` lists."
+
+
+def _bytes_freed(workspace: Workspace, rule: Retention, *, overrules: bool) -> int:
+    """Only MLflow knows which runs hold a champion, and it may not start on a full disk."""
+    pruning = Pruning(workspace, rule, overrules, is_dry=True, asks_registry=False)
+    pruning.run()
+    return pruning.freed_bytes

@@ -1,6 +1,7 @@
-"""Every attempt owes its ending to MLflow, Prefect and the webhook. A watcher pays if the flow does not.
+"""The outbox: it makes sure that MLflow, Prefect and the webhook learn how each attempt ended, even after a kill.
 
-The flow holds a lock on its debt. The watcher waits for that lock, which the kernel releases however the flow ends.
+Each attempt writes an entry and holds a lock on it. A small process waits for that lock, which the kernel releases
+however the flow ends, and then runs reconciler.py to deliver what the flow did not.
 """
 
 import os
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 from uuid import UUID
 
 from pydantic import Field
@@ -22,13 +23,13 @@ from reprise.engines.system.processes import spawn
 from reprise.flows.servers.local import Services
 
 # Until there is work it imports nothing, and keeps the local servers, which a killed command would let go.
-_WATCHER = """
+_WAIT_AND_RECONCILE = """
 import fcntl, sys
 workspace, lease, *own = sys.argv[1:]
 fcntl.flock(servers := open(lease, "a"), fcntl.LOCK_SH)
 for name in own:
-    with open(name, "a") as debt:
-        fcntl.flock(debt, fcntl.LOCK_EX)
+    with open(name, "a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
 from reprise.flows.runtime.reconciler import reconcile
 reconcile(workspace, own, servers.close)
 """
@@ -40,10 +41,10 @@ class OutboxEntry(Document):
     run_count: int
     ending: Progress | None = None
     """None if the flow has not got as far."""
-    board: dict[str, tuple[str, Any, str | None]] = {}
+    artifacts: Annotated[dict[str, tuple[str, Any, str | None]], Field(alias="board")] = {}
     """Prefect's artifacts, if they were not delivered."""
     file: Path | None = Field(default=None, exclude=True)
-    is_paid: bool = Field(default=False, exclude=True)
+    is_delivered: bool = Field(default=False, exclude=True)
 
     @property
     def attempt(self) -> str:
@@ -55,39 +56,40 @@ class OutboxEntry(Document):
 
 
 @contextmanager
-def watched(workspace: Workspace, run: str, flow_run: UUID, run_count: int) -> Iterator[OutboxEntry]:
+def outbox_entry(workspace: Workspace, run: str, flow_run: UUID, run_count: int) -> Iterator[OutboxEntry]:
+    """Unless the block sets `is_delivered`, the reconciler takes over when it ends or its process dies."""
     watch_forgotten(workspace, os.environ)
-    debt = OutboxEntry(run=run, flow_run=flow_run, run_count=run_count)
-    file = debt.file = workspace.unsettled / f"{debt.attempt}.json"
+    entry = OutboxEntry(run=run, flow_run=flow_run, run_count=run_count)
+    file = entry.file = workspace.unsettled / f"{entry.attempt}.json"
     with locked(lock_of(file)):
-        debt.save()
-        watcher = _start_watcher(workspace, os.environ, lock_of(file))
+        entry.save()
+        reconciler = _start_reconciler(workspace, os.environ, lock_of(file))
         try:
-            yield debt
+            yield entry
         finally:
-            if debt.is_paid:
-                watcher.kill()
-                watcher.wait()
-                forget(file)
+            if entry.is_delivered:
+                reconciler.kill()
+                reconciler.wait()
+                remove_entry(file)
 
 
 def watch_forgotten(workspace: Workspace, environment: Mapping[str, str]) -> "subprocess.Popen[bytes] | None":
-    """For the debts whose watcher has gone too, as when the machine was restarted."""
-    is_needed = open_debts(workspace) and not is_locked(collector_lock(workspace))
-    return _start_watcher(workspace, environment) if is_needed else None
+    """For the entries whose reconciler has gone too, as when the machine was restarted."""
+    is_needed = pending_entries(workspace) and not is_locked(collector_lock(workspace))
+    return _start_reconciler(workspace, environment) if is_needed else None
 
 
-def open_debts(workspace: Workspace) -> list[Path]:
-    """Those of flows that have ended, and that nobody is paying."""
+def pending_entries(workspace: Workspace) -> list[Path]:
+    """The entries of flows that have ended, and that no process is delivering."""
     return [file for file in sorted(workspace.unsettled.glob("*.json")) if not is_locked(lock_of(file))]
 
 
 def collector_lock(workspace: Workspace) -> Path:
-    """One watcher waits out an outage for all, since each would take 200 MB."""
+    """One reconciler waits out an outage for all, since each would take 200 MB."""
     return workspace.unsettled / "collector"
 
 
-def forget(file: Path) -> None:
+def remove_entry(file: Path) -> None:
     for each in (file, lock_of(file)):
         each.unlink(missing_ok=True)
 
@@ -96,8 +98,8 @@ def lock_of(file: Path) -> Path:
     return file.with_suffix(".lock")
 
 
-def _start_watcher(workspace: Workspace, environment: Mapping[str, str], *locks: Path) -> "subprocess.Popen[bytes]":
+def _start_reconciler(workspace: Workspace, environment: Mapping[str, str], *locks: Path) -> "subprocess.Popen[bytes]":
     lease = Services(workspace).lease.path
     lease.parent.mkdir(exist_ok=True)
-    command = [sys.executable, "-c", _WATCHER, *map(str, (workspace.root, lease, *locks))]
+    command = [sys.executable, "-c", _WAIT_AND_RECONCILE, *map(str, (workspace.root, lease, *locks))]
     return spawn(command, workspace.unsettled / "watchers.log", environment)

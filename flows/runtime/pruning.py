@@ -1,4 +1,4 @@
-"""Applies the retention rules, around the champions and whatever another run needs."""
+"""`reprise gc` for files: applies the retention rules, but spares champions and whatever another run needs."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,8 @@ class Pruning:
     overrules: bool
     """Whether the rule also holds for a run whose own recipe keeps more."""
     is_dry: bool
+    asks_registry: bool = True
+    """A dry run can do without MLflow. It then counts the champions too, and so gives an upper bound."""
     freed_bytes: int = 0
     removed: list[dict[str, str]] = field(default_factory=list)
     kept: list[dict[str, str]] = field(default_factory=list)
@@ -39,13 +41,19 @@ class Pruning:
         expired = expired_runs(runs, self.rule, overrules=self.overrules)
         staying = [run for run in runs if run not in expired and may_be_retried(run)]
         workspace, pruned = self.workspace, set()
-        if expired or unused_copies(workspace.fetched, inputs_of(staying), self.rule):
+        folders = [workspace.snapshots, workspace.tokens, workspace.baselines]
+        if self.is_dry and not self.asks_registry:
+            for run in expired:
+                self._remove_files_of(run)
+            pruned = {run.id for run in expired}
+            folders.append(workspace.fetched)
+        elif expired or unused_copies(workspace.fetched, inputs_of(staying), self.rule):
             try:
                 pruned = self._prune_models(expired, staying)
             except RepriseError as error:
                 self.problems.append(f"No run was pruned, since the champions are unknown. {error}")
         needed = inputs_of([*staying, *(run for run in expired if run.id not in pruned)])
-        for folder in (workspace.snapshots, workspace.tokens, workspace.baselines):
+        for folder in folders:
             for copy in unused_copies(folder, needed, self.rule):
                 self._remove(copy, {"kind": "copy"})
 
@@ -80,11 +88,14 @@ class Pruning:
             with sole_writer(run.folder):
                 if Run.open(run.folder).record.progress != run.record.progress:
                     return "it has just been retried"
-                for path in expendable(run):
-                    self._remove(path, {"kind": "files", "run": run.id})
+                self._remove_files_of(run)
         except InputError:
             return "it is being retried"
         return None
+
+    def _remove_files_of(self, run: Run) -> None:
+        for path in expendable(run):
+            self._remove(path, {"kind": "files", "run": run.id})
 
     def _remove(self, path: Path, entry: dict[str, str]) -> None:
         try:

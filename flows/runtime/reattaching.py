@@ -1,4 +1,4 @@
-"""A command that is given again goes on with the run whose flow was killed, and starts no second training."""
+"""When a command is killed and given again, it resumes the same run, and starts no second training."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.registry import CHAMPION, Registry
 from reprise.artifacts.tracking.server import MlflowServer, mlflow_errors
 from reprise.flows.runtime.attempts import Ending, attempt, run_id_of
-from reprise.flows.runtime.input_digests import DATA, input_digests
+from reprise.flows.runtime.starting_point import DATA, input_digests
 from reprise.flows.runtime.summaries import command_name
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.log import log_info
@@ -25,11 +25,14 @@ from reprise.tasks.base.log import log_info
 def start_or_continue(record: Callable[[], RunRecord], command: object, work: Callable[[Context], None]) -> Ending:
     """`command` is the flow's parameters, as JSON."""
     workspace, flow_run = Workspace.from_environment(), runtime.flow_run.id
-    own, runs = run_id_of(flow_run), workspace.all_runs()[0]
+    own = run_id_of(flow_run)
     # Retry in the UI starts the flow again with the same id.
-    known = next((run.id for run in runs if flow_run in run.record.continued_by), own)
-    if (workspace.runs / known / RECORD).exists():
-        return attempt(known, Run.open, work)
+    if (workspace.runs / own / RECORD).exists():
+        return attempt(own, Run.open, work)
+    if runtime.flow_run.run_count > 1:
+        for run in workspace.all_runs()[0]:
+            if flow_run in run.record.continued_by:
+                return attempt(run.id, Run.open, work)
 
     with ExitStack() as choosing:
         try:
@@ -45,7 +48,7 @@ def start_or_continue(record: Callable[[], RunRecord], command: object, work: Ca
                 return Run(folder, new)
             run = Run.open(folder)
             run.record.continued_by.append(flow_run)
-            log_info("run", f"going on with run {run.id}, which has the same recipe and has lost its flow")
+            log_info("run", f"resuming run {run.id}, which has the same recipe and whose command was killed")
             return run
 
         def recorded(context: Context) -> None:
@@ -71,7 +74,7 @@ def run_to_continue(workspace: Workspace, new: RunRecord) -> Run | None:
         if summary["flow_has_gone"]:
             raise InputError(
                 f"Run {run.id} has lost its flow, and its job still holds its devices, at step {summary['step']}. "
-                f"Since it began, {' and '.join(changes)} changed. To go on with it, undo that. To train afresh, "
+                f"Since it began, {' and '.join(changes)} changed. To resume it, undo that. To train afresh, "
                 f"stop it with `{command_name()} down`, which saves its step. Then give this command again."
             )
         if not changes:

@@ -21,41 +21,45 @@ _FLUSH_SECONDS = 30
 
 
 class Reporters:
-    def __init__(self, workspace: Workspace, run_folder: Path, debt: OutboxEntry, interruptions: Interruptions) -> None:
+    def __init__(
+        self, workspace: Workspace, run_folder: Path, entry: OutboxEntry, interruptions: Interruptions
+    ) -> None:
         self.mlflow = MlflowServer.from_environment()
         self.notices = Notices(workspace.notices, run_folder.name)
-        self.board = ArtifactPublisher(lambda: self._to_prefect.hurry())
-        self._debt = debt
+        self.publisher = ArtifactPublisher(lambda: self._to_prefect.hurry())
+        self._entry = entry
         self._interruptions = interruptions
         self._sender = JournalSender(Journal(run_folder), self.mlflow, partial(log_warning, "mlflow"))
 
     def __enter__(self) -> "Reporters":
         self._prefect = get_client(sync_client=True)
         self._to_mlflow = BackgroundSender("MLflow", self._sender.send, partial(log_warning, "mlflow"))
-        self._to_prefect = BackgroundSender("Prefect", self._visit_prefect, partial(log_warning, "prefect"))
+        self._to_prefect = BackgroundSender("Prefect", self._sync_with_prefect, partial(log_warning, "prefect"))
         to_webhook = partial(self.notices.send, partial(log_warning, "webhook"))
         self._to_webhook = BackgroundSender("The webhook", to_webhook, partial(log_warning, "webhook"))
         return self
 
     def __exit__(self, *_: object) -> None:
         # MLflow first, since the page links to its run.
-        couriers, deadline = [self._to_mlflow, self._to_webhook, self._to_prefect], time.monotonic() + _FLUSH_SECONDS
+        senders, deadline = [self._to_mlflow, self._to_webhook, self._to_prefect], time.monotonic() + _FLUSH_SECONDS
         self._to_webhook.hurry()
-        delivered = [sender.flush(deadline - time.monotonic()) for sender in couriers]
-        for sender in couriers:
+        delivered = [sender.flush(deadline - time.monotonic()) for sender in senders]
+        for sender in senders:
             sender.close()
         if all(delivered):
-            self._debt.is_paid = True
+            self._entry.is_delivered = True
         else:
-            self._debt.board = self.board.wanted
-            self._debt.save()
-            log_warning("run", "a part of the record is not delivered yet. A process stays behind to send it")
+            self._entry.artifacts = self.publisher.wanted
+            self._entry.save()
+            log_warning(
+                "run", "MLflow, Prefect or the webhook is not up to date yet. A background process keeps trying"
+            )
 
     def hurry(self) -> None:
         self._to_mlflow.hurry()
 
-    def _visit_prefect(self) -> None:
-        if self._prefect.read_flow_run(self._debt.flow_run).state_type in CANCELS:
+    def _sync_with_prefect(self) -> None:
+        if self._prefect.read_flow_run(self._entry.flow_run).state_type in CANCELS:
             self._interruptions.cancel()
-        self.board.link_to_mlflow(self.mlflow.page_of(self._debt.run))
-        self.board.send(self._prefect, self._debt.flow_run)
+        self.publisher.link_to_mlflow(self.mlflow.page_of(self._entry.run))
+        self.publisher.send(self._prefect, self._entry.flow_run)

@@ -25,16 +25,16 @@ def alone_in_its_series(workspace: Workspace, run: Run, *, may_skip: bool) -> It
                 stack.enter_context(locked(workspace.series / digest_of(series)[:16], wait=False))
                 # A flow that was killed has let go of the lock, and its job trains on.
                 busy = [each.id for each in _others(workspace, run) if pool_lease(each.cluster_folder).is_wanted()]
-                problem = f"The job of run {busy[0]} is still going on." if busy else None
+                problem = f"The job of run {busy[0]} is still running." if busy else None
             except BlockingIOError:
-                problem = f"Another run of `{series}` is still going on."
+                problem = f"Another run of `{series}` is still running."
             if problem:
                 raise Skipped(problem) if may_skip else InputError(f"{problem} Wait for it, or cancel it.")
         yield
 
 
-def essence_of(workspace: Workspace, run: Run) -> dict[str, str]:
-    """Upgrading Reprise is no change."""
+def series_digests_of(workspace: Workspace, run: Run) -> dict[str, str]:
+    """Of all whose change makes a series train again. Reprise's own version is not among them."""
     recipe, snapshots = run.record.recipe, run.record.snapshots
     functions = [UserFunctions(each) for each in recipe.each_phase().values()]
 
@@ -52,14 +52,14 @@ def essence_of(workspace: Workspace, run: Run) -> dict[str, str]:
     }
 
 
-def require_news(workspace: Workspace, run: Run) -> str:
+def require_changes(workspace: Workspace, run: Run) -> str:
     """Says what has changed since the last completed run of the series, or raises Skipped."""
     last = next((each for each in _others(workspace, run) if each.record.progress.state == "completed"), None)
     if last is None:
         return "no run of the series has completed yet"
     changed = [name for name, digest in run.record.essence.items() if last.record.essence.get(name) != digest]
     if champion := run.record.champion:
-        # The champion that the last run made is no news, or a series would retrain on the same data for ever.
+        # The last run's own champion is no change, or a series would retrain on the same data for ever.
         started, verdict = last.record.champion, last.record.progress.verdict
         if champion.version not in (started and started.version, verdict.version if verdict else ""):
             changed.append("the champion")

@@ -1,4 +1,4 @@
-"""Brings a registered version up on this machine, and keeps the wanted one serving through promotions and faults."""
+"""Serving: loads a registered version, and follows the champion through promotions, rollbacks, outages and crashes."""
 
 import logging
 import time
@@ -21,8 +21,9 @@ from reprise.engines.serving.protocol import ChatRequest
 from reprise.engines.serving.switch import Served, Switch
 from reprise.flows.runtime.full_disk import explain_full_disk
 
-# JOINED: Brings a registered version up on this machine.
 _TRIAL = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
+_SECONDS_BETWEEN_LOOKS = 2
+_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 15, 900
 
 
 def log_info(message: str) -> None:
@@ -33,7 +34,7 @@ def log_info(message: str) -> None:
 def loaded(
     name: str, version: Version, settings: ServingSettings, workspace: Workspace, loop: LoopThread
 ) -> Iterator[Served]:
-    """It has answered once, so a version that cannot takes nobody's place."""
+    """It serves one trial request first, so that a broken version never replaces a working one."""
     with weights_in_use(version, workspace) as model:
         prompter = Prompter(model, settings)
         with running_engine(
@@ -42,11 +43,6 @@ def loaded(
             chat = Chat(model, settings, prompter, engine.generator)
             loop.run(chat.respond(chat.question(ChatRequest.parse(_TRIAL)), seed=0))
             yield Served(name, version.number, chat, engine)
-
-
-# JOINED: Keeps the wanted version of a model serving: through promotions, rollbacks, outages and crashes.
-_SECONDS_BETWEEN_LOOKS = 2
-_FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 15, 900
 
 
 @dataclass(frozen=True)
@@ -65,8 +61,10 @@ class _Failure:
 
 
 class Follower:
+    """Polls the registry, and switches to a new champion without dropping a request."""
+
     def __init__(self, registry: Registry, pinned: int | None, workspace: Workspace, loop: LoopThread) -> None:
-        """Returns once the first version answers. `pinned` is served in place of the champion."""
+        """Returns once the first version serves. `pinned` is served in place of the champion."""
         self._registry = registry
         self._pinned = pinned
         self._workspace = workspace
@@ -96,7 +94,7 @@ class Follower:
         elif problem:
             problem = f"{problem.rstrip('.')}. Version {current.version.number} goes on serving."
         if problem != self.switch.problem:
-            log_info(problem or f"version {self._current.version.number} is the wanted one, and all is well again")
+            log_info(problem or f"version {self._current.version.number} is serving, and the problem is over")
         self.switch.problem = problem
 
     def close(self) -> None:
@@ -111,7 +109,7 @@ class Follower:
             return f"`{self._registry.name}` has no champion any more"
         except Exception:  # whatever it says, which may differ each time
             return "MLflow does not answer, so a new champion would go unnoticed"
-        relevant = (champion.number, self._current.version.number)  # one that is crowned anew is tried at once
+        relevant = (champion.number, self._current.version.number)  # one that is promoted again is tried at once
         self._failures = {number: each for number, each in self._failures.items() if number in relevant}
         return None if champion.number == self._current.version.number else self._change_to(champion)
 
@@ -134,7 +132,7 @@ class Follower:
         self._finishing.append(self._current)
         self._current = running
         self.switch.change_to(running.served)
-        log_info(f"version {version.number} answers from now on")
+        log_info(f"version {version.number} is serving from now on")
         return None
 
     def _wanted(self) -> Version:

@@ -1,34 +1,43 @@
-"""Fixes what a run starts from, so that its retries get the same: the data, the models' commits and the champion."""
+"""Pins and records what a run starts from, so that retries get the same: data, model commits and the champion."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from reprise.artifacts.data.readers.locating import folder_of
+import yaml
+
+from reprise.artifacts.data.readers.locating import folder_of, locate_files
 from reprise.artifacts.data.sets.snapshots import is_intact, take_snapshot
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.atomic import files_under, write_text
+from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import DamagedError
-from reprise.artifacts.files.model_files import current_commit
-from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, Source
-from reprise.artifacts.store.runs import StartingPoint
+from reprise.artifacts.files.model_files import current_commit, locate_model, model_digest
+from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, HUB_PREFIX, Source
+from reprise.artifacts.recipe.keys import flatten
+from reprise.artifacts.redaction import without_secrets
+from reprise.artifacts.store.runs import RunRecord, StartingPoint
+from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.registry import CHAMPION, Registry, weights_of
 from reprise.artifacts.tracking.server import mlflow_errors
-from reprise.flows.runtime.series import essence_of, require_news
+from reprise.flows.runtime.series import require_changes, series_digests_of
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.log import log_info, log_warning
-from reprise.tasks.base.retry import with_retries
+from reprise.tasks.base.user_functions import UserFunctions, functions_digest
+
+DATA = "the data"
 
 
 @contextmanager
 def fixing_the_start(context: Context, *, may_skip: bool) -> Iterator[None]:
-    """What the block refuses is not kept, so that a retry reads the file that the user has mended."""
+    """Pins the inputs. If the block raises, they are unpinned, so that a retry reads the file that the user fixed."""
     run, record = context.run, context.run.record
     before, copies = (dict(record.snapshots), record.champion, record.essence, dict(record.commits)), record.snapshots
     try:
-        with_retries(partial(_fix, context), record.recipe.recovery.retries, partial(log_warning, "run"))
+        context.with_retries("run", partial(_pin, context))
         if record.series and may_skip:
-            log_info("run", require_news(context.workspace, run))
+            log_info("run", require_changes(context.workspace, run))
         yield
     except BaseException:
         record.snapshots, record.champion, record.essence, record.commits = before
@@ -41,7 +50,40 @@ def fixing_the_start(context: Context, *, may_skip: bool) -> Iterator[None]:
     run.save()
 
 
-def _fix(context: Context) -> None:
+def note_recipe(context: Context) -> None:
+    """Stores the recipe as it is run, and the digests of the files that it names."""
+    if (record := context.run.record).kind in ("pipeline", "evaluate"):
+        record.inputs = input_digests(context.workspace, record)
+        context.run.save()
+    settings, file = context.run.recipe.model_dump(mode="json"), context.recipe_file
+    write_text(file, without_secrets(yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)))
+    context.pipeline_run.log_file(file)
+    # Tags, because a retry can change the recipe and MLflow's parameters cannot change.
+    context.pipeline_run.set_tags(flatten({"recipe": settings}))
+
+
+def input_digests(workspace: Workspace, record: RunRecord) -> dict[str, str]:
+    """Of the user's files, so that a later command can tell whether it asks for the same. The hub's go by name."""
+    recipe, digests = record.recipe, workspace.digests
+    sources = [each for each in recipe.sources if not each.path.startswith((BUILT_IN_PREFIX, HUB_PREFIX))]
+    if record.kind == "evaluate":
+        sources = [each for each in sources if each in recipe.eval.sets]
+    folders = [str(path) for path in (recipe.model.path, record.subject) if path and Path(path).is_absolute()]
+    functions = [UserFunctions(each) for each in recipe.each_phase().values()]
+    return {
+        DATA: digest_of([sorted(map(digests.of, _files(source, record))) for source in sources]),
+        "the model": digest_of([model_digest(locate_model(folder), digests) for folder in folders]),
+        "your own functions": functions_digest(functions),
+    }
+
+
+def _files(source: Source, record: RunRecord) -> list[Path]:
+    if snapshot := record.snapshots.get(source.selection):
+        return files_under(snapshot) or [snapshot]
+    return locate_files(source).files
+
+
+def _pin(context: Context) -> None:
     record, recipe = context.run.record, context.run.record.recipe
     if recipe.model.start_from == "champion" and record.champion is None:
         record.champion = _champion(context)
@@ -55,7 +97,7 @@ def _fix(context: Context) -> None:
         for source in recipe.sources:
             if not source.path.startswith(BUILT_IN_PREFIX):
                 record.snapshots[source.selection] = _snapshot(context, source)
-        record.essence = record.essence or essence_of(context.workspace, context.run)
+        record.essence = record.essence or series_digests_of(context.workspace, context.run)
 
 
 def _champion(context: Context) -> StartingPoint:

@@ -21,8 +21,8 @@ def describe_run(summary: Summary) -> str:
 def _run_lines(summary: Summary) -> Iterator[str]:
     is_rehearsal = summary["kind"] == "rehearsal"
     yield f"{'Rehearsal' if is_rehearsal else 'Run'} {summary['run']}: {summary['state']}"
-    if _is_alone(summary):
-        yield f"Its flow has gone, and its job goes on, at step {summary['step']}. The same command attaches to it."
+    if summary["flow_has_gone"] and summary["state"] == "running":
+        yield f"Its command was killed, but its job runs on, at step {summary['step']}. Repeat it to attach."
     width = max([9, *map(len, summary["stages"])])
     for name, stage in summary["stages"].items():
         took = "" if stage["state"] in ("skipped", "running") else f"{stage['seconds']:5.0f} s"
@@ -49,10 +49,6 @@ def _run_lines(summary: Summary) -> Iterator[str]:
         yield f"Report: {summary['report']}"
 
 
-def _is_alone(summary: Summary) -> bool:
-    return bool(summary["flow_has_gone"] and summary["state"] == "running")
-
-
 def _finding_lines(summary: Summary) -> Iterator[str]:
     for title, key in (("Warnings", "warnings"), ("Proved", "proved"), ("Not proved", "not_proved")):
         if lines := summary.get(key):
@@ -71,7 +67,7 @@ def _score_lines(score: SetScore) -> Iterator[str]:
         yield f"  {row['measure']:{width}} {' '.join(f'{row[name]:25}' for name in columns)}".rstrip()
     worst = [label_row(each, score.baseline is not None) for each in score.labels[:_LABELS_SHOWN] if each.accuracy < 1]
     yield from _table_lines(f"The worst of its {len(score.labels)} labels", worst)
-    yield from _table_lines("Its commonest confusions", list(map(confusion_row, score.confusions[:_LABELS_SHOWN])))
+    yield from _table_lines("Its most common confusions", list(map(confusion_row, score.confusions[:_LABELS_SHOWN])))
 
 
 def _table_lines(title: str, rows: Sequence[dict[str, str]]) -> Iterator[str]:
@@ -88,7 +84,7 @@ def describe_failure(summary: Summary) -> str:
     if failure["log"]:
         lines.append(f"Log: {failure['log']}")
     again = "rehearse again" if summary["kind"] == "rehearsal" else f"{command_name()} retry {summary['run']}"
-    return "\n".join([*lines, f"{'To go on' if summary['flow_has_gone'] else 'When it is mended'}: {again}"])
+    return "\n".join([*lines, f"{'To resume' if summary['flow_has_gone'] else 'Once that is fixed'}: {again}"])
 
 
 def describe_runs(summaries: list[Summary]) -> str:

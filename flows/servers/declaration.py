@@ -1,4 +1,4 @@
-"""What Prefect is told that can be checked with no server: the declared deployments, and a cron schedule."""
+"""The deployments that prefect.yaml declares, and cron schedules. Both are checked before any server starts."""
 
 import difflib
 from datetime import datetime
@@ -11,16 +11,14 @@ from cronsim import CronSim, CronSimError
 
 from reprise.artifacts.errors import InputError
 
-# JOINED: prefect.yaml, which ships with the package.
 PIPELINE = "pipeline"
 
 
 def declared_deployments() -> dict[str, dict[str, Any]]:
-    project = yaml.safe_load(Path(__file__).with_name("prefect.yaml").read_text())
+    project = yaml.safe_load((Path(__file__).parents[1] / "prefect.yaml").read_text())
     return {each["name"]: each for each in project["deployments"]}
 
 
-# JOINED: A cron schedule, checked before any server starts.
 class Schedule(NamedTuple):
     cron: str
     timezone: str

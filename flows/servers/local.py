@@ -27,7 +27,7 @@ from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 from reprise.engines.system.health import is_healthy
 from reprise.engines.system.leases import AfterExit, Lease, end_supervisors
 from reprise.engines.system.processes import LOOPBACK, ProcessId, end_processes, wait_until_ready
-from reprise.flows.servers.mlflow_password import PASSWORD_HEADER, PASSWORD_VARIABLE
+from reprise.flows.servers import PASSWORD_HEADER, PASSWORD_VARIABLE
 
 WORK_POOL = "reprise"
 OWN_WORKER_VARIABLE = "REPRISE_OWN_WORKER"
@@ -79,7 +79,7 @@ class _Started(Document):
 
 
 class Services:
-    """They run while a command uses them, and from `reprise up` to `reprise down`."""
+    """The workspace's own servers. They run while a command uses them, and from `reprise up` to `reprise down`."""
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
@@ -100,7 +100,10 @@ class Services:
         try:
             with self.lease.held():
                 with locked(self._folder / "lock"):
-                    self._start_servers(servers, meanwhile)
+                    started = self._start_servers(servers)
+                meanwhile()  # not under the lock, for which other commands wait
+                for server, each in started.items():
+                    self._wait_for(server, each.supervisor)
                 yield
         finally:
             if not self.lease.is_wanted():
@@ -184,17 +187,14 @@ class Services:
             write_text(file, user + secrets.token_urlsafe(24), private=True)
         return file.read_text().strip()
 
-    def _start_servers(self, servers: Sequence[Server], meanwhile: Callable[[], None]) -> None:
+    def _start_servers(self, servers: Sequence[Server]) -> dict[Server, _Started]:
         if not self.is_running():
             self.lease.unpin()  # left by a `reprise up` before the machine restarted
         # Every refusal comes before the first start.
         self._urls = {server: url for server in servers if (url := self._local_url(server))}
         if len({urlsplit(url).port for url in self._urls.values()}) < len(self._urls):
             raise InputError(f"{PREFECT.port_variable} and {MLFLOW.port_variable} are the same. Change one of them.")
-        started = {server: self._find(server.name) or self._launch_server(server) for server in self._urls}
-        meanwhile()
-        for server, each in started.items():
-            self._wait_for(server, each.supervisor)
+        return {server: self._find(server.name) or self._launch_server(server) for server in self._urls}
 
     def _wait_for(self, server: Server, supervisor: ProcessId) -> None:
         """With the password, or a server that another workspace starts at the same moment would pass for ours."""
@@ -219,7 +219,7 @@ class Services:
         url = started.url if started else f"http://{LOOPBACK}:{port}{server.api_path}"
         problem = None if started else _port_problem(server, port)
         if given and (given != url or problem):
-            _require_answer(server, given)
+            _require_reachable(server, given)
             return None
         if problem:
             raise InputError(problem)
@@ -288,7 +288,7 @@ def _port_problem(server: Server, port: int) -> str | None:
     return None
 
 
-def _require_answer(server: Server, url: str) -> None:
+def _require_reachable(server: Server, url: str) -> None:
     if server is MLFLOW and not url.startswith("http") and ("://" in url or url == "databricks"):
         return  # a database, or a service that MLflow's own client knows
     try:

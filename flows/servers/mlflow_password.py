@@ -9,9 +9,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-PASSWORD_VARIABLE = "REPRISE_MLFLOW_PASSWORD"
-# Not `Authorization`, where MLflow's client and `~/.netrc` put the user's credentials for other servers.
-PASSWORD_HEADER = "x-reprise-password"
+from reprise.flows.servers import PASSWORD_HEADER, PASSWORD_VARIABLE
+
 _REFUSAL = (
     "This MLflow server belongs to a workspace of Reprise's, and wants the password in its services/mlflow-password, "
     "with any user name. Set REPRISE_HOME to that workspace, or set MLFLOW_TRACKING_USERNAME and "

@@ -1,23 +1,36 @@
-"""What one attempt at a run hands to its stages."""
+"""What a stage is given: the run, its phase, the results of earlier stages, and where to report."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
-from reprise.artifacts.formats.outputs import Output
+from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.formats.outputs import Environment, Inputs, Output, StartingModel
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.runs import Run
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import TrackedRun
 from reprise.artifacts.tracking.notices import Notices
 from reprise.artifacts.tracking.server import MlflowServer
+from reprise.engines.pools.jobs_api import JobsApi
+from reprise.tasks.base.log import log_warning
 from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
+from reprise.tasks.base.retry import with_retries
 
+if TYPE_CHECKING:
+    from reprise.engines.evaluation.harness import Harness
+
+T = TypeVar("T")
 OutputT = TypeVar("OutputT", bound=Output)
 
 
 @dataclass(frozen=True)
 class Result(Generic[OutputT]):
+    """What a stage has made. Later stages put its `digest`, which is that of its files, in their fingerprints."""
+
     output: OutputT
     folder: Path
     digest: str
@@ -32,18 +45,65 @@ class Phase:
     is_last: bool
 
 
+class JobPool(Protocol):
+    """The Ray cluster that runs the stages' jobs. tasks/pool.py implements it."""
+
+    environment: Environment
+    api: JobsApi
+
+    def take(self) -> None: ...
+
+    def release(self) -> None: ...
+
+    def submit(self, job_id: str, module: str, attempt: Attempt) -> None: ...
+
+
+@dataclass
+class Shared:
+    """What stages leave for later ones besides their results. None of it is stored."""
+
+    checked: dict[str, Result[Inputs]] = field(default_factory=dict)
+    """The check stage's result for each phase, by the phase's name."""
+    harness_tasks: "Sequence[Harness]" = ()
+    pool: JobPool | None = None
+    trained_from: StartingModel | None = None
+    """The model from which the train stage's checkpoint was trained."""
+    rival_responses: dict[str, dict[str, Path]] = field(default_factory=dict)
+    """The files of newly scored responses, by the rival's title and then by the set's fingerprint."""
+
+
 @dataclass(frozen=True)
 class Context:
     workspace: Workspace
     run: Run
     code: Path
+    """The frozen copy of Reprise that this attempt's jobs run."""
     mlflow: MlflowServer
     pipeline_run: TrackedRun
-    board: ArtifactPublisher
+    publisher: ArtifactPublisher
     notices: Notices
     results: dict[str, Result[Any]] = field(default_factory=dict)
-    """Of the stages so far. Of a stage that each phase has, the latest."""
+    """Of the stages so far, by name. For a stage that each phase has, the latest."""
+    shared: Shared = field(default_factory=Shared)
     phase: Phase | None = None
+    needs: tuple[str, ...] = ()
+    """The stages that this one depends on, as the graph declares them."""
+
+    def result(self, stage: str, output_type: type[OutputT]) -> Result[OutputT]:
+        """The result of an earlier stage, such as `context.result("convert", Exported)`."""
+        result = self.results[stage]
+        assert isinstance(result.output, output_type), f"The {stage} stage makes no {output_type.__name__}."
+        return result
+
+    @property
+    def pool(self) -> JobPool:
+        assert self.shared.pool, "A stage that runs a job must come after the pool in the graph."
+        return self.shared.pool
+
+    @property
+    def recipe_file(self) -> Path:
+        """A retry can change the recipe, so each recipe that a run has had is a file of its own."""
+        return self.run.folder / "recipes" / f"recipe-{digest_of(self.run.recipe.model_dump(mode='json'))[:12]}.yaml"
 
     def for_each_phase(self) -> list["Context"]:
         phases = self.run.recipe.each_phase()
@@ -51,3 +111,7 @@ class Context:
             replace(self, phase=Phase(name, recipe, is_first=not index, is_last=index == len(phases) - 1))
             for index, (name, recipe) in enumerate(phases.items())
         ]
+
+    def with_retries(self, stage: str, work: Callable[[], T]) -> T:
+        """Retries `work` while a service is down, and says so under the stage's name."""
+        return with_retries(work, self.run.record.recipe.recovery.retries, partial(log_warning, stage))

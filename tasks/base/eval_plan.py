@@ -1,6 +1,6 @@
-"""What the models of a run are asked, and where the starting model's answers are kept for all runs."""
+"""The plan of an evaluation: its sets, how they are sampled and graded, and the cache of the baseline's responses."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.formats.jobs import EvaluateJob, Questions, SetToScore
-from reprise.artifacts.formats.outputs import Environment, Inputs
+from reprise.artifacts.formats.outputs import Environment, Inputs, PromptSet
 from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.engines.evaluation.partial_results import DRAFTS
 from reprise.engines.evaluation.requests import write_requests
@@ -20,24 +20,26 @@ if TYPE_CHECKING:
 
 
 class Exam(NamedTuple):
+    """What every model of a run is evaluated on: the checked sets and the harness's tasks, in one precision."""
+
     checked: Result[Inputs]
     tasks: "Sequence[Harness]"
     precision: Precision
 
     def of_guards(self, recipe: Recipe) -> "Exam":
-        """Without the sets that have to show a gain."""
+        """With only the guard sets, which are those that have a `max_drop`."""
         inputs = self.checked.output
         guards = tuple(each for each in inputs.eval if each.name in recipe.eval.max_drops)
         return self._replace(checked=replace(self.checked, output=inputs.model_copy(update={"eval": guards})))
 
 
 class EvalPlan:
-    def __init__(self, context: Context, environment: Environment, exam: Exam, functions: UserFunctions) -> None:
+    def __init__(self, context: Context, environment: Environment, inputs: Exam, functions: UserFunctions) -> None:
         self._context = context
         self._recipe = context.run.recipe
         self._environment = environment
-        self._exam = exam
-        self._inputs = exam.checked.output
+        self._eval_inputs = inputs
+        self._inputs = inputs.checked.output
         self._functions = functions
 
     @cached_property
@@ -66,58 +68,63 @@ class EvalPlan:
     def baseline(self) -> dict[str, Any]:
         return {
             "baseline": self._inputs.model.digest,
-            "precision": self._exam.precision,
+            "precision": self._eval_inputs.precision,
             "generator": self._recipe.rollout.backend,
             "raw": self._recipe.rollout.raw,
             "image": self._environment.digest,
         }
 
     @cached_property
-    def conditions(self) -> dict[str, str]:
-        """By the name of each set and task."""
+    def fingerprints(self) -> dict[str, str]:
+        """By the name of each set and task. Two models' scores can be compared if these are equal."""
         of_sets = {name: digest_of([settings, self.grading()]) for name, settings in self.sets.items()}
-        of_tasks = {task.settings.label: task.digest for task in self._exam.tasks}
+        of_tasks = {task.settings.label: task.digest for task in self._eval_inputs.tasks}
         return {name: digest[:16] for name, digest in (of_sets | of_tasks).items()}
 
-    def known_answers(self, name: str) -> Path:
-        """The starting model's. They may not be there yet."""
-        key = digest_of([self.conditions[name], self.baseline(), self._context.code.name])[:16]
+    def cached_baseline(self, name: str) -> Path:
+        """The file of the starting model's responses, which all runs share. It may not exist yet."""
+        key = digest_of([self.fingerprints[name], self.baseline(), self._context.code.name])[:16]
         return self._context.workspace.baselines / f"{key}.parquet"
 
     def job(self, folder: Path, export: Path, with_baseline: bool) -> EvaluateJob:
         recipe, new_tokens = self._functions.frozen(folder), self._recipe.eval_new_tokens
 
         def questions(name: str, file: Path, answers: Path) -> Questions:
-            baseline = self.known_answers(name) if with_baseline else None
+            baseline = self.cached_baseline(name) if with_baseline else None
             if baseline and baseline.exists():
                 baseline.touch()  # `gc` goes by its last use
             return Questions(name=name, file=file, answers=answers, baseline=baseline)
 
         def set_to_score(name: str, file: str) -> SetToScore:
-            asked = questions(name, self._exam.checked.folder / file, folder / f"{name}.parquet")
+            asked = questions(name, self._eval_inputs.checked.folder / file, folder / f"{name}.parquet")
             return SetToScore.model_validate({**dict(asked), **self.sets[name]})
 
-        def task_to_answer(task: "Harness") -> Questions:
+        def task_to_score(task: "Harness") -> Questions:
             name = task.settings.label
             write_requests(task.requests, file := folder / DRAFTS / f"{name}.requests.parquet")
             return questions(name, file, replies_file(folder, name))
 
-        requests = [request for task in self._exam.tasks for request in task.requests]
+        requests = [request for task in self._eval_inputs.tasks for request in task.requests]
         lengths = [len(each.context) + max(len(each.continuation), each.new_tokens) for each in requests]
         return EvaluateJob(
             output=folder,
             pool=recipe.pool,
             model=self._inputs.model,
             export=export,
-            precision=self._exam.precision,
+            precision=self._eval_inputs.precision,
             sets=[set_to_score(each.name, each.file) for each in self._inputs.eval],
-            tasks=list(map(task_to_answer, self._exam.tasks)),
-            context_tokens=max([*lengths, *(each.longest + new_tokens for each in self._inputs.eval)]),
+            tasks=list(map(task_to_score, self._eval_inputs.tasks)),
+            context_tokens=max([*lengths, context_needed(self._inputs.eval, new_tokens)]),
             max_new_tokens=new_tokens,
             rollout=recipe.rollout,
             reward=recipe.reward,
             recovery=recipe.recovery,
         )
+
+
+def context_needed(sets: Iterable[PromptSet], new_tokens: int) -> int:
+    """The tokens of the longest prompt with its response."""
+    return max((each.longest + new_tokens for each in sets), default=0)
 
 
 def replies_file(folder: Path, task: str) -> Path:

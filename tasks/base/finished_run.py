@@ -30,7 +30,7 @@ _SET_UP = (
     "model.precision",
     "pool.",
 )
-_WITHOUT_BEARING = (
+_IGNORED = (
     "seed",
     "forced",
     "checkup",
@@ -40,27 +40,26 @@ _WITHOUT_BEARING = (
     "may_keep_the_start",
 )
 _OF_THE_POOL = {"kind", "device", "device_type", "nodes", "address", "environment"}
-_OF_THE_EXAM = ("sets.", "lm_eval.", "max_new_tokens")
+_OF_THE_EVALUATION = ("sets.", "lm_eval.", "max_new_tokens")
 
 
 def task_of(recipe: Recipe) -> dict[str, Any]:
-    """As `Evidence.task`, for a run that has yet to be made."""
+    """The settings that define what is learnt, as in `Evidence.task`, for a run that has not been made yet."""
     wanted = {"model", "data", "reward", "algorithm", "train", "rollout", "validation", "eval"}
     phases = recipe.each_phase().values()
-    return _joined([_parted(flatten(each.model_dump(mode="json", include=wanted)))[0] for each in phases])
+    return _merge_phases([_split_settings(flatten(each.model_dump(mode="json", include=wanted)))[0] for each in phases])
 
 
-def _joined(phases: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def _merge_phases(phases: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The last phase's settings keep their keys."""
     *earlier, last = phases
-    return {f"phases.{number}.{key}": value for number, own in enumerate(earlier) for key, value in own.items()} | {
-        **last
-    }
+    prefixed = {f"phases.{number}.{key}": value for number, own in enumerate(earlier) for key, value in own.items()}
+    return {**prefixed, **last}
 
 
-def _parted(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Into the task and the set-up. An empty mapping says no more than a missing one."""
-    kept = {key: value for key, value in settings.items() if not key.startswith(_WITHOUT_BEARING) and value != {}}
+def _split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Into the task, which both sides must share, and the set-up, which may differ. Empty mappings are dropped."""
+    kept = {key: value for key, value in settings.items() if not key.startswith(_IGNORED) and value != {}}
     set_up = {key: value for key, value in kept.items() if key.startswith(_SET_UP)}
     return {key: value for key, value in kept.items() if key not in set_up}, set_up
 
@@ -86,9 +85,9 @@ class FinishedRun:
     def __init__(self, run: Run, workspace: Workspace) -> None:
         self.run = run
         self._digests = workspace.digests
-        endings = [f".{each['name']}" for each in run.record.recipe.phases[:-1]]
+        suffixes = [f".{each['name']}" for each in run.record.recipe.phases[:-1]]
         try:
-            self._phases = [self._phase(ending) for ending in (*endings, "")]
+            self._phases = [self._phase(suffix) for suffix in (*suffixes, "")]
         except FileNotFoundError as error:
             raise InputError(f"{error.filename} is missing. Restore it, or leave run {run.id} out.") from None
         except DamagedError as error:
@@ -112,9 +111,11 @@ class FinishedRun:
             pool = flatten({"pool": phase.job.pool.model_dump(mode="json", include=_OF_THE_POOL)})
             reads = phase.trained.reads | pool | {"model.precision": phase.output.precision}
             # A later phase's weights follow from the seed and the set-up.
-            parts.append(_parted(reads | {"model.digest": None} if parts else reads))
-        task, set_up = map(_joined, zip(*parts, strict=True))
-        task |= {f"eval.{key}": value for key, value in self._scored.reads.items() if key.startswith(_OF_THE_EXAM)}
+            parts.append(_split_settings(reads | {"model.digest": None} if parts else reads))
+        task, set_up = map(_merge_phases, zip(*parts, strict=True))
+        task |= {
+            f"eval.{key}": value for key, value in self._scored.reads.items() if key.startswith(_OF_THE_EVALUATION)
+        }
         # A run that was given more steps later keeps its first schedule, under the same settings.
         task["the sum of the learning rates"] = f"{sum(event.values['learning_rate'] for event in steps):.6g}"
         return Evidence(
@@ -159,14 +160,11 @@ class FinishedRun:
         if self.job.teacher:
             self._require_model(self.job.teacher, self.trained.reads["teacher"])
 
-    def _phase(self, ending: str) -> _Phase:
-        """`ending` is that of its stages' titles."""
-        folder, scored = self._folder_of(f"train{ending}"), self._folder_of(f"evaluate{ending}")
-        trained, attempt = (
-            Manifest.read(folder / MANIFEST),
-            Attempt.numbered(folder / LOGS, Attempt.count(folder / LOGS)),
-        )
-        return _Phase(folder, trained, TrainJob.read(attempt.spec), Manifest.read(scored / MANIFEST))
+    def _phase(self, suffix: str) -> _Phase:
+        """`suffix` is what follows the names of its stages, such as `.sft`."""
+        folder, scored = self._folder_of(f"train{suffix}"), self._folder_of(f"evaluate{suffix}")
+        job = TrainJob.read(Attempt.numbered(folder / LOGS, Attempt.count(folder / LOGS)).spec)
+        return _Phase(folder, Manifest.read(folder / MANIFEST), job, Manifest.read(scored / MANIFEST))
 
     def _scores(self) -> dict[str, SetScore]:
         """A gain counts from the start of the last phase, or SFT's would hide RL that cannot learn."""
@@ -178,9 +176,9 @@ class FinishedRun:
 
     def _require_whole_curve(self) -> None:
         require_comparable_training([each.job for each in self._phases], f"Run {self.run.id}")
-        if ending := self._phases[-1].output.ending:
+        if reason := self._phases[-1].output.ending:
             raise InputError(
-                f"Run {self.run.id} ended early, since {ending}. Reward curves are compared over the same steps, so "
+                f"Run {self.run.id} ended early, since {reason}. Reward curves are compared over the same steps, so "
                 "compare runs that have made them all."
             )
 

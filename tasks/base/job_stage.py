@@ -13,18 +13,18 @@ from reprise.artifacts.formats.jobs import Attempt, Job
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.store.runs import SubmittedJob
 from reprise.engines.system.processes import last_error
-from reprise.tasks.base.context import Context, OutputT
-from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.context import Context, JobPool, OutputT
 from reprise.tasks.base.stage import Stage, state_after
-from reprise.tasks.pool import Pool
 
-# JOINED: Copies what the engines write to the flow run's log in Prefect.
+_POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_LOOKS = 10
 # Prefect keeps logs in its database, and an engine can write megabytes in a minute.
 _MOST_BYTES = 4000
 
 
 class EngineLogs:
+    """Copies the end of each engine's log file to the flow run's log in Prefect."""
+
     def __init__(self, folder: Path, *, from_start: bool) -> None:
         self._folder = folder
         self._cursors = {} if from_start else {log: log.stat().st_size for log in folder.glob("*.log")}
@@ -51,25 +51,29 @@ class EngineLogs:
         return without_secrets(lines.decode(errors="replace").replace("\0", "")).rstrip()
 
 
-# JOINED: Stages whose work is a Ray job: submitting it, following it, and relaying its events.
-_POLL_SECONDS = 0.5
-
-
 class JobStage(Stage[OutputT]):
-    module: ClassVar[str]
+    """A stage whose work is a Ray job. The job outlives a killed flow, and a retry attaches to it."""
 
-    def __init__(self, context: Context, pool: Pool) -> None:
+    module: ClassVar[str]
+    """The module of engines/jobs/ that the job runs."""
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        cls(context, context.pool).run()
+
+    def __init__(self, context: Context, pool: JobPool) -> None:
         super().__init__(context)
         self.pool = pool
 
     @abstractmethod
-    def job(self) -> Job: ...
+    def job(self) -> Job:
+        """The settings that the job reads."""
 
     def output_of(self, result: dict[str, Any]) -> OutputT:
         return self.output_type.model_validate(result)
 
     def on_metrics(self, event: Event) -> None:
-        self.tracked.log_curves(event.values, at=event.time, step=event.step)
+        """Called for each new event with metrics, which MLflow gets in any case."""
 
     def on_cancel(self, attempt: Attempt) -> None:
         """The job is ended when this returns."""
@@ -86,19 +90,14 @@ class JobStage(Stage[OutputT]):
 
     def produce(self) -> OutputT:
         number = Attempt.count(self.logs)
-        # A job may have gone on while its flow was dead.
+        # A job may have kept running while its flow was dead.
         for earlier in range(1, number + 1):
             for event in self._attempt(earlier).events.read_new():
-                if event.kind == "metrics":
-                    self.tracked.log_curves(event.values, at=event.time, step=event.step)
-                elif event.kind == "started":
-                    self.tracked.undo_curves(after=event.step, at=event.time)
-                elif event.kind == "alarm":
-                    self._note_alarm(event)
+                self._track(event)
         last = self._last_job()
         live = [] if last.has_unread_result else self.pool.api.live_jobs()  # of this run alone
         if last.has_unread_result and (result := last.ending):
-            self.log_info("the job has finished without its flow, so its result is taken")
+            self.log_info("the job finished while nothing was following it, so its result is used")
             last.awaited.unlink()
             return self.output_of(result.values)
         if attaches := self._job_id(number) in live and not self._attempt(number).stop.exists():
@@ -131,7 +130,7 @@ class JobStage(Stage[OutputT]):
     def _follow(self, attempt: Attempt, job_id: str, logs: EngineLogs) -> OutputT:
         self.tracked.set_tags({"reprise.job": job_id, "reprise.log": attempt.log})
         # The job bounds each of its own waits. This bounds the job, should it freeze as a whole.
-        patience, last_heard, outcome = 3 * self.recipe.pool.timeout_seconds, time.monotonic(), None
+        timeout, last_heard, outcome = 3 * self.recipe.pool.timeout_seconds, time.monotonic(), None
         try:
             while True:
                 status = self.pool.api.status(job_id)
@@ -141,8 +140,8 @@ class JobStage(Stage[OutputT]):
                 logs.relay()
                 if status is None or status.ended:
                     break
-                if time.monotonic() - last_heard > patience:
-                    raise EngineError(f"The {self.name} job has reported nothing for {patience} s.", attempt.log)
+                if time.monotonic() - last_heard > timeout:
+                    raise EngineError(f"The {self.name} job has reported nothing for {timeout} s.", attempt.log)
                 time.sleep(_POLL_SECONDS)
         except BaseException as error:
             if state_after(error) == "cancelled":
@@ -152,8 +151,8 @@ class JobStage(Stage[OutputT]):
             SubmittedJob(attempt).awaited.unlink(missing_ok=True)
 
         if outcome is None:
-            rays_view = status.message.strip().partition("\n")[0] if status else "Ray has lost it."
-            raise EngineError(f"The job ended without a result. {rays_view} {last_error(attempt.log)}", attempt.log)
+            ray_says = status.message.strip().partition("\n")[0] if status else "Ray has lost it."
+            raise EngineError(f"The job ended without a result. {ray_says} {last_error(attempt.log)}", attempt.log)
         if outcome.kind == "error":
             raise EngineError(outcome.message, outcome.log or attempt.log)
         return self.output_of(outcome.values)
@@ -161,22 +160,23 @@ class JobStage(Stage[OutputT]):
     def relay_events(self, attempt: Attempt) -> list[Event]:
         list(attempt.folder.iterdir())  # NFS would remember that the events were missing, and hide a short job's
         for event in (events := attempt.events.read_new()):
+            self._track(event)
             if event.kind == "progress":
                 self.log_info(event.message)
-            elif event.kind == "warning":
-                log_warning(self.title, event.message)
-            elif event.kind == "alarm":
-                log_warning(self.title, event.message)
-                self._note_alarm(event)
+            elif event.kind in ("warning", "alarm"):
+                self.log_warning(event.message)
             elif event.kind == "metrics":
                 self.on_metrics(event)
-            elif event.kind == "started":
-                self.tracked.undo_curves(after=event.step, at=event.time)
         return events
 
-    def _note_alarm(self, event: Event) -> None:
-        """Once, however often its event is read."""
-        name = event.values["name"]
-        if self.tracked.log_curves({f"alarm/{name}": 1}, at=event.time, step=event.step):
-            self.tracked.set_tags({f"alarm.{name}": event.message})
-            self.context.notices.add("alarm", event.message, alarm=name, step=event.step)
+    def _track(self, event: Event) -> None:
+        """Records an event for MLflow and the webhook: once, however often it is read."""
+        if event.kind == "metrics":
+            self.tracked.log_curves(event.values, at=event.time, step=event.step)
+        elif event.kind == "started":
+            self.tracked.undo_curves(after=event.step, at=event.time)
+        elif event.kind == "alarm":
+            name = event.values["name"]
+            if self.tracked.log_curves({f"alarm/{name}": 1}, at=event.time, step=event.step):
+                self.tracked.set_tags({f"alarm.{name}": event.message})
+                self.context.notices.add("alarm", event.message, alarm=name, step=event.step)

@@ -11,17 +11,17 @@ from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRun
 
 from reprise.artifacts.redaction import without_secrets
 
-_Shown = dict[str, tuple[str, Any, str | None]]
+Artifacts = dict[str, tuple[str, Any, str | None]]
 """By its key, each artifact's type, data and description."""
 
 
 class ArtifactPublisher:
-    """Showing takes no time. `send` does the work, from another thread."""
+    """The `show_` methods only note what is wanted. A background thread calls `send`."""
 
     def __init__(self, hurry: Callable[[], object] = lambda: None) -> None:
         self._hurry = hurry
-        self.wanted: _Shown = {}
-        self._sent: _Shown = {}
+        self.wanted: Artifacts = {}
+        self._sent: Artifacts = {}
         self._ids: dict[str | None, UUID] | None = None
 
     def show_markdown(self, key: str, text: str) -> None:

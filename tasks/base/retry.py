@@ -1,9 +1,10 @@
-"""Tries again, with back-off, when a service gives no answer. Any other error comes through at once."""
+"""Retries with exponential back-off when a service is down or busy. Any other error is raised at once."""
 
 import threading
-import time
 from collections.abc import Callable
 from typing import TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from reprise.artifacts.errors import TransientError
 
@@ -14,12 +15,16 @@ no_more_waiting = threading.Event()
 
 
 def with_retries(work: Callable[[], T], retries: int, before_waiting: Callable[[str], None]) -> T:
-    """Not Prefect's own retries: a stage also asks services before its task begins."""
-    for retry in range(1, retries + 1):
-        try:
-            return work()
-        except TransientError as error:
-            seconds = min(2**retry, _LONGEST_WAIT_SECONDS)
-            before_waiting(f"trying again in {seconds} s ({retry} of {retries} times). {error}")
-            time.sleep(seconds)
-    return work()
+    """Prefect's own retries would not do, since a stage also calls services before its task begins."""
+
+    def announce(state: RetryCallState) -> None:
+        error = state.outcome and state.outcome.exception()
+        before_waiting(f"trying again in {state.upcoming_sleep:.0f} s ({state.attempt_number} of {retries}). {error}")
+
+    return Retrying(
+        retry=retry_if_exception_type(TransientError),
+        stop=stop_after_attempt(1 + retries),
+        wait=wait_exponential(multiplier=2, max=_LONGEST_WAIT_SECONDS),
+        before_sleep=announce,
+        reraise=True,
+    )(work)

@@ -1,12 +1,12 @@
-"""What all stages share: a fingerprint of their inputs, reuse, the manifest, and the record in MLflow."""
+"""The base class of all stages: the fingerprint of their inputs, reuse, retries, the manifest and the MLflow run."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
@@ -29,9 +29,7 @@ from reprise.artifacts.store.runs import Failure, StageStatus, State
 from reprise.artifacts.tracking.journal import TrackedRun
 from reprise.tasks.base.context import Context, OutputT, Phase, Result
 from reprise.tasks.base.log import log_info, log_warning
-from reprise.tasks.base.retry import with_retries
 
-T = TypeVar("T")
 _DIFFERENCES_SHOWN = 4
 
 
@@ -47,19 +45,32 @@ def describe_failure(error: Exception, stage: str | None) -> Failure:
 
 
 class Stage(ABC, Generic[OutputT]):
+    """One step of a run. A subclass gives `name`, `output_type`, `reads` and `produce`, and a line in flows/graph.py.
+
+    It works in the folder `NAME/FINGERPRINT/`, where the fingerprint is the digest of `reads()`. If that folder has an
+    intact result, the result is reused and `produce` is not called.
+    """
+
     name: ClassVar[str]
     output_type: type[OutputT]
     reusable: ClassVar[bool] = True
     """False for a stage whose result is about the world outside the run, which can change."""
-    follows: ClassVar[tuple[str, ...]] = ()
-    """The stages from which Prefect draws a line to this one."""
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        """What the graph calls. Override it to pass arguments to the stage, or to run it only sometimes."""
+        cls(context).run()
+
+    @classmethod
+    def check_early(cls, context: Context) -> None:
+        """Raises InputError right after the check stage, so that a late stage does not fail only after training."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
         self.phase = context.phase or Phase("", context.run.recipe, is_first=True, is_last=True)
         self.recipe = self.phase.recipe
         self.title = self.name if self.phase.is_last else f"{self.name}.{self.phase.name}"
-        """All phases share the folder of the `name`, so a result is found again when phases are added or renamed."""
+        """As logs and `status` show it. The folder goes by `name`, so results outlast the renaming of a phase."""
 
     @abstractmethod
     def reads(self) -> dict[str, Any]:
@@ -73,15 +84,17 @@ class Stage(ABC, Generic[OutputT]):
         """Raises InputError if `produce` is bound to fail. Called before any device is taken."""
 
     def prepare(self) -> None:
-        """Called before `produce`, and outside the stage's task and time."""
+        """Called before `produce`. Its time does not count as the stage's."""
 
     def metrics(self, output: OutputT) -> dict[str, float]:
+        """Figures for the manifest and MLflow."""
         return {}
 
     def report(self, output: OutputT) -> None:
         """Tells the user and the run's record about the result, whether it is new or reused."""
 
     def did_no_work(self, output: OutputT) -> bool:
+        """Whether `produce` found its output elsewhere, so that the stage counts as reused."""
         return False
 
     @cached_property
@@ -107,15 +120,18 @@ class Stage(ABC, Generic[OutputT]):
     def log_info(self, message: str) -> None:
         log_info(self.title, message)
 
+    def log_warning(self, message: str) -> None:
+        log_warning(self.title, message)
+
     def run(self) -> Result[OutputT]:
         status = StageStatus(state="running")
         with self._recorded(status):
-            earlier, status.reason = self._patiently(self._earlier_result)
+            earlier, status.reason = self.context.with_retries(self.title, self._earlier_result)
             if earlier is None:
-                self._patiently(self.require_ready)
+                self.context.with_retries(self.title, self.require_ready)
         if earlier is None:
             if status.reason:
-                self.log_info(f"runs, because {status.reason}")
+                self.log_info(f"running again, because {status.reason}")
             self.prepare()
 
         # Prefect's cache cannot see whether files still exist, so reuse is decided above.
@@ -125,16 +141,13 @@ class Stage(ABC, Generic[OutputT]):
                 return self._execute(earlier, status)
 
         results = self.context.results
-        results[self.name] = stage_task(*(results[name] for name in self.follows if name in results))
+        results[self.name] = stage_task(*(results[name] for name in self.context.needs if name in results))
         self.log_info(f"reused, because {status.reason}" if status.reused else f"done in {status.seconds:.0f} s")
         return results[self.name]
 
-    def _patiently(self, work: Callable[[], T]) -> T:
-        return with_retries(work, self.recipe.recovery.retries, partial(log_warning, self.title))
-
     @contextmanager
     def _recorded(self, status: StageStatus) -> Iterator[None]:
-        """Keeps the run's record true of the block: its time, and how it failed."""
+        """Notes in the run's record how long the block took, and how it failed."""
         run, start = self.context.run, time.monotonic()
         run.record.progress.stages[self.title] = status
         run.save()
@@ -152,18 +165,19 @@ class Stage(ABC, Generic[OutputT]):
             del run.record.progress.stages[self.title]  # it has yet to start, and the pool may come first
 
     def _earlier_result(self) -> tuple[Manifest | None, str | None]:
-        """With the reason why there is one, or is none."""
+        """The manifest to reuse, if there is one, and the reason to show to the user."""
         folder = self.folder
         if not self.reusable:
             return None, None
         try:
             earlier = verified_manifest(folder, self.context.workspace.digests)
-            return earlier, "nothing that it reads has changed" if earlier else self._why_there_is_no_result()
+            return earlier, "its inputs have not changed" if earlier else self._why_it_runs_again()
         except DamagedError as error:
             discard_damage(folder, self.context.workspace.digests)
             return None, f"its earlier result is damaged: {error}"
 
-    def _why_there_is_no_result(self) -> str:
+    def _why_it_runs_again(self) -> str | None:
+        """None if it runs for the first time."""
         if Attempt.count(self.logs):
             return "its last attempt did not finish"
         others = []
@@ -171,10 +185,10 @@ class Stage(ABC, Generic[OutputT]):
             with suppress(DamagedError):
                 others.append(Manifest.read(file))
         if not (others := [each for each in others if each.stage == self.title]):
-            return "it has no result yet"
+            return None
         before = max(others, key=lambda each: each.finished).reads
         if before.get("forced") != self.inputs["forced"]:
-            return "it was told to run again"
+            return "`--from` asked for it"
         changes = differences(before, self.inputs)
         more = len(changes) - _DIFFERENCES_SHOWN
         return "; ".join(changes[:_DIFFERENCES_SHOWN]) + f"; and {more} more" * (more > 0)
@@ -194,7 +208,7 @@ class Stage(ABC, Generic[OutputT]):
         self.report(output)
         self.tracked.set_state("completed")
         if self.did_no_work(output):
-            status.reason = "what it would make is there already"
+            status.reason = "its output exists already"
         status.state, status.reused = "completed", earlier is not None or self.did_no_work(output)
         return Result(output, self.folder, manifest.digest)
 
@@ -203,7 +217,7 @@ class Stage(ABC, Generic[OutputT]):
         self.logs.mkdir(parents=True, exist_ok=True)
         self.tracked.set_state("running")
         try:
-            output = self._patiently(self.produce)
+            output = self.context.with_retries(self.title, self.produce)
             manifest = Manifest(
                 stage=self.title,
                 fingerprint=self.fingerprint,

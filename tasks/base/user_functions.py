@@ -1,4 +1,4 @@
-"""A recipe's own functions: frozen with the stage that calls them, and tried before any device is taken."""
+"""The user's own reward, loss, advantage and episode: identified by their source, copied for a job, and tried first."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,7 +13,7 @@ from reprise.engines.rl.methods import Method
 
 
 class UserFunctions:
-    """Those of the named sections. Their source is read once, when this is made."""
+    """The functions that the given sections of a recipe name. Their source is read once, when this is made."""
 
     def __init__(self, recipe: Recipe, sections: tuple[str, ...] = ("algorithm", "reward", "rollout")) -> None:
         references = {
@@ -47,7 +47,7 @@ class UserFunctions:
         )
 
     def frozen(self, stage_folder: Path) -> Recipe:
-        """The recipe, naming copies. Functions from one folder share a copy, as they may share modules."""
+        """Copies them to the folder, and gives a recipe that names the copies. Those of one folder share a copy."""
         recipe, roots = self._recipe, list(dict.fromkeys(function.root for function in self._functions.values()))
         for (section, key), function in self._functions.items():
             reference = function.copy_to(stage_folder / "code" / str(roots.index(function.root)))
@@ -61,7 +61,7 @@ class UserFunctions:
     def require_working(self, stage_folder: Path, python: Path, code: Path, log: Path) -> None:
         """Only a local pool's environment is on this machine. On other pools, the train job tries them first."""
         has_service = any(part.name == "http" for part in self._recipe.reward.all_parts.values())
-        if (self._functions or has_service) and self._recipe.pool.kind == "local":
+        if (self._functions or has_service) and self._recipe.pool.is_local:
             run_trial(python, self.frozen(stage_folder), self._sections, log, {"PYTHONPATH": str(code)})
 
 

@@ -1,4 +1,7 @@
-"""A recipe's data sets, read, audited and held against its models. The check stage and `reprise data check` share this."""
+"""Reads and audits a recipe's data sets, and checks that they suit its models and engines. It reads no weights.
+
+The check stage, rehearsals and `reprise data check` share this.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -20,13 +23,13 @@ from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.inference.sglang.release import require_images
 from reprise.engines.models.config import read_model_config
 from reprise.engines.rewards.golds import needs_gold, refused_answers
-from reprise.engines.trainers.support import require_tensors
 
-# JOINED: A recipe's data sets, read and audited. The check stage and `reprise data check` share this.
 T = TypeVar("T")
 
 
 class RecipeData:
+    """The training, validation and evaluation sets of one phase."""
+
     def __init__(
         self,
         data: Data,
@@ -96,7 +99,6 @@ def under(use: str, sets: Mapping[str, T]) -> tuple[T, ...]:
     return tuple(each for key, each in sets.items() if key.startswith(f"{use}/"))
 
 
-# JOINED: Whether a recipe's prompts suit its models and engines. It reads no weights.
 def fitting_sets(
     recipe: Recipe, data: RecipeData, tokenising: Tokenising, model: Path, teacher: Path | None
 ) -> tuple[dict[str, RowSet], tuple[str, ...]]:
@@ -158,18 +160,13 @@ def _require_room(recipe: Recipe, rows: RowSet, model: Path, teacher: Path | Non
     for what, limit in limits.items():
         if needed > limit:
             raise InputError(
-                f"The longest prompt of the {rows.name} set and its answer need {needed} tokens, "
+                f"The longest prompt of the {rows.name} set and its response need {needed} tokens, "
                 f"but {what} is {limit}. Lower `data.max_prompt_tokens` or `max_new_tokens`."
             )
 
 
-# JOINED: Makes sure that the teacher of a distillation can score the student's tokens.
-def require_teacher(teacher: Path, student: Path) -> None:
-    require_tensors(teacher)
-    require_same_ids(teacher, student)
-
-
 def require_same_ids(teacher: Path, student: Path) -> None:
+    """In distillation, the teacher scores the student's token ids."""
     theirs, ours = Tokenizer(teacher).ids, Tokenizer(student).ids
     for token in (token for token, number in ours.items() if theirs.get(token) != number):
         raise InputError(

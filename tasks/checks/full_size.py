@@ -1,4 +1,4 @@
-"""Before a recipe shrinks for a rehearsal, it passes the checks at its own size, which the small one would hide."""
+"""Prepares a rehearsal: checks the recipe at its full size, since shrinking would hide faults, and then shrinks it."""
 
 import secrets
 from collections.abc import Iterator
@@ -32,7 +32,7 @@ _SPREAD_ROWS, _MOST_SOURCES = 8, 32
 
 
 def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal, Recipe]:
-    """With the recipe to run. Raises InputError. It reads no weights, and asks no pool."""
+    """Gives the rehearsal and its small recipe, or raises InputError. It reads no weights, and asks no pool."""
     preflight(recipe, from_afar=True)
     phases, layouts = recipe.each_phase(), dict[str, Layout]()
     model, *teachers = map(locate_description, (recipe.model.path, *recipe.teachers))
@@ -41,43 +41,45 @@ def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal,
     for name, phase in phases.items():
         with in_phase(name):
             layouts[name] = Layout.within(room, phase)
-    twins = [
+    tiny_models = [
         prepare_tiny_model(original, list(layouts.values()), seed, workspace.root / "twins", workspace.digests)
         for seed, original in enumerate([model, *teachers])
     ]
 
-    surveyed, warnings = list[SurveyedSet](), list[str]()
+    summaries, warnings = list[SurveyedSet](), list[str]()
     for number, (name, phase) in enumerate(phases.items()):
         path = phase.algorithm.teacher.path
         places = [0, 1 + recipe.teachers.index(path)] if path else [0]
         originals = [[model, *teachers][place] for place in places]
         with in_phase(name):
-            # A twin has its original's context, and its image tokens are sure to be in its tokenizer.
-            tokenising = Tokenising(twins[0].folder, phase.data, workspace)
-            sets, found = _fitting(phase, list(phases.values()), tokenising, [twins[place] for place in places], model)
+            # A tiny model has its original's context, and its image tokens are sure to be in its tokenizer.
+            tokenising = Tokenising(tiny_models[0].folder, phase.data, workspace)
+            sets, found = _fitting(
+                phase, list(phases.values()), tokenising, [tiny_models[place] for place in places], model
+            )
             _require_the_question(phase, model)
             require_schedule(phase.with_steps(int(sets["train"].kept.sum())).train)
-            warnings += [*found, *_tight_memory(phase, number if name else None, originals, sets)]
+            warnings += [*found, *_memory_warnings(phase, number if name else None, originals, sets)]
         # Every phase's export is evaluated as the last one's is.
         own = [key for key in sets if number == len(phases) - 1 or not key.startswith("eval/")]
-        surveyed += [_surveyed(name, key, sets[key], tokenising, workspace) for key in own]
+        summaries += [_summarise(name, key, sets[key], tokenising, workspace) for key in own]
     unique = tuple(dict.fromkeys(warnings))
-    rehearsal = Rehearsal(original=recipe, twins=tuple(twins), sets=tuple(surveyed), warnings=unique)
+    rehearsal = Rehearsal(original=recipe, twins=tuple(tiny_models), sets=tuple(summaries), warnings=unique)
     return rehearsal, shrunk(rehearsal, layouts)
 
 
 def _fitting(
-    phase: Recipe, phases: list[Recipe], tokenising: Tokenising, twins: list[TinyModel], original: Path
+    phase: Recipe, phases: list[Recipe], tokenising: Tokenising, tiny_models: list[TinyModel], original: Path
 ) -> tuple[dict[str, RowSet], tuple[str, ...]]:
-    """The twins are the model's and the teacher's. An error names the original."""
-    model, teacher = twins[0].folder, twins[1].folder if twins[1:] else None
+    """The tiny models are the model's and the teacher's. An error names the original."""
+    model, teacher = tiny_models[0].folder, tiny_models[1].folder if tiny_models[1:] else None
     try:
         return fitting_sets(phase, RecipeData.of(phase, phases=phases), tokenising, model, teacher)
     except InputError as error:
         raise InputError(str(error).replace(str(model), str(original))) from None
 
 
-def _surveyed(phase: str, key: str, rows: RowSet, tokenising: Tokenising, workspace: Workspace) -> SurveyedSet:
+def _summarise(phase: str, key: str, rows: RowSet, tokenising: Tokenising, workspace: Workspace) -> SurveyedSet:
     trial = None if rows.is_supervised else workspace.tokens / f"trial-{secrets.token_hex(8)}.parquet"
     if trial:
         write_prompts(list(_spread_over(rows, tokenising)), trial)
@@ -92,7 +94,7 @@ def _surveyed(phase: str, key: str, rows: RowSet, tokenising: Tokenising, worksp
     )
 
 
-def _tight_memory(recipe: Recipe, phase: int | None, models: list[Path], sets: dict[str, RowSet]) -> Iterator[str]:
+def _memory_warnings(recipe: Recipe, phase: int | None, models: list[Path], sets: dict[str, RowSet]) -> Iterator[str]:
     """As the real run's check stage would find."""
     train = sets["train"]
     if recipe.pool.memory_check != "skip":
@@ -110,13 +112,13 @@ def _tight_memory(recipe: Recipe, phase: int | None, models: list[Path], sets: d
 
 
 def _require_the_question(recipe: Recipe, model: Path) -> None:
-    """A real model's answers would show this fault, and a twin's cannot."""
+    """A real model's responses would show this fault, and a tiny model's cannot."""
     if all(source.templated for source in (*recipe.data.sources, *recipe.eval.sets)):
         return
     with suppress(jinja2.TemplateError, TypeError, ValueError):  # it may insist on something that the rows have
         prompt = Tokenizer(model, recipe.data.template_options).render([{"role": "user", "content": _QUESTION}])
         if _QUESTION not in prompt:
-            raise InputError(f"The chat template of {model} leaves out the user's message. Mend the template.")
+            raise InputError(f"The chat template of {model} leaves out the user's message. Fix the template.")
 
 
 def _limits_for(wanted: int, rows: RowSet) -> Iterator[int]:

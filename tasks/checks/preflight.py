@@ -1,4 +1,4 @@
-"""The checks that take no time. The command line makes them before it starts anything at all."""
+"""The quick checks of a recipe. The command line makes them before it starts any server."""
 
 from collections.abc import Callable
 from functools import partial
@@ -36,7 +36,7 @@ _ROWS_TRIED = 10_000
 def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -> None:
     """Raises InputError for what cannot work. A run that only evaluates needs no training data.
 
-    From afar, as in a rehearsal, there are no weights, and nothing of the pool's: no devices and no credentials.
+    With `from_afar`, as in a rehearsal, it needs no weights, and none of the pool's devices or credentials.
     """
     grading = list(recipe.each_phase().values())[-1].reward
     for name, phase in recipe.each_phase().items():
@@ -58,11 +58,11 @@ def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool)
         require_pool_settings(recipe.pool)
     else:
         require_pool(recipe)
-    if recipe.pool.kind == "local" and not from_afar:
+    if recipe.pool.is_local and not from_afar:
         _require_devices(recipe, accelerator)
     if trains and not recipe.algorithm.is_supervised and recipe.rollout.sync == "broadcast":
         accelerator.sync_backend(recipe.placement.colocate)
-    if not (from_afar and recipe.pool.kind == "local" and recipe.image.python):  # that is a program of its host
+    if not (from_afar and recipe.pool.is_local and recipe.image.python):  # that is a program of its host
         require_buildable(recipe)
     if recipe.eval.lm_eval and not find_spec("lm_eval"):
         raise InputError('`eval.lm_eval` needs lm-evaluation-harness. Install Reprise as "reprise[lm-eval]".')

@@ -4,6 +4,8 @@
 import os
 import time
 
+import pytest
+
 from reprise.artifacts.files.atomic import files_under, write_text
 from reprise.artifacts.formats.outputs import Verdict
 from reprise.artifacts.store.runs import Progress, Run, RunRecord
@@ -37,6 +39,7 @@ def old_snapshot(home, name):
     return file
 
 
+@pytest.mark.integration
 def test_old_runs_lose_their_weights_unless_a_champion_or_an_unfinished_run_needs_them(
     workspace, mlflow_uri, monkeypatch
 ):

@@ -16,7 +16,7 @@ SETTINGS = [
 ]
 
 
-def test_the_base_model_and_the_first_champion_answer_a_guard_set_again_when_it_has_grown(tmp_path, tiny_models):
+def test_the_base_model_and_the_first_champion_are_scored_on_a_guard_set_again_when_it_has_grown(tmp_path, tiny_models):
     user = User(tmp_path, tiny_models / "qwen3")
 
     def week(guard_rows):
@@ -31,6 +31,6 @@ def test_the_base_model_and_the_first_champion_answer_a_guard_set_again_when_it_
     assert all(each["promoted"] for each in (first, second, third))
     assert "reference" not in second["stages"] and "from the base model" in second["verdict"]["reasons"][-1]
     assert "from the reference (version 1)" in third["verdict"]["reasons"][-2]
-    answers = list(stage_folder(third, "reference").parent.glob("*/guard.parquet"))
-    assert [len(read_table(each)) for each in answers] == [8, 8]
+    responses = list(stage_folder(third, "reference").parent.glob("*/guard.parquet"))
+    assert [len(read_table(each)) for each in responses] == [8, 8]
     assert not list(stage_folder(third, "reference").parent.glob("*/test.parquet"))

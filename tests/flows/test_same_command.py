@@ -16,8 +16,8 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.pools.base import pool_lease
 from reprise.engines.system.processes import end_processes
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.input_digests import input_digests
 from reprise.flows.runtime.reattaching import run_to_continue
+from reprise.flows.runtime.starting_point import input_digests
 from reprise.flows.runtime.summaries import describe_runs
 from tests.files import write_rows
 from tests.flows.records import stage_folder
@@ -67,7 +67,7 @@ def change_the_data(user):
 @pytest.mark.parametrize("is_closed", [False, True])
 def test_status_follows_the_job(user, is_closed):
     run, events = killed_at_step_9(user)
-    if is_closed:  # by its watcher
+    if is_closed:  # by the reconciler
         as_crashed(run.record.progress).ended = 1.0
         run.save()
 

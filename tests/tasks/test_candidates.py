@@ -7,14 +7,14 @@ from reprise.tasks.evaluate import Candidate
 
 
 @pytest.mark.parametrize(
-    ("file", "content", "unlike"),
+    ("file", "content", "mismatch"),
     [
         ("README.md", "A copy", None),
         ("chat_template.jinja", "{{ messages[0].content }}", "chat template"),
         ("generation_config.json", json.dumps({"eos_token_id": [1, 2]}), "stop token"),
     ],
 )
-def test_a_model_is_not_scored_with_the_prompts_or_stops_of_another(tmp_path, tiny_models, file, content, unlike):
+def test_a_model_is_not_scored_with_the_prompts_or_stops_of_another(tmp_path, tiny_models, file, content, mismatch):
     model = shutil.copytree(tiny_models / "qwen3", tmp_path / "model")
     (model / file).write_text(content)
-    assert Candidate(model, "").unlikeness(tiny_models / "qwen3") == unlike
+    assert Candidate(model, "").mismatch(tiny_models / "qwen3") == mismatch

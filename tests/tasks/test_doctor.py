@@ -7,7 +7,7 @@ import pytest
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.doctor import Check, Report
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.pool import examine_pool
+from reprise.tasks.pool import Pool
 
 
 @pytest.fixture
@@ -24,16 +24,15 @@ def test_a_failure_ends_the_stage_and_a_warning_is_passed_on(stage):
     report = Report(accelerator="cpu", checks=checks, bandwidth={"all-gather (list)": 1.5})
     with (
         patch("reprise.tasks.pool.examine", return_value=report),
-        patch("reprise.tasks.pool.log_warning") as log_warning,
         pytest.raises(EngineError, match="broadcast on node a, rank 0 and node b, ranks 2, 3: wrong"),
     ):
-        examine_pool(stage)
-    log_warning.assert_called_once_with("pool", "disk: low")
+        Pool._check_devices(stage)
+    stage.log_warning.assert_called_once_with("disk: low")
     stage.api.end.assert_called_once_with(["abc-doctor-1"])
     assert stage.tracked.log_metrics.call_args.args == ({"bandwidth/all-gather list": 1.5},)
 
 
 def test_a_job_that_outlived_its_flow_keeps_its_devices(stage):
     stage.api.live_jobs.return_value = ["abc-train-0f-1"]
-    examine_pool(stage)
+    Pool._check_devices(stage)
     assert not stage.submit.called and not stage.api.end.called

@@ -1,4 +1,4 @@
-"""Under which conditions the models of a run answer, and so which stored answers may be used again."""
+"""When two evaluations count as the same, and so which stored responses may be used again."""
 
 import shutil
 from pathlib import Path
@@ -21,33 +21,33 @@ def folder(tmp_path, tiny_models):
     return user.folder
 
 
-def asked(folder, *overrides, attempt="first", guards_only=False):
+def plan(folder, *overrides, attempt="first", guards_only=False):
     stage = check(folder, *overrides)
     stage.context.run.record.progress.attempt = attempt
-    exam = Exam(Result(stage.produce(), stage.folder, ""), (), "float32")
+    inputs = Exam(Result(stage.produce(), stage.folder, ""), (), "float32")
     environment = Environment(digest="image", python=Path("python"), built=False)
     functions = UserFunctions(stage.recipe, sections=("reward", "rollout"))
-    return EvalPlan(stage.context, environment, exam.of_guards(stage.recipe) if guards_only else exam, functions)
+    return EvalPlan(stage.context, environment, inputs.of_guards(stage.recipe) if guards_only else inputs, functions)
 
 
 @pytest.mark.parametrize(("numbers", "temperature"), [([60, 61] * 3, 1), ([60, 61, 61], 0)])
 def test_a_set_that_repeats_every_problem_is_sampled(folder, numbers, temperature):
     write_rows(folder / "test.jsonl", [{"question": f"say {n}", "answer": 7} for n in numbers])
-    assert asked(folder).sets["test"]["temperature"] == temperature
-    assert asked(folder, "eval.sets.0.temperature=0.6").sets["test"]["temperature"] == 0.6
+    assert plan(folder).sets["test"]["temperature"] == temperature
+    assert plan(folder, "eval.sets.0.temperature=0.6").sets["test"]["temperature"] == 0.6
 
 
-def test_a_reference_answers_the_guard_sets_alone_and_as_the_model_did(folder):
+def test_a_reference_is_scored_on_the_guard_sets_alone_and_as_the_model_did(folder):
     guard = "eval.sets.1={path: test.jsonl, name: guard, limit: 9, max_drop: 0.1}"
-    assert asked(folder, guard, guards_only=True).conditions == {"guard": asked(folder, guard).conditions["guard"]}
+    assert plan(folder, guard, guards_only=True).fingerprints == {"guard": plan(folder, guard).fingerprints["guard"]}
 
 
-@pytest.mark.parametrize(("version", "answers"), [("", 2), (", version: a", 1)])
-def test_a_services_grades_outlast_an_attempt_only_if_it_has_a_version(folder, version, answers):
+@pytest.mark.parametrize(("version", "distinct"), [("", 2), (", version: a", 1)])
+def test_a_services_grades_outlast_an_attempt_only_if_it_has_a_version(folder, version, distinct):
     reward = f"reward={{name: http, url: 'http://127.0.0.1:9/grade'{version}}}"
-    attempts = [asked(folder, reward, attempt=attempt) for attempt in ("first", "second")]
-    assert len({each.conditions["test"] for each in attempts}) == answers
-    assert len({each.known_answers("test") for each in attempts}) == answers
+    attempts = [plan(folder, reward, attempt=attempt) for attempt in ("first", "second")]
+    assert len({each.fingerprints["test"] for each in attempts}) == distinct
+    assert len({each.cached_baseline("test") for each in attempts}) == distinct
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Weeks of runs against a real registry, with answers that are written here."""
+"""Weeks of runs against a real registry, with responses that are written here."""
 
 import time
 from dataclasses import replace
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from reprise.artifacts.files.documents import write_table
-from reprise.artifacts.formats.outputs import Scores
+from reprise.artifacts.formats.outputs import Exported, Scores
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.runs import Run, RunRecord, StartingPoint
 from reprise.artifacts.store.workspace import Workspace
@@ -15,11 +15,12 @@ from reprise.artifacts.tracking.registry import CHAMPION, SOURCES, Registry
 from reprise.artifacts.tracking.server import MlflowServer
 from reprise.engines.evaluation.measures import score_set
 from reprise.tasks.base.context import Result
-from reprise.tasks.base.lineage import source_marks
+from reprise.tasks.base.model_version import source_digests
 from reprise.tasks.promote import Promote
 from tests.mlflow_server import mlflow_uri as mlflow_uri
 from tests.tasks.contexts import without_servers
 
+pytestmark = pytest.mark.integration
 ROWS = 200
 
 
@@ -59,10 +60,11 @@ class Team:
         context = replace(without_servers(Workspace(self.folder), run), mlflow=self.server)
         version = self.registry.register(run.id, self._source)
         self.registry.note_samples(version, {each.name: run.folder / each.answers for each in scores})
-        self.registry.tag(version, {SOURCES: " ".join(source_marks(record.recipe))})
+        self.registry.tag(version, {SOURCES: " ".join(source_digests(record.recipe))})
         self.models[version.number] = model
-        scored = Result(Scores(sets=scores), run.folder, "")
-        self.stages.append(Promote(context, Result(None, run.folder, run.id), scored, {}))
+        context.results["convert"] = Result(Exported.model_construct(), run.folder, run.id)
+        context.results["evaluate"] = Result(Scores(sets=scores), run.folder, "")
+        self.stages.append(Promote(context))
         return len(self.stages)
 
     def judge(self, number):
@@ -116,7 +118,7 @@ def test_under_the_default_name_another_tasks_model_does_not_take_the_champions_
     assert (verdict.promoted, "its own `promote.name`" in verdict.reasons[-1]) == (False, True)
 
 
-def test_a_champion_that_was_replaced_is_not_crowned_again_by_a_retry(team):
+def test_a_champion_that_was_replaced_is_not_promoted_again_by_a_retry(team):
     team = team(base=(20, 160), start_from="base")
     assert [team.week(right, 160).promoted for right in (40, 60)] == [True, True]
     team.registry.set_champion(team.registry.version("1"))  # as in MLflow's UI

@@ -14,6 +14,7 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.rehearsal.layout import Room
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.rehearsals import rehearsal_summary
+from reprise.tasks.base.context import Result
 from reprise.tasks.checks.data import RecipeData
 from reprise.tasks.checks.full_size import survey
 from reprise.tasks.checks.preflight import preflight
@@ -42,7 +43,9 @@ class Project:
         rehearsal, small = self.survey(*overrides or ["reward.name=mine.py:score"])
         run = Run(self.workspace.runs / "one", RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal))
         environment = Environment(digest="", python=Path(sys.executable), built=False)
-        return TryReward(without_servers(self.workspace, run), environment, rehearsal).produce()
+        context = without_servers(self.workspace, run)
+        context.results["image"] = Result(environment, run.folder, "")
+        return TryReward(context).produce()
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import shutil
 from http.server import BaseHTTPRequestHandler
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +16,7 @@ from reprise.engines.pools.base import pool_lease
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime import starting_point
-from reprise.flows.runtime.series import Skipped, alone_in_its_series, require_news
+from reprise.flows.runtime.series import Skipped, alone_in_its_series, require_changes
 from reprise.flows.runtime.starting_point import fixing_the_start
 from reprise.tasks.base import retry
 from reprise.tasks.base.job_stage import EngineLogs
@@ -61,18 +62,18 @@ def test_a_run_is_skipped_only_if_the_last_completed_one_had_the_same_inputs(use
         start(user, new_run(user, "seed=1"))
 
 
-@pytest.mark.parametrize(("champion", "is_news"), [("4", False), ("5", False), ("6", True)])
-def test_only_a_champion_from_elsewhere_is_news(user, champion, is_news):
+@pytest.mark.parametrize(("champion", "is_change"), [("4", False), ("5", False), ("6", True)])
+def test_only_a_champion_from_elsewhere_is_a_change(user, champion, is_change):
     last, run = start(user, new_run(user)), new_run(user)
     last.record.champion, run.record.champion = StartingPoint(version="4"), StartingPoint(version=champion)
     last.record.progress.verdict = Verdict(name="m", version="5", promoted=True, reasons=())
     last.save()
     run.record.essence = last.record.essence
-    if is_news:
-        assert require_news(Workspace(user.workspace), run).endswith("the champion")
+    if is_change:
+        assert require_changes(Workspace(user.workspace), run).endswith("the champion")
     else:
         with pytest.raises(Skipped):
-            require_news(Workspace(user.workspace), run)
+            require_changes(Workspace(user.workspace), run)
 
 
 def test_a_retry_reads_the_snapshot_unless_the_check_refused_it(user):
@@ -90,7 +91,7 @@ def test_a_retry_reads_the_snapshot_unless_the_check_refused_it(user):
         start(user, run)
 
 
-def test_one_folder_gives_each_use_its_own_snapshot_and_a_new_file_is_news(user):
+def test_one_folder_gives_each_use_its_own_snapshot_and_a_new_file_is_a_change(user):
     (folder := user.folder / "sums").mkdir()
     for split in ("train", "test"):
         shutil.copy(user.folder / f"{split}.jsonl", folder)
@@ -129,12 +130,12 @@ def test_runs_overlap_neither_with_a_flow_nor_with_the_job_of_one_that_was_kille
 )
 @pytest.mark.parametrize("service", ["registry", "Ray"])
 def test_a_busy_service_is_asked_again_with_back_off_and_a_refusal_is_not(monkeypatch, service, statuses, waits, error):
-    answers, waited = list(statuses), []
-    monkeypatch.setattr(retry, "time", type("Clock", (), {"sleep": waited.append}))
+    replies, waited = list(statuses), []
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waited.append))
 
     class Service(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_error(answers.pop(0))
+            self.send_error(replies.pop(0))
 
     with serving(Service) as address:
         ask = (
@@ -146,7 +147,7 @@ def test_a_busy_service_is_asked_again_with_back_off_and_a_refusal_is_not(monkey
             assert retry.with_retries(lambda: ask("name"), 3, print) is error
         except EngineError as raised:
             assert type(raised) is error
-    assert (waited, answers) == (waits, [])
+    assert (waited, replies) == (waits, [])
 
 
 def test_engine_logs_come_in_whole_lines_without_secrets_and_within_bounds(tmp_path, monkeypatch):

@@ -12,7 +12,6 @@ from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import Journal
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks import check as check_module
 from reprise.tasks import train as train_module
 from reprise.tasks.base.context import Result
 from reprise.tasks.check import Check
@@ -118,7 +117,7 @@ def test_a_mix_reaches_the_job_with_its_weights_sources_and_columns(folder):
 
 
 def test_mlflow_gets_each_source_of_a_mix_as_a_data_set(folder, monkeypatch):
-    monkeypatch.setattr(check_module, "log_warning", lambda *_: None)
+    monkeypatch.setattr(Check, "log_warning", lambda *_: None)
     monkeypatch.setattr(Check, "log_info", lambda *_: None)
     write_rows(folder / "more.jsonl", [{"question": "say 1", "answer": 7}])
     stage = check(folder, "data.train.1.path=mo*.jsonl")
