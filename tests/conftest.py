@@ -1,18 +1,22 @@
+"""What every test can rely on: a clean environment, the right Python, and the models that many tests share."""
+
 import ctypes
+import gc
 import os
 import signal
-import subprocess
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
-from reprise.artifacts.files.model_files import locate_model
-
 IN_ENGINE_ENVIRONMENT = find_spec("torch") is not None
 PR_SET_CHILD_SUBREAPER = 36
+SECONDS_FOR_A_SLOW_TEST = 3600
+# These need a download, the engine environment or a server.
+INTEGRATION_FIXTURES = {"smollm", "tiny_models", "mlflow_uri"}
 
+gc.set_threshold(50_000)  # the default takes a quarter of the time of imports
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
 
@@ -37,8 +41,27 @@ def pytest_ignore_collect(collection_path: Path):
     return True if needs_engines != IN_ENGINE_ENVIRONMENT else None
 
 
+def pytest_itemcollected(item):
+    if INTEGRATION_FIXTURES & set(item.fixturenames):
+        item.add_marker(pytest.mark.integration)
+    if item.get_closest_marker("slow"):
+        item.add_marker(pytest.mark.timeout(SECONDS_FOR_A_SLOW_TEST))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _environment_is_restored():
+    """Commands that are called in process set variables, which the next file's tests must not see."""
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
 @pytest.fixture(scope="session")
 def smollm():
+    from reprise.artifacts.files.model_files import locate_model
+
     return locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
@@ -60,7 +83,7 @@ def tiny_models(tmp_path_factory):
 
         save_all(folder)
     else:
-        from tests.engine_pytest import engine_python, engine_variables
+        from tests.engine_pytest import copy_tiny_models
 
-        subprocess.run([engine_python(), "-m", "tests.tiny_models", folder], check=True, env=engine_variables())
+        copy_tiny_models(folder)
     return folder

@@ -1,7 +1,4 @@
-"""Runs the tests of engine code, in the engine environment. Arguments go to pytest.
-
-With `--install`, it only makes that environment.
-"""
+"""Runs the tests of engine code, in the engine environment. Arguments go to pytest."""
 
 import os
 import shutil
@@ -37,17 +34,33 @@ def engine_variables(*more_paths):
     return {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), "GLOO_SOCKET_IFNAME": "lo"}
 
 
-def installed_beside(name, *arguments):
-    """A folder of packages, made once. They stay out of the environment, so that it is what users get."""
-    python = engine_python()
-    folder = IMAGES / f"{name}-{digest_of([python.parts[-3], arguments])[:8]}"
+def made_once(name, inputs, make):
+    """A folder that is kept for as long as the engine environment and the inputs stay the same."""
+    folder = IMAGES / f"{name}-{digest_of([engine_python().parts[-3], inputs])[:8]}"
     with locked(IMAGES / f"{name}.lock"):
         if not folder.exists():
             shutil.rmtree(draft := IMAGES / f"{name}.draft", ignore_errors=True)
-            command = [find_uv_bin(), "pip", "install", "--quiet", "--python", python, "--target", draft, *arguments]
-            subprocess.run(command, check=True, env=uv_environment(os.environ))
+            make(draft)
             draft.rename(folder)
     return folder
+
+
+def copy_tiny_models(target):
+    def make(folder):
+        subprocess.run([engine_python(), "-m", "tests.tiny_models", folder], check=True, env=engine_variables())
+
+    source = (ROOT / "tests/tiny_models.py").read_text()
+    shutil.copytree(made_once("models", source, make), target, dirs_exist_ok=True)
+
+
+def installed_beside(name, *arguments):
+    """A folder of packages. They stay out of the engine environment, so that it is what users get."""
+
+    def install(folder):
+        command = [find_uv_bin(), "pip", "install", "--quiet", "--python", engine_python(), "--target", folder]
+        subprocess.run([*command, *arguments], check=True, env=uv_environment(os.environ))
+
+    return made_once(name, arguments, install)
 
 
 def tool_folders():
@@ -60,6 +73,5 @@ if __name__ == "__main__":
     variables = engine_variables(*tool_folders())
     if not variables.get(vllm_builds.VARIABLE):
         variables[vllm_builds.VARIABLE] = str(installed_beside("vllm", "--no-deps", *vllm_builds.more_packages()))
-    if sys.argv[1:] != ["--install"]:
-        os.chdir(ROOT)
-        os.execve(engine_python(), [engine_python(), "-m", "pytest", *sys.argv[1:]], variables)
+    os.chdir(ROOT)
+    os.execve(engine_python(), [engine_python(), "-m", "pytest", *sys.argv[1:]], variables)

@@ -1,5 +1,6 @@
 """Looks at the processes that the tests started, and at nothing else."""
 
+import os
 import sys
 import time
 from contextlib import suppress
@@ -35,6 +36,19 @@ def with_command(text, root=None):
         with suppress(psutil.NoSuchProcess):
             if text in " ".join(process.cmdline()):
                 found.append(process)
+    return found
+
+
+def train_drivers():
+    return [each for each in with_command("reprise.engines.jobs.train") if each.name() == "python"]
+
+
+def sessions():
+    """Each server, pool and job has its own."""
+    found = set()
+    for process in descendants():
+        with suppress(ProcessLookupError):
+            found.add(os.getsid(process.pid))
     return found
 
 

@@ -1,11 +1,24 @@
 """Reads what runs have left, in the workspace and in MLflow."""
 
+import json
 import os
 from pathlib import Path
 
+from reprise.artifacts.formats.events import EventLog
+
 
 def stage_folder(summary, stage):
-    return Path(summary["dir"], stage, summary["stages"][stage]["fingerprint"])
+    return Path(summary["dir"], stage.partition(".")[0], summary["stages"][stage]["fingerprint"])
+
+
+def manifest(summary, stage):
+    return json.loads((stage_folder(summary, stage) / "manifest.json").read_text())
+
+
+def steps_by_attempt(summary):
+    """The metrics of each RL step, by its number, for each job of the train stage."""
+    logs = sorted(stage_folder(summary, "train").glob("logs/attempt-*/events.jsonl"))
+    return [{each.step: each.values for each in EventLog(log).read_new() if "reward" in each.values} for log in logs]
 
 
 def reused(summary):

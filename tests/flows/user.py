@@ -5,17 +5,24 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from unittest.mock import patch
 
 import httpx
+import psutil
 
 from reprise.artifacts.store.runs import Run
 from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.system.processes import end_processes
+from reprise.flows.cli import _execute
 from reprise.flows.servers.local import MLFLOW, Services
 from tests.engine_pytest import IMAGES
 from tests.files import write_rows
-from tests.watching import eventually, free_ports
+from tests.flows.records import files_with
+from tests.watching import descendants, eventually, free_ports
 
 STEPS = 60
 ENDS = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
@@ -35,6 +42,25 @@ pool: {{timeout_seconds: 300}}
 promote: {{brevity_counts: true}}
 eval:
   sets: [{{path: test.jsonl}}]
+"""
+# SFT teaches the form, with answers that are mostly wrong. Only RL is told which one is right.
+PHASED_STEPS = 36
+PHASED_RECIPE = f"""
+model: {{path: model, precision: float32}}
+data: {{train: {{path: train.jsonl}}}}
+reward: {{name: exact}}
+rollout: {{prompts: 4, samples: 16, max_new_tokens: 3, cache_tokens: 2048}}
+phases:
+  - name: sft
+    algorithm: {{name: sft}}
+    data: {{train: {{path: shown.jsonl}}, conflicts: keep}}
+    train: {{epochs: 12, optimizer: {{learning_rate: 0.01}}}}
+  - name: rl
+    train: {{steps: {PHASED_STEPS}, save_every: 12, optimizer: {{learning_rate: 0.003}}}}
+    validation: {{sets: [{{path: validation.jsonl}}]}}
+pool: {{timeout_seconds: 300}}
+eval: {{sets: [{{path: test.jsonl}}]}}
+promote: {{name: phased, brevity_counts: true}}
 """
 
 
@@ -87,6 +113,40 @@ class User:
     def use_reward(self, name):
         (self.folder / "recipe.yaml").write_text(re.sub("reward: .*", f"reward: {{name: '{name}'}}", RECIPE))
 
+    def use_phases(self):
+        (self.folder / "recipe.yaml").write_text(PHASED_RECIPE)
+        shown = [{"question": f"say {n}", "answer": answer} for n in range(10, 26) for answer in (7, 8, 8, 8)]
+        write_rows(self.folder / "shown.jsonl", shown)
+        write_rows(self.folder / "validation.jsonl", [{"question": f"say {n}", "answer": 7} for n in range(10)])
+
+    @contextmanager
+    def servers(self, *secrets):
+        """From `reprise up` to `reprise down`, which must leave no process, no profile and no secret in a file."""
+        try:
+            self.urls = self.succeeds("up")
+            yield self
+            self.succeeds("down")
+            assert descendants() == []
+        finally:
+            end_processes(psutil.Process().children(), patience=20)
+        assert "reprise" not in (self.root / "prefect-home/profiles.toml").read_text()
+        passwords = [self.workspace / f"services/{name}-password" for name in ("prefect", "mlflow")]
+        assert [each.stat().st_mode & 0o077 for each in (self.workspace, *passwords)] == [0, 0, 0]
+        for secret in (*secrets, *(each.read_text() for each in passwords)):
+            assert files_with(secret, self.root, but=passwords) == []
+
+    @contextmanager
+    def serving(self, *arguments, **variables):
+        """`reprise serve`, with its address."""
+        started = self.start("reprise", "serve", *arguments, "--port=0", "--json", **variables)
+        try:
+            eventually(lambda: started.process.poll() is not None or started.out.read_text().endswith("\n"))
+            assert started.process.poll() is None, started.err.read_text()
+            yield started, json.loads(started.out.read_text())["url"]
+        finally:
+            started.process.terminate()
+            started.process.wait(60)
+
     def mlflow_client(self):
         from mlflow import MlflowClient
 
@@ -111,6 +171,17 @@ class User:
     def reprise(self, *arguments, **variables):
         return self.start("reprise", *arguments, **variables).wait()
 
+    def call(self, *arguments, **variables):
+        """As `reprise`, in this process, which saves the imports. Not for commands that use Prefect."""
+        with patch.dict(os.environ, self.environment | variables), chdir(self.folder):
+            outcome = _execute([str(each) for each in arguments])
+        out = json.dumps(outcome.data) if "--json" in arguments else outcome.text
+        return Ended(outcome.exit_code, out, outcome.problem or "")
+
+    def runs(self):
+        """Their summaries, oldest first."""
+        return Workspace(self.workspace).summaries()[0][::-1]
+
     def succeeds(self, *arguments, **variables):
         ended = self.reprise(*arguments, "--json", **variables)
         assert ended.code == 0, ended.err
@@ -126,6 +197,13 @@ class User:
     def flow_run(self, flow_run_id):
         return self.prefect_api("/flow_runs/filter", flow_runs={"id": {"any_": [flow_run_id]}})[0]
 
+    def set_state(self, flow_run_id, kind):
+        """As the buttons Cancel (CANCELLING) and Retry (SCHEDULED) do."""
+        retry = {"state": {"type": kind, "name": "AwaitingRetry"}, "force": True}
+        self.prefect_api(
+            f"/flow_runs/{flow_run_id}/set_state", **(retry if kind == "SCHEDULED" else {"state": {"type": kind}})
+        )
+
     def ending_of(self, flow_run_id, count=1):
         """The name of its final state, in that attempt."""
 
@@ -133,7 +211,7 @@ class User:
             found = self.flow_run(flow_run_id)
             return found["run_count"] >= count and found["state_type"] in ENDS and found["state_name"]
 
-        return eventually(ended, seconds=400, pause=1)
+        return eventually(ended, seconds=600, pause=1)
 
     def record(self, flow_run_id):
         """Without a command, since tests wait on it."""
@@ -143,4 +221,8 @@ class User:
     def prefect_api(self, route, **body):
         name, _, password = (self.workspace / "services/prefect-password").read_text().partition(":")
         url = f"http://127.0.0.1:{self.prefect_port}/api{route}"
-        return httpx.post(url, json=body, auth=(name, password), trust_env=False).raise_for_status().json()
+        return self._http.post(url, json=body, auth=(name, password)).raise_for_status().json()
+
+    @cached_property
+    def _http(self):
+        return httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
