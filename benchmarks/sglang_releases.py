@@ -23,8 +23,8 @@ from reprise.engines.accelerators import host_accelerator
 from reprise.engines.inference.base import GeneratorSettings, Sampling
 from reprise.engines.inference.flags import number_of
 from reprise.engines.inference.sglang import client, server
+from reprise.engines.inference.sglang.backend import TABLES, Release
 from reprise.engines.inference.sglang.launch import installed_command_line
-from reprise.engines.inference.sglang.release import TABLES, Release
 from reprise.engines.system.transfer import Bucket, Rendezvous
 
 ACCELERATORS = ("cpu", "cuda", "npu")

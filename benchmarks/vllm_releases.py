@@ -2,7 +2,7 @@
 
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.inference.flags import FlagTable, number_of
-from reprise.engines.inference.vllm.release import TABLES
+from reprise.engines.inference.vllm.backend import TABLES
 
 if __name__ == "__main__":
     host_accelerator().prepare_transformers()

@@ -1,9 +1,12 @@
-"""What the flow tells each Ray job. A job knows nothing else."""
+"""What the flow tells each Ray job, as job.json. A job knows nothing else.
+
+The job.json of a finished run is read again, so the stored names of these fields must stay.
+"""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.formats.events import EventLog
@@ -60,17 +63,22 @@ class Job(Document):
 
     @model_validator(mode="before")
     @classmethod
-    def _open_an_earlier_releases(cls, stored: Any) -> Any:
+    def _drop_retired_keys(cls, stored: Any) -> Any:
         return without_retired(stored)
 
 
 class Questions(BaseModel):
+    """One held-out set or task of an evaluation."""
+
+    model_config = Document.model_config
+
     name: str
     file: Path
     """A set's prompts, or the requests of a task of lm-evaluation-harness."""
-    answers: Path
+    responses: Annotated[Path, Field(alias="answers")]
+    """Where the trained model's responses are to be stored."""
     baseline: Path | None
-    """Where the starting model's answers are kept between runs. They may not be there yet."""
+    """Where the starting model's responses are kept between runs. They may not be there yet."""
 
 
 class SetToScore(Questions):
@@ -93,7 +101,7 @@ class EvaluateJob(Job):
 
 
 class Checkup(BaseModel):
-    """Held-out evaluation during training."""
+    """Held-out evaluation during training (`eval.every`)."""
 
     every: int
     sets: dict[str, Path]
@@ -114,7 +122,7 @@ class TrainJob(Job):
     prompts: Path
     parts: tuple[Part, ...] = ()
     context_tokens: int
-    """The most that a prompt and its answer can have."""
+    """The most that a prompt and its response can have."""
     reward: Reward
     algorithm: Algorithm
     train: Train
@@ -122,18 +130,18 @@ class TrainJob(Job):
     placement: Placement
     alarms: Alarms
     recovery: Recovery
-    checkup: Checkup | None
+    checkup: Annotated[Checkup | None, Field(alias="checkup")]
     validation: ValidationJob | None = None
     may_keep_the_start: bool = False
     """Its model is an earlier phase's result, which stands if this phase adds nothing."""
     lineage: dict[str, Any]
     resume_from: Path | None
     baselines: dict[Precision, EvaluateJob] = {}
-    """What the starting model has yet to answer, should the job run in that precision."""
+    """The starting model's evaluation that is still to do, for each precision that the job may run in."""
 
 
 class FixedBatchJob(TrainJob):
-    """For the trainer alone."""
+    """Has the trainer alone score a given batch and find its gradient, for `reprise parity`."""
 
     batch: Path
 
@@ -141,5 +149,5 @@ class FixedBatchJob(TrainJob):
 class ConvertJob(Job):
     checkpoint: Path
     convert: Convert
-    generator: str = "sglang"
+    generator: str
     generator_devices: int

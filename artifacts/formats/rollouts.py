@@ -1,4 +1,4 @@
-"""Answers that a model gave, with their rewards: the trainer's batch, and the stored record of it."""
+"""`Sample`, one response with its reward, and the table of samples: the trainer's batch, and the stored record."""
 
 import shutil
 from collections.abc import Sequence
@@ -40,8 +40,10 @@ TRAINED, FILTERED, EVALUATED = "rollouts", "filtered", "evaluations"
 
 @dataclass(frozen=True)
 class Sample:
+    """One response to one prompt. `response` is the model's, and `answer` is the gold answer from the data."""
+
     group: int
-    """Samples of one group answer the same prompt. In training, this is the number of the prompt's draw."""
+    """Samples of one group have the same prompt. In training, this is the prompt's index in the run's order."""
     row: int
     prompt: str
     response: str
@@ -54,9 +56,9 @@ class Sample:
     logprobs: Sequence[float]
     """The generator's log-probability of each token that the model wrote, at the sampling temperature."""
     versions: Sequence[int]
-    """For each of those, the number of steps that the weights which produced it had been trained for."""
-    inserted: Sequence[int] = field(default_factory=list)
-    """The places in `response_ids` of the tokens that the model did not write."""
+    """For each of those tokens, the weight version that wrote it: the number of steps trained until then."""
+    masked_positions: Sequence[int] = field(default_factory=list)
+    """The loss mask: the positions in `response_ids` of tokens that the model did not write. Stored as `inserted`."""
     reference_logprobs: list[float] | None = None
     """As `logprobs`, from a reference model with devices of its own."""
     error: str | None = None
@@ -77,7 +79,7 @@ def scored(samples: Sequence[Sample]) -> list[Sample]:
 
 
 def to_table(samples: Sequence[Sample]) -> pa.Table:
-    return pa.Table.from_pylist([vars(sample) for sample in samples], SCHEMA)
+    return pa.Table.from_pylist([{**vars(sample), "inserted": sample.masked_positions} for sample in samples], SCHEMA)
 
 
 def joined(tables: Sequence[pa.Table]) -> pa.Table:
@@ -89,9 +91,11 @@ def scored_rows(table: pa.Table) -> pa.Table:
 
 
 def from_table(table: pa.Table) -> list[Sample]:
-    """Without the further columns that an evaluation stores."""
+    """Leaves out the further columns that an evaluation stores."""
     rows = table.select([name for name in table.column_names if name in SCHEMA.names]).to_pylist()
-    return [Sample(**row | {"reward_parts": dict(row["reward_parts"])}) for row in rows]
+    for row in rows:
+        row.update(reward_parts=dict(row["reward_parts"]), masked_positions=row.pop("inserted", []))
+    return [Sample(**row) for row in rows]
 
 
 class SampleFiles:
@@ -108,7 +112,7 @@ class SampleFiles:
             write_table(samples.drop_columns(_NOT_STORED), self.path(kind, step))
 
     def go_on_from(self, step: int, stage_folder: Path) -> None:
-        """Leaves the samples that led to a checkpoint of that folder. Later steps are made again, with others."""
+        """Keeps just the samples that led to this step's checkpoint in `stage_folder`. Later steps are made again."""
         is_own = stage_folder == self._root
         for number, file in _files(self._root):
             if number > step or not is_own:

@@ -1,24 +1,26 @@
-"""What the loop and the evaluation need from a generator."""
+"""The interface of a generator (an inference engine), as training, evaluation and serving use it."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Protocol
+from typing import Annotated, NamedTuple, Protocol
 
 from pydantic import Field
 
-from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.schema import Precision, Rollout
 from reprise.artifacts.recipe.section import RawSettings
 from reprise.engines.models.flops import Work
 from reprise.engines.system.access import new_key
 from reprise.engines.system.transfer import Bucket, Rendezvous
 
-# SGLang shortens an answer that would come within a few tokens of its context length.
+# SGLang shortens a response that would come within a few tokens of its context length.
 CONTEXT_MARGIN = 8
 
 
 @dataclass(frozen=True)
 class GeneratorSettings:
+    """What one replica's server is started with."""
+
     model: Path
     accelerator: str
     precision: Precision
@@ -30,18 +32,28 @@ class GeneratorSettings:
     tensor: int = 1
     concurrency: int = 64
     starts_empty: bool = False
-    """With random weights, so that a tensor that a sync misses cannot pass for the trainer's."""
+    """Start with random weights, so that a tensor which the first weight sync misses is noticed."""
     releases_memory: bool = False
     shares_cores: bool = False
     records_experts: bool = False
     raw: RawSettings = field(default_factory=dict)
-    backend: str = "sglang"
+    backend: str = Rollout().backend
     key: Annotated[str, Field(exclude=True)] = field(default_factory=new_key, repr=False, compare=False)
+
+
+class CacheLayout(NamedTuple):
+    """What an engine allocates for one layer of its KV cache, after its rounding."""
+
+    tokens: int
+    state_bytes: float
+    """For each request, in a layer with linear attention."""
+    states_ratio: float = 0.0
+    """All states together take at least this much for each byte of keys and values."""
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Whatever the cuts, a log-probability is that of the whole distribution at the temperature, as in the trainer."""
+    """Sampling parameters. As in the trainer, log-probabilities have the temperature, and neither top-p nor top-k."""
 
     max_new_tokens: int
     temperature: float
@@ -54,10 +66,13 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Completion:
+    """The tokens that a generator wrote for one prompt."""
+
     token_ids: Sequence[int]
     """With the stop token, if the model wrote one."""
     logprobs: Sequence[float]
     versions: Sequence[int]
+    """The weight version that wrote each token. In a partial rollout, there are several."""
     cut_off: bool
     experts: bytes | None = None
     """As `Sample.experts`, if they were asked for. After an update, all are the new weights' choice."""
@@ -68,13 +83,13 @@ Complete = Callable[..., Awaitable[Completion]]
 
 
 class Receiver(Protocol):
-    """Whatever takes the trainer's weights. A call that fails raises EngineError."""
+    """The receiving end of weight sync: a generator, or a copy of the policy. A call that fails raises EngineError."""
 
     async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
 
     async def part_checksums(self, parts: Sequence[str]) -> list[int]:
-        """Of what it holds, summed over its ranks."""
+        """Checksums of these parts of the weights that it holds, summed over its ranks."""
 
     async def join_sync_group(self, rendezvous: Rendezvous) -> None: ...
 
@@ -92,7 +107,7 @@ class Receiver(Protocol):
 
 class Generator(Receiver, Protocol):
     async def prefill(self, prompt: Sequence[int], *images: str) -> None:
-        """Equal prompts that arrive together share no work, unless the prompt is in the cache first."""
+        """Puts a prompt in the prefix cache, so that the requests of a group do not each read it."""
 
     async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int, *images: str) -> Completion:
         """`images` are files on the shared storage. The prompt has all the tokens of each."""
@@ -101,7 +116,7 @@ class Generator(Receiver, Protocol):
         """What it has computed since the last call, for the requests that have come back."""
 
     async def ping(self) -> None:
-        """Returns once the process that generates has answered."""
+        """Returns once the process that generates has replied."""
 
     async def release_memory(self) -> None:
         """Stops generating, and gives up its weights and its cache. The next update brings both back."""

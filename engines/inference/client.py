@@ -1,10 +1,12 @@
-"""The Generator protocol over a server's HTTP routes, as far as it is the same for all engines.
+"""The HTTP client of a generator's server, as far as it is the same for all engines.
 
-No request spans an update: the server hands back what it has of each answer, and the rest is asked for afterwards.
+Partial rollout happens here, in `ServerClient.complete`. A weight update aborts every request that is under way, and
+the server hands back the tokens that it has written. After the update, the rest of the response is asked for under
+the new weights. No token is thrown away, and each keeps its own log-probability and weight version.
 """
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from array import array
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,20 +19,21 @@ import httpx
 
 from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.errors import EngineError
-from reprise.engines.inference.base import Completion, GeneratorSettings, Sampling
+from reprise.engines.inference.base import Completion, Generator, GeneratorSettings, Sampling
 from reprise.engines.models.flops import Work
 from reprise.engines.system.access import key_header
 from reprise.engines.system.processes import last_error
 
 _SECONDS_BETWEEN_ABORTS = 0.2
-READING = Sampling(max_new_tokens=0, temperature=0, stop_ids=())
+_WEIGHTS, _CACHE = "weights", "kv_cache"  # what both engines call the two parts of their memory
+_PREFILL_ONLY = Sampling(max_new_tokens=0, temperature=0, stop_ids=())
 
 
 @dataclass(frozen=True)
 class Request:
     token_ids: Sequence[int]
     images: Sequence[str] = ()
-    sampling: Sampling = READING
+    sampling: Sampling = _PREFILL_ONLY
     seed: int = 0
     scores_prompt: bool = False
 
@@ -41,7 +44,7 @@ class Reply:
     """`stop`, `length` or `abort`."""
     token_ids: Sequence[int]
     logprobs: Sequence[float]
-    """Of the prompt after its first token instead, if the request scores that."""
+    """Those of the prompt after its first token, if the request has `scores_prompt`."""
     version: int
     prompt_tokens: int | None
     cached_tokens: int
@@ -49,7 +52,9 @@ class Reply:
     reason: str | None = None
 
 
-class ServerClient(ABC):
+class ServerClient(Generator):
+    """A back end adds its routes: the abstract methods here, and the rest of `Generator`."""
+
     title: ClassVar[str]
 
     def __init__(
@@ -85,6 +90,23 @@ class ServerClient(ABC):
     @abstractmethod
     def _needs_prefill(self) -> bool: ...
 
+    @abstractmethod
+    async def _pause(self) -> None:
+        """Stops the server's scheduler, and empties its prefix cache."""
+
+    @abstractmethod
+    async def _resume(self) -> None: ...
+
+    @abstractmethod
+    async def _sleep(self, tags: list[str]) -> None:
+        """Frees these parts of the server's memory."""
+
+    @abstractmethod
+    async def _wake(self, tag: str) -> None: ...
+
+    @abstractmethod
+    async def _finish_receiving(self) -> None: ...
+
     async def prefill(self, prompt: Sequence[int], *images: str) -> None:
         if done := self._prefilling.get(key := (*prompt, *images)):
             await done.wait()
@@ -96,12 +118,13 @@ class ServerClient(ABC):
                 self._prefilling.pop(key).set()
 
     async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int, *images: str) -> Completion:
+        """One whole response, which takes a further request after each weight update (partial rollout)."""
         tokens, logprobs, versions = array("i"), array("f"), array("i")
         while True:
             if not self._running.is_set():  # the update empties the cache, and the rest of the group waits too
                 await self.prefill(prompt, *images)
             rest = replace(sampling, max_new_tokens=sampling.max_new_tokens - len(tokens))
-            # An answer can take long. Pings tell whether the server lives, and the batch has a deadline.
+            # A response can take long, so it has no timeout. Pings watch the server, and the batch has a deadline.
             reply = await self._generate(Request([*prompt, *tokens], images, rest, seed), None)
             tokens.extend(reply.token_ids)
             logprobs.extend(reply.logprobs)
@@ -118,13 +141,35 @@ class ServerClient(ABC):
             if reply.ending != "abort":
                 return list(reply.logprobs)
 
+    async def release_memory(self) -> None:
+        if not self._released:
+            await self.begin_update()
+            await self._sleep([_WEIGHTS, _CACHE])
+            self._released = True
+
+    async def begin_update(self) -> None:
+        if self._released:
+            await self._wake(_WEIGHTS)
+        else:
+            await self._hold_requests()
+            await self._pause()
+
+    async def end_update(self) -> None:
+        if self._receiving:
+            await self._finish_receiving()
+        if self._released:
+            await self._wake(_CACHE)
+        self._receiving = self._released = False
+        await self._resume()
+        self._running.set()
+
     def take_work(self) -> Work:
         work, self._work = self._work, Work()
         return work
 
     async def _experts_of(self, token_ids: list[int], images: Sequence[str], reply: Reply) -> bytes:
         while reply.ending == "abort":  # a request that was handed back has none
-            one_more = replace(READING, max_new_tokens=1, with_experts=True)
+            one_more = replace(_PREFILL_ONLY, max_new_tokens=1, with_experts=True)
             reply = await self._generate(Request(token_ids[:-1], images, one_more), None)
         if not reply.experts:
             raise self._error("did not tell its experts. Remove `train.replay_experts`.")
@@ -154,7 +199,7 @@ class ServerClient(ABC):
         return reply
 
     def _folded(self, request: Request) -> list[int]:
-        """A server wants one token for each image."""
+        """The prompt with one placeholder token for each image, which the server expands again."""
         if not request.images:
             return list(request.token_ids)
         runs = groupby(request.token_ids)
@@ -165,7 +210,7 @@ class ServerClient(ABC):
         return image_marks(self._settings.model)[1]
 
     async def _hold_requests(self) -> None:
-        """Takes back those that are under way, and sends none until `_running` is set."""
+        """Takes back the requests that are under way, and sends none until `_running` is set."""
         self._running.clear()
         seconds = self._settings.timeout_seconds
         try:
@@ -187,7 +232,7 @@ class ServerClient(ABC):
             response = await self._http.request(method, route, **options)
         except httpx.TimeoutException:
             seconds = self._settings.timeout_seconds
-            raise self._error(f"did not answer {route} in {seconds} s (`pool.timeout_seconds`).") from None
+            raise self._error(f"did not reply to {route} in {seconds} s (`pool.timeout_seconds`).") from None
         except httpx.TransportError:
             raise self._error(f"stopped during {route}: {last_error(self._settings.log)}") from None
         if not response.is_success and not (optional and response.status_code == httpx.codes.NOT_FOUND):

@@ -1,4 +1,7 @@
-"""What an engine's command line takes, and `rollout.raw`: checked against that, and written as arguments."""
+"""`rollout.raw`: flags that go straight to the engine. They are checked against the flags of its release.
+
+Each release's flags are stored as a table, so that the check needs no engine and runs before any device is taken.
+"""
 
 import argparse
 import difflib
@@ -16,8 +19,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.recipe.section import RawSettings
 
-# JOINED: What an engine's command line takes, in a form that can be stored and needs no engine.
-# They take the flag and do nothing with it.
+# These argparse actions take the flag and do nothing with it.
 _IDLE_ACTIONS = ("DeprecatedAction", "_HelpAction")
 
 
@@ -30,12 +32,12 @@ class Flag(BaseModel):
 
 
 class FlagTable(Document):
-    """Of one release."""
+    """The flags of one release."""
 
     flags: dict[str, Flag]
 
     def text(self) -> str:
-        """A line for each flag."""
+        """As JSON with a line for each flag, so that two releases can be compared."""
         head = json.dumps(self.model_dump(exclude={"flags"}))[:-1]
         lines = [
             f'"{name}": {flag.model_dump_json(exclude_defaults=True)}' for name, flag in sorted(self.flags.items())
@@ -47,14 +49,14 @@ TableT = TypeVar("TableT", bound=FlagTable)
 
 
 def number_of(release: str) -> tuple[int, ...]:
-    """Without a suffix such as `.post1`."""
+    """The release's three numbers, without a suffix such as `.post1`."""
     if not (found := re.match(r"v?(\d+)\.(\d+)\.(\d+)", release)):
         raise InputError(f"`{release}` is no release of an engine. Pin one, such as 0.5.15.")
     return tuple(map(int, found.groups()))
 
 
 def find_table(kind: type[TableT], folder: Path, title: str, release: str) -> TableT:
-    """One that has no table gets its neighbours' flags and the older one's limits. Its server has the last word."""
+    """A release without a table gets the flags of both its neighbours. Its server checks them again as it starts."""
     number, tables = number_of(release), sorted(folder.glob("*.json"), key=lambda path: number_of(path.stem))
     older = [path for path in tables if number_of(path.stem) <= number]
     newer = [path for path in tables if number_of(path.stem) >= number]
@@ -67,7 +69,7 @@ def find_table(kind: type[TableT], folder: Path, title: str, release: str) -> Ta
 
 
 def flags_of(parser: argparse.ArgumentParser, fields: Collection[str]) -> dict[str, Flag]:
-    """By name, without the leading dashes."""
+    """A parser's flags by name, without the leading dashes."""
     flags = {}
     for action in parser._actions:
         if type(action).__name__ in _IDLE_ACTIONS:
@@ -84,7 +86,6 @@ def flags_of(parser: argparse.ArgumentParser, fields: Collection[str]) -> dict[s
     return flags
 
 
-# JOINED: `rollout.raw`: checked against a release's flags, and written as arguments.
 @dataclass(frozen=True)
 class Dialect:
     """An engine's command line. The flags that `rollout.raw` may not set are patterns over their fields."""
@@ -95,6 +96,13 @@ class Dialect:
     """By the recipe key that sets them."""
     refused: Mapping[str, str]
     """By the reason."""
+    own_variables: Sequence[str] = ()
+    """Environment variables that Reprise sets for the engine."""
+
+    def require_unset(self, environment: Collection[str]) -> None:
+        for name in self.own_variables:
+            if name in environment:
+                raise InputError(f"`pool.environment` sets {name}, which Reprise needs to set itself. Remove it.")
 
     def why_reserved(self, field: str) -> str | None:
         """The end of a sentence, or None for a flag that is free."""
@@ -108,6 +116,8 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Setting:
+    """One entry of `rollout.raw`."""
+
     name: str
     flag: Flag
     values: tuple[str, ...]
@@ -126,7 +136,7 @@ def is_on(raw: RawSettings, name: str) -> bool:
 
 
 def read_raw(raw: RawSettings, flags: Mapping[str, Flag], dialect: Dialect, release: str) -> dict[str, Setting]:
-    """By field. Raises InputError."""
+    """The raw settings by their flags' fields. Raises InputError for one that cannot be used."""
     settings: dict[str, Setting] = {}
     for key, value in raw.items():
         name = key.replace("_", "-")

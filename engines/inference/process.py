@@ -1,4 +1,7 @@
-"""A generator's server in a child process. An engine may signal its parent when it fails."""
+"""A generator's server in a child process: the owner's side (`ServerProcess`), and the child's (`serve_for_owner`).
+
+The child has a process group of its own, because an engine may signal its parent when it fails.
+"""
 
 import os
 import shutil
@@ -9,41 +12,45 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from datetime import timedelta
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
+
+from pydantic import BaseModel
 
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.recipe.section import RawSettings
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.base import GeneratorSettings
-from reprise.engines.system.access import KEY_VARIABLE, key_header
-from reprise.engines.system.health import is_healthy
+from reprise.engines.system.access import KEY_VARIABLE, is_healthy, key_header
 from reprise.engines.system.processes import (
     ProcessId,
     end_processes,
     folder_for_sockets,
     reserved_ports,
     spawn,
+    unless_fixed,
     wait_until_ready,
 )
-from reprise.engines.system.variables import unless_fixed
+
+_START_VARIABLE = "REPRISE_GENERATOR_START"
 
 
-# JOINED: One timeout for all process groups of a server.
-def time_every_group(timeout: timedelta) -> None:
-    """An engine's own flag reaches neither its gloo groups, which may wait for hours, nor the group for updates."""
-    from torch.distributed import distributed_c10d
+class Start(BaseModel):
+    """What every process of a server needs besides its flags. It travels in an environment variable."""
 
-    new_group = distributed_c10d._new_process_group_helper
+    accelerator: str
+    host: str
+    port: int
+    cache_tokens: int
+    timeout_seconds: int
+    raw: RawSettings
+    scratch: str
 
-    def timed_group(*arguments: Any, **options: Any) -> Any:
-        return new_group(*arguments, **{**options, "timeout": timeout})
-
-    # The second is how long the server tries to reach the store of the group for updates.
-    vars(distributed_c10d).update(_new_process_group_helper=timed_group, default_pg_timeout=timeout)
+    @classmethod
+    def of_this_process(cls) -> "Start":
+        return cls.model_validate_json(os.environ[_START_VARIABLE])
 
 
-# JOINED: A generator's server in a child process. An engine may signal its parent when it fails, so it gets its own group.
 class ServerProcess(ABC):
     title: ClassVar[str]
 
@@ -56,10 +63,20 @@ class ServerProcess(ABC):
         self.url = f"http://{host}:{port}"
         accelerator = find_accelerator(settings.accelerator)
         arguments, own = self._command(host, port)
+        start = Start(
+            accelerator=settings.accelerator,
+            host=host,
+            port=port,
+            cache_tokens=settings.cache_tokens,
+            timeout_seconds=settings.timeout_seconds,
+            raw=settings.raw,
+            scratch=self._scratch,
+        )
         variables = {
             **accelerator.environment(settings.busy_processes),
             **(accelerator.sharing_environment() if settings.shares_cores else {}),
             **own,
+            _START_VARIABLE: start.model_dump_json(),
             "HF_HUB_OFFLINE": "1",
             "TMPDIR": self._scratch,
         }
@@ -76,7 +93,7 @@ class ServerProcess(ABC):
         wait_until_ready(self.title, is_ready, self.process, self._settings.log, self._settings.timeout_seconds)
         if is_healthy(f"{self.url}/health"):  # a release that we have not seen may serve in another way
             raise EngineError(
-                f"{self.title} answers without its key. Use an image with a pinned release.", self._settings.log
+                f"{self.title} replies without its key. Use an image with a pinned release.", self._settings.log
             )
         return self.url
 
@@ -92,7 +109,7 @@ class ServerProcess(ABC):
 
 
 def serve_for_owner(serve: Callable[[], None]) -> None:
-    """In the child. Its whole group ends when it does, or when the owner does."""
+    """Runs `serve` in the child, whose whole process group ends when that returns or when the owner dies."""
     # The owner holds the other end of standard input, which closes however the owner dies. A thread would not do
     # to watch it: Ray kills the children of an actor that ends, and leaves theirs, which hold the devices' memory.
     subprocess.Popen(["sh", "-c", "read -r _; kill -s KILL 0"])

@@ -20,7 +20,7 @@ _SECONDS_BETWEEN_PINGS = 3
 
 
 class ReplicaHooks:
-    """What a replica passes on its way in and out. This one is for those that start with the right weights."""
+    """Called as a replica starts and ends. These defaults suit replicas that start with the right weights."""
 
     def starting(self) -> AbstractAsyncContextManager[None]:
         return nullcontext()
@@ -37,7 +37,7 @@ class ReplicaHooks:
 
 @dataclass
 class Replacements:
-    """When a replica has failed, and how often one may. It lasts for a whole job."""
+    """After how long a silent replica counts as failed, and how many may be replaced in a whole job."""
 
     silent_seconds: int
     limit: int
@@ -79,18 +79,18 @@ class ReplicaManager:
         self._served: set[int] = set()
 
     def scale(self, replicas: int) -> None:
-        """The last ones go, once they have finished their groups."""
+        """Starts replicas, or removes the last ones once they have finished their groups."""
         self._wanted = replicas
         for slot in sorted(set(range(replicas)) - self._slots):
             self._slots.add(slot)
-            self._background.start(self._keep(slot))
+            self._background.start(self._keep_running(slot))
         self.router.note_change()
 
     async def wait_for_all(self) -> None:
-        """But not for those that were added later, which may never find devices."""
+        """Waits for the recipe's replicas. Those that `reprise scale` added may never find devices."""
         await self.router.changes.until(lambda: len(self.router.open) >= min(self._wanted, self._rollout.replicas))
 
-    async def _keep(self, slot: int) -> None:
+    async def _keep_running(self, slot: int) -> None:
         while slot < self._wanted:
             name = next(self._names)
             failure = await self._run(slot, name)
@@ -130,7 +130,7 @@ class ReplicaManager:
         await router.changes.until(lambda: replica.is_lost or slot >= self._wanted)
         router.open.remove(replica)
         router.note_change()
-        await router.changes.until(lambda: replica.is_lost or not replica.answers)
+        await router.changes.until(lambda: replica.is_lost or not replica.responses)
         if not replica.is_lost:
             await self._hooks.dismiss(replica)
             self._events.progress(f"{replica.name} has been removed")

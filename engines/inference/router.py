@@ -1,4 +1,7 @@
-"""Routes each group of responses to one replica, for its prefix cache, and moves it if that replica is lost."""
+"""Routes each group of responses to the least loaded replica, and moves it if that replica is lost.
+
+A whole group stays on one replica, so that its responses share the prompt in that replica's prefix cache.
+"""
 
 import asyncio
 import time
@@ -10,22 +13,23 @@ from reprise.artifacts.errors import EngineError
 from reprise.engines.inference.base import Completion, Generator, Receiver, Sampling
 from reprise.engines.system.concurrency import Changes, first_of
 
-# JOINED: One copy of the model that can fail on its own, and the work that it has been given.
 T = TypeVar("T")
 EngineT = TypeVar("EngineT", bound=Receiver, covariant=True)
 
 
 class ReplicaLostError(Exception):
-    """Whoever keeps the replica knows why, and reports it."""
+    """A call went to a replica that has failed. The `ReplicaManager` has the cause, and reports it."""
 
 
 class Replica(Generic[EngineT]):
+    """One copy of the model that can fail on its own, and the work that it has been given."""
+
     def __init__(self, name: str, size: int, engine: EngineT, on_change: Callable[[], None] = lambda: None) -> None:
         self.name = name
         self.size = size
         self.engine = engine
-        self.answers = 0
-        """Those that it has been given and that are not finished."""
+        self.responses = 0
+        """How many it has been given and has not finished."""
         self.failure: asyncio.Future[EngineError] = asyncio.get_running_loop().create_future()
         self._on_change = on_change
         self._requests = 0
@@ -58,7 +62,7 @@ class Replica(Generic[EngineT]):
                 task.cancel()
         raise ReplicaLostError
 
-    async def watch(self) -> None:
+    async def raise_on_failure(self) -> None:
         """For a replica that nobody replaces: raises its failure."""
         raise await asyncio.shield(self.failure)
 
@@ -77,31 +81,30 @@ class Replica(Generic[EngineT]):
             self._on_change()
 
 
-# JOINED: Gives each group of answers to one replica, for its prefix cache, and moves it if that replica is lost.
 class Router:
     def __init__(self, concurrency: int) -> None:
         self.changes = Changes()
         self.open: list[Replica[Generator]] = []
         """The replicas that take new groups."""
         self.tokens = 0
-        """All that have been generated."""
+        """How many have been generated."""
         self._concurrency = concurrency
         self._busy_share = self._busy_seconds = 0.0
         self._counted = time.monotonic()
 
-    async def seat(self, answers: int) -> "RoutedSession":
-        """Waits for room."""
-        return RoutedSession(self, await self.changes.until(lambda: self.least_loaded(answers)), answers)
+    async def open_session(self, responses: int) -> "RoutedSession":
+        """Waits until a replica has room for that many responses (`rollout.concurrency`)."""
+        return RoutedSession(self, await self.changes.until(lambda: self.least_loaded(responses)), responses)
 
     def least_loaded(self, room_for: int | None = None) -> Replica[Generator] | None:
         def has_room(replica: Replica[Generator]) -> bool:
-            return room_for is None or not replica.answers or replica.answers + room_for <= self._concurrency
+            return room_for is None or not replica.responses or replica.responses + room_for <= self._concurrency
 
         candidates = [each for each in self.open if not each.is_lost and has_room(each)]
-        return min(candidates, key=lambda each: (each.answers / each.size, -each.size), default=None)
+        return min(candidates, key=lambda each: (each.responses / each.size, -each.size), default=None)
 
     def busy_seconds(self) -> float:
-        """So far, and averaged over the devices."""
+        """The time spent generating so far, averaged over the devices."""
         return self._busy_seconds + self._busy_share * (time.monotonic() - self._counted)
 
     def note_change(self) -> None:
@@ -112,13 +115,13 @@ class Router:
 
 
 class RoutedSession:
-    """A group's place. Its calls do not fail: what a lost replica had begun is begun again on another."""
+    """One group's share of a replica. Its calls do not fail: what a lost replica had begun starts again on another."""
 
-    def __init__(self, router: Router, replica: Replica[Generator], answers: int) -> None:
+    def __init__(self, router: Router, replica: Replica[Generator], responses: int) -> None:
         self._router = router
         self._replica = replica
-        self._answers = answers
-        replica.answers += answers
+        self._responses = responses
+        replica.responses += responses
 
     async def prefill(self, prompt: Sequence[int], *images: str) -> None:
         await self._call(lambda generator: generator.prefill(prompt, *images))
@@ -132,26 +135,26 @@ class RoutedSession:
         return await self._call(lambda generator: generator.logprobs(token_ids))
 
     def finish_response(self) -> None:
-        self._give_up(min(1, self._answers))
+        self._release(min(1, self._responses))
 
     def leave(self, *_: object) -> None:
-        """For a group that will not be finished."""
-        if self._answers:
-            self._give_up(self._answers)
+        """Frees the share of a group that will not be finished."""
+        if self._responses:
+            self._release(self._responses)
 
-    def _give_up(self, answers: int) -> None:
-        self._answers -= answers
-        self._replica.answers -= answers
+    def _release(self, responses: int) -> None:
+        self._responses -= responses
+        self._replica.responses -= responses
         self._router.note_change()
 
     async def _call(self, request: Callable[[Generator], Awaitable[T]]) -> T:
         while True:
-            replica = await self._router.changes.until(self._sound_replica)
+            replica = await self._router.changes.until(self._live_replica)
             with suppress(ReplicaLostError), replica.generating():
                 return await replica.call(request)
 
-    def _sound_replica(self) -> Replica[Generator] | None:
+    def _live_replica(self) -> Replica[Generator] | None:
         if self._replica.is_lost and (other := self._router.least_loaded()):
-            other.answers += self._answers
+            other.responses += self._responses
             self._replica = other
         return None if self._replica.is_lost else self._replica

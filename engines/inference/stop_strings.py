@@ -1,4 +1,4 @@
-"""Ends a reply at a stop string. The servers have no tokenizer, so the reply is asked for in pieces and read here."""
+"""Stop strings (`rollout.stop`). The servers have no tokenizer, so a response is asked for in pieces and read here."""
 
 from array import array
 from bisect import bisect_left

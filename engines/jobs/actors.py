@@ -1,13 +1,13 @@
-"""The Ray actors of a job: where they are put, how their calls end, and the generators and ranks that they hold."""
+"""The Ray actors of a job: where they are placed, typed calls to them, and the generators and ranks that they hold."""
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
@@ -22,8 +22,29 @@ from reprise.engines.system.transfer import Rendezvous
 from reprise.engines.trainers.backends import prepare_backend, start_rank
 from reprise.engines.trainers.base import TrainerSettings
 
+Role = Literal["trainer", "reference", "old policy"]
+WorkerT = TypeVar("WorkerT")
+P = ParamSpec("P")
+T = TypeVar("T")
 
-# JOINED: What all Ray actors of a job share: where they are put, and how their calls end.
+_STOP_SECONDS = 15
+# A rank's death reaches its peers through their collective, which can be before Ray knows of it.
+_SECONDS_TO_NOTICE_A_DEATH = 5
+
+
+class Actor(Generic[WorkerT]):
+    """An object in a Ray actor. Unlike with Ray's own handle, the type checker sees each call."""
+
+    def __init__(
+        self, kind: Callable[P, WorkerT], options: dict[str, Any], /, *args: P.args, **kwargs: P.kwargs
+    ) -> None:
+        self.handle = ray.remote(kind).options(**options).remote(*args, **kwargs)
+
+    def call(self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs) -> Awaitable[T]:
+        """The call starts at once, whether or not its result is awaited."""
+        return getattr(self.handle, method.__name__).remote(*args, **kwargs)
+
+
 @dataclass(frozen=True)
 class Place:
     """Where an actor is. Places sort by node and device."""
@@ -44,7 +65,7 @@ def _in_numeric_order(device: str) -> tuple[int, str]:
 
 
 def own_place(accelerator: str) -> Place:
-    """In an actor that holds devices."""
+    """The place of the calling actor, which must hold devices."""
     kind, context = find_accelerator(accelerator), ray.get_runtime_context()
     devices = ["0"]  # for a type whose devices have no ids
     if kind.visible_devices_variable:
@@ -71,8 +92,9 @@ def _selector(pool: Pool) -> dict[str, str]:
 
 @contextmanager
 def reserved(pool: Pool, sizes: Sequence[int], groups: Sequence[int] = ()) -> Iterator[list[dict[str, Any]]]:
-    """The options of one actor for each size. Placed one by one, small ones could leave no node for a large one.
+    """Reserves a placement group, and gives the options of one actor for each size.
 
+    Placed one by one, small actors could leave no node for a large one.
     Each of `groups` is a number of one-device actors that must share a node. Their options come first.
     """
     resource, bundles = find_accelerator(pool.accelerator).ray_resource, [*groups, *sizes]
@@ -104,7 +126,8 @@ def _no_room(pool: Pool, resource: str, bundles: Sequence[int]) -> str:
     )
 
 
-async def results_of(calls: Sequence[Any], what: str, seconds: float) -> list[Any]:
+async def results_of(calls: Sequence[Awaitable[T]], what: str, seconds: float) -> list[T]:
+    """Waits for calls to actors, and turns Ray's errors into ours."""
     try:
         return await asyncio.wait_for(asyncio.gather(*calls), seconds)
     except ray.exceptions.RayTaskError as error:
@@ -119,11 +142,9 @@ async def results_of(calls: Sequence[Any], what: str, seconds: float) -> list[An
         ) from None
 
 
-# JOINED: Generators on the pool. Each is a server under a Ray actor, which holds its devices.
-_STOP_SECONDS = 15
-
-
 class _GeneratorHost:
+    """Holds a replica's devices, and runs its server as a child process."""
+
     def start(self, settings: GeneratorSettings, borrowed: Sequence[str]) -> None:
         # Ray would set it too, but not for borrowed devices, nor on a cluster that was told not to.
         if variable := find_accelerator(settings.accelerator).visible_devices_variable:
@@ -148,26 +169,23 @@ async def running_generator(
         options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(where[0].node, soft=False)}
         borrowed = [device for place in where for device in place.devices]
     # Two threads, so that a server can be stopped while it starts.
-    host = ray.remote(_GeneratorHost).options(**options, max_concurrency=2).remote()
+    host = Actor(_GeneratorHost, {**options, "max_concurrency": 2})
     try:
-        await results_of([host.start.remote(settings, borrowed)], "The wait for devices", settings.timeout_seconds)
+        seconds = settings.timeout_seconds
+        await results_of([host.call(_GeneratorHost.start, settings, borrowed)], "The wait for devices", seconds)
         # Longer than the server's own deadline, whose error can say more.
-        (url,) = await results_of([host.wait_until_ready.remote()], "Its start", settings.timeout_seconds + 30)
+        (url,) = await results_of([host.call(_GeneratorHost.wait_until_ready)], "Its start", seconds + 30)
         yield GENERATORS[settings.backend].client(url, settings)
     finally:
         # If this fails, the server still ends with its actor, unless it is frozen.
         with suppress(EngineError):
-            await results_of([host.stop.remote()], "Its stop", _STOP_SECONDS)
-        ray.kill(host)
-
-
-# JOINED: The ranks of a trainer or a scorer, as Ray actors.
-Role = Literal["trainer", "reference", "old policy"]
-# A rank's death reaches its peers through their collective, which can be before Ray knows of it.
-_SECONDS_TO_NOTICE_A_DEATH = 5
+            await results_of([host.call(_GeneratorHost.stop)], "Its stop", _STOP_SECONDS)
+        ray.kill(host.handle)
 
 
 class _Rank:
+    """Holds one device, and runs a `Trainer` or a `RefWorker` on it."""
+
     def __init__(self, role: Role, settings: TrainerSettings) -> None:
         self._role = role
         self._settings = settings
@@ -188,71 +206,69 @@ class _Rank:
         self._accelerator.take_device(self.place().devices[0])
         prepare_backend(self._settings)
 
-        import torch.distributed as dist
+        from reprise.engines.system.process_groups import join_world
 
-        from reprise.engines.system.process_groups import reach_store
+        join_world(None if rank else self._store, rendezvous, rank, self._timeout)
+        self._worker = start_rank(self._settings, trains=self._role == "trainer")
 
-        store = reach_store(rendezvous, self._timeout) if rank else self._store
-        dist.init_process_group(
-            rendezvous.backend, store=store, rank=rank, world_size=rendezvous.size, timeout=self._timeout
-        )
-        self._engine = start_rank(self._settings, trains=self._role == "trainer")
-
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with self._accelerator.computing():
-            return getattr(self._engine, method)(*arguments)
+            return getattr(self._worker, method)(*args, **kwargs)
 
 
-class RayRanks:
+class RayRanks(Generic[WorkerT]):
+    """The `Ranks` of a trainer or a reference worker, as Ray actors."""
+
     def __init__(
         self, role: Role, settings: TrainerSettings, options: Sequence[dict[str, Any]], variables: dict[str, str]
     ) -> None:
-        """With an actor's options for each rank."""
+        """`options` has an actor's options for each rank."""
         self.role = role
         self.size = len(options)
         self.host = ""
         self.places: list[Place] = []
-        """By rank, once they have started."""
+        """By rank. Empty until they are arranged."""
         self._seconds = settings.timeout_seconds
         environment = {"env_vars": variables}
-        self._actors = [
-            ray.remote(_Rank).options(**own, runtime_env=environment).remote(role, settings) for own in options
-        ]
+        self._actors = [Actor(_Rank, {**own, "runtime_env": environment}, role, settings) for own in options]
 
     async def arrange(self) -> None:
         """Numbers the ranks by node and device. A node has whole tensor-parallel groups, so none is split."""
-        places = await self._results([actor.place.remote() for actor in self._actors], "start")
+        places = await self._results([actor.call(_Rank.place) for actor in self._actors], "start")
         order = sorted(range(self.size), key=places.__getitem__)
         self._actors, self.places = [self._actors[each] for each in order], [places[each] for each in order]
 
     async def start(self) -> None:
         await self.arrange()
-        (rendezvous,) = await self._results([self._actors[0].host_rendezvous.remote()], "start")
+        (rendezvous,) = await self._results([self._actors[0].call(_Rank.host_rendezvous)], "start")
         self.host = rendezvous.host
-        await self._results([actor.start.remote(rendezvous, rank) for rank, actor in enumerate(self._actors)], "start")
+        starts = [actor.call(_Rank.start, rendezvous, rank) for rank, actor in enumerate(self._actors)]
+        await self._results(starts, "start")
 
-    async def call(self, method: str, *arguments: Any) -> Any:
-        return (await self._results(self._submit(method, arguments), f"`{method}`"))[0]
+    async def call(self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return (await self._results(self._submit(method.__name__, args, kwargs), f"`{method.__name__}`"))[0]
 
-    def promise(self, method: str, *arguments: Any) -> Callable[[], Any]:
-        return partial(_first_result, self._submit(method, arguments))
+    def start_call(
+        self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], T]:
+        return partial(_first_result, self._submit(method.__name__, args, kwargs))
 
     async def dead_ranks(self) -> list[int]:
-        async def is_dead(actor: Any) -> bool:
+        async def is_dead(actor: Actor[_Rank]) -> bool:
             try:
-                await asyncio.wait_for(actor.place.remote(), _SECONDS_TO_NOTICE_A_DEATH)
+                await asyncio.wait_for(actor.call(_Rank.place), _SECONDS_TO_NOTICE_A_DEATH)
             except (ray.exceptions.RayError, asyncio.TimeoutError) as error:
                 return isinstance(error, ray.exceptions.RayError)
             return False
 
         return [rank for rank, dead in enumerate(await asyncio.gather(*map(is_dead, self._actors))) if dead]
 
-    def _submit(self, method: str, arguments: Sequence[Any]) -> list[Any]:
-        """All ranks at once, so that all see calls in the same order."""
-        stored = [ray.put(argument) for argument in arguments]
-        return [actor.call.remote(method, *stored) for actor in self._actors]
+    def _submit(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Awaitable[Any]]:
+        """To all ranks at once, so that all see calls in the same order. Each argument is serialised only once."""
+        stored, named = [ray.put(each) for each in args], {name: ray.put(each) for name, each in kwargs.items()}
+        return [actor.call(_Rank.call, method, *stored, **named) for actor in self._actors]
 
-    async def _results(self, calls: Sequence[Any], what: str) -> list[Any]:
+    async def _results(self, calls: Sequence[Awaitable[T]], what: str) -> list[T]:
         return await results_of(calls, f"The {self.role}'s {what}", self._seconds)
 
 

@@ -1,4 +1,4 @@
-"""Tries a user's functions before any engine starts: the loss and the advantage on a made-up batch.
+"""Tries a user's functions before any engine starts: loss and advantage (on a made-up batch), reward and episode.
 
 It runs in the engine environment. The arguments are three sections of a recipe as JSON, and the names of those to try.
 The last line of output is the problem.
@@ -18,7 +18,6 @@ from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.recipe.schema import Algorithm, Reward, Rollout
 from reprise.engines.rewards.base import print_traceback, readable
 from reprise.engines.rewards.composite import CompositeReward
-from reprise.engines.rewards.http import Service
 from reprise.engines.rl.methods import Method
 from reprise.engines.system.log_redaction import hide_secrets_in_output
 
@@ -28,21 +27,14 @@ def try_objective(method: Method, prompts: int, samples: int) -> None:
 
     from reprise.engines.rl.objective import LossInputs, Objective
 
-    objective, answers = Objective(method), torch.arange(prompts * samples)
-    lengths, rewards, groups = 2 + answers % 3, (answers % 2).float(), answers // samples
+    objective, responses = Objective(method), torch.arange(prompts * samples)
+    lengths, rewards, groups = 2 + responses % 3, (responses % 2).float(), responses // samples
     logprobs = torch.linspace(-2, -1, int(lengths.sum()), requires_grad=True)
     ones = torch.ones_like(logprobs)
     advantages = objective.advantages(rewards, groups, lengths, 0 * ones)
     loss, _ = objective.loss(logprobs, -logprobs, lengths.tolist(), LossInputs(-ones, advantages, ones, None, -ones))
     if not loss.requires_grad:
         raise InputError("`algorithm.loss` has no gradient. Compute it from `tokens.logprobs`, without detaching them.")
-
-
-def try_reward(reward: Reward) -> None:
-    CompositeReward(reward)
-    for part in reward.all_parts.values():
-        if part.name == "http":
-            Service(part).require_reachable()
 
 
 def try_episode(reference: str, shares_loop: bool = False) -> None:
@@ -102,7 +94,7 @@ def main(settings: dict[str, Any], sections: list[str]) -> None:
         with _ending_with_the_problem("loss or advantage"):
             try_objective(method, rollout.prompts, rollout.samples)
     with _ending_with_the_problem("reward"):
-        try_reward(Reward(**settings["reward"]))
+        CompositeReward(Reward(**settings["reward"])).check_reachable()
     if rollout.episode:
         with _ending_with_the_problem("episode"):
             try_episode(rollout.episode, rollout.share_event_loop)

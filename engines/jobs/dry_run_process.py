@@ -1,4 +1,4 @@
-"""Runs trial.py in a process of its own: a user's function may crash, hang, or import what a driver must not."""
+"""Runs dry_run.py in a process of its own: a user's function may crash, hang, or import what a driver must not."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""The evaluate job: serves the export with the generators, and stores its answers and those of the starting model."""
+"""The evaluate job: serves the export with the generators, and stores its responses and those of the starting model."""
 
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
@@ -18,8 +18,8 @@ from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background, together
 
 
-class _Weights(ReplicaHooks):
-    """Every replica starts with the export, also one that replaces another while the starting model answers."""
+class _WeightLoader(ReplicaHooks):
+    """Every replica starts with the export, also one that replaces another while the starting model is scored."""
 
     def __init__(self, export: Path) -> None:
         self.wanted = self._export = export
@@ -55,7 +55,7 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
         )
         return running_generator(settings, slots[slot])
 
-    hooks, silent_seconds = _Weights(job.export), job.recovery.generator_seconds(job.pool.timeout_seconds)
+    hooks, silent_seconds = _WeightLoader(job.export), job.recovery.generator_seconds(job.pool.timeout_seconds)
     replacements = Replacements(silent_seconds, job.recovery.generator_restarts)
     replica_manager = ReplicaManager(launch, hooks, rollout, replacements, background, events)
 

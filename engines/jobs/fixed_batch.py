@@ -11,6 +11,7 @@ from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.roles import Roles
 from reprise.engines.rl.methods import Method
 from reprise.engines.trainers.backends import TITLES
+from reprise.engines.trainers.base import Trainer
 
 _REFERENCE = "reference_logprobs"
 
@@ -23,9 +24,9 @@ async def _score(job: FixedBatchJob, attempt: Attempt) -> ScoredBatch:
         await roles.trainer.start()
         # Advantages can depend on the reference, so its figures go into the batch, for the other side too.
         if Method.of(job.algorithm, job.rollout).needs_reference and batch[_REFERENCE].null_count:
-            batch = _with_reference(batch, await roles.trainer.call("score_batch", batch, True))
-        logprobs = await roles.trainer.call("score_batch", batch, False)
-        metrics = await roles.trainer.call("step", batch)
+            batch = _with_reference(batch, await roles.trainer.call(Trainer.score_batch, batch, True))
+        logprobs = await roles.trainer.call(Trainer.score_batch, batch, False)
+        metrics = await roles.trainer.call(Trainer.step, batch)
     write_table(batch, job.output / BATCH)
     write_table(pa.table({"logprob": pa.array(logprobs, pa.float32())}), job.output / LOGPROBS)
     return ScoredBatch(tokens=len(logprobs), grad_norm=metrics.get("grad_norm"))

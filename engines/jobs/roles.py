@@ -1,4 +1,4 @@
-"""Puts the roles of a train job on the pool: the trainer, the scorers and the generators."""
+"""Places the roles of a train job on the pool: the trainer, the reference, the old policy and the generators."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager
@@ -15,7 +15,7 @@ from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reser
 from reprise.engines.pools.placement import Devices, first_fit
 from reprise.engines.rl.methods import Method
 from reprise.engines.system.concurrency import together
-from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.base import RefWorker, Trainer, TrainerSettings
 from reprise.engines.trainers.megatron.raw import under_layout
 
 
@@ -24,20 +24,24 @@ class Roles:
         self, job: TrainJob, precision: Precision, logs: Path, devices: Devices, options: list[dict[str, Any]]
     ) -> None:
         self._job = job
-        self._precision = precision
+        self.precision = precision
         self._logs = logs
         self._devices = devices
         unused, reference, old_policy = iter(options), job.placement.reference, job.placement.old_policy
-        self.trainer = self._ranks("trainer", job.train.parallel, unused)
-        self.reference = self._ranks("reference", reference.layout, unused) if reference.devices else None
-        self.old_policy = self._ranks("old policy", old_policy.layout, unused) if old_policy.devices else None
-        self._groups = [each for each in (self.trainer, self.reference, self.old_policy) if each]
+        self.trainer: RayRanks[Trainer] = self._ranks("trainer", job.train.parallel, unused)
+        self.reference: RayRanks[RefWorker] | None = None
+        self.old_policy: RayRanks[RefWorker] | None = None
+        if reference.devices:
+            self.reference = self._ranks("reference", reference.layout, unused)
+        if old_policy.devices:
+            self.old_policy = self._ranks("old policy", old_policy.layout, unused)
+        self._groups: list[RayRanks[Any]] = [each for each in (self.trainer, self.reference, self.old_policy) if each]
         self._slots = dict(enumerate(unused))
 
     @classmethod
     @contextmanager
     def placed(cls, job: TrainJob, precision: Precision, logs: Path) -> Iterator["Roles"]:
-        """All their processes end with the block."""
+        """Reserves the devices. All the roles' processes end with the block."""
         devices = Devices.of(job)
         with reserved(job.pool, devices.replicas, devices.tensor_groups) as options:
             yield cls(job, precision, logs, devices, options)
@@ -52,11 +56,12 @@ class Roles:
         ]
 
     def launch(self, slot: int, name: str) -> AbstractAsyncContextManager[Generator]:
+        """Runs the generator of a replica's slot: on its own devices or, if colocated, on the trainer's."""
         job, rollout = self._job, self._job.rollout
         settings = GeneratorSettings(
             model=job.model.folder,
             accelerator=job.pool.accelerator,
-            precision=self._precision,
+            precision=self.precision,
             context_tokens=job.context_tokens,
             cache_tokens=rollout.cache_tokens,
             busy_processes=self._devices.busy_beside(rollout.devices(rollout.replicas)),
@@ -82,12 +87,12 @@ class Roles:
             return places
         raise EngineError("No node has enough of the trainer's devices left. Lower `rollout.tensor` or `pool.nodes`.")
 
-    def _ranks(self, role: Role, layout: Parallel, unused: Iterator[dict[str, Any]]) -> RayRanks:
+    def _ranks(self, role: Role, layout: Parallel, unused: Iterator[dict[str, Any]]) -> RayRanks[Any]:
         job = self._job
         settings = TrainerSettings(
             model=job.model.folder,
             accelerator=job.pool.accelerator,
-            precision=self._precision,
+            precision=self.precision,
             train=job.train if role == "trainer" else under_layout(job.train, layout),
             method=Method.of(job.algorithm, job.rollout),
             temperature=1.0 if job.algorithm.is_supervised else job.rollout.temperature,

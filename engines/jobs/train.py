@@ -1,10 +1,18 @@
-"""The train job: starts all roles side by side, runs the loop, and starts again from a checkpoint if a rank dies."""
+"""The train job: starts the trainer and the generators, builds the loop, and runs it.
+
+If a rank dies, all processes are started again, from the newest checkpoint. The loops are in orchestrator/.
+"""
 
 import asyncio
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
 
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
@@ -14,7 +22,6 @@ from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints, DataP
 from reprise.artifacts.formats.jobs import Attempt, Scale, TrainJob
 from reprise.artifacts.formats.outputs import Trained
 from reprise.artifacts.formats.rollouts import SampleFiles
-from reprise.artifacts.recipe.schema import Precision
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import Sampling
@@ -24,9 +31,10 @@ from reprise.engines.jobs.dry_run_process import run_trial
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.roles import Roles
 from reprise.engines.models.probes import probe_tokens
-from reprise.engines.orchestrator.alerts import AlertMonitor, CollapseError
+from reprise.engines.orchestrator.alerts import CollapseError
 from reprise.engines.orchestrator.checkpoints import CheckpointManager
 from reprise.engines.orchestrator.metrics import ThroughputMeter
+from reprise.engines.orchestrator.ranks import RefReceiver
 from reprise.engines.orchestrator.rl_loop import RlLoop
 from reprise.engines.orchestrator.sft_loop import SftLoop
 from reprise.engines.orchestrator.stopping import Stopping
@@ -39,13 +47,21 @@ from reprise.engines.rollout.reward_signal import NoSignalError
 from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background
 from reprise.engines.trainers.backends import TITLES
-from reprise.engines.trainers.ref_receiver import RefReceiver
+from reprise.engines.trainers.base import RefWorker, Trainer
 
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 
 
-async def _train(job: TrainJob, attempt: Attempt) -> Trained:
-    if job.pool.kind != "local":  # the flow could not, having no engine environment
+class Parts(NamedTuple):
+    """The classes that the job builds. Another entry point may give subclasses of them."""
+
+    producer: type[Producer] = Producer
+    rl_loop: type[RlLoop] = RlLoop
+    sft_loop: type[SftLoop] = SftLoop
+
+
+async def train(job: TrainJob, attempt: Attempt, parts: Parts) -> Trained:
+    if job.pool.kind != "local":  # the flow had no engine environment to try the user's loss in
         run_trial(Path(sys.executable), job, ["algorithm"], attempt.folder / "trial.log", {})
     checkpoint, limit = Checkpoint.open(job.resume_from) if job.resume_from else None, job.recovery.trainer_restarts
     resumed_precision = checkpoint.state.precision if checkpoint else None
@@ -57,21 +73,15 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
         generator = "" if job.algorithm.is_supervised else f" and {GENERATORS[job.rollout.backend].server.title}"
         attempt.events.progress(f"starting {TITLES[job.train.backend]}{generator}, in {precision}")
         with Roles.placed(job, precision, attempt.folder) as roles:
-            checkpoint_manager = CheckpointManager(
+            checkpoints = CheckpointManager(
                 roles.trainer, Checkpoints(job.output), job.model.folder, job.lineage, precision, job.train
             )
             try:
-                if job.algorithm.is_supervised:
-                    stopping = await _fine_tune(job, attempt, roles, checkpoint_manager, checkpoint)
-                else:
-                    stopping = await _Start(job, attempt, precision, roles, checkpoint_manager, replacements).run(
-                        checkpoint
-                    )
+                stopping = await _Start(job, attempt, parts, roles, checkpoints, checkpoint, replacements).run()
                 break
             except CollapseError as error:
-                raise error.naming(
-                    await checkpoint_manager.fall_back(error.good_step), job.algorithm.is_supervised
-                ) from None
+                good = await checkpoints.fall_back(error.good_step)
+                raise error.with_checkpoint(good, job.algorithm.is_supervised) from None
             except NoSignalError as error:
                 if not (job.may_keep_the_start and error.all_are_right):
                     raise
@@ -93,86 +103,102 @@ async def _train(job: TrainJob, attempt: Attempt) -> Trained:
     return Trained(checkpoint=kept, step=step, precision=precision, last_step=stopping.step, ending=stopping.ending)
 
 
-async def _resume(
-    job: TrainJob, attempt: Attempt, checkpoint_manager: CheckpointManager, checkpoint: Checkpoint | None
-) -> tuple[int, History]:
-    """Gives the steps that are done."""
-    attempt.events.started(checkpoint.state.step if checkpoint else 0)
-    if not checkpoint:
-        return 0, History(has_signal=False)
-    progress = await checkpoint_manager.resume(checkpoint)
-    if warning := horizon_warning(progress.horizon, job.train):
-        attempt.events.warning(warning)
-    return checkpoint.state.step, await asyncio.to_thread(checkpoint_manager.resumed_history, checkpoint)
-
-
-async def _fine_tune(
-    job: TrainJob, attempt: Attempt, roles: Roles, checkpoint_manager: CheckpointManager, checkpoint: Checkpoint | None
-) -> Stopping:
-    async with checkpoint_manager.rescuing():
-        await roles.start_ranks()
-        done, history = await _resume(job, attempt, checkpoint_manager, checkpoint)
-        attempt.events.progress("the trainer is ready")
-        stopping, background = Stopping(job.train, job.validation, done, history, job.may_keep_the_start), Background()
-        watch = AlertMonitor(job.alarms, attempt.events, background, history.health)
-        await background.run(SftLoop(job, attempt, roles.trainer, checkpoint_manager, stopping, watch).run(checkpoint))
-    return stopping
-
-
+@dataclass
 class _Start:
-    """The life of one set of processes, in RL."""
+    """One start of the job's processes, until training ends or a rank dies."""
 
-    def __init__(
-        self,
-        job: TrainJob,
-        attempt: Attempt,
-        precision: Precision,
-        roles: Roles,
-        checkpoint_manager: CheckpointManager,
-        replacements: Replacements,
-    ) -> None:
-        self._job = job
-        self._attempt = attempt
-        self._roles = roles
-        self._prompts = read_prompts(job.prompts)
-        self._baseline = job.baselines.get(precision)
-        self._background = Background()
-        self._checkpoint_manager = checkpoint_manager
-        folder = job.output / "sync" if job.rollout.sync == "disk" else None
-        self._sync = WeightSync(
-            roles.trainer,
-            job.placement.colocate,
-            folder,
-            probe_tokens([self._prompts.longest()]),
-            precision,
-            attempt.events.progress,
-        )
-        self._replica_manager = ReplicaManager(
-            roles.launch, self._sync, job.rollout, replacements, self._background, attempt.events
-        )
+    job: TrainJob
+    attempt: Attempt
+    parts: Parts
+    roles: Roles
+    checkpoints: CheckpointManager
+    resume_from: Checkpoint | None
+    replacements: Replacements
 
-    async def run(self, checkpoint: Checkpoint | None) -> Stopping:
-        async with (
-            self._checkpoint_manager.rescuing(),
-            Grader(self._job.reward, self._job.pool.timeout_seconds) as grader,
-        ):
-            return await self._background.run(self._run(checkpoint, grader))
+    async def run(self) -> Stopping:
+        background = Background()
+        async with self.checkpoints.rescuing():
+            if self.job.algorithm.is_supervised:
+                return await background.run(self._run_sft(background))
+            async with Grader(self.job.reward, self.job.pool.timeout_seconds) as grader:
+                return await background.run(self._run_rl(background, grader))
 
-    async def _run(self, checkpoint: Checkpoint | None, grader: Grader) -> Stopping:
-        job, rollout, roles, events = self._job, self._job.rollout, self._roles, self._attempt.events
-        self._replica_manager.scale(self._wanted_replicas())
-        self._background.start(self._follow_scale())
-        await roles.start_ranks()
-        done, history = await _resume(job, self._attempt, self._checkpoint_manager, checkpoint)
-        position = self._resume_rollouts(checkpoint)
-        await self._sync.open(version=done)
+    async def _run_sft(self, background: Background) -> Stopping:
+        job = self.job
+        step, history = await self._start_ranks()
+        self.attempt.events.progress("the trainer is ready")
+        stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
+        await self.parts.sft_loop(job, self.attempt, self.roles.trainer, self.checkpoints, stopping, background).run()
+        return stopping
+
+    async def _run_rl(self, background: Background, grader: Grader) -> Stopping:
+        job, rollout, roles, events = self.job, self.job.rollout, self.roles, self.attempt.events
+        prompts = read_prompts(job.prompts)
+        folder, probe_ids = job.output / "sync" if rollout.sync == "disk" else None, probe_tokens([prompts.longest()])
+        sync = WeightSync(roles.trainer, job.placement.colocate, folder, probe_ids, roles.precision, events.progress)
+
+        # The generators start beside the ranks, and get their first weights once `sync` is open.
+        replicas = ReplicaManager(roles.launch, sync, rollout, self.replacements, background, events)
+        replicas.scale(self._wanted_replicas())
+        background.start(self._follow_scale(replicas))
+        step, history = await self._start_ranks()
+        position = self._resume_rollouts()
+        await sync.open(version=step)
         if roles.old_policy:
-            replica = Replica("The old policy", roles.old_policy.size, RefReceiver(roles.old_policy))
-            self._background.start(replica.watch())
-            await self._sync.admit(replica)
-        await self._replica_manager.wait_for_all()
+            old_policy = Replica("The old policy", roles.old_policy.size, RefReceiver(roles.old_policy))
+            background.start(old_policy.raise_on_failure())
+            await sync.admit(old_policy)
+        await replicas.wait_for_all()
 
-        steps = range(done + 1, job.train.last_step + 1)
+        sampler = self._sampler(replicas, grader)
+        steps = range(step + 1, job.train.last_step + 1)
+        buffer = Buffer[pa.Table](position, steps, rollout.prompts, rollout.max_staleness)
+        reference = roles.reference
+        score = (lambda samples: reference.call(RefWorker.score, samples, False)) if reference else None
+        producer = self.parts.producer(job, prompts, sampler, score, buffer, history.has_signal)
+        background.start(self._follow_stop(producer))
+        meter = ThroughputMeter(job, replicas, await roles.trainer.call(Trainer.peak_rate))
+        stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
+        events.progress("the engines are ready")
+        await self.parts.rl_loop(
+            job,
+            self.attempt,
+            roles.trainer,
+            self.checkpoints,
+            stopping,
+            background,
+            sampler=sampler,
+            producer=producer,
+            sync=sync,
+            meter=meter,
+            old_policy=roles.old_policy,
+            baseline=job.baselines.get(roles.precision),
+        ).run()
+        return stopping
+
+    async def _start_ranks(self) -> tuple[int, History]:
+        """Starts them, and loads the checkpoint if there is one. Gives the steps that are done, and their history."""
+        checkpoint, events = self.resume_from, self.attempt.events
+        await self.roles.start_ranks()
+        events.started(checkpoint.state.step if checkpoint else 0)
+        if not checkpoint:
+            return 0, History(has_signal=False)
+        progress = await self.checkpoints.resume(checkpoint)
+        if warning := horizon_warning(progress.horizon, self.job.train):
+            events.warning(warning)
+        return checkpoint.state.step, await asyncio.to_thread(self.checkpoints.resumed_history, checkpoint)
+
+    def _resume_rollouts(self) -> DataPosition:
+        job, checkpoint, files = self.job, self.resume_from, SampleFiles(self.job.output)
+        if not checkpoint:
+            files.go_on_from(0, job.output)
+            return DataPosition()
+        state = checkpoint.state
+        files.go_on_from(state.step, checkpoint.folder.parents[1])
+        return state.position or DataPosition(drawn=state.step * job.rollout.prompts)
+
+    def _sampler(self, replicas: ReplicaManager, grader: Grader) -> Sampler:
+        job, rollout = self.job, self.job.rollout
         sampling = Sampling(
             rollout.max_new_tokens,
             rollout.temperature,
@@ -181,64 +207,27 @@ class _Start:
             rollout.top_k,
             job.train.replay_experts,
         )
-        failures = Failures(job.reward.max_failure_share, events)
+        failures = Failures(job.reward.max_failure_share, self.attempt.events)
         tokenizer = Tokenizer(job.model.folder, job.model.template_options)
-        sampler = Sampler(self._replica_manager.router, tokenizer, grader, failures, rollout, sampling, rollout.samples)
-        producer = Producer(
-            job,
-            self._prompts,
-            sampler,
-            roles.reference,
-            Buffer(position, steps, rollout.prompts, rollout.max_staleness),
-            history.has_signal,
-        )
-        meter = ThroughputMeter(job, self._replica_manager, await roles.trainer.call("peak_rate"))
-        stopping = Stopping(job.train, job.validation, done, history, job.may_keep_the_start)
-        loop = RlLoop(
-            job,
-            roles.trainer,
-            roles.old_policy,
-            sampler,
-            producer,
-            self._sync,
-            self._checkpoint_manager,
-            stopping,
-            meter,
-            events,
-            self._baseline,
-            self._background,
-            AlertMonitor(job.alarms, events, self._background, history.health),
-        )
-        self._background.start(self._follow_stop(producer))
-        events.progress("the engines are ready")
-        await loop.run()
-        return stopping
-
-    def _resume_rollouts(self, checkpoint: Checkpoint | None) -> DataPosition:
-        job, files = self._job, SampleFiles(self._job.output)
-        if not checkpoint:
-            files.go_on_from(0, job.output)
-            return DataPosition()
-        state = checkpoint.state
-        files.go_on_from(state.step, checkpoint.folder.parents[1])
-        return state.position or DataPosition(drawn=state.step * job.rollout.prompts)
+        return Sampler(replicas.router, tokenizer, grader, failures, rollout, sampling, rollout.samples)
 
     def _wanted_replicas(self) -> int:
+        """What `reprise scale` has asked for, or else the recipe."""
         with suppress(FileNotFoundError, DamagedError):
-            return Scale.read(self._attempt.scale).replicas
-        return self._job.rollout.replicas
+            return Scale.read(self.attempt.scale).replicas
+        return self.job.rollout.replicas
 
-    async def _follow_scale(self) -> None:
+    async def _follow_scale(self, replicas: ReplicaManager) -> None:
         while True:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            self._replica_manager.scale(self._wanted_replicas())
+            await asyncio.sleep(_POLL_SECONDS)
+            replicas.scale(self._wanted_replicas())
 
     async def _follow_stop(self, producer: Producer) -> None:
         while True:
-            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            if self._attempt.is_told_to_stop():
+            await asyncio.sleep(_POLL_SECONDS)
+            if self.attempt.is_told_to_stop():
                 return producer.stop()
 
 
 if __name__ == "__main__":
-    run_job(TrainJob, _train)
+    run_job(TrainJob, partial(train, parts=Parts()))

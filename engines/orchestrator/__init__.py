@@ -1,1 +1,1 @@
-"""The training loops, with weight sync, checkpoints, validation and alarms."""
+"""The training loops (rl_loop.py, sft_loop.py), with weight sync, checkpoints, validation and alarms."""

@@ -1,4 +1,4 @@
-"""Saves checkpoints while training goes on, and resumes from one."""
+"""Saves checkpoints in the background while training goes on, and resumes from one."""
 
 import asyncio
 import shutil
@@ -21,7 +21,8 @@ from reprise.artifacts.formats.checkpoints import (
 )
 from reprise.artifacts.recipe.schema import Precision, Train
 from reprise.engines.models.checksums import require_checksums
-from reprise.engines.trainers.base import Progress, Ranks
+from reprise.engines.orchestrator.ranks import Ranks
+from reprise.engines.trainers.base import Progress, Trainer
 from reprise.engines.trainers.support import checkpoint_bytes
 
 _RESCUE_SECONDS = 120
@@ -29,9 +30,11 @@ _FULL_BELOW_BYTES = 1 << 20
 
 
 class CheckpointManager:
+    """A save is begun into a draft folder, and becomes a checkpoint in `finish`. One save runs at a time."""
+
     def __init__(
         self,
-        ranks: Ranks,
+        ranks: Ranks[Trainer],
         checkpoints: Checkpoints,
         model: Path,
         lineage: dict[str, Any],
@@ -52,8 +55,8 @@ class CheckpointManager:
     async def resume(self, checkpoint: Checkpoint) -> Progress:
         if differences := checkpoint.state.differences(self._lineage):
             raise EngineError(f"The checkpoint {checkpoint.folder} cannot be resumed: {'; '.join(differences)}.")
-        progress = await self._ranks.call("load", checkpoint.folder)
-        loaded = await self._ranks.call("checksums")
+        progress = await self._ranks.call(Trainer.load, checkpoint.folder)
+        loaded = await self._ranks.call(Trainer.checksums)
         try:
             require_checksums(checkpoint.state.checksums, loaded, f"The checkpoint {checkpoint.folder}")
         except EngineError as error:
@@ -63,7 +66,7 @@ class CheckpointManager:
         return progress
 
     def resumed_history(self, checkpoint: Checkpoint) -> History:
-        """Brings its best checkpoint into this folder. The score of one that is lost does not count."""
+        """Copies the resumed run's best checkpoint into this folder. If that is lost, its score is forgotten."""
         history = checkpoint.state.history
         scores = dict(history.scores)
         while (best := History(scores=scores).best_step) and not self.has(best):
@@ -94,7 +97,7 @@ class CheckpointManager:
     ) -> None:
         await self.finish(wait=True)
         self._is_last = is_last
-        checksums = await self._ranks.call("checksums")
+        checksums = await self._ranks.call(Trainer.checksums)
         state = CheckpointState(
             step=step,
             position=position,
@@ -110,7 +113,7 @@ class CheckpointManager:
                 raise EngineError("The disk has too little room")
             draft = self._checkpoints.begin()
             self._running = draft, state
-            await self._ranks.call("begin_save", draft)
+            await self._ranks.call(Trainer.begin_save, draft)
 
     async def finish(self, wait: bool) -> None:
         """Makes the running save a checkpoint, if it has ended."""
@@ -118,7 +121,7 @@ class CheckpointManager:
             return
         draft, state = self._running
         with self._explaining_failure(state.step):
-            if await self._ranks.call("finish_save", wait):
+            if await self._ranks.call(Trainer.finish_save, wait):
                 keep_origin(self._model, draft)
                 self._checkpoints.commit(draft, state, self._keep, self._is_last)
                 self._running = None

@@ -1,4 +1,4 @@
-"""What is recorded of each step, beside the trainer's own figures."""
+"""The metrics of an RL step beside the trainer's own: rewards, lengths, staleness, throughput and MFU."""
 
 import time
 from collections import defaultdict
@@ -53,15 +53,16 @@ def _part_means(name: str, samples: pa.Table) -> dict[str, float]:
 
 
 class ThroughputMeter:
-    """Each reading covers the time since the one before."""
+    """Times a step's phases, and finds each side's utilisation (MFU). A reading covers the time since the last."""
 
     def __init__(self, job: TrainJob, replica_manager: ReplicaManager, peak_rate: float) -> None:
         self._job = job
-        self._replica_manager = replica_manager
+        self._router = replica_manager.router
+        self._replacements = replica_manager.replacements
         self._peak_rate = peak_rate
         self._shape = read_model_config(job.model.folder)
         self._accelerator = find_accelerator(job.pool.accelerator)
-        self._generators_operations()  # those of the start
+        self._generators_operations()  # what the start computed does not count
         self._seconds: dict[str, float] = {}
         self._before = self._totals()
 
@@ -75,10 +76,8 @@ class ThroughputMeter:
         phases, self._seconds = self._seconds, {}
         before, self._before = self._before, self._totals()
         seconds, generating, tokens = (now - then for now, then in zip(self._before, before, strict=True))
-        operations, devices = (
-            self._generators_operations(),
-            sum(each.size for each in self._replica_manager.router.open),
-        )
+        replicas = self._router.open
+        operations, devices = self._generators_operations(), sum(each.size for each in replicas)
         return {
             **{f"seconds/{phase}": spent for phase, spent in phases.items()},
             "seconds/step": seconds,
@@ -87,22 +86,22 @@ class ThroughputMeter:
             "idle/generators": 1 - generating / seconds,
             "operations/generators": operations,
             "operations/peak_per_second": self._peak_rate,
-            "utilisation/trainer": self._share(
+            "utilisation/trainer": self._utilisation(
                 trainers_operations, phases.get("train", 0), self._job.train.parallel.ranks
             ),
-            "utilisation/generators": self._share(operations, generating, devices),
-            "replicas": len(self._replica_manager.router.open),
-            "replaced_replicas": self._replica_manager.replacements.used,
+            "utilisation/generators": self._utilisation(operations, generating, devices),
+            "replicas": len(replicas),
+            "replaced_replicas": self._replacements.used,
             "driver_memory_mib": psutil.Process().memory_info().rss / 2**20,
         }
 
     def _generators_operations(self) -> float:
-        work = sum((replica.engine.take_work() for replica in self._replica_manager.router.open), Work())
+        work = sum((replica.engine.take_work() for replica in self._router.open), Work())
         return float(work.operations(self._shape))
 
-    def _share(self, operations: float, seconds: float, devices: int) -> float:
+    def _utilisation(self, operations: float, seconds: float, devices: int) -> float:
         most = seconds * self._peak_rate * self._accelerator.whole_devices(devices, self._job.pool.nodes)
         return operations / most if most else 0.0
 
     def _totals(self) -> tuple[float, float, float]:
-        return time.monotonic(), self._replica_manager.router.busy_seconds(), self._replica_manager.router.tokens
+        return time.monotonic(), self._router.busy_seconds(), self._router.tokens

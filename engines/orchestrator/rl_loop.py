@@ -1,121 +1,106 @@
-"""The training loop. Synchronous training is this loop with `rollout.max_staleness: 0`."""
+"""The RL loop: wait for rollouts, train, save, update the generators' weights, evaluate.
+
+Generation runs beside this loop, in the `Producer`, up to `rollout.max_staleness` steps ahead. Synchronous
+(on-policy) training is the same loop with `rollout.max_staleness: 0`. No stale sample is ever dropped: see
+rollout/buffer.py for why. rollout/__init__.py follows one sample from its row to its gradient.
+"""
 
 import asyncio
 from dataclasses import dataclass
-from functools import partial
-
-import pyarrow as pa
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.checkpoints import Probe
-from reprise.artifacts.formats.events import Event, EventLog
-from reprise.artifacts.formats.jobs import EvaluateJob, TrainJob
+from reprise.artifacts.formats.jobs import EvaluateJob
 from reprise.artifacts.formats.rollouts import FILTERED, TRAINED, SampleFiles, joined, scored_rows
 from reprise.artifacts.report.text import describe_sample
-from reprise.engines.orchestrator.alerts import AlertMonitor
-from reprise.engines.orchestrator.checkpoints import CheckpointManager
+from reprise.engines.orchestrator.loop import Loop
 from reprise.engines.orchestrator.metrics import ThroughputMeter, batch_metrics
-from reprise.engines.orchestrator.stopping import Stopping
-from reprise.engines.orchestrator.validation import check_up, score_starting_model, validation_score
+from reprise.engines.orchestrator.ranks import Ranks
+from reprise.engines.orchestrator.validation import evaluate_held_out, score_starting_model, validation_score
 from reprise.engines.orchestrator.weight_sync import WeightSync
-from reprise.engines.rehearsal.fault_injection import die_once
-from reprise.engines.rl.methods import Method
-from reprise.engines.rollout.producer import NothingToLearnError, Producer, StoppedError
+from reprise.engines.rollout.producer import Batch, NothingToLearnError, Producer, StoppedError
 from reprise.engines.rollout.sampler import Sampler
-from reprise.engines.system.concurrency import Background
-from reprise.engines.trainers.base import Ranks
+from reprise.engines.trainers.base import RefWorker, Trainer
 
 _STEPS_BETWEEN_SAMPLES = 10
 
 
 @dataclass
-class RlLoop:
-    job: TrainJob
-    trainer: Ranks
-    old_policy: Ranks | None
+class RlLoop(Loop):
     sampler: Sampler
     producer: Producer
     sync: WeightSync
-    checkpoint_manager: CheckpointManager
-    stopping: Stopping
     meter: ThroughputMeter
-    events: EventLog
+    old_policy: Ranks[RefWorker] | None
     baseline: EvaluateJob | None
-    background: Background
-    watch: AlertMonitor
+    """The starting model's evaluation, if the generators are to do it during the first step."""
 
     async def run(self) -> None:
-        """The generators hold the weights that the first step trains."""
-        stopping, watch = self.stopping, self.watch
+        """The generators must already hold the trainer's weights."""
         self.background.start(self.producer.run(self.background))
-        await self._check_up(stopping.step)
-        if stopping.validates:
-            await self._validate(stopping.step)
-        while not stopping.is_over:
-            step, metrics = stopping.step + 1, dict[str, float]()
+        await self._evaluate()
+        while not self.stopping.is_over:
+            step, metrics = self.stopping.step + 1, dict[str, float]()
             try:
-                with watch.timing(step):
+                with self.alerts.timing(step):
                     await self._step(step, metrics)
             except NothingToLearnError as error:
-                raise EngineError(f"{error}{await self._keep(step - 1)}") from None
+                raise await self._give_up(error) from None
             except StoppedError:
-                await self._save_now(step - 1)
-                self.events.append(Event(kind="stopped", step=step - 1))
-                raise
+                await self._save_and_stop()
             finally:
-                if metrics:  # those of a step that raised an alarm are the ones that a user wants to see
+                if metrics:  # also those of a step that raised an alarm, which are the ones that a user wants to see
                     self.events.metrics(step, metrics | self.meter.read(metrics.get("operations/trainer", 0)))
-            await self._check_up(step)
-            if stopping.validates:
-                await self._validate(step)
-        await self._save_now(stopping.step)  # it may have been resumed from another stage's folder
+            await self._evaluate()
+        await self._save_and_wait()
 
     async def _step(self, step: int, metrics: dict[str, float]) -> None:
-        timed, files, stopping, watch = self.meter.timed, SampleFiles(self.job.output), self.stopping, self.watch
+        timed, stopping = self.meter.timed, self.stopping
         with timed("wait"):
-            batch = await self.producer.take()
-        open_draws = self.producer.position.unsettled
-        samples, filtered = joined(batch.groups), joined(batch.filtered)
-        async with self.sync.turn():
+            batch = await self.producer.next_batch()
+        async with self.sync.using_trainer():
             baseline = self._begin_baseline(step)
             with timed("save"):
-                await self.checkpoint_manager.finish(wait=False)
+                await self.checkpoints.finish(wait=False)
             with timed("train"):
-                metrics |= await self._train(step, samples, filtered)
-            files.write(TRAINED, step, samples)
-            files.write(FILTERED, step, filtered)
-            if (step - 1) % _STEPS_BETWEEN_SAMPLES == 0:
-                self.events.progress(f"a sample of step {step}: {describe_sample(samples.slice(0, 1).to_pylist()[0])}")
-            await die_once(self.job, step, partial(self.checkpoint_manager.finish, wait=True), self.events)
-            self._check(step, metrics, joined([samples, filtered]), open_draws)
+                metrics |= await self._train(step, batch)
+            self._record(step, batch)
+            self._check_alarms(step, batch, metrics)  # before a save, so that no checkpoint has a ruinous update
             stopping.advance()
             self.producer.signal.require_signal(run_is_over=stopping.is_over)
             with timed("save"):
-                probe = await self._begin_save(step) if stopping.saves and not stopping.validates else None
+                probe = await self._begin_save() if stopping.saves and not stopping.validates else None
             if baseline:
-                with timed("baseline"), watch.not_timing(step), stopping.not_counting():
+                with timed("baseline"), self.alerts.not_timing(step), stopping.not_counting():
                     await baseline
             with timed("sync"):
-                await self.sync.push(version=step, checks_all=stopping.saves)
+                await self.sync.update_weights(version=step, checks_all=stopping.saves)
             self.producer.advance(version=step)
             if probe:
                 with timed("save"):
-                    await self.sync.prove(probe)
+                    await self.sync.verify(probe)
 
-    async def _train(self, step: int, samples: pa.Table, filtered: pa.Table) -> dict[str, float]:
-        metrics = batch_metrics(samples, filtered, step)
+    async def _train(self, step: int, batch: Batch) -> dict[str, float]:
+        metrics = batch_metrics(batch.samples, batch.filtered, step)
+        # The buffer rules out stale samples, so one that is here is a fault, and is not quietly dropped.
         if metrics["max_staleness"] > self.job.rollout.max_staleness:
             raise EngineError(f"A generator gave step {step} tokens that are {metrics['max_staleness']} steps old.")
-        batch = scored_rows(samples)
-        old_logprobs = self.old_policy.promise("score", batch, True) if self.old_policy else None
-        return metrics | await self.trainer.call("step", batch, old_logprobs, self.stopping.time_share)
+        samples = scored_rows(batch.samples)
+        old_logprobs = self.old_policy.start_call(RefWorker.score, samples, True) if self.old_policy else None
+        return metrics | await self.trainer.call(Trainer.step, samples, old_logprobs, self.stopping.time_share)
 
-    def _check(self, step: int, metrics: dict[str, float], samples: pa.Table, open_draws: list[int]) -> None:
-        """Before a save, so that no checkpoint has the update that stopped the run."""
-        method = Method.of(self.job.algorithm, self.job.rollout)
-        self.watch.check_gap(step, metrics, self.job.train.updates_per_step)
-        self.watch.check_rewards(step, samples, open_draws)
-        self.watch.check_entropy(step, metrics, not (method.teacher_coefficient or method.user_functions))
+    def _record(self, step: int, batch: Batch) -> None:
+        files = SampleFiles(self.job.output)
+        files.write(TRAINED, step, batch.samples)
+        files.write(FILTERED, step, batch.filtered)
+        if (step - 1) % _STEPS_BETWEEN_SAMPLES == 0:
+            (first,) = batch.samples.slice(0, 1).to_pylist()
+            self.events.progress(f"a sample of step {step}: {describe_sample(first)}")
+
+    def _check_alarms(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
+        self.alerts.check_gap(step, metrics, self.job.train.updates_per_step)
+        self.alerts.check_rewards(step, joined([batch.samples, batch.filtered]), batch.pending)
+        self.alerts.check_entropy(step, metrics, self.producer.method.learns_from_rewards_alone)
 
     def _begin_baseline(self, step: int) -> "asyncio.Task[None] | None":
         if step > 1 or not self.baseline:
@@ -123,39 +108,41 @@ class RlLoop:
         scoring = score_starting_model(self.baseline, self.sampler, self.events, self.producer.stopped)
         return self.background.start(scoring)
 
-    async def _check_up(self, version: int) -> None:
-        if (checkup := self.job.checkup) and version % checkup.every == 0:
-            await check_up(self.job, checkup, version, self.sampler, self.events)
+    async def _evaluate(self) -> None:
+        """Runs the evaluation (`eval.every`) and the validation that are due after the last step."""
+        step = self.stopping.step
+        if (periodic := self.job.checkup) and step % periodic.every == 0:
+            await evaluate_held_out(self.job, periodic, step, self.sampler, self.events)
             self.meter.read()  # its time and its tokens are not the next step's
+        if self.stopping.validates:
+            await self._validate(step)
+            self.meter.read()
 
     async def _validate(self, step: int) -> None:
-        """The step is saved only now, so that its checkpoint knows its score."""
+        """A step that is validated is saved only here, so that its checkpoint knows its score."""
         score = await validation_score(self.job, step, self.sampler, self.events)
         self.events.progress(self.stopping.note_score(score, f"score {score:.1%}"))
         if step and self.stopping.saves:
-            async with self.sync.turn():
-                probe = await self._begin_save(step)
-                if self.job.placement.colocate:  # the generators gave up their weights for the turn
-                    await self.sync.push(version=step)
-                await self.sync.prove(probe)
-        self.meter.read()
+            async with self.sync.using_trainer():
+                probe = await self._begin_save()
+                if self.job.placement.colocate:  # the generators have given up their weights to make room
+                    await self.sync.update_weights(version=step)
+                await self.sync.verify(probe)
 
-    async def _begin_save(self, step: int) -> Probe:
+    async def _save(self) -> None:
+        async with self.sync.using_trainer():
+            await self._begin_save()
+
+    async def _begin_save(self) -> Probe:
         probe = await self.sync.probe()
-        known = {"has_signal": self.producer.signal.has_signal, "health": self.watch.health}
-        history = self.stopping.history.model_copy(update=known)
-        await self.checkpoint_manager.begin(step, probe, self.producer.position, history, self.stopping.is_over)
+        await self._begin_checkpoint(probe, self.producer.position, has_signal=self.producer.signal.has_signal)
         return probe
 
-    async def _keep(self, step: int) -> str:
-        """Prompts can also become too easy, and then what has been learnt is wanted."""
+    async def _give_up(self, error: NothingToLearnError) -> EngineError:
+        """Saves the last step first: the prompts may have become too easy, and then what was learnt is wanted."""
+        step = self.stopping.step
         SampleFiles(self.job.output).write(FILTERED, step + 1, self.producer.filtered)
-        self.watch.check_filtered(step + 1, self.producer.filtered)
-        await self._save_now(step)
-        return f" Step {step} is saved: to export it, retry with `train.steps={step}`." if step else ""
-
-    async def _save_now(self, step: int) -> None:
-        if step and not self.checkpoint_manager.has_begun(step):
-            async with self.sync.turn():
-                await self._begin_save(step)
-        await self.checkpoint_manager.finish(wait=True)
+        self.alerts.check_filtered(step + 1, self.producer.filtered)
+        await self._save_and_wait()
+        saved = f" Step {step} is saved: to export it, retry with `train.steps={step}`." if step else ""
+        return EngineError(f"{error}{saved}")

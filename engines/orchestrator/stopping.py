@@ -1,4 +1,4 @@
-"""When a run validates, saves and ends, and which of its checkpoints is the best. Both loops follow it."""
+"""When a run validates, saves and ends (early stopping, time budget), and which of its checkpoints is the best."""
 
 import math
 import time
@@ -23,7 +23,7 @@ class Stopping:
         may_keep_the_start: bool = False,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`step` steps are done, with that history. Its time runs from now."""
+        """`step` is the number of steps that are done. The time budget is counted from this call on."""
         self.step = step
         self.history = history
         self._train = train
@@ -37,7 +37,7 @@ class Stopping:
 
     @property
     def time_share(self) -> float:
-        """Of the time budget, when the last step ended."""
+        """The share of `train.max_minutes` that was spent when the last step ended."""
         return self.history.seconds / (60 * self._train.max_minutes) if self._train.max_minutes else 0.0
 
     @property
@@ -46,7 +46,7 @@ class Stopping:
 
     @property
     def ending(self) -> str:
-        """Why it is over before its last step."""
+        """Why the run is over before its last step. Empty if it is not."""
         if self.step >= self._train.last_step:
             return ""
         patience, best = self._validation and self._validation.patience, self.history.best_step or 0
@@ -63,7 +63,7 @@ class Stopping:
         return self.step if self.history.best_step is None else self.history.best_step
 
     def advance(self) -> None:
-        """A step's update is made."""
+        """Counts a step whose update has been made."""
         before, now = self._part_of_the_run, self._clock()
         self.step += 1
         self.history = self.history.model_copy(update={"seconds": self.history.seconds + now - self._counted})
@@ -79,7 +79,7 @@ class Stopping:
         self._counted += self._clock() - start
 
     def note_score(self, score: float, shown: str) -> str:
-        """Higher is better. Gives a line for the log."""
+        """Records a validation score, of which higher is better. Gives a line for the log."""
         scores = self.history.scores | {self.step: score if math.isfinite(score) else _WORST_SCORE}
         self.history = self.history.model_copy(update={"scores": scores})
         best = self.history.best_step

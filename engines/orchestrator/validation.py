@@ -1,4 +1,7 @@
-"""Evaluation during training: the validation set, and the starting model's baseline during the first step."""
+"""Evaluation during RL: the held-out sets (`eval.every`), the validation sets, and the starting model's baseline.
+
+The loop waits for each, so all responses of one evaluation come from one weight version.
+"""
 
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
@@ -20,13 +23,12 @@ from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background, first_of
 
 
-# JOINED: Held-out evaluation during training. The loop waits for it, so all its answers come from one weight version.
-async def check_up(job: TrainJob, checkup: Checkup, version: int, sampler: Sampler, events: EventLog) -> None:
+async def evaluate_held_out(job: TrainJob, periodic: Checkup, version: int, sampler: Sampler, events: EventLog) -> None:
     files = SampleFiles(job.output)
-    for name, prompts in checkup.sets.items():
+    for name, prompts in periodic.sets.items():
         if files.path(f"{EVALUATED}/{name}", version).exists():  # from before a restart
             continue
-        samples = await _answers(job, sampler, prompts, checkup.max_new_tokens, version, events, name)
+        samples = await _greedy_samples(job, sampler, prompts, periodic.max_new_tokens, version, events, name)
         graded = scored(samples)
         scores = {"cut_off": fmean(sample.cut_off for sample in samples), "failed": len(samples) - len(graded)}
         if graded:
@@ -41,7 +43,7 @@ async def validation_score(job: TrainJob, version: int, sampler: Sampler, events
     assert job.validation
     samples: list[Sample] = []
     for name, prompts in job.validation.sets.items():
-        own = await _answers(job, sampler, prompts, job.rollout.max_new_tokens, version, events, name)
+        own = await _greedy_samples(job, sampler, prompts, job.rollout.max_new_tokens, version, events, name)
         SampleFiles(job.output).write(f"{EVALUATED}/validation/{name}", version, to_table(own))
         samples += own
     score = fmean(map(sample_score, samples))
@@ -49,14 +51,14 @@ async def validation_score(job: TrainJob, version: int, sampler: Sampler, events
     return score
 
 
-async def _answers(
+async def _greedy_samples(
     job: TrainJob, sampler: Sampler, file: Path, new_tokens: int, version: int, events: EventLog, name: str
 ) -> list[Sample]:
     prompts, who = read_prompts(file), f"{name}: version {version}"
     sampler = replace(sampler, sampling=Sampling(new_tokens, 0, sampler.sampling.stop_ids), samples_per_prompt=1)
 
-    async def ask(seat: RoutedSession, number: int) -> Sample:
-        (sample,) = await sampler.group(seat, number, prompts[number], seed="greedy")
+    async def ask(session: RoutedSession, number: int) -> Sample:
+        (sample,) = await sampler.group(session, number, prompts[number], seed="greedy")
         return sample
 
     samples = await ask_all(sampler, range(len(prompts)), ask, job.pool.timeout_seconds, events, who)
@@ -65,23 +67,25 @@ async def _answers(
     return samples
 
 
-# JOINED: Scores the starting model during the first step of training, when the generators have its weights and time to spare.
-# JOINED: It only saves the evaluate stage some work, so nothing that goes wrong here ends the training.
 async def score_starting_model(
     job: EvaluateJob, sampler: Sampler, events: EventLog, stopped: Callable[[], Coroutine[Any, Any, None]]
 ) -> None:
-    """The weights must not change before this returns."""
+    """Runs during the first step, when the generators still have the starting weights, and time to spare.
+
+    It only saves the evaluate stage some work, so nothing that goes wrong here ends the training.
+    The weights must not change before this returns.
+    """
 
     async def has_them_already(_: Path) -> None:
         return None
 
     async def unless_interrupted() -> None:
-        answering = background.start(Evaluator(job, own, has_them_already, events).examine_starting_model())
+        scoring = background.start(Evaluator(job, own, has_them_already, events).examine_starting_model())
         # A replacement gets the trainer's newest weights, and only once this is over.
         lost = [replica.failure for replica in sampler.router.open]
-        await first_of(answering, background.start(stopped()), *lost)
-        if not answering.done():
-            events.progress("the starting model's answers are left to the evaluate stage")
+        await first_of(scoring, background.start(stopped()), *lost)
+        if not scoring.done():
+            events.progress("the starting model's responses are left to the evaluate stage")
 
     background, own = Background(), replace(sampler, failures=Failures(job.reward.max_failure_share, events))
     try:

@@ -1,4 +1,8 @@
-"""Brings replicas to the trainer's weights, and proves it. No tensor passes through this process."""
+"""Weight sync: brings the replicas to the trainer's weights, and verifies that they hold them.
+
+The trainer's rank 0 broadcasts the weights bucket by bucket, or writes them to the disk. No tensor passes through
+the driver, which runs this. Responses that are under way go on afterwards (partial rollout, in inference/client.py).
+"""
 
 import asyncio
 import math
@@ -7,26 +11,172 @@ from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.checkpoints import Probe
 from reprise.artifacts.recipe.schema import Precision
 from reprise.engines.inference.base import Generator, Receiver
 from reprise.engines.inference.replica_manager import ReplicaHooks
-from reprise.engines.inference.router import Replica, ReplicaLostError
+from reprise.engines.inference.router import EngineT, Replica, ReplicaLostError
 from reprise.engines.models.checksums import part_of
 from reprise.engines.models.probes import require_agreement
+from reprise.engines.orchestrator.ranks import Ranks
 from reprise.engines.system.concurrency import Changes, together
 from reprise.engines.system.transfer import Bucket
-from reprise.engines.trainers.base import Ranks
+from reprise.engines.trainers.base import Trainer
+
+_SYNCS_IN_A_ROUND = 10
 
 
-# JOINED: Who may use the trainer now and, where it shares its devices with the generators, who may use their memory.
+class WeightSync(ReplicaHooks):
+    """A replica that fails during a sync is marked as lost, and the others go on. New ones join in `admit`."""
+
+    def __init__(
+        self,
+        ranks: Ranks[Trainer],
+        colocated: bool,
+        folder: Path | None,
+        probe_ids: Sequence[int],
+        precision: Precision,
+        log_info: Callable[[str], None],
+    ) -> None:
+        """With a folder, the weights go through the disk."""
+        self._ranks = ranks
+        self._colocated = colocated
+        self._lock = ColocationLock(ranks, colocated)
+        self._folder = folder
+        self._probe_ids = list(probe_ids)
+        self._precision = precision
+        self._log_info = log_info
+        self._members: list[Replica[Receiver]] = []
+        self._newcomers: list[Replica[Receiver]] = []
+        self._generators: list[Replica[Generator]] = []
+
+    async def open(self, version: int) -> None:
+        """Call this once the trainer is ready, with the version of its weights."""
+        self._version = version
+        self._buckets = await self._ranks.call(Trainer.buckets)
+        self._check = WeightCheck(self._buckets, self._log_info)
+        await self._lock.open()
+
+    @asynccontextmanager
+    async def using_trainer(self) -> AsyncIterator[None]:
+        """Gives the trainer to the block alone, which must end with `update_weights` if training is to go on."""
+        async with self._lock.taken():
+            await self._drop([each for each in self._members if each.is_lost])
+            await self._take_devices()
+            yield
+
+    async def update_weights(self, version: int, checks_all: bool = False) -> None:
+        self._version = version
+        await self._transfer(self._members, self._check.parts if checks_all else self._check.parts_at(version))
+
+    async def probe(self) -> Probe:
+        """The trainer's log-probabilities of a fixed text."""
+        return Probe(token_ids=self._probe_ids, logprobs=await self._ranks.call(Trainer.logprobs, self._probe_ids))
+
+    async def verify(self, probe: Probe, replicas: Sequence[Replica[Receiver]] | None = None) -> None:
+        """Raises EngineError unless each replica scores the probe as the trainer did."""
+
+        async def compare(replica: Replica[Receiver]) -> None:
+            with suppress(ReplicaLostError):
+                logprobs = await replica.call(lambda engine: engine.logprobs(probe.token_ids))
+                require_agreement(probe, logprobs, self._precision, replica.name)
+
+        await together(map(compare, self._members if replicas is None else replicas))
+
+    def starting(self) -> AbstractAsyncContextManager[None]:
+        return self._lock.generator_starting()
+
+    async def started(self, replica: Replica[Generator]) -> None:
+        self._generators = [replica, *(each for each in self._generators if not each.is_lost)]
+        self._newcomers.append(replica)
+        await self._release([replica])
+
+    async def admit(self, replica: Replica[Receiver]) -> None:
+        """Sends a new replica the weights. The first to get the trainer does this for all that wait."""
+        if replica not in [*self._newcomers, *self._members]:
+            self._newcomers.append(replica)
+        async with self._lock.taken():
+            newcomers, self._newcomers = [each for each in self._newcomers if not each.is_lost], []
+            if not newcomers:
+                return
+            await self._take_devices()
+            for newcomer in newcomers if not self._folder else ():
+                await self._connect(newcomer)
+            self._members += newcomers
+            probe = await self.probe()
+            await self._transfer(self._members if self._colocated else newcomers, self._check.parts)
+            await self.verify(probe, newcomers)
+
+    async def dismiss(self, replica: Replica[Generator]) -> None:
+        async with self._lock.taken():
+            self._generators = [each for each in self._generators if each is not replica]
+            await self._drop([each for each in self._members if each is replica])  # it may have been lost meanwhile
+
+    async def _drop(self, replicas: Sequence[Replica[Receiver]]) -> None:
+        for replica in replicas:
+            self._members.remove(replica)
+            await self._ranks.call(Trainer.close_sync_group, replica.name)
+
+    async def _take_devices(self) -> None:
+        await self._release(self._generators)
+        await self._lock.restore_trainer()
+
+    async def _release(self, generators: Sequence[Replica[Generator]]) -> None:
+        if self._colocated:
+            _note_paused(generators, True)
+            await _on_each(generators, lambda generator: generator.release_memory())
+
+    async def _connect(self, replica: Replica[Receiver]) -> None:
+        rendezvous = await self._ranks.call(Trainer.open_sync_group, replica.name, self._ranks.host, replica.size)
+        assert rendezvous  # only the ranks after the first give none
+        joining = _on_each([replica], lambda engine: engine.join_sync_group(rendezvous))
+        reason, _ = await together([self._ranks.call(Trainer.join_sync_group, replica.name), joining])
+        if reason:
+            replica.fail(EngineError(f"It did not join the trainer's collective: {reason}"))
+
+    async def _transfer(self, replicas: Sequence[Replica[Receiver]], checked: list[str]) -> None:
+        sent = dict(zip(checked, await self._ranks.call(Trainer.part_checksums, checked), strict=True))
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+            await self._ranks.call(Trainer.write_weights, self._folder / f"version-{self._version}")
+        await self._lock.release_trainer(keep_weights=not self._folder)
+        _note_paused(replicas, True)
+        await _on_each(replicas, lambda engine: engine.begin_update())
+        if folder := self._folder:
+            await _on_each(replicas, lambda engine: engine.load(folder / f"version-{self._version}", self._version))
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        else:
+            for index in range(len(self._buckets)):
+                await self._broadcast(index, [each for each in replicas if not each.is_lost])
+            await self._lock.release_trainer(keep_weights=False)
+        await _on_each(replicas, lambda engine: engine.end_update())
+        _note_paused(replicas, False)
+        await together(self._require_held(replica, sent) for replica in replicas)
+
+    async def _require_held(self, replica: Replica[Receiver], sent: dict[str, int]) -> None:
+        with suppress(ReplicaLostError):
+            held = dict(zip(sent, await replica.call(lambda engine: engine.part_checksums(list(sent))), strict=True))
+            self._check.require(replica.name, type(replica.engine), replica.size, sent, held)
+
+    async def _broadcast(self, index: int, replicas: list[Replica[Receiver]]) -> None:
+        async def send() -> None:
+            reasons = await self._ranks.call(Trainer.send, index, [each.name for each in replicas])
+            for replica in replicas:
+                if reason := reasons.get(replica.name):
+                    replica.fail(EngineError(f"It did not take the trainer's weights: {reason}"))
+
+        await together([send(), _on_each(replicas, lambda engine: engine.receive(self._buckets[index], self._version))])
+
+
 class ColocationLock:
-    """Between turns, a colocated trainer holds no memory."""
+    """Gives the trainer to one caller at a time, with the devices' memory if it shares that with the generators.
 
-    def __init__(self, ranks: Ranks, colocated: bool) -> None:
+    While nobody holds the lock, a colocated trainer is offloaded.
+    """
+
+    def __init__(self, ranks: Ranks[Trainer], colocated: bool) -> None:
         self._ranks = ranks
         self._colocated = colocated
         self._opened = asyncio.Event()
@@ -47,7 +197,7 @@ class ColocationLock:
 
     @asynccontextmanager
     async def generator_starting(self) -> AsyncIterator[None]:
-        """A colocated generator takes its memory as it starts. Several may do so at once, but not during a turn."""
+        """A colocated generator takes its memory as it starts. Several may do so at once, but not beside the trainer."""
         if self._colocated:
             await self._opened.wait()
             async with self._lock:
@@ -60,23 +210,20 @@ class ColocationLock:
 
     async def release_trainer(self, keep_weights: bool) -> None:
         if self._colocated:
-            await self._ranks.call("release_memory", keep_weights)
+            await self._ranks.call(Trainer.release_memory, keep_weights)
 
     async def restore_trainer(self) -> None:
         if self._colocated:
-            await self._ranks.call("restore_memory")
-
-
-# JOINED: Holds what a replica has in memory against the trainer's weights, to the bit.
-# JOINED: Scores cannot do that: in bfloat16, rounding moves them further than a small update does.
-_SYNCS_IN_A_ROUND = 10
+            await self._ranks.call(Trainer.restore_memory)
 
 
 class WeightCheck:
-    """An engine may hold a part once, on every rank, or in a form of its own, which no checksum can follow.
+    """Compares the weights in a replica's memory with the trainer's, to the bit, by checksums.
 
-    Its first sync, which the probe proves since it replaces random weights, shows which. So no device or release
-    can raise a false alarm by how it stores a tensor.
+    Log-probabilities cannot do that: in bfloat16, rounding moves them further than a small update does.
+
+    An engine may hold a part of the model once, on every rank, or in a form of its own that no checksum can follow.
+    Its first sync shows which. That one replaces random weights, so the probe is enough to verify it.
     """
 
     def __init__(self, buckets: Sequence[Bucket], log_info: Callable[[str], None]) -> None:
@@ -91,13 +238,13 @@ class WeightCheck:
         return list(self._sizes)
 
     def parts_at(self, version: int) -> list[str]:
-        """A tenth, in turn: reading all of them would cost a CPU a tenth of each step."""
+        """The parts to check at this sync: a different tenth each time, since checking all would slow each step."""
         size = math.ceil(len(self._sizes) / _SYNCS_IN_A_ROUND)
         start = version % math.ceil(len(self._sizes) / size) * size
         return self.parts[start : start + size]
 
     def require(self, name: str, engine: type, ranks: int, sent: Mapping[str, int], held: Mapping[str, int]) -> None:
-        """The first call for an engine of that size must have all parts."""
+        """The first call for an engine with that many ranks must have the checksums of all parts."""
         if (copies := self._copies.get((engine, ranks))) is None:
             # Zeros would fit any number of copies.
             copies = {part: n for part, value in sent.items() for n in (1, ranks) if value and held[part] == n * value}
@@ -111,153 +258,12 @@ class WeightCheck:
             )
 
 
-# JOINED: Brings replicas to the trainer's weights, and proves it. No tensor passes through the driver.
-class WeightSync(ReplicaHooks):
-    """A replica that fails on the way is marked as lost, and the others go on."""
-
-    def __init__(
-        self,
-        ranks: Ranks,
-        colocated: bool,
-        folder: Path | None,
-        probe_ids: Sequence[int],
-        precision: Precision,
-        log_info: Callable[[str], None],
-    ) -> None:
-        """With a folder, the weights go through the disk."""
-        self._ranks = ranks
-        self._colocated = colocated
-        self._turns = ColocationLock(ranks, colocated)
-        self._folder = folder
-        self._probe_ids = list(probe_ids)
-        self._precision = precision
-        self._log_info = log_info
-        self._members: list[Replica[Receiver]] = []
-        self._newcomers: list[Replica[Receiver]] = []
-        self._generators: list[Replica[Generator]] = []
-
-    async def open(self, version: int) -> None:
-        """The trainer is ready, with this version."""
-        self._version = version
-        self._buckets: list[Bucket] = await self._ranks.call("buckets")
-        self._check = WeightCheck(self._buckets, self._log_info)
-        await self._turns.open()
-
-    @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """The trainer is the block's alone. The block ends with `push`, unless training does."""
-        async with self._turns.taken():
-            await self._drop([each for each in self._members if each.is_lost])
-            await self._take_devices()
-            yield
-
-    async def push(self, version: int, checks_all: bool = False) -> None:
-        self._version = version
-        await self._transfer(self._members, self._check.parts if checks_all else self._check.parts_at(version))
-
-    async def probe(self) -> Probe:
-        return Probe(token_ids=self._probe_ids, logprobs=await self._ranks.call("logprobs", self._probe_ids))
-
-    async def prove(self, probe: Probe, replicas: Sequence[Replica[Receiver]] | None = None) -> None:
-        """Raises unless each scores the probe as the trainer did."""
-
-        async def compare(replica: Replica[Receiver]) -> None:
-            with suppress(ReplicaLostError):
-                logprobs = await replica.call(lambda engine: engine.logprobs(probe.token_ids))
-                require_agreement(probe, logprobs, self._precision, replica.name)
-
-        await together(map(compare, self._members if replicas is None else replicas))
-
-    def starting(self) -> AbstractAsyncContextManager[None]:
-        return self._turns.generator_starting()
-
-    async def started(self, replica: Replica[Generator]) -> None:
-        self._generators = [replica, *(each for each in self._generators if not each.is_lost)]
-        self._newcomers.append(replica)
-        await self._release([replica])
-
-    async def admit(self, replica: Replica[Receiver]) -> None:
-        """Whoever gets the trainer first does this for all that wait."""
-        if replica not in [*self._newcomers, *self._members]:
-            self._newcomers.append(replica)
-        async with self._turns.taken():
-            newcomers, self._newcomers = [each for each in self._newcomers if not each.is_lost], []
-            if not newcomers:
-                return
-            await self._take_devices()
-            for newcomer in newcomers if not self._folder else ():
-                await self._connect(newcomer)
-            self._members += newcomers
-            probe = await self.probe()
-            await self._transfer(self._members if self._colocated else newcomers, self._check.parts)
-            await self.prove(probe, newcomers)
-
-    async def dismiss(self, replica: Replica[Generator]) -> None:
-        async with self._turns.taken():
-            self._generators = [each for each in self._generators if each is not replica]
-            await self._drop([each for each in self._members if each is replica])  # it may have been lost meanwhile
-
-    async def _drop(self, replicas: Sequence[Replica[Receiver]]) -> None:
-        for replica in replicas:
-            self._members.remove(replica)
-            await self._ranks.call("close_sync_group", replica.name)
-
-    async def _take_devices(self) -> None:
-        await self._release(self._generators)
-        await self._turns.restore_trainer()
-
-    async def _release(self, generators: Sequence[Replica[Generator]]) -> None:
-        if self._colocated:
-            _note_paused(generators, True)
-            await _ask(generators, lambda generator: generator.release_memory())
-
-    async def _connect(self, replica: Replica[Receiver]) -> None:
-        rendezvous = await self._ranks.call("open_sync_group", replica.name, self._ranks.host, replica.size)
-        joining = _ask([replica], lambda engine: engine.join_sync_group(rendezvous))
-        reason, _ = await together([self._ranks.call("join_sync_group", replica.name), joining])
-        if reason:
-            replica.fail(EngineError(f"It did not join the trainer's collective: {reason}"))
-
-    async def _transfer(self, replicas: Sequence[Replica[Receiver]], checked: list[str]) -> None:
-        sent = dict(zip(checked, await self._ranks.call("part_checksums", checked), strict=True))
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-            await self._ranks.call("write_weights", self._folder / f"version-{self._version}")
-        await self._turns.release_trainer(keep_weights=not self._folder)
-        _note_paused(replicas, True)
-        await _ask(replicas, lambda engine: engine.begin_update())
-        if folder := self._folder:
-            await _ask(replicas, lambda engine: engine.load(folder / f"version-{self._version}", self._version))
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
-        else:
-            for index in range(len(self._buckets)):
-                await self._broadcast(index, [each for each in replicas if not each.is_lost])
-            await self._turns.release_trainer(keep_weights=False)
-        await _ask(replicas, lambda engine: engine.end_update())
-        _note_paused(replicas, False)
-        await together(self._require_held(replica, sent) for replica in replicas)
-
-    async def _require_held(self, replica: Replica[Receiver], sent: dict[str, int]) -> None:
-        with suppress(ReplicaLostError):
-            held = dict(zip(sent, await replica.call(lambda engine: engine.part_checksums(list(sent))), strict=True))
-            self._check.require(replica.name, type(replica.engine), replica.size, sent, held)
-
-    async def _broadcast(self, index: int, replicas: list[Replica[Receiver]]) -> None:
-        async def send() -> None:
-            reasons = await self._ranks.call("send", index, [each.name for each in replicas])
-            for replica in replicas:
-                if reason := reasons.get(replica.name):
-                    replica.fail(EngineError(f"It did not take the trainer's weights: {reason}"))
-
-        await together([send(), _ask(replicas, lambda engine: engine.receive(self._buckets[index], self._version))])
-
-
-async def _ask(replicas: Sequence[Replica[Any]], request: Callable[[Any], Awaitable[None]]) -> None:
-    async def ask(replica: Replica[Any]) -> None:
+async def _on_each(replicas: Sequence[Replica[EngineT]], request: Callable[[EngineT], Awaitable[None]]) -> None:
+    async def call(replica: Replica[EngineT]) -> None:
         with suppress(ReplicaLostError):
             await replica.call(request)
 
-    await together(map(ask, replicas))
+    await together(map(call, replicas))
 
 
 def _note_paused(replicas: Sequence[Replica[Receiver]], paused: bool) -> None:

@@ -1,4 +1,4 @@
-"""Advantages, as pure functions of a batch's rewards. Each gives one value for an answer, or one for a token."""
+"""Advantages, as pure functions of a batch's rewards. Each gives one value for a response, or one for a token."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ _EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class Outcomes:
-    """The answers of a whole batch."""
+    """The responses of a whole batch."""
 
     rewards: torch.Tensor
-    """For each answer, less its penalties for length and divergence."""
+    """For each response, less its penalties for length and divergence."""
     groups: torch.Tensor
-    """Answers with the same number are to the same prompt."""
+    """Responses with the same number are to the same prompt."""
     lengths: torch.Tensor
     penalties: torch.Tensor
-    """For each token, answer after answer: its part of the penalty for divergence."""
+    """For each token, response after response: its part of the penalty for divergence."""
 
 
 def centred(outcomes: Outcomes) -> torch.Tensor:
@@ -32,7 +32,7 @@ def standardised(outcomes: Outcomes) -> torch.Tensor:
 
 
 def leave_one_out(outcomes: Outcomes) -> torch.Tensor:
-    """RLOO (Ahmadian et al., 2024): the distance from the mean of the group's other answers."""
+    """RLOO (Ahmadian et al., 2024): the distance from the mean of the group's other responses."""
     return _by_group(outcomes, lambda own: own - (own.sum() - own) / (len(own) - 1))
 
 

@@ -1,4 +1,8 @@
-"""Gives an episode a thread, an event loop and standard streams of its own, so that a blocking tool holds up no other."""
+"""Gives each episode a thread, an event loop and standard streams of its own.
+
+With the thread, a tool that blocks holds up no other episode. The streams are for tools that run Python and catch its
+output by setting `sys.stdout`: all threads share that, so two such tools would read each other's output.
+"""
 
 import asyncio
 import ctypes
@@ -12,61 +16,19 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any, TypeVar
 
-# JOINED: Gives each episode standard streams of its own to redirect.
-# JOINED: A tool that runs Python catches its output by setting `sys.stdout`, which all threads share. Two such tools at once
-# JOINED: would read each other's output.
 _NAMES = ("stdin", "stdout", "stderr")
 _OF_THE_JOB: dict[str, Any] = {}
 _OF_THE_EPISODE: ContextVar[dict[str, Any]] = ContextVar("streams")
-
-
-def separate_streams() -> None:
-    """For the current task, and for all that it starts."""
-    _OF_THE_EPISODE.set({})
-
-
-def allow_separate_streams() -> None:
-    """Call it before any episode starts."""
-    if not _OF_THE_JOB:
-        _OF_THE_JOB.update({name: getattr(sys, name) for name in _NAMES})
-        # `print` and `input` look in the module's dictionary, and an assignment goes through its class.
-        vars(sys).update({name: _Current(name) for name in _NAMES})
-        sys.__class__ = type("module", (ModuleType,), {name: _redirectable(name) for name in _NAMES})
-
-
-def _stream(name: str) -> Any:
-    return _OF_THE_EPISODE.get({}).get(name, _OF_THE_JOB[name])
-
-
-def _redirectable(name: str) -> property:
-    original = _OF_THE_JOB[name]
-
-    def redirect(_: ModuleType, stream: Any) -> None:
-        # `mock.patch` puts back what it found in the dictionary.
-        _OF_THE_EPISODE.get(_OF_THE_JOB)[name] = original if isinstance(stream, _Current) else stream
-
-    return property(lambda _: _stream(name), redirect)
-
-
-class _Current:
-    def __init__(self, name: str) -> None:
-        self._name = name
-
-    def __getattr__(self, attribute: str) -> Any:
-        return getattr(_stream(self._name), attribute)
-
-
-# JOINED: Gives an episode a thread and an event loop of its own, so that a tool that blocks holds up nothing else.
 T = TypeVar("T")
 _SECONDS_TO_CLEAN_UP = 5.0
 
 
 class JobLoop:
-    """The loop that this is made on, as an episode's thread reaches it."""
+    """Lets an episode's thread run work on the job's event loop, on which this must be made."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._turn = asyncio.Lock()  # a call that was cancelled may still be ending
+        self._lock = asyncio.Lock()  # a call that was cancelled may still be ending
         self._tasks: set[asyncio.Task[Any]] = set()
         self._is_closed = False
 
@@ -86,27 +48,27 @@ class JobLoop:
             raise asyncio.CancelledError
         self._tasks.add(task)
         try:
-            async with self._turn:
+            async with self._lock:
                 return await work()
         finally:
             self._tasks.remove(task)
 
 
 def allow_many_loops() -> None:
-    """Each takes three file descriptors, and a process may start with a limit of 1,024."""
+    """Raises the limit on open files: each event loop takes three, and the limit may be 1,024."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 async def in_own_thread(work: Callable[[], Awaitable[T]]) -> T:
     """Cancelling this cancels the work, and does not wait for it."""
-    allow_separate_streams()
+    _allow_separate_streams()
     # Made here, so that running out of file descriptors is the caller's error.
     own_loop, ended = asyncio.new_event_loop(), Future[T]()
     ended.set_running_or_notify_cancel()
 
     async def report() -> None:
-        separate_streams()
+        _separate_streams()
         try:
             ended.set_result(await work())
         except BaseException as error:
@@ -141,3 +103,39 @@ def _interrupt(thread: threading.Thread, ended: "Future[Any]") -> None:
     """An endless loop would take the interpreter's time from all others for the rest of the job."""
     if thread.is_alive() and thread.ident and not ended.done():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
+
+
+def _separate_streams() -> None:
+    """For the current task, and for all that it starts."""
+    _OF_THE_EPISODE.set({})
+
+
+def _allow_separate_streams() -> None:
+    """Call it before any episode starts."""
+    if not _OF_THE_JOB:
+        _OF_THE_JOB.update({name: getattr(sys, name) for name in _NAMES})
+        # `print` and `input` look in the module's dictionary, and an assignment goes through its class.
+        vars(sys).update({name: _Current(name) for name in _NAMES})
+        sys.__class__ = type("module", (ModuleType,), {name: _redirectable(name) for name in _NAMES})
+
+
+def _stream(name: str) -> Any:
+    return _OF_THE_EPISODE.get({}).get(name, _OF_THE_JOB[name])
+
+
+def _redirectable(name: str) -> property:
+    original = _OF_THE_JOB[name]
+
+    def redirect(_: ModuleType, stream: Any) -> None:
+        # `mock.patch` puts back what it found in the dictionary.
+        _OF_THE_EPISODE.get(_OF_THE_JOB)[name] = original if isinstance(stream, _Current) else stream
+
+    return property(lambda _: _stream(name), redirect)
+
+
+class _Current:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(_stream(self._name), attribute)

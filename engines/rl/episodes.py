@@ -1,4 +1,8 @@
-"""One answer, in as many turns as a function likes. Tokens are only ever appended, so none is tokenised twice."""
+"""Multi-turn rollouts with tools: one response, in as many turns as the function of `rollout.episode` likes.
+
+Tokens are only ever appended, so none is tokenised twice. The messages between the model's turns get a loss mask.
+A single-turn rollout is an episode with one call of `generate`.
+"""
 
 import asyncio
 import json
@@ -24,16 +28,16 @@ _MOST_EMPTY_REPLIES = 1000
 
 @dataclass
 class Transcript:
-    """All that follows the prompt.
+    """All that follows the prompt, while it grows. The sampler makes a `Sample` of it.
 
-    Lists would take ten times the memory, and each collection of garbage would go through every token in flight.
+    It holds arrays: lists would take ten times the memory, and the garbage collector would visit every token.
     """
 
     before_reply: str
     """The text that the last reply followed."""
     reply: str = ""
     token_ids: MutableSequence[int] = field(default_factory=partial(array, "i"))
-    inserted: MutableSequence[int] = field(default_factory=partial(array, "i"))
+    masked_positions: MutableSequence[int] = field(default_factory=partial(array, "i"))
     logprobs: MutableSequence[float] = field(default_factory=lambda: array("f"))
     versions: MutableSequence[int] = field(default_factory=partial(array, "i"))
     cut_off: bool = False
@@ -99,13 +103,15 @@ class Episode:
             self._awaits_a_reply = False
 
     async def _reply(self, max_tokens: int | None) -> str:
-        so_far = self.transcript
-        between, inserted = self._between_replies() if so_far.token_ids else (self.prompt, [])
-        room = self._sampling.max_new_tokens - len(so_far.token_ids) - len(inserted)
+        transcript = self.transcript
+        between, added_ids = self._between_replies() if transcript.token_ids else (self.prompt, [])
+        room = self._sampling.max_new_tokens - len(transcript.token_ids) - len(added_ids)
         # The generator would take a further image's token for one more image.
-        if room < 1 or (self._images and not self._tokenizer.image_marks.isdisjoint([*so_far.token_ids, *inserted])):
+        if room < 1 or (
+            self._images and not self._tokenizer.image_marks.isdisjoint([*transcript.token_ids, *added_ids])
+        ):
             return await self._empty_reply()
-        context = [*self._prompt_ids, *so_far.token_ids, *inserted]
+        context = [*self._prompt_ids, *transcript.token_ids, *added_ids]
         sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))
         self._note_turn(generating=True)
         try:
@@ -113,16 +119,20 @@ class Episode:
         finally:
             self._note_turn(generating=False)
 
-        if self._started and not so_far.token_ids:
+        if self._started and not transcript.token_ids:
             between, reply = between.removesuffix(self._started), self._started + reply
         self._added = []
-        so_far.inserted.extend(range(len(so_far.token_ids), len(so_far.token_ids) + len(inserted)))
-        so_far.token_ids.extend(inserted)
-        so_far.token_ids.extend(completion.token_ids)
-        so_far.logprobs.extend(completion.logprobs)
-        so_far.versions.extend(completion.versions)
-        so_far.cut_off, so_far.experts, so_far.before_reply = completion.cut_off, completion.experts, between
-        so_far.reply = reply
+        transcript.masked_positions.extend(range(len(transcript.token_ids), len(transcript.token_ids) + len(added_ids)))
+        transcript.token_ids.extend(added_ids)
+        transcript.token_ids.extend(completion.token_ids)
+        transcript.logprobs.extend(completion.logprobs)
+        transcript.versions.extend(completion.versions)
+        transcript.cut_off, transcript.experts, transcript.before_reply = (
+            completion.cut_off,
+            completion.experts,
+            between,
+        )
+        transcript.reply = reply
         return reply
 
     async def _empty_reply(self) -> str:
@@ -144,7 +154,7 @@ class Episode:
         self._generating = generating
         self._turn_changed.set()
 
-    async def _wait_for_silence(self, seconds: float) -> None:
+    async def _wait_until_idle(self, seconds: float) -> None:
         with suppress(asyncio.TimeoutError):
             while True:
                 await asyncio.wait_for(self._turn_changed.wait(), None if self._generating else seconds)
@@ -154,10 +164,10 @@ class Episode:
 EpisodeFunction = Callable[[Episode], Awaitable[object]]
 
 
-async def play(
+async def run_episode(
     function: EpisodeFunction, episode: Episode, tool_seconds: float, *, shares_loop: bool = False
 ) -> object:
-    """Gives what the function returns, and raises what it raises."""
+    """Runs the function, with a timeout between turns. Gives what it returns, and raises what it raises."""
 
     async def to_the_end() -> object:
         try:
@@ -169,17 +179,17 @@ async def play(
 
     job = JobLoop()
     episode._job = None if shares_loop else job
-    playing = asyncio.create_task(to_the_end() if shares_loop else in_own_thread(to_the_end))
-    silence = asyncio.create_task(episode._wait_for_silence(tool_seconds))
+    running = asyncio.create_task(to_the_end() if shares_loop else in_own_thread(to_the_end))
+    idle = asyncio.create_task(episode._wait_until_idle(tool_seconds))
     try:
-        await first_of(playing, silence)
-        if not playing.done():
+        await first_of(running, idle)
+        if not running.done():
             raise TimeoutError(f"no turn for {tool_seconds:g} s (`rollout.tool_timeout_seconds`)")
         if not episode.transcript.token_ids:
-            playing.result()
+            running.result()
             raise RuntimeError("it ended without `await episode.generate()`")
-        return playing.result()
+        return running.result()
     finally:
         job.close()
-        playing.cancel()
-        silence.cancel()
+        running.cancel()
+        idle.cancel()

@@ -1,4 +1,4 @@
-"""The terms of the loss, as pure functions of tensors with one entry for each token."""
+"""The policy losses (PPO, GSPO, CISPO), the KL estimators and importance sampling (TIS), as functions of tokens."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MAX_LOG_RATIO = 20.0
 
 @dataclass(frozen=True)
 class Tokens:
-    """The tokens of some whole answers, answer after answer. The first two have gradients."""
+    """The tokens of some whole responses, response after response. The first two fields have gradients."""
 
     logprobs: torch.Tensor
     entropy: torch.Tensor
@@ -38,7 +38,7 @@ def ppo(tokens: Tokens, method: Method) -> TokenLosses:
 
 
 def gspo(tokens: Tokens, method: Method) -> TokenLosses:
-    """GSPO (Zheng et al., 2025): the ratio is the geometric mean over the answer. This is its token-wise form."""
+    """GSPO (Zheng et al., 2025): the ratio is the geometric mean over the response. This is its token-wise form."""
     log_ratios = (tokens.logprobs - tokens.old_logprobs).detach().split(tokens.lengths)
     means = torch.cat([own.mean().expand_as(own) for own in log_ratios])
     return _clipped(_exp(means + (tokens.logprobs - tokens.logprobs.detach())), tokens.advantages, method)
@@ -65,7 +65,10 @@ def divergence(logprobs: torch.Tensor, reference_logprobs: torch.Tensor, estimat
 def importance_weights(
     old_logprobs: torch.Tensor, generator_logprobs: torch.Tensor, lengths: list[int], method: Method
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Weights that make the generator's tokens stand for the trainer's, and which of them were out of bounds."""
+    """Truncated or masked importance sampling (TIS, MIS), for the mismatch between the generator and the trainer.
+
+    Gives each token's weight, and whether its ratio was out of bounds.
+    """
     log_ratio = old_logprobs - generator_logprobs
     if method.correction_level == "sequence":
         log_ratio = torch.cat([own.sum().expand_as(own) for own in log_ratio.split(lengths)])
@@ -76,7 +79,7 @@ def importance_weights(
 
 
 def token_weights(lengths: torch.Tensor, method: Method) -> torch.Tensor:
-    """The weight of each token of each answer in one update. They are fixed first, so no way of cutting it matters."""
+    """Loss aggregation: the weight of each response's tokens in one update, whatever its micro-batches are."""
     if method.loss_average == "sequence":
         return 1 / (lengths * len(lengths))
     tokens = int(lengths.sum()) if method.loss_average == "token" else method.max_new_tokens * len(lengths)

@@ -1,4 +1,4 @@
-"""Each algorithm as a choice of parts, and what a recipe makes of it. Needs no torch."""
+"""Each algorithm (GRPO, DAPO, GSPO, ...) as a preset of parts, and the `Method` that a recipe makes of it. No torch."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ class Method:
             dynamic_sampling=_given(algorithm.dynamic_sampling.enabled, preset.dynamic_sampling),
             teacher_coefficient=algorithm.teacher.coefficient if algorithm.teacher.path else 0.0,
         )
-        _require_sense(method, algorithm, rollout)
+        _require_consistent(method, algorithm, rollout)
         return method
 
     @property
@@ -106,8 +106,13 @@ class Method:
         return {key: getattr(self, key) for key, names in BUILT_IN.items() if getattr(self, key) not in names}
 
     @property
+    def learns_from_rewards_alone(self) -> bool:
+        """A teacher, or a loss or advantage of the user's, may learn even where all rewards are equal."""
+        return not (self.teacher_coefficient or self.user_functions)
+
+    @property
     def needs_reference(self) -> bool:
-        """The starting model, or the teacher."""
+        """Whether a reference model is needed: the starting model for a KL term, or the teacher."""
         return bool(self.kl_coefficient or self.teacher_coefficient)
 
     @property
@@ -116,7 +121,7 @@ class Method:
 
     @property
     def needs_every_answer(self) -> bool:
-        """Whether an answer without an advantage can still change the gradient."""
+        """Whether a response without an advantage can still change the gradient."""
         return bool(self.entropy_bonus or self.kl_in_loss or "loss" in self.user_functions)
 
 
@@ -124,7 +129,7 @@ def _given(value: Any, default: Any) -> Any:
     return default if value is None else value
 
 
-def _require_sense(method: Method, algorithm: Algorithm, rollout: Rollout) -> None:
+def _require_consistent(method: Method, algorithm: Algorithm, rollout: Rollout) -> None:
     if algorithm.is_supervised:
         for key in algorithm.model_dump(exclude_defaults=True, exclude={"name"}):
             raise InputError(f"`algorithm.{key}` has no effect on `sft`. Remove it, or move it to an RL phase.")
@@ -137,7 +142,7 @@ def _require_sense(method: Method, algorithm: Algorithm, rollout: Rollout) -> No
             )
     if rollout.samples == 1 and method.advantage in ("standardised", "centred", "leave_one_out"):
         raise InputError(
-            f"`rollout.samples` is 1, but the advantage `{method.advantage}` compares the answers to a prompt. "
+            f"`rollout.samples` is 1, but the advantage `{method.advantage}` compares the responses to a prompt. "
             "Set it to 2 or more."
         )
     if rollout.samples == 1 and method.dynamic_sampling:
@@ -147,7 +152,7 @@ def _require_sense(method: Method, algorithm: Algorithm, rollout: Rollout) -> No
         )
     if method.overlong_tokens > method.max_new_tokens:
         raise InputError(
-            f"`algorithm.overlong_tokens` is {method.overlong_tokens}, but an answer has at most "
+            f"`algorithm.overlong_tokens` is {method.overlong_tokens}, but a response has at most "
             f"{method.max_new_tokens} tokens (`rollout.max_new_tokens`). Lower it."
         )
     if method.advantage == "nothing" and not method.teacher_coefficient:

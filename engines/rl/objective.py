@@ -43,43 +43,43 @@ class Objective:
         groups: torch.Tensor,
         lengths: torch.Tensor,
         divergences: torch.Tensor,
-        inserted: torch.Tensor | int = 0,
+        masked: torch.Tensor | int = 0,
     ) -> torch.Tensor:
-        """One for each token that the model wrote. The `inserted` ones count only towards the limit on length."""
+        """One for each token that the model wrote. `masked` counts the other tokens, for the overlong penalty."""
         method = self._method
         penalties = (method.kl_coefficient - method.kl_in_loss) * divergences
         rewards = rewards - torch.stack([own.sum() for own in penalties.split(lengths.tolist())])
         if method.overlong_tokens:
-            overlong = advantages.overlong_penalties(lengths + inserted, method.max_new_tokens, method.overlong_tokens)
+            overlong = advantages.overlong_penalties(lengths + masked, method.max_new_tokens, method.overlong_tokens)
             rewards = rewards - method.overlong_penalty * overlong
         result = self._advantage(advantages.Outcomes(rewards, groups, lengths, penalties))
-        self._require_shape("advantage", result, {"answer": len(lengths), "token": len(penalties)})
+        self._require_shape("advantage", result, {"response": len(lengths), "token": len(penalties)})
         return (result.repeat_interleave(lengths) if len(result) == len(lengths) else result).float()
 
     def loss(
-        self, logprobs: torch.Tensor, entropy: torch.Tensor, lengths: list[int], fixed: LossInputs
+        self, logprobs: torch.Tensor, entropy: torch.Tensor, lengths: list[int], inputs: LossInputs
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """These answers' part of the update's loss, and of its SUMS."""
+        """These responses' part of the update's loss, and of each of the metrics in SUMS."""
         method = self._method
         if not lengths:
             return logprobs.sum(), logprobs.new_zeros(len(SUMS))
-        old_logprobs = logprobs.detach() if fixed.old_logprobs is None else fixed.old_logprobs
-        result = self._loss(losses.Tokens(logprobs, entropy, old_logprobs, fixed.advantages, lengths), method)
+        old_logprobs = logprobs.detach() if inputs.old_logprobs is None else inputs.old_logprobs
+        result = self._loss(losses.Tokens(logprobs, entropy, old_logprobs, inputs.advantages, lengths), method)
         kl = outside = nothing = torch.zeros_like(old_logprobs)
         terms, clipped = result if isinstance(result, losses.TokenLosses) else (result, nothing)
         self._require_shape("loss", terms, {"token": len(logprobs)})
 
         if method.correction in ("truncate", "mask"):
-            importance, outside = losses.importance_weights(old_logprobs, fixed.generator_logprobs, lengths, method)
+            importance, outside = losses.importance_weights(old_logprobs, inputs.generator_logprobs, lengths, method)
             terms = terms * importance
-        if fixed.reference_logprobs is not None:
-            kl = losses.divergence(logprobs, fixed.reference_logprobs, method.kl_estimator)
+        if inputs.reference_logprobs is not None:
+            kl = losses.divergence(logprobs, inputs.reference_logprobs, method.kl_estimator)
         if method.kl_in_loss:
             terms = terms + method.kl_in_loss * kl
         if method.entropy_bonus:
             terms = terms - method.entropy_bonus * entropy
-        weighted = terms * fixed.weights
-        gap = (logprobs - fixed.generator_logprobs).abs()
+        weighted = terms * inputs.weights
+        gap = (logprobs - inputs.generator_logprobs).abs()
         columns = [weighted, torch.ones_like(gap), entropy, clipped, gap, kl, outside]
         return weighted.sum(), torch.stack([column.detach().float().sum() for column in columns])
 

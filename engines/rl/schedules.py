@@ -1,4 +1,4 @@
-"""The learning rate, as a pure function of the update's number. Needs no torch."""
+"""The learning-rate schedule (warm-up, then constant, linear or cosine), as a function of the update. No torch."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 def learning_rate(
     update: int, updates_per_step: int, horizon: int, settings: Optimizer, time_share: float = 0.0
 ) -> float:
-    """Updates count from 0, and the horizon in steps. No update before the horizon is wasted on a rate of 0.
+    """`update` counts from 0, and `horizon` is the step at which the decay ends. Until then, no rate is 0.
 
     Where more of the time budget is spent than of the steps, the decay follows that.
     """

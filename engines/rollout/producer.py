@@ -1,12 +1,14 @@
-"""Fills the buffer beside training: draws a prompt whenever there is room, and keeps or filters its group."""
+"""Generates rollouts beside training: starts a prompt whenever the buffer has room, and keeps or filters its group.
+
+Dynamic sampling (DAPO), which filters groups whose rewards are all equal, is in `Producer._is_usable`.
+"""
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
-from typing import TypeAlias
 
 import pyarrow as pa
 
@@ -16,21 +18,28 @@ from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.jobs import TrainJob
 from reprise.artifacts.formats.rollouts import Sample, joined, scored, to_table
 from reprise.engines.inference.router import RoutedSession
-from reprise.engines.rehearsal.fault_injection import with_made_up_points
 from reprise.engines.rl.methods import Method
-from reprise.engines.rollout.buffer import Batch, Buffer
+from reprise.engines.rollout.buffer import Buffer
 from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.reward_signal import SignalMonitor
 from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background, Changes
-from reprise.engines.trainers.base import Ranks
 
-Group: TypeAlias = pa.Table
-"""As Python's lists, a waiting group's tokens would take several times the memory."""
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's rollouts, with a row for each `Sample`. Python objects would take several times the memory."""
+
+    samples: pa.Table
+    filtered: pa.Table
+    """The groups that were left out since the batch before."""
+    pending: list[int]
+    """The indexes of the prompts that have been started, and are in no batch yet."""
 
 
 class StoppedError(EngineError):
-    pass
+    def __init__(self) -> None:
+        super().__init__("Training was told to stop.")
 
 
 class NothingToLearnError(EngineError):
@@ -43,22 +52,21 @@ class Producer:
         job: TrainJob,
         prompts: Sequence[Prompt],
         sampler: Sampler,
-        reference: Ranks | None,
-        buffer: Buffer[Group],
+        score_by_reference: Callable[[pa.Table], Awaitable[list[float]]] | None,
+        buffer: Buffer[pa.Table],
         has_signal: bool = False,
     ) -> None:
-        method = Method.of(job.algorithm, job.rollout)
-        self.signal = SignalMonitor(method, job.alarms.no_signal_steps * job.rollout.prompts, has_signal)
+        self.method = Method.of(job.algorithm, job.rollout)
+        self.signal = SignalMonitor(self.method, job.alarms.no_signal_steps * job.rollout.prompts, has_signal)
         self._job = job
         self._prompts = prompts
         self._order = PromptOrder(len(prompts), job.seed, job.parts)
         self._sampler = sampler
-        self._reference = reference
+        self._score_by_reference = score_by_reference
         self._buffer = buffer
         self._changes = Changes()
         self._is_stopped = False
-        self._filters_equal = method.dynamic_sampling
-        # For each of the latest groups, the reward that all its answers had, or None if they differed.
+        # For each of the latest groups, the reward that all its responses had, or None if they differed.
         self._latest: deque[float | None] = deque(maxlen=job.algorithm.dynamic_sampling.window)
 
     @property
@@ -67,44 +75,46 @@ class Producer:
 
     @property
     def filtered(self) -> pa.Table:
-        """Since the last batch."""
+        """The samples that were filtered since the last batch."""
         return joined(self._buffer.filtered)
 
     async def run(self, background: Background) -> None:
         while True:
             await self._changes.until(lambda: self._buffer.has_room)
-            # The seat comes first, so that no draw ages in a queue.
-            seat = await self._sampler.seat()
-            background.start(self._produce(seat, self._buffer.draw()))
+            # Room on a replica comes first, so that no prompt ages in a queue.
+            session = await self._sampler.open_session()
+            background.start(self._produce(session, self._buffer.start_prompt()))
 
     def advance(self, version: int) -> None:
+        """The generators have this weight version, which makes room for further prompts."""
         self._buffer.version = version
         self._changes.notify()
 
     def stop(self) -> None:
-        """No further batch is taken."""
+        """Makes `next_batch` raise StoppedError."""
         self._is_stopped = True
         self._changes.notify()
 
     async def stopped(self) -> None:
         await self._changes.until(lambda: self._is_stopped)
 
-    async def take(self) -> Batch[Group]:
+    async def next_batch(self) -> Batch:
         seconds = self._job.pool.timeout_seconds
         try:
-            return await asyncio.wait_for(self._changes.until(self._next_batch), seconds)
+            return await asyncio.wait_for(self._changes.until(self._take), seconds)
         except asyncio.TimeoutError:
             problem = f"A batch of rollouts took more than {seconds} s (`pool.timeout_seconds`)"
             if (filtered := len(self._buffer.filtered)) >= self._job.rollout.prompts and self._equal_rewards():
                 raise self._nothing_to_learn(f"{problem}, in which {filtered} groups were filtered") from None
             raise EngineError(f"{problem}. If it needs that, raise the limit.") from None
 
-    def _next_batch(self) -> Batch[Group] | None:
+    def _take(self) -> Batch | None:
         if self._is_stopped:
-            raise StoppedError("Training was told to stop.")
+            raise StoppedError
         self.signal.require_signal()
-        if batch := self._buffer.take():
-            return batch
+        if taken := self._buffer.take():
+            groups, filtered = taken
+            return Batch(joined(groups), joined(filtered), self.position.unsettled)
         settings, usable = self._job.algorithm.dynamic_sampling, self._latest.count(None)
         if len(self._latest) == settings.window and usable < settings.min_usable * settings.window:
             raise self._nothing_to_learn(
@@ -119,33 +129,37 @@ class Producer:
     def _nothing_to_learn(self, problem: str) -> NothingToLearnError:
         return NothingToLearnError(
             f"{problem}. Where all were equal, they averaged {fmean(self._equal_rewards()):.2f}: "
-            "the prompts are too hard or too easy, the answers are cut off, or the reward is wrong."
+            "the prompts are too hard or too easy, the responses are cut off, or the reward is wrong."
         )
 
-    async def _produce(self, seat: RoutedSession, draw: int) -> None:
-        prompt = self._prompts[self._order.row_of(draw)]
-        group = await self._sampler.group(seat, draw, prompt, seed=f"{self._job.seed} {draw}")
-        group = with_made_up_points(self._job, draw, group)
+    async def _produce(self, session: RoutedSession, prompt_index: int) -> None:
+        group = await self._sample_group(session, prompt_index)
         self.signal.note(group)
         if self._is_usable(group):
-            self._buffer.finish(draw, to_table(await self._with_reference(group)))
+            self._buffer.finish(prompt_index, to_table(await self._with_reference(group)))
         else:
-            self._buffer.filter(draw, to_table(group))
+            self._buffer.filter(prompt_index, to_table(group))
         self._changes.notify()
 
+    async def _sample_group(self, session: RoutedSession, prompt_index: int) -> list[Sample]:
+        prompt = self._prompts[self._order.row_of(prompt_index)]
+        return await self._sampler.group(session, prompt_index, prompt, seed=f"{self._job.seed} {prompt_index}")
+
     def _is_usable(self, group: list[Sample]) -> bool:
+        """False if too many rewards failed or, with dynamic sampling, if all are equal. Staleness is never why."""
         rewards = [sample.reward for sample in scored(group)]
-        if len(rewards) < min(2, len(group)):  # failures have a bound of their own
+        if len(rewards) < min(2, len(group)):  # `reward.max_failure_share` bounds how often
             return False
-        if not self._filters_equal:
+        if not self.method.dynamic_sampling:
             return True
         self._latest.append(rewards[0] if len(set(rewards)) == 1 else None)
         return self._latest[-1] is None
 
     async def _with_reference(self, group: list[Sample]) -> list[Sample]:
-        if not self._reference:
+        """Adds the log-probabilities of a reference model that has devices of its own."""
+        if not self._score_by_reference:
             return group
-        logprobs = iter(await self._reference.call("score", to_table(scored(group)), False))
+        logprobs = iter(await self._score_by_reference(to_table(scored(group))))
         return [
             each
             if each.reward is None

@@ -1,4 +1,4 @@
-"""Which prompt each draw gets. It follows from the draw's number alone, so a resumed run needs no other state."""
+"""The order of a run's prompts. A prompt's row follows from its index alone, so a resumed run needs no other state."""
 
 import math
 import random
@@ -21,21 +21,21 @@ class PromptOrder:
         self._seeds = [f"{seed} source {index}" for index in range(len(parts))] if is_mix else [str(seed)]
         self._shuffled = lru_cache(maxsize=2 * len(self._sizes))(self._shuffle)
 
-    def row_of(self, draw: int) -> int:
-        source, own_draw = self._source_of(draw)
-        epoch, place = divmod(own_draw, self._sizes[source])
+    def row_of(self, prompt_index: int) -> int:
+        source, own_index = self._source_of(prompt_index)
+        epoch, place = divmod(own_index, self._sizes[source])
         return sum(self._sizes[:source]) + self._shuffled(source, epoch)[place]
 
-    def _source_of(self, draw: int) -> tuple[int, int]:
-        """With the number of its earlier draws. Each takes its share, evenly spaced, and passes the others on."""
+    def _source_of(self, prompt_index: int) -> tuple[int, int]:
+        """The source, and the index within it. Each takes its share, evenly spaced, and passes the rest on."""
         for source, share in enumerate(self._shares_of_the_rest):
-            before, after = (math.floor(draws * share + Fraction(1, 2)) for draws in (draw, draw + 1))
+            before, after = (math.floor(n * share + Fraction(1, 2)) for n in (prompt_index, prompt_index + 1))
             if after > before:
                 return source, before
-            draw -= before
-        raise AssertionError("the last source takes every draw")
+            prompt_index -= before
+        raise AssertionError("the last source takes every prompt")
 
     def _shuffle(self, source: int, epoch: int) -> Sequence[int]:
         rows = array("I", range(self._sizes[source]))  # 4 bytes a row, where a list takes 40
         random.Random(f"order {self._seeds[source]} {epoch}").shuffle(rows)
-        return rows[::-1]  # the order in which `random.sample` would draw them
+        return rows[::-1]  # the order in which `random.sample` would give them

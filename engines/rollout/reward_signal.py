@@ -19,8 +19,7 @@ class NoSignalError(EngineError):
 
 class SignalMonitor:
     def __init__(self, method: Method, most_groups: int, has_signal: bool) -> None:
-        # A teacher, or a function of the user's, may learn from equal rewards.
-        self.has_signal = has_signal or bool(method.teacher_coefficient or method.user_functions)
+        self.has_signal = has_signal or not method.learns_from_rewards_alone
         self._compares_groups = method.advantage == "batch_standardised"
         self._most_groups = most_groups
         self._groups = 0
@@ -30,8 +29,8 @@ class SignalMonitor:
     def note(self, group: Sequence[Sample]) -> None:
         if self.has_signal or not (samples := scored(group)):
             return
-        rivals = self._shown if self._compares_groups else []
-        self.has_signal = len({each.reward for each in (*samples, *rivals)}) > 1
+        earlier = self._shown if self._compares_groups else []
+        self.has_signal = len({each.reward for each in (*samples, *earlier)}) > 1
         self._groups += 1
         self._shown = [*self._shown, samples[0]][:_SAMPLES_SHOWN]
         self._outcomes += [(each.reward or 0.0, each.right, each.cut_off) for each in samples]

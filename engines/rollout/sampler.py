@@ -1,6 +1,5 @@
-"""How a prompt becomes a group of scored samples, in training and in evaluation."""
+"""How a prompt becomes a group of scored samples, in training and in evaluation: generate, then grade."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from reprise.artifacts.data.tokens.prompts import Prompt
@@ -15,7 +14,7 @@ from reprise.engines.rewards.base import Grade, Submission, failed, graded
 from reprise.engines.rewards.extraction.thinking import with_opened_thought
 from reprise.engines.rewards.grader import Failures, Grader
 from reprise.engines.rl.episode_threads import allow_many_loops
-from reprise.engines.rl.episodes import Episode, Transcript, play
+from reprise.engines.rl.episodes import Episode, Transcript, run_episode
 from reprise.engines.system.concurrency import together
 
 
@@ -34,57 +33,59 @@ class Sampler:
         if self._function:
             allow_many_loops()
 
-    async def seat(self) -> RoutedSession:
-        return await self.router.seat(self.samples_per_prompt)
+    async def open_session(self) -> RoutedSession:
+        return await self.router.open_session(self.samples_per_prompt)
 
-    async def group(self, seat: RoutedSession, number: int, prompt: Prompt, seed: str) -> list[Sample]:
-        answers: Sequence[int] = range(self.samples_per_prompt)
-        if len(answers) > 1:
-            await seat.prefill(prompt.token_ids, *prompt.images)
-        return await together(self._sample(seat, number, prompt, f"{seed} {answer}") for answer in answers)
+    async def group(self, session: RoutedSession, prompt_index: int, prompt: Prompt, seed: str) -> list[Sample]:
+        """`samples_per_prompt` responses, which are generated and graded side by side."""
+        if (count := self.samples_per_prompt) > 1:
+            await session.prefill(prompt.token_ids, *prompt.images)
+        return await together(self._sample(session, prompt_index, prompt, f"{seed} {n}") for n in range(count))
 
-    async def _sample(self, seat: RoutedSession, number: int, prompt: Prompt, seed: str) -> Sample:
-        episode = Episode(prompt, seat.complete, self.tokenizer, self.sampling, seed, self.rollout.stop)
-        grade, said = await self._play(episode), episode.transcript
-        seat.finish_response()
+    async def _sample(self, session: RoutedSession, prompt_index: int, prompt: Prompt, seed: str) -> Sample:
+        episode = Episode(prompt, session.complete, self.tokenizer, self.sampling, seed, self.rollout.stop)
+        grade, transcript = await self._generate(episode), episode.transcript
+        session.finish_response()
         if grade is None:
-            reply = with_opened_thought(said.before_reply, said.reply)
-            submission = Submission(reply, prompt.answer, prompt.text, prompt.source, prompt.columns, said.cut_off)
+            response = with_opened_thought(transcript.before_reply, transcript.reply)
+            submission = Submission(
+                response, prompt.answer, prompt.text, prompt.source, prompt.columns, transcript.cut_off
+            )
             grade = await self.grader.grade(submission)
         self.failures.note(grade, prompt.row)
         return Sample(
-            group=number,
+            group=prompt_index,
             row=prompt.row,
             prompt=prompt.text,
-            response=self._all_turns(said) if said.inserted else said.reply,
+            response=self._all_turns(transcript) if transcript.masked_positions else transcript.reply,
             answer=prompt.answer,
             reward=grade.reward,
-            cut_off=said.cut_off,
+            cut_off=transcript.cut_off,
             prompt_ids=prompt.token_ids,
-            response_ids=said.token_ids,
-            logprobs=said.logprobs,
-            versions=said.versions,
-            inserted=said.inserted,
+            response_ids=transcript.token_ids,
+            logprobs=transcript.logprobs,
+            versions=transcript.versions,
+            masked_positions=transcript.masked_positions,
             error=grade.error,
             right=grade.right,
             final_answer=grade.final_answer,
             reward_parts=grade.parts or {},
             images=list(prompt.images),
-            experts=said.experts,
+            experts=transcript.experts,
         )
 
-    def _all_turns(self, said: Transcript) -> str:
-        token_ids = said.token_ids[: -1 if said.token_ids[-1] in self.sampling.stop_ids else None]
+    def _all_turns(self, transcript: Transcript) -> str:
+        token_ids = transcript.token_ids[: -1 if transcript.token_ids[-1] in self.sampling.stop_ids else None]
         return without_secrets(self.tokenizer.decode(token_ids))  # a tool's reply may quote one
 
-    async def _play(self, episode: Episode) -> Grade | None:
-        """None leaves the grade to the reward."""
+    async def _generate(self, episode: Episode) -> Grade | None:
+        """One turn, or the user's episode. Gives the episode's own grade, or None to leave that to the reward."""
         if self._function is None:
             await episode.generate()
             return None
         try:
             seconds, shares_loop = self.rollout.tool_timeout_seconds, self.rollout.share_event_loop
-            result = await play(self._function, episode, seconds, shares_loop=shares_loop)
+            result = await run_episode(self._function, episode, seconds, shares_loop=shares_loop)
         except Exception as error:
             return failed("The episode", error)
         return None if result is None else graded("The episode", result)

@@ -1,13 +1,24 @@
-"""The key that one of our servers demands on every route, and the middleware that demands it."""
+"""Access to our own HTTP servers: the key that they demand on every route, and the check of their health.
+
+A generator's key is made for that one server, and is never stored.
+"""
 
 import hmac
 import os
 import secrets
+import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# JOINED: Makes another project's web application demand a secret, on all of its routes.
+import httpx
+
+# Not a flag: other users can read a command line, and engines log their settings.
+KEY_VARIABLE = "REPRISE_GENERATOR_KEY"
+REFUSAL = "This generator replies only to the process that started it."
+# A client that loaded certificates at each poll would slow the server's start.
+_NO_CERTIFICATES = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
 Application = Callable[[Any, Any, Any], Awaitable[None]]
 
 
@@ -17,11 +28,11 @@ def is_same(given: str, secret: str) -> bool:
 
 @dataclass
 class Guard:
-    """ASGI middleware."""
+    """ASGI middleware that makes another project's web application demand a secret on all of its routes."""
 
     app: Application
     admits: Callable[[str, Mapping[str, str]], bool]
-    """By the path and the headers, whose names are in small letters."""
+    """Gets the path and the headers, whose names are in lower case."""
     challenge: str
     refusal: str
 
@@ -32,15 +43,12 @@ class Guard:
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
-            answer = [(b"www-authenticate", self.challenge.encode()), (b"content-type", b"text/plain; charset=utf-8")]
-            await send({"type": "http.response.start", "status": 401, "headers": answer})
+            sent = [
+                (b"www-authenticate", self.challenge.encode()),
+                (b"content-type", b"text/plain; charset=utf-8"),
+            ]
+            await send({"type": "http.response.start", "status": 401, "headers": sent})
             await send({"type": "http.response.body", "body": self.refusal.encode()})
-
-
-# JOINED: The key that a generator's server demands on every route. It is made for that server, and never stored.
-# Other users can read a command line, and engines log their settings.
-KEY_VARIABLE = "REPRISE_GENERATOR_KEY"
-REFUSAL = "This generator answers only the process that started it."
 
 
 def new_key() -> str:
@@ -48,7 +56,7 @@ def new_key() -> str:
 
 
 def take_key() -> str:
-    """In a process that was given one. Its children do not get it."""
+    """The key that this process was given. Its children do not inherit it."""
     return os.environ.pop(KEY_VARIABLE)
 
 
@@ -58,3 +66,10 @@ def key_header(key: str) -> dict[str, str]:
 
 def has_key(headers: Mapping[str, str], key: str) -> bool:
     return is_same(headers.get("authorization", ""), f"Bearer {key}")
+
+
+def is_healthy(url: str, headers: Mapping[str, str] | None = None) -> bool:
+    try:
+        return httpx.get(url, headers=headers, timeout=5, trust_env=False, verify=_NO_CERTIFICATES).is_success
+    except httpx.TransportError:
+        return False

@@ -1,7 +1,7 @@
 """Processes that live only while somebody wants them, so that not even `kill -9` leaves them for good.
 
 A lease is a file. Whoever wants its processes holds a shared lock on it, which the kernel releases when the
-holder dies. Each process runs under a keeper (keeper.py), which ends it once the lease has lapsed.
+holder dies. Each process runs under a supervisor (supervisor.py), which ends it once the lease has lapsed.
 """
 
 import sys
@@ -15,7 +15,7 @@ from reprise.engines.system.processes import ProcessId, end_processes, spawn
 
 SUPERVISOR_GRACE_SECONDS = 10
 AfterExit = Literal["end", "restart", "restart all"]
-"""What a keeper does when its command ends. `restart` leaves what the command had started."""
+"""What a supervisor does when its command ends. `restart` leaves what the command had started."""
 
 
 class Lease:
@@ -47,7 +47,7 @@ class Lease:
         self._lapse(supervisor).unlink(missing_ok=True)
 
     def is_kept_by(self, supervisor: ProcessId) -> bool:
-        """A keeper that has begun to stop is waited for, so that its ports are free."""
+        """A supervisor that has begun to stop is waited for, so that its ports are free."""
         if self._lapse(supervisor.pid).exists():
             end_supervisors([supervisor])
             self.forget_lapse(supervisor.pid)
@@ -64,7 +64,7 @@ class Lease:
         grace: float,
         after_exit: AfterExit = "end",
     ) -> ProcessId:
-        """Starts the command under a keeper, which waits `grace` seconds for a new holder."""
+        """Starts the command under a supervisor, which waits `grace` seconds for a new holder."""
         supervisor = [sys.executable, "-m", "reprise.engines.system.supervisor", str(self.path), str(grace), after_exit]
         return ProcessId.of(spawn([*supervisor, *command], log, environment).pid)
 

@@ -1,7 +1,8 @@
-"""Process groups whose store listens on one address, at a port that nobody else can take first."""
+"""torch process groups whose store listens on one address only, at a port that nobody else can take first."""
 
 import socket
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
@@ -29,6 +30,12 @@ def reach_store(rendezvous: Rendezvous, timeout: timedelta) -> dist.Store:
     return dist.TCPStore(rendezvous.host, rendezvous.port, rendezvous.size, timeout=timeout)
 
 
+def join_world(store: dist.Store | None, rendezvous: Rendezvous, rank: int, timeout: timedelta) -> None:
+    """Makes the default process group. Rank 0 gives the store that it hosts, and the others None."""
+    store = reach_store(rendezvous, timeout) if store is None else store
+    dist.init_process_group(rendezvous.backend, store=store, rank=rank, world_size=rendezvous.size, timeout=timeout)
+
+
 def join_group(store: dist.Store, rendezvous: Rendezvous, rank: int, timeout: timedelta) -> dist.ProcessGroup:
     """A group with processes outside this one's world, for which torch has no public call."""
     size, name = rendezvous.size, rendezvous.group
@@ -37,3 +44,14 @@ def join_group(store: dist.Store, rendezvous: Rendezvous, rank: int, timeout: ti
     )
     distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
     return group
+
+
+def set_timeout_of_all_groups(timeout: timedelta) -> None:
+    """For a generator's server, whose own flag reaches neither its gloo groups nor the group for weight sync."""
+    new_group = distributed_c10d._new_process_group_helper
+
+    def timed_group(*arguments: Any, **options: Any) -> Any:
+        return new_group(*arguments, **{**options, "timeout": timeout})
+
+    # The second is how long the server tries to reach the store of the group for weight sync.
+    vars(distributed_c10d).update(_new_process_group_helper=timed_group, default_pg_timeout=timeout)

@@ -16,6 +16,10 @@ from pydantic import BaseModel
 from reprise.artifacts.errors import EngineError
 
 LOOPBACK = "127.0.0.1"
+GC_THRESHOLD = 50_000
+"""For `gc.set_threshold`. Python's default costs seconds while large libraries are imported."""
+FIXED_NAMES = "REPRISE_FIXED_VARIABLES"
+"""Lists the variables that the recipe's `pool.environment` has set."""
 # A Python exception, the `error:` of a command with the indented causes under it, or a child's death.
 _ERROR = re.compile(
     r"^(?:[\w.]*(?:Error|Exception)\b.*(?:\n +Value error, .*)?|(?:.*: )?error: .*(?:\n +\S.*)*|.* crashed .*)",
@@ -55,6 +59,12 @@ def _is_alive(process: psutil.Process) -> bool:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+def unless_fixed(variables: Mapping[str, str]) -> dict[str, str]:
+    """Leaves out the variables that the recipe has set, so that a process's own defaults do not replace them."""
+    fixed = os.environ.get(FIXED_NAMES, "").split()
+    return {name: value for name, value in variables.items() if name not in fixed}
 
 
 def spawn(

@@ -22,7 +22,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_BEFORE_A_RESTART = 3
 
 
-def keep(lease: Lease, grace: float, after_exit: str, command: list[str]) -> None:
+def supervise(lease: Lease, grace: float, after_exit: str, command: list[str]) -> None:
     # Orphans become this process's children. Several of Ray's outlive the head that started them.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     stop = threading.Event()
@@ -56,4 +56,4 @@ def _reap_orphans(child: int) -> None:
 
 
 if __name__ == "__main__":
-    keep(Lease(Path(sys.argv[1])), float(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    supervise(Lease(Path(sys.argv[1])), float(sys.argv[2]), sys.argv[3], sys.argv[4:])

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """Where the members of a process group meet."""
+
     host: str
     port: int
     size: int

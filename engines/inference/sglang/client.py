@@ -1,6 +1,7 @@
-"""SGLang's routes.
+"""The client of SGLang's routes.
 
-Before 0.5.21, it can neither empty its cache while requests wait nor say which weights made which token.
+Before 0.5.21, SGLang can neither empty its cache while requests wait nor say which weights wrote which token. That
+is why a weight update aborts the requests, and does not just pause them.
 """
 
 import base64
@@ -13,14 +14,12 @@ from reprise.engines.inference.client import Reply, Request, ServerClient
 from reprise.engines.inference.flags import is_on
 from reprise.engines.system.transfer import Bucket, Rendezvous
 
-_WEIGHTS, _CACHE = "weights", "kv_cache"
-
 
 class SglangGenerator(ServerClient):
     title = "SGLang"
 
     async def ping(self) -> None:
-        # The scheduler answers this between two passes, paused or not. `/health` does not reach it.
+        # The scheduler replies to this between two passes, paused or not. `/health` does not reach it.
         await self._request("GET", "/server_info")
 
     async def part_checksums(self, parts: Sequence[str]) -> list[int]:
@@ -39,18 +38,6 @@ class SglangGenerator(ServerClient):
             group_name=rendezvous.group,
             backend=rendezvous.backend,
         )
-
-    async def release_memory(self) -> None:
-        if not self._released:
-            await self._pause()
-            await self.post("/release_memory_occupation", tags=[_WEIGHTS, _CACHE])
-            self._released = True
-
-    async def begin_update(self) -> None:
-        if self._released:
-            await self.post("/resume_memory_occupation", tags=[_WEIGHTS])
-        else:
-            await self._pause()
 
     async def receive(self, bucket: Bucket, version: int) -> None:
         first, self._receiving = not self._receiving, True
@@ -74,15 +61,6 @@ class SglangGenerator(ServerClient):
             weight_version=str(version),
             flush_cache=self._running.is_set(),  # a pause has done that already
         )
-
-    async def end_update(self) -> None:
-        if self._receiving:
-            await self._post_if_there("/end_weight_update")
-        if self._released:
-            await self.post("/resume_memory_occupation", tags=[_CACHE])
-        self._receiving = self._released = False
-        await self.post("/continue_generation")
-        self._running.set()
 
     def _needs_prefill(self) -> bool:
         return not is_on(self._settings.raw, "disable-radix-cache")
@@ -126,11 +104,22 @@ class SglangGenerator(ServerClient):
         await self._request("POST", "/abort_request", json={"abort_all": True})
 
     async def _pause(self) -> None:
-        await self._hold_requests()
-        # This ends those whose caller has gone. It looks for the others only once a second.
+        # This ends the requests whose caller has gone. It looks for the others only once a second.
         await self.post("/pause_generation", mode="abort")
         # Waits for the last pass to end. A flush as part of an update would not, and would kill the server.
         await self._request("POST", "/flush_cache", params={"timeout": self._settings.timeout_seconds})
+
+    async def _resume(self) -> None:
+        await self.post("/continue_generation")
+
+    async def _sleep(self, tags: list[str]) -> None:
+        await self.post("/release_memory_occupation", tags=tags)
+
+    async def _wake(self, tag: str) -> None:
+        await self.post("/resume_memory_occupation", tags=[tag])
+
+    async def _finish_receiving(self) -> None:
+        await self._post_if_there("/end_weight_update")
 
     async def _post_if_there(self, route: str) -> None:
         """For the routes that 0.5.21 has added, and requires."""

@@ -1,4 +1,4 @@
-"""The SGLang server's main module. A child that it spawns imports this again, before anything else."""
+"""The SGLang server's main module. A child that it spawns imports this again, before anything of SGLang's."""
 
 import argparse
 import gc
@@ -16,16 +16,26 @@ import torch.distributed as dist
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.flags import Flag, flags_of, read_raw, with_raw
-from reprise.engines.inference.process import serve_for_owner, time_every_group
-from reprise.engines.inference.sglang.release import SGLANG
-from reprise.engines.inference.sglang.server import ASKED_FILE, OTHER_SERVERS, START_VARIABLE, Start
+from reprise.engines.inference.process import Start, serve_for_owner
+from reprise.engines.inference.sglang.backend import SGLANG
+from reprise.engines.inference.sglang.server import ASKED_FILE, OTHER_SERVERS
 from reprise.engines.models.checksums import part_checksums
 from reprise.engines.system.access import REFUSAL, Guard, has_key, take_key
+from reprise.engines.system.process_groups import set_timeout_of_all_groups
+from reprise.engines.system.processes import GC_THRESHOLD
+
+gc.set_threshold(GC_THRESHOLD)
+start = Start.of_this_process()
+accelerator = find_accelerator(start.accelerator)
+accelerator.prepare_sglang()
+set_timeout_of_all_groups(timedelta(seconds=start.timeout_seconds))
 
 
-# JOINED: Has SGLang answer `/get_weights_by_name` with checksums.
-# JOINED: Its own `/weights_checker` has at most hashes, which no trainer of another layout can reproduce.
-def answer_with_checksums() -> None:
+def _serve_checksums() -> None:
+    """Has `/get_weights_by_name` reply with checksums.
+
+    SGLang's own `/weights_checker` gives at most hashes, which a trainer with another layout cannot reproduce.
+    """
     # Through the scheduler, so that SGLang's modules load in their usual order.
     from sglang.srt.managers import scheduler, tp_worker  # noqa: F401
 
@@ -44,22 +54,13 @@ def _checksums(worker: Any, request: Any) -> list[float]:
     return sums.double().tolist()
 
 
-# JOINED: Reads the flags of the installed SGLang from its own parser.
 def installed_command_line() -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
-    """Imports SGLang."""
+    """The parser of the installed SGLang, and its flags."""
     from sglang.srt.server_args import ServerArgs
 
     parser = argparse.ArgumentParser(prog="sglang")
     ServerArgs.add_cli_args(parser)
     return parser, flags_of(parser, dir(ServerArgs))
-
-
-# JOINED: The SGLang server's main module. A child that it spawns imports this again, before anything of SGLang's.
-gc.set_threshold(50_000)  # the default slows the imports, and then every pass
-start = Start.model_validate_json(os.environ[START_VARIABLE])
-accelerator = find_accelerator(start.accelerator)
-accelerator.prepare_sglang()
-time_every_group(timedelta(seconds=start.timeout_seconds))
 
 
 def _arguments() -> list[str]:
@@ -76,7 +77,7 @@ def _arguments() -> list[str]:
     return arguments
 
 
-def _demand(key: str) -> None:
+def _demand_key(key: str) -> None:
     """SGLang would log its own `--api-key`, and leave some routes open, one of which generates."""
     from sglang.srt.entrypoints import http_server
 
@@ -99,12 +100,12 @@ def main() -> None:
         load_plugins()
     accelerator.verify_sglang()
     arguments = prepare_server_args(_arguments())
-    _demand(key)
-    answer_with_checksums()
+    _demand_key(key)
+    _serve_checksums()
     run_server(arguments)
 
 
 if __name__ == "__main__":
     serve_for_owner(main)
 elif __name__ == "__mp_main__":
-    answer_with_checksums()
+    _serve_checksums()

@@ -1,4 +1,4 @@
-"""How an SGLang server is started, and what it must have kept of that."""
+"""Starts an SGLang server with the right flags and variables, and checks that it has kept them."""
 
 import json
 import socket
@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-from pydantic import BaseModel
 
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.recipe.section import RawSettings
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.base import CONTEXT_MARGIN, GeneratorSettings
 from reprise.engines.inference.flags import Setting, is_on, raw_value
@@ -19,85 +17,16 @@ from reprise.engines.inference.process import ServerProcess
 from reprise.engines.system.access import key_header
 from reprise.engines.system.processes import LOOPBACK
 
-# JOINED: With data-parallel attention, SGLang's processes talk over ports that it counts from one address.
-# Above Ray's workers, and below those that the kernel gives to connections. SGLang goes up to 13 past the first.
-_BLOCKS = range(20000, 30000, 16)
-
-
-@contextmanager
-def reserved_block() -> Iterator[int]:
-    """Gives the first of some free ports. Holding the last keeps other replicas from all of them."""
-    for first in _BLOCKS:
-        *ports, last = range(first, first + _BLOCKS.step)
-        with socket.socket() as holder:
-            try:
-                holder.bind((LOOPBACK, last))
-                for port in ports:
-                    socket.create_server((LOOPBACK, port)).close()
-            except OSError:
-                continue
-            yield first
-            return
-    raise EngineError(f"SGLang needs {_BLOCKS.step} free ports in a row from {_BLOCKS.start} to {_BLOCKS.stop}.")
-
-
-# JOINED: What SGLang would make of `rollout.raw` without a word.
-# With data-parallel attention, SGLang reports each rank's share of these.
-_SHARED_OUT = ("chunked_prefill_size", "schedule_conservativeness")
-
-
-def require_ranks(settings: Mapping[str, Setting], sizes: Sequence[int]) -> None:
-    """SGLang may divide a replica's ranks among itself, but not add any."""
-    data, experts = (int(settings[field].values[0]) if field in settings else 1 for field in ("dp_size", "ep_size"))
-    attention, head = (
-        field in settings and settings[field].is_on for field in ("enable_dp_attention", "enable_dp_lm_head")
-    )
-    if data > 1 and not attention:
-        raise InputError(
-            "`rollout.raw.dp-size` alone adds ranks that no weight update reaches. "
-            "Use `rollout.replicas`, or add `enable-dp-attention: true`."
-        )
-    if (attention and data == 1) or (head and not attention):
-        raise InputError(
-            "SGLang ignores `rollout.raw.enable-dp-attention` and `enable-dp-lm-head` unless the first is on and "
-            "`dp-size` is above 1. Set both of those, or remove them."
-        )
-    for name, parts in (("dp-size", data), ("ep-size", experts)):
-        if uneven := [size for size in sizes if parts < 1 or size % parts]:
-            raise InputError(f"`rollout.raw.{name}` is {parts}. It must divide `rollout.tensor`, which is {uneven[0]}.")
-
-
-def overridden(asked: Mapping[str, Any], used: Mapping[str, Any]) -> list[str]:
-    """Both are by field. SGLang changes some arguments to suit the device or the model, at most with a log line."""
-    return [
-        f"`{field.replace('_', '-')}` is {used[field]} instead of {value}"
-        for field, value in asked.items()
-        if field in used and not _holds(value, used[field]) and not (used["dp_size"] > 1 and field in _SHARED_OUT)
-    ]
-
-
-def _holds(asked: Any, used: Any) -> bool:
-    if isinstance(asked, dict) and isinstance(used, dict):
-        return all(_holds(value, used.get(key)) for key, value in asked.items())
-    return asked in (used, "auto", None)
-
-
-# JOINED: How an SGLang server is started, and what it must have kept of that.
-START_VARIABLE = "REPRISE_SGLANG_START"
 ASKED_FILE = "asked.json"
 # These start servers that would not ask for the key.
 OTHER_SERVERS = ("SGLANG_RUST_SERVER", "SGLANG_GRPC_PORT")
 # SGLang rounds its cache down to pages and a prompt up, and keeps a page free.
 _PAGES_LOST = 3
-
-
-class Start(BaseModel):
-    """What every process of the server needs besides its flags."""
-
-    accelerator: str
-    timeout_seconds: int
-    raw: RawSettings
-    scratch: str
+# With data-parallel attention, SGLang's processes talk over ports that it counts from one, up to 13 past it.
+# These lie above Ray's workers, and below the ports that the kernel gives to connections.
+_BLOCKS = range(20000, 30000, 16)
+# With data-parallel attention, SGLang reports each rank's share of these.
+_SHARED_OUT = ("chunked_prefill_size", "schedule_conservativeness")
 
 
 class SglangServer(ServerProcess):
@@ -126,7 +55,7 @@ class SglangServer(ServerProcess):
                 trust_env=False,
             ).raise_for_status()
         except httpx.HTTPError as error:
-            raise EngineError(f"SGLang did not answer {route}: {error}", settings.log) from None
+            raise EngineError(f"SGLang did not reply to {route}: {error}", settings.log) from None
 
     def _require_settings(self) -> None:
         settings, info = self._settings, self._ask("GET", "/server_info").json()
@@ -144,7 +73,7 @@ class SglangServer(ServerProcess):
 
 
 def flags(settings: GeneratorSettings, host: str, port: int) -> list[str]:
-    """All but the raw ones, which only the server's own parser can write."""
+    """The command line without `rollout.raw`, which launch.py adds with the help of SGLang's own parser."""
     defaults = find_accelerator(settings.accelerator).sglang_flags(settings.releases_memory)
     default_page = next((each.partition("=")[2] for each in defaults if each.startswith("--page-size=")), "1")
     page = int(str(raw_value(settings.raw, "page-size") or default_page))
@@ -157,7 +86,7 @@ def flags(settings: GeneratorSettings, host: str, port: int) -> list[str]:
         f"--max-total-tokens={settings.cache_tokens + _PAGES_LOST * (page - 1)}",
         f"--tp-size={settings.tensor}",
         f"--load-format={'dummy' if settings.starts_empty else 'auto'}",
-        f"--max-running-requests={settings.concurrency + 1}",  # a probe need not wait for an answer to end
+        f"--max-running-requests={settings.concurrency + 1}",  # a probe need not wait for a response to end
         f"--watchdog-timeout={settings.timeout_seconds}",
         f"--dist-timeout={settings.timeout_seconds}",
         "--weight-version=0",
@@ -171,13 +100,8 @@ def flags(settings: GeneratorSettings, host: str, port: int) -> list[str]:
 
 
 def environment(settings: GeneratorSettings, host: str, scratch: str) -> dict[str, str]:
-    accelerator = find_accelerator(settings.accelerator)
-    start = Start(
-        accelerator=settings.accelerator, timeout_seconds=settings.timeout_seconds, raw=settings.raw, scratch=scratch
-    )
     return {
-        **accelerator.sglang_environment(settings.tensor),
-        START_VARIABLE: start.model_dump_json(),
+        **find_accelerator(settings.accelerator).sglang_environment(settings.tensor),
         "SGLANG_HOST_IP": host,
         # Its own torch store would listen on every interface.
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/store",
@@ -186,7 +110,7 @@ def environment(settings: GeneratorSettings, host: str, scratch: str) -> dict[st
         "SGLANG_RETURN_ORIGINAL_LOGPROB": "0",
         # The last inputs of linear attention would be kept in bfloat16, whatever the precision.
         "SGLANG_MAMBA_CONV_DTYPE": settings.precision,
-        # An answer that was retracted is scored again in one pass: 1.2 MB of Qwen3's logits for each token.
+        # A response that was retracted is scored again in one pass: 1.2 MB of Qwen3's logits for each token.
         "SGLANG_ENABLE_LOGITS_PROCESSER_CHUNK": "1",
         # The trainer's ranks leave different amounts of memory on their devices.
         "SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": str(int(not settings.releases_memory)),
@@ -194,3 +118,56 @@ def environment(settings: GeneratorSettings, host: str, scratch: str) -> dict[st
         "SGLANG_PYSPY_DUMP_BEFORE_CRASH": "0",
         "SGLANG_CUDA_COREDUMP_BEFORE_CRASH": "0",
     }
+
+
+@contextmanager
+def reserved_block() -> Iterator[int]:
+    """Gives the first of some free ports. Holding the last keeps other replicas from all of them."""
+    for first in _BLOCKS:
+        *ports, last = range(first, first + _BLOCKS.step)
+        with socket.socket() as holder:
+            try:
+                holder.bind((LOOPBACK, last))
+                for port in ports:
+                    socket.create_server((LOOPBACK, port)).close()
+            except OSError:
+                continue
+            yield first
+            return
+    raise EngineError(f"SGLang needs {_BLOCKS.step} free ports in a row from {_BLOCKS.start} to {_BLOCKS.stop}.")
+
+
+def overridden(asked: Mapping[str, Any], used: Mapping[str, Any]) -> list[str]:
+    """Describes the raw settings that SGLang changed to suit the device or the model, which it does silently."""
+    return [
+        f"`{field.replace('_', '-')}` is {used[field]} instead of {value}"
+        for field, value in asked.items()
+        if field in used and not _holds(value, used[field]) and not (used["dp_size"] > 1 and field in _SHARED_OUT)
+    ]
+
+
+def _holds(asked: Any, used: Any) -> bool:
+    if isinstance(asked, dict) and isinstance(used, dict):
+        return all(_holds(value, used.get(key)) for key, value in asked.items())
+    return asked in (used, "auto", None)
+
+
+def require_ranks(settings: Mapping[str, Setting], sizes: Sequence[int]) -> None:
+    """SGLang may divide a replica's ranks among itself, but not add any."""
+    data, experts = (int(settings[field].values[0]) if field in settings else 1 for field in ("dp_size", "ep_size"))
+    attention, head = (
+        field in settings and settings[field].is_on for field in ("enable_dp_attention", "enable_dp_lm_head")
+    )
+    if data > 1 and not attention:
+        raise InputError(
+            "`rollout.raw.dp-size` alone adds ranks that no weight update reaches. "
+            "Use `rollout.replicas`, or add `enable-dp-attention: true`."
+        )
+    if (attention and data == 1) or (head and not attention):
+        raise InputError(
+            "SGLang ignores `rollout.raw.enable-dp-attention` and `enable-dp-lm-head` unless the first is on and "
+            "`dp-size` is above 1. Set both of those, or remove them."
+        )
+    for name, parts in (("dp-size", data), ("ep-size", experts)):
+        if uneven := [size for size in sizes if parts < 1 or size % parts]:
+            raise InputError(f"`rollout.raw.{name}` is {parts}. It must divide `rollout.tensor`, which is {uneven[0]}.")

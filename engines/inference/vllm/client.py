@@ -1,4 +1,4 @@
-"""The routes of our server around vLLM's engine."""
+"""The client of our server around vLLM's engine (routes.py)."""
 
 import base64
 import zlib
@@ -26,18 +26,6 @@ class VllmGenerator(ServerClient):
     async def join_sync_group(self, rendezvous: Rendezvous) -> None:
         await self._on_ranks("join_trainer", seconds=self._settings.timeout_seconds, **asdict(rendezvous))
 
-    async def release_memory(self) -> None:
-        if not self._released:
-            await self._pause()
-            await self.post("/sleep")
-            self._released = True
-
-    async def begin_update(self) -> None:
-        if self._released:
-            await self.post("/wake", tag="weights")
-        else:
-            await self._pause()
-
     async def receive(self, bucket: Bucket, version: int) -> None:
         self._receiving, self._version = True, version
         await self._on_ranks("receive_bucket", shapes=bucket.shapes, precision=bucket.precision)
@@ -50,15 +38,6 @@ class VllmGenerator(ServerClient):
         if was_running:
             await self.end_update()
 
-    async def end_update(self) -> None:
-        if self._receiving:
-            await self._on_ranks("finish_receiving")
-        if self._released:
-            await self.post("/wake", tag="kv_cache")
-        self._receiving = self._released = False
-        await self.post("/resume")
-        self._running.set()
-
     def _needs_prefill(self) -> bool:
         return False  # requests share the blocks of a prompt even within one pass
 
@@ -68,7 +47,7 @@ class VllmGenerator(ServerClient):
             "token_ids": self._folded(request),
             "images": request.images,
             "scores_prompt": request.scores_prompt,
-            # vLLM starts a request's noise from its seed. The rest of an answer must not get that of its start again.
+            # vLLM starts a request's noise from its seed. The rest of a response must not get that of its start again.
             "seed": zlib.crc32(f"{request.seed} {len(request.token_ids)}".encode()),
         }
         reply = (await self._request("POST", "/generate", json=body, timeout=seconds)).json()
@@ -86,8 +65,19 @@ class VllmGenerator(ServerClient):
         await self.post("/abort")
 
     async def _pause(self) -> None:
-        await self._hold_requests()
         await self.post("/pause")
+
+    async def _resume(self) -> None:
+        await self.post("/resume")
+
+    async def _sleep(self, tags: list[str]) -> None:
+        await self.post("/sleep")  # it frees both
+
+    async def _wake(self, tag: str) -> None:
+        await self.post("/wake", tag=tag)
+
+    async def _finish_receiving(self) -> None:
+        await self._on_ranks("finish_receiving")
 
     async def _on_ranks(self, method: str, **arguments: Any) -> None:
         await self.post("/ranks", method=method, arguments=arguments)

@@ -1,4 +1,4 @@
-"""The main module of a server around vLLM. A child that it spawns imports this again."""
+"""The main module of a server around vLLM. A child that it spawns imports this again, before it starts its work."""
 
 import argparse
 import asyncio
@@ -15,20 +15,19 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from reprise.artifacts.files.model_files import read_json
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.flags import Flag, flags_of, read_raw, with_raw
-from reprise.engines.inference.process import serve_for_owner, time_every_group
+from reprise.engines.inference.process import Start, serve_for_owner
+from reprise.engines.inference.vllm.backend import VLLM
 from reprise.engines.inference.vllm.cache import cache_bytes
-from reprise.engines.inference.vllm.release import VLLM
-from reprise.engines.inference.vllm.server import Start
 from reprise.engines.system.access import take_key
+from reprise.engines.system.process_groups import set_timeout_of_all_groups
+from reprise.engines.system.processes import GC_THRESHOLD
 
 
-# JOINED: The flags of the installed vLLM.
 def installed_command_line() -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm"))
     return parser, flags_of(parser, dir(AsyncEngineArgs))
 
 
-# JOINED: The main module of a server around vLLM. A child that it spawns imports this again, before anything of vLLM's.
 def _meet_through_a_file() -> None:
     """Before 0.29, the ranks' torch store would listen on every interface."""
     from vllm.utils import network_utils
@@ -36,12 +35,12 @@ def _meet_through_a_file() -> None:
     network_utils.get_distributed_init_method = lambda *_: f"file://{start.scratch}/store"
 
 
-gc.set_threshold(50_000)  # the default slows the imports
+gc.set_threshold(GC_THRESHOLD)
 logging.basicConfig(level=logging.INFO, format="%(asctime)s %(processName)s %(levelname)s %(message)s")
 start = Start.of_this_process()
 accelerator = find_accelerator(start.accelerator)
 accelerator.prepare_transformers()
-time_every_group(timedelta(seconds=start.timeout_seconds))
+set_timeout_of_all_groups(timedelta(seconds=start.timeout_seconds))
 _meet_through_a_file()
 
 

@@ -1,6 +1,7 @@
 """HTTP routes over vLLM's engine.
 
-Its own server moves its routes for tokens, images and updates from release to release. The engine's methods stay.
+We serve it ourselves: vLLM's server moves its routes for tokens, images and updates from release to release,
+while the engine's methods stay.
 """
 
 import asyncio
@@ -49,20 +50,20 @@ class Routes:
             prompt["multi_modal_data"] = {"image": [await asyncio.to_thread(_read_image, file) for file in images]}
         self._under_way.add(name := str(next(self._numbers)))
         try:
-            *_, last = [each async for each in self._engine.generate(prompt, _asked(scores_prompt, **sampling), name)]
+            *_, last = [each async for each in self._engine.generate(prompt, _params(scores_prompt, **sampling), name)]
         finally:
             self._under_way.remove(name)
-        (answer,) = last.outputs
-        if answer.finish_reason not in ("stop", "length", "abort"):
-            raise RuntimeError(f"a request ended with `{answer.finish_reason}`")
-        scored = zip(answer.token_ids, answer.logprobs or (), strict=True)
+        (output,) = last.outputs
+        if output.finish_reason not in ("stop", "length", "abort"):
+            raise RuntimeError(f"a request ended with `{output.finish_reason}`")
+        scored = zip(output.token_ids, output.logprobs or (), strict=True)
         if scores_prompt:
-            is_whole = answer.finish_reason != "abort"
+            is_whole = output.finish_reason != "abort"
             scored = zip(token_ids[1:] * is_whole, last.prompt_logprobs[1:] * is_whole, strict=True)
-        experts = answer.routed_experts if with_experts else None
+        experts = output.routed_experts if with_experts else None
         return {
-            "ending": answer.finish_reason,
-            "token_ids": [] if scores_prompt else list(answer.token_ids),
+            "ending": output.finish_reason,
+            "token_ids": [] if scores_prompt else list(output.token_ids),
             "logprobs": [logprobs[token].logprob for token, logprobs in scored],
             "prompt_tokens": len(last.prompt_token_ids),
             "cached_tokens": last.num_cached_tokens or 0,
@@ -73,7 +74,7 @@ class Routes:
         await self._engine.abort(list(self._under_way))
 
     async def ping(self) -> None:
-        await self._engine.is_paused()  # the scheduler's process answers this between two passes
+        await self._engine.is_paused()  # the scheduler's process replies to this between two passes
 
     async def pause(self) -> None:
         await self._engine.pause_generation(mode="abort", clear_cache=True)
@@ -95,7 +96,7 @@ class Routes:
         return list(await self._engine.collective_rpc(method, kwargs=arguments))
 
 
-def _asked(
+def _params(
     scores_prompt: bool, max_new_tokens: int, stop_ids: list[int], top_k: int | None, **others: Any
 ) -> SamplingParams:
     return SamplingParams(

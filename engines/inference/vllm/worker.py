@@ -1,6 +1,7 @@
-"""What each of vLLM's ranks gains, through `--worker-extension-cls`.
+"""Weight sync and checksums in each of vLLM's ranks, added through `--worker-extension-cls`.
 
-vLLM's own transfer needs vLLM in the trainer, and has no back end for CPUs. This joins the group that SGLang does.
+vLLM's own weight transfer needs vLLM in the trainer, and has no back end for CPUs. So the ranks join the same kind
+of process group as SGLang's do.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,7 +18,7 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.inference.vllm.server import Start
+from reprise.engines.inference.process import Start
 from reprise.engines.models.checksums import part_checksums
 from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.system.process_groups import join_group, reach_store
@@ -41,12 +42,12 @@ class Rank:
         # A vendor's plug-in may build its sampler without the flag.
         sampler.logprobs_mode = self.model_runner.sampler.logprobs_mode = "processed_logprobs"
 
-        def before_the_cuts(_: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+        def before_top_k_and_top_p(_: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
             logits, _generators, top_k, top_p = arguments
             if top_k is not None or top_p is not None:
                 whole.append(logits.log_softmax(dim=-1, dtype=torch.float32))
 
-        sampler.register_forward_pre_hook(before_the_cuts)
+        sampler.register_forward_pre_hook(before_top_k_and_top_p)
         sampler.register_forward_hook(lambda _, __, result: (result[0], whole.pop()) if whole else None)
 
     def join_trainer(self, seconds: int, **place: Any) -> None:

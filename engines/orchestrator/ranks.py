@@ -1,0 +1,59 @@
+"""How the driver calls the ranks of a trainer or a reference worker: `await ranks.call(Trainer.step, batch)`.
+
+A call names its method by the method itself, so that the type checker sees the arguments and the result.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from reprise.engines.system.transfer import Bucket, Rendezvous
+from reprise.engines.trainers.base import RefWorker
+
+WorkerT = TypeVar("WorkerT", covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Ranks(Protocol[WorkerT]):
+    """All ranks of one model, like a worker group in verl. `RayRanks` in jobs/actors.py implements it."""
+
+    host: str
+    """Rank 0's address."""
+    size: int
+
+    async def call(self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls a method on every rank, and gives rank 0's result."""
+
+    def start_call(
+        self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], T]:
+        """Starts such a call, and gives a function that waits for the result. It can be sent to any process."""
+
+
+class RefReceiver:
+    """Lets a reference worker take the trainer's weights as a generator does, so that it can be the old policy."""
+
+    def __init__(self, ranks: Ranks[RefWorker]) -> None:
+        self._ranks = ranks
+
+    async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        return await self._ranks.call(RefWorker.logprobs, token_ids)
+
+    async def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        return await self._ranks.call(RefWorker.part_checksums, parts)
+
+    async def join_sync_group(self, rendezvous: Rendezvous) -> None:
+        await self._ranks.call(RefWorker.join_sync_group, rendezvous)
+
+    async def begin_update(self) -> None:
+        """It does one call at a time, and keeps no cache."""
+
+    async def receive(self, bucket: Bucket, version: int) -> None:
+        await self._ranks.call(RefWorker.receive, bucket)
+
+    async def load(self, model: Path, version: int) -> None:
+        await self._ranks.call(RefWorker.load, model)
+
+    async def end_update(self) -> None:
+        pass
