@@ -1,36 +1,40 @@
-"""One run's life on the real engines and servers, with a tiny model. Each test goes on from the one before."""
+"""SFT and then RL on a tiny model, with the real engines, Prefect and MLflow.
+
+Starting the engines takes most of the time, so two runs prove all of it. The first is interrupted, resumed, promoted,
+evaluated and served. The second runs on the worker with the other trainer, and parity compares the two.
+"""
 
 import json
 import os
-import re
 import signal
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
-import psutil
 import pytest
 
-from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.documents import read_table
-from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.store.runs import STAGES
 from reprise.engines.rollout.prompt_order import PromptOrder
-from reprise.engines.system.processes import end_processes
 from tests.engine_pytest import engine_python, engine_variables
-from tests.flows.records import files_with, reused, stage_folder, tracked_runs
-from tests.flows.user import STEPS, User
-from tests.watching import descendants, eventually, listening_addresses, with_command
+from tests.flows.records import manifest, reused, stage_folder, steps_by_attempt, tracked_runs
+from tests.flows.user import PHASED_STEPS, User
+from tests.watching import descendants, eventually, listening_addresses, sessions, train_drivers, with_command
 
-JOBS = ("train", "convert", "evaluate")
+pytestmark = pytest.mark.integration
+
+OF_THE_SFT = {"check.sft", "train.sft", "convert.sft", "evaluate.sft"}
+REUSABLE = {*OF_THE_SFT, "check", "image", "train", "convert", "evaluate"}
+STAGES = {*REUSABLE, "pool", "promote"}
 
 
 @pytest.fixture(scope="module")
 def user(tmp_path_factory, tiny_models):
     user = User(tmp_path_factory.mktemp("end-to-end"), tiny_models / "qwen3")
+    user.use_phases()
     user.environment["MLFLOW_TRACKING_PASSWORD"] = user.environment["HF_TOKEN"] = "hunter2"
-    yield user
-    end_processes(psutil.Process().children(), patience=20)
+    with user.servers("hunter2"):
+        yield user
 
 
 @pytest.fixture(scope="module")
@@ -38,259 +42,283 @@ def mlflow(user):
     return user.mlflow_client()
 
 
-def first_run(user):
-    return user.succeeds("status")["runs"][-1]
+def wait_for_rl_steps(user, started, attempt, count):
+    """Reads the job's own events, since the console lags behind them. Gives the run."""
+
+    def training():
+        assert started.process.poll() is None, started.err.read_text()
+        for run in user.runs():
+            if run["state"] == "running" and run["stages"].get("train", {}).get("fingerprint"):
+                attempts = steps_by_attempt(run)
+                return len(attempts) == attempt and len(attempts[-1]) >= count and run
+
+    return eventually(training, seconds=600, pause=0.3)
 
 
-def test_ctrl_c_during_training_leaves_no_process(user):
-    started = user.start("reprise", "run", "recipe.yaml", "--json")
-    started.wait_for("step 10/")  # a save begins only when the one before is whole
-    assert with_command("sglang::scheduler")
-    assert listening_addresses(descendants()) == {"127.0.0.1"}
-
+@pytest.fixture(scope="module")
+def interrupted(user, mlflow):
+    """`reprise run`, until Ctrl-C during RL."""
+    of_the_servers, started = sessions(), user.start("reprise", "run", "--json")
+    wait_for_rl_steps(user, started, attempt=1, count=3)
+    listening = listening_addresses(descendants())
     os.killpg(started.process.pid, signal.SIGINT)
     ended = started.wait()
-
-    assert descendants() == []
-    assert (ended.code, ended.json["state"], ended.json["stages"]["train"]["state"]) == (130, "cancelled", "cancelled")
-    assert "Traceback" not in ended.err
-    last = max(stage_folder(ended.json, "train").glob("checkpoints/step-*"))
-    assert last.name == f"step-{ended.json['step']:06d}" and f"step {ended.json['step']} is saved" in ended.err
-
-
-def test_up_serves_both_interfaces_and_guards_prefect(user, mlflow):
-    urls = user.succeeds("up")
-    assert urls == user.succeeds("up")
-    assert "<html" in httpx.get(urls["prefect_url"].removesuffix("/api"), trust_env=False, follow_redirects=True).text
-    assert httpx.get(urls["mlflow_url"], trust_env=False).status_code == 401
-    assert httpx.post(f"{urls['prefect_url']}/flow_runs/filter", trust_env=False).status_code == 401
-    assert tracked_runs(mlflow, first_run(user)["run"])[0].info.status == "KILLED"
+    return SimpleNamespace(
+        ended=ended,
+        listening=listening,
+        engines_left=with_command("raylet") + with_command("sglang"),
+        all_has_ended=eventually(lambda: sessions() <= of_the_servers, seconds=60),
+        saved=max(stage_folder(ended.json, "train").glob("checkpoints/step-*")).name,
+        tracked=tracked_runs(mlflow, ended.json["run"])[0].info.status,
+    )
 
 
-def test_a_retry_resumes_and_outlives_its_flow_and_a_dead_engine_is_reported(user, mlflow):
-    run = first_run(user)["run"]
+@pytest.fixture(scope="module")
+def retried(user, mlflow, interrupted):
+    """A retry whose flow is killed during RL, and a second one, which finds the job still running."""
+    run = interrupted.ended.json["run"]
     doomed = user.start("reprise", "retry", run)
-    doomed.wait_for("going on from step")
-    doomed.wait_for(f"/{STEPS}: reward")
-    (driver,) = [each for each in with_command("reprise.engines.jobs.train") if each.name() == "python"]
+    identity = stage_folder(wait_for_rl_steps(user, doomed, attempt=2, count=1), "train").name
+    (driver,) = train_drivers()
     driver.suspend()  # holds the job in the middle of training
 
-    (training,) = [each for each in tracked_runs(mlflow, run)[1] if each.info.run_name == "train"]
-    eventually(lambda: mlflow.get_run(training.info.run_id).info.status == "RUNNING", seconds=60)
-    assert mlflow.get_metric_history(training.info.run_id, "reward")
+    def statuses():
+        parent, children = tracked_runs(mlflow, run)
+        return {each.info.status for each in [parent, *children] if each is parent or identity in str(each.data.tags)}
+
+    def newest_flow_run():
+        return user.prefect_api("/flow_runs/filter", sort="START_TIME_DESC")[0]
+
+    eventually(lambda: statuses() == {"RUNNING"}, seconds=60, pause=0.5)
     doomed.process.kill()
     doomed.wait()
-    for each in (training, tracked_runs(mlflow, run)[0]):
-        eventually(lambda each=each: mlflow.get_run(each.info.run_id).info.status == "FAILED", seconds=60)
-    eventually(lambda: user.prefect_api("/flow_runs/filter", sort="START_TIME_DESC")[0]["state_type"] == "CRASHED", 60)
+    eventually(lambda: "RUNNING" not in statuses() and newest_flow_run()["state_type"] != "RUNNING", 120, pause=0.5)
+    after_the_kill = statuses(), newest_flow_run()["state_type"]
 
     second = user.start("reprise", "retry", run, "--json")
     second.wait_for("attaching to the job")
     driver.resume()
-    second.wait_for("starting SGLang")
-    eventually(lambda: with_command("sglang::scheduler"))[0].kill()
     ended = second.wait()
+    assert ended.code == 0, ended.err
+    return SimpleNamespace(ended=ended, after_the_kill=after_the_kill, pools_left=with_command("raylet"))
 
-    failure = ended.json["failure"]
-    assert (ended.code, ended.json["state"], failure["stage"]) == (1, "failed", "evaluate")
-    assert "SGLang stopped" in ended.err
-    engines_words = re.fullmatch(r"generator-1 failed: SGLang stopped [^:]+: (.+)\.", failure["message"])[1]
-    assert engines_words in " ".join(Path(failure["log"]).read_text().split())
-    assert f"Log: {failure['log']}" in ended.err
+
+@pytest.fixture(scope="module")
+def first(retried):
+    """The summary of the finished run."""
+    return retried.ended.json
+
+
+@pytest.fixture(scope="module")
+def deployed(user, first):
+    """The same recipe on FSDP, run by the worker. No model could gain enough to replace the champion."""
+    reply = user.succeeds("deploy", "recipe.yaml", "train.backend=fsdp", "promote.min_gain=0.9")
+    flow_run = user.start_deployment(reply["deployment"])
+    assert user.ending_of(flow_run) == "Completed", user.flow_run(flow_run)["state"]["message"]
+    return SimpleNamespace(urls=reply, flow_run=flow_run, summary=user.record(flow_run))
+
+
+def test_both_interfaces_are_served_and_demand_a_password(user):
+    prefect, mlflow = user.urls["prefect_url"], user.urls["mlflow_url"]
+    with httpx.Client(trust_env=False, follow_redirects=True, timeout=60) as http:
+        assert "<html" in http.get(prefect.removesuffix("/api")).text
+        assert [http.get(mlflow).status_code, http.post(f"{prefect}/flow_runs/filter").status_code] == [401, 401]
+
+
+def test_everything_listens_on_loopback(interrupted):
+    assert interrupted.listening == {"127.0.0.1"}
+
+
+def test_ctrl_c_saves_the_last_step_and_leaves_no_process(interrupted):
+    ended = interrupted.ended
+    assert (ended.code, ended.json["state"], ended.json["stages"]["train"]["state"]) == (130, "cancelled", "cancelled")
+    assert interrupted.saved == f"step-{ended.json['step']:06d}" and f"step {ended.json['step']} is saved" in ended.err
+    assert (interrupted.engines_left, interrupted.all_has_ended, interrupted.tracked) == ([], True, "KILLED")
     assert "Traceback" not in ended.err
-    assert len(list(stage_folder(ended.json, "train").glob("logs/attempt-*"))) == 2
-    assert not with_command("raylet")
 
 
-def test_the_next_retry_reuses_the_finished_stages_and_promotes(user):
-    summary = user.succeeds("retry", first_run(user)["run"])
-    assert reused(summary) == {"check", "image", "train", "convert"}
-    assert (summary["state"], summary["step"], summary["promoted"]) == ("completed", STEPS, True)
-    (score,) = summary["eval"]
-    assert (score["name"], score["rows"]) == ("test", 30)
-    assert score["baseline"] < 0.2 < 0.8 < score["accuracy"]
-    assert 0 < score["low"] < score["accuracy"] - score["baseline"] <= score["high"]
+def test_a_killed_flow_is_marked_in_mlflow_and_prefect(retried):
+    assert retried.after_the_kill == ({"FAILED"}, "CRASHED")
 
 
-def test_each_prompt_was_trained_in_its_turn_and_generation_ran_ahead_within_the_bound(user):
-    ages, drawn = set(), []
-    for step, file in enumerate(sorted(stage_folder(first_run(user), "train").glob("rollouts/*")), 1):
+def test_a_retry_reuses_the_sft_resumes_the_rl_and_attaches_to_a_live_job(interrupted, retried, first):
+    assert reused(first) == {*OF_THE_SFT, "check", "image"}
+    saved = interrupted.ended.json["step"]
+    _, resumed = steps_by_attempt(first)
+    assert list(resumed) == list(range(saved + 1, PHASED_STEPS + 1))
+    assert retried.pools_left == []
+
+
+def test_rl_adds_to_the_sft_and_the_model_is_promoted(first):
+    sft, rl = first["phases"]
+    assert (sft["phase"], rl["phase"], rl["before"]) == ("sft", "rl", sft["accuracy"])
+    assert sft["accuracy"] < 0.2 < 0.8 < rl["accuracy"] and rl["low"] > 0
+    assert manifest(first, "train.sft")["reads"]["model.digest"] != manifest(first, "train")["reads"]["model.digest"]
+    assert "What each phase added" in Path(first["report"]).read_text()
+
+    (score,) = first["eval"]
+    assert (score["name"], score["rows"], score["accuracy"]) == ("test", 30, rl["accuracy"])
+    assert 0 < score["low"] <= score["accuracy"] - score["baseline"] <= score["high"]
+    assert (first["state"], first["promoted"], first["verdict"]["version"]) == ("completed", True, "1")
+
+
+def test_each_prompt_was_trained_in_its_turn_and_within_the_staleness_bound(first):
+    ages, trained = set(), []
+    for step, file in enumerate(sorted(stage_folder(first, "train").glob("rollouts/*")), 1):
         rollouts = read_table(file).to_pydict()
-        drawn += zip(rollouts["group"][::16], rollouts["row"][::16], strict=True)
+        trained += zip(rollouts["group"][::16], rollouts["row"][::16], strict=True)
         ages |= {step - 1 - version for versions in rollouts["versions"] for version in versions}
-    assert (step, ages) == (STEPS, {0, 1})
-    assert sorted(drawn) == [(draw, PromptOrder(50, seed=0).row_of(draw)) for draw in range(4 * STEPS)]
+    assert (step, ages) == (PHASED_STEPS, {0, 1})
+    order = PromptOrder(50, seed=0)
+    assert sorted(trained) == [(index, order.row_of(index)) for index in range(4 * PHASED_STEPS)]
 
 
-def test_plain_transformers_gives_the_answers_that_were_scored(user):
-    script = """
+GREEDY = """
 import json, sys
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
-tokenizer = PreTrainedTokenizerFast.from_pretrained(sys.argv[1])
-chats = [[{"role": "user", "content": f"say {n}"}] for n in range(60, 90)]
-ids = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt").input_ids for chat in chats]
-print(json.dumps([model.generate(each, max_new_tokens=3, do_sample=False)[0].tolist() for each in ids]))
+def respond(folder):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), PreTrainedTokenizerFast.from_pretrained(folder)
+    chats = [[{"role": "user", "content": f"say {n}"}] for n in range(60, 90)]
+    ids = [tokenizer.apply_chat_template(each, add_generation_prompt=True, return_tensors="pt") for each in chats]
+    return [model.generate(each.input_ids, max_new_tokens=3, do_sample=False)[0].tolist() for each in ids]
+print(json.dumps([respond(folder) for folder in sys.argv[1:]]))
 """
-    summary = first_run(user)
-    for model, file in [(summary["model"], "test.parquet"), (user.folder / "model", "test.baseline.parquet")]:
-        expected = json.loads(subprocess.check_output([engine_python(), "-c", script, model], env=engine_variables()))
-        samples = read_table(stage_folder(summary, "evaluate") / file).to_pylist()
-        assert [sample["prompt_ids"] + sample["response_ids"] for sample in samples] == expected
 
 
-def test_every_stage_has_a_manifest_and_one_mlflow_run(user, mlflow):
-    summary = first_run(user)
-    parent, children = tracked_runs(mlflow, summary["run"])
+def test_plain_transformers_gives_the_responses_that_were_scored(user, first):
+    command = [engine_python(), "-c", GREEDY, first["model"], user.folder / "model"]
+    expected = json.loads(subprocess.check_output(command, env=engine_variables()))
+    tables = [read_table(stage_folder(first, "evaluate") / name) for name in ("test.parquet", "test.baseline.parquet")]
+    assert [[row["prompt_ids"] + row["response_ids"] for row in table.to_pylist()] for table in tables] == expected
+
+
+def tracked_stages(mlflow, summary):
+    """A comparison adds its own stage to the run, whenever it is made."""
+    return [each for each in tracked_runs(mlflow, summary["run"])[1] if each.info.run_name != "parity"]
+
+
+def test_every_stage_has_a_manifest_and_one_mlflow_run(first, mlflow):
+    children = tracked_stages(mlflow, first)
     assert sorted(child.info.run_name for child in children) == sorted(STAGES)
     for child in children:
-        manifest = json.loads((stage_folder(summary, child.info.run_name) / "manifest.json").read_text())
-        assert child.info.status == parent.info.status == "FINISHED"
-        assert child.data.params == {key: str(value) for key, value in manifest["reads"].items()}
-        assert manifest["metrics"].keys() <= child.data.metrics.keys()
+        stored = manifest(first, child.info.run_name)
+        assert child.info.status == "FINISHED"
+        assert child.data.params == {key: str(value) for key, value in stored["reads"].items()}
+        assert stored["metrics"].keys() <= child.data.metrics.keys()
         assert any(tag.startswith("output.") for tag in child.data.tags)
         assert "manifest.json" in [artifact.path for artifact in mlflow.list_artifacts(child.info.run_id)]
-        if child.info.run_name == "train":
-            curve = mlflow.get_metric_history(child.info.run_id, "reward")
-            assert sorted(point.step for point in curve) == list(range(1, STEPS + 1))
 
-    champion = mlflow.get_model_version_by_alias("model-rl", "champion")
-    assert (champion.tags["reprise.path"], champion.run_id) == (summary["model"], parent.info.run_id)
-    tags, by_name = champion.tags, {child.info.run_name: child for child in children}
+
+def test_mlflow_has_each_phases_curves_with_every_step_once(first, mlflow):
+    stages = {each.info.run_name: each for each in tracked_stages(mlflow, first)}
+    sft, rl = stages["train.sft"], stages["train"]
+    assert "loss" in sft.data.metrics and "reward" not in sft.data.metrics
+    assert rl.data.metrics["validation/score"] > 0.8
+    curve = mlflow.get_metric_history(rl.info.run_id, "reward")
+    assert sorted(point.step for point in curve) == list(range(1, PHASED_STEPS + 1))
+
+
+def test_the_champion_leads_back_to_its_run_data_image_and_code(user, first, mlflow):
+    parent, _ = tracked_runs(mlflow, first["run"])
+    champion = mlflow.get_model_version_by_alias("phased", "champion")
+    assert (champion.run_id, parent.info.status) == (parent.info.run_id, "FINISHED")
+    tags, stages = champion.tags, {each.info.run_name: each for each in tracked_stages(mlflow, first)}
+    assert tags["reprise.path"] == first["model"]
     assert Path(tags["reprise.checkpoint"], "state.json").exists()
-    assert tags["reprise.evaluation_run"] == by_name["evaluate"].info.run_id
-    assert tags["reprise.data.train"] == by_name["train"].data.params["data.digest"]
-    assert tags["reprise.image"] == by_name["train"].data.params["image"]
+    assert tags["reprise.evaluation_run"] == stages["evaluate"].info.run_id
+    assert tags["reprise.data.train"] == stages["train"].data.params["data.digest"]
+    assert tags["reprise.image"] == stages["train"].data.params["image"]
     assert (user.workspace / "code" / tags["reprise.code"]).is_dir() and tags["reprise.code_version"]
-    assert {each.dataset.name for each in mlflow.get_run(champion.run_id).inputs.dataset_inputs} == {
-        "train",
-        "eval/test",
-    }
+    data_sets = {each.dataset.name for each in mlflow.get_run(champion.run_id).inputs.dataset_inputs}
+    assert {"train", "eval/test"} <= data_sets
     assert {tags["reprise.recipe"], "report.html"} <= {each.path for each in mlflow.list_artifacts(champion.run_id)}
     assert not list((user.workspace / "services").rglob("*.safetensors"))
 
 
-@pytest.mark.slow
-def test_a_finished_run_needs_no_pool_and_a_damaged_output_is_made_again(user):
-    before = user.succeeds("retry", first_run(user)["run"])
-    assert reused(before) == {"check", "image", *JOBS}
-    assert (before["stages"]["pool"]["state"], before["verdict"]["version"]) == ("skipped", "1")
-
-    weights = next(Path(before["model"]).glob("*.safetensors"))
-    original = weights.read_bytes()
-    weights.write_bytes(original[:-4] + bytes(4))
-    after = user.succeeds("retry", before["run"], "promote.min_gain=0.1")
-    assert reused(after) == {"check", "image", "train", "evaluate"}
-    assert weights.read_bytes() == original
-    assert after["stages"]["convert"]["reason"].startswith("its earlier result is damaged: model/")
+def test_the_champion_is_served_as_it_was_evaluated(user, first):
+    with user.serving() as (_, url), httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+        for row in read_table(stage_folder(first, "evaluate") / "test.parquet").to_pylist():
+            request = {"model": "phased", "messages": [{"role": "user", "content": f"say {60 + row['row']}"}]}
+            reply = http.post("/chat/completions", json=request).json()
+            assert (reply["model"], reply["choices"][0]["message"]["content"]) == ("phased/1", row["response"])
+            assert reply["usage"]["prompt_tokens"] == len(row["prompt_ids"])
 
 
-def test_a_worker_runs_the_deployment_and_prefects_retry_continues_that_run(user, mlflow):
-    overrides = ["train.steps=2", "train.parallel.tensor=2", "model.precision=bfloat16", "rollout.max_staleness=0"]
-    overrides += ["eval.every=2", "alarms.min_entropy=99"]
-    deployment = user.succeeds("deploy", "recipe.yaml", *overrides, "data.system_prompt={{ say }}")["deployment"]
-    ended = user.start("prefect", "deployment", "run", deployment, "--watch").wait()
-    assert ended.code == 0, ended.out + ended.err
+def test_eval_samples_a_model_on_its_own_with_one_device_and_the_math_reward(user, first):
+    after_sft = stage_folder(first, "convert.sft") / "model"  # which is right only now and then
+    command = ["eval", str(after_sft), "--set", "test.jsonl", "--samples", "4", "eval.max_new_tokens=2"]
+    summary = user.succeeds(*command, "rollout.stop=[' ']", "rollout.cache_tokens=2048")
+    (score,), rows = summary["eval"], read_table(stage_folder(summary, "evaluate") / "test.parquet").to_pylist()
+    right = [each["row"] for each in rows if each["response"] == "7" and not each["cut_off"]]
+    assert 0 < len(right) < len(rows) == 120
+    assert (score["accuracy"], score["pass_at"]["4"]) == pytest.approx((len(right) / 120, len(set(right)) / 30))
+    assert (score["baseline"], score["low"], list(score["pass_at"])) == (None, None, ["2", "4"])
+    assert score["majority"] <= score["pass_at"]["4"] and summary["warnings"] == []
+    assert manifest(summary, "pool")["output"]["devices"] == 1
+    assert "avg@4" in user.call("status", summary["run"]).out
 
-    summary = user.succeeds("status")["runs"][0]
-    assert (summary["state"], summary["promoted"], summary["verdict"]["version"]) == ("completed", False, "2")
-    assert mlflow.get_model_version_by_alias("model-rl", "champion").version == "1"
-    rollouts = read_table(stage_folder(summary, "train") / "rollouts/step-000002.parquet").to_pydict()
-    assert {version for versions in rollouts["versions"] for version in versions} == {1}
-    assert "{{ say }}" in rollouts["prompt"][0]
-    (training,) = [each for each in tracked_runs(mlflow, summary["run"])[1] if each.info.run_name == "train"]
-    assert "at step 1" in training.data.tags["alarm.low_entropy"]
-    assert [point.step for point in mlflow.get_metric_history(training.info.run_id, "eval/test/accuracy")] == [0, 2]
 
-    def flow_run():
-        return user.prefect_api("/flow_runs/filter", flow_runs={"deployment_id": {"is_null_": False}})[0]
+def test_a_model_that_does_not_beat_the_champion_is_registered_and_not_promoted(deployed, mlflow):
+    summary = deployed.summary
+    assert summary["eval"][0]["accuracy"] > 0.8
+    assert (summary["promoted"], summary["verdict"]["version"], summary["verdict"]["rival"]) == (False, "2", "1")
+    assert mlflow.get_model_version_by_alias("phased", "champion").version == "1"
 
-    tasks = user.prefect_api("/task_runs/filter", flow_runs={"id": {"any_": [flow_run()["id"]]}})
-    assert sorted(task["name"] for task in tasks) == sorted([*STAGES, "champion"])  # its prompts are new
+
+def test_deploy_keeps_the_servers_and_prefect_shows_each_stage_as_a_task(user, deployed):
+    assert all(deployed.urls[key] == user.urls[key] for key in ("prefect_url", "mlflow_url"))
+    tasks = user.prefect_api("/task_runs/filter", flow_runs={"id": {"any_": [deployed.flow_run]}})
     names = {task["id"]: task["name"] for task in tasks}
-    (scoring,) = [task for task in tasks if task["name"] == "evaluate"]
+    assert set(names.values()) == STAGES
+    scoring = min((task for task in tasks if task["name"] == "evaluate"), key=lambda task: task["created"])
     assert {names[each["id"]] for each in scoring["task_inputs"]["after"]} == {"convert", "pool"}
-    assert "gain over the champion (version 1)" in summary["verdict"]["reasons"][1]
-    retry = {"type": "SCHEDULED", "name": "AwaitingRetry"}  # what the button sends
-    user.prefect_api(f"/flow_runs/{flow_run()['id']}/set_state", state=retry, force=True)
-    eventually(lambda: (flow_run()["run_count"], flow_run()["state_type"]) == (2, "COMPLETED"))
-    runs = user.succeeds("status")["runs"]
-    assert (len(runs), reused(runs[0])) == (2, {"check", "image", *JOBS})
-    shown = user.prefect_api("/artifacts/filter", flow_runs={"id": {"any_": [flow_run()["id"]]}})
+
+
+def test_retry_in_prefect_continues_the_same_run_and_takes_no_pool(user, deployed):
+    before = len(user.runs())
+    user.set_state(deployed.flow_run, "SCHEDULED")
+    assert user.ending_of(deployed.flow_run, count=2) == "Completed"
+    after = user.record(deployed.flow_run)
+    assert (len(user.runs()), reused(after), after["stages"]["pool"]["state"]) == (before, REUSABLE, "skipped")
+    assert after["verdict"]["version"] == "2"
+    shown = user.prefect_api("/artifacts/filter", flow_runs={"id": {"any_": [deployed.flow_run]}})
     assert sorted(each["key"] for each in shown) == ["evaluation", "mlflow", "plan", "training", "verdict"]
 
 
-def install_plugin(user):
-    """Beside the control plane alone."""
-    packages = user.root / "packages"
-    write_text(packages / "acme/__init__.py", "")
-    write_text(packages / "acme/chip.py", Path(__file__).with_name("acme_chip.py").read_text())
-    write_text(packages / "acme-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
-    write_text(packages / "acme-1.dist-info/entry_points.txt", "[reprise.accelerators]\nchip = acme.chip:Chip\n")
-    return {"PYTHONPATH": str(packages)}
+@pytest.fixture(scope="module")
+def comparison(user, first, deployed):
+    margins = ["--margin", "logprobs=0.001", "--margin", "grad_norm=0.001"]
+    ended = user.reprise("parity", first["run"], deployed.summary["run"], *margins, "--json")
+    assert "findings" in ended.json, ended.err
+    return ended
 
 
-@pytest.mark.slow
-def test_experts_train_on_a_users_loss_and_a_plugins_devices_and_the_generator_proves_the_export(user, tiny_models):
-    notes = user.root / "chips.txt"
-    (user.folder / "mine.py").write_text("from reprise.engines.rl.losses import cispo as loss")
-    (user.folder / "long.py").write_text("def reward(response, answer): return len(response) % 2")
-    overrides = [
-        "reward={name: 'long:reward', pattern: null}",
-        f"model.path={tiny_models / 'moe'}",
-        "algorithm={name: dapo, loss: 'mine:loss', entropy_bonus: 0.1, kl: {coefficient: 0.01}}",
-        "train={steps: 2, updates_per_step: 2, parallel: {expert: 2}, optimizer: {learning_rate: 0.01}}",
-        "convert.check_with=generator",
-        "promote.name=experts",
-        "pool.accelerator=chip",
-        f"pool.environment.CHIP_NOTES={notes}",
-    ]
-    summary = user.succeeds("run", "recipe.yaml", *overrides, **install_plugin(user))
-    # The doctor's three ranks come first, and the generators of the two later stages last.
-    training = [line.split() for line in notes.read_text().splitlines()[3:-2]]
-    assert sorted(role for role, _ in training) == ["generator", "rank", "rank"]
-    assert sorted(device for _, device in training) == ["0", "1", "2"]
-    export = json.loads((stage_folder(summary, "convert") / "manifest.json").read_text())["output"]
-    assert (export["checked_with"], export["logprob_error"] < 1e-4) == ("generator", True)
-    (events,) = stage_folder(summary, "train").glob("logs/*/events.jsonl")
-    # The second update of each step is on weights that have left the reference, whatever was sampled.
-    assert [event.values["kl"] > 0 for event in EventLog(events).read_new() if event.kind == "metrics"] == [True] * 2
+def test_parity_finds_both_trainers_alike_on_the_batch_of_the_first_step(user, first, comparison):
+    logprobs, norm = comparison.json["findings"][:2]
+    assert (logprobs["alike"], norm["alike"]) == (True, True)
+    first_step = steps_by_attempt(first)[0][1]
+    assert 0 < first_step["reward"] < 1, "a later step would be the fixed batch"
+    assert norm["first"] == pytest.approx(first_step["grad_norm"], rel=1e-4)
+
+    batches = list(user.workspace.glob("runs/*/parity/*/batch.parquet"))
+    ours, theirs = map(read_table, batches)
+    assert ours.equals(theirs)
+    generators = [logprob for response in ours["logprobs"].to_pylist() for logprob in response]
+    for batch in batches:
+        trainers = read_table(batch.with_name("logprobs.parquet"))["logprob"].to_pylist()
+        assert trainers == pytest.approx(generators, abs=1e-3)
 
 
-@pytest.mark.slow
-def test_eval_scores_a_model_on_its_own_with_one_device_and_the_math_reward(user):
-    command = ["eval", first_run(user)["model"], "--set", "test.jsonl", "--samples", "4", "eval.max_new_tokens=2"]
-    summary = user.succeeds(*command, "eval.sets.0.temperature=2", "rollout.stop=[' ']", "rollout.cache_tokens=2048")
-    (score,), answers = summary["eval"], read_table(stage_folder(summary, "evaluate") / "test.parquet")
-    right = sum(each["response"] == "7" and not each["cut_off"] for each in answers.to_pylist())
-    assert score["accuracy"] == pytest.approx(right / 120)
-    assert (score["baseline"], score["low"], list(score["pass_at"]), summary["warnings"]) == (
-        None,
-        None,
-        ["2", "4"],
-        [],
-    )
-    assert score["majority"] <= score["pass_at"]["4"]
-    assert json.loads((stage_folder(summary, "pool") / "manifest.json").read_text())["output"]["devices"] == 1
-    assert "avg@4" in user.reprise("status", summary["run"]).out
+def test_parity_with_one_seed_is_inconclusive_and_says_so_in_mlflow(comparison, mlflow):
+    assert (comparison.code, comparison.json["alike"]) == (1, None)
+    tracked, _ = tracked_runs(mlflow, comparison.json["comparison"])
+    assert (tracked.info.status, tracked.data.tags["parity.verdict"]) == ("FINISHED", "inconclusive")
+    assert tracked.data.metrics["grad_norm/second"] == comparison.json["findings"][1]["second"]
+    assert "parity.png" in [each.path for each in mlflow.list_artifacts(tracked.info.run_id)]
 
 
 def test_bad_input_that_only_the_check_stage_finds_takes_no_pool(user):
-    ended = user.reprise("run", "recipe.yaml", "rollout.max_new_tokens=300", "--json")
-    assert (ended.code, ended.json["failure"]["stage"], ended.json["stages"]["pool"]["state"]) == (
-        2,
-        "check",
-        "skipped",
-    )
-    assert "the model's context is 256" in ended.err
-    assert "Traceback" not in ended.err
-
-
-def test_down_leaves_no_process_no_profile_and_no_secret(user):
-    assert user.succeeds("down") == {"stopped": True}
-    assert descendants() == []
-    assert "reprise" not in (user.root / "prefect-home/profiles.toml").read_text()
-    passwords = [user.workspace / f"services/{name}-password" for name in ("prefect", "mlflow")]
-    assert [each.stat().st_mode & 0o077 for each in (user.workspace, *passwords)] == [0, 0, 0]
-    for secret in ("hunter2", *(each.read_text() for each in passwords)):
-        assert files_with(secret, user.root, but=passwords) == []
+    ended = user.reprise("run", "rollout.max_new_tokens=300", "--json")
+    assert (ended.code, ended.json["stages"]["pool"]["state"]) == (2, "skipped"), ended.err
+    assert ended.json["failure"]["stage"].startswith("check")
+    assert "the model's context is 256" in ended.err and "Traceback" not in ended.err

@@ -1,6 +1,5 @@
 """Reprise as users install it, outside the checkout."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -13,7 +12,6 @@ from uv import find_uv_bin
 from reprise.engines.images.virtualenv import uv_environment
 from tests.engine_pytest import ROOT
 from tests.flows.user import User
-from tests.watching import descendants
 
 SHORT = [
     "model.path=model",
@@ -38,6 +36,7 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.mark.integration
 def test_the_wheel_has_one_package_with_all_its_files(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
@@ -61,13 +60,6 @@ def test_the_demo_and_the_deployment_run_in_a_users_own_folder(source, wheel, ti
     user = User(tmp_path, tiny_models / "llama", programs)
 
     assert user.succeeds("run", "demo", *SHORT)["state"] == "completed"
-    try:
-        deployment = user.succeeds("up")["deployment"]
-        ended = user.start(
-            "prefect", "deployment", "run", deployment, "--watch", "-p", f"overrides={json.dumps(SHORT)}"
-        )
-        assert ended.wait().code == 0
-    finally:
-        user.succeeds("down")
+    with user.servers():
+        assert user.ending_of(user.start_deployment(user.urls["deployment"], overrides=SHORT)) == "Completed"
     assert [run["state"] for run in user.succeeds("status")["runs"]] == ["completed"] * 2
-    assert descendants() == []

@@ -1,4 +1,4 @@
-"""Whole runs on FSDP and on vLLM, with the real engines and servers."""
+"""Whole runs of other models, on FSDP, on vLLM and on a plug-in's devices, with the real engines and servers."""
 
 import subprocess
 from pathlib import Path
@@ -6,12 +6,12 @@ from pathlib import Path
 import psutil
 import pytest
 
+from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.tensor_files import stored_tensors
-from reprise.artifacts.formats.events import EventLog
 from reprise.engines.system.processes import end_processes
 from tests.engine_pytest import IMAGES, engine_python, engine_variables
 from tests.files import write_rows
-from tests.flows.records import stage_folder
+from tests.flows.records import manifest, stage_folder, steps_by_attempt
 from tests.flows.user import User
 from tests.pictures import noise
 from tests.vllm_builds import vllm_python
@@ -27,8 +27,7 @@ def _leave_no_process():
 
 
 def steps_of(run):
-    logs = sorted(stage_folder(run, "train").glob("logs/attempt-*/events.jsonl"))
-    return {event.step: event.values for log in logs for event in EventLog(log).read_new() if "reward" in event.values}
+    return {step: values for attempt in steps_by_attempt(run) for step, values in attempt.items()}
 
 
 def test_qwen35_learns_from_rows_with_and_without_images_and_is_resumed_exported_and_evaluated(tmp_path):
@@ -87,3 +86,37 @@ def test_adapters_are_distilled_from_a_teacher_with_a_device_of_its_own(tmp_path
     (checkpoint,) = stage_folder(run, "train").glob("checkpoints/step-000030")
     converted = user.succeeds("convert", str(checkpoint), "again", "--to", "hf")
     assert converted["tensors"] == len(stored_tensors(Path(run["model"])))
+
+
+def install_plugin(user):
+    """Beside the control plane alone."""
+    packages = user.root / "packages"
+    write_text(packages / "acme/__init__.py", "")
+    write_text(packages / "acme/chip.py", Path(__file__).with_name("acme_chip.py").read_text())
+    write_text(packages / "acme-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: acme\nVersion: 1\n")
+    write_text(packages / "acme-1.dist-info/entry_points.txt", "[reprise.accelerators]\nchip = acme.chip:Chip\n")
+    return {"PYTHONPATH": str(packages)}
+
+
+def test_experts_train_on_a_users_loss_and_a_plugins_devices_and_the_generator_proves_the_export(tmp_path, tiny_models):
+    user = User(tmp_path, tiny_models / "moe")
+    notes = user.root / "chips.txt"
+    (user.folder / "mine.py").write_text("from reprise.engines.rl.losses import cispo as loss")
+    (user.folder / "long.py").write_text("def reward(response, answer): return len(response) % 2")
+    overrides = [
+        "reward={name: 'long:reward', pattern: null}",
+        "algorithm={name: dapo, loss: 'mine:loss', entropy_bonus: 0.1, kl: {coefficient: 0.01}}",
+        "train={steps: 2, updates_per_step: 2, parallel: {expert: 2}, optimizer: {learning_rate: 0.01}}",
+        "convert.check_with=generator",
+        "pool.accelerator=chip",
+        f"pool.environment.CHIP_NOTES={notes}",
+    ]
+    summary = user.succeeds("run", "recipe.yaml", *overrides, **install_plugin(user))
+    # The doctor's three ranks come first, and the generators of the two later stages last.
+    training = [line.split() for line in notes.read_text().splitlines()[3:-2]]
+    assert sorted(role for role, _ in training) == ["generator", "rank", "rank"]
+    assert sorted(device for _, device in training) == ["0", "1", "2"]
+    export = manifest(summary, "convert")["output"]
+    assert (export["checked_with"], export["logprob_error"] < 1e-4) == ("generator", True)
+    # The second update of each step is on weights that have left the reference, whatever was sampled.
+    assert [each["kl"] > 0 for each in steps_of(summary).values()] == [True] * 2

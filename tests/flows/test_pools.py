@@ -160,7 +160,8 @@ def test_refuses_storage_that_the_pods_could_not_use(tmp_path):
             require_mounted(Kubernetes(), home, model)
 
 
-def test_gc_ends_what_a_killed_keeper_left_but_not_a_pool_in_use(tmp_path):
+@pytest.mark.integration
+def test_gc_ends_what_a_killed_supervisor_left_but_not_a_pool_in_use(tmp_path):
     run, python = new_run(tmp_path / AWKWARD, "abc123"), tmp_path / "wrappers" / "python"
     python.parent.mkdir()
     python.write_text(f'#!/bin/sh\nprintf 12345 > "$TMPDIR/log"\nexec "{sys.executable}" -c "{UNTIL_TOLD}" never\n')

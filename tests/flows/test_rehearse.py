@@ -15,7 +15,7 @@ from tests.tasks.test_shipped_recipes import MODELS
 from tests.watching import descendants, eventually
 from tests.webhook import webhook
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.integration
 REHEARSE = ["rehearse", "recipe.yaml", "pool.accelerator=npu", "train.offload_optimizer=true"]
 
 
@@ -25,13 +25,14 @@ def user(tmp_path):
     end_processes(psutil.Process().children(), patience=20)
 
 
-def test_a_twin_that_earns_nothing_is_trained_killed_resumed_exported_and_not_promoted(user):
+@pytest.mark.parametrize("pipeline", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_tiny_model_that_earns_nothing_is_trained_killed_resumed_exported_and_not_promoted(user, pipeline):
     (user.folder / "mine.py").write_text("def score(response, answer):\n    return 0\n")
     user.use_reward("mine.py:score")
     options = [
         "algorithm.name=dapo",
         "algorithm.kl.coefficient=0.01",
-        "train.parallel.pipeline=2",
+        f"train.parallel.pipeline={pipeline}",
         "promote.min_gain=-1",
     ]
     with webhook() as hook:
@@ -50,15 +51,17 @@ def test_a_twin_that_earns_nothing_is_trained_killed_resumed_exported_and_not_pr
     assert Path(run["model"], "config.json").is_file()
 
     proved, not_proved = "\n".join(run["proved"]), "\n".join(run["not_proved"])
-    for line in ("megatron (pipeline 2)", "Dynamic sampling", "The reference model", "Resume:", "Export:"):
+    assert ("megatron (pipeline 2)" in proved) == (pipeline == 2)
+    for line in ("Dynamic sampling", "The reference model", "Resume:", "Export:"):
         assert line in proved
     for line in ("The real weights", "The `npu` devices", "That the reward accepts a right answer"):
         assert line in not_proved
-    assert user.succeeds("status", run["run"])["proved"] == run["proved"]
-    assert user.succeeds("status")["runs"] == []
+    assert user.call("status", run["run"], "--json").json["proved"] == run["proved"]
+    assert user.call("status", "--json").json["runs"] == []
     eventually(lambda: not descendants(), seconds=30)
 
 
+@pytest.mark.slow
 def test_each_phase_is_trained_killed_resumed_validated_and_exported(user):
     phases = "phases=[{name: sft, algorithm: {name: sft}, train: {epochs: 2}}, {name: rl}]"
     run = user.succeeds(*REHEARSE, phases, "validation.sets=[{path: train.jsonl, share: 0.2}]")
@@ -71,6 +74,7 @@ def test_each_phase_is_trained_killed_resumed_validated_and_exported(user):
         assert f"Phase `sft`. {line}" not in proved and f"Phase `rl`. {line}" in proved
 
 
+@pytest.mark.slow
 def test_a_reward_that_raises_ends_it_before_any_engine_starts(user):
     (user.folder / "mine.py").write_text("def score(response, answer):\n    return float(response)\n")
     user.use_reward("mine.py:score")

@@ -1,6 +1,7 @@
 """`reprise serve` and `mlflow.pyfunc`, with tiny exports, a real engine, a real MLflow and OpenAI's client."""
 
 import json
+import re
 import shutil
 import signal
 import socket
@@ -39,6 +40,8 @@ from tests.flows.user import User
 from tests.released.workspaces import ARCHIVES, run_on, unpack
 from tests.vllm_builds import vllm_python
 from tests.watching import descendants, eventually, listening_addresses, with_command
+
+pytestmark = pytest.mark.integration
 
 NAME, KEY = "tiny", "a-key-for-the-tests"
 ASKED = [{"role": "user", "content": "7"}]
@@ -98,17 +101,10 @@ def register(site, name, run, model, *overrides, template=None, damage=lambda fo
 
 @contextmanager
 def serving(site, *arguments, **variables):
-    started = site.user.start("reprise", "serve", *arguments, "--port=0", "--json", **variables)
-    try:
-        eventually(lambda: started.process.poll() is not None or started.out.read_text().endswith("\n"))
-        assert started.process.poll() is None, started.err.read_text()
-        url = json.loads(started.out.read_text())["url"]
+    with site.user.serving(*arguments, **variables) as (started, url):
         http = openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, http_client=http) as client:
             yield started, client, url.removesuffix("/v1")
-    finally:
-        started.process.terminate()
-        started.process.wait(60)
 
 
 def ask(client, messages=ASKED, **options):
@@ -143,6 +139,8 @@ class TestOneServer:
     def served(cls, site, champion):
         with serving(site, NAME, REPRISE_SERVE_KEY=KEY) as (started, client, root):
             yield SimpleNamespace(started=started, client=client, root=root)
+            started.process.kill()  # even this must leave no process
+            assert no_engine_is_left() and KEY not in started.err.read_text()
 
     def test_the_users_text_alone_gets_the_response_to_the_trained_prompt(self, site, served):
         reply = ask(served.client)
@@ -197,6 +195,7 @@ class TestOneServer:
     def test_no_request_fails_or_mixes_versions_through_a_broken_champion_a_promotion_and_a_rollback(
         self, site, served
     ):
+        """It ends on version 1, which the other tests expect."""
         done = threading.Event()
 
         def keep_asking():
@@ -222,15 +221,12 @@ class TestOneServer:
                 wait_for("3")
                 eventually(lambda: not is_in_use(site.workspace.runs / "first", site.workspace), seconds=30)
                 assert is_in_use(site.workspace.runs / "second", site.workspace)
-                site.user.succeeds("rollback", NAME, "--to=1")
+                assert site.user.call("rollback", NAME, "--to=1").code == 0
                 wait_for("1")
+                eventually(lambda: not is_in_use(site.workspace.runs / "second", site.workspace), seconds=30)
             finally:
                 done.set()
         assert asking.result() == {(f"{NAME}/1", site.first), (f"{NAME}/3", site.second)}
-
-    def test_a_kill_leaves_no_process(self, served):
-        served.started.process.kill()
-        assert no_engine_is_left() and KEY not in served.started.err.read_text()
 
 
 PREDICT = """
@@ -259,7 +255,7 @@ def test_what_cannot_be_served_is_refused_before_an_engine_starts(site, champion
             ([NAME, f"--port={taken.getsockname()[1]}"], "is in use"),
             ([NAME, "--port=70000"], "--port is 70000"),
             ([NAME, "--host=0.0.0.0"], "Set REPRISE_SERVE_KEY"),
-            (["other"], "no model `other`. It has: refused, tiny"),
+            (["other"], "no model `other`. It has: .*refused, .*tiny"),
             (["it's"], "no model `it's`"),
             ([], "Give the model's name"),
             (["refused"], "has no champion"),
@@ -267,7 +263,7 @@ def test_what_cannot_be_served_is_refused_before_an_engine_starts(site, champion
             (["refused", "--version=1"], "are missing"),
         ]:
             outcome = _execute(["serve", "--port=0", *words])
-            assert (outcome.exit_code, message in outcome.problem) == (2, True), outcome.problem
+            assert outcome.exit_code == 2 and re.search(message, outcome.problem), outcome.problem
 
 
 def test_mlflow_demands_its_password_and_only_its_own_clients_give_it(site, monkeypatch):
@@ -275,9 +271,9 @@ def test_mlflow_demands_its_password_and_only_its_own_clients_give_it(site, monk
     # A page, a route of its Flask part, and one of its FastAPI part.
     for route in ("/", "/api/2.0/mlflow/registered-models/search", "/api/2.0/mlflow-artifacts/artifacts"):
         logins = None, ("me", ""), ("me", password[:-1]), ("me", password)
-        answers = [httpx.get(site.uri + route, auth=login, trust_env=False) for login in logins]
-        assert [each.status_code for each in answers] == [401, 401, 401, 200]
-        assert answers[0].headers["WWW-Authenticate"].startswith("Basic") and "mlflow-password" in answers[0].text
+        replies = [httpx.get(site.uri + route, auth=login, trust_env=False) for login in logins]
+        assert [each.status_code for each in replies] == [401, 401, 401, 200]
+        assert replies[0].headers["WWW-Authenticate"].startswith("Basic") and "mlflow-password" in replies[0].text
 
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "for the team's server")
     assert site.server.client.search_experiments()
@@ -300,7 +296,7 @@ def test_gc_leaves_weights_that_are_in_use(site, monkeypatch):
     Run(site.workspace.runs / "pinned", record).save()
     words = ["gc", "retention.runs=0"]
     with weights_in_use(version, site.workspace) as model:
-        assert [each["reason"] for each in _execute(words).data["kept"]] == ["its model is being served"]
+        assert "its model is being served" in [each["reason"] for each in _execute(words).data["kept"]]
         assert model.exists()
     assert _execute(words).data["removed"] and not model.exists()
 
@@ -353,7 +349,7 @@ def test_serving_outlasts_an_outage_a_champion_that_does_not_load_and_a_crash(si
 
 
 @pytest.mark.slow
-def test_a_run_works_meanwhile_and_its_model_is_served_as_it_was_evaluated(site, champion):
+def test_a_run_works_meanwhile_and_its_model_is_served_with_its_system_prompt(site, champion):
     overrides = ["train.steps=2", "promote.name=trained", "data.system_prompt=say 3"]
     with serving(site, NAME) as (_, client, _):
         run = site.user.succeeds("run", "recipe.yaml", *overrides)

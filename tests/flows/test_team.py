@@ -13,7 +13,7 @@ from pyarrow import fs
 
 from reprise.flows.servers.local import QUIET
 from tests.engine_pytest import ROOT
-from tests.flows.records import files_with, stage_folder, tracked_runs
+from tests.flows.records import files_with, manifest, tracked_runs
 from tests.flows.team_servers import SECRET_KEY, answers, postgres, seaweed, server
 from tests.flows.user import User
 from tests.watching import free_ports
@@ -27,7 +27,7 @@ SETTINGS = [
 ]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def user(tmp_path_factory, tiny_models):
     user, folder = User(tmp_path_factory.mktemp("team"), tiny_models / "qwen3"), tmp_path_factory.mktemp("servers")
     prefect, mlflow = (f"http://127.0.0.1:{port}" for port in free_ports(2))
@@ -58,14 +58,18 @@ def user(tmp_path_factory, tiny_models):
         yield user
 
 
-def test_the_checkouts_deployment_runs_on_the_teams_worker_and_publishes_its_export(user):
-    listed = json.loads(user.start("prefect", "deployment", "ls", "--output", "json").wait().out)
-    assert sorted(each["name"] for each in listed) == ["convert", "evaluate", "image", "parity", "pipeline", "rerun"]
+@pytest.fixture
+def summary(user):
+    """Of a run of the checkout's deployment, on the team's worker."""
     parameters = json.dumps({"recipe": "recipe.yaml", "overrides": SETTINGS, "directory": str(user.folder)})
     ended = user.start("prefect", "deployment", "run", "reprise/pipeline", "--params", parameters, "--watch").wait()
     assert ended.code == 0, ended.out + ended.err
+    return user.runs()[0]
 
-    (summary,) = user.succeeds("status")["runs"]
+
+def test_the_checkouts_deployment_runs_on_the_teams_worker_and_publishes_its_export(user, summary):
+    listed = json.loads(user.start("prefect", "deployment", "ls", "--output", "json").wait().out)
+    assert sorted(each["name"] for each in listed) == ["convert", "evaluate", "image", "parity", "pipeline", "rerun"]
     assert tracked_runs(user.mlflow, summary["run"])[0].info.status == "FINISHED"
     uri = user.mlflow.get_model_version_by_alias("model-rl", "champion").tags["reprise.uri"]
     for file in Path(summary["model"]).iterdir():
@@ -76,15 +80,12 @@ def test_the_checkouts_deployment_runs_on_the_teams_worker_and_publishes_its_exp
     assert not list(user.workspace.glob("services/*/server.log"))
 
 
-def test_a_retry_copies_only_what_the_store_lacks(user):
-    (summary,) = user.succeeds("status")["runs"]
+def test_a_retry_copies_only_what_the_store_lacks(user, summary):
     assert user.succeeds("retry", summary["run"])["stages"]["publish"]["reused"]
     uri = user.mlflow.get_model_version_by_alias("model-rl", "champion").tags["reprise.uri"]
     user.store.delete_file(f"{uri.removeprefix('s3://')}/config.json")
-    manifest = json.loads(
-        (stage_folder(user.succeeds("retry", summary["run"]), "publish") / "manifest.json").read_text()
-    )
-    assert manifest["output"]["copied_bytes"] == Path(summary["model"], "config.json").stat().st_size
+    published = manifest(user.succeeds("retry", summary["run"]), "publish")
+    assert published["output"]["copied_bytes"] == Path(summary["model"], "config.json").stat().st_size
 
 
 @pytest.mark.parametrize("wrong", [{"AWS_SECRET_ACCESS_KEY": "another key"}, {"bucket": "s3://absent/team"}], ids=str)
@@ -94,11 +95,9 @@ def test_storage_that_cannot_work_is_found_before_the_pool(user, wrong):
     assert "The bucket must exist" in ended.err
 
 
-def test_a_champion_that_the_workspace_has_lost_comes_from_the_store(user):
-    first = user.succeeds("status")["runs"][-1]
-    shutil.rmtree(first["dir"])
-    summary = user.succeeds("run", "recipe.yaml", *SETTINGS, "model.start_from=champion")
-    start = json.loads((stage_folder(summary, "check") / "manifest.json").read_text())["output"]["model"]["folder"]
-    assert Path(start).is_relative_to(user.workspace / "fetched")
-    assert (summary["verdict"]["rival"], summary["promoted"]) == ("1", True)
+def test_a_champion_that_the_workspace_has_lost_comes_from_the_store(user, summary):
+    shutil.rmtree(summary["dir"])
+    second = user.succeeds("run", "recipe.yaml", *SETTINGS, "model.start_from=champion")
+    assert Path(manifest(second, "check")["output"]["model"]["folder"]).is_relative_to(user.workspace / "fetched")
+    assert (second["verdict"]["rival"], second["promoted"]) == ("1", True)
     assert files_with(SECRET_KEY, user.root) == []

@@ -1,8 +1,8 @@
-"""What happens to runs on the servers and the worker of `reprise up`. Each test goes on from the one before."""
+"""What happens to runs on the servers and the worker of `reprise up`."""
 
 import json
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -14,15 +14,15 @@ from reprise.engines.system.processes import end_processes
 from reprise.flows.servers.local import Services
 from tests.files import write_rows
 from tests.flows.browser import browser_page, screenshot
-from tests.flows.records import files_with, reused, stage_folder, tracked_runs
+from tests.flows.records import manifest, reused, stage_folder, tracked_runs
 from tests.flows.team_servers import answers
 from tests.flows.user import STEPS, User
-from tests.watching import descendants, eventually, listening_addresses, with_command
+from tests.watching import descendants, eventually, listening_addresses, train_drivers, with_command
 from tests.webhook import TOKEN, webhook
 
 pytestmark = pytest.mark.slow
 
-# Held-out answers are written 007, and need a judge that can be down.
+# The held-out answers are written 007, and need a judge that can be down.
 REWARD = """
 import os, pathlib
 def reward(response, answer):
@@ -34,23 +34,48 @@ PIPELINE = {"recipe": "recipe.yaml", "overrides": ["alarms.min_entropy=99", "ala
 LONG = ["train.steps=400", "train.save_every=100", "promote.name=long"]
 
 
-@pytest.fixture(scope="module")
-def user(tmp_path_factory, tiny_models):
-    user = User(tmp_path_factory.mktemp("unattended"), tiny_models / "qwen3")
+@pytest.fixture
+def user(tmp_path, tiny_models):
+    user = User(tmp_path, tiny_models / "qwen3")
     (user.folder / "judge.py").write_text(REWARD)
     user.use_reward("judge:reward")
     write_rows(user.folder / "test.jsonl", [{"question": f"say {n}", "answer": "007"} for n in range(60, 90)])
     with webhook() as user.hook:
         own = {"JUDGE_IS_DOWN": str(user.root / "down"), "JUDGE_TOKEN": "hunter2", "REPRISE_WEBHOOK_URL": user.hook.url}
         user.environment |= own
-        user.urls = user.succeeds("up")
-        yield user
-        end_processes(psutil.Process().children(), patience=20)
+        with user.servers("hunter2", TOKEN):
+            yield user
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def mlflow(user):
     return user.mlflow_client()
+
+
+@pytest.fixture
+def finished(user):
+    """The flow run whose model is the first champion."""
+    flow_run = user.start_deployment("reprise/pipeline", **PIPELINE)
+    assert user.ending_of(flow_run) == "Completed"
+    return flow_run
+
+
+@pytest.fixture
+def training(user):
+    """A flow run in the middle of a long training."""
+    flow_run = user.start_deployment("reprise/pipeline", recipe="recipe.yaml", overrides=LONG)
+    eventually(lambda: user.record(flow_run)["step"] > 2, pause=0.5)
+    return flow_run
+
+
+@pytest.fixture
+def held_driver(training):
+    """The process of that job, suspended so that the training cannot end."""
+    (driver,) = train_drivers()
+    driver.suspend()
+    yield driver
+    with suppress(psutil.NoSuchProcess):
+        driver.resume()
 
 
 @contextmanager
@@ -87,12 +112,8 @@ def attempts(summary):
     return len(list(stage_folder(summary, "train").glob("logs/attempt-*")))
 
 
-def keeper_of(user, name):
+def supervisor_of(user, name):
     return Services(Workspace(user.workspace))._find(name).supervisor.find()
-
-
-def drivers():
-    return [each for each in with_command("reprise.engines.jobs.train") if each.name() == "python"]
 
 
 def flow_process(flow_run):
@@ -107,18 +128,18 @@ def flow_process(flow_run):
 
 def test_evaluation_fails_and_retry_in_the_browser_does_not_train_again(user, mlflow):
     (user.root / "down").touch()
-    user.first = user.start_deployment("reprise/pipeline", **PIPELINE)
-    assert user.ending_of(user.first) == "Failed"
-    failed = user.record(user.first)
+    flow_run = user.start_deployment("reprise/pipeline", **PIPELINE)
+    assert user.ending_of(flow_run) == "Failed"
+    failed = user.record(flow_run)
     assert (failed["failure"]["stage"], tracked_runs(mlflow, failed["run"])[0].info.status) == ("evaluate", "FAILED")
     (user.root / "down").unlink()
 
-    with flow_run_page(user, user.first) as page:
+    with flow_run_page(user, flow_run) as page:
         page.get_by_role("tab", name="Details").click()
         page.get_by_text("the judge refuses the token [hidden]").first.wait_for(state="attached")
         screenshot(page, "failed")
         press(page, "Retry")
-        assert user.ending_of(user.first, count=2) == "Completed"
+        assert user.ending_of(flow_run, count=2) == "Completed"
         page.reload()
         page.get_by_role("tab", name="Artifacts").click()
         for key in ("plan", "training", "evaluation", "verdict", "mlflow"):
@@ -131,27 +152,27 @@ def test_evaluation_fails_and_retry_in_the_browser_does_not_train_again(user, ml
         page.goto(f"{user.urls['mlflow_url']}/#/models/model-rl/versions/1")
         page.get_by_text("reprise.checkpoint").first.wait_for(state="attached")
         screenshot(page, "mlflow")
-        page.goto(Path(user.record(user.first)["report"]).as_uri())
+        page.goto(Path(user.record(flow_run)["report"]).as_uri())
         screenshot(page, "report")
-        deployment = user.flow_run(user.first)["deployment_id"]
+        deployment = user.flow_run(flow_run)["deployment_id"]
         page.goto(f"{user.pages}/deployments/deployment/{deployment}/run")
         page.get_by_text("Changes to the recipe, such as").first.wait_for()
         screenshot(page, "form")
 
-    done = user.record(user.first)
+    done = user.record(flow_run)
     assert (reused(done), attempts(done), done["promoted"]) == ({"check", "image", "train", "convert"}, 1, True)
     assert (shown["training"], curve(mlflow, done)) == (100, list(range(1, STEPS + 1)))
-    assert notices(user, user.first) == ["alarm", "failure", "verdict"]
-    logs = user.prefect_api("/logs/filter", logs={"flow_run_id": {"any_": [user.first]}})
+    assert notices(user, flow_run) == ["alarm", "failure", "verdict"]
+    logs = user.prefect_api("/logs/filter", logs={"flow_run_id": {"any_": [flow_run]}})
     assert any(each["message"].startswith("generator-1.log:") for each in logs)
 
 
-def test_a_rerun_redoes_only_what_its_overrides_touch(user, mlflow):
-    before = user.record(user.first)
+def test_a_rerun_redoes_only_what_its_overrides_touch(user, mlflow, finished):
+    before = user.record(finished)
     write_rows(user.folder / "guard.jsonl", [{"question": f"say {n}", "answer": 7} for n in range(90, 99)])
     guard = ["eval.sets.1={path: guard.jsonl, max_drop: 0.1}"]
     assert user.ending_of(user.start_deployment("reprise/rerun", run=before["run"], overrides=guard)) == "Completed"
-    after = user.record(user.first)
+    after = user.record(finished)
     assert (reused(after), [each["name"] for each in after["eval"]]) == (
         {"image", "train", "convert"},
         ["test", "guard"],
@@ -160,7 +181,7 @@ def test_a_rerun_redoes_only_what_its_overrides_touch(user, mlflow):
 
     more = user.start_deployment("reprise/rerun", run=before["run"], overrides=[f"train.steps={STEPS + 3}"])
     assert user.ending_of(more) == "Completed"
-    after = user.record(user.first)
+    after = user.record(finished)
     assert after["stages"]["train"]["reason"] == f"`train.steps` was {STEPS} and is {STEPS + 3}"
     assert json.loads(next(stage_folder(after, "train").glob("logs/*/job.json")).read_text())["resume_from"].endswith(
         "60"
@@ -173,10 +194,10 @@ def test_a_rerun_redoes_only_what_its_overrides_touch(user, mlflow):
     )
 
 
-def test_image_conversion_and_evaluation_run_on_their_own(user):
-    summary = user.record(user.first)
+def test_image_conversion_and_evaluation_run_on_their_own(user, finished):
+    summary = user.record(finished)
     built = user.start_deployment("reprise/image", recipe="recipe.yaml")
-    checkpoint = min(stage_folder(summary, "train").glob("checkpoints/step-*"))
+    checkpoint = max(stage_folder(summary, "train").glob("checkpoints/step-*"))
     converted = user.start_deployment("reprise/convert", source=str(checkpoint), target="my export")
     assert [user.ending_of(each) for each in (built, converted)] == ["Completed"] * 2
     scored = user.start_deployment("reprise/evaluate", model="my export", recipe="recipe.yaml")
@@ -191,58 +212,47 @@ def test_a_recipe_that_cannot_be_read_fails_at_once_and_the_webhook_hears_of_it(
 
 
 def test_cancel_in_the_browser_saves_the_last_step_and_releases_the_pool(user, mlflow):
-    user.long = user.start_deployment("reprise/pipeline", recipe="recipe.yaml", overrides=LONG)
-    with flow_run_page(user, user.long) as page:
-        eventually(lambda: user.record(user.long)["step"] > 2)
+    flow_run = user.start_deployment("reprise/pipeline", recipe="recipe.yaml", overrides=LONG)
+    with flow_run_page(user, flow_run) as page:
+        eventually(lambda: user.record(flow_run)["step"] > 2)
         page.reload()
         press(page, "Cancel")
-        assert user.ending_of(user.long) == "Cancelled"
-    eventually(lambda: user.record(user.long)["state"] == "cancelled", seconds=30)
-    summary = user.record(user.long)
+        assert user.ending_of(flow_run) == "Cancelled"
+    eventually(lambda: user.record(flow_run)["state"] == "cancelled", seconds=30)
+    summary = user.record(flow_run)
     assert max(stage_folder(summary, "train").glob("checkpoints/*")).name == f"step-{summary['step']:06d}"
     assert not with_command("raylet") and not with_command("sglang")
     eventually(lambda: tracked_runs(mlflow, summary["run"])[0].info.status == "KILLED", seconds=30)
 
 
-def retry(user, flow_run):
-    state = {"type": "SCHEDULED", "name": "AwaitingRetry"}  # what the button sends
-    user.prefect_api(f"/flow_runs/{flow_run}/set_state", state=state, force=True)
-
-
 @pytest.mark.parametrize("how", ["kill", "terminate"])
-def test_a_retry_attaches_to_the_job_of_a_flow_that_was_ended(user, mlflow, how):
-    if how == "kill":
-        step = user.record(user.long)["step"]
-        retry(user, user.long)
-        eventually(lambda: user.record(user.long)["step"] > step)
-        drivers()[0].suspend()  # holds the job in the middle of training
-    (driver,), count = drivers(), user.flow_run(user.long)["run_count"]
-    getattr(flow_process(user.long), how)()
-    assert user.ending_of(user.long, count) == "Crashed"
-    eventually(lambda: tracked_runs(mlflow, user.long[-12:])[0].info.status == "FAILED", seconds=60)
-    eventually(lambda: notices(user, user.long).count("failure") == count - 1, seconds=60)
-    retry(user, user.long)
-    eventually(lambda: not (found := user.record(user.long))["flow_has_gone"] and "train" in found["stages"])
-    assert (drivers(), attempts(user.record(user.long))) == ([driver], 2)
+def test_a_retry_attaches_to_the_job_of_a_flow_that_was_ended(user, mlflow, training, held_driver, how):
+    getattr(flow_process(training), how)()
+    assert user.ending_of(training) == "Crashed"
+    eventually(lambda: tracked_runs(mlflow, training[-12:])[0].info.status == "FAILED", seconds=60)
+    eventually(lambda: notices(user, training).count("failure") == 1, seconds=60)
+    user.set_state(training, "SCHEDULED")
+    eventually(lambda: not (found := user.record(training))["flow_has_gone"] and "train" in found["stages"])
+    assert (train_drivers(), attempts(user.record(training))) == ([held_driver], 1)
 
 
-def test_a_second_retry_is_refused_while_the_first_runs(user):
-    second = user.start_deployment("reprise/rerun", run=user.long[-12:], overrides=["seed=1"])
+def test_a_second_retry_is_refused_while_the_first_runs(user, training, held_driver):
+    second = user.start_deployment("reprise/rerun", run=training[-12:], overrides=["seed=1"])
     assert user.ending_of(second) == "Failed"
     assert "going on in another process" in user.flow_run(second)["state"]["message"]
-    assert user.record(user.long)["state"] == "running"
+    assert user.record(training)["state"] == "running"
 
 
-def test_the_run_outlasts_its_worker_and_both_servers_and_its_record_is_whole(user, mlflow):
-    flow, (driver,) = flow_process(user.long), drivers()
-    (worker,) = [each for each in keeper_of(user, "worker").children() if "worker" in each.cmdline()]
+def test_the_run_outlasts_its_worker_and_both_servers_and_its_record_is_whole(user, mlflow, training, held_driver):
+    flow = flow_process(training)
+    (worker,) = [each for each in supervisor_of(user, "worker").children() if "worker" in each.cmdline()]
     worker.kill()
-    supervisors = [keeper_of(user, name) for name in ("mlflow", "prefect")]
+    supervisors = [supervisor_of(user, name) for name in ("mlflow", "prefect")]
     for supervisor in supervisors:
         supervisor.suspend()  # or it would start its server again
         end_processes(supervisor.children(), patience=0)
-    driver.resume()
-    eventually(lambda: user.record(user.long)["stages"].get("evaluate", {}).get("state") == "completed", seconds=600)
+    held_driver.resume()
+    eventually(lambda: user.record(training)["stages"].get("evaluate", {}).get("state") == "completed", seconds=600)
     assert flow.is_running() and not with_command("prefect --no-prompt server start", supervisors[1].pid)
     eventually(lambda: not with_command("raylet"), seconds=30)  # no device waits for MLflow
     supervisors[0].resume()
@@ -250,70 +260,71 @@ def test_the_run_outlasts_its_worker_and_both_servers_and_its_record_is_whole(us
     supervisors[1].resume()
     eventually(lambda: answers(f"{user.urls['prefect_url']}/health"))
 
-    assert user.ending_of(user.long, count=4) == "Completed"
-    shown = user.prefect_api("/artifacts/filter", flow_runs={"id": {"any_": [user.long]}})
+    assert user.ending_of(training) == "Completed"
+    shown = user.prefect_api("/artifacts/filter", flow_runs={"id": {"any_": [training]}})
     assert sorted(each["key"] for each in shown) == ["evaluation", "mlflow", "plan", "training", "verdict"]
-    summary = user.record(user.long)
-    assert (summary["promoted"], attempts(summary)) == (True, 2)
+    summary = user.record(training)
+    assert (summary["promoted"], attempts(summary)) == (True, 1)
     eventually(lambda: tracked_runs(mlflow, summary["run"])[0].info.status == "FINISHED", seconds=120)
     assert curve(mlflow, summary) == list(range(1, 401))
     assert [each.info.status for each in tracked_runs(mlflow, summary["run"])[1]] == ["FINISHED"] * 7
 
 
-def test_a_schedule_fires_trains_once_and_then_only_on_new_data_and_from_the_champion(user, mlflow):
+@pytest.fixture
+def scheduled(user, finished):
+    """Two runs of a schedule that starts from the champion: its first, and the one after the data has changed."""
     settings = ["train.steps=2", "model.start_from=champion", "promote.min_gain=-1"]
     settings += ["train.optimizer.weight_decay=0.1"]  # the champion is always right, so no gradient would change it
     deployed = user.succeeds("deploy", "recipe.yaml", *settings, "--cron", "* * * * *", "--timezone", "Asia/Kolkata")
     assert deployed["next_run"].endswith("+05:30")
 
     def ended():
-        runs = Workspace(user.workspace).summaries()[0]
-        return [run for run in reversed(runs) if run["series"] == "recipe" and run["state"] != "running"]
+        return [run for run in user.runs() if run["series"] == "recipe" and run["state"] != "running"]
 
     def trained():
         return [run for run in ended() if run["state"] != "skipped"]
 
     eventually(lambda: any("Nothing has changed" in (run["skipped_because"] or "") for run in ended()), 400, pause=2)
-    assert [(run["state"], run["verdict"]["version"], run["promoted"]) for run in trained()] == [
-        ("completed", "3", True)
-    ]
-    assert user.prefect_api("/flow_runs/filter", flow_runs={"state": {"name": {"any_": ["Skipped"]}}})
+    assert len(trained()) == 1
 
     write_rows(user.folder / "new.jsonl", [{"question": f"say {n}", "answer": 7} for n in range(10, 20)])
     (user.folder / "new.jsonl").rename(user.folder / "train.jsonl")
     first, second = eventually(lambda: len(trained()) == 2 and trained(), 400, pause=2)
     user.succeeds("deploy", "recipe.yaml", *settings)  # without the schedule
-    inputs = json.loads((stage_folder(second, "check") / "manifest.json").read_text())
+    return first, second
+
+
+def test_a_schedule_trains_once_and_then_only_on_new_data_and_from_the_champion(user, scheduled):
+    first, second = scheduled
+    assert (first["state"], first["verdict"]["version"], first["promoted"]) == ("completed", "2", True)
+    assert user.prefect_api("/flow_runs/filter", flow_runs={"state": {"name": {"any_": ["Skipped"]}}})
+    inputs = manifest(second, "check")
     assert inputs["output"]["model"]["folder"] == first["model"]
     assert Path(inputs["reads"]["data.train.path"]).is_relative_to(user.workspace / "snapshots")
     assert read_table(stage_folder(second, "check") / "train.parquet").num_rows == 10
-    assert (second["verdict"]["name"], second["verdict"]["version"], second["promoted"]) == ("model-rl", "4", True)
+    assert (second["verdict"]["name"], second["verdict"]["version"], second["promoted"]) == ("model-rl", "3", True)
     (deployment,) = user.prefect_api("/deployments/filter", deployments={"name": {"any_": ["recipe"]}})
     assert deployment["schedules"] == []
-    user.newest = second
 
 
-def test_a_rollback_holds_against_a_retry_and_gc_spares_both_champions(user, mlflow):
-    eventually(lambda: all(run["state"] != "running" for run in user.succeeds("status")["runs"]))
+def test_a_rollback_holds_against_a_retry_and_gc_spares_both_champions(user, mlflow, finished, scheduled):
+    _, newest = scheduled
+    eventually(lambda: all(run["state"] != "running" for run in user.runs()))
     back = user.succeeds("rollback", "model-rl")
-    assert (back["champion"], back["previous"]) == ("3", "4")
-    again = user.succeeds("retry", user.newest["run"])
-    assert (again["promoted"], mlflow.get_model_version_by_alias("model-rl", "champion").version) == (False, "3")
+    assert (back["champion"], back["previous"]) == ("2", "3")
+    again = user.succeeds("retry", newest["run"])
+    assert (again["promoted"], mlflow.get_model_version_by_alias("model-rl", "champion").version) == (False, "2")
 
-    first = user.record(user.first)
+    first = user.record(finished)
     collected = user.succeeds("gc", "retention={runs: 0, days: 0}")
-    assert Path(back["model"], "config.json").exists() and Path(user.newest["model"], "config.json").exists()
+    assert Path(back["model"], "config.json").exists() and Path(newest["model"], "config.json").exists()
     assert not Path(first["model"]).exists() and Path(first["report"]).exists() and collected["freed_bytes"] > 0
     refused = user.reprise("rollback", "model-rl", "--to", "1")
     assert refused.code == 2 and "missing or were altered" in refused.err
 
 
-def test_down_cancels_the_workers_run_and_no_secret_was_stored(user):
-    running = user.start_deployment("reprise/pipeline", recipe="recipe.yaml", overrides=LONG)
-    eventually(lambda: user.record(running)["step"] > 2)
+def test_down_cancels_the_workers_run(user, training):
     assert listening_addresses(descendants()) == {"127.0.0.1"}
-    user.succeeds("down")
-    assert (descendants(), user.record(running)["state"]) == ([], "cancelled")
+    assert user.succeeds("down") == {"stopped": True}
+    assert (descendants(), user.record(training)["state"]) == ([], "cancelled")
     assert list((user.workspace / "unsettled").glob("*.json")) == []
-    for secret in ("hunter2", TOKEN):
-        assert files_with(secret, user.root) == []
