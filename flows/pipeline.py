@@ -1,5 +1,6 @@
 """The Prefect flows that retrain: a recipe goes in, and a model comes out with a verdict. graph.py has the stages."""
 
+from functools import partial
 from pathlib import Path
 
 from prefect import flow, runtime
@@ -33,7 +34,7 @@ def pipeline(
         return RunRecord(recipe=read_recipe(recipe, overrides or [], start), series=series or None)
 
     command = [recipe, overrides or [], str(start), series or None]
-    return start_or_continue(record, command, lambda context: _run(context, may_skip=not context.run.record.essence))
+    return start_or_continue(record, command, partial(_retrain, is_retry=False))
 
 
 @flow(name=FLOW, persist_result=False)
@@ -57,9 +58,7 @@ def rerun(
             current.revise(overrides or [], Path(directory or ".").absolute(), stage or None)
         return current
 
-    return attempt(
-        Workspace.from_environment().find_run(run).id, revised, lambda context: _run(context, may_skip=False)
-    )
+    return attempt(Workspace.from_environment().find_run(run).id, revised, partial(_retrain, is_retry=True))
 
 
 @flow(name=FLOW, persist_result=False)
@@ -68,6 +67,7 @@ def rehearse(record: str) -> Ending:
     return attempt(*new_run(lambda: RunRecord.model_validate_json(record)), run_stages)
 
 
-def _run(context: Context, *, may_skip: bool) -> None:
+def _retrain(context: Context, *, is_retry: bool) -> None:
+    may_skip = not is_retry and not context.run.record.essence  # a run of a series that has begun is finished
     with alone_in_its_series(context.workspace, context.run, may_skip=may_skip):
         run_stages(context, may_skip=may_skip)

@@ -35,19 +35,19 @@ class Policy:
         if not self.close.alive:
             raise InputError("This model has been closed. Load it again.")
         options = {name: value for name, value in (params or {}).items() if (name, value) != ("seed", -1)}
-        questions = []
+        requests = []
         for index, row in enumerate(rows_of(model_input)):
             try:
-                questions.append(self._chat.question(ChatRequest.parse(options | request_of(row, self._template))))
+                requests.append(self._chat.tokenize(ChatRequest.parse(options | request_of(row, self._template))))
             except (ApiError, BrokenRow) as error:
                 raise InputError(f"Row {index}: {error}") from None
-        return self._loop.run(self._respond(questions))
+        return self._loop.run(self._respond(requests))
 
     def get_raw_model(self) -> "Policy":
         return self
 
-    async def _respond(self, questions: list[Question]) -> list[str]:
-        responses = await together(self._chat.respond(each, each.seeds[0]) for each in questions)
+    async def _respond(self, requests: list[Question]) -> list[str]:
+        responses = await together(self._chat.respond(each, each.seeds[0]) for each in requests)
         return [each.text for each in responses]
 
 

@@ -17,7 +17,7 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.evaluation.gate import Bounds, against
 from reprise.engines.planning.job import in_phase
 from reprise.engines.rehearsal.fault_injection import DRILL
-from reprise.engines.rehearsal.proved import CHANGED, Training, changed_tensors
+from reprise.engines.rehearsal.results import CHANGED, Training, changed_tensors
 from reprise.engines.rehearsal.tiny_model import LOCK
 from reprise.engines.system.processes import last_error, last_line, run_to_end
 from reprise.tasks.base.context import Context, OutputT, Result
@@ -70,7 +70,7 @@ class TryReward(_BeforeThePool[RewardTried]):
     def _try(self, phase: Recipe, folder: Path, sets: list[SurveyedSet]) -> RewardTried:
         reward = UserFunctions(phase, ("reward",)).frozen(folder).reward
         words = [str(word) for each in sets for word in (each.name, each.trial)]
-        if not self._succeeds("reward_trial", reward.model_dump_json(), str(phase.pool.timeout_seconds), *words):
+        if not self._succeeds("reward_check", reward.model_dump_json(), str(phase.pool.timeout_seconds), *words):
             raise InputError(last_line(self._log), self._log)
         return RewardTried.model_validate_json(last_line(self._log))
 
@@ -104,6 +104,8 @@ class MakeTinyModels(_BeforeThePool[TinyModelsMade]):
 class DrilledTrain(Train):
     """Its first job is killed, and it then does what a retry would."""
 
+    module = "rehearsal"
+
     def reads(self) -> dict[str, Any]:
         return {**super().reads(), DRILL: True}
 
@@ -122,7 +124,7 @@ class DrilledTrain(Train):
                 raise EngineError("No step had a gradient. Check that the responses have tokens to learn.")
             return trained
         # The job itself waits for more responses than a rehearsal has.
-        errors, responses = training.errors, len(training.answers)
+        errors, responses = training.errors, len(training.responses)
         if len(errors) > self.recipe.reward.max_failure_share * responses:
             raise EngineError(
                 f"{len(errors)} of {responses} responses got no reward, which is more than `reward.max_failure_share` "

@@ -41,7 +41,7 @@ def loaded(
             model, settings, workspace, lambda text: log_info(f"version {version.number}: {text}")
         ) as engine:
             chat = Chat(model, settings, prompter, engine.generator)
-            loop.run(chat.respond(chat.question(ChatRequest.parse(_TRIAL)), seed=0))
+            loop.run(chat.respond(chat.tokenize(ChatRequest.parse(_TRIAL)), seed=0))
             yield Served(name, version.number, chat, engine)
 
 

@@ -24,9 +24,9 @@ from reprise.artifacts.files.documents import Document
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.redaction import without_credentials
 from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
-from reprise.engines.system.health import is_healthy
+from reprise.engines.system.access import is_healthy
 from reprise.engines.system.leases import AfterExit, Lease, end_supervisors
-from reprise.engines.system.processes import LOOPBACK, ProcessId, end_processes, wait_until_ready
+from reprise.engines.system.processes import GC_THRESHOLD, LOOPBACK, ProcessId, end_processes, wait_until_ready
 from reprise.flows.servers import PASSWORD_HEADER, PASSWORD_VARIABLE
 
 WORK_POOL = "reprise"
@@ -36,7 +36,7 @@ _GRACE_SECONDS = 2
 _SECONDS_TO_CANCEL = 20
 # As `python -m`. By default, the garbage collector takes a third of the time of these servers' imports.
 _WITH_RARE_COLLECTIONS = (
-    "import gc, runpy, sys; gc.set_threshold(50_000); "
+    f"import gc, runpy, sys; gc.set_threshold({GC_THRESHOLD}); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
 

@@ -89,15 +89,15 @@ class EvalPlan:
     def job(self, folder: Path, export: Path, with_baseline: bool) -> EvaluateJob:
         recipe, new_tokens = self._functions.frozen(folder), self._recipe.eval_new_tokens
 
-        def questions(name: str, file: Path, answers: Path) -> Questions:
+        def questions(name: str, file: Path, responses: Path) -> Questions:
             baseline = self.cached_baseline(name) if with_baseline else None
             if baseline and baseline.exists():
                 baseline.touch()  # `gc` goes by its last use
-            return Questions(name=name, file=file, answers=answers, baseline=baseline)
+            return Questions(name=name, file=file, responses=responses, baseline=baseline)
 
         def set_to_score(name: str, file: str) -> SetToScore:
-            asked = questions(name, self._eval_inputs.checked.folder / file, folder / f"{name}.parquet")
-            return SetToScore.model_validate({**dict(asked), **self.sets[name]})
+            files = questions(name, self._eval_inputs.checked.folder / file, folder / f"{name}.parquet")
+            return SetToScore.model_validate({**dict(files), **self.sets[name]})
 
         def task_to_score(task: "Harness") -> Questions:
             name = task.settings.label

@@ -19,8 +19,8 @@ from reprise.artifacts.recipe.data import Data, Source
 from reprise.artifacts.recipe.evaluation import EvalSet, ValidationSet
 from reprise.artifacts.recipe.schema import Recipe, Reward
 from reprise.engines.images.spec import spec_of
+from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import CONTEXT_MARGIN
-from reprise.engines.inference.sglang.release import require_images
 from reprise.engines.models.config import read_model_config
 from reprise.engines.rewards.golds import needs_gold, refused_answers
 
@@ -141,8 +141,7 @@ def unfit_held_out(recipe: Recipe, sets: Mapping[str, RowSet], model: Path) -> l
 
 
 def _require_vision(recipe: Recipe, model: Path, teacher: Path | None) -> None:
-    if recipe.rollout.backend == "sglang":
-        require_images(spec_of(recipe).versions["sglang"])
+    GENERATORS[recipe.rollout.backend].require_images(spec_of(recipe).versions[recipe.rollout.backend])
     if reason := read_model_config(model).unpackable:
         raise InputError(f"Images are trained in packed rows, but {reason}. Use a model without that.")
     if teacher and not (image_marks(teacher) and ImageProcessor.of(teacher) == ImageProcessor.of(model)):

@@ -15,8 +15,6 @@ from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.choice import require_buildable
 from reprise.engines.images.spec import spec_of
 from reprise.engines.inference.backends import GENERATORS
-from reprise.engines.inference.sglang.release import require_config
-from reprise.engines.inference.vllm.release import require_architecture
 from reprise.engines.models.config import read_model_config
 from reprise.engines.planning.job import in_phase
 from reprise.engines.planning.rules import require_layouts
@@ -92,11 +90,9 @@ def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool)
         reference = model_config_for(recipe.train, locate(recipe.algorithm.teacher.path))
     require_layouts(recipe, model, reference, accelerator, trains)
     versions = spec_of(recipe).versions
-    GENERATORS[recipe.rollout.backend].require(versions[recipe.rollout.backend], recipe)
-    if recipe.rollout.backend == "sglang":
-        require_config(folder)
-    else:
-        require_architecture(versions["vllm"], folder)
+    generator, release = GENERATORS[recipe.rollout.backend], versions[recipe.rollout.backend]
+    generator.require(release, recipe)
+    generator.require_model(release, folder)
     if trains and "transformers" in versions:
         require_transformers(recipe.train, versions["transformers"])
 

@@ -10,7 +10,7 @@ import tokenizers
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Train
-from reprise.engines.inference.sglang.release import require_images
+from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.models.config import read_model_config
 from reprise.engines.trainers.support import require_transformers
 from reprise.tasks.checks.preflight import preflight
@@ -70,7 +70,7 @@ def test_what_the_images_engines_would_fail_on_is_refused(folder):
     with pytest.raises(InputError, match=r"FSDP needs transformers 5\.12 or later, and the image has 5\.3\.0"):
         require_transformers(Train(backend="fsdp"), "5.3.0")
     with pytest.raises(InputError, match=r"SGLang 0\.5\.15\.post1 may tokenise a prompt with images again"):
-        require_images("0.5.15.post1")
+        GENERATORS["sglang"].require_images("0.5.15.post1")
     saved_again = {"model_type": "qwen3_5", "text_config": GPT2 | {"model_type": "qwen3_5_text"}}
     (folder / "gpt2/config.json").write_text(json.dumps(saved_again))
     with pytest.raises(InputError, match="full_attention_interval"):
