@@ -9,10 +9,11 @@ from prefect.states import Cancelled, Completed, Failed
 
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files.digests import digest_of
-from reprise.artifacts.formats.parity import SIDES, Comparison, Margins, ParityVerdict, Terms
+from reprise.artifacts.formats.parity import SIDES, Margins, ParityVerdict, Terms
 from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.report.parity import describe_verdict
+from reprise.artifacts.store.comparisons import Comparison
 from reprise.artifacts.store.runs import RECORD, Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.parity.sides import require_comparable_training, require_distinct, require_one_task

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import write_table
-from reprise.artifacts.formats.parity import Comparison, Margins
+from reprise.artifacts.formats.parity import Margins
+from reprise.artifacts.store.comparisons import Comparison
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.parity.sides import require_comparable
 from reprise.tasks.base.finished_run import FinishedRun
