@@ -24,4 +24,4 @@ class EngineError(RepriseError):
 
 
 class TransientError(EngineError):
-    """A service gave no answer, or was busy. The same call may work later."""
+    """A service did not respond, or was busy. The same call may work later."""

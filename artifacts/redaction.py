@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, lru_cache
 from urllib.parse import quote
 
 HIDDEN = "[hidden]"
@@ -34,7 +34,7 @@ _held_elsewhere: set[str] = set()
 
 
 def is_secret(name: str, value: str) -> bool:
-    """For a variable that nobody has declared one."""
+    """Guesses from its name and value whether an environment variable is a secret."""
     name, value = name.upper(), value.strip()
     if _SWITCH.fullmatch(value) or name in ("PWD", "OLDPWD", DECLARED_NAMES):
         return False
@@ -60,7 +60,7 @@ def hide_values(values: Iterable[str]) -> None:
 
 
 def has_token(text: str) -> bool:
-    """In the query of a URL."""
+    """Whether the text has a URL with a token in its query."""
     return bool(_IN_A_QUERY.search(text))
 
 
@@ -74,7 +74,11 @@ def without_credentials(text: str) -> str:
 
 def without_secrets(text: str) -> str:
     """Also hides the value of each variable that is declared a secret, or whose name says that it is one."""
-    for spelling in sorted({each for value in _secrets() for each in _spellings(value)}, key=len, reverse=True):
+    # The environment can change at any time, so it is the cache's key. Decoding it would take most of a call's time.
+    environment = tuple(getattr(os.environ, "_data", os.environ).items())
+    secrets = _secrets(environment, frozenset(_held_elsewhere))
+    values = (each for each in secrets if not (each.startswith("/") and os.path.lexists(each)))  # not a secret's file
+    for spelling in sorted({each for value in values for each in _spellings(value)}, key=len, reverse=True):
         if _SHORT_WORD.fullmatch(spelling):  # a Secret also holds values such as `prod`, which `product` begins with
             text = re.sub(rf"\b{spelling}\b", HIDDEN, text, flags=re.ASCII)
         else:
@@ -82,17 +86,13 @@ def without_secrets(text: str) -> str:
     return without_credentials(text)
 
 
-def _secrets() -> set[str]:
-    variables = os.environ.copy()
-    declared = {value.strip() for value in (*_held_elsewhere, *(variables.get(name, "") for name in declared_names()))}
-    values = {value for value in declared if len(value) >= _SHORTEST_DECLARED and not _SWITCH.fullmatch(value)}
-    values |= {value.strip() for name, value in variables.items() if _is_guessed(name, value)}
-    return {value for value in values if not (value.startswith("/") and os.path.lexists(value))}  # a secret's file
-
-
-@cache
-def _is_guessed(name: str, value: str) -> bool:
-    return len(value.strip()) >= _SHORTEST_GUESSED and is_secret(name, value)
+@lru_cache(maxsize=1)
+def _secrets(environment: tuple[tuple[bytes, bytes], ...], held_elsewhere: frozenset[str]) -> set[str]:
+    variables = {os.fsdecode(name): os.fsdecode(value).strip() for name, value in environment}
+    declared = {value.strip() for value in held_elsewhere}
+    declared |= {variables.get(name, "") for name in variables.get(DECLARED_NAMES, "").split()}
+    guessed = {value for name, value in variables.items() if len(value) >= _SHORTEST_GUESSED and is_secret(name, value)}
+    return guessed | {value for value in declared if len(value) >= _SHORTEST_DECLARED and not _SWITCH.fullmatch(value)}
 
 
 @cache

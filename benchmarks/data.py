@@ -45,8 +45,8 @@ from reprise.engines.rollout.prompt_order import PromptOrder
 prompts = read_prompts(Path(sys.argv[1]))
 order = PromptOrder(len(prompts), seed=0)
 prompts.longest()
-for draw in range(1000):
-    prompts[order.row_of(draw)]
+for prompt_index in range(1000):
+    prompts[order.row_of(prompt_index)]
 """
 
 

@@ -1,4 +1,4 @@
-"""Digests of values and files, and what differs between two sets of inputs whose digests do."""
+"""SHA-256 digests of values and files, and a description of why two fingerprints differ."""
 
 import hashlib
 import json
@@ -8,7 +8,6 @@ from typing import Any
 
 from reprise.artifacts.files.atomic import write_text
 
-# JOINED: SHA-256 digests of values and files.
 _WORTH_CACHING_BYTES = 16 << 20
 
 
@@ -46,8 +45,8 @@ def _hash_file(path: Path) -> str:
     return digest.hexdigest()
 
 
-# JOINED: What differs between two sets of inputs, in words.
 def differences(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """A phrase for each key whose value has changed."""
     return [
         f"`{key}` was {_shown(before.get(key))} and is {_shown(after.get(key))}"
         for key in sorted(before.keys() | after.keys())

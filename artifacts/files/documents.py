@@ -1,12 +1,12 @@
-"""The two kinds of stored format, JSON documents and Parquet tables. Both carry a version."""
+"""Reading and writing the stored formats: JSON documents, logs of them, and Parquet tables. All carry a version."""
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files.atomic import replacing, write_text
@@ -33,7 +33,7 @@ def require_known_format(version: int, path: Path) -> None:
 
 
 class Document(BaseModel):
-    """A field whose stored name is not its name in the code has the stored one as its alias."""
+    """A versioned JSON file. A field whose name in the code is not its stored one has the stored one as its alias."""
 
     model_config = ConfigDict(serialize_by_alias=True, validate_by_name=True)
 
@@ -51,6 +51,26 @@ class Document(BaseModel):
     def write(self, path: Path) -> None:
         write_text(path, self.model_dump_json(indent=2) + "\n")
 
+    def append_to(self, log: Path) -> None:
+        """Adds it to a JSON Lines file."""
+        with log.open("a", encoding="utf-8") as file:
+            # A line break comes first too, in case a full disk or a kill has left half a line.
+            file.write(f"\n{self.model_dump_json()}\n")
+
+    @classmethod
+    def read_log(cls: type[DocumentT], log: Path, start: int = 0) -> list[tuple[DocumentT, int]]:
+        """Each whole line of a JSON Lines file from the byte `start` on, with the byte at which the line ends."""
+        documents, end = [], start
+        with suppress(FileNotFoundError), log.open("rb") as file:
+            file.seek(start)
+            while (line := file.readline()).endswith(b"\n"):
+                end += len(line)
+                with suppress(ValidationError):
+                    documents.append((cls.model_validate_json(line), end))
+        for document, _ in documents:
+            require_known_format(document.format, log)
+        return documents
+
 
 def write_table(table: "pa.Table", path: Path) -> None:
     import pyarrow.parquet as pq
@@ -61,7 +81,7 @@ def write_table(table: "pa.Table", path: Path) -> None:
 
 
 def write_batches(batches: Iterable["pa.RecordBatch"], schema: "pa.Schema", path: Path, rows_in_a_group: int) -> None:
-    """As `write_table`, for one that is too large to hold."""
+    """Like `write_table`, for a table that is too large for memory."""
     import pyarrow.parquet as pq
 
     versioned = schema.with_metadata({_FORMAT_KEY: str(FORMAT)})

@@ -10,22 +10,6 @@ from reprise.artifacts.errors import InputError, TransientError
 from reprise.artifacts.files.atomic import read_text
 from reprise.artifacts.files.digests import FileDigests, digest_of
 
-
-# JOINED: Tells a failure of the Hugging Face hub that may pass from one that will not.
-def lasting_cause(error: Exception, name: str) -> str:
-    """Raises TransientError if another try may work."""
-    import httpx
-
-    # For some failures, the library says only that its cache lacks the file.
-    first = error if hasattr(error, "response") else error.__cause__ or error
-    status = getattr(getattr(first, "response", None), "status_code", None) or 0
-    cause = f"HTTP {status}" if status else type(first).__name__
-    if isinstance(first, httpx.TimeoutException) or status >= 500 or status == httpx.codes.TOO_MANY_REQUESTS:
-        raise TransientError(f"The Hugging Face hub did not give {name} in time ({cause}).") from None
-    return cause
-
-
-# JOINED: Hugging Face model folders: finding one, and which of its files do what.
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 # Copied to an export, never regenerated: libraries drop what they do not know when they save.
@@ -81,7 +65,7 @@ def locate_weights(name: str) -> Path:
 
 
 def locate_tokenizer(path: str) -> Path:
-    """As `locate_model`, with no need for weights."""
+    """Like `locate_model`, with no need for weights."""
     folder = Path(path) if Path(path).is_absolute() else _download(path, config_only=False, with_weights=False)
     if not (folder / "tokenizer.json").is_file():
         raise InputError(f"The model {path} has no tokenizer.json. Give a model's folder or its name on the hub.")
@@ -89,7 +73,7 @@ def locate_tokenizer(path: str) -> Path:
 
 
 def locate_description(path: str) -> Path:
-    """As `locate_tokenizer`, for a model that has its config too."""
+    """Like `locate_tokenizer`, for a model that has its config too."""
     if Path(path).is_absolute() and not Path(path).is_dir():
         raise InputError(f"The model {path} is not a folder. Give a model's folder or its name on the hub.")
     if not ((folder := locate_tokenizer(path)) / "config.json").is_file():
@@ -104,7 +88,7 @@ def split_revision(path: str) -> tuple[str, str | None]:
 
 
 def current_commit(name: str) -> str:
-    """Of a model on the hub. The cache names each snapshot's folder after it."""
+    """The commit of a model on the hub. The cache names each snapshot's folder after it."""
     return _download(name, config_only=True).name
 
 
@@ -134,11 +118,24 @@ def _download(path: str, config_only: bool, with_weights: bool = True) -> Path:
         ) from None
 
 
+def lasting_cause(error: Exception, name: str) -> str:
+    """Names the cause of a failed request to the hub. Raises TransientError instead if another try may work."""
+    import httpx
+
+    # For some failures, the library says only that its cache lacks the file.
+    first = error if hasattr(error, "response") else error.__cause__ or error
+    status = getattr(getattr(first, "response", None), "status_code", None) or 0
+    cause = f"HTTP {status}" if status else type(first).__name__
+    if isinstance(first, httpx.TimeoutException) or status >= 500 or status == httpx.codes.TOO_MANY_REQUESTS:
+        raise TransientError(f"The Hugging Face hub did not give {name} in time ({cause}).") from None
+    return cause
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path))
     except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Mend it.") from None
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}). Fix it.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} does not hold a JSON object. Download it again.")
     return content
@@ -166,7 +163,7 @@ def copy_all_but_weights(source: Path, target: Path) -> None:
 
 
 def declared_stop_ids(folder: Path) -> set[int]:
-    """Both configs count: Qwen's name different end tokens."""
+    """The end-of-sequence ids of both config files, which differ in Qwen's models."""
     stop_ids: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
         config = read_json(path) if path.is_file() else {}

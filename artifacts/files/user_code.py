@@ -23,7 +23,7 @@ _AFTER_ROOT = "/./"
 
 
 def anchor_functions(settings: dict[str, Any], directory: Path) -> None:
-    """All that a recipe's settings name, in place. The settings are not validated yet."""
+    """Applies `anchor_function` in place to every function in a recipe's settings, which are not validated yet."""
     reward = settings.get("reward")
     parts = reward.get("parts") if isinstance(reward, dict) else None
     places = [(settings.get(section), key) for section, key in FUNCTION_KEYS]
@@ -127,7 +127,7 @@ def _imports(source: str, file: Path, package: list[str]) -> Iterator[list[str]]
         tree = ast.parse(source)
     except (SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", None) or 1
-        raise InputError(f"{file}, line {line}: this is not valid Python ({error.args[0]}). Mend it.") from None
+        raise InputError(f"{file}, line {line}: this is not valid Python ({error.args[0]}). Fix it.") from None
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)

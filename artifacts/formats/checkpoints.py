@@ -1,4 +1,4 @@
-"""Checkpoint folders: what they hold, the model that they came from, and which of them are kept."""
+"""Checkpoint folders: what they hold, how they are saved atomically, which are kept, and which one a run resumes."""
 
 import re
 import shutil
@@ -18,84 +18,6 @@ from reprise.artifacts.files.model_files import copy_all_but_weights
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.recipe.schema import Lora, Precision
 
-# JOINED: What a checkpoint keeps of a run's latest rewards or losses, so that a collapse is also seen across a resume.
-WINDOW_STEPS, WINDOW_GROUPS = 10, 128
-"""Rewards are averaged over the fewest steps that have both."""
-
-
-class GroupReward(NamedTuple):
-    draw: int
-    mean: float
-    lowest: float
-    right: float
-    is_flat: bool
-    version: int
-    """Of the oldest weights that wrote any of it."""
-
-
-class Health(BaseModel):
-    good_step: int = 0
-    """The weights of this step have been seen to do well."""
-    is_falling: bool = False
-    latest: list[list[GroupReward]] = []
-    """By the step at which they were counted."""
-    waiting: list[GroupReward] = []
-    """For a group that was drawn before them."""
-    best: list[GroupReward] = []
-    """The window with the highest mean."""
-    opening: float | None = None
-    """The mean of the first window."""
-    floor: float = 0.0
-    """What a bad response earns."""
-    losses: list[float] = []
-    best_loss: float | None = None
-
-
-# JOINED: What a checkpoint keeps of the Hugging Face model that it came from, so that it can become one again.
-FOLDER = "hugging_face"
-_RECORD = "origin.json"
-
-
-class Origin(Document):
-    stores_head: bool
-    """Some models store their output layer although it is tied to the embedding."""
-    checksums: dict[str, int] = {}
-    """Of a checkpoint that `convert` wrote. A trained one has them in its state."""
-
-
-class FsdpRecord(Document):
-    """Marks a checkpoint of FSDP, which has only the weights that were trained."""
-
-    FILE: ClassVar[str] = "fsdp.json"
-
-    model: Path
-    """The starting model, which has the others."""
-    tensors: dict[str, tuple[int, ...]]
-    """The shapes in that model's files."""
-    precision: Precision
-    lora: Lora
-
-    @classmethod
-    def find(cls, checkpoint: Path) -> "FsdpRecord | None":
-        return cls.read(checkpoint / cls.FILE) if (checkpoint / cls.FILE).exists() else None
-
-
-def keep_origin(model: Path, checkpoint: Path, checksums: dict[str, int] | None = None) -> None:
-    origin = Origin(stores_head="lm_head.weight" in stored_tensors(model), checksums=checksums or {})
-    origin.write(checkpoint / FOLDER / _RECORD)
-    copy_all_but_weights(model, checkpoint / FOLDER)
-
-
-def read_origin(checkpoint: Path) -> Origin:
-    if not (checkpoint / FOLDER / _RECORD).is_file():
-        raise InputError(
-            f"{checkpoint} is not a checkpoint of Reprise's: it has no {FOLDER}/{_RECORD}. "
-            "Give a run's `checkpoints/step-N`, or a folder that `reprise convert --to megatron` wrote."
-        )
-    return Origin.read(checkpoint / FOLDER / _RECORD)
-
-
-# JOINED: Checkpoint folders: they appear whole, say what they hold, and the newest, the best and the last good one stay.
 STATE = "state.json"
 _DAMAGED_STATE = f"{STATE}.damaged"
 _COLLAPSED = "collapsed"
@@ -104,6 +26,11 @@ _STEP_NAME = re.compile(r"step-\d{6,}")
 _DRAFT_NAME = re.compile(r"unfinished-[0-9a-f]{8}")
 # float32 weights and AdamW's two moments, and in bfloat16 the working copy too.
 BYTES_PER_PARAMETER: dict[Precision, int] = {"float32": 12, "bfloat16": 14}
+FOLDER = "hugging_face"
+_RECORD = "origin.json"
+"""The subfolder with the starting model's config and tokenizer, so that the checkpoint can become a model again."""
+WINDOW_STEPS, WINDOW_GROUPS = 10, 128
+"""Rewards are averaged over the fewest steps that have both."""
 
 
 class Probe(BaseModel):
@@ -115,26 +42,58 @@ class Probe(BaseModel):
 
 
 class DataPosition(BaseModel):
-    """Prompts are drawn one after the other, epoch after epoch, and a draw is known by its number."""
+    """How far training has come through the prompts, which are numbered by one index that runs across epochs."""
 
     drawn: int = 0
     unsettled: list[int] = []
-    """The draws that have been neither trained nor recorded as filtered."""
+    """The indices of prompts that were started, but neither trained on nor recorded as filtered."""
+
+
+class GroupReward(NamedTuple):
+    """The rewards of one prompt's group of responses. It is stored as a list, so the order of fields is fixed."""
+
+    draw: int
+    mean: float
+    lowest: float
+    right: float
+    is_flat: bool
+    version: int
+    """The version of the oldest weights that generated any of it."""
+
+
+class Health(BaseModel):
+    """A run's latest rewards or losses, so that a collapse is also seen across a resume."""
+
+    good_step: int = 0
+    """The weights of this step have been seen to do well."""
+    is_falling: bool = False
+    latest: list[list[GroupReward]] = []
+    """By the step at which they were counted."""
+    waiting: list[GroupReward] = []
+    """Groups that are not counted yet, because one with an earlier prompt index is unfinished."""
+    best: list[GroupReward] = []
+    """The window with the highest mean."""
+    opening: float | None = None
+    """The mean of the first window."""
+    floor: float = 0.0
+    """What a bad response earns."""
+    losses: list[float] = []
+    best_loss: float | None = None
 
 
 class History(BaseModel):
     """What a resumed run must know to end where it would have."""
 
     seconds: float = 0.0
-    """Of the time budget."""
+    """How much of the time budget is used."""
     has_signal: bool = True
     scores: dict[int, float] = {}
-    """By step. Higher is better."""
+    """Validation scores by step. Higher is better."""
     health: Health | None = None
 
     @property
     def best_step(self) -> int | None:
-        """Of equals, the earliest."""
+        """The earliest step with the best score."""
         return max(sorted(self.scores), key=self.scores.__getitem__, default=None)
 
 
@@ -142,7 +101,7 @@ class CheckpointState(Document):
     step: int
     """Also the weight version."""
     position: DataPosition | None = None
-    """None if each step trained the next `rollout.prompts` draws."""
+    """None if each step trained the next `rollout.prompts` prompts."""
     lineage: dict[str, Any]
     """Every input and setting that decides what is learnt."""
     precision: Precision
@@ -199,7 +158,7 @@ class Checkpoints:
         return self.root / f"step-{step:06d}"
 
     def survey(self) -> tuple[list[Checkpoint], dict[Path, str]]:
-        """The whole ones, oldest first, and what is wrong with each of the others."""
+        """The intact checkpoints, oldest first, and what is wrong with each of the others."""
         whole: list[Checkpoint] = []
         broken = {draft: f"The checkpoint {draft} is half written." for draft in self._named(_DRAFT_NAME)}
         for folder in self._named(_STEP_NAME):
@@ -220,7 +179,7 @@ class Checkpoints:
         return draft
 
     def commit(self, draft: Path, state: CheckpointState, keep: int, is_last: bool = False) -> None:
-        """No whole checkpoint goes before the new one is safe on disk."""
+        """Makes the draft a checkpoint, and removes old ones only once it is safe on disk."""
         sizes = {path.relative_to(draft).as_posix(): path.stat().st_size for path in files_under(draft)}
         state.model_copy(update={"sizes": sizes}).write(draft / STATE)
         flush_folder(draft)
@@ -240,7 +199,7 @@ class Checkpoints:
             shutil.rmtree(old, ignore_errors=True)
 
     def take_over(self, checkpoint: Checkpoint) -> None:
-        """Copies one of another stage's folder."""
+        """Copies in a checkpoint from another stage folder."""
         draft = self._new_draft()
         shutil.copytree(checkpoint.folder, draft)
         flush_folder(draft)
@@ -257,7 +216,7 @@ class Checkpoints:
 def newest_checkpoint(
     stage_folders: Iterable[Path], lineage: Mapping[str, Any], last_step: int
 ) -> tuple[Checkpoint | None, list[str]]:
-    """The checkpoint to go on from, and warnings: of the broken ones, and of why no whole one will do."""
+    """The checkpoint to resume, and warnings that name broken ones or say why none can be resumed."""
     whole: list[Checkpoint] = []
     warnings: list[str] = []
     for stage_folder in stage_folders:
@@ -270,3 +229,42 @@ def newest_checkpoint(
         reasons = nearest.state.differences(lineage) or [f"`train.steps` is only {last_step}"]
         warnings.append(f"Starting afresh. The checkpoint {nearest.folder} is not resumed: {'; '.join(reasons)}.")
     return max(usable, key=lambda each: each.state.step, default=None), warnings
+
+
+class Origin(Document):
+    stores_head: bool
+    """Some models store their output layer although it is tied to the embedding."""
+    checksums: dict[str, int] = {}
+    """Of a checkpoint that `convert` wrote. A trained one has them in its state."""
+
+
+class FsdpRecord(Document):
+    """Marks a checkpoint of FSDP, which has only the weights that were trained."""
+
+    FILE: ClassVar[str] = "fsdp.json"
+
+    model: Path
+    """The starting model, which has the others."""
+    tensors: dict[str, tuple[int, ...]]
+    """The shapes in that model's files."""
+    precision: Precision
+    lora: Lora
+
+    @classmethod
+    def find(cls, checkpoint: Path) -> "FsdpRecord | None":
+        return cls.read(checkpoint / cls.FILE) if (checkpoint / cls.FILE).exists() else None
+
+
+def keep_origin(model: Path, checkpoint: Path, checksums: dict[str, int] | None = None) -> None:
+    origin = Origin(stores_head="lm_head.weight" in stored_tensors(model), checksums=checksums or {})
+    origin.write(checkpoint / FOLDER / _RECORD)
+    copy_all_but_weights(model, checkpoint / FOLDER)
+
+
+def read_origin(checkpoint: Path) -> Origin:
+    if not (checkpoint / FOLDER / _RECORD).is_file():
+        raise InputError(
+            f"{checkpoint} is not a checkpoint of Reprise's: it has no {FOLDER}/{_RECORD}. "
+            "Give a run's `checkpoints/step-N`, or a folder that `reprise convert --to megatron` wrote."
+        )
+    return Origin.read(checkpoint / FOLDER / _RECORD)

@@ -1,14 +1,15 @@
 """The event log: how a job tells the flow what happens, without knowing Prefect or MLflow."""
 
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from reprise.artifacts.files.documents import Document, require_known_format
+from reprise.artifacts.files.documents import Document
 from reprise.artifacts.redaction import without_secrets
+
+_LATEST_BYTES = 1 << 18
 
 
 class Event(Document):
@@ -24,14 +25,12 @@ class EventLog:
     """One process appends, and any other reads on from where it stopped."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         self._cursor = 0
 
     def append(self, event: Event) -> None:
-        event = event.model_copy(update={"message": without_secrets(event.message)})  # the flow may not know the job's
-        with self._path.open("a", encoding="utf-8") as file:
-            # The break comes first too, in case a full disk or a kill has left half a line.
-            file.write(f"\n{event.model_dump_json()}\n")
+        # Secrets are hidden here, since the flow that reads the log may not know the job's.
+        event.model_copy(update={"message": without_secrets(event.message)}).append_to(self.path)
 
     def progress(self, message: str) -> None:
         self.append(Event(kind="progress", message=message))
@@ -50,17 +49,12 @@ class EventLog:
         self.append(Event(kind="metrics", step=step, values=values))
 
     def read_new(self) -> list[Event]:
-        if not self._path.exists():
-            return []
-        with self._path.open("rb") as file:
-            file.seek(self._cursor)
-            unread = file.read()
-        whole_lines = unread[: unread.rfind(b"\n") + 1]
-        self._cursor += len(whole_lines)
-        events = []
-        for line in whole_lines.splitlines():
-            with suppress(ValidationError):
-                events.append(Event.model_validate_json(line))
-        for event in events:
-            require_known_format(event.format, self._path)
-        return events
+        found = Event.read_log(self.path, self._cursor)
+        if found:
+            self._cursor = found[-1][1]
+        return [event for event, _ in found]
+
+    def read_latest(self) -> list[Event]:
+        """The events near the end. A long job's whole log would make `reprise status` slow."""
+        size = self.path.stat().st_size if self.path.exists() else 0
+        return [event for event, _ in Event.read_log(self.path, max(0, size - _LATEST_BYTES))]

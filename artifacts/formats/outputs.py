@@ -33,7 +33,7 @@ class PromptSet(Output):
     file: str
     rows: int
     digest: str
-    """Of the token ids, all that the reward gets and the mix. The way in which a file was saved does not count."""
+    """Covers the token ids, all that the reward gets, and the mix, but not the way in which a file was saved."""
     longest: int
     parts: tuple[Part, ...] = ()
     tokens: TokenLengths | None = None
@@ -111,22 +111,22 @@ class Exported(Output):
     bytes: int
     checked_with: str
     logprob_error: float
-    """How far that, on the export, is from the trainer."""
+    """How far the export's log-probabilities are from the trainer's."""
 
 
 class Measures(Output):
-    """Of one model on one set."""
+    """The results of one model on one set."""
 
     accuracy: float
-    """The mean over the problems of each one's share of right answers."""
+    """The mean over the problems of each one's share of right responses."""
     accuracy_low: float
     accuracy_high: float
     pass_at: dict[str, float]
-    """By k. Empty for one answer to each problem."""
+    """pass@k, by k. Empty if each problem has one response."""
     majority: float | None
     cut_off: float
     failed: int
-    """Answers whose reward or episode failed. They count as neither right nor wrong."""
+    """Responses whose reward or episode failed. They count as neither right nor wrong."""
 
 
 class LabelScore(Output):
@@ -163,8 +163,9 @@ class SetScore(Measures):
     metric: Literal["accuracy", "f1"] = "accuracy"
     """What the fields that are named for accuracy hold."""
     answers: str
+    """The file with the model's responses."""
     conditions: str
-    """A digest of the prompts and settings. Scores are comparable only where it is the same."""
+    """The fingerprint of the prompts and settings. Scores are comparable only where it is the same."""
     starting_model: Measures | None = None
     """None, like the three below, for a model that is scored on its own."""
     baseline: float | None = None

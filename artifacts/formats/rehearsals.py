@@ -1,13 +1,9 @@
 """What the record of a rehearsal holds, beside the small recipe that it runs."""
 
 from pathlib import Path
-from typing import Annotated
-
-from pydantic import BeforeValidator
 
 from reprise.artifacts.formats.outputs import Output
-from reprise.artifacts.recipe.retired import without_retired
-from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.schema import StoredRecipe
 
 
 class TinyModel(Output):
@@ -17,7 +13,7 @@ class TinyModel(Output):
     seed: int
     stop_id: int
     last_words: tuple[int, int]
-    """The range of ids after which it ends its answer."""
+    """The range of ids after which it ends its response."""
     notes: tuple[str, ...] = ()
     """Where the original's config and tokenizer disagree."""
 
@@ -38,9 +34,9 @@ class SurveyedSet(Output):
 
 
 class Rehearsal(Output):
-    original: Annotated[Recipe, BeforeValidator(without_retired)]
+    original: StoredRecipe
     twins: tuple[TinyModel, ...]
-    """Of the model, and of each teacher."""
+    """The tiny model that stands in for the policy, and one for each teacher."""
     sets: tuple[SurveyedSet, ...]
     """Of each phase, the training set and those for validation. The evaluation's follow the last phase's."""
     warnings: tuple[str, ...]
@@ -49,6 +45,7 @@ class Rehearsal(Output):
 class RewardTried(Output):
     rows: int
     answers: int
+    """The number of responses that were graded."""
     rows_accepted: int
     """Those whose own answer was found right."""
     errors: tuple[str, ...]

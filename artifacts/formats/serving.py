@@ -1,4 +1,4 @@
-"""All that serving a registered version needs, besides its weights."""
+"""The settings with which a registered version is served: its prompt format, its engine and its environment."""
 
 from typing import Any, Literal
 
@@ -71,7 +71,7 @@ class ServingSettings(Document):
 
 
 def name_of(content: dict[str, Any]) -> str:
-    """Of the stored content, so that it holds when a later release adds a field."""
+    """The file's name is a digest of the stored content, so it stays the same when a later release adds a field."""
     return f"serving-{digest_of(content)[:12]}.json"
 
 

@@ -42,7 +42,9 @@ class Chart(NamedTuple):
     values: tuple[float, float]
 
 
-class Answers(NamedTuple):
+class Examples(NamedTuple):
+    """The rows of one kind of change, such as "Now right", with a few of their responses before and after."""
+
     title: str
     rows: int
     examples: list[tuple[dict[str, Any], dict[str, Any]]]
@@ -83,7 +85,7 @@ def write_report(run: Run) -> list[Path]:
             for score in scores
             if score.labels
         },
-        answers={each.name: _answers(scored, each) for each in scores if each.starting_model} if scored else {},
+        responses={each.name: _examples(scored, each) for each in scores if each.starting_model} if scored else {},
         recipe=yaml.safe_dump(run.recipe.model_dump(mode="json", exclude_defaults=True), allow_unicode=True),
         width=_WIDTH,
         height=_HEIGHT,
@@ -113,9 +115,9 @@ def _scaled(values: Sequence[float], size: int) -> list[float]:
     return [round(size * ((value - low) / (high - low) if high > low else 0.5), 1) for value in values]
 
 
-def _answers(folder: Path, score: SetScore) -> list[Answers]:
+def _examples(folder: Path, score: SetScore) -> list[Examples]:
     try:
-        before, after = (_first_answers(folder / name) for name in (score.baseline_answers, score.answers))
+        before, after = (_first_responses(folder / name) for name in (score.baseline_answers, score.answers))
     except DamagedError:
         return []
     pairs = list(zip(before, after, strict=True))
@@ -124,7 +126,7 @@ def _answers(folder: Path, score: SetScore) -> list[Answers]:
         title: [(old, new) for old, new in pairs if kind_of(old["score"], new["score"]) == kind]
         for kind, title in titles.items()
     }
-    return [Answers(title, len(found), found[:_EXAMPLES_OF_A_KIND]) for title, found in kinds.items() if found]
+    return [Examples(title, len(found), found[:_EXAMPLES_OF_A_KIND]) for title, found in kinds.items() if found]
 
 
 def _both(old: float | None, new: float | None) -> object:
@@ -135,7 +137,7 @@ def _direction(old: float | None, new: float | None) -> object:
     return None if old is None or new is None else (new > old) - (new < old)
 
 
-def _first_answers(file: Path) -> list[dict[str, Any]]:
+def _first_responses(file: Path) -> list[dict[str, Any]]:
     problems, table = read_problems(file), read_table(file).select(["prompt", "answer", "response", "reward"])
     firsts = table.take([problem[0].place for problem in problems]).to_pylist()
     return [row | {"score": problem[0].score} for row, problem in zip(firsts, problems, strict=True)]

@@ -65,7 +65,7 @@ def draw_verdict(verdict: ParityVerdict, rewards: Sequence[Curves], file: Path) 
 
 
 def _draw_findings(axes: "Axes", findings: Sequence[Finding]) -> None:
-    """In margins. An arrow stands for a difference beyond the edge."""
+    """Differences are drawn in units of their margin. An arrow stands for a difference beyond the edge."""
     axes.axvspan(-1, 1, color="#e6f2ea")
     for row, each in enumerate(findings):
         colour = _VERDICT_COLOURS[each.alike]
@@ -77,4 +77,4 @@ def _draw_findings(axes: "Axes", findings: Sequence[Finding]) -> None:
     axes.set_yticks(range(len(findings)), [f"{each.name} (±{each.margin:g})" for each in findings])
     edge = _MARGINS_SHOWN + 0.15
     axes.set(xlim=(-edge, edge), ylim=(len(findings) - 0.5, -0.5))
-    axes.set(xlabel="second less first, in margins", title="Differences, with 90% intervals")
+    axes.set(xlabel="second minus first, in margins", title="Differences, with 90% intervals")

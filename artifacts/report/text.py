@@ -16,12 +16,11 @@ from reprise.artifacts.formats.outputs import (
 )
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe
 
-# JOINED: A prompt with a response, as one line of a log.
 _LONGEST = 160
 
 
 def describe_sample(sample: Mapping[str, Any]) -> str:
-    """Of a row of stored samples."""
+    """A stored sample as one line of a log."""
     outcome = "no reward" if sample["reward"] is None else f"reward {sample['reward']:.2g}"
     return (
         f"prompt {_ending(sample['prompt'])}, response {_both_ends(sample['response'])}"
@@ -34,7 +33,7 @@ def describe_example(prompt: str, response: str) -> str:
 
 
 def _ending(text: str) -> str:
-    """A prompt starts with what all of them have. `repr` keeps control characters from the terminal."""
+    """Only the end, since all prompts start alike. `repr` keeps control characters from the terminal."""
     return repr(text if len(text) <= _LONGEST else f"…{text[-_LONGEST:]}")
 
 
@@ -42,9 +41,8 @@ def _both_ends(text: str) -> str:
     return repr(text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]} … {text[-_LONGEST // 2 :]}")
 
 
-# JOINED: A set's scores as the terminal, Prefect, the report and MLflow show them.
 def is_f1(score: SetScore) -> bool:
-    """Its `accuracy` is then the mean F1."""
+    """Whether the score's `accuracy` field holds the mean F1."""
     return score.metric == "f1"
 
 
@@ -102,7 +100,7 @@ def _figures(measures: Measures, title: str) -> dict[str, str]:
 
 
 def score_metrics(score: SetScore) -> dict[str, float]:
-    """MLflow allows no @ in a name."""
+    """A set's scores as MLflow metrics, whose names cannot have an @."""
     values = _numbers(score) | score.model_dump(include={"rows", "baseline", "low", "high"}, exclude_none=True)
     if score.starting_model:
         values |= {f"starting_model/{name}": value for name, value in _numbers(score.starting_model).items()}
@@ -118,7 +116,6 @@ def _numbers(measures: Measures) -> dict[str, float]:
     return plain | {f"pass_at_{k}": share for k, share in measures.pass_at.items()}
 
 
-# JOINED: The plan, the scores and the verdict, for Prefect's pages.
 def as_text(text: object) -> str:
     """A code span, inside which markdown, HTML and bare addresses mean nothing."""
     flat = " ".join(str(text).split())
@@ -127,7 +124,7 @@ def as_text(text: object) -> str:
 
 
 def plan_markdown(run: str, recipe: Recipe, checked: Sequence[Inputs], devices: int) -> str:
-    """With what the check of each phase has found."""
+    """The run's plan for Prefect's page. `checked` has the output of each phase's check stage."""
     pool, inputs, of_phases = recipe.pool, checked[-1], dict[str, str]()
     for (name, phase), own in zip(recipe.each_phase().items(), checked, strict=True):
         of_phases |= {f"{title} ({name})" if name else title: fact for title, fact in _training(phase, own).items()}
@@ -152,7 +149,7 @@ def _training(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     ]
     batch, roles = f"{train.batch_size} rows", f"{train.parallel.ranks} trainer rank(s)"
     if not recipe.algorithm.is_supervised:
-        batch = f"{rollout.prompts} prompts with {rollout.samples} answers of up to {rollout.max_new_tokens} tokens"
+        batch = f"{rollout.prompts} prompts with {rollout.samples} responses of up to {rollout.max_new_tokens} tokens"
         roles += f" and {rollout.replicas} generator replica(s), with a staleness of at most {rollout.max_staleness}"
     return {
         "Data": f"{inputs.train.rows} rows of {', '.join(as_text(each.path) for each in recipe.data.sources)}",

@@ -11,7 +11,7 @@ from reprise.artifacts.formats.manifests import LOGS
 
 
 def steps_of(stage_folder: Path, later: Collection[Path] = ()) -> list[Event]:
-    """In order. Steps that a crash has undone are left out."""
+    """The metrics of each step, in order. Steps that a crash has undone are left out."""
     steps: dict[tuple[int, str], Event] = {}
     for number in range(1, Attempt.count(stage_folder / LOGS) + 1):
         attempt = Attempt.numbered(stage_folder / LOGS, number)
@@ -31,15 +31,15 @@ def steps_of(stage_folder: Path, later: Collection[Path] = ()) -> list[Event]:
     return [steps[key] for key in sorted(steps)]
 
 
-def steps_before(checkpoint: Path, heir: Path, later: Collection[Path] = ()) -> list[Event]:
-    """Those that a checkpoint of another folder brings. That folder's evaluations may be of other rows."""
-    source = heir.with_name(checkpoint.parents[1].name)
-    events = [] if source in (heir, *later) else steps_of(source, [*later, heir])
+def steps_before(checkpoint: Path, resuming: Path, later: Collection[Path] = ()) -> list[Event]:
+    """The training steps that led to a checkpoint in another stage folder, whose evaluations may be of other rows."""
+    source = resuming.with_name(checkpoint.parents[1].name)
+    events = [] if source in (resuming, *later) else steps_of(source, [*later, resuming])
     return [event for event in events if event.step <= _step_of(checkpoint) and is_training(event)]
 
 
 def is_training(event: Event) -> bool:
-    """Otherwise it is a held-out evaluation's."""
+    """Whether it has the metrics of a training step, and not those of a held-out evaluation."""
     return "reward" in event.values or "epoch" in event.values
 
 

@@ -11,7 +11,7 @@ from reprise.artifacts.errors import InputError, TransientError
 from reprise.artifacts.files.atomic import replacing
 
 _CHUNK_BYTES = 16 << 20
-_MAY_PASS = ("NETWORK_CONNECTION", "SLOW_DOWN", "SERVICE_UNAVAILABLE", "INTERNAL_FAILURE", "TIMEOUT", "HTTP status 5")
+_TRANSIENT = ("NETWORK_CONNECTION", "SLOW_DOWN", "SERVICE_UNAVAILABLE", "INTERNAL_FAILURE", "TIMEOUT", "HTTP status 5")
 
 
 class ObjectStore:
@@ -65,8 +65,8 @@ class ObjectStore:
         try:
             yield
         except OSError as error:
-            if any(sign in str(error) for sign in _MAY_PASS):
-                raise TransientError(f"The storage of {self.uri} gave no answer: {error}") from None
+            if any(sign in str(error) for sign in _TRANSIENT):
+                raise TransientError(f"The storage of {self.uri} did not respond: {error}") from None
             raise InputError(
                 f"Cannot use {self.uri}: {error}. The bucket must exist, and the worker needs AWS_ACCESS_KEY_ID and "
                 "AWS_SECRET_ACCESS_KEY, and AWS_ENDPOINT_URL for storage that is not Amazon's."

@@ -1,4 +1,4 @@
-"""Which stored files may go. Records, reports, manifests, logs and evaluations' answers always stay."""
+"""Which stored files `reprise gc` may remove. Records, reports, manifests, logs and evaluations always stay."""
 
 import math
 import shutil
@@ -10,7 +10,6 @@ from reprise.artifacts.files.atomic import files_under
 from reprise.artifacts.formats.rollouts import FILTERED, TRAINED
 from reprise.artifacts.recipe.schema import Retention
 from reprise.artifacts.store.runs import Run
-from reprise.artifacts.store.workspace import Workspace
 
 _HEAVY = ("train/*/checkpoints", f"train/*/{TRAINED}", f"train/*/{FILTERED}", "convert/*/model")
 _DAY_SECONDS = 24 * 3600
@@ -19,7 +18,7 @@ _FRESH_SECONDS = _DAY_SECONDS
 
 
 def expired_runs(runs: Sequence[Run], rule: Retention, *, overrules: bool) -> list[Run]:
-    """Of runs that come newest first. One that failed or was cancelled is unfinished, and never expires."""
+    """`runs` must be newest first. A run that failed or was cancelled is unfinished, and never expires."""
 
     def is_expired(run: Run, newer: float) -> bool:
         own = {} if overrules else run.record.recipe.retention.model_dump(exclude_defaults=True)
@@ -33,7 +32,7 @@ def expired_runs(runs: Sequence[Run], rule: Retention, *, overrules: bool) -> li
 
 
 def may_be_retried(run: Run) -> bool:
-    """Without training again, so that its inputs are still wanted."""
+    """Whether a retry could go on without training again, so that the run's inputs are still needed."""
     return run.record.progress.state != "completed" or bool(expendable(run))
 
 
@@ -53,31 +52,19 @@ def inputs_of(runs: Iterable[Run]) -> dict[Path, str]:
 
 
 def unused_copies(folder: Path, needed: Collection[Path], rule: Retention) -> list[Path]:
-    """Of snapshots, tokens, fetched models or baselines. Whoever uses one touches it."""
+    """The old entries of a cache folder: snapshots, tokens, fetched models or baselines. Each use touches its entry."""
     latest_use = time.time() - max(rule.days * _DAY_SECONDS, _FRESH_SECONDS)
     old = [copy for copy in sorted(folder.glob("*")) if copy.stat().st_mtime < latest_use]
     return [copy for copy in old if not any(path.is_relative_to(copy.resolve()) for path in needed)]
 
 
-def expendable_bytes(workspace: Workspace, runs: Sequence[Run], rule: Retention, *, overrules: bool) -> int:
-    """The most that `gc` frees by this rule. It also spares what the registry names, which is not asked here."""
-    expired = expired_runs(runs, rule, overrules=overrules)
-    needed = inputs_of(run for run in runs if run not in expired and may_be_retried(run))
-    folders = (workspace.snapshots, workspace.tokens, workspace.baselines, workspace.fetched)
-    copies = [copy for folder in folders for copy in unused_copies(folder, needed, rule)]
-    return sum(map(size_of, [*copies, *(path for run in expired for path in expendable(run))]))
-
-
 def size_of(path: Path) -> int:
-    return (
-        0
-        if path.is_symlink()
-        else sum(file.lstat().st_size for file in (files_under(path) or [path]) if file.is_file())
-    )
+    files = [] if path.is_symlink() else files_under(path) or [path]
+    return sum(file.lstat().st_size for file in files if file.is_file())
 
 
 def remove(path: Path) -> None:
-    """Of a link, only the link."""
+    """A link is removed, and not followed."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -1,14 +1,13 @@
-"""A run: its folder, the record of where it stands, and its latest job."""
+"""A run's folder: its record (`run.json`), its latest job, and the summary that `reprise status` prints."""
 
-import os
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import DamagedError, Document
@@ -20,76 +19,10 @@ from reprise.artifacts.formats.manifests import LOGS
 from reprise.artifacts.formats.outputs import PhaseScore, SetScore, Verdict
 from reprise.artifacts.formats.rehearsals import Rehearsal
 from reprise.artifacts.recipe.load import override_recipe
-from reprise.artifacts.recipe.retired import without_retired
-from reprise.artifacts.recipe.schema import Recipe, Source
+from reprise.artifacts.recipe.schema import Recipe, Source, StoredRecipe
 
-# JOINED: What a run's folder says of its latest job, which may have gone on without its flow.
-_STAGES = ("train", "convert", "evaluate", "champion", "reference")
-_LAST_BYTES = 1 << 18
-# A job holds the pool's lease only once it has imported the engines.
-_START_SECONDS = 120
-
-
-class SubmittedJob:
-    def __init__(self, attempt: Attempt) -> None:
-        self.attempt = attempt
-        self.stage_folder = attempt.folder.parents[1]
-        self.stage = self.stage_folder.parent.name
-        self.awaited = attempt.folder / "awaited"
-        """It is there from the submission until a flow has read how the job ended."""
-        self._events = attempt.folder / "events.jsonl"
-
-    @classmethod
-    def latest(cls, run_folder: Path) -> "SubmittedJob | None":
-        specs = [spec for stage in _STAGES for spec in run_folder.glob(f"{stage}/*/{LOGS}/attempt-*/job.json")]
-        return cls(Attempt(max(specs, key=lambda spec: spec.stat().st_mtime_ns).parent)) if specs else None
-
-    @property
-    def step(self) -> int:
-        """The last that it has trained."""
-        steps = (event.step for event in self._last_events() if event.kind == "metrics")
-        return max(steps, default=0) if self.stage == "train" else 0
-
-    @property
-    def ending(self) -> Event | None:
-        return next((each for each in self._last_events() if each.kind in ("stopped", "result", "error")), None)
-
-    @property
-    def has_unread_result(self) -> bool:
-        return self.awaited.exists() and (ending := self.ending) is not None and ending.kind == "result"
-
-    def is_alive(self) -> bool:
-        """To be asked while no flow holds the pool."""
-        if self.ending:
-            return False
-        is_starting = self.awaited.exists() and not self._events.exists() and not self.attempt.stop.exists()
-        is_starting = is_starting and time.time() - self.attempt.spec.stat().st_mtime < _START_SECONDS
-        return is_starting or is_locked(self.stage_folder.parents[1] / "pool" / "cluster" / "lease")
-
-    def let_save(self, seconds: float) -> int | None:
-        """Before a job without a flow is ended. Gives the step of the last checkpoint, if it writes one in time."""
-        if not self.is_alive():
-            return None
-        self.attempt.stop.touch()
-        deadline = time.monotonic() + (seconds if self.step else 0)
-        while self.is_alive() and time.monotonic() < deadline:
-            time.sleep(0.1)
-        return ending.step if (ending := self.ending) and ending.kind == "stopped" else None
-
-    def _last_events(self) -> list[Event]:
-        """A long job's whole log would make `status` slow."""
-        events = []
-        with suppress(FileNotFoundError), self._events.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - _LAST_BYTES))
-            for line in file:
-                with suppress(ValidationError):  # the first and the last may be parts of lines
-                    events.append(Event.model_validate_json(line))
-        return events
-
-
-# JOINED: A run: its folder, and the record of where it stands.
 STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
-_WITH_OCCASIONAL_STAGES = (*STAGES[:2], "reward", "twin", *STAGES[2:-1], "champion", "reference", "publish", STAGES[-1])
+"""Every summary lists these, as skipped if they did not run. flows/graph.py declares the stages."""
 RECORD = "run.json"
 REPORT = "report.html"
 _LOCK = "lock"
@@ -97,6 +30,10 @@ _LOCK_TRIES = 10
 _CLOSING_TRIES = 600
 _GO_ON = "The same command, or a retry, goes on with the run."
 _CRASHED = f"The flow's process has gone. Its job may still run. {_GO_ON}"
+# The doctor's job and a parity comparison's are not the run's own work.
+_OTHER_JOBS = ("pool", "parity")
+# A job holds the pool's lease only once it has imported the engines.
+_START_SECONDS = 120
 
 State = Literal["running", "completed", "skipped", "failed", "cancelled"]
 
@@ -156,24 +93,26 @@ class RunStatus(Document):
 
 
 class RunRecord(RunStatus):
-    recipe: Annotated[Recipe, BeforeValidator(without_retired)]
+    recipe: StoredRecipe
     subject: Path | None = None
     """The model that a run of the kind `evaluate` scores."""
     rehearsal: Rehearsal | None = None
-    """What a run of that kind stands for."""
+    """For a run of the kind `rehearsal`, the full-size recipe and its tiny models."""
     snapshots: dict[str, Path] = {}
     """For the `selection` of each data source, the copy that the run reads."""
     champion: StartingPoint | None = None
     commits: dict[str, str] = {}
     """For each model on the hub, as the recipe names it, the commit that the run reads."""
-    essence: dict[str, str] = {}
-    """Digests of all that makes a run of a series new."""
+    essence: Annotated[dict[str, str], Field(alias="essence")] = {}
+    """Digests of its inputs. A run of a series is skipped if none differs from the last run's."""
     command: str | None = None
     """A digest of the parameters with which it was started."""
     inputs: dict[str, str] = {}
     """Digests of the user's files, as they were when the check stage last passed."""
     continued_by: list[str] = []
     """The flow runs that went on with it in place of starting one of their own."""
+    stage_names: tuple[str, ...] = STAGES
+    """The stages of its graph, in order, as its latest attempt found them. `--from` names one."""
     forced: dict[str, int] = {}
     """How often `--from` has forced each stage. It is part of the fingerprint, so earlier results stay."""
     revised_by: list[str] = []
@@ -193,14 +132,12 @@ class Run:
 
     @property
     def recipe(self) -> Recipe:
-        """The user's, resolved, with the snapshots, the commits and the champion in place of what it names."""
+        """The recipe that the stages read: the user's, with data snapshots, pinned commits and the champion put in."""
         record, resolved = self.record, self.record.recipe.resolved()
         settings = resolved.model_dump(mode="json")
         self._redirect(settings["eval"]["sets"], resolved.eval.sets)
-        for written, phase in [
-            (settings, resolved),
-            *zip(settings["phases"], resolved.each_phase().values(), strict=False),
-        ]:
+        phases = zip(settings["phases"], resolved.each_phase().values(), strict=False)
+        for written, phase in [(settings, resolved), *phases]:
             self._redirect(written["data"]["train"], phase.data.sources)
             self._redirect(written["validation"]["sets"], phase.validation.sets)
             if teacher := phase.algorithm.teacher.path:
@@ -232,13 +169,14 @@ class Run:
         if not from_stage:
             return
         phases = [each["name"] for each in self.record.recipe.phases]
-        if from_stage in STAGES:
-            forced = list(STAGES[STAGES.index(from_stage) :])
+        stages = self.record.stage_names
+        if from_stage in stages:
+            forced = list(stages[stages.index(from_stage) :])
         elif from_stage in phases:
             forced = [f"train.{name}" for name in phases[phases.index(from_stage) :]]
         else:
             of_phases = f" The phases are {', '.join(phases)}." if phases else ""
-            raise InputError(f"There is no stage `{from_stage}`. The stages are {', '.join(STAGES)}.{of_phases}")
+            raise InputError(f"There is no stage `{from_stage}`. The stages are {', '.join(stages)}.{of_phases}")
         for stage in forced:
             self.record.forced[stage] = self.record.forced.get(stage, 0) + 1
 
@@ -249,14 +187,65 @@ class Run:
         return summarise(self.folder, self.record)
 
 
+class SubmittedJob:
+    """What a run's folder says of a job, which may have gone on after its flow was killed."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self.stage_folder = attempt.folder.parents[1]
+        self.stage = self.stage_folder.parent.name
+        self.awaited = attempt.folder / "awaited"
+        """This file exists from the submission until a flow has read how the job ended."""
+
+    @classmethod
+    def latest(cls, run_folder: Path) -> "SubmittedJob | None":
+        found = run_folder.glob(f"*/*/{LOGS}/attempt-*/job.json")
+        specs = [spec for spec in found if spec.relative_to(run_folder).parts[0] not in _OTHER_JOBS]
+        return cls(Attempt(max(specs, key=lambda spec: spec.stat().st_mtime_ns).parent)) if specs else None
+
+    @property
+    def step(self) -> int:
+        """The last step that it has trained."""
+        steps = (event.step for event in self.attempt.events.read_latest() if event.kind == "metrics")
+        return max(steps, default=0) if self.stage == "train" else 0
+
+    @property
+    def ending(self) -> Event | None:
+        events = self.attempt.events.read_latest()
+        return next((each for each in events if each.kind in ("stopped", "result", "error")), None)
+
+    @property
+    def has_unread_result(self) -> bool:
+        return self.awaited.exists() and (ending := self.ending) is not None and ending.kind == "result"
+
+    def is_alive(self) -> bool:
+        """Ask only while no flow holds the pool, since a flow's lease looks like the job's."""
+        if self.ending:
+            return False
+        attempt = self.attempt
+        is_waiting = self.awaited.exists() and not attempt.events.path.exists() and not attempt.stop.exists()
+        is_starting = is_waiting and time.time() - attempt.spec.stat().st_mtime < _START_SECONDS
+        return is_starting or is_locked(self.stage_folder.parents[1] / "pool" / "cluster" / "lease")
+
+    def let_save(self, seconds: float) -> int | None:
+        """Tells a job without a flow to save and stop. Gives the checkpoint's step, if it writes one in time."""
+        if not self.is_alive():
+            return None
+        self.attempt.stop.touch()
+        deadline = time.monotonic() + (seconds if self.step else 0)
+        while self.is_alive() and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return ending.step if (ending := self.ending) and ending.kind == "stopped" else None
+
+
 def summarise(folder: Path, status: RunStatus) -> dict[str, Any]:
     """What `run`, `retry` and `status` print."""
     progress = status.progress
     if progress.state == "running" and not is_locked(folder / _LOCK):
         progress = as_crashed(RunStatus.read(folder / RECORD).progress)
     if progress.state in ("running", "failed") and (job := SubmittedJob.latest(folder)):
-        progress = _with_news_of(job, progress.model_copy(deep=True))
-    stages = {name: StageStatus(state="skipped") for name in STAGES if progress.state != "running"} | progress.stages
+        progress = _updated_from(job, progress.model_copy(deep=True))
+    stages = progress.stages if progress.state == "running" else _with_skipped(progress.stages)
     return {
         "run": folder.name,
         "dir": str(folder),
@@ -264,15 +253,15 @@ def summarise(folder: Path, status: RunStatus) -> dict[str, Any]:
         "series": status.series,
         "created": status.created,
         **progress.model_dump(mode="json", exclude={"attempt", "is_stopping", "stages"}),
-        "stages": {name: stages[name].model_dump() for name in _in_order(stages)},
+        "stages": {name: stage.model_dump() for name, stage in stages.items()},
         "model": str(folder / progress.model) if progress.model else None,
         "promoted": bool(progress.verdict and progress.verdict.promoted),
         "report": str(folder / REPORT) if progress.ended else None,
     }
 
 
-def _with_news_of(job: SubmittedJob, progress: Progress) -> Progress:
-    """The record has only what a flow has heard from the job."""
+def _updated_from(job: SubmittedJob, progress: Progress) -> Progress:
+    """Adds what the job has done since a flow last wrote the record."""
     if progress.state == "running":
         if not job.ending and job.awaited.exists():  # a flow that attaches has yet to catch up
             progress.step = max(progress.step, job.step)
@@ -298,17 +287,18 @@ def _with_news_of(job: SubmittedJob, progress: Progress) -> Progress:
     return progress
 
 
-def _in_order(stages: Collection[str]) -> list[str]:
-    """Those of earlier phases, such as `train.sft`, are recorded in the order in which they ran."""
-    checks = [name for name in stages if name.startswith("check.")]
-    earlier = [name for name in stages if "." in name and name not in checks]
-    train = _WITH_OCCASIONAL_STAGES.index("train")
-    order = [*checks, *_WITH_OCCASIONAL_STAGES[:train], *earlier, *_WITH_OCCASIONAL_STAGES[train:]]
-    return [name for name in order if name in stages]
+def _with_skipped(stages: Mapping[str, StageStatus]) -> dict[str, StageStatus]:
+    """The stages in the order in which they ran. One that did not run stands before the first later one that did."""
+    order = list(stages)
+    for index, name in enumerate(STAGES):
+        if name not in stages:
+            later = (at for at, title in enumerate(order) if title.partition(".")[0] in STAGES[index + 1 :])
+            order.insert(next(later, len(order)), name)
+    return {name: stages.get(name) or StageStatus(state="skipped") for name in order}
 
 
 def as_crashed(progress: Progress) -> Progress:
-    """How an attempt has ended whose flow is gone."""
+    """Marks an attempt whose flow has died as failed, or as cancelled if it was stopping."""
     if progress.state == "running":
         progress.state = "cancelled" if progress.is_stopping else "failed"
         stage = next((name for name, status in progress.stages.items() if status.state == "running"), None)
@@ -321,7 +311,7 @@ def as_crashed(progress: Progress) -> Progress:
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Holds the run against every other flow."""
+    """Locks the run against every other flow."""
     with ExitStack() as stack:
         for tries in count(1):
             with suppress(BlockingIOError):
@@ -333,7 +323,7 @@ def sole_writer(folder: Path) -> Iterator[None]:
 
 
 def _is_being_closed(folder: Path) -> bool:
-    """By the watcher of a flow that was killed, which takes as long as the report does."""
+    """Whether a killed flow's run is being closed, which holds the lock until its report is written."""
     with suppress(FileNotFoundError, DamagedError):
         progress = RunStatus.read(folder / RECORD).progress
         return progress.flow_has_gone and not progress.ended

@@ -3,7 +3,6 @@
 import os
 import stat
 import tempfile
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,41 +12,6 @@ from reprise.artifacts.files.digests import FileDigests
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.store.runs import RECORD, Run, RunRecord, RunStatus, summarise
 
-# JOINED: Keeps a workspace from the machine's other users.
-_SHARED_ON_PURPOSE = stat.S_ISGID | stat.S_IWGRP
-
-
-def keep_private(root: Path, folders: Collection[str], others: Collection[str]) -> None:
-    """`folders` are ours and private. `others` are the rest of the names that we give to things in `root`.
-
-    A root that is not ours alone, such as a volume's or /tmp, stays as it is, and each of our folders is closed.
-    """
-    is_ours = not root.stat().st_mode & stat.S_ISVTX and all(
-        each.name in folders or each.name in others for each in root.iterdir()
-    )
-    if is_ours:
-        _close(root)
-    is_open = root.stat().st_mode != _closed(root.stat().st_mode)
-    for folder in (root / name for name in folders):
-        if is_open or folder.is_symlink():  # which leads out of the root
-            with suppress(FileExistsError):
-                folder.mkdir()
-            _close(folder)
-
-
-def _close(folder: Path) -> None:
-    with suppress(OSError):  # it is another user's, or its file system has no modes
-        if (mode := folder.stat().st_mode) != _closed(mode):
-            folder.chmod(stat.S_IMODE(_closed(mode)))
-
-
-def _closed(mode: int) -> int:
-    """`chmod g+ws` is how a folder is given to a group, as for nodes that run as another user."""
-    is_shared = mode & _SHARED_ON_PURPOSE == _SHARED_ON_PURPOSE
-    return mode & ~(stat.S_IRWXO if is_shared else stat.S_IRWXO | stat.S_IRWXG)
-
-
-# JOINED: The workspace: the one folder in which Reprise keeps everything.
 HOME_VARIABLE = "REPRISE_HOME"
 RecordT = TypeVar("RecordT", bound=RunStatus)
 _PRIVATE = (
@@ -56,6 +20,7 @@ _PRIVATE = (
 )
 # Several workspaces may link to one folder of engine environments.
 _HARMLESS = ("images", "code", "site.yaml", "owner.json", "owner.lock", "registry.lock", "reserve")
+_SHARED_ON_PURPOSE = stat.S_ISGID | stat.S_IWGRP
 
 
 class Workspace:
@@ -86,7 +51,7 @@ class Workspace:
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=root).close()
-            keep_private(root, _PRIVATE, _HARMLESS)
+            _keep_private(root)
         except OSError as error:
             raise InputError(
                 f"Cannot write to the workspace {root}: {error.strerror}. Set {HOME_VARIABLE} to a folder of yours."
@@ -107,7 +72,7 @@ class Workspace:
         return [Run(folder, record) for folder, record in records], warnings
 
     def summaries(self) -> tuple[list[dict[str, Any]], list[str]]:
-        """As `all_runs`, without the time that reading their recipes takes."""
+        """Like `all_runs`, but quicker, since it does not validate their recipes."""
         records, warnings = self._records(RunStatus)
         return [summarise(folder, record) for folder, record in records], warnings
 
@@ -124,3 +89,30 @@ class Workspace:
 
     def _run_folders(self) -> list[Path]:
         return [record.parent for record in self.runs.glob(f"*/{RECORD}")]
+
+
+def _keep_private(root: Path) -> None:
+    """Closes the workspace to the machine's other users.
+
+    A root that is not ours alone, such as a volume's or /tmp, stays as it is, and each of our folders is closed.
+    """
+    if not root.stat().st_mode & stat.S_ISVTX and all(each.name in _PRIVATE + _HARMLESS for each in root.iterdir()):
+        _close(root)
+    is_open = root.stat().st_mode != _closed(root.stat().st_mode)
+    for folder in (root / name for name in _PRIVATE):
+        if is_open or folder.is_symlink():  # which leads out of the root
+            with suppress(FileExistsError):
+                folder.mkdir()
+            _close(folder)
+
+
+def _close(folder: Path) -> None:
+    with suppress(OSError):  # it is another user's, or its file system has no modes
+        if (mode := folder.stat().st_mode) != _closed(mode):
+            folder.chmod(stat.S_IMODE(_closed(mode)))
+
+
+def _closed(mode: int) -> int:
+    """`chmod g+ws` is how a folder is given to a group, as for nodes that run as another user."""
+    is_shared = mode & _SHARED_ON_PURPOSE == _SHARED_ON_PURPOSE
+    return mode & ~(stat.S_IRWXO if is_shared else stat.S_IRWXO | stat.S_IRWXG)

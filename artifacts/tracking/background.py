@@ -14,31 +14,32 @@ class BackgroundSender:
         self._deliver = deliver
         self._log_warning = log_warning
         self._changes = threading.Condition()
-        self._asked = self._answered = 0
+        self._requested = self._finished = 0
         self._is_down = self._is_closed = False
-        threading.Thread(target=copy_context().run, args=[self._make_rounds], daemon=True).start()
+        threading.Thread(target=copy_context().run, args=[self._run], daemon=True).start()
 
     def hurry(self) -> int:
+        """Starts a round of delivery at once, and gives its number."""
         with self._changes:
-            self._asked += 1
+            self._requested += 1
             self._changes.notify_all()
-            return self._asked
+            return self._requested
 
     def flush(self, seconds: float) -> bool:
         """Waits for one whole round. Tells whether it delivered everything."""
-        asked = self.hurry()
+        requested = self.hurry()
         with self._changes:
-            return self._changes.wait_for(lambda: self._answered >= asked, seconds) and not self._is_down
+            return self._changes.wait_for(lambda: self._finished >= requested, seconds) and not self._is_down
 
     def close(self) -> None:
         self._is_closed = True
         self.hurry()
 
-    def _make_rounds(self) -> None:
+    def _run(self) -> None:
         while True:
             with self._changes:
-                self._changes.wait_for(lambda: self._asked > self._answered, _SECONDS_BETWEEN_ROUNDS)
-                asked = self._asked
+                self._changes.wait_for(lambda: self._requested > self._finished, _SECONDS_BETWEEN_ROUNDS)
+                requested = self._requested
             if self._is_closed:
                 return
             try:
@@ -50,5 +51,5 @@ class BackgroundSender:
                     cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
                     self._log_warning(f"{self._service} does not answer. The run goes on, and it catches up. ({cause})")
             with self._changes:
-                self._answered, self._is_down = asked, is_down
+                self._finished, self._is_down = requested, is_down
                 self._changes.notify_all()

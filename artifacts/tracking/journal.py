@@ -1,21 +1,22 @@
-"""A run's record for MLflow. It is kept on disk, so it outlasts an outage of the server and the death of the flow."""
+"""What a run logs to MLflow: a parent run for the pipeline, and a child run for each stage.
+
+It is written to a journal on disk first, so it survives an outage of the server and the death of the flow.
+"""
 
 import hashlib
 import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from reprise.artifacts.files.documents import Document, require_known_format
+from reprise.artifacts.files.documents import Document
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.store.runs import State
 
-# JOINED: What a run has to tell MLflow, kept on disk: it outlasts an outage of the server, and the death of the flow.
 Kind = Literal["state", "params", "tags", "metrics", "curve", "undone", "files", "datasets"]
 
 
@@ -29,7 +30,7 @@ class Entry(Document):
 
 
 def undone_times(entries: Iterable[Entry]) -> set[float]:
-    """Of the points that these entries take back."""
+    """The timestamps of the metric points that these entries take back."""
     return {at for each in entries if each.kind == "undone" for times in each.values.values() for at in times}
 
 
@@ -41,77 +42,61 @@ class Journal:
 
     def append(self, entry: Entry) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        with self._file.open("a", encoding="utf-8") as file:
-            # The break comes first too, in case a killed writer has left half a line.
-            file.write(f"\n{entry.model_dump_json()}\n")
+        entry.append_to(self._file)
 
     def read(self, start: int = 0) -> list[tuple[Entry, int]]:
         """Each entry from that byte on, with the byte at which the next starts."""
-        entries = []
-        with suppress(FileNotFoundError), self._file.open("rb") as file:
-            file.seek(start)
-            while (line := file.readline()).endswith(b"\n"):
-                with suppress(ValidationError):
-                    entries.append((Entry.model_validate_json(line), file.tell()))
-        for entry, _ in entries:
-            require_known_format(entry.format, self._file)
-        return entries
-
-
-# JOINED: The record for MLflow: a run for the pipeline, and one under it for each stage. Nothing is said twice.
-def legal_name(name: str) -> str:
-    """MLflow refuses names such as `pass@1`."""
-    return re.sub(r"[^\w /.:-]", "_", name.replace("@", "_at_"))
+        return Entry.read_log(self._file, start)
 
 
 class Tracker:
-    """Writes a run's journal. Only the holder of the run's lock may have one."""
+    """Writes a run's journal, and skips what it has logged already. Only the holder of the run's lock may have one."""
 
-    def __init__(self, run_folder: Path, hurry: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, run_folder: Path, wake_sender: Callable[[], object] = lambda: None) -> None:
         self.journal = Journal(run_folder)
         self.pipeline_run = TrackedRun(self, run_folder.name)
-        self._hurry = hurry
-        self._said: dict[tuple[str, Kind, int], dict[str, Any]] = {}
+        self._wake_sender = wake_sender
+        self._logged: dict[tuple[str, Kind, int], dict[str, Any]] = {}
         self._curves: dict[str, list[Entry]] = defaultdict(list)
         self._undone: dict[str, set[float]] = defaultdict(set)
         for entry, _ in self.journal.read():
             self._note(entry)
 
-    def said(self, run: str, kind: Kind, step: int = 0) -> dict[str, Any]:
-        return self._said.setdefault((run, kind, step), {})
+    def logged(self, run: str, kind: Kind, step: int = 0) -> dict[str, Any]:
+        return self._logged.setdefault((run, kind, step), {})
 
     def write(self, entry: Entry) -> bool:
-        """Tells whether any of it was news."""
+        """Writes the values that are new, and tells whether there were any."""
         if entry.kind == "curve" and entry.time in self._undone[entry.run]:
             return False
-        said = self.said(entry.run, entry.kind, entry.step)
-        news = {name: value for name, value in entry.values.items() if name not in said or said[name] != value}
-        if news:
-            self.journal.append(entry := entry.model_copy(update={"values": news}))
+        logged = self.logged(entry.run, entry.kind, entry.step)
+        new = {name: value for name, value in entry.values.items() if name not in logged or logged[name] != value}
+        if new:
+            self.journal.append(entry := entry.model_copy(update={"values": new}))
             self._note(entry)
             if entry.kind == "state":
-                self._hurry()
-        return bool(news)
+                self._wake_sender()
+        return bool(new)
 
     def curves(self, run: str) -> list[Entry]:
         return self._curves[run]
 
     def _note(self, entry: Entry) -> None:
-        self.said(entry.run, entry.kind, entry.step).update(entry.values)
+        self.logged(entry.run, entry.kind, entry.step).update(entry.values)
         if entry.kind == "curve":
             self._curves[entry.run].append(entry)
         elif entry.kind == "undone":
             self._undone[entry.run] |= (times := undone_times([entry]))
             curves = self._curves.pop(entry.run, [])
             for each in curves:
-                self.said(each.run, "curve", each.step).clear()
+                self.logged(each.run, "curve", each.step).clear()
             for each in curves:
                 if each.time not in times:
                     self._note(each)
 
     def end_open_runs(self, state: State) -> None:
-        for (run, kind, _), said in list(self._said.items()):
-            if kind == "state" and said.get("state") == "running":
+        for (run, kind, _), logged in list(self._logged.items()):
+            if kind == "state" and logged.get("state") == "running":
                 TrackedRun(self, run).set_state(state)
 
 
@@ -141,14 +126,17 @@ class TrackedRun:
 
     def log_curves(self, values: Mapping[str, float | None], at: float, step: int) -> bool:
         """Tells whether any is new. A step keeps its first value until it is undone."""
-        said, values = self._tracker.said(self.identity, "curve", step), {legal_name(k): v for k, v in values.items()}
+        logged, values = (
+            self._tracker.logged(self.identity, "curve", step),
+            {legal_name(k): v for k, v in values.items()},
+        )
         return self._write(
-            "curve", {name: value for name, value in values.items() if name not in said}, time=at, step=step
+            "curve", {name: value for name, value in values.items() if name not in logged}, time=at, step=step
         )
 
     def undo_curves(self, after: int, at: float, sparing: Collection[float] = ()) -> None:
         """Takes back the points of later steps, once for each `at`. They are known by their times, and stay out."""
-        if (cause := repr(at)) not in self._tracker.said(self.identity, "undone"):
+        if (cause := repr(at)) not in self._tracker.logged(self.identity, "undone"):
             times = {each.time for each in self._tracker.curves(self.identity) if each.step > after}
             self._write("undone", {cause: sorted(times - set(sparing))})
 
@@ -157,7 +145,7 @@ class TrackedRun:
         self._write("datasets", datasets)
 
     def log_file(self, path: Path) -> None:
-        """One of the run's folder."""
+        """The file must be in the run's folder."""
         if path.exists():
             name = path.relative_to(self._tracker.journal.run_folder).as_posix()
             self._write("files", {name: hashlib.sha256(path.read_bytes()).hexdigest()})
@@ -168,3 +156,8 @@ class TrackedRun:
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
     return {legal_name(name): without_secrets(str(value)) for name, value in values.items()}
+
+
+def legal_name(name: str) -> str:
+    """MLflow refuses names such as `pass@1`."""
+    return re.sub(r"[^\w /.:-]", "_", name.replace("@", "_at_"))

@@ -20,7 +20,7 @@ _BATCHED = ("params", "tags", "metrics", "curve")
 _LONGEST_DIGEST = 36
 
 
-class _Sent(Document):
+class _Cursor(Document):
     mlflow_run: str
     bytes: int = 0
     files: list[Entry] = []
@@ -35,11 +35,11 @@ class JournalSender:
         self._mark = journal.folder / "sent.json"
 
     def send(self) -> None:
-        """Raises if any of it has to wait."""
+        """Raises if anything could not be sent. The next call goes on from there."""
         if not self._journal.folder.exists():
             return
         with locked(self._journal.folder / "lock"):
-            sent = self._so_far()
+            sent = self._read_cursor()
             for entries, end in _batches(self._journal.read(sent.bytes)):
                 if entries[0].kind != "undone":
                     self._deliver(entries, sent)
@@ -52,14 +52,14 @@ class JournalSender:
                 del sent.files[0]
                 sent.write(self._mark)
 
-    def _deliver(self, entries: Sequence[Entry], sent: _Sent) -> None:
+    def _deliver(self, entries: Sequence[Entry], sent: _Cursor) -> None:
         if entries[0].kind != "files":
             self._send_unless_refused(entries)
-        elif sent.files or not self._takes(entries[0]):
+        elif sent.files or not self._try_send(entries[0]):
             sent.files.append(entries[0])
 
-    def _replace_run(self, identity: str, until: int, sent: _Sent) -> None:
-        """MLflow takes no point back, so a new run gets all that still holds."""
+    def _replace_run(self, identity: str, until: int, sent: _Cursor) -> None:
+        """MLflow cannot delete metric points, so the run is replaced by a new one with all that still holds."""
         own = [(each, end) for each, end in self._journal.read() if each.run == identity and end <= until]
         undone = undone_times(each for each, _ in own)
         if old := self._server.find_run(identity):
@@ -75,22 +75,22 @@ class JournalSender:
         for entries, _ in _batches((each, end) for each, end in kept if each.kind != "undone"):
             self._deliver(entries, sent)
 
-    def _so_far(self) -> _Sent:
+    def _read_cursor(self) -> _Cursor:
         """Another server, or one that has lost the run, gets all of it."""
         run = self._server.ensure_run(self._journal.run_folder.name, self._journal.folder.stat().st_mtime)
         with suppress(FileNotFoundError, DamagedError):
-            if (sent := _Sent.read(self._mark)).mlflow_run == run:
+            if (sent := _Cursor.read(self._mark)).mlflow_run == run:
                 return sent
-        return _Sent(mlflow_run=run)
+        return _Cursor(mlflow_run=run)
 
-    def _takes(self, entry: Entry) -> bool:
+    def _try_send(self, entry: Entry) -> bool:
         with suppress(Exception):
             self._send([entry])
             return True
         return False
 
     def _send_unless_refused(self, entries: Sequence[Entry]) -> None:
-        """Sending that again would not help, and would hold up all that follows."""
+        """An entry that MLflow refuses is skipped with a warning, since it would hold up all that follows."""
         try:
             self._send(entries)
         except MlflowException as error:

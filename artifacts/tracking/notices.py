@@ -36,7 +36,7 @@ def webhook_url() -> str | None:
     with suppress(httpx.InvalidURL):
         if not url or (httpx.URL(url).scheme in ("http", "https") and httpx.URL(url).host):
             return url or None
-    raise InputError(f"{WEBHOOK_VARIABLE} is no URL. Give one that starts with https://, or unset it.")
+    raise InputError(f"{WEBHOOK_VARIABLE} is not a URL. Give one that starts with https://, or unset it.")
 
 
 class Notices:
@@ -54,14 +54,14 @@ class Notices:
             notice.write(self._folder / f"{self._run}-{time.time_ns()}.json")
 
     def send(self, log_warning: Callable[[str], None]) -> None:
-        """In order. Raises if the webhook is down."""
+        """Sends the waiting messages in order. Raises if the webhook is down."""
         if not self._url or not self._waiting():
             return
         with locked(self._folder / "lock"):
             for file in self._waiting():
                 with suppress(DamagedError):
-                    if not (answer := _post(self._url, Notice.read(file))).is_success:
-                        log_warning(f"the webhook refused a message, with HTTP {answer.status_code}")
+                    if not (reply := _post(self._url, Notice.read(file))).is_success:
+                        log_warning(f"the webhook refused a message, with HTTP {reply.status_code}")
                 file.unlink()
 
     def _waiting(self) -> list[Path]:
@@ -70,9 +70,9 @@ class Notices:
 
 def _post(url: str, notice: Notice) -> httpx.Response:
     try:
-        answer = httpx.post(url, json=notice.model_dump(mode="json"), timeout=10)
+        reply = httpx.post(url, json=notice.model_dump(mode="json"), timeout=10)
     except httpx.HTTPError as error:
         raise TransientError(type(error).__name__) from None  # its text may have the URL
-    if answer.is_server_error or answer.status_code in _BUSY:
-        raise TransientError(f"HTTP {answer.status_code}")
-    return answer
+    if reply.is_server_error or reply.status_code in _BUSY:
+        raise TransientError(f"HTTP {reply.status_code}")
+    return reply

@@ -9,13 +9,13 @@ from pathlib import Path
 import yaml
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ParamSchema, ParamSpec
+from pydantic import TypeAdapter
 
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.manifests import MANIFEST, Manifest
 from reprise.artifacts.formats.serving import SERVING, ServingSettings, name_of
-from reprise.artifacts.recipe.retired import without_retired
-from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.schema import Recipe, StoredRecipe
 from reprise.artifacts.redaction import HIDDEN
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.registry import CHECKPOINT, DIGEST, PATH, RECIPE, RUN, SETTINGS, URI, Registry, Version
@@ -50,21 +50,21 @@ def package(registry: Registry, version: Version, settings: ServingSettings, wor
 
 
 def unpack(folder: Path, workspace: Workspace) -> tuple[str, Version, ServingSettings]:
-    """From a copy of a version's files. The first is the registered model's name."""
+    """Reads the registered model's name, the version and its settings from a copy of the version's files."""
     own = yaml.safe_load((folder / _MLMODEL).read_bytes())["flavors"][_FLAVOR]
     version = Version(own["version"], own["tags"])
-    return own["model"], version, _whole(folder / SERVING, version, workspace)
+    return own["model"], version, _unredacted(folder / SERVING, version, workspace)
 
 
 def settings_of(registry: Registry, version: Version, workspace: Workspace) -> ServingSettings:
     with tempfile.TemporaryDirectory() as scratch:
         if SETTINGS in version.tags:
-            return _whole(registry.download(version, SERVING, Path(scratch)), version, workspace)
+            return _unredacted(registry.download(version, SERVING, Path(scratch)), version, workspace)
         return _from_its_run(registry, version, workspace, Path(scratch))
 
 
-def _whole(file: Path, version: Version, workspace: Workspace) -> ServingSettings:
-    """With what was hidden from MLflow, since the model was trained on that."""
+def _unredacted(file: Path, version: Version, workspace: Workspace) -> ServingSettings:
+    """The settings with the secrets that were hidden from MLflow, since the model was trained with them."""
     for each in (file, _private_copy(version, workspace)):
         with suppress(FileNotFoundError):
             settings = ServingSettings.read(each)
@@ -91,7 +91,7 @@ def _from_its_run(registry: Registry, version: Version, workspace: Workspace, sc
         precision = Manifest.read(Path(version.tags[CHECKPOINT]).parents[1] / MANIFEST).output["precision"]
     advice = f"`reprise retry {version.tags[RUN]}` registers it again."
     try:
-        recipe = Recipe.model_validate(without_retired(yaml.safe_load(file.read_bytes())))
+        recipe = TypeAdapter[Recipe](StoredRecipe).validate_python(yaml.safe_load(file.read_bytes()))
         settings = ServingSettings.of(recipe, precision)
     except (ValueError, yaml.YAMLError):
         raise DamagedError(f"The recipe of version {version.number}, {file.name}, is damaged. {advice}") from None

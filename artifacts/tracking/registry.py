@@ -1,4 +1,7 @@
-"""Models in the MLflow registry, and where their weights are. A version refers to its weights, and does not copy them."""
+"""The MLflow model registry: versions, the champion, rollbacks, and finding a version's weights.
+
+A version only refers to its weights, which are in the workspace or in the object store.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -20,7 +23,6 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import legal_name
 from reprise.artifacts.tracking.server import MlflowServer
 
-# JOINED: Models in the MLflow registry. A version refers to its weights, and does not copy them.
 CHAMPION, PREVIOUS = "champion", "previous"
 PATH, URI, RUN = "reprise.path", "reprise.uri", "reprise.run"
 DIGEST, CHECKPOINT = "reprise.digest", "reprise.checkpoint"
@@ -35,9 +37,9 @@ class Version:
     number: str
     tags: Mapping[str, str]
     run_id: str | None = None
-    """MLflow's, of its source run."""
+    """MLflow's id of the run that made it."""
     model_id: str = ""
-    """Of the logged model that has its files."""
+    """MLflow's id of the logged model that has its files."""
 
     @classmethod
     def of(cls, found: ModelVersion) -> "Version":
@@ -45,7 +47,7 @@ class Version:
 
     @property
     def samples(self) -> dict[str, Path]:
-        """Its answers to each evaluation set, by the digest of the set's conditions."""
+        """The files with its responses to each evaluation set, by the set's fingerprint."""
         return _paths_under(_SAMPLES, self.tags)
 
     @property
@@ -65,7 +67,7 @@ class Registry:
 
     def register(self, digest: str, run_id: str) -> Version:
         """The version that holds these weights. It is new unless an earlier attempt made it."""
-        with _unless("RESOURCE_ALREADY_EXISTS"):
+        with _ignoring("RESOURCE_ALREADY_EXISTS"):
             self._client.create_registered_model(self.name)
         for known in self._client.search_model_versions(f"name = '{self.name}' and tags.`{DIGEST}` = '{digest}'"):
             return Version.of(known)
@@ -81,25 +83,25 @@ class Registry:
                 self._client.set_model_version_tag(self.name, version.number, legal_name(name), str(value))
 
     def note_samples(self, version: Version, samples: Mapping[str, Path]) -> None:
-        self.tag(version, {_SAMPLES + conditions: path for conditions, path in samples.items()})
+        self.tag(version, {_SAMPLES + fingerprint: path for fingerprint, path in samples.items()})
 
     def base_samples(self, base: str) -> dict[str, Path]:
-        """As `Version.samples`, of the model that a recipe names so."""
-        with _unless("RESOURCE_DOES_NOT_EXIST"):
+        """Like `Version.samples`, for the base model of this name."""
+        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
             return _paths_under(_prefix_of(base), self._client.get_registered_model(self.name).tags)
         return {}
 
     def note_base_samples(self, base: str, samples: Mapping[str, Path]) -> None:
-        for conditions, path in samples.items():
-            self._client.set_registered_model_tag(self.name, _prefix_of(base) + conditions, str(path))
+        for fingerprint, path in samples.items():
+            self._client.set_registered_model_tag(self.name, _prefix_of(base) + fingerprint, str(path))
 
     def version(self, number: str) -> Version | None:
-        with _unless("RESOURCE_DOES_NOT_EXIST"):
+        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
             return Version.of(self._client.get_model_version(self.name, number))
         return None
 
     def numbers(self) -> list[int]:
-        with _unless("RESOURCE_DOES_NOT_EXIST"):
+        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
             self._client.get_registered_model(self.name)  # first, since a filter cannot take every name
             return sorted(int(each.version) for each in self._client.search_model_versions(f"name = '{self.name}'"))
         return []
@@ -115,7 +117,7 @@ class Registry:
         return Path(self._client.download_artifacts(version.run_id or "", name, str(folder)))
 
     def aliased(self, alias: str) -> Version | None:
-        with _unless("RESOURCE_DOES_NOT_EXIST"):
+        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
             if number := self._client.get_registered_model(self.name).aliases.get(alias):
                 return self.version(str(number))
         return None
@@ -134,7 +136,7 @@ class Registry:
         return version
 
     def fix_references(self, guards: Iterable[str], version: Version) -> None:
-        """Of the guard sets that have none."""
+        """Makes this version the reference of each guard set that has none."""
         for guard in guards:
             if not self.reference(guard):
                 self._client.set_registered_model_alias(self.name, _REFERENCE + guard, version.number)
@@ -150,7 +152,7 @@ class Registry:
 
 
 def aliased_versions(server: MlflowServer) -> Iterator[tuple[str, Version]]:
-    """Of every registered model, each with its name and alias."""
+    """Every version that has an alias, in any registered model, with its NAME@ALIAS."""
     for model in _models(server):
         for alias, number in model.aliases.items():
             if version := Registry(server, model.name).version(str(number)):
@@ -179,7 +181,7 @@ def _models(server: MlflowServer) -> Iterator[RegisteredModel]:
 
 
 @contextmanager
-def _unless(error_code: str) -> Iterator[None]:
+def _ignoring(error_code: str) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
@@ -187,9 +189,8 @@ def _unless(error_code: str) -> Iterator[None]:
             raise
 
 
-# JOINED: Finds the weights of a registered version, in the workspace or in the object store, and proves them.
 def weights_of(version: Version, workspace: Workspace) -> Path:
-    """The model's folder. Raises DamagedError if it is not to be had as it was registered."""
+    """The model's folder, fetched if need be and checked against its digest. Raises DamagedError otherwise."""
     if PATH not in version.tags or not version.digest:
         raise DamagedError(f"Version {version.number} was not registered by Reprise, so its weights are unknown.")
     export = Path(version.tags[PATH])
@@ -209,7 +210,7 @@ def weights_of(version: Version, workspace: Workspace) -> Path:
 
 @contextmanager
 def weights_in_use(version: Version, workspace: Workspace) -> Iterator[Path]:
-    """As `weights_of`, and `gc` leaves them meanwhile."""
+    """Like `weights_of`, and keeps `reprise gc` from removing them meanwhile."""
     with ExitStack() as held:
         with locked(workspace.registry_lock):  # which `gc` holds from its look at the locks to its last removal
             for holder in filter(None, [version.tags.get(RUN), fetched_folder(version, workspace).name]):
@@ -218,7 +219,7 @@ def weights_in_use(version: Version, workspace: Workspace) -> Iterator[Path]:
 
 
 def is_in_use(folder: Path, workspace: Workspace) -> bool:
-    """Of a run's folder, or one of `fetched/`."""
+    """Whether weights in a run's folder, or in a folder of `fetched/`, are being served."""
     return is_locked(_lock_of(folder.name, workspace))
 
 

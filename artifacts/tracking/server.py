@@ -60,7 +60,7 @@ class MlflowServer:
         return self._ids[identity]
 
     def forget_run(self, identity: str) -> None:
-        """It has been deleted."""
+        """Call it when the run has been deleted."""
         self._ids.pop(identity, None)
 
     def page_of(self, identity: str) -> str | None:
@@ -76,6 +76,6 @@ def mlflow_errors(purpose: str) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        status = error.get_http_status_code()  # 500 also when there was no answer
-        may_pass = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
-        raise (TransientError if may_pass else EngineError)(f"MLflow could not {purpose}: {error}") from None
+        status = error.get_http_status_code()  # 500 also when there was no reply
+        is_transient = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
+        raise (TransientError if is_transient else EngineError)(f"MLflow could not {purpose}: {error}") from None

@@ -1,4 +1,4 @@
-"""`data check`: needs no server, and no model unless tokens are to be counted."""
+"""`reprise data check`: runs the check stage's data checks alone. It needs a model only to count tokens."""
 
 import json
 import os
@@ -37,12 +37,12 @@ class _Checked(NamedTuple):
 
 def data(arguments: Namespace) -> Outcome:
     try:
-        phases = _each_checked(_recipe(arguments), arguments.show)
+        phases = _check_phases(_recipe(arguments), arguments.show)
     except NoAnswersError:
         if _is_recipe(arguments.file) or any(each.startswith("reward") for each in arguments.overrides):
             raise
-        phases = _each_checked(_recipe(arguments, "reward.name=format"), arguments.show)
-        note = Problem("train", "note", 0, "keep", "the rows have no answers, so a run needs a reward that takes none.")
+        phases = _check_phases(_recipe(arguments, "reward.name=format"), arguments.show)
+        note = Problem("train", "note", 0, "keep", "the rows have no answers, so use a reward that needs none.")
         phases[""].result["problems"].append(asdict(note))
         phases[""].lines.insert(1, str(note))
     result, lines, refusals = list(phases.values())[-1].result, [], []
@@ -58,12 +58,12 @@ def data(arguments: Namespace) -> Outcome:
     )
 
 
-def _each_checked(recipe: Recipe, show: bool) -> dict[str, _Checked]:
+def _check_phases(recipe: Recipe, show: bool) -> dict[str, _Checked]:
     phases = recipe.each_phase()
-    return {name: _checked(each, list(phases.values()), show) for name, each in phases.items()}
+    return {name: _check_phase(each, list(phases.values()), show) for name, each in phases.items()}
 
 
-def _checked(recipe: Recipe, phases: list[Recipe], show: bool) -> _Checked:
+def _check_phase(recipe: Recipe, phases: list[Recipe], show: bool) -> _Checked:
     UserFunctions(recipe, sections=("reward",))
     held_out = [each for each in recipe.eval.sets if each.path != _NOT_GIVEN]
     checked = RecipeData(
@@ -133,7 +133,7 @@ def _summary(rows: RowSet) -> dict[str, Any]:
 
 
 def _examples(rows: RowSet, tokenising: Tokenising | None) -> list[dict[str, Any]]:
-    """The first usable ones of each source."""
+    """The first usable examples of each source, for `--show`."""
     examples = []
     for dataset, kept in rows.by_source(rows.kept):
         batches = tokenising.of(dataset) if tokenising else ((batch, None) for batch in dataset.batches())
@@ -156,8 +156,8 @@ def _examples(rows: RowSet, tokenising: Tokenising | None) -> list[dict[str, Any
                 (row,) = tokens.to_pylist()
                 shown["text"] = row["text"]
                 if example["reply"]:
-                    stretches = masked_text(tokenising.tokenizer, row["response_ids"], row["loss_mask"])
-                    shown["response"] = [{"text": text, "loss": loss} for text, loss in stretches]
+                    spans = masked_text(tokenising.tokenizer, row["response_ids"], row["loss_mask"])
+                    shown["response"] = [{"text": text, "loss": loss} for text, loss in spans]
             examples.append(shown)
     return examples
 
@@ -170,9 +170,9 @@ def _describe_set(summary: dict[str, Any]) -> str:
         line += f", {counted(len(counts), 'label', 'labels')} with {min(counts)} to {max(counts)} rows each"
     line += f", digest {summary['digest']:.12}"
     if summary["tokens"]:
-        line += "; {min} to {max} tokens, median {median}, 95th percentile {p95}".format(**summary["tokens"])
+        line += "; prompts of {min} to {max} tokens, median {median}, 95th percentile {p95}".format(**summary["tokens"])
     if summary["longest_example"]:
-        line += f"; up to {summary['longest_example']} with the response"
+        line += f"; up to {summary['longest_example']} tokens with the response"
     return line
 
 

@@ -30,7 +30,7 @@ def test_notices_wait_out_an_outage_in_order_and_stay_text(tmp_path, monkeypatch
 
 def test_a_webhook_that_is_no_url_is_refused_without_showing_it(tmp_path, monkeypatch):
     monkeypatch.setenv(WEBHOOK_VARIABLE, "hooks.invalid/hunter2")
-    with pytest.raises(InputError, match=f"{WEBHOOK_VARIABLE} is no URL") as raised:
+    with pytest.raises(InputError, match=f"{WEBHOOK_VARIABLE} is not a URL") as raised:
         Notices(tmp_path, "abc")
     assert "hunter2" not in str(raised.value)
 

@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.formats.parity import Margins, Terms
 from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.recipe.retired import RETIRED
 from reprise.artifacts.store.runs import RunRecord
@@ -43,3 +44,11 @@ def test_a_stored_run_that_names_it_opens_with_todays_default(retired, tmp_path)
         assert keys[retired.key] not in retired.values
     else:
         assert retired.key not in keys
+
+
+def test_the_recipes_of_a_stored_comparison_open_without_it(tmp_path):
+    terms = Terms(margins=Margins(), recipes=(read_recipe("demo", [], tmp_path),))
+    stored = terms.model_dump(mode="json")
+    stored["recipes"][0]["alarms"]["stop"] = True
+    (tmp_path / "terms.json").write_text(json.dumps(stored))
+    assert Terms.read(tmp_path / "terms.json") == terms

@@ -41,6 +41,15 @@ def test_a_half_written_event_waits_for_its_end(tmp_path):
     assert [event.message for event in reader.read_new()] == ["two"]
 
 
+def test_the_latest_events_of_a_long_log_are_whole_and_end_with_the_last(tmp_path):
+    log = EventLog(tmp_path / "events")
+    assert log.read_latest() == []
+    for step in range(100):
+        log.alarm("long", step, "x" * 10_000)
+    steps = [event.step for event in log.read_latest()]
+    assert 0 < steps[0] < 99 and steps == list(range(steps[0], 100))
+
+
 def test_stop_ids_come_from_both_configs(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 0}))
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 9]}))

@@ -153,6 +153,7 @@ def stored(model, started, supervised=False):
     return batch.to_pylist()[0], tokenising.tokenizer
 
 
+@pytest.mark.integration
 def test_the_model_continues_a_started_turn_and_learns_only_the_rest(smollm):
     prompt, _ = stored(smollm, "Working:")
     assert prompt["text"].endswith("6 * 7?<|im_end|>\n<|im_start|>assistant\nWorking:")
@@ -162,6 +163,7 @@ def test_the_model_continues_a_started_turn_and_learns_only_the_rest(smollm):
     assert tokenizer.decode(example["response_ids"], special_tokens=True) == "42<|im_end|>"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("started", "end"), [("<think>\nWell,", "<think>\nWell,"), ("Working:", "<think>\n\n</think>\n\nWorking:")]
 )

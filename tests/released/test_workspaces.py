@@ -53,5 +53,5 @@ def test_training_goes_on(archive, backend, tmp_path):
     user, run = User(tmp_path, tmp_path / "stored/model"), run_on(workspace, backend)
     ended = user.reprise("retry", run.id, f"train.steps={STEPS + 1}", "--json", REPRISE_HOME=str(workspace.root))
     assert ended.code == 0, ended.err
-    assert f"going on from step {STEPS}" in ended.err
+    assert f"resuming from step {STEPS}" in ended.err
     assert ended.json["step"] == STEPS + 1 and Path(ended.json["model"]).is_dir()

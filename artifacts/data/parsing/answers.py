@@ -1,21 +1,20 @@
-"""The right answer in a cell, as text. Of a worked solution, only the result. Several, or a record, become JSON."""
+"""Reading a cell as the gold answer (ground truth), or as the response that SFT learns."""
 
 import json
 import math
 import re
 from typing import Any
 
+from reprise.artifacts.data.parsing.boxes import boxed_answer
 from reprise.artifacts.data.parsing.columns import BrokenRow, unpacked
 
 _GSM8K_MARKER = "####"
 _LABELLED = re.compile(r"(?:A|Answer): *(.+)")
-_BOX = re.compile(r"\\(?:boxed|fbox)(?: *\{| +([^\s$]+))")
-_BETWEEN_PARTS = re.compile(r"[\s$,]*(?:(?:and|or)\b)?[\s$]*(?:\w *= *)?")
 _SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
-_BRACE = re.compile(r"\\.|[{}]")
 
 
 def answer_in(value: Any, column: str, *, is_solution: bool) -> str:
+    """The answer as text. A worked solution gives only its result. Several answers, or a record, become JSON."""
     value = _right_answers(value, column)
     if isinstance(value, list) and len(value) == 1:
         (value,) = value
@@ -43,7 +42,7 @@ def response_in(value: Any, column: str) -> str:
 
 
 def _right_answers(value: Any, column: str) -> Any:
-    """Out of the records in which Search-R1, SQuAD and TriviaQA keep them. Any other record is one answer."""
+    """Unwraps the lists of answers in the records of Search-R1, SQuAD and TriviaQA. Any other record is one answer."""
     record = unpacked(value) if type(value) is str and value.startswith("{") else value
     if not isinstance(record, dict):
         return value
@@ -77,29 +76,8 @@ def _result_of(text: str, is_solution: bool) -> str:
     _, marker, after = text.rpartition(_GSM8K_MARKER)
     if marker and "\n" not in (after := after.strip()):
         return after
-    if is_solution and (boxes := list(_BOX.finditer(text))):
-        return _last_boxes(text, boxes)
+    if is_solution and (boxed := boxed_answer(text)) is not None:
+        return boxed
     working, _, last_line = text.rpartition("\n")
     labelled = _LABELLED.fullmatch(last_line) if working else None
     return labelled[1] if labelled else text
-
-
-def _last_boxes(text: str, boxes: list[re.Match[str]]) -> str:
-    """Boxes that stand side by side are the parts of one answer."""
-    parts: list[str] = []
-    following = len(text)
-    for box in reversed(boxes):
-        content = box[1] or _up_to_closing_brace(text[box.end() :])
-        if parts and not _BETWEEN_PARTS.fullmatch(text, box.end() + (0 if box[1] else len(content) + 1), following):
-            break
-        parts, following = [content.strip(), *parts], box.start()
-    return ", ".join(parts)
-
-
-def _up_to_closing_brace(text: str) -> str:
-    depth = 1
-    for found in _BRACE.finditer(text):
-        depth += {"{": 1, "}": -1}.get(found[0], 0)
-        if not depth:
-            return text[: found.start()]
-    return ""

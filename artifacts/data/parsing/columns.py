@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
@@ -25,45 +25,53 @@ KNOWN_NAMES = frozenset(chain(*USUAL_NAMES.values(), CONVERSATIONS, ("reward_mod
 PANDAS_INDEX = "__index_level_0__"
 
 _STRUCTURE = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
+# NumPy writes no commas between a list's texts, and Python would join them into one.
+_NUMPY_GAP = re.compile(r"""(?<=[^\\,\[\s]['"])\s+(?=['"])""")
 _WORDS_OF_A_TEXT = 5
 _LETTERS_OF_A_TEXT = 15
-# Python's parser takes about a kilobyte for each.
+# Python's parser takes about a kilobyte of memory for each item.
 _MOST_PYTHON_ITEMS = 100_000
 
 
 class BrokenRow(Exception):
-    """The message says what is wrong with it."""
+    """A row cannot be used. The message says why."""
 
 
 def _plain(name: str) -> str:
     return name.strip().lower().replace(" ", "_")
 
 
-def unpacked(value: Any) -> Any:
-    """A list or a record that was saved in a cell, as JSON or by pandas. Anything else stays as it is."""
-    if not (isinstance(value, str) and _STRUCTURE.match(value)):
+def unpacked(value: Any, *, any_list: bool = False) -> Any:
+    """Parses a cell in which a record or a list of records was saved, as JSON or by pandas. Other values stay.
+
+    `any_list` also parses lists of plain values. That is not the default, since `[1, 2]` may be an interval.
+    """
+    if not isinstance(value, str):
         return value
-    parsers: list[Callable[[str], Any]] = [DECODER.decode]
-    if value.count(",") < _MOST_PYTHON_ITEMS:
-        parsers.append(ast.literal_eval)
-    for parse in parsers:
+    is_structure = _STRUCTURE.match(value)
+    if not (is_structure or (any_list and value.lstrip().startswith("["))):
+        return value
+    text = value.strip()
+    try:
+        parsed = DECODER.decode(text)
+    except (ValueError, RecursionError):
+        text = text if is_structure else _NUMPY_GAP.sub(", ", text)
         try:
-            parsed = parse(value.strip())
+            parsed = ast.literal_eval(text) if text.count(",") < _MOST_PYTHON_ITEMS else value
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        return value if is_too_deep(parsed) else parsed
-    return value
+            return value
+    return value if is_too_deep(parsed) else parsed
 
 
 def without_nulls(value: Any) -> Any:
-    """Parquet gives each record of a column the keys of all."""
+    """Drops null fields, since Parquet gives each record of a column the keys of all the others."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def value_at(columns: Any, name: str) -> Any:
-    """None if there is none."""
+    """The value under a name, whose dots reach into records and lists. None if it is missing."""
     if not isinstance(columns, dict):
         first, _, rest = name.partition(".")
         if not (isinstance(columns, list) and first.isdecimal() and int(first) < len(columns)):
@@ -87,13 +95,13 @@ def spellings(columns: Columns, name: str) -> list[str]:
 
 
 def find_columns(sample: Sequence[Columns], name: str) -> list[str]:
-    """The columns that a name could mean, as the rows spell them. One that is always empty is none."""
+    """The columns that a name could mean, as the rows spell them. One that is always empty does not count."""
     filled = [columns for columns in sample if value_at(columns, name) not in (None, "")]
     return max((spellings(columns, name) or [name] for columns in filled), key=len, default=[])
 
 
 def column_called(sample: Sequence[Columns], name: str) -> str:
-    """Empty if there is none."""
+    """The column's name as the rows spell it, or empty if they do not have it."""
     return next(iter(find_columns(sample, name)), name if name in sample[0] else "")
 
 
@@ -102,7 +110,7 @@ def has_text(sample: Sequence[Columns], name: str) -> bool:
 
 
 def is_text(value: Any) -> bool:
-    """In Chinese and Japanese, no spaces part the words."""
+    """Whether it is prose. Non-ASCII letters are counted too, since Chinese and Japanese have no spaces."""
     return isinstance(value, str) and (
         sum(map(str.isalpha, value.split())) >= _WORDS_OF_A_TEXT
         or sum(letter.isalpha() and not letter.isascii() for letter in value) >= _LETTERS_OF_A_TEXT
@@ -110,6 +118,7 @@ def is_text(value: Any) -> bool:
 
 
 def find_role(sample: Sequence[Columns], role: str, named: str | None, place: str) -> str:
+    """The one column for the prompt, answer or response: the one that the user has `named`, or one of a usual name."""
     if named and any(named in columns for columns in sample):
         return named
     candidates = [named] if named else USUAL_NAMES[role]

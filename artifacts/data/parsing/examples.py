@@ -1,4 +1,4 @@
-"""From the rows of one file, whatever their columns are called, to examples."""
+"""Turning the rows of one file into examples: a prompt's messages, its gold answer, and for SFT its response."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -21,7 +21,7 @@ from reprise.artifacts.data.parsing.columns import (
 from reprise.artifacts.data.parsing.images import ImageReader
 from reprise.artifacts.data.parsing.messages import Message as Message
 from reprise.artifacts.data.parsing.messages import PromptTemplate, Reply, answer_of, roles_in, split_at_reply, turns_in
-from reprise.artifacts.data.parsing.prompting import Prompting
+from reprise.artifacts.data.parsing.prompting import PromptBuilder
 from reprise.artifacts.data.parsing.roles import find_roles
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import NO_ANSWERS, Source
@@ -43,11 +43,11 @@ class Example(NamedTuple):
     columns: Columns
     images: list[bytes]
     reply: Reply | None
-    """In a supervised set."""
+    """The response to learn, in an SFT set."""
 
 
-class Layout:
-    """What each column of a file is for, as its first rows show."""
+class RowParser:
+    """Parses the rows of one file. Its first rows, the `sample`, decide what each column is for."""
 
     def __init__(
         self,
@@ -77,17 +77,11 @@ class Layout:
         in_prompt = in_template or [self._prompt]
         for given_away in {self._answer, self._response}.intersection(in_prompt):
             raise InputError(f"{place}: the prompt would give away the answer, `{given_away}`. Use another column.")
-        self.prompting = Prompting(source, sample, roles, self.template, place)
+        self.prompt_builder = PromptBuilder(source, sample, roles, self.template, place)
         self._tools = column_called(sample, "tools") or "tools"
         self._images = ImageReader(source, sample, place, file)
-        self._used = {
-            *in_prompt,
-            *in_response,
-            *self.prompting.taken,
-            self._answer,
-            self._tools,
-        }
-        self._taken = {self._prompt, *self.prompting.taken, self._source, PANDAS_INDEX}
+        self._used = {*in_prompt, *in_response, *self.prompt_builder.taken, self._answer, self._tools}
+        self._taken = {self._prompt, *self.prompt_builder.taken, self._source, PANDAS_INDEX}
         if needs_answer or not roles.is_guessed:  # else the reward may look for it under its name
             self._taken.add(self._answer)
         if supervised or not self._answer:
@@ -100,11 +94,11 @@ class Layout:
         answer, reply = self._answer_in(columns), None
         asked, started = columns, list[Message]()
         if self._may_start:
-            asked, started = self.prompting.without_started_turn(columns, answer, bool(images))
+            asked, started = self.prompt_builder.without_started_turn(columns, answer, bool(images))
         if self._has_replies and asked is columns and not self._awaits_reply(columns):
             messages, reply = self._conversation(columns, len(images))
         else:
-            messages = self._images.placed(self.prompting.messages(asked, bool(images)), len(images)) + started
+            messages = self._images.placed(self.prompt_builder.messages(asked, bool(images)), len(images)) + started
             if self._supervised or (self._has_response and not self._answer):
                 messages, reply = self._with_response(columns, messages)
         if reply and not self._answer:
@@ -141,9 +135,9 @@ class Layout:
 
     def _conversation(self, columns: Columns, images: int) -> tuple[list[Message], Reply]:
         turns = turns_in(value_at(columns, self._prompt), self._prompt, bool(images))
-        messages, reply = split_at_reply(self.prompting.with_system(columns, turns), self._prompt)
+        messages, reply = split_at_reply(self.prompt_builder.with_system(columns, turns), self._prompt)
         if self.template:
-            messages = self.prompting.messages(columns | {self._prompt: messages}, bool(images))
+            messages = self.prompt_builder.messages(columns | {self._prompt: messages}, bool(images))
         asked = [message["role"] for message in messages].index("user")
         return self._images.placed(messages, images, at=asked), reply
 
@@ -168,8 +162,8 @@ class Layout:
         return others
 
     def unused_text(self) -> list[str]:
-        """Some sets split a problem over several columns, and half of it would be trained on unnoticed."""
-        used = {name.partition(".")[0].strip().lower() for name in (*self._used, *self.prompting.joined)}
+        """Columns of text that the prompt lacks. Some sets split a problem over several, which is easy to miss."""
+        used = {name.partition(".")[0].strip().lower() for name in (*self._used, *self.prompt_builder.joined)}
         names = dict.fromkeys(name for columns in self._sample for name in columns)
         return [
             name
@@ -182,7 +176,7 @@ class Layout:
         found = {name: find_columns(self._sample, name) for name in template.columns}
         unknown = [name for name, own in found.items() if not own and not any(name in row for row in self._sample)]
         if unknown or not found:
-            problem = f"uses `{unknown[0]}`, which is no column" if unknown else "uses no column"
+            problem = f"uses `{unknown[0]}`, which is not a column" if unknown else "uses no column"
             raise InputError(
                 f"{place}: `{template.key}` {problem}. Write {{name}} for one of {listed(self._sample)}, "
                 "and {{ or }} for a brace."
@@ -191,6 +185,6 @@ class Layout:
 
 
 def _tools_in(value: Any) -> list[Any] | None:
-    """Their descriptions, for the chat template. A column of that name may also hold something else."""
+    """The tools' descriptions, for the chat template. A column of that name may also hold something else."""
     tools = unpacked(value)
     return without_nulls(tools) if isinstance(tools, list) and all(isinstance(each, dict) for each in tools) else None

@@ -10,11 +10,10 @@ from typing import Any
 
 from reprise.artifacts.data.parsing.columns import BrokenRow, Columns, find_columns, listed, unpacked, value_at
 from reprise.artifacts.data.parsing.messages import IMAGE, Message
-from reprise.artifacts.data.readers.json_rows import DECODER
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import NO_IMAGES, Source
 
-# Pillow knows more, but hands some to other programs.
+# Pillow knows more formats, but runs other programs to read some of them.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _NAMES_AN_IMAGE = re.compile(
     r"^data:|^(https?|file)://|\.(png|jpe?g|webp|gif|bmp|tiff?|svg|avif|heic)$|^\S{300}", re.IGNORECASE
@@ -24,7 +23,7 @@ _NARROWEST = 200
 
 
 class ImageReader:
-    """For the rows of one file, of which any may be the first with an image."""
+    """Reads the images of one file's rows. Any row may be the first that has one."""
 
     def __init__(self, source: Source, sample: Sequence[Columns], place: str, file: str) -> None:
         named, self._source = source.image_column, source
@@ -46,7 +45,7 @@ class ImageReader:
 
     def read(self, row: Columns, column: str) -> list[bytes]:
         try:
-            return [_sound(_content(item, column, self._folders), item) for item in _items(value_at(row, column))]
+            return [_verified(_content(item, column, self._folders), item) for item in _items(value_at(row, column))]
         except BrokenRow as problem:
             raise BrokenRow(f"{problem} (`image_column: none` leaves `{column}` unread)") from None
 
@@ -65,18 +64,13 @@ class ImageReader:
 
 
 def _items(value: Any) -> list[Any]:
-    value = unpacked(value)
-    if isinstance(value, str) and value.lstrip().startswith("["):  # a list in a cell of a CSV file
-        try:
-            value = DECODER.decode(value.strip().replace("'", '"') if '"' not in value else value.strip())
-        except ValueError:
-            return [value]
+    value = unpacked(value, any_list=True)
     items = [_inside(item) for item in (value if isinstance(value, list) else [value])]
     return [item for item in items if item not in (None, "") and item == item]  # pandas writes NaN for none
 
 
 def _inside(item: Any) -> Any:
-    """As Hugging Face's datasets and verl wrap an image."""
+    """Unwraps an image from the record in which Hugging Face's datasets and verl keep it."""
     if isinstance(item, dict):
         return next(
             (item[key] for key in ("bytes", "path", "image") if item.get(key)), item if any(item.values()) else None
@@ -93,7 +87,7 @@ def _content(item: Any, column: str, folders: Sequence[Path]) -> bytes:
         try:
             return base64.b64decode(item.partition(",")[2])
         except (binascii.Error, ValueError):
-            raise BrokenRow("its image is no valid base64") from None
+            raise BrokenRow("its image is not valid base64") from None
     if "://" in (name := item.removeprefix("file://")):
         raise BrokenRow(f"its image {name.partition('?')[0]} is a URL, and must be downloaded first")
     path = folders[0] / name
@@ -108,7 +102,7 @@ def _content(item: Any, column: str, folders: Sequence[Path]) -> bytes:
         raise BrokenRow(f"its image {str(path)[:200]} cannot be read ({error.strerror})") from None
 
 
-def _sound(content: bytes, item: Any) -> bytes:
+def _verified(content: bytes, item: Any) -> bytes:
     from PIL import Image
 
     name = f" {item}" if isinstance(item, str) and not item.startswith("data:") else ""

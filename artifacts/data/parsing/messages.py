@@ -3,13 +3,13 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from reprise.artifacts.data.parsing.columns import BrokenRow, Columns, unpacked, value_at, without_nulls
 
-# JOINED: A prompt as messages: from text, from a list of messages, or from a template over columns.
 Message = dict[str, str]
+Turn = dict[str, Any]
+"""A message that may also have tool calls, thinking or a weight."""
 IMAGE = "<image>"
 """Where in its text a prompt has its next image."""
 STARTED = "prefix"
@@ -18,6 +18,14 @@ STARTED = "prefix"
 _SAVED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 # The braces of a LaTeX command are its own: in \boxed{answer}, a column would give the answer away.
 _PLACEHOLDER = re.compile(r"(\{\{|\}\})|\\[a-zA-Z]{2,}(?:\{[^{}]*\})+|(?<![_^])\{([^\W\d][\w .-]*)\}")
+_ROLES = {
+    "system": ("system", "developer"),
+    "user": ("user", "human"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+_WEIGHTS = ("weight", "step_loss_mask")  # the second is slime's
 
 
 def asked_in(messages: Sequence[Message]) -> str:
@@ -45,7 +53,7 @@ def messages_in(value: Any, column: str, has_images: bool = False) -> list[Messa
 
 
 def message_in(value: Any, has_images: bool) -> Message:
-    """Empty if it is none. Further keys, such as `tool_calls`, stay for the chat template."""
+    """Empty if the value is not a message. Further keys, such as `tool_calls`, stay for the chat template."""
     if not isinstance(value, dict) or not isinstance(value.get("role"), str):
         return {}
     content = value.get("content")
@@ -77,7 +85,7 @@ class PromptTemplate:
         return filled.partition("\0")[0], filled.rpartition("\0")[2]
 
     def fill(self, columns: Columns, has_images: bool = False) -> list[Message]:
-        """Of a column of messages it takes the last one's text, and keeps those before."""
+        """A column of messages gives the text of its last one, and the earlier ones stay before the result."""
         earlier: list[Message] = []
 
         def replacement(found: re.Match[str]) -> str:
@@ -95,19 +103,6 @@ class PromptTemplate:
         return [*earlier, *messages_in(text, self.key)]
 
 
-# JOINED: Conversations, as OpenAI and ShareGPT write them, in the one form that chat templates take.
-Turn = dict[str, Any]
-
-_ROLES = {
-    "system": ("system", "developer"),
-    "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
-}
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-_WEIGHTS = ("weight", "step_loss_mask")  # the second is slime's
-
-
 class Reply(NamedTuple):
     """The assistant's message that follows a prompt."""
 
@@ -117,7 +112,7 @@ class Reply(NamedTuple):
 
 
 def roles_in(value: Any) -> list[str]:
-    """Empty unless it is a list of messages."""
+    """The role of each message, or nothing if the value is not a list of messages."""
     value = unpacked(value)
     names = [_speaker(each) for each in value] if isinstance(value, list) else []
     return [_ROLE_OF.get(name, name) for name in names] if all(names) else []
@@ -130,7 +125,7 @@ def turns_in(value: Any, column: str, has_images: bool = False) -> list[Turn]:
 
 
 def split_at_reply(turns: list[Turn], column: str, first: int = 0) -> tuple[list[Turn], Reply]:
-    """At the last message that carries loss, which none before the index `first` does."""
+    """Splits a conversation before its last message that carries loss. Those before index `first` carry none."""
     trained = [
         index for index, turn in enumerate(turns) if index >= first and turn["role"] == "assistant" and _weight(turn)
     ]
@@ -144,7 +139,7 @@ def split_at_reply(turns: list[Turn], column: str, first: int = 0) -> tuple[list
 
 
 def answer_of(reply: Turn) -> Any:
-    """What it says after any thinking, or its tool calls as JSON that is the same however they were written."""
+    """The gold answer in a reply: its text after any thinking, or its tool calls as canonical JSON."""
     if calls := [call["function"] for call in reply.get("tool_calls", ())]:
         return json.dumps(calls if calls[1:] else calls[0], ensure_ascii=False, sort_keys=True, default=str)
     return reply["content"].rpartition("</think>")[2]
@@ -190,55 +185,11 @@ def _turn(value: Turn, place: str, has_images: bool) -> Turn:
 def _call(value: Any, place: str) -> Turn:
     function = value.get("function", value) if isinstance(value, dict) else None
     if not (isinstance(function, dict) and isinstance(function.get("name"), str)):
-        raise BrokenRow(f"{place} has a tool call that is no JSON object with a `name`")
+        raise BrokenRow(f"{place} has a tool call that is not a JSON object with a `name`")
     # Some templates go through the arguments, and cannot take OpenAI's text.
     written = function.get("arguments") or {}
     arguments = {} if isinstance(written, str) and written.strip() == "{}" else unpacked(written)
     if not isinstance(arguments, dict):
-        raise BrokenRow(f"{place} has a tool call whose `arguments` are no JSON object")
+        raise BrokenRow(f"{place} has a tool call whose `arguments` are not a JSON object")
     identity = {"id": value["id"]} if "id" in value else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-
-
-# JOINED: Whether a prompt's last message, which is the assistant's, is a turn to continue or a finished reply.
-# As the APIs of Mistral and DeepSeek, and of Qwen and Kimi, mark it.
-_MARKS = ("prefix", "partial")
-_OPEN_END = re.compile(r"([:\uff1a]|<\w+>)$")
-_MID_SENTENCE = re.compile(r"([,\uff0c=(\[{]|```\w+|\b(is|are|equals|that|the|because))$")
-_OPENING = re.compile(r"(\w+[,.!] )?let(['\u2019]s| us| me) [a-z -]+[.!\u2026]*", re.IGNORECASE)
-# A tag, a step's number, and "A" or "I" as a word.
-_NO_RESULT = re.compile(r"</?\w+>|\b[Ss]tep \d+|\b(A(?! is\b)|I|a)(?= [a-z]|')")
-_RESULT = re.compile(r"\d|\\boxed\{.")
-
-
-def is_started(turn: Turn, answer: str, *, in_a_conversation: bool) -> bool:
-    """Its mark or its form decides, and never the answer. Raises BrokenRow where a start might give that away."""
-    text = turn["content"].strip()
-    if turn.get("tool_calls"):
-        return False
-    if marks := [turn[mark] for mark in _MARKS if isinstance(turn.get(mark), bool)]:
-        return any(marks)
-    # A column of conversations has finished replies as a rule.
-    if not (_OPEN_END.search(text[-100:]) or (not in_a_conversation and _is_unfinished(text))):
-        return False
-    if answer and _may_state(_NO_RESULT.sub(" ", text), answer):
-        raise BrokenRow(
-            "the assistant's last message looks unfinished, and may give away the answer "
-            "(`prefix: true` in it has it continued, and `prefix: false` makes it a finished reply)"
-        )
-    return True
-
-
-def _is_unfinished(text: str) -> bool:
-    is_thinking = "<think>" in text and "</think>" not in text
-    return not text or is_thinking or bool(_MID_SENTENCE.search(text[-100:]) or _OPENING.fullmatch(text))
-
-
-def _may_state(text: str, answer: str) -> bool:
-    """Any number may, since it has many spellings."""
-    answers = [answer]
-    if answer.startswith('["'):
-        with suppress(ValueError, RecursionError):
-            answers += map(str, json.loads(answer))
-    named = "|".join(map(re.escape, answers))
-    return bool(_RESULT.search(text) or re.search(rf"(?<![a-z])(?:{named})(?![a-z])", text, re.IGNORECASE))

@@ -1,6 +1,5 @@
 """The options of a multiple-choice row, as lines of its prompt. Rows may have any number of them."""
 
-import ast
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,21 +8,19 @@ from typing import Any
 
 from reprise.artifacts.data.parsing.answers import is_blank
 from reprise.artifacts.data.parsing.columns import BrokenRow, Columns, find_columns, unpacked, value_at
-from reprise.artifacts.data.readers.json_rows import DECODER
 from reprise.artifacts.errors import InputError
 
 OPTION_LISTS = ("options", "choices", "endings")
 _LETTERED = re.compile(r"(?:(?:option|choice)[_ ]?)?([a-j])", re.IGNORECASE)
 _AFTER_A_LABEL = r"[.):\u3001\uff09\uff0e\uff1a]"
 _AROUND_LETTERS = re.compile(r"\W|\band\b")
-_LONGEST_CELL = 100_000
 
 Option = tuple[str, str]
 """Its label, which is empty unless the row has one, and its text."""
 
 
 class Options:
-    """Of one file: in one column, or in a column for each letter."""
+    """Reads the options of one file's rows, from a column of lists or from one column for each letter."""
 
     def __init__(
         self, columns: Sequence[str], sample: Sequence[Columns], answer: str, first: str | None, place: str
@@ -44,7 +41,7 @@ class Options:
         return "\n".join(f"{label}. {text}" for label, text in labelled)
 
     def after(self, question: str, row: Columns) -> str:
-        """Unless the question shows them already."""
+        """The question followed by its options, unless it shows them already."""
         texts = [text for _, text in self._options(row)]
         has_labels = re.search(rf"(?<![A-Za-z\d])[Bb2]{_AFTER_A_LABEL}|(?<!\w)1{_AFTER_A_LABEL}\s", question)
         if not texts or (has_labels and all(text in question for text in texts)):
@@ -59,7 +56,7 @@ class Options:
         return options
 
     def _first_label(self, sample: Sequence[Columns], answer: str, place: str) -> str:
-        """Options are labelled as the answers name them."""
+        """`A`, `0` or `1`, so that the options are labelled the way that the answers name them."""
         rows = []
         for row in sample if answer else ():
             with suppress(BrokenRow):
@@ -80,7 +77,7 @@ class Options:
 
 
 def late_options(columns: Sequence[str], row: Columns, answer: str, first: str | None, place: str) -> Options:
-    """Of a row whose file starts without any. One row cannot show how all are numbered."""
+    """For a row with options in a file whose first rows have none. One row cannot show how they are numbered."""
     options = None if first or columns[1:] or not answer else options_in(value_at(row, columns[0]))
     if options and not options[0][0] and str(value_at(row, answer)).strip() in map(str, range(len(options) + 1)):
         raise _unknown_start(place, answer, columns[0])
@@ -117,7 +114,7 @@ def has_options(sample: Sequence[Columns], name: str) -> bool:
 
 def options_in(value: Any) -> list[Option] | None:
     """None if the cell is something else. Records are as in ARC, CommonsenseQA and MedQA."""
-    value = _listed(value)
+    value = unpacked(value, any_list=True)
     if isinstance(value, dict) and isinstance(value.get("text"), list):
         texts, labels = value["text"], value.get("label")
         pairs = list(zip(labels if isinstance(labels, list) else [""] * len(texts), texts, strict=False))
@@ -137,15 +134,3 @@ def options_in(value: Any) -> list[Option] | None:
 def _pair(record: dict[str, Any]) -> tuple[Any, Any]:
     label = record.get("label", record.get("key"))
     return label, record if label is None else record.get("text", record.get("value", record))
-
-
-def _listed(value: Any) -> Any:
-    """In a cell of a table, as JSON or by pandas."""
-    value = unpacked(value)
-    if isinstance(value, str) and value.lstrip().startswith("[") and len(value) < _LONGEST_CELL:
-        with suppress(ValueError, RecursionError):
-            return DECODER.decode(value.strip())
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            # NumPy writes no commas, and Python would join its texts.
-            return ast.literal_eval(re.sub(r"""(?<=[^\\,\[\s]['"])\s+(?=['"])""", ", ", value.strip()))
-    return value

@@ -1,6 +1,9 @@
-"""From a row's columns to the messages of its prompt."""
+"""Building a prompt's messages from a row's columns, with its passage, options and any started turn (prefill)."""
 
+import json
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -18,7 +21,6 @@ from reprise.artifacts.data.parsing.messages import (
     Message,
     PromptTemplate,
     Turn,
-    is_started,
     messages_in,
     roles_in,
     turns_in,
@@ -32,18 +34,26 @@ from reprise.artifacts.data.parsing.options import (
     option_columns,
     options_in,
 )
-from reprise.artifacts.data.parsing.roles import Roles
+from reprise.artifacts.data.parsing.roles import ColumnRoles
 from reprise.artifacts.recipe.data import Source
 
 CONTEXTS = ("body", "context", "passage", "paragraph", "story", "article", "background")
 _OTHER_FORMS = ("from", "tool_calls", "function_call")
+# The keys that mark a started turn in the APIs of Mistral and DeepSeek, and of Qwen and Kimi.
+_MARKS = ("prefix", "partial")
+_OPEN_END = re.compile(r"([:\uff1a]|<\w+>)$")
+_MID_SENTENCE = re.compile(r"([,\uff0c=(\[{]|```\w+|\b(is|are|equals|that|the|because))$")
+_OPENING = re.compile(r"(\w+[,.!] )?let(['\u2019]s| us| me) [a-z -]+[.!\u2026]*", re.IGNORECASE)
+# What looks like a result and is not: a tag, a step's number, and "A" or "I" as a word.
+_NO_RESULT = re.compile(r"</?\w+>|\b[Ss]tep \d+|\b(A(?! is\b)|I|a)(?= [a-z]|')")
+_RESULT = re.compile(r"\d|\\boxed\{.")
 
 
-class Prompting:
-    """For the rows of one file."""
+class PromptBuilder:
+    """Builds the prompts of one file's rows."""
 
     def __init__(
-        self, source: Source, sample: Sequence[Columns], roles: Roles, template: PromptTemplate | None, place: str
+        self, source: Source, sample: Sequence[Columns], roles: ColumnRoles, template: PromptTemplate | None, place: str
     ) -> None:
         self._template, self._prompt, self._input = template, roles.prompt, roles.input
         named = template.columns if template else [roles.prompt]
@@ -68,15 +78,15 @@ class Prompting:
         if self._joins and (columns := option_columns(sample, roles.answer)) and self._own.isdisjoint(columns):
             self._options = options(columns)
         self.joined: dict[str, None] = {}
-        """The columns that prompts so far had without being told: a passage before the question, and options after."""
+        """The columns that were added to prompts automatically: a passage before the question, and options after."""
 
     def without_started_turn(self, columns: Columns, answer: str, has_images: bool) -> tuple[Columns, list[Turn]]:
-        """Also gives that turn, unless there is none or it is empty."""
+        """Splits off a last assistant message that the model is to continue. An empty one is dropped."""
         value = value_at(columns, self._chat) if self._chat else None
         if roles_in(value)[-1:] != ["assistant"]:
             return columns, []
         *earlier, last = turns_in(value, self._chat, has_images)
-        if not earlier or not is_started(last, answer, in_a_conversation=self._is_conversation):
+        if not earlier or not _is_started(last, answer, in_a_conversation=self._is_conversation):
             return columns, []
         started = [{"role": "assistant", "content": last["content"], STARTED: True}] if last["content"].strip() else []
         return columns | {self._chat: earlier}, started
@@ -144,7 +154,7 @@ class Prompting:
 
 @lru_cache(maxsize=64)
 def _joinable(names: tuple[str, ...]) -> tuple[list[str], bool]:
-    """Of a row's columns, those with a passage's name, and whether any has a name of options."""
+    """The columns that are named like a passage, and whether any is named like options."""
     contexts = [name for usual in CONTEXTS for name in names if name.strip().lower() == usual]
     return contexts, any(map(may_hold_options, names))
 
@@ -159,3 +169,39 @@ def _has_another_form(value: Any) -> bool:
     return isinstance(value, list) and any(
         isinstance(each, dict) and any(map(each.get, _OTHER_FORMS)) for each in value
     )
+
+
+def _is_started(turn: Turn, answer: str, *, in_a_conversation: bool) -> bool:
+    """Whether the assistant's last message is to be continued. Its mark or its form decides, and never the answer.
+
+    Raises BrokenRow if an unmarked start might give the answer away.
+    """
+    text = turn["content"].strip()
+    if turn.get("tool_calls"):
+        return False
+    if marks := [turn[mark] for mark in _MARKS if isinstance(turn.get(mark), bool)]:
+        return any(marks)
+    # A column of conversations has finished replies as a rule.
+    if not (_OPEN_END.search(text[-100:]) or (not in_a_conversation and _is_unfinished(text))):
+        return False
+    if answer and _may_state(_NO_RESULT.sub(" ", text), answer):
+        raise BrokenRow(
+            "the assistant's last message looks unfinished, and may give away the answer "
+            "(`prefix: true` in it has it continued, and `prefix: false` makes it a finished reply)"
+        )
+    return True
+
+
+def _is_unfinished(text: str) -> bool:
+    is_thinking = "<think>" in text and "</think>" not in text
+    return not text or is_thinking or bool(_MID_SENTENCE.search(text[-100:]) or _OPENING.fullmatch(text))
+
+
+def _may_state(text: str, answer: str) -> bool:
+    """Whether the text may state the answer. Any number may, since a number has many spellings."""
+    answers = [answer]
+    if answer.startswith('["'):
+        with suppress(ValueError, RecursionError):
+            answers += map(str, json.loads(answer))
+    named = "|".join(map(re.escape, answers))
+    return bool(_RESULT.search(text) or re.search(rf"(?<![a-z])(?:{named})(?![a-z])", text, re.IGNORECASE))

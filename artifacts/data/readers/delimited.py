@@ -103,7 +103,7 @@ def _find_header(lines: list[str], known: Collection[str]) -> _Header | None:
 
     counts = Counter(cell.strip().lower() for each in candidates if len(each.cells) > 1 for cell in each.cells)
 
-    def likeness(header: _Header) -> tuple[int, ...]:
+    def score(header: _Header) -> tuple[int, ...]:
         names = [cell.strip().lower() for cell in header.cells if cell.strip()]
         found = list(set(names).intersection(known))
         # A label may be `question` or `problem`. It repeats, or stands beside a sentence.
@@ -113,7 +113,7 @@ def _find_header(lines: list[str], known: Collection[str]) -> _Header | None:
             found = found if header.line == candidates[0].line else []
         return min(len(found), 2), min(len(names), 2), -header.line, len(names)
 
-    return max((each for each in candidates if "".join(each.cells).strip()), key=likeness, default=None)
+    return max((each for each in candidates if "".join(each.cells).strip()), key=score, default=None)
 
 
 def _split(line: str, delimiter: str) -> list[str]:

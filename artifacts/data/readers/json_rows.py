@@ -70,7 +70,7 @@ def json_rows(blocks: Iterator[str], file: Path) -> Iterator[Row]:
             # Where a row has several lines, there is no telling where the next one starts.
             if in_array or text[start:position].strip() == "{" or invalid > _MOST_INVALID_LINES:
                 line += text.count("\n", start, getattr(error, "pos", start))
-                raise InputError(f"{place_of(file, line, number)}: not valid JSON ({cause}). Mend it.") from None
+                raise InputError(f"{place_of(file, line, number)}: not valid JSON ({cause}). Fix it.") from None
             yield Row(line, 0, {}, f"not valid JSON ({cause})")
             continue
         if position - start > MAX_ROW_SIZE:

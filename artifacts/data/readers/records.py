@@ -1,4 +1,4 @@
-"""The records of a data set, each with the place where it stands."""
+"""Opening a source's files: unpacking and decoding each, and handing it to the reader of its format."""
 
 import codecs
 import io
@@ -11,21 +11,20 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from reprise.artifacts.data.parsing.columns import KNOWN_NAMES
 from reprise.artifacts.data.readers.delimited import delimited_rows
 from reprise.artifacts.data.readers.json_rows import json_rows
 from reprise.artifacts.data.readers.locating import locate_files
 from reprise.artifacts.data.readers.parquet import parquet_rows
-from reprise.artifacts.data.readers.rows import Row, Unpacking, place_of
+from reprise.artifacts.data.readers.rows import Row, UnpackLimit, place_of
 from reprise.artifacts.data.readers.word_problems import word_problems
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, Source, format_of
 
 _BLOCK_BYTES = 1 << 20
-# Unpacking is far quicker than parsing, so a small file that is beyond the limit is refused before its first row.
+# UnpackLimit is far quicker than parsing, so a small file that is beyond the limit is refused before its first row.
 _BYTES_UNPACKED_AHEAD = 4 << 20
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
-_IMPOSTORS = {
+_OTHER_FILE_TYPES = {
     b"PK\x03\x04": "a ZIP archive or an Excel workbook. Unpack it, or save it as CSV",
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull`",
 }
@@ -36,13 +35,13 @@ class Record(NamedTuple):
     columns: dict[str, Any]
 
 
-def read_records(path: str) -> Iterator[Record]:
-    """A broken row ends the reading. The `str` of a JSON number is as it was written."""
-    for file, rows in rows_by_file(Source(path=path), KNOWN_NAMES, notes=[]):
+def read_records(path: str, known: Collection[str]) -> Iterator[Record]:
+    """Every row with its place, until one is broken. `known` are the column names that mark a table's header."""
+    for file, rows in rows_by_file(Source(path=path), known, notes=[]):
         for row in rows:
             place = place_of(file, row.line, row.number)
             if row.problem:
-                raise InputError(f"{place}: {row.problem}. Mend or remove the row.")
+                raise InputError(f"{place}: {row.problem}. Fix or remove the row.")
             yield Record(place, row.columns)
 
 
@@ -74,11 +73,13 @@ def _rows(file: Path, encoding: str | None, known: Collection[str], notes: list[
                 unpacked.writelines(_blocks(file, codec))
                 yield from parquet_rows(unpacked, file)
     except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror or error}. Check that it is whole, and yours.") from None
+        raise InputError(
+            f"Cannot read {file}: {error.strerror or error}. Check that it is whole and readable."
+        ) from None
 
 
 def _blocks(file: Path, codec: str | None) -> Iterator[bytes]:
-    unpacking = Unpacking(file)
+    unpacking = UnpackLimit(file)
     with pa.input_stream(file, compression=codec) as stream:
         while block := stream.read(_BLOCK_BYTES):
             unpacking.add(len(block))
@@ -109,10 +110,10 @@ def _undecodable(file: Path, line: int, encoding: str | None) -> InputError:
 
 
 def _codec(file: Path) -> str | None:
-    """By the content: a browser may unpack a download, and keep its name."""
+    """The compression, told from the content: a browser may unpack a download and keep its name."""
     with file.open("rb") as opened:
         start = opened.read(32)
-    for mark, what in _IMPOSTORS.items():
+    for mark, what in _OTHER_FILE_TYPES.items():
         if start.startswith(mark):
             raise InputError(f"{file} is {what}.")
     return next((codec for mark, codec in _CODECS.items() if start.startswith(mark)), None)

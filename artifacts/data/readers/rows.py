@@ -1,4 +1,4 @@
-"""What the reader of every format gives, and the limits that they all keep."""
+"""The row that every format's reader yields, and the size limits that they all enforce."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ MAX_UNPACKING = 1000
 """A file may unpack to so many times its size, or else to `ALWAYS_UNPACKED` bytes."""
 ALWAYS_UNPACKED = 256 << 20
 MOST_WORDS_OF_A_NAME = 4
-"""A cell with more is data, and no column's name."""
+"""A cell with more words is data, not a column's name."""
 
 
 class Row(NamedTuple):
@@ -26,8 +26,8 @@ class Row(NamedTuple):
     """Why it cannot be read."""
 
 
-class Unpacking:
-    """Counts the bytes that a compressed or coded file stands for."""
+class UnpackLimit:
+    """Counts the bytes that a file unpacks to, and refuses a decompression bomb."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -38,7 +38,7 @@ class Unpacking:
         if self._left < 0:
             raise InputError(
                 f"{self._file} unpacks to more than the limit of {MAX_UNPACKING:,} times its size. Look for rows of "
-                f"over {MAX_ROW_SIZE >> 20} MiB or endless repeats. If it is sound, save it as plain JSON Lines."
+                f"over {MAX_ROW_SIZE >> 20} MiB or endless repeats. If it is valid, save it as plain JSON Lines."
             )
 
 

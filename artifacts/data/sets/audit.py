@@ -1,4 +1,4 @@
-"""Finds what is wrong with a recipe's data, and leaves out the rows that are unwanted or held out."""
+"""The data checks: broken and long rows, duplicates, conflicting answers, and overlap with held-out sets."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -14,10 +14,59 @@ from reprise.artifacts.data.sets.row_sets import Kind, Problem, RowSet, counted,
 from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.recipe.data import Action, Data
 
+_LABELS_SHOWN = 5
 
-# JOINED: Keeps the rows of held-out sets out of training, and those of evaluation out of validation.
-def leave_shares(rows: RowSet, others: Sequence[RowSet]) -> None:
-    """That is what `share` asks for, and so no problem."""
+RefusedAnswers = Callable[[str, Collection[str]], Collection[str]]
+"""From a data source and its distinct answers, to those that the reward would not accept."""
+
+
+def audit(
+    data: Data,
+    train: RowSet | None,
+    validation: Sequence[RowSet],
+    held_out: Sequence[RowSet],
+    refused: RefusedAnswers,
+    tokenising: Tokenising | None,
+    context: int | None,
+    other_validation: Sequence[RowSet] = (),
+) -> list[Problem]:
+    """Checks all sets, marks the rows that are left out, and gives the problems that were found.
+
+    Only training loses rows to the recipe's limits. A held-out set is scored whole, or refused. `context` is the
+    model's context length, which bounds an SFT row. `other_validation` are the validation sets of other phases.
+    """
+    sets = [*filter(None, [train]), *validation, *held_out]
+    if train:
+        _drop_shares(train, [*validation, *other_validation, *held_out])
+        for each in held_out:
+            _drop_overlap(train, each, "training", data.overlap)
+        for each in (*validation, *other_validation):
+            _drop_overlap(train, each, "training")
+    for each in validation:
+        _drop_shares(each, held_out)
+        for other in held_out:
+            _drop_overlap(each, other, "validation")
+    for each in sets:
+        _note_reading(each, data)
+        _note_missing_answers(each, data)
+        if tokenising and len(each.kept):
+            _measure(each, tokenising)
+            _note_lost_parts(each, tokenising)
+            if each is train:
+                _note_lengths(each, data, context)
+        _note_repeats(each, data, is_training=each is train)
+        if not each.is_supervised:
+            _note_refused_answers(each, refused)
+    if train:
+        for each in (*validation, *held_out):
+            _note_missing_labels(train, each)
+    for each in sets:
+        _note_emptiness(each)
+    return [problem for each in sets for problem in each.problems]
+
+
+def _drop_shares(rows: RowSet, others: Sequence[RowSet]) -> None:
+    """Leaves out the rows that another set's `share` takes. The user asked for that, so it is not reported."""
     for dataset in (dataset for each in others for dataset in each.datasets):
         if dataset.reserved is not None:
             taken = _among(rows, dataset, dataset.reserved)
@@ -25,8 +74,8 @@ def leave_shares(rows: RowSet, others: Sequence[RowSet]) -> None:
             rows.kept &= ~taken
 
 
-def leave_overlap(rows: RowSet, other: RowSet, use: str, action: Action = "drop") -> None:
-    """`use` is what `rows` are for."""
+def _drop_overlap(rows: RowSet, other: RowSet, use: str, action: Action = "drop") -> None:
+    """Leaves out the rows that the other set has too (decontamination). `use` is what `rows` are for."""
     shared = np.zeros_like(rows.kept)
     for dataset, kept in other.by_source(other.kept):
         shared |= _among(rows, dataset, dataset.summary.filter(kept))
@@ -50,7 +99,7 @@ def _among(rows: RowSet, other: Dataset, theirs: pa.Table) -> Mask:
         return matches
 
     found = np.zeros_like(rows.kept)
-    for dataset, part in rows.by_source(found):  # views of it
+    for dataset, part in rows.by_source(found):  # each mask is a view of the whole
         summary = dataset.summary
         for column in OVERLAP_KEYS:
             part |= has(dataset, summary[column].to_numpy(), summary["system_key"].to_numpy())
@@ -62,57 +111,6 @@ def _among(rows: RowSet, other: Dataset, theirs: pa.Table) -> Mask:
 
 def _is_in(own: Numbers, keys: Numbers) -> Mask:
     return pc.is_in(own, pa.array(keys)).to_numpy(zero_copy_only=False)
-
-
-# JOINED: Finds what is wrong with a recipe's data, and leaves out the rows that the recipe does not want.
-_LABELS_SHOWN = 5
-
-RefusedAnswers = Callable[[str, Collection[str]], Collection[str]]
-"""From a data source and its distinct answers, to those that the reward would not accept."""
-
-
-def audit(
-    data: Data,
-    train: RowSet | None,
-    validation: Sequence[RowSet],
-    held_out: Sequence[RowSet],
-    refused: RefusedAnswers,
-    tokenising: Tokenising | None,
-    context: int | None,
-    other_validation: Sequence[RowSet] = (),
-) -> list[Problem]:
-    """`context` is the model's, which bounds the rows of a supervised set. `other_validation` is of other phases.
-
-    Only training loses rows to the recipe's limits. A held-out set is scored whole, or refused.
-    """
-    sets = [*filter(None, [train]), *validation, *held_out]
-    if train:
-        leave_shares(train, [*validation, *other_validation, *held_out])
-        for each in held_out:
-            leave_overlap(train, each, "training", data.overlap)
-        for each in (*validation, *other_validation):
-            leave_overlap(train, each, "training")
-    for each in validation:
-        leave_shares(each, held_out)
-        for other in held_out:
-            leave_overlap(each, other, "validation")
-    for each in sets:
-        _note_reading(each, data)
-        _note_missing_answers(each, data)
-        if tokenising and len(each.kept):
-            _measure(each, tokenising)
-            _note_lost_parts(each, tokenising)
-            if each is train:
-                _note_lengths(each, data, context)
-        _note_repeats(each, data, is_training=each is train)
-        if not each.is_supervised:
-            _note_refused_answers(each, refused)
-    if train:
-        for each in (*validation, *held_out):
-            _note_missing_labels(train, each)
-    for each in sets:
-        _note_emptiness(each)
-    return [problem for each in sets for problem in each.problems]
 
 
 def _outcome(key: str, action: Action) -> str:
@@ -135,20 +133,21 @@ def _note_reading(rows: RowSet, data: Data) -> None:
                 f"in {dataset.source.path}, the prompt has the question with `{'`, `'.join(dataset.joined)}`. "
                 "For another form, give a `prompt_template`, beside `path`."
             )
-            rows.problems.append(Problem(rows.name, "note", 0, "keep", message))
+            rows.remark(message)
         for column in dataset.unused:
             message = (
                 f"in {dataset.source.path}, the text in column `{column}` is not used in the prompt. "
                 f"If the model needs it, write {{{column}}} in a `prompt_template`, beside `path`."
             )
             rows.problems.append(Problem(rows.name, "unused_column", dataset.rows, "keep", message))
-        rows.problems += [Problem(rows.name, "note", 0, "keep", note) for note in dataset.notes]
+        for note in dataset.notes:
+            rows.remark(note)
 
 
 def _note_missing_answers(rows: RowSet, data: Data) -> None:
     """A reward that can do without answers may yet use them. A data source has them in all its rows, or in none."""
     marked = np.zeros_like(rows.kept)
-    for dataset, own in rows.by_source(marked):  # views of it
+    for dataset, own in rows.by_source(marked):  # each mask is a view of the whole
         summary = dataset.summary
         is_blank = pc.equal(summary["answer"], "")
         if pc.any(is_blank).as_py():
@@ -184,13 +183,13 @@ def _note_lengths(rows: RowSet, data: Data, context: int | None) -> None:
 def _note_lost_parts(rows: RowSet, tokenising: Tokenising) -> None:
     if any(each.has_tool_calls for each in rows.datasets) and "tool_calls" not in tokenising.tokenizer.template:
         message = "the model's chat template leaves out the prompts' tool calls. Use a model whose template has them."
-        rows.problems.append(Problem(rows.name, "note", 0, "keep", message))
+        rows.remark(message)
     if any(each.has_thinking for each in rows.datasets) and "reasoning_content" not in tokenising.tokenizer.template:
         message = (
             "the model's chat template leaves out `reasoning_content`, so it is not learnt. "
             "To train on it, put it in the content, between <think> and </think>."
         )
-        rows.problems.append(Problem(rows.name, "note", 0, "keep", message))
+        rows.remark(message)
 
 
 def _repeated(keys: NDArray[np.int64], among: Mask) -> Mask:
@@ -210,7 +209,7 @@ def _conflicting(rows: RowSet) -> Mask:
 
     if rows.is_supervised:
         among = disputed()
-        for dataset, own in rows.by_source(among):  # views of it
+        for dataset, own in rows.by_source(among):  # each mask is a view of the whole
             if own.any() and not dataset.labels:
                 own[own.copy()] = [not is_free_text(each) for each in dataset.summary["answer"].filter(own).to_pylist()]
     return disputed()
@@ -223,14 +222,8 @@ def _note_repeats(rows: RowSet, data: Data, *, is_training: bool) -> None:
 
     prompts, conflicting = rows.keys("prompt_key"), _conflicting(rows)
     what = f"conflicting answers to {counted(len(np.unique(prompts[conflicting])), 'prompt', 'prompts')}"
-    note(
-        "conflict",
-        conflicting,
-        ("row gives", "rows give"),
-        what,
-        "conflicts",
-        "All are scored, so mend the wrong ones.",
-    )
+    subject = ("row gives", "rows give")
+    note("conflict", conflicting, subject, what, "conflicts", "All are scored, so fix the wrong ones.")
     among = rows.kept.copy()
     duplicates, subject = _repeated(prompts, among), ("row repeats", "rows repeat")
     note("duplicate", duplicates, subject, "an earlier prompt", "duplicates", "They count as samples of one problem.")
@@ -241,11 +234,8 @@ def _note_repeats(rows: RowSet, data: Data, *, is_training: bool) -> None:
 
 
 def _note_refused_answers(rows: RowSet, refused: RefusedAnswers) -> None:
-    summaries = [(each, each.summary) for each in rows.datasets]
-    sources = pa.chunked_array(
-        [part for own, table in summaries for part in sources_in(table, own).chunks], pa.string()
-    )
-    answers = pa.chunked_array([part for _, table in summaries for part in table["answer"].chunks], pa.string())
+    names = [part for each in rows.datasets for part in sources_in(each.summary, each).chunks]
+    sources, answers = pa.chunked_array(names, pa.string()), rows.answers
     table = pa.table({"source": sources, "answer": answers, "index": np.arange(len(rows.kept))}).filter(rows.kept)
     pairs = table.group_by(["source", "answer"], use_threads=False).aggregate([])
     marked, found = np.zeros_like(rows.kept), []
@@ -270,10 +260,9 @@ def _note_missing_labels(train: RowSet, rows: RowSet) -> None:
 
     known = set(map(plain, train.labels)) if rows.labels else set()
     if known and (missing := [label for label in rows.labels if plain(label) not in known]):
-        answers = pa.chunked_array([part for each in rows.datasets for part in each.summary["answer"].chunks])
-        marked = pc.is_in(answers, pa.array(missing)).to_numpy() & rows.kept
+        marked = pc.is_in(rows.answers, pa.array(missing)).to_numpy() & rows.kept
         names = ", ".join(missing[:_LABELS_SHOWN]) + ", ..." * (len(missing) > _LABELS_SHOWN)
-        message = f"a label that no training row has: {names}. Add training rows, or mend its spelling."
+        message = f"a label that no training row has: {names}. Add training rows, or fix its spelling."
         rows.note("missing_label", marked, ("row has", "rows have"), message)
 
 
@@ -283,7 +272,7 @@ def _note_emptiness(rows: RowSet) -> None:
     overlapping = sum(each.rows for each in rows.problems if each.kind == "overlap")
     for dataset, kept in rows.by_source(rows.kept):
         if not kept.any():
-            remedy = ". Mend the data, or change the settings named above."
+            remedy = ". Fix the data, or change the settings named above."
             if overlapping >= len(kept) > 0:
                 remedy = ", since a held-out set has them all. Give that set a `share`, such as 0.1, or other rows."
             message = f"no row of {dataset.source.path} is left{remedy}"

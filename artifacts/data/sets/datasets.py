@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 from pydantic_core import PydanticSerializationError, SchemaSerializer, core_schema, from_json
 
 from reprise.artifacts.data.parsing.columns import KNOWN_NAMES, BrokenRow
-from reprise.artifacts.data.parsing.examples import Layout, NeedsGold
+from reprise.artifacts.data.parsing.examples import NeedsGold, RowParser
 from reprise.artifacts.data.parsing.messages import PromptTemplate, system_in
 from reprise.artifacts.data.readers.records import rows_by_file
 from reprise.artifacts.data.readers.rows import Row, place_of
@@ -65,6 +65,8 @@ _to_json = SchemaSerializer(core_schema.any_schema(), {"ser_json_bytes": "base64
 
 
 class Dataset:
+    """The examples of one source, after `share` and `limit`. `read_dataset` makes one."""
+
     def __init__(self, source: Source, supervised: bool, needs_gold: NeedsGold, episodic: bool) -> None:
         self.source = source
         self._needs_gold = needs_gold
@@ -73,7 +75,7 @@ class Dataset:
         """Whether its rows are episodes with the same few prompts, which their other columns tell apart."""
         self.supervised = supervised
         self.rows_read = 0
-        """Broken ones too, and those that `share` and `limit` leave."""
+        """All rows of the files, with broken ones and those that `share` and `limit` leave out."""
         self.reserved: pa.Table | None = None
         """The summary of all rows that `share` takes, whatever the `limit`."""
         self.earlier_turns = array("q")
@@ -83,21 +85,21 @@ class Dataset:
         self.first_broken: list[str] = []
         self.notes: list[str] = []
         self.unused: dict[str, None] = {}
-        """Columns of text that are no part of the prompt."""
+        """Columns of text that are not part of the prompt."""
         self.joined: dict[str, None] = {}
-        """Those that are, though no template names them."""
+        """Columns that were added to the prompt, though no template names them."""
         self._files: list[tuple[int, str]] = []
         self._ranks: Numbers | None = None
         self._clear()
 
     @property
     def rows(self) -> int:
-        """Those that are taken, and the broken ones."""
+        """The number of rows that are taken, plus the broken ones."""
         return sum(map(len, self._summaries)) + self.broken
 
     @cached_property
     def labels(self) -> dict[str, int]:
-        """Of all prompts that were read, since a small sample could not tell whether its answers are labels."""
+        """The count of each label, over all prompts that were read: a small sample cannot show that they are labels."""
         summary = self.summary
         keys = summary["prompt_key"].to_numpy() ^ summary["answer_key"].to_numpy()
         answers = summary["answer"].take(np.sort(np.unique(keys, return_index=True)[1]))
@@ -106,7 +108,7 @@ class Dataset:
 
     @cached_property
     def keys_needing_system(self) -> Numbers:
-        """Of all rows that were read: the questions whose problem is in the system message.
+        """The keys of the questions whose real problem is in the system message, among all rows that were read.
 
         Such a question comes under several system messages, and has no one answer.
         """
@@ -137,7 +139,7 @@ class Dataset:
         return pa.Table.from_batches(self._summaries, pa.schema(map(SCHEMA.field, _SUMMARY)))
 
     def numbers_of(self, other: "Dataset", rows: Numbers) -> Iterator[Numbers]:
-        """Of the other's rows, those in files that this one reads too, as this one counts them."""
+        """Translates the other set's row numbers to this one's, for the files that both read."""
         own = {os.path.realpath(file): first for first, file in self._files}
         ends = [first for first, _ in other._files[1:]] + [other.rows_read]
         for (first, file), end in zip(other._files, ends, strict=True):
@@ -170,7 +172,7 @@ class Dataset:
         return np.fromiter(chain.from_iterable(batches), float)
 
     def _label_numbers(self) -> Numbers:
-        """Answers that are no labels are all one."""
+        """Each example's label as a number. If the answers are not labels, all get the same."""
         labels = pa.array(self.labels, pa.string())
         return pc.index_in(self.summary["answer"], labels).fill_null(0).to_numpy().astype(np.int64)
 
@@ -247,19 +249,19 @@ class Dataset:
             return
         sample = [row.columns for row in start if not row.problem]
         place = place_of(file, start[0].line, start[0].number)
-        layout = Layout(self.source, sample, place, file, supervised=self.supervised, needs_gold=self._needs_gold)
+        parser = RowParser(self.source, sample, place, file, supervised=self.supervised, needs_gold=self._needs_gold)
         wordings = []
         for columns in sample:
             with suppress(BrokenRow, UnicodeEncodeError):
-                wordings.append(wording_of(layout.example(columns).messages))
-        instructions = Instructions(wordings, layout.template)
+                wordings.append(wording_of(parser.example(columns).messages))
+        instructions = Instructions(wordings, parser.template)
         self._shares_prompts |= self._episodic and 0 < 2 * len(set(wordings)) <= len(wordings)
 
         for row in chain(start, rows):
             try:
                 if row.problem:
                     raise BrokenRow(row.problem)
-                messages, tools, answer, source, others, images, reply = layout.example(row.columns)
+                messages, tools, answer, source, others, images, reply = parser.example(row.columns)
                 prompt, described = _to_json(messages), _to_json(tools) if tools else b""
                 # Many problems have the same few words, and differ in their figure.
                 seen = b"".join(hashlib.sha256(each).hexdigest().encode() for each in images) if images else b""
@@ -287,7 +289,8 @@ class Dataset:
                 self._note_broken(file, row, str(problem))
             except (UnicodeEncodeError, PydanticSerializationError) as error:
                 is_half = "surrogates" in str(error)
-                self._note_broken(file, row, "it holds half of a character" if is_half else f"it is no JSON ({error})")
+                reason = "it holds half of a character" if is_half else f"it cannot be stored as JSON ({error})"
+                self._note_broken(file, row, reason)
             else:
                 for index in reply.trained[:-1][:_MOST_EARLIER_TURNS] if reply else ():
                     asked = wording_of(messages[:index])
@@ -297,14 +300,14 @@ class Dataset:
                 self.has_thinking |= bool(reply and "reasoning_content" in reply.message)
                 self.has_tool_calls |= len(messages) > 2 and any("tool_calls" in each for each in messages)
                 yield example
-        self.joined |= layout.prompting.joined
-        self.unused |= dict.fromkeys(layout.unused_text())
+        self.joined |= parser.prompt_builder.joined
+        self.unused |= dict.fromkeys(parser.unused_text())
 
     def _note_broken(self, file: str, row: Row, problem: str) -> None:
         self.rows_read += 1
         self.broken += 1
         if self.broken <= BROKEN_ROWS_SHOWN:
-            self.first_broken.append(f"{place_of(file, row.line, row.number)}: {problem}. Mend or remove the row.")
+            self.first_broken.append(f"{place_of(file, row.line, row.number)}: {problem}. Fix or remove the row.")
 
 
 def read_dataset(
@@ -316,7 +319,7 @@ def read_dataset(
     needs_gold: NeedsGold = lambda _: True,
     episodic: bool = False,
 ) -> Dataset:
-    """Broken rows are counted and left out. The caller decides what they mean.
+    """Reads a source. Broken rows are counted and left out, and the caller decides whether that is an error.
 
     `first` reads only so many rows from the start, whatever `share` and `limit` say. `supervised` reads responses too.
     `evaluated_share` is the share of the same rows that evaluation takes, and that a validation set must leave.

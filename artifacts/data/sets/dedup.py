@@ -1,4 +1,15 @@
-"""Which rows are the same problem, and which of them `share` and `limit` take."""
+"""Deduplication keys, and the hash by which `share` and `limit` choose rows.
+
+Reprise has three notions of "the same problem", and none can stand in for another:
+
+- `wording_of` finds duplicates and overlap, and so drops rows. It keeps the punctuation that makes another number.
+  Its keys use Python's quick `hash`, so they hold within one process only.
+- `position_of` decides a row's side of a held-out split. It must give the same number in every process and release,
+  so it can never be refined. It ignores more punctuation, which only makes more rows stay together. Evaluation takes
+  the low end of its range, validation the high end, and training's `limit` the middle.
+- `formats.problems.problem_of` groups scored responses. It needs the same rendered prompt and answer, since rows that
+  differ in case or instructions are different questions to the model.
+"""
 
 import hashlib
 import json
@@ -15,7 +26,11 @@ from numpy.typing import NDArray
 
 from reprise.artifacts.data.parsing.messages import Message, PromptTemplate, asked_in, system_in
 
-# JOINED: Numbers that are equal for prompts that are alike. They hold within one process only.
+Mask = NDArray[np.bool_]
+Numbers = NDArray[np.int64]
+Positions = NDArray[np.float64]
+End = Literal["low", "middle", "high"]
+
 _IGNORED_BYTES = b" \t\n\r.,?!'\"$"
 _IGNORED_BEYOND_ASCII = re.compile("[\u2018\u2019\u201c\u201d\u3001\u3002]")
 # What makes another number: 1.5, 5! and (1, 5) are not 15 or 5, while 1,000 is 1000.
@@ -25,10 +40,12 @@ _BETWEEN_NUMBERS = re.compile(rb"(\d)(?!,\d{3}(?!\d))[\s,]+(?=\d)")
 _DECIMAL = re.compile(r"(-?(?:\d{1,3}(?:,\d{3})+|\d*))(?:\.(\d*?)0*)?")
 _FEWEST_PROMPTS = 5
 _SHORTEST_PASSAGE = 20
+# Brackets and operators count, since some tasks differ in nothing else. A change here moves rows to the other side.
+_IGNORED = re.compile(r"[\s.,;:?!'\"`$_\-\xa1\xab\xbb\xbf\u2010-\u2027\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f]+")
 
 
 def wording_of(messages: Sequence[Message]) -> bytes:
-    """Without system messages, letter case, spaces, and the punctuation that is no mathematics."""
+    """The prompt without system messages, letter case, spaces, and punctuation that has no mathematical meaning."""
     return _plain(asked_in(messages))
 
 
@@ -81,20 +98,8 @@ def _common_start(wordings: Collection[bytes]) -> bytes:
     return start if len(start) >= _SHORTEST_PASSAGE else b""
 
 
-# JOINED: The rows that `share` and `limit` take, by a hash of the prompt that is the same everywhere.
-# JOINED: Evaluation takes the low end of the hash's range and validation the high end. Training's `limit` takes the middle, which
-# JOINED: neither reaches.
-Mask = NDArray[np.bool_]
-Numbers = NDArray[np.int64]
-Positions = NDArray[np.float64]
-End = Literal["low", "middle", "high"]
-
-# Brackets and operators count, since some tasks differ in nothing else. A change here moves rows to the other side.
-_IGNORED = re.compile(r"[\s.,;:?!'\"`$_\-\xa1\xab\xbb\xbf\u2010-\u2027\u3001\u3002\uff01\uff0c\uff1a\uff1b\uff1f]+")
-
-
 def position_of(messages: Sequence[Message], image_digests: str, with_system: bool = False) -> float:
-    """From 0 to 1."""
+    """The prompt's stable hash, as a number from 0 to 1."""
     text = system_in(messages) + asked_in(messages) if with_system else asked_in(messages)
     digest = hashlib.sha256((_IGNORED.sub("", text.casefold()) + image_digests).encode()).digest()
     return int.from_bytes(digest[:6], "big") / 2**48
@@ -105,7 +110,7 @@ def distances(positions: Positions, end: End) -> Positions:
 
 
 def share_of(distance: Positions, labels: Numbers, share: float, free: Mask) -> Mask:
-    """Of the `free` rows. A label with 1/share prompts or more gives some of its rows, and never all."""
+    """The `free` rows that a `share` takes. A label with 1/share prompts or more gives some of its rows, never all."""
     taken = free & (distance < share)
     nearest, farthest = [], []
     for rows in _by_label(labels):

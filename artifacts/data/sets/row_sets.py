@@ -41,19 +41,23 @@ def counted(count: int, one: str, several: str) -> str:
 
 @dataclass(frozen=True)
 class Problem:
+    """Something that the data check found, and what is done about it."""
+
     set: str
     kind: Kind
     rows: int
     action: Action
     message: str
     places: tuple[str, ...] = ()
-    """Of the first rows that have it."""
+    """The file and line of the first rows that have it."""
 
     def __str__(self) -> str:
         return f"{self.set}: {self.message}" + (f" The first is {self.places[0].rstrip('.')}." if self.places else "")
 
 
 class RowSet:
+    """The rows of one or more sources, with a mask of those that stay."""
+
     def __init__(self, name: str, datasets: Sequence[Dataset]) -> None:
         self.name = name
         self.datasets = datasets
@@ -73,7 +77,7 @@ class RowSet:
 
     @property
     def labels(self) -> dict[str, int]:
-        """How many of the rows that stay have each. Of a mix, only the sources of labels count."""
+        """How many of the rows that stay have each label. In a mix, only sources whose answers are labels count."""
         counts: Counter[str] = Counter()
         for dataset, kept in self.by_source(self.kept):
             if dataset.labels:
@@ -82,15 +86,13 @@ class RowSet:
 
     @property
     def digest(self) -> str:
-        """Of the prompts, answers and responses alone, which are the same in every format and under any name."""
-        return digest_of(
-            [
-                each.digest.of(
-                    "messages", "tools", "answer", *["image_digests"] * each.has_images, *["reply"] * each.supervised
-                )
-                for each in self.datasets
-            ]
-        )
+        """Covers only prompts, answers and responses, so it is the same in every file format and under any name."""
+
+        def columns(dataset: Dataset) -> list[str]:
+            optional = ["image_digests"] * dataset.has_images + ["reply"] * dataset.supervised
+            return ["messages", "tools", "answer", *optional]
+
+        return digest_of([each.digest.of(*columns(each)) for each in self.datasets])
 
     @property
     def token_lengths(self) -> TokenLengths | None:
@@ -101,7 +103,7 @@ class RowSet:
 
     @property
     def longest(self) -> int:
-        """Of the rows that stay, once they are tokenised."""
+        """The tokens of the longest prompt that stays. The rows must have been tokenised."""
         assert self.lengths is not None
         return int(self.lengths[self.kept].max())
 
@@ -111,6 +113,10 @@ class RowSet:
         if self.lengths is None or self.response_lengths is None:
             return 0
         return int((self.lengths + self.response_lengths)[self.kept].max(initial=0))
+
+    @property
+    def answers(self) -> pa.ChunkedArray:
+        return pa.chunked_array([part for each in self.datasets for part in each.summary["answer"].chunks], pa.string())
 
     def keys(self, column: str) -> NDArray[np.int64]:
         return np.concatenate([each.summary.column(column).to_numpy() for each in self.datasets])
@@ -123,12 +129,19 @@ class RowSet:
         return self.datasets[source].place(index - (int(self._ends[source - 1]) if source else 0))
 
     def note(self, kind: Kind, rows: Mask, subject: tuple[str, str], rest: str, action: Action = "keep") -> None:
-        """The message is the number of rows, the subject for one or that for several, and the rest."""
+        """Reports a problem of these rows, and leaves them out unless the action is `keep`.
+
+        The message is their number, the singular or plural of `subject`, and `rest`.
+        """
         if count := int(rows.sum()):
             places = tuple(self.place(int(index)) for index in np.flatnonzero(rows)[:_PLACES_SHOWN])
             self.problems.append(Problem(self.name, kind, count, action, f"{counted(count, *subject)} {rest}", places))
             if action != "keep":
                 self.kept &= ~rows
+
+    def remark(self, message: str) -> None:
+        """Reports something that concerns no particular row."""
+        self.problems.append(Problem(self.name, "note", 0, "keep", message))
 
     def prompts(self, tokenising: Tokenising, folder: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
         """The rows that stay, each batch with the index of its source. Images go to their file's `folder`."""

@@ -13,7 +13,7 @@ ARCHITECTURES = ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 
 
 def image_marks(model: Path) -> tuple[int, ...]:
-    """The ids that start an image, fill it and end it, and that of a video. None if the model takes no images."""
+    """The ids that start an image, fill it and end it, and that of a video. Empty for a text-only model."""
     config = read_json(model / "config.json") if (model / "config.json").exists() else {}
     names = ("vision_start", "image", "vision_end", "video") if config.get("model_type") in ARCHITECTURES else ()
     return tuple(config[f"{name}_token_id"] for name in names if f"{name}_token_id" in config)
@@ -54,7 +54,7 @@ class ImageProcessor:
         try:
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=FORMATS)).convert("RGBA")
         except (OSError, SyntaxError) as error:
-            raise ValueError(f"its image is broken ({error}). Mend or remove the row") from None
+            raise ValueError(f"its image is broken ({error}). Fix or remove the row") from None
         height, width = image.height, image.width
         for most in (min(self.most_pixels, (most_tokens or self.most_pixels) * self.token_side**2), self.most_pixels):
             height, width = smart_resize(height, width, self.token_side, min(self.fewest_pixels, most), most)

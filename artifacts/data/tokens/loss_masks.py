@@ -1,4 +1,4 @@
-"""Which tokens of a conversation carry loss: the assistant's own, and the end of its turn.
+"""The loss mask of SFT. The tokens that carry loss are the assistant's own, and the end of its turn.
 
 All text comes from one rendering of the whole conversation, since templates rewrite earlier turns. Renderings of its
 beginnings serve only to count the ends of turns before a reply, and to show what the template supplies at its start.
@@ -22,8 +22,8 @@ class Exchange(NamedTuple):
     """With its end of turn."""
 
 
-class Masker:
-    """Its methods raise ValueError for a row that cannot be masked."""
+class LossMasker:
+    """Finds the assistant's tokens under any chat template. It raises ValueError for a row that cannot be masked."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -69,7 +69,7 @@ class Masker:
         text = reply["content"].rstrip().removesuffix(self.end_of_turn)
         if reply.keys() & {"tool_calls", "reasoning_content"} or self.end_of_turn in text:
             raise ValueError(
-                "after a started turn, or with `templated`, a response must be the text of one turn. Mend it"
+                "after a started turn, or with `templated`, a response must be the text of one turn. Fix it"
             )
         return Exchange(prompt, text + self.end_of_turn)
 
@@ -103,8 +103,8 @@ class Masker:
                 "Set data.template_options.enable_thinking=true, or remove the thinking"
             )
         return (
-            "the chat template writes this conversation otherwise than the prompt that it gives the model, so the "
-            "reply's tokens cannot be told. Check `data.template_options`, or use another template"
+            "the chat template renders this conversation differently from the prompt that it gives the model, so the "
+            "loss mask cannot be found. Check `data.template_options`, or use another template"
         )
 
 
@@ -114,6 +114,6 @@ def _require_calls(message: Turn, reply: str) -> None:
 
 
 def masked_text(tokenizer: Tokenizer, ids: Sequence[int], mask: Sequence[bool]) -> list[tuple[str, bool]]:
-    """In stretches, each with whether it carries loss."""
+    """The text in spans, each with whether it carries loss."""
     stretches = groupby(zip(ids, mask, strict=True), key=lambda each: each[1])
     return [(tokenizer.decode([token for token, _ in own], special_tokens=True), loss) for loss, own in stretches]

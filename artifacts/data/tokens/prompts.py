@@ -29,7 +29,7 @@ SCHEMA = pa.schema(
     }
 )
 _LENGTH = pa.field("length", pa.int32())
-# Drawing a prompt reads one row group.
+# Reading one prompt reads its whole row group.
 _ROWS_IN_A_GROUP = 512
 
 
@@ -55,7 +55,7 @@ class Prompt:
 
 
 class Prompts(Sequence[Prompt]):
-    """They stay in their file until they are asked for."""
+    """The prompts of a Parquet file, which are read only when they are asked for."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -100,7 +100,7 @@ class Prompts(Sequence[Prompt]):
 
 
 def stored_images(images: pa.ListArray, folder: Path) -> pa.ListArray:
-    """Gives their names within the folder, in their place."""
+    """Writes the images into the folder, and gives the same lists with their file names."""
     names = []
     for content in images.flatten().to_pylist():
         names.append(f"images/{hashlib.sha256(content).hexdigest()[:32]}.png")
@@ -115,7 +115,7 @@ def write_prompts(prompts: Sequence[Prompt], path: Path) -> None:
 
 
 def write_prompt_batches(batches: Iterable[pa.RecordBatch], path: Path) -> None:
-    """There must be one at least."""
+    """There must be at least one batch."""
     measured = (each.append_column(_LENGTH, pc.list_value_length(each.column("token_ids"))) for each in batches)
     first = next(measured)
     write_batches(chain([first], measured), first.schema, path, _ROWS_IN_A_GROUP)

@@ -14,16 +14,15 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import jinja2
 import pyarrow as pa
 from joblib.externals import loky  # type: ignore[import-untyped]
 
 from reprise.artifacts.data.parsing.messages import IMAGE, STARTED, Reply, Turn
-from reprise.artifacts.data.sets.datasets import Dataset
 from reprise.artifacts.data.tokens.image_processor import ImageProcessor, image_marks
-from reprise.artifacts.data.tokens.loss_masks import Exchange, Masker
+from reprise.artifacts.data.tokens.loss_masks import Exchange, LossMasker
 from reprise.artifacts.data.tokens.prompts import RESPONSE
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError, InputError
@@ -31,14 +30,26 @@ from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import DamagedError, read_table, write_table
 from reprise.artifacts.files.model_files import side_files
 from reprise.artifacts.files.table_digest import TableDigest
-from reprise.artifacts.recipe.data import Data
+from reprise.artifacts.recipe.data import Data, Source
 from reprise.artifacts.store.workspace import Workspace
 
+_INPUTS = ["messages", "tools", "reply", "image_digests"]
 _SCHEMA = pa.schema(
     {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "images": pa.list_(pa.binary()), "started": pa.string()}
 )
-# A process takes seconds to start, which so many rows repay.
+# A worker process takes seconds to start, so each needs this many rows to pay off.
 _ROWS_WORTH_A_PROCESS = 20_000
+
+
+class Examples(Protocol):
+    """What tokenising needs of a data set."""
+
+    source: Source
+
+    @property
+    def rows(self) -> int: ...
+    def batches(self) -> Iterator[pa.RecordBatch]: ...
+    def place(self, index: int) -> str: ...
 
 
 class _Unrenderable(Exception):
@@ -47,9 +58,11 @@ class _Unrenderable(Exception):
 
 @dataclass(frozen=True)
 class _Renderer:
+    """Applies the chat template to a batch and tokenises it. It is sent to the worker processes."""
+
     model: Path
     identity: str
-    """Of the tokenizer's files and the settings."""
+    """A digest of the tokenizer's files, the libraries, this package's code and the settings."""
     options: tuple[tuple[str, bool | int | str], ...]
     system_prompt: str | None
     max_image_tokens: int | None
@@ -57,7 +70,7 @@ class _Renderer:
     def tokenise(self, batch: pa.RecordBatch, templated: bool, entry: Path) -> pa.Table:
         tokenizer, texts, supervised = _tokenizer_of(self), [], []
         started = [""] * batch.num_rows
-        for index, example in enumerate(batch.select(["messages", "tools", "reply", "image_digests"]).to_pylist()):
+        for index, example in enumerate(batch.select(_INPUTS).to_pylist()):
             try:
                 if example["reply"]:
                     supervised.append(self._exchanges(tokenizer, example, templated))
@@ -70,7 +83,7 @@ class _Renderer:
                         text = messages[0]["content"] if templated else tokenizer.render(messages, tools)
                     texts.append(text)
             except (jinja2.TemplateError, TypeError) as error:
-                reason = f"the model's chat template fails: {error}. Mend the row or the template"
+                reason = f"the model's chat template fails: {error}. Fix the row or the template"
                 raise _Unrenderable(index, reason) from None
             except ValueError as error:
                 raise _Unrenderable(index, str(error)) from None
@@ -109,10 +122,8 @@ class _Renderer:
         return messages, json.loads(example["tools"]) if example["tools"] else None
 
     def _exchanges(self, tokenizer: Tokenizer, example: dict[str, str], templated: bool) -> list[Exchange]:
-        (messages, tools), reply = (
-            self._conversation(tokenizer, example, templated),
-            Reply(*json.loads(example["reply"])),
-        )
+        messages, tools = self._conversation(tokenizer, example, templated)
+        reply = Reply(*json.loads(example["reply"]))
         if templated:
             exchanges = [_masker_of(self).after_template(messages[0]["content"], reply.message)]
         elif messages[-1].get(STARTED):
@@ -131,8 +142,8 @@ class _Renderer:
 
 
 @lru_cache(maxsize=1)
-def _masker_of(renderer: _Renderer) -> Masker:
-    return Masker(_tokenizer_of(renderer))
+def _masker_of(renderer: _Renderer) -> LossMasker:
+    return LossMasker(_tokenizer_of(renderer))
 
 
 @lru_cache(maxsize=1)
@@ -148,6 +159,8 @@ def _image_processor_of(renderer: _Renderer) -> ImageProcessor:
 
 
 class Tokenising:
+    """Tokenises data sets with one model's tokenizer and a recipe's settings, through the workspace's cache."""
+
     def __init__(self, model: Path, data: Data, workspace: Workspace) -> None:
         self._model = model
         self._data = data
@@ -162,7 +175,7 @@ class Tokenising:
         """The id with which the responses of a supervised set end."""
         return self.tokenizer.encode([_masker_of(self._renderer).end_of_turn])[0][-1]
 
-    def of(self, dataset: Dataset) -> Iterator[tuple[pa.RecordBatch, pa.Table]]:
+    def of(self, dataset: Examples) -> Iterator[tuple[pa.RecordBatch, pa.Table]]:
         """Each batch of examples, with its `text`, `token_ids`, prepared `images`, and any response."""
         # The tokenizer spreads its own work over the cores, but the template is Python's, and needs processes.
         processes = min(loky.cpu_count(), dataset.rows // _ROWS_WORTH_A_PROCESS)
@@ -190,11 +203,8 @@ class Tokenising:
                 pool.shutdown(kill_workers=bool(pending))
 
     def _start(self, batch: pa.RecordBatch, templated: bool, pool: Executor | None) -> "Future[pa.Table]":
-        prompts, content = (
-            batch.select(["messages", "tools", "reply", "image_digests", "images"]),
-            TableDigest("messages", "tools", "reply", "image_digests"),
-        )
-        key = digest_of([self._renderer.identity, templated, content.add(batch).of()])
+        prompts = batch.select([*_INPUTS, "images"])
+        key = digest_of([self._renderer.identity, templated, TableDigest(*_INPUTS).add(batch).of()])
         entry = self._workspace.tokens / f"{key}.parquet"
         result: Future[pa.Table] = Future()
         with suppress(DamagedError):
@@ -215,24 +225,14 @@ class Tokenising:
         data, files = self._data, self._workspace.digests.by_name(self._model, side_files(self._model))
         libraries = [version(name) for name in ("tokenizers", "transformers")]
         code = [self._workspace.digests.of(file) for file in sorted(Path(__file__).parent.glob("*.py"))]
-        identity = digest_of(
-            [
-                files,
-                libraries,
-                code,
-                data.template_options,
-                data.system_prompt,
-                data.max_image_tokens,
-                image_marks(self._model),
-            ]
-        )
-        return _Renderer(
-            self._model, identity, tuple(data.template_options.items()), data.system_prompt, data.max_image_tokens
-        )
+        settings = [data.template_options, data.system_prompt, data.max_image_tokens]
+        identity = digest_of([files, libraries, code, *settings, image_marks(self._model)])
+        options = tuple(data.template_options.items())
+        return _Renderer(self._model, identity, options, data.system_prompt, data.max_image_tokens)
 
 
 def _become_a_worker(parent: int) -> None:
-    """It leaves Ctrl-C to its parent, and ends with it, even if that is killed."""
+    """A worker ignores Ctrl-C, which its parent handles, and ends with the parent even if that is killed."""
 
     def follow_parent() -> None:
         while os.getppid() == parent:

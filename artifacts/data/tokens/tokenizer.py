@@ -24,7 +24,7 @@ _PART_OF_A_RESPONSE = re.compile(
 
 
 class Tokenizer:
-    """transformers renders the chat template only: AutoTokenizer rebuilds some tokenizers, and changes ids."""
+    """Uses transformers only for the chat template, since AutoTokenizer rebuilds some tokenizers and changes ids."""
 
     def __init__(self, model: Path, options: TemplateOptions | None = None) -> None:
         """`options` are variables of the chat template."""
@@ -42,7 +42,7 @@ class Tokenizer:
         return [each.ids for each in self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=special_tokens)]
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
-        """The markers of thoughts, tool calls and answers are kept in any case."""
+        """Special tokens that mark thinking, tool calls or answers are always kept."""
         left_out = frozenset() if special_tokens else self._framing
         return self._tokenizer.decode([each for each in ids if each not in left_out], skip_special_tokens=False)
 

@@ -144,7 +144,7 @@ def test_notices_when_half_of_a_problem_would_go_unused(file, more, options, unu
         ({"question": "Q", "Answer": ""}, {}, "`Answer` is empty in the first 1 rows"),
         ({"question": " ", "answer": 1}, {}, "`question` must be text"),
         ({"question": "Q", "answer": [1, None]}, {}, "`answer` must be text"),
-        (STORY, {"prompt_template": "{Bdy} {Question}"}, "uses `Bdy`, which is no column"),
+        (STORY, {"prompt_template": "{Bdy} {Question}"}, "uses `Bdy`, which is not a column"),
         (STORY, {"prompt_template": "{{Body}}"}, "uses no column"),
         (STORY, {"prompt_template": "{Body} {answer}"}, "would give away the answer"),
     ],

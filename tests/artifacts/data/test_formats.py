@@ -70,7 +70,7 @@ def test_any_cells_come_back_as_the_standard_library_wrote_them(tmp_path_factory
         if name == "rows.tsv" and any({"\t", "\n"} <= {*"".join(row.values())} for row in rows):
             continue  # such a row could be several
         (folder / name).write_text(write(rows))
-        assert [record.columns for record in read_records(str(folder / name))] == rows
+        assert [record.columns for record in read_records(str(folder / name), ("question", "answer"))] == rows
 
 
 @given(st.text("a\r\né€", max_size=12), st.sampled_from(["utf-8", "utf-16", "gb18030"]), st.integers(4, 7))
@@ -202,7 +202,7 @@ def test_the_limits_of_a_row(tmp_path):
         (tmp_path / "a.csv").write_text(f"question,answer\nQ,1\n{'x' * size},1\n")
         pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
         for name, place in {"a.jsonl": "line 2", "a.csv": "line 3", "a.parquet": "row 2"}.items():
-            read = read_records(str(tmp_path / name))
+            read = read_records(str(tmp_path / name), ("question", "answer"))
             if size < MAX_ROW_SIZE:
                 assert [record.columns for record in read] == rows
             else:

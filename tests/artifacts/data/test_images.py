@@ -68,6 +68,15 @@ def test_every_way_to_give_an_image_reads_alike(tmp_path):
     assert "images" not in examples(files[2])[0]["columns"]
 
 
+@pytest.mark.parametrize("cell", ["['a.png' 'b.png']", "['a.png', 'b.png']", '["a.png", "b.png"]'])
+def test_a_list_of_paths_in_a_cell_as_numpy_python_and_json_write_it(tmp_path, cell):
+    images = {"a.png": FIGURE, "b.png": noise((9, 9))}
+    for name, content in images.items():
+        (tmp_path / name).write_bytes(content)
+    (row,) = examples(write_rows(tmp_path / "a.jsonl", [{"prompt": "?", "answer": 1, "images": cell}]))
+    assert row["images"] == list(images.values())
+
+
 def test_geometry3k_as_published_takes_its_instruction_from_a_template(tmp_path):
     row = {"images": [{"bytes": FIGURE, "path": None}], "problem": "<image>Find x.", "answer": r"\frac { 26 } { 3 }"}
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "train-00000-of-00001.parquet")

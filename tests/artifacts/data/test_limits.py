@@ -42,7 +42,7 @@ def write(file, column, **options):
 )
 def test_a_dictionary_is_measured_before_it_is_decoded(tmp_path, undecoded, column, message):
     with pytest.raises(InputError, match=message):
-        next(read_records(write(tmp_path / "a.parquet", column())))
+        next(read_records(write(tmp_path / "a.parquet", column()), ()))
 
 
 def test_endless_repeats_are_refused_before_the_first_row(tmp_path, undecoded, monkeypatch):
@@ -52,7 +52,7 @@ def test_endless_repeats_are_refused_before_the_first_row(tmp_path, undecoded, m
     (tmp_path / "b.parquet.gz").write_bytes(gzip.compress(bytes(20 << 20)))
     for file in tmp_path.iterdir():
         with pytest.raises(InputError, match="unpacks to more than the limit"):
-            next(read_records(str(file)))
+            next(read_records(str(file), ()))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_measuring_changes_no_row(tmp_path, options):
         row["pair"] = row["pair"] or ["", ""]
     columns = {name: pa.array([row[name] for row in written], kind) for name, kind in kinds.items()}
     pq.write_table(pa.table(columns), file := tmp_path / "a.parquet", **options)
-    assert [record.columns for record in read_records(str(file))] == written
+    assert [record.columns for record in read_records(str(file), ())] == written
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.parquet"])

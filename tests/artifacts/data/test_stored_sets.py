@@ -1,5 +1,7 @@
 """What the check stage stores of supervised and validation sets."""
 
+import pytest
+
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
@@ -8,6 +10,8 @@ from reprise.tasks.check import Check
 from tests.files import write_rows
 from tests.flows.user import User
 from tests.tasks.contexts import without_servers
+
+pytestmark = pytest.mark.integration
 
 
 def test_responses_are_stored_digested_and_held_to_the_context(tmp_path, tiny_models):

@@ -88,6 +88,7 @@ def learnt(prompt):
     return [token for token, loss in zip(prompt.response_ids, prompt.loss_mask, strict=True) if loss]
 
 
+@pytest.mark.integration
 def test_tokens_and_mask_are_transformers_on_smollm2s_template(stored, reference):
     marked = reference.chat_template.replace(
         "+ message['content'] + '<|im_end|>' + '\n'}}",
@@ -104,6 +105,7 @@ def test_tokens_and_mask_are_transformers_on_smollm2s_template(stored, reference
         assert prompt.loss_mask[0]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("thinks", [True, False])
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_templates_that_rewrite_earlier_turns(stored, reference, name, thinks):
@@ -130,6 +132,7 @@ def test_templates_that_rewrite_earlier_turns(stored, reference, name, thinks):
     assert prompts[0].token_ids == asked[0].token_ids and not asked[0].response_ids
 
 
+@pytest.mark.integration
 def test_a_template_that_always_ends_with_the_assistants_header(stored, tmp_path):
     chat = [said("user", "1"), said("assistant", "2 3"), said("user", "4"), said("assistant", "5"), said("user", "6")]
     (prompt,) = stored([{"messages": chat}], model=save_tokenizer(tmp_path / "tiny"), system_prompt="say")
@@ -141,6 +144,7 @@ def test_a_template_that_always_ends_with_the_assistants_header(stored, tmp_path
     ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("row", "source", "response", "answer"),
     [
@@ -202,7 +206,7 @@ def test_a_final_tool_call_is_the_answer_as_json(tmp_path):
         (said("assistant", "A", weight=0.5), "must be 0 or 1"),
         (said("assistant", " "), "empty reply"),
         (said("narrator", "A"), "the role `narrator`"),
-        (said("assistant", "", tool_calls=[call("add", "{1")]), "`arguments` are no JSON object"),
+        (said("assistant", "", tool_calls=[call("add", "{1")]), "`arguments` are not a JSON object"),
     ],
 )
 def test_a_broken_conversation_is_named(tmp_path, reply, message):
@@ -210,13 +214,14 @@ def test_a_broken_conversation_is_named(tmp_path, reply, message):
         examples(write_rows(tmp_path / "a.jsonl", [{"messages": CHAT}, {"messages": [CHAT[0], reply]}]))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("reply", "template", "message"),
     [
         (said("assistant", "A<|im_end|>B"), None, "exactly one"),
         (WITH_TOOLS[4], None, "leaves out tool calls"),
         (said("assistant", "A", reasoning_content="Hm"), THINKING, "turns thinking off"),
-        (CHAT[1], THINKING.replace("loop.index > last.user", "false"), "cannot be told"),
+        (CHAT[1], THINKING.replace("loop.index > last.user", "false"), "loss mask cannot be found"),
         (CHAT[1], THINKING.replace("<|im_end|>", ""), "does not end a reply"),
     ],
     ids=lambda each: each if isinstance(each, str) and len(each) < 30 else "",

@@ -34,6 +34,7 @@ def words(prompt):
     return " ".join(WORDS[token] for token in prompt["token_ids"])
 
 
+@pytest.mark.integration
 def test_ids_are_those_of_tokenizer_json(smollm):
     # transformers' AutoTokenizer drops this model's digit splitting, and gives other ids for these.
     texts = ["x =  42\n\n17", "a\n 5"]
@@ -41,6 +42,7 @@ def test_ids_are_those_of_tokenizer_json(smollm):
     assert Tokenizer(smollm).encode(texts) == [declared.encode(text).ids for text in texts]
 
 
+@pytest.mark.integration
 def test_the_template_is_applied_once_and_a_rows_own_system_message_wins(tokenise, smollm):
     own = [{"role": "system", "content": "Own"}, {"role": "user", "content": "{{ Q }}"}]
     prompts = tokenise(["{{ Q }}", own], smollm, system_prompt="Ours")
@@ -91,6 +93,7 @@ def test_only_what_has_changed_is_tokenised_again(tokenise, model, tmp_path, mon
     assert work("1", "2") == 2 and encoded[0].startswith("say")
 
 
+@pytest.mark.integration
 def test_processes_keep_the_order_and_name_a_failing_row(tokenise, monkeypatch):
     monkeypatch.setattr(tokenising, "_ROWS_WORTH_A_PROCESS", 1)
     monkeypatch.setattr(tokenising.loky, "cpu_count", lambda: 2)
