@@ -30,7 +30,7 @@ from reprise.engines.trainers.trainer import peak_rate
 CPU = find_accelerator("cpu")
 GROUPS, SAMPLES, PROMPT_TOKENS = 4, 8, 48
 Timed = Callable[[int], float]
-"""From the length of each answer to the seconds for all."""
+"""From the length of each response to the seconds for all."""
 
 
 def new_prompts() -> list[list[int]]:
@@ -41,8 +41,10 @@ def new_prompts() -> list[list[int]]:
 def with_sglang(generator: SglangGenerator, loop: asyncio.AbstractEventLoop) -> Timed:
     async def group(prompt: list[int], length: int) -> None:
         await generator.prefill(prompt)
-        answers = await together(generator.complete(prompt, Sampling(length, 1.0, ()), seed) for seed in range(SAMPLES))
-        assert all(len(each.token_ids) == length for each in answers)
+        responses = await together(
+            generator.complete(prompt, Sampling(length, 1.0, ()), seed) for seed in range(SAMPLES)
+        )
+        assert all(len(each.token_ids) == length for each in responses)
 
     def timed(length: int) -> float:
         start = time.perf_counter()
@@ -111,7 +113,7 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
     import torch
 
     folder, precision = locate_model("HuggingFaceTB/SmolLM2-135M-Instruct"), arguments.precision
-    # Without its stop token, every answer has the full length.
+    # Without its stop token, every response has the full length.
     (model := scratch / "model").mkdir()
     (model / "model.safetensors").symlink_to(folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())

@@ -1,6 +1,6 @@
 """What the driver spends on each token and each waiting sample, as the load grows: a line of JSON for each load.
 
-The real producer, sampler, seats, SGLang client and buffer run alone. The client's transport has a prepared reply.
+The real producer, sampler, router, SGLang client and buffer run alone. The client's transport has a prepared reply.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.rollouts import joined
-from reprise.artifacts.recipe.schema import Algorithm, Pool, Rollout
+from reprise.artifacts.recipe.schema import Alarms, Algorithm, Pool, Rollout
 from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.router import Replica, Router
 from reprise.engines.inference.sglang.client import SglangGenerator
@@ -34,12 +34,12 @@ from reprise.engines.rollout.producer import Producer
 from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background
 
-SAMPLES, ANSWERS_ON_A_REPLICA = 8, 256
+SAMPLES, RESPONSES_ON_A_REPLICA = 8, 256
 LOADS = ["320x200", "32x2000", "320x2000", "3200x200", "32x20000", "320x20000"]
 
 
 def generator(tokens: int) -> SglangGenerator:
-    """Answers end in random order, so nearly all are there before the first group is whole. That takes most memory."""
+    """Responses end in random order, so nearly all arrive before the first group is whole, which takes most memory."""
     source = random.Random(0)
     written = [[-source.random(), source.randrange(300, 20000), None] for _ in range(tokens)]
     meta = {"finish_reason": {"type": "length"}, "weight_version": "0"}
@@ -51,7 +51,7 @@ def generator(tokens: int) -> SglangGenerator:
         await asyncio.sleep(source.random())
         return httpx.Response(200, content=whole if b"return_logprob" in request.content else empty)
 
-    settings: Any = SimpleNamespace(timeout_seconds=3600, raw={}, log=None)
+    settings: Any = SimpleNamespace(timeout_seconds=3600, raw={}, log=None, key="key")
     return SglangGenerator("http://replica", settings, httpx.MockTransport(reply))
 
 
@@ -61,12 +61,12 @@ async def grade(_: object) -> Grade:
 
 async def one_batch(prompts: int, tokens: int) -> dict[str, float]:
     grader: Any = SimpleNamespace(grade=grade)
-    rollout, router = Rollout(prompts=prompts, samples=SAMPLES, max_new_tokens=tokens), Router(ANSWERS_ON_A_REPLICA)
-    replicas, engine = range(0, prompts * SAMPLES, ANSWERS_ON_A_REPLICA), generator(tokens)
+    rollout, router = Rollout(prompts=prompts, samples=SAMPLES, max_new_tokens=tokens), Router(RESPONSES_ON_A_REPLICA)
+    replicas, engine = range(0, prompts * SAMPLES, RESPONSES_ON_A_REPLICA), generator(tokens)
     router.open += [Replica("", 1, engine, router.note_change) for _ in replicas]
     tokenizer, failures = Tokenizer(locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")), Failures(0, grader)
     sampler = Sampler(router, tokenizer, grader, failures, rollout, Sampling(tokens, 1.0, ()), SAMPLES)
-    job: Any = SimpleNamespace(seed=0, parts=(), algorithm=Algorithm(), rollout=rollout, pool=Pool())
+    job: Any = SimpleNamespace(seed=0, parts=(), algorithm=Algorithm(), rollout=rollout, pool=Pool(), alarms=Alarms())
     rows = [Prompt(row, "word " * 200, [row, *range(300, 500)], "1") for row in range(prompts)]
     producer, background = (
         Producer(job, rows, sampler, None, Buffer(DataPosition(), range(1, 2), prompts, 0)),
@@ -75,7 +75,7 @@ async def one_batch(prompts: int, tokens: int) -> dict[str, float]:
 
     async def take() -> Any:
         background.start(producer.run(background))
-        return joined((await producer.take()).groups)
+        return (await producer.next_batch()).samples
 
     memory, start = psutil.Process().memory_info().rss, time.process_time()
     batch = await background.run(take())

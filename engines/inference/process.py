@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.section import RawSettings
-from reprise.engines.accelerators import find_accelerator
+from reprise.engines.accelerators import find_accelerator, worker_environment
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.system.access import KEY_VARIABLE, is_healthy, key_header
 from reprise.engines.system.processes import (
@@ -61,7 +61,6 @@ class ServerProcess(ABC):
         self._reservation = ExitStack()
         (port,) = self._reservation.enter_context(reserved_ports(1, host))
         self.url = f"http://{host}:{port}"
-        accelerator = find_accelerator(settings.accelerator)
         arguments, own = self._command(host, port)
         start = Start(
             accelerator=settings.accelerator,
@@ -72,9 +71,9 @@ class ServerProcess(ABC):
             raw=settings.raw,
             scratch=self._scratch,
         )
+        accelerator = find_accelerator(settings.accelerator)
         variables = {
-            **accelerator.environment(settings.busy_processes),
-            **(accelerator.sharing_environment() if settings.shares_cores else {}),
+            **worker_environment(accelerator, settings.busy_processes, settings.shares_cores),
             **own,
             _START_VARIABLE: start.model_dump_json(),
             "HF_HUB_OFFLINE": "1",

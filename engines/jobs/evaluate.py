@@ -70,7 +70,7 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
         failures = Failures(job.reward.max_failure_share, events)
         tokenizer = Tokenizer(job.export, job.model.template_options)
         sampler = Sampler(replica_manager.router, tokenizer, grader, failures, rollout, greedy, samples_per_prompt=1)
-        await Evaluator(job, sampler, serve, events).examine()
+        await Evaluator(job, sampler, serve, events).run()
         return Output()
 
     events.progress(f"starting {GENERATORS[rollout.backend].server.title}")

@@ -9,7 +9,7 @@ from typing import Any
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.jobs import TrainJob
 from reprise.artifacts.recipe.schema import Parallel, Precision
-from reprise.engines.accelerators import find_accelerator
+from reprise.engines.accelerators import find_accelerator, worker_environment
 from reprise.engines.inference.base import Generator, GeneratorSettings
 from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reserved, running_generator
 from reprise.engines.pools.placement import Devices, first_fit
@@ -104,7 +104,6 @@ class Roles:
             teacher=job.teacher,
         )
         devices, accelerator = self._devices, find_accelerator(job.pool.accelerator)
-        variables = accelerator.environment(devices.busy_beside(devices.ranks))
-        variables |= accelerator.sharing_environment() if devices.shares_cores else {}
+        variables = worker_environment(accelerator, devices.busy_beside(devices.ranks), devices.shares_cores)
         settings = settings.of_reference() if role == "reference" else settings
         return RayRanks(role, settings, list(islice(unused, layout.ranks)), variables)

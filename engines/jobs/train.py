@@ -61,7 +61,7 @@ class Parts(NamedTuple):
 
 
 async def train(job: TrainJob, attempt: Attempt, parts: Parts) -> Trained:
-    if job.pool.kind != "local":  # the flow had no engine environment to try the user's loss in
+    if not job.pool.is_local:  # the flow had no engine environment to try the user's loss in
         run_trial(Path(sys.executable), job, ["algorithm"], attempt.folder / "trial.log", {})
     checkpoint, limit = Checkpoint.open(job.resume_from) if job.resume_from else None, job.recovery.trainer_restarts
     resumed_precision = checkpoint.state.precision if checkpoint else None

@@ -197,7 +197,7 @@ class ColocationLock:
 
     @asynccontextmanager
     async def generator_starting(self) -> AsyncIterator[None]:
-        """A colocated generator takes its memory as it starts. Several may do so at once, but not beside the trainer."""
+        """A colocated generator takes its memory as it starts. Several may at once, but not beside the trainer."""
         if self._colocated:
             await self._opened.wait()
             async with self._lock:

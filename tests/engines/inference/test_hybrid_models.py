@@ -19,20 +19,20 @@ from tests.tiny_models import VOCABULARY
 PROMPTS = [TEXT[:2], TEXT, list(range(5, 95))]  # shorter than the convolution, and longer than a chunk of the rule
 
 
-async def assert_answers_as(generator, model):
+async def assert_generates_as(generator, model):
     for prompt in PROMPTS:
         await generator.prefill(prompt)
     sampling = Sampling(12, 0.8, (), with_experts=hasattr(model.config.text_config, "num_experts"))
     asked = [(prompt, seed) for prompt in PROMPTS for seed in range(2)]
-    answers = await asyncio.gather(*(generator.complete(prompt, sampling, seed) for prompt, seed in asked))
-    for (prompt, _), answer in zip(asked, answers, strict=True):
+    responses = await asyncio.gather(*(generator.complete(prompt, sampling, seed) for prompt, seed in asked))
+    for (prompt, _), response in zip(asked, responses, strict=True):
         with torch.no_grad():
-            expected = reference.logprobs(model, prompt, answer.token_ids, 0.8)
-        assert reference.largest_difference(answer.logprobs, expected) < 1e-4
+            expected = reference.logprobs(model, prompt, response.token_ids, 0.8)
+        assert reference.largest_difference(response.logprobs, expected) < 1e-4
         if sampling.with_experts:
-            logits = model(torch.tensor([[*prompt, *answer.token_ids[:-1]]]), output_router_logits=True).router_logits
+            logits = model(torch.tensor([[*prompt, *response.token_ids[:-1]]]), output_router_logits=True).router_logits
             theirs = torch.stack(logits, dim=1).topk(2).indices
-            ours = torch.frombuffer(bytearray(answer.experts), dtype=torch.int16).view(theirs.shape)
+            ours = torch.frombuffer(bytearray(response.experts), dtype=torch.int16).view(theirs.shape)
             assert torch.equal(ours.sort().values.long(), theirs.sort().values)
 
 
@@ -41,8 +41,8 @@ async def assert_sees_as_transformers(generator, seeing):
     for prompt in seeing.prompts:
         await generator.prefill(prompt.token_ids, *prompt.images)
     asking = (generator.complete(each.token_ids, sampling, 0, *each.images) for each in seeing.prompts)
-    for row, answer in enumerate(await asyncio.gather(*asking)):
-        assert reference.largest_difference(answer.logprobs, seeing.logprobs(row, answer.token_ids, 0.8)) < 1e-4
+    for row, response in enumerate(await asyncio.gather(*asking)):
+        assert reference.largest_difference(response.logprobs, seeing.logprobs(row, response.token_ids, 0.8)) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -56,12 +56,12 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         await sync.open(version=0)
         await sync.admit(replica := Replica("SGLang", 1, generator))
         assert not replica.is_lost, replica.failure.result()
-        await assert_answers_as(generator, reference.load(folder))
+        await assert_generates_as(generator, reference.load(folder))
         await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
-        await sync.push(version=1)
+        await sync.update_weights(version=1)
         ranks("write_weights", tmp_path / "trained")
-        await assert_answers_as(generator, reference.load(tmp_path / "trained"))
+        await assert_generates_as(generator, reference.load(tmp_path / "trained"))
 
     settings = GeneratorSettings(
         folder, "cpu", "float32", 200, 4096, 1, 240, tmp_path / "server.log", starts_empty=True

@@ -8,6 +8,8 @@ import pytest
 
 from tests.watching import descendants, eventually
 
+pytestmark = pytest.mark.integration
+
 SERVER = """
 import subprocess
 from reprise.engines.inference.process import serve_for_owner

@@ -1,4 +1,4 @@
-"""The fleet's rules, on launches that a test makes fail. Real generators fail in tests/engines/jobs."""
+"""The rules for replicas, on launches that a test makes fail. Real generators fail in tests/engines/jobs."""
 
 import asyncio
 from contextlib import asynccontextmanager
@@ -12,7 +12,7 @@ from reprise.engines.inference.replica_manager import Replacements, ReplicaHooks
 from reprise.engines.system.concurrency import Background
 
 
-def with_fleet(folder, scenario, failing, limit):
+def with_replicas(folder, scenario, failing, limit):
     events = EventLog(folder / "events.jsonl")
 
     @asynccontextmanager
@@ -44,12 +44,12 @@ def fail_last(replica_manager):
 
 def test_a_first_start_that_fails_is_not_tried_again(tmp_path):
     with pytest.raises(EngineError, match=r"^generator-1 failed: No devices\.$"):
-        with_fleet(tmp_path, [], {"generator-1"}, limit=5)
+        with_replicas(tmp_path, [], {"generator-1"}, limit=5)
 
 
 def test_replacements_are_bounded_also_when_they_fail_to_start(tmp_path):
     with pytest.raises(EngineError, match=r"generator-3 failed: It died\. All 2 replacements are used"):
-        with_fleet(tmp_path, [fail_last, fail_last], {"generator-2"}, limit=2)
+        with_replicas(tmp_path, [fail_last, fail_last], {"generator-2"}, limit=2)
 
 
 def test_neither_adding_nor_removing_a_replica_can_end_a_run(tmp_path):
@@ -58,6 +58,6 @@ def test_neither_adding_nor_removing_a_replica_can_end_a_run(tmp_path):
         fail_last(replica_manager)
 
     scenario = [*(lambda replica_manager, n=n: replica_manager.scale(n) for n in (2, 2, 1, 2)), remove_and_fail]
-    replica_manager, warnings = with_fleet(tmp_path, scenario, {"generator-2"}, limit=0)
+    replica_manager, warnings = with_replicas(tmp_path, scenario, {"generator-2"}, limit=0)
     assert [replica.name for replica in replica_manager.router.open] == ["generator-1"]
     assert warnings == ["generator-2 could not be added, and the run goes on without it: No devices."]

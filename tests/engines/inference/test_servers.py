@@ -1,9 +1,10 @@
-"""Real servers of both back ends with SmolLM2, against transformers."""
+"""Real servers of both back ends against transformers: with a tiny random model and, in the slow tests, SmolLM2."""
 
 import asyncio
 import math
 import os
 import pickle
+import random
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError
@@ -28,6 +30,7 @@ from reprise.engines.system.concurrency import together
 from reprise.engines.system.process_groups import host_store, join_group
 from reprise.engines.system.transfer import Bucket
 from tests import reference
+from tests import tiny_models as tiny
 from tests.engines.inference.serving import serving
 from tests.vllm_builds import server_variables
 from tests.watching import descendants, eventually, listening_addresses, with_command
@@ -44,10 +47,11 @@ RAW = {
     "vllm": {"block_size": "64", "max-num-batched-tokens": "1k"},
 }
 SCHEDULERS = {"sglang": "sglang::scheduler", "vllm": "VLLM::EngineCore"}
+TINY = tiny.SHAPE | {"head_dim": 32, "max_position_embeddings": 512}
 
 
 def settings_for(model, folder, **more):
-    return GeneratorSettings(model, "cpu", "float32", 200, 4096, 1, TIMEOUT.seconds, folder / "server.log", **more)
+    return GeneratorSettings(model, "cpu", "float32", 504, 4096, 1, TIMEOUT.seconds, folder / "server.log", **more)
 
 
 async def group(generator, prompt, sampling, seeds):
@@ -62,27 +66,65 @@ def wait():
         yield runner.run
 
 
-@pytest.fixture(scope="module", params=GENERATORS)
-def backend(request):
-    return request.param
-
-
 @pytest.fixture(scope="module")
-def generator(backend, smollm, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(backend)
-    with serving(settings_for(smollm, folder, releases_memory=True, raw=RAW[backend], backend=backend)) as ready:
+def tiny_llama(tmp_path_factory):
+    tiny.save_all(folder := tmp_path_factory.mktemp("tiny"), {"llama": transformers.LlamaConfig(**TINY)})
+    return folder / "llama"
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param((backend, model), id=f"{backend}-{model}", marks=marks)
+        for model, marks in [("tiny_llama", ()), ("smollm", pytest.mark.slow)]
+        for backend in GENERATORS
+    ],
+)
+def generator(request, tmp_path_factory):
+    """The tests that change its weights put the model's own back."""
+    (backend, model), logs = request.param, tmp_path_factory.mktemp("server")
+    folder = request.getfixturevalue(model)
+    with serving(settings_for(folder, logs, releases_memory=True, raw=RAW[backend], backend=backend)) as ready:
         yield ready()
 
 
 @pytest.fixture(scope="module")
-def model(smollm):
-    return reference.load(smollm)
+def backend(generator):
+    return generator._settings.backend
 
 
 @pytest.fixture(scope="module")
-def prompts(smollm):
-    tokenizer = Tokenizer(smollm)
+def folder(generator):
+    return generator._settings.model
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    return reference.load(folder)
+
+
+@pytest.fixture(scope="module")
+def is_tiny(model):
+    return model.config.vocab_size == tiny.VOCABULARY
+
+
+@pytest.fixture(scope="module")
+def long(is_tiny):
+    """A response of this length takes long enough for an update to interrupt it."""
+    return 360 if is_tiny else 48
+
+
+@pytest.fixture(scope="module")
+def prompts(folder, is_tiny):
+    if is_tiny:
+        return [random_prompt(length) for length in (12, 3, 30)]
+    tokenizer = Tokenizer(folder)
     return tokenizer.encode([tokenizer.render([{"role": "user", "content": text}]) for text in QUESTIONS])
+
+
+def random_prompt(length, seed=0):
+    """Its first token is its own, so it shares nothing in the prefix cache with a prompt of another length or seed."""
+    return [6 + (length + seed) % 95, *random.Random(f"{length} {seed}").choices(range(6, 101), k=length - 1)]
 
 
 def error_of(completion, model, prompt, temperature=1.0, start=0):
@@ -90,25 +132,24 @@ def error_of(completion, model, prompt, temperature=1.0, start=0):
     return reference.largest_difference(completion.logprobs[start:], expected[start:])
 
 
-def test_greedy_answers_of_an_uneven_batch_equal_transformers(wait, generator, model, prompts):
-    async def answer_all():
-        return await asyncio.gather(*(group(generator, prompt, Sampling(32, 0, (2,)), [0]) for prompt in prompts * 2))
-
-    completions = [completion for (completion,) in wait(answer_all())]
-    for prompt, completion in zip(prompts * 2, completions, strict=True):
-        assert list(completion.token_ids) == reference.greedy(model, prompt, 32)
+def test_greedy_responses_of_an_uneven_batch_equal_transformers(wait, generator, model, prompts):
+    endless = [reference.greedy(model, prompt, 24) for prompt in prompts]
+    stop_ids = (model.config.eos_token_id, next(token for token in endless[0] if token not in endless[2]))
+    completions = wait(together(generator.complete(prompt, Sampling(24, 0, stop_ids), 0) for prompt in prompts * 2))
+    for prompt, tokens, completion in zip(prompts * 2, endless * 2, completions, strict=True):
+        end = next((place + 1 for place, token in enumerate(tokens) if token in stop_ids), None)
+        assert (list(completion.token_ids), completion.cut_off) == (tokens[:end], end is None)
         assert error_of(completion, model, prompt) < 1e-3
-        assert completion.cut_off == (completion.token_ids[-1] != 2)
     assert {completion.cut_off for completion in completions} == {True, False}
 
 
-def test_a_stop_string_ends_an_answer_early(wait, generator, model, prompts, smollm):
-    tokenizer, expected = Tokenizer(smollm), reference.greedy(model, prompts[2], 35)
+def test_a_stop_string_ends_a_response_early(wait, generator, model, prompts, folder):
+    tokenizer, sampling = Tokenizer(folder), Sampling(140, 0, ())
+    expected = reference.greedy(model, prompts[2], 35)
     whole = tokenizer.decode(expected)
-    stop = tokenizer.decode(expected[30:])[1:]  # it spans two requests
+    stop = tokenizer.decode(expected[10:])[1:]  # it spans three requests
     generator.take_work()
-    stops = StopStrings([stop], tokenizer)
-    completion, text = wait(stops.complete(generator.complete, prompts[2], Sampling(140, 0, (2,)), 0))
+    completion, text = wait(StopStrings([stop], tokenizer).complete(generator.complete, prompts[2], sampling, 0))
     assert (list(completion.token_ids), text + stop, completion.cut_off) == (expected, whole, False)
     assert error_of(completion, model, prompts[2]) < 1e-3 and generator.take_work().logits < 60
 
@@ -136,24 +177,24 @@ def test_scores_a_given_text(wait, generator, model, prompts):
         assert reference.largest_difference(wait(generator.logprobs(prompts[0])), expected) < 1e-3
 
 
-def test_a_seed_fixes_its_answer_whatever_shares_the_batch(wait, generator, prompts):
+def test_a_seed_fixes_its_response_whatever_shares_the_batch(wait, generator, prompts):
     shared = wait(group(generator, prompts[2], Sampling(8, 1.5, (2,)), [5, 6, 7]))
     (alone,) = wait(group(generator, prompts[2], Sampling(8, 1.5, (2,)), [6]))
     assert alone.token_ids == shared[1].token_ids
     assert len({tuple(completion.token_ids) for completion in shared}) == 3
 
 
-def test_a_seed_fixes_its_answer_when_its_prompt_is_read_in_pieces(wait, generator):
+def test_a_seed_fixes_its_response_when_its_prompt_is_read_in_pieces(wait, generator):
     """Together, the prompts are more than vLLM reads in one pass. It samples after each piece, and drops the token."""
-    prompts, sampling = [list(range(first, first + 170)) for first in range(3000, 3009)], Sampling(2, 2.0, ())
+    prompts, sampling = [random_prompt(170, seed) for seed in range(9)], Sampling(2, 2.0, ())
     shared = wait(together(generator.complete(prompt, sampling, 5) for prompt in prompts))
     alone = [wait(generator.complete(prompt, sampling, 5)) for prompt in prompts]
     assert [each.token_ids for each in shared] == [each.token_ids for each in alone]
 
 
-def test_the_rest_of_an_answer_does_not_get_the_noise_of_its_start(wait, generator):
+def test_the_rest_of_a_response_does_not_get_the_noise_of_its_start(wait, generator):
     """At this temperature, the same noise would often pick the same token."""
-    prompt, sampling = [1, 500, 600], Sampling(1, 2.0, ())
+    prompt, sampling = [1, 50, 60], Sampling(1, 2.0, ())
 
     async def repeats(seed):
         first = await generator.complete(prompt, sampling, seed)
@@ -164,35 +205,37 @@ def test_the_rest_of_an_answer_does_not_get_the_noise_of_its_start(wait, generat
 
 def test_a_group_reads_its_prompt_once(wait, generator, backend):
     generator.take_work()
-    wait(group(generator, list(range(1000, 1097)), Sampling(2, 1.0, ()), range(4)))
-    # SGLang reads it ahead, and each answer then its last token. vLLM shares the whole blocks of 64.
+    wait(group(generator, random_prompt(97), Sampling(2, 1.0, ()), range(4)))
+    # SGLang reads it ahead, and each response then its last token. vLLM shares the whole blocks of 64.
     passes = [(0, 97), *[(96, 98)] * 4] if backend == "sglang" else [(0, 98), *[(64, 98)] * 3]
     positions = [position for start, end in passes for position in range(start + 1, end + 1)]
     assert generator.take_work() == Work(tokens=len(positions), pairs=sum(positions), logits=4 * 2)
 
 
-def test_a_group_that_an_update_interrupts_reads_its_prompt_once_more(wait, generator, smollm, model):
-    prompt = list(range(2000, 2129))
+def test_a_group_that_an_update_interrupts_reads_its_prompt_once_more(wait, generator, folder, model, long):
+    prompt = random_prompt(129)
 
     async def update_while_generating():
-        running = asyncio.create_task(group(generator, prompt, Sampling(24, 1.0, ()), range(4)))
+        running = asyncio.create_task(group(generator, prompt, Sampling(long, 1.0, ()), range(4)))
         await group(generator, prompt, Sampling(3, 0, ()), [0, 1])
         await generator.begin_update()
-        await generator.load(smollm, version=0)
+        await generator.load(folder, version=0)
         generator.take_work()
         await generator.end_update()
         return await running
 
     completions = wait(update_while_generating())
-    assert 129 < generator.take_work().tokens <= 129 + 4 * 24
+    assert 129 < generator.take_work().tokens <= 129 + 4 * long
     assert max(error_of(each, model, prompt) for each in completions) < 1e-3
 
 
-def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator, smollm, model, prompts, tmp_path):
+def test_an_update_over_gloo_reaches_running_and_later_requests(
+    wait, generator, folder, model, prompts, long, tmp_path
+):
     """Keys and values of the old weights must be gone, from running requests and from the prefix cache."""
-    updated, prompt = reference.load(smollm), prompts[2]
+    updated, prompt = reference.load(folder), prompts[2]
     changed = {
-        name: tensor.data for name, tensor in updated.named_parameters() if "layers.3." in name or "embed" in name
+        name: tensor.data for name, tensor in updated.named_parameters() if "layers.1." in name or "embed" in name
     }
     torch.manual_seed(0)
     for tensor in changed.values():
@@ -208,7 +251,7 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator,
     async def update_while_generating():
         joining = asyncio.to_thread(join_group, store, rendezvous, 0, TIMEOUT)
         collective, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
-        running = asyncio.create_task(group(generator, prompt, Sampling(64, 0, ()), [0]))
+        running = asyncio.create_task(group(generator, prompt, Sampling(long, 0, ()), [0]))
         await group(generator, prompt, Sampling(4, 0, ()), [0])
         await generator.begin_update()
         await asyncio.gather(asyncio.to_thread(send, collective), generator.receive(bucket, version=1))
@@ -219,12 +262,12 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator,
         interrupted, *later = wait(update_while_generating())
         assert listening_addresses([psutil.Process(), *descendants()]) == {"127.0.0.1"}
     finally:
-        wait(generator.load(smollm, version=0))
+        wait(generator.load(folder, version=0))
         dist.destroy_process_group()
 
     switch = interrupted.versions.index(1)
     assert switch > 0
-    assert list(interrupted.versions) == [0] * switch + [1] * (64 - switch)
+    assert list(interrupted.versions) == [0] * switch + [1] * (long - switch)
     old = reference.logprobs(model, prompt, interrupted.token_ids[:switch])
     assert reference.largest_difference(interrupted.logprobs[:switch], old) < 1e-3
     assert error_of(interrupted, updated, prompt, start=switch) < 1e-3
@@ -235,26 +278,30 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(wait, generator,
     assert error_of(restored, model, prompt) < 1e-3
 
 
-def test_released_memory_is_free_and_an_answer_goes_on_after_an_update_from_disk(
-    wait, backend, generator, smollm, model, prompts
+def test_released_memory_is_free_and_a_response_goes_on_after_an_update_from_disk(
+    wait, backend, generator, folder, model, prompts, long, is_tiny
 ):
     (scheduler,) = with_command(SCHEDULERS[backend])
 
     async def release_while_generating():
-        running = asyncio.create_task(generator.complete(prompts[2], Sampling(48, 0, ()), 0))
+        running = asyncio.create_task(generator.complete(prompts[2], Sampling(long, 0, ()), 0))
         await generator.complete(prompts[2], Sampling(4, 0, ()), 0)
         held = scheduler.memory_info().rss
         await generator.release_memory()
         await generator.ping()
         freed = held - scheduler.memory_info().rss
         await generator.begin_update()
-        await generator.load(smollm, version=7)
+        await generator.load(folder, version=7)
         await generator.end_update()
         return await running, freed
 
-    completion, freed = wait(release_while_generating())
-    assert backend == "vllm" or freed > 0.95 * 4 * model.num_parameters()
-    assert (completion.versions[0], completion.versions[-1], len(completion.versions)) == (0, 7, 48)
+    try:
+        completion, freed = wait(release_while_generating())
+    finally:
+        wait(generator.load(folder, version=0))
+    # A tiny model's weights are less than a process's memory varies by.
+    assert backend == "vllm" or is_tiny or freed > 0.95 * 4 * model.num_parameters()
+    assert (completion.versions[0], completion.versions[-1], len(completion.versions)) == (0, 7, long)
     assert error_of(completion, model, prompts[2]) < 1e-3
 
 
@@ -283,8 +330,8 @@ def test_raw_settings_reach_the_server_and_replace_defaults(wait, backend, gener
     if backend == "vllm":
         log = generator._settings.log.read_text()
         assert "max_num_batched_tokens=1000" in log
-        # Requests of four blocks of 64. The cache has the recipe's tokens, and 128 more.
-        assert f"for 208 tokens per request: {(4096 + 128) / 256:.2f}x" in log
+        # Requests of eight blocks of 64. The cache has the recipe's tokens, and 128 more.
+        assert f"for 512 tokens per request: {(4096 + 128) / 512:.2f}x" in log
         return
     used = wait(generator._request("GET", "/server_info")).json()
     assert [used[key.replace("-", "_")] for key in RAW[backend]] == [3000, "error", [800, 12], False]

@@ -26,7 +26,7 @@ def served_by(serve, model=Path()):
     return SglangGenerator("http://127.0.0.1", settings, httpx.MockTransport(serve))
 
 
-def answer(replies, pause=True, aborts_needed=1, with_experts=False):
+def generate(replies, pause=True, aborts_needed=1, with_experts=False):
     """The first reply comes once that many aborts have. Gives the completion and the requests for it."""
     asked, aborts, aborted = [], [], asyncio.Event()
 
@@ -44,19 +44,19 @@ def answer(replies, pause=True, aborts_needed=1, with_experts=False):
 
     async def run():
         generator = served_by(serve)
-        answering = asyncio.create_task(generator.complete([9], Sampling(3, 1.0, (2,), with_experts=with_experts), 0))
+        generating = asyncio.create_task(generator.complete([9], Sampling(3, 1.0, (2,), with_experts=with_experts), 0))
         await asyncio.sleep(0)
         if pause:
             await generator.begin_update()
             assert len(asked) == 1
             await generator.end_update()
-        return await answering
+        return await generating
 
     return asyncio.run(run()), asked
 
 
-def test_an_answer_goes_on_where_a_late_abort_stopped_it():
-    completion, asked = answer([reply([5], "abort"), reply([6, 7], "length", "1")], aborts_needed=2)
+def test_a_response_goes_on_where_a_late_abort_stopped_it():
+    completion, asked = generate([reply([5], "abort"), reply([6, 7], "length", "1")], aborts_needed=2)
     assert asked == [([9], 3), ([9], 0), ([9, 5], 2)]
     assert ([*completion.token_ids], [*completion.versions], completion.cut_off) == ([5, 6, 7], [0, 1, 1], True)
 
@@ -65,21 +65,23 @@ def test_an_answer_goes_on_where_a_late_abort_stopped_it():
     ("tokens", "ending", "cut_off"),
     [([5, 2], "abort", False), ([5, 6, 7], "abort", True), ([5, 6, 2], "length", False)],
 )
-def test_an_answer_that_ends_in_the_pass_of_an_abort_is_finished(tokens, ending, cut_off):
-    completion, _ = answer([reply(tokens, ending)])
+def test_a_response_that_ends_in_the_pass_of_an_abort_is_finished(tokens, ending, cut_off):
+    completion, _ = generate([reply(tokens, ending)])
     assert ([*completion.token_ids], completion.cut_off) == (tokens, cut_off)
 
 
-def test_the_experts_of_such_an_answer_are_asked_for_afterwards():
+def test_the_experts_of_such_a_response_are_asked_for_afterwards():
     chosen = base64.b64encode(array("i", [3, 1]).tobytes()).decode()
-    completion, asked = answer([reply([5, 2], "abort"), reply([8], "length", routed_experts=chosen)], with_experts=True)
+    completion, asked = generate(
+        [reply([5, 2], "abort"), reply([8], "length", routed_experts=chosen)], with_experts=True
+    )
     assert (asked[-1], [*completion.token_ids], completion.experts) == (
         ([9, 5], 1),
         [5, 2],
         array("h", [3, 1]).tobytes(),
     )
     with pytest.raises(EngineError, match="did not tell its experts"):
-        answer([reply([5, 2], "stop")], pause=False, with_experts=True)
+        generate([reply([5, 2], "stop")], pause=False, with_experts=True)
 
 
 def test_a_server_that_makes_other_tokens_of_an_image_is_an_error(tmp_path):
@@ -91,12 +93,12 @@ def test_a_server_that_makes_other_tokens_of_an_image_is_an_error(tmp_path):
 
 def test_an_abort_that_nobody_asked_for_is_an_error():
     with pytest.raises(EngineError, match="did not finish a request"):
-        answer([reply([5], "abort")], pause=False)
+        generate([reply([5], "abort")], pause=False)
 
 
 def test_a_server_that_keeps_its_requests_fails_the_pause():
     with pytest.raises(EngineError, match="did not hand back its requests in 2 s"):
-        answer([], aborts_needed=1000)
+        generate([], aborts_needed=1000)
 
 
 def test_a_block_of_ports_avoids_other_replicas_and_listeners():

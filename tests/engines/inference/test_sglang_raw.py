@@ -8,7 +8,7 @@ import pytest
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.inference.flags import read_raw, with_raw
-from reprise.engines.inference.sglang.release import SGLANG, find_release, require_sglang
+from reprise.engines.inference.sglang.backend import SGLANG, Sglang
 from reprise.engines.inference.sglang.server import overridden
 
 PINNED = ["0.5.10", "0.5.15", "0.5.15.post1", "0.5.21"]
@@ -84,35 +84,35 @@ def recipe(tmp_path):
 )
 def test_a_bad_setting_is_refused_with_its_fix(recipe, release, raw, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        require_sglang(release, recipe(raw))
+        Sglang().require(release, recipe(raw))
 
 
 def test_flags_are_those_of_the_release(recipe):
     for release in ("0.5.10", "0.5.13", "0.5.15", "0.5.15.post1"):
-        require_sglang(release, recipe(REFERENCE))
+        Sglang().require(release, recipe(REFERENCE))
     with pytest.raises(InputError, match=r"cuda_graph_bs` is no flag of SGLang 0\.5\.21"):
-        require_sglang("0.5.21", recipe(REFERENCE))
-    require_sglang("0.5.13", recipe({"cuda-graph-bs-decode": "4"}))
+        Sglang().require("0.5.21", recipe(REFERENCE))
+    Sglang().require("0.5.13", recipe({"cuda-graph-bs-decode": "4"}))
     with pytest.raises(InputError, match="Did you mean `cuda-graph-bs`"):
-        require_sglang("0.5.10", recipe({"cuda-graph-bs-decode": "4"}))
+        Sglang().require("0.5.10", recipe({"cuda-graph-bs-decode": "4"}))
 
 
 @pytest.mark.parametrize(("release", "message"), [("0.5.9", "0.5.10 or later"), ("main", "Pin one")])
 def test_a_release_that_was_never_checked_is_refused(recipe, release, message):
     with pytest.raises(InputError, match=message):
-        require_sglang(release, recipe({}))
+        Sglang().require(release, recipe({}))
 
 
 def test_experts_are_refused_only_where_the_release_transposes_them(recipe):
-    require_sglang("0.5.15", recipe({}, "npu", "qwen3_moe"))
-    require_sglang("0.5.10", recipe({}, "cuda", "qwen3_moe"))
+    Sglang().require("0.5.15", recipe({}, "npu", "qwen3_moe"))
+    Sglang().require("0.5.10", recipe({}, "cuda", "qwen3_moe"))
     for release in ("0.5.10", "0.5.12"):
         with pytest.raises(InputError, match="cannot update the weights of a model with experts"):
-            require_sglang(release, recipe({}, "npu", "qwen3_moe"))
+            Sglang().require(release, recipe({}, "npu", "qwen3_moe"))
 
 
 def test_raw_settings_take_the_place_of_defaults():
-    flags = find_release("0.5.15").flags
+    flags = Sglang().flags("0.5.15")
     raw = {
         "page_size": "64",
         "sleep-on-idle": "False",
@@ -128,7 +128,7 @@ def test_raw_settings_take_the_place_of_defaults():
 
 
 def test_false_gives_the_opposite_flag_where_there_is_one():
-    flags = find_release("0.5.21").flags
+    flags = Sglang().flags("0.5.21")
     assert with_raw([], read_raw({"dcp-replicate-q-proj": "false"}, flags, SGLANG, ""), flags) == [
         "--no-dcp-replicate-q-proj"
     ]

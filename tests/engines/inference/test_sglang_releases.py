@@ -45,8 +45,8 @@ def test_a_group_that_asks_for_two_hours_gets_the_timeout_of_the_recipe(tmp_path
     script = """
 import sys, torch.distributed as dist
 from datetime import timedelta
-from reprise.engines.inference.process import time_every_group
-time_every_group(timedelta(seconds=1))
+from reprise.engines.system.process_groups import set_timeout_of_all_groups
+set_timeout_of_all_groups(timedelta(seconds=1))
 dist.init_process_group("gloo", store=dist.FileStore(sys.argv[1]), rank=0, world_size=2, timeout=timedelta(hours=2))
 """
     ended = subprocess.run([sys.executable, "-c", script, tmp_path / "store"], capture_output=True, timeout=120)
@@ -97,7 +97,7 @@ def test_the_source_has_all_that_reprise_uses(release):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "ranks"), [("qwen3", 1), ("moe-raw", 2)])
 def test_every_token_is_that_of_its_version(accelerator, name, ranks, tiny_models, tmp_path):
-    """From an empty start, through broadcasts, releases of memory and updates from disk, while answers run and wait."""
+    """From an empty start, through broadcasts, releases of memory and loads from disk, while requests run and wait."""
     # Ascend's pages. The installed release has a compiled kernel for them.
     raw = {"page-size": "128"} if accelerator != "cpu" and ranks == 1 else {}
     settings = settings_for(accelerator, tiny_models / name, tmp_path, tensor=ranks, concurrency=5, raw=raw)
@@ -108,12 +108,12 @@ def test_every_token_is_that_of_its_version(accelerator, name, ranks, tiny_model
         parameter.data += 0.03 * torch.randn_like(parameter)
     prompts = [list(range(2, 2 + length)) for length in (3, 9, 40)] + [[7] * 130]
     samplings = [Sampling(100, 0, (END,)), Sampling(100, 0.7, (END, 5)), Sampling(30, 1.3, (END,), 0.8, 20)]
-    answers = []
+    responses = []
 
-    async def keep_answering(generator, prompt, sampling, done):
+    async def keep_generating(generator, prompt, sampling, done):
         while not done.is_set():
             await generator.prefill(prompt)
-            answers.append((prompt, sampling, await generator.complete(prompt, sampling, len(answers))))
+            responses.append((prompt, sampling, await generator.complete(prompt, sampling, len(responses))))
 
     async def update(generator, collective, version):
         if version % 2:
@@ -137,12 +137,12 @@ def test_every_token_is_that_of_its_version(accelerator, name, ranks, tiny_model
         collective, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
         await update(generator, collective, 0)
         done = asyncio.Event()
-        answering = asyncio.gather(*(keep_answering(generator, p, s, done) for p in prompts for s in samplings))
+        generating = asyncio.gather(*(keep_generating(generator, p, s, done) for p in prompts for s in samplings))
         for version in range(1, len(models)):
             await generator.complete(prompts[0], Sampling(8, 0, (END,)), 0)
             await update(generator, collective, version)
         done.set()
-        await answering
+        await generating
 
     server = SglangServer(settings, "127.0.0.1")
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
@@ -152,15 +152,17 @@ def test_every_token_is_that_of_its_version(accelerator, name, ranks, tiny_model
         server.stop()
         dist.destroy_process_group()
 
-    assert any(len(set(answer.versions)) > 1 for *_, answer in answers)
-    for prompt, sampling, answer in answers:
-        tokens = list(answer.token_ids)
+    assert any(len(set(response.versions)) > 1 for *_, response in responses)
+    for prompt, sampling, response in responses:
+        tokens = list(response.token_ids)
         assert not set(tokens[:-1]) & set(sampling.stop_ids)
-        assert answer.cut_off == (tokens[-1] not in sampling.stop_ids)
-        assert len(tokens) == sampling.max_new_tokens or (len(tokens) < sampling.max_new_tokens and not answer.cut_off)
+        assert response.cut_off == (tokens[-1] not in sampling.stop_ids)
+        assert len(tokens) == sampling.max_new_tokens or (
+            len(tokens) < sampling.max_new_tokens and not response.cut_off
+        )
         by_version = [reference.logprobs(model, prompt, tokens, sampling.temperature or 1) for model in models]
-        expected = torch.stack([by_version[version][place] for place, version in enumerate(answer.versions)])
-        assert reference.largest_difference(answer.logprobs, expected) < 1e-3
+        expected = torch.stack([by_version[version][place] for place, version in enumerate(response.versions)])
+        assert reference.largest_difference(response.logprobs, expected) < 1e-3
 
 
 @pytest.mark.slow

@@ -50,7 +50,7 @@ def test_weights_that_are_one_small_update_old_are_caught(tmp_path, backend, ran
         await sync.admit(replica := Replica("The server", ranks_of_server, Lagging(generator)))
         for version in (1, 2):
             ranks.train([next(batches)])
-            await sync.push(version, checks_all=True)
+            await sync.update_weights(version, checks_all=True)
         assert not replica.is_lost, replica.failure.result()
         shutil.rmtree(old := tmp_path / "old", ignore_errors=True)
         ranks("write_weights", old)
@@ -58,8 +58,8 @@ def test_weights_that_are_one_small_update_old_are_caught(tmp_path, backend, ran
         ranks.train([next(batches)])
         for checks_all in (False, True):
             with pytest.raises(EngineError, match="The server does not hold the trainer's weights: after a sync"):
-                await sync.push(3, checks_all)
-        await sync.prove(probe := await sync.probe())
+                await sync.update_weights(3, checks_all)
+        await sync.verify(probe := await sync.probe())
         print(said[-1], (torch.tensor(await generator.logprobs(TEXT)) - torch.tensor(probe.logprobs)).abs().mean())
 
     async def both_ways(generator, ranks):

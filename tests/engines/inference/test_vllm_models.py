@@ -35,9 +35,9 @@ CONFIGS = {
 }
 
 
-def error_from(model, answers):
+def error_from(model, responses):
     """The mean difference from a model's log-probabilities."""
-    return torch.cat([(logprobs - scores(model, *asked)).abs() for *asked, logprobs in answers]).mean()
+    return torch.cat([(logprobs - scores(model, *asked)).abs() for *asked, logprobs in responses]).mean()
 
 
 @torch.no_grad()
@@ -45,20 +45,20 @@ def scores(model, prompt, tokens):
     return reference.logprobs(model, prompt, tokens, 0.8).float()
 
 
-async def assert_answers_as(generator, folder, precision, not_as=None):
+async def assert_generates_as(generator, folder, precision, not_as=None):
     asked = [(prompt, seed) for prompt in PROMPTS for seed in range(4)]
     found = await asyncio.gather(*(generator.complete(prompt, Sampling(12, 0.8, ()), seed) for prompt, seed in asked))
-    answers = [
+    responses = [
         (prompt, each.token_ids, torch.tensor(each.logprobs)) for (prompt, _), each in zip(asked, found, strict=True)
     ]
     model, bound = reference.load(folder), 1e-5
     if precision == "bfloat16":  # twice the error that transformers has with it
         rounded = reference.load(folder).bfloat16()
         bound = 2 * error_from(
-            model, [(prompt, tokens, scores(rounded, prompt, tokens)) for prompt, tokens, _ in answers]
+            model, [(prompt, tokens, scores(rounded, prompt, tokens)) for prompt, tokens, _ in responses]
         )
-    assert error_from(model, answers) < bound
-    assert not_as is None or error_from(reference.load(not_as), answers) > bound
+    assert error_from(model, responses) < bound
+    assert not_as is None or error_from(reference.load(not_as), responses) > bound
 
 
 @pytest.mark.parametrize(
@@ -82,15 +82,15 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(
         await sync.open(version=0)
         await sync.admit(replica := Replica("vLLM", ranks_of_vllm, generator))
         assert not replica.is_lost, replica.failure.result()
-        await assert_answers_as(generator, folder, precision)
+        await assert_generates_as(generator, folder, precision)
         if name == "qwen3-vl":
             await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
-        await sync.push(version=1)
+        await sync.update_weights(version=1)
         ranks("write_weights", tmp_path / "trained")
-        await assert_answers_as(generator, tmp_path / "trained", precision, not_as=folder)
+        await assert_generates_as(generator, tmp_path / "trained", precision, not_as=folder)
         await generator.load(folder, version=2)
-        await assert_answers_as(generator, folder, precision, not_as=tmp_path / "trained")
+        await assert_generates_as(generator, folder, precision, not_as=tmp_path / "trained")
 
     log = tmp_path / "server.log"
     settings = GeneratorSettings(

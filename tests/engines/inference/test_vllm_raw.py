@@ -9,7 +9,7 @@ from reprise.engines.accelerators import accelerator_names
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.inference.flags import FlagTable, read_raw, with_raw
 from reprise.engines.inference.vllm import server
-from reprise.engines.inference.vllm.release import TABLES, VLLM, require_architecture, require_vllm
+from reprise.engines.inference.vllm.backend import TABLES, VLLM, Vllm
 from reprise.flows.recipe_files import read_recipe
 
 RELEASES = sorted(path.stem for path in TABLES.glob("*.json"))
@@ -38,9 +38,9 @@ def test_a_raw_flag_replaces_a_default_and_json_stays_whole(release):
 
 def test_qwen35_without_its_tower_needs_the_newer_release(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text"}')
-    require_architecture("0.29.0", tmp_path)
+    Vllm().require_model("0.29.0", tmp_path)
     with pytest.raises(InputError, match="only with its vision tower"):
-        require_architecture("0.23.0", tmp_path)
+        Vllm().require_model("0.23.0", tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -57,4 +57,4 @@ def test_qwen35_without_its_tower_needs_the_newer_release(tmp_path):
 )
 def test_what_cannot_work_is_refused(override, problem):
     with pytest.raises(InputError, match=problem):
-        require_vllm("0.23.0", read_recipe("demo", ["rollout.backend=vllm", override], Path.cwd()))
+        Vllm().require("0.23.0", read_recipe("demo", ["rollout.backend=vllm", override], Path.cwd()))

@@ -1,5 +1,6 @@
 """Jobs on a real pool, as their stages submit them, but without Prefect and MLflow."""
 
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
@@ -9,8 +10,11 @@ from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.formats.rollouts import from_table
-from reprise.artifacts.store.runs import Run, RunRecord, StageStatus
+from reprise.artifacts.store.runs import Run, RunRecord, StageStatus, sole_writer
 from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.pools.local import LocalPool
+from reprise.engines.system.processes import end_processes
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.base.context import Result
 from reprise.tasks.check import Check
@@ -18,7 +22,7 @@ from reprise.tasks.pool import Pool
 from reprise.tasks.train import Train
 from tests.engine_pytest import engine_python
 from tests.tasks.contexts import without_servers
-from tests.watching import eventually, with_command
+from tests.watching import descendants, eventually, with_command
 
 RUN = "abc123"
 
@@ -69,6 +73,11 @@ class Job:
         (event,) = self.events("result", "error")
         return event
 
+    def result(self):
+        outcome = self.outcome()
+        assert outcome.kind == "result", outcome.message
+        return outcome.values
+
     def samples(self, kind):
         """By step."""
         return {int(file.stem[5:]): from_table(read_table(file)) for file in sorted((self.folder / kind).glob("*"))}
@@ -78,6 +87,23 @@ class Job:
         log = self.attempt.folder / f"{name}.log"
         (server,) = [each for each in with_command("sglang.launch") if Path(f"/proc/{each.pid}/fd/1").samefile(log)]
         return [server, *server.children(recursive=True)]
+
+
+@contextmanager
+def running_pool(user, devices, nodes=1, kind=Job):
+    """Gives a function that starts a job from overrides of the user's recipe, after ending any earlier one."""
+    pool = LocalPool(user.root / "pool", engine_python(), find_accelerator("cpu"), devices=devices, nodes=nodes)
+
+    def start(*overrides):
+        api.end(api.live_jobs())
+        return kind(user, pool, api, *overrides)
+
+    try:
+        with pool.running() as api, sole_writer(user.workspace / "runs" / RUN):
+            yield start
+        assert descendants() == []
+    finally:
+        end_processes(psutil.Process().children(), patience=5)
 
 
 def node_of(process: psutil.Process):

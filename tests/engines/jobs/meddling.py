@@ -45,6 +45,8 @@ def reward(response, answer):
 def loss(tokens, method):
     from reprise.engines.rl.losses import ppo
 
+    if _take("kill-rank"):
+        os.kill(os.getpid(), signal.SIGKILL)
     return ppo(tokens, method)
 
 

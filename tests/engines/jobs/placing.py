@@ -41,10 +41,10 @@ async def main():
             ray.remote(Holder).options(**options[4]),
         )
         await ranks.arrange()
-        rendezvous = await ranks._actors[0].host_rendezvous.remote()
+        rendezvous = await ranks._actors[0].handle.host_rendezvous.remote()
         found = {
             "ranks": [(place.node, *place.devices) for place in ranks.places],
-            "ordinals": ray.get([actor.__ray_call__.remote(ordinal) for actor in ranks._actors]),
+            "ordinals": ray.get([actor.handle.__ray_call__.remote(ordinal) for actor in ranks._actors]),
             "master": node_that_listens(rendezvous.port),
             "backend": rendezvous.backend,
             "replica": await holder.remote().look.remote(),

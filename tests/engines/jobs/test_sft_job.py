@@ -2,17 +2,11 @@
 
 import shutil
 
-import psutil
 import pytest
 
 from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints
 from reprise.artifacts.store.curves import is_training
-from reprise.artifacts.store.runs import sole_writer
-from reprise.engines.accelerators import find_accelerator
-from reprise.engines.pools.local import LocalPool
-from reprise.engines.system.processes import end_processes
-from tests.engine_pytest import engine_python
-from tests.engines.jobs.jobs import RUN, Job
+from tests.engines.jobs.jobs import running_pool
 from tests.files import write_rows
 from tests.flows.user import User
 
@@ -24,17 +18,8 @@ def start(tmp_path_factory, tiny_models):
     user = User(tmp_path_factory.mktemp("sft"), tiny_models / "qwen3")
     # Learning to end the turn helps here, and learning to say 7 soon harms.
     write_rows(user.folder / "other.jsonl", [{"question": f"say {n}", "answer": 8} for n in range(8)])
-    pool = LocalPool(user.root / "pool", engine_python(), find_accelerator("cpu"), devices=2, nodes=1)
-    try:
-        with pool.running() as api, sole_writer(user.workspace / "runs" / RUN):
-            yield lambda *overrides: Job(user, pool, api, *overrides)
-    finally:
-        end_processes(psutil.Process().children(), patience=5)
-
-
-def result_of(job):
-    assert job.outcome().kind == "result", job.outcome().message
-    return job.outcome().values
+    with running_pool(user, devices=2) as start:
+        yield start
 
 
 def curve(job, name):
@@ -45,18 +30,19 @@ def saved_steps(job):
     return [each.state.step for each in Checkpoints(job.folder).survey()[0]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
         ["train.parallel.data=2"],
-        pytest.param(["train.backend=fsdp", "train.lora.rank=4"], marks=pytest.mark.slow),
-        pytest.param(["train.backend=fsdp", "train.parallel.data=2"], marks=pytest.mark.slow),
+        ["train.backend=fsdp", "train.lora.rank=4"],
+        ["train.backend=fsdp", "train.parallel.data=2"],
     ],
     ids=str,
 )
 def test_epochs_are_trained_without_a_generator_and_a_resume_is_exact(start, settings):
     whole = start(*SFT, "train.epochs=2", "train.save_every=8", *settings)
-    assert result_of(whole)["step"] == 13  # twice 50 rows, in eights
+    assert whole.result()["step"] == 13  # twice 50 rows, in eights
     assert not list(whole.attempt.folder.glob("generator-*"))
     losses, last = curve(whole, "loss"), Checkpoints(whole.folder).folder(13)
     assert losses[13] < losses[1]
@@ -64,7 +50,7 @@ def test_epochs_are_trained_without_a_generator_and_a_resume_is_exact(start, set
 
     shutil.rmtree(last)
     resumed = start(*SFT, "train.epochs=2", "train.save_every=8", *settings)
-    assert result_of(resumed)["step"] == 13
+    assert resumed.result()["step"] == 13
     assert curve(resumed, "loss") == {step: loss for step, loss in losses.items() if step > 8}
     assert Checkpoint.open(last).state.checksums == checksums
 
@@ -78,7 +64,7 @@ def test_the_best_checkpoint_is_kept_through_an_early_stop_and_a_retry_with_more
     ]
     for patience in (2, 4):
         job = start(*settings, f"validation.patience={patience}")
-        result = result_of(job)
+        result = job.result()
         if patience == 2:
             best = min(losses := curve(job, "validation/loss"), key=losses.get)
         assert (result["step"], result["last_step"]) == (best, best + 2 * patience)
@@ -87,9 +73,10 @@ def test_the_best_checkpoint_is_kept_through_an_early_stop_and_a_retry_with_more
     assert min(curve(job, "loss")) == best + 5  # it went on from the first job's end
 
 
+@pytest.mark.slow
 def test_a_time_budget_ends_the_run_with_its_rate_decayed(start):
     job = start(*SFT, "train.max_minutes=0.03")
-    result, rates = result_of(job), curve(job, "learning_rate")
+    result, rates = job.result(), curve(job, "learning_rate")
     assert "time is used up" in result["ending"]
     assert saved_steps(job) == [result["step"]] == [max(rates)]
     assert list(rates.values()) == sorted(set(rates.values()), reverse=True)
@@ -107,6 +94,6 @@ def test_rl_without_a_signal_stops_within_a_few_steps(start):
 @pytest.mark.slow
 def test_rl_is_validated_also_where_the_generators_take_turns_with_the_trainer(start):
     job = start("placement.colocate=true", "train.steps=30", "validation.sets.0.path=other.jsonl")
-    result, scores = result_of(job), curve(job, "validation/score")
+    result, scores = job.result(), curve(job, "validation/score")
     assert list(scores) == [6, 12, 18, 24, 30]
     assert result["step"] == max(scores, key=scores.get) in saved_steps(job)

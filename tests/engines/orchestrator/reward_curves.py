@@ -28,11 +28,11 @@ COLLAPSING = {
 
 def groups_of(source, step, accuracy, prompts=8, samples=8, wrong=0.0, right=1.0):
     """Most prompts are either easy or hard, which is what makes a batch's reward noisy."""
-    for draw in range((step - 1) * prompts, step * prompts):
+    for index in range((step - 1) * prompts, step * prompts):
         own = source.betavariate(accuracy, 1 - accuracy) if 0 < accuracy < 1 else accuracy
         share = sum(source.random() < own for _ in range(samples)) / samples
         mean = wrong + share * (right - wrong)
-        yield GroupReward(draw, mean, right if share == 1 else wrong, share, share in (0, 1), step - 1)
+        yield GroupReward(index, mean, right if share == 1 else wrong, share, share in (0, 1), step - 1)
 
 
 def stop_of(curve, seed, steps=300, **kind):

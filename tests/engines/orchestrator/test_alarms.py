@@ -21,33 +21,33 @@ def raised(events):
 
 
 def test_a_warning_comes_once_each_time_that_its_limit_is_crossed(events):
-    watch = AlertMonitor(Alarms(), events, None)
+    alerts = AlertMonitor(Alarms(), events, None)
     for step, (gap, entropy) in enumerate([(0.5, 1), (0.6, 1), (0.7, 0.009), (0.1, 0), (0.6, 0)], 1):
-        watch.check_gap(step, {"logprob_gap": gap, "max_staleness": 1}, updates_per_step=1)
-        watch.check_entropy(step, {"entropy": entropy}, learns_from_rewards=True)
+        alerts.check_gap(step, {"logprob_gap": gap, "max_staleness": 1}, updates_per_step=1)
+        alerts.check_entropy(step, {"entropy": entropy}, learns_from_rewards=True)
     assert raised(events) == [("gap", 2), ("low_entropy", 3), ("gap", 5)]
 
 
 def test_a_gap_under_the_same_weights_stops_the_run(events):
-    watch, metrics = AlertMonitor(Alarms(), events, None), {"logprob_gap": 0.6, "max_staleness": 0}
-    watch.check_gap(1, metrics, updates_per_step=2)
+    alerts, metrics = AlertMonitor(Alarms(), events, None), {"logprob_gap": 0.6, "max_staleness": 0}
+    alerts.check_gap(1, metrics, updates_per_step=2)
     with pytest.raises(EngineError, match="Alarm `gap` at step 2"):
-        watch.check_gap(2, metrics, updates_per_step=1)
+        alerts.check_gap(2, metrics, updates_per_step=1)
 
 
 def table(step, groups):
     rows = [
-        {"group": (step - 1) * 8 + draw, "reward": reward, "right": reward == 1, "versions": [step - 1]}
-        for draw, rewards in enumerate(groups)
+        {"group": (step - 1) * 8 + index, "reward": reward, "right": reward == 1, "versions": [step - 1]}
+        for index, rewards in enumerate(groups)
         for reward in rewards
     ]
     return pa.Table.from_pylist(rows, SCHEMA)
 
 
-def train(watch, groups_at, learns_from_rewards=True):
+def train(alerts, groups_at, learns_from_rewards=True):
     for step in range(1, 61):
-        watch.check_rewards(step, table(step, groups_at(step)), open_draws=[])
-        watch.check_entropy(step, {"entropy": float(step <= 20)}, learns_from_rewards)
+        alerts.check_rewards(step, table(step, groups_at(step)), pending=[])
+        alerts.check_entropy(step, {"entropy": float(step <= 20)}, learns_from_rewards)
 
 
 def sharpening_to(right_prompts):
@@ -66,20 +66,20 @@ def test_a_low_entropy_stops_only_a_run_that_has_gained_nothing_and_has_no_gradi
 
 
 def test_a_collapse_is_seen_when_dynamic_sampling_can_fill_no_step(events):
-    watch = AlertMonitor(Alarms(), events, None)
-    train(watch, sharpening_to(8))
-    watch.check_filtered(61, table(61, [[1, 1]] * 200))
+    alerts = AlertMonitor(Alarms(), events, None)
+    train(alerts, sharpening_to(8))
+    alerts.check_filtered(61, table(61, [[1, 1]] * 200))
     with pytest.raises(CollapseError, match="Alarm `reward_collapse` at step 62"):
-        watch.check_filtered(62, table(99, [[0, 0]] * 200))
+        alerts.check_filtered(62, table(99, [[0, 0]] * 200))
 
 
 def test_a_stall_is_told_of_a_step_that_waits_and_of_no_step_that_has_ended(events):
     async def steps():
-        watch = AlertMonitor(Alarms(stall_seconds=0.05), events, Background())
-        with watch.timing(1):
+        alerts = AlertMonitor(Alarms(stall_seconds=0.05), events, Background())
+        with alerts.timing(1):
             pass
         await asyncio.sleep(0.1)
-        with watch.timing(2):
+        with alerts.timing(2):
             while not (found := raised(events)):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
         return found

@@ -5,7 +5,7 @@ from math import comb
 import pytest
 
 from reprise.artifacts.formats.checkpoints import GroupReward, Health
-from reprise.engines.orchestrator.alerts import Trend, _chance
+from reprise.engines.orchestrator.alerts import Trend, _p_value
 from tests.engines.orchestrator.reward_curves import COLLAPSING, FALL, HEALTHY, groups_of, stop_of
 
 
@@ -30,8 +30,8 @@ def test_neither_the_scale_of_the_reward_nor_a_small_batch_hides_it(kind):
 def test_a_penalty_that_grows_while_every_response_stays_right_is_no_collapse():
     trend = Trend(Health(), 0.5)
     for step in range(100):
-        rewards = [-1e-4 * (200 + 4 * step + draw) for draw in range(8)]
-        groups = [GroupReward(8 * step + draw, each, each, 1, False, step) for draw, each in enumerate(rewards)]
+        rewards = [-1e-4 * (200 + 4 * step + index) for index in range(8)]
+        groups = [GroupReward(8 * step + index, each, each, 1, False, step) for index, each in enumerate(rewards)]
         assert trend.note_rewards(groups) is None
 
 
@@ -51,13 +51,13 @@ def test_it_is_seen_across_resumes():
 
 
 def test_easy_prompts_that_finish_first_set_no_mark():
-    groups = [GroupReward(draw, (right := float(draw % 5 == 0)), right, right, True, 0) for draw in range(640)]
+    groups = [GroupReward(index, (right := float(index % 5 == 0)), right, right, True, 0) for index in range(640)]
     by_finish = sorted(groups, key=lambda each: -each.mean)
 
-    def stops(in_order_of_draws):
+    def stops(in_order_of_prompts):
         trend = Trend(Health(), 0.5)
         for end in range(128, 641, 128):
-            still_open = [each.draw for each in by_finish[end:] if in_order_of_draws]
+            still_open = [each.draw for each in by_finish[end:] if in_order_of_prompts]
             yield trend.note_rewards(by_finish[end - 128 : end], min(still_open, default=640))
 
     assert (any(stops(True)), any(stops(False))) == (False, True)
@@ -68,7 +68,7 @@ def test_the_chance_is_the_hypergeometric_tail():
         return [GroupReward(0, reward, 0, 0, True, 0) for reward in [1] * good + [0] * bad]
 
     tail = sum(Fraction(comb(9, n) * comb(39, 8 - n), comb(48, 8)) for n in (6, 7, 8))
-    assert _chance(groups(6, 2), groups(3, 37)) == pytest.approx(float(tail))
+    assert _p_value(groups(6, 2), groups(3, 37)) == pytest.approx(float(tail))
 
 
 @pytest.mark.parametrize(("high_steps", "stop"), [(5, None), (99, 70)])

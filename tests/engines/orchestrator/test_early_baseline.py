@@ -1,4 +1,4 @@
-"""Whatever befalls the starting model's answers, training gets its generators back. The replies are scripted."""
+"""Whatever befalls the starting model's evaluation, training gets its generators back. The replies are scripted."""
 
 import asyncio
 from types import SimpleNamespace
@@ -21,18 +21,18 @@ from reprise.engines.rollout.sampler import Sampler
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        (None, "answers 300 questions"),
+        (None, "responds to 300 prompts"),
         ("reward", "the evaluate stage will try again"),
         ("replica", "left to the evaluate stage"),
         ("stop", "left to the evaluate stage"),
     ],
 )
-def test_it_ends_without_an_error_and_leaves_no_seat_taken(tmp_path, fault, said):
+def test_it_ends_without_an_error_and_leaves_no_session_taken(tmp_path, fault, said):
     write_prompts([Prompt(row, "text", [row], "7") for row in range(300)], file := tmp_path / "prompts.parquet")
     stored, events = tmp_path / "baseline.parquet", EventLog(tmp_path / "events.jsonl")
     sampling = {"samples": 2, "temperature": 1, "top_p": 1, "top_k": None}
     job = SimpleNamespace(
-        sets=[SetToScore(name="test", file=file, answers=tmp_path, baseline=stored, **sampling)],
+        sets=[SetToScore(name="test", file=file, responses=tmp_path, baseline=stored, **sampling)],
         tasks=[],
         output=tmp_path,
         model=SimpleNamespace(folder=tmp_path, stop_ids=(0,)),
@@ -57,7 +57,7 @@ def test_it_ends_without_an_error_and_leaves_no_seat_taken(tmp_path, fault, said
         parts = SimpleNamespace(complete=complete, prefill=lambda _: asyncio.sleep(0), grade=grade, decode=str)
         router.open.append(replica := Replica("name", 1, parts, router.note_change))
         await score_starting_model(job, Sampler(router, parts, parts, None, Rollout(), None, 1), events, stop.wait)
-        return replica.answers
+        return replica.responses
 
     assert asyncio.run(main()) == 0
     assert said in events.read_new()[-1].message

@@ -26,5 +26,5 @@ def test_what_an_engine_repeats_is_followed_and_what_it_transforms_raises_no_ala
 @pytest.mark.parametrize("layers", [1, 11, 200])
 def test_any_ten_syncs_in_a_row_check_every_part(layers):
     check = check_of([f"model.layers.{layer}.norm.weight" for layer in range(layers)], [])
-    turns = [check.parts_at(version) for version in range(7, 17)]
-    assert all(turns) and {part for turn in turns for part in turn} == set(check.parts)
+    lock = [check.parts_at(version) for version in range(7, 17)]
+    assert all(lock) and {part for turn in lock for part in turn} == set(check.parts)

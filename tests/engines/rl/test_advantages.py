@@ -21,7 +21,7 @@ def outcomes(rewards, groups, lengths=None, penalties=None):
         (advantages.leave_one_out, [1, -2, -1 / 3, 2, -1 / 3, -1 / 3]),
     ],
 )
-def test_answers_are_compared_within_their_group(function, expected):
+def test_responses_are_compared_within_their_group(function, expected):
     assert function(outcomes([1.0, 5, 0, 7, 0, 0], [0, 1, 0, 1, 0, 0])).tolist() == pytest.approx(expected, abs=1e-5)
 
 

@@ -13,7 +13,7 @@ from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.errors import InputError
 from reprise.engines.inference.base import Completion, Sampling
 from reprise.engines.jobs.dry_run import try_episode
-from reprise.engines.rl.episodes import Episode, play
+from reprise.engines.rl.episodes import Episode, run_episode
 from tests.watching import eventually
 
 TOKENIZER = SimpleNamespace(decode=lambda _: "reply", render_after_reply=lambda _: "", encode=lambda _: [[5]])
@@ -39,7 +39,7 @@ def test_all_episodes_can_block_at_once():
         return place
 
     async def play_all():
-        return await asyncio.gather(*(play(meet, episode(), 60) for _ in range(100)))
+        return await asyncio.gather(*(run_episode(meet, episode(), 60) for _ in range(100)))
 
     assert sorted(asyncio.run(play_all())) == list(range(100))
 
@@ -56,7 +56,7 @@ def test_tools_that_catch_their_output_at_once_get_their_own(redirect, capsys):
         return caught.getvalue() == f"{place}\n"
 
     async def play_all():
-        return await asyncio.gather(*(play(run_code, episode(), 60) for _ in range(4)))
+        return await asyncio.gather(*(run_episode(run_code, episode(), 60) for _ in range(4)))
 
     assert asyncio.run(play_all()) == [True] * 4
     print("the job's")
@@ -72,7 +72,7 @@ def test_episodes_that_share_the_jobs_loop_can_share_a_semaphore_and_have_the_ma
         return threading.current_thread()
 
     async def play_all():
-        return await asyncio.gather(*(play(limited, episode(), 60, shares_loop=True) for _ in range(6)))
+        return await asyncio.gather(*(run_episode(limited, episode(), 60, shares_loop=True) for _ in range(6)))
 
     assert set(asyncio.run(play_all())) == {threading.main_thread()}
 
@@ -88,7 +88,7 @@ def test_one_that_stays_blocked_times_out_and_changes_nothing_when_it_wakes():
 
     async def play_and_release():
         with pytest.raises(TimeoutError, match="tool_timeout_seconds"):
-            await play(wait, stuck, 0.5)
+            await run_episode(wait, stuck, 0.5)
         released.set()
         await asyncio.to_thread(threads[0].join, 60)
 
@@ -107,7 +107,7 @@ def test_an_endless_loop_is_ended(monkeypatch):
 
     async def play_and_wait():
         with pytest.raises(TimeoutError):
-            await play(spin, episode(), 0.2)
+            await run_episode(spin, episode(), 0.2)
         await asyncio.to_thread(eventually, lambda: threads and not threads[0].is_alive(), seconds=30)
 
     asyncio.run(play_and_wait())
@@ -133,7 +133,7 @@ def test_a_reply_that_the_episode_gives_up_is_cancelled_and_the_next_one_comes()
         await asyncio.wait([first])
         return await episode.generate()
 
-    assert (asyncio.run(play(impatient, episode(slow_at_first), 60)), cancelled) == ("reply", [True])
+    assert (asyncio.run(run_episode(impatient, episode(slow_at_first), 60)), cancelled) == ("reply", [True])
 
 
 @pytest.mark.parametrize(

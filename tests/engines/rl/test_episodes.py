@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.engines.inference.base import Completion, Sampling
-from reprise.engines.rl.episodes import Episode, play
+from reprise.engines.rl.episodes import Episode, run_episode
 from reprise.flows.recipe_files import SHIPPED
 
 STOP = 2
@@ -33,13 +33,13 @@ def played(tokenizer, function, replies, budget=200, seconds=5, delay=0, stop=()
         return Completion(ids, [-1.0] * len(ids), [0] * len(ids), cut_off=ids[-1] != STOP)
 
     episode = Episode(prompt, complete, tokenizer, Sampling(budget, 1, (STOP,)), "seed", stop)
-    result = asyncio.run(play(function, episode, seconds))
+    result = asyncio.run(run_episode(function, episode, seconds))
     return prompt.token_ids, episode.transcript, result
 
 
 @pytest.mark.parametrize("first", ["It is 12 + 7", "12 + 7" + " and" * 40], ids=["ends", "is cut off"])
 def test_the_calculators_episode_has_the_tokens_of_the_whole_chat_and_marks_those_of_the_tool(tokenizer, smollm, first):
-    prompt_ids, said, result = played(tokenizer, CALCULATOR["solve"], [first, "19 pens"])
+    prompt_ids, transcript, result = played(tokenizer, CALCULATOR["solve"], [first, "19 pens"])
     first_ids = [*tokenizer.encode([first])[0], STOP][:32]
     chat = [
         QUESTION,
@@ -48,10 +48,15 @@ def test_the_calculators_episode_has_the_tokens_of_the_whole_chat_and_marks_thos
         {"role": "assistant", "content": "19 pens"},
     ]
     expected = PreTrainedTokenizerFast.from_pretrained(smollm).apply_chat_template(chat).input_ids
-    assert [*prompt_ids, *said.token_ids] == expected[:-1]  # the template ends with a new line
-    written = [token for place, token in enumerate(said.token_ids) if place not in said.inserted]
+    assert [*prompt_ids, *transcript.token_ids] == expected[:-1]  # the template ends with a new line
+    written = [token for place, token in enumerate(transcript.token_ids) if place not in transcript.masked_positions]
     assert written == [*first_ids, *tokenizer.encode(["19 pens"])[0], STOP]
-    assert (len(said.logprobs), said.reply, said.cut_off, result) == (len(written), "19 pens", False, None)
+    assert (len(transcript.logprobs), transcript.reply, transcript.cut_off, result) == (
+        len(written),
+        "19 pens",
+        False,
+        None,
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,10 +80,10 @@ def test_an_endless_episode_ends_with_its_budget_on_a_token_of_the_models_and_wi
             episode.add("user", "More")
         return -5 * episode.out_of_tokens
 
-    _, said, reward = played(tokenizer, endless, ["a b c"] * 99, budget)
-    assert (said.cut_off, said.reply[0], reward) == (True, "a", -5)
-    assert len(said.logprobs) + len(said.inserted) == len(said.token_ids) <= budget
-    assert len(said.token_ids) - 1 not in said.inserted
+    _, transcript, reward = played(tokenizer, endless, ["a b c"] * 99, budget)
+    assert (transcript.cut_off, transcript.reply[0], reward) == (True, "a", -5)
+    assert len(transcript.logprobs) + len(transcript.masked_positions) == len(transcript.token_ids) <= budget
+    assert len(transcript.token_ids) - 1 not in transcript.masked_positions
 
 
 def test_a_turn_that_a_stop_string_ends_is_closed_by_the_template(tokenizer, smollm):
@@ -86,14 +91,14 @@ def test_a_turn_that_a_stop_string_ends_is_closed_by_the_template(tokenizer, smo
         episode.add("user", await episode.generate())
         await episode.generate()
 
-    prompt_ids, said, _ = played(tokenizer, twice, ["12 + 7 = 20", "19 = 12 + 7"], stop=[" ="])
+    prompt_ids, transcript, _ = played(tokenizer, twice, ["12 + 7 = 20", "19 = 12 + 7"], stop=[" ="])
     turns = [("assistant", "12 + 7 ="), ("user", "12 + 7"), ("assistant", "19 =")]
     chat = [QUESTION, *({"role": role, "content": content} for role, content in turns)]
     expected = PreTrainedTokenizerFast.from_pretrained(smollm).apply_chat_template(chat).input_ids
-    assert [*prompt_ids, *said.token_ids] == expected[:-2]  # the last turn is not closed
-    written = [token for place, token in enumerate(said.token_ids) if place not in said.inserted]
+    assert [*prompt_ids, *transcript.token_ids] == expected[:-2]  # the last turn is not closed
+    written = [token for place, token in enumerate(transcript.token_ids) if place not in transcript.masked_positions]
     assert (tokenizer.decode(written), STOP in written) == ("12 + 7 =19 =", False)
-    assert (len(said.logprobs), said.reply, said.cut_off) == (len(written), "19", False)
+    assert (len(transcript.logprobs), transcript.reply, transcript.cut_off) == (len(written), "19", False)
 
 
 def test_only_the_time_between_turns_is_bounded(tokenizer):

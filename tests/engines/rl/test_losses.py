@@ -41,7 +41,7 @@ def test_the_clips_stop_steps_that_went_far_enough_or_far_astray(ratio, advantag
     assert result == (pytest.approx([loss]), pytest.approx([0 if clipped else loss]), [clipped])
 
 
-def test_gspo_clips_whole_answers_by_their_geometric_mean():
+def test_gspo_clips_whole_responses_by_their_geometric_mean():
     bounds = {"clip_low": 0.2, "clip_high": 0.2}
     inside = pytest.approx([-2.2] * 2)
     assert evaluate(losses.gspo, [4.4, 0.275], 2, **bounds) == (inside, inside, [False] * 2)
@@ -79,5 +79,5 @@ def test_importance_weights_are_truncated_or_masked(correction, weights):
 @pytest.mark.parametrize(
     ("average", "weights"), [("sequence", [1 / 2, 1 / 8]), ("token", [1 / 5] * 2), ("constant", [1 / 20] * 2)]
 )
-def test_weights_make_answers_or_tokens_count_alike(average, weights):
+def test_weights_make_responses_or_tokens_count_alike(average, weights):
     assert losses.token_weights(torch.tensor([1, 4]), method(loss_average=average)).tolist() == pytest.approx(weights)

@@ -19,23 +19,23 @@ from reprise.engines.system.concurrency import Background
 def first_batch(rewards, algorithm="dapo", seconds_a_group=0, no_signal_steps=1000):
     rewards, rollout = iter(rewards), Rollout(prompts=2, samples=3)
     job = SimpleNamespace(
-        seed=0, lineage={}, parts=(), algorithm=Algorithm(name=algorithm), rollout=rollout, pool=Pool(timeout_seconds=1)
+        seed=0, parts=(), algorithm=Algorithm(name=algorithm), rollout=rollout, pool=Pool(timeout_seconds=1)
     )
     job.alarms = Alarms(no_signal_steps=no_signal_steps)
 
-    async def group(seat, draw, prompt, seed):
+    async def group(session, prompt_index, prompt, seed):
         own = next(rewards)
         await asyncio.sleep(seconds_a_group)
-        return [Sample(draw, 0, "", "", "", reward, False, [1], [2], [0.0], [0]) for reward in own]
+        return [Sample(prompt_index, 0, "", "", "", reward, False, [1], [2], [0.0], [0]) for reward in own]
 
     async def main():
-        sampler, background = SimpleNamespace(seat=lambda: asyncio.sleep(0), group=group), Background()
+        sampler, background = SimpleNamespace(open_session=lambda: asyncio.sleep(0), group=group), Background()
         producer = Producer(job, ["prompt"], sampler, None, Buffer(DataPosition(), range(1, 9), 2, 0))
         background.start(producer.run(background))
-        return await background.run(producer.take())
+        return await background.run(producer.next_batch())
 
     batch = asyncio.run(main())
-    return [[each["group"][0].as_py() for each in groups] for groups in (batch.groups, batch.filtered)]
+    return [samples["group"].unique().to_pylist() for samples in (batch.samples, batch.filtered)]
 
 
 @pytest.mark.parametrize(("algorithm", "expected"), [("dapo", [[3, 4], [0, 1, 2]]), ("grpo", [[0, 2], [1]])])

@@ -12,23 +12,36 @@ PARTS = st.lists(
 )
 
 
+@given(st.integers(1, 20), st.integers(0, 99))
+def test_each_epoch_has_each_row_once(rows, seed):
+    for epoch in range(3):
+        assert sorted(PromptOrder(rows, seed).row_of(epoch * rows + place) for place in range(rows)) == list(
+            range(rows)
+        )
+
+
+def test_the_order_changes_with_the_epoch_and_the_seed():
+    orders = {tuple(PromptOrder(20, seed).row_of(start + n) for n in range(20)) for start in (0, 20) for seed in (0, 1)}
+    assert len(orders) == 4
+
+
 @settings(max_examples=30)
 @given(PARTS, st.integers(0, 9))
-def test_a_mix_keeps_its_weights_at_every_draw_and_each_source_its_epochs(parts, seed):
+def test_a_mix_keeps_its_weights_at_every_prompt_and_each_source_its_epochs(parts, seed):
     owners = [source for source, part in enumerate(parts) for _ in range(part.rows)]
     order, total = PromptOrder(len(owners), seed, parts), sum(part.weight for part in parts)
-    rows, counts = [order.row_of(draw) for draw in range(120)], Counter()
-    for draws, row in enumerate(rows, 1):
+    rows, counts = [order.row_of(index) for index in range(120)], Counter()
+    for count, row in enumerate(rows, 1):
         counts[owners[row]] += 1
-        assert all(abs(counts[source] - draws * part.weight / total) <= 1.5 for source, part in enumerate(parts))
+        assert all(abs(counts[source] - count * part.weight / total) <= 1.5 for source, part in enumerate(parts))
     for source, part in enumerate(parts):
         own = [row for row in rows if owners[row] == source]
         for end in range(part.rows, len(own) + 1, part.rows):
             assert len(set(own[end - part.rows : end])) == part.rows
     resumed = PromptOrder(len(owners), seed, parts)
-    assert [resumed.row_of(draw) for draw in range(119, 59, -1)] == rows[:59:-1]
+    assert [resumed.row_of(index) for index in range(119, 59, -1)] == rows[:59:-1]
 
 
 def test_sources_without_weights_are_shuffled_as_one():
     order = PromptOrder(30, 4, [Part(rows=10), Part(rows=20)])
-    assert [order.row_of(draw) for draw in range(30, 60)] == random.Random("order 4 1").sample(range(30), 30)
+    assert [order.row_of(index) for index in range(30, 60)] == random.Random("order 4 1").sample(range(30), 30)

@@ -37,10 +37,10 @@ def sample(tokenizer, reward, prompt, written, stop=(), started=""):
     async def grade(submission):
         return scorer.grade(submission)
 
-    seat = SimpleNamespace(complete=complete, finish_response=lambda: None)
+    session = SimpleNamespace(complete=complete, finish_response=lambda: None)
     grader, failures = SimpleNamespace(grade=grade), SimpleNamespace(note=lambda *_: None)
     sampler = Sampler(None, tokenizer, grader, failures, Rollout(stop=stop), Sampling(len(script), 1, (end,)), 1)
-    return asyncio.run(sampler.group(seat, 0, Prompt(0, prompt + started, [1], "7", started=started), "seed"))[0]
+    return asyncio.run(sampler.group(session, 0, Prompt(0, prompt + started, [1], "7", started=started), "seed"))[0]
 
 
 @pytest.mark.parametrize("stop", [(), ("Question:",)])
@@ -54,7 +54,7 @@ def sample(tokenizer, reward, prompt, written, stop=(), started=""):
         ("Add.", "7", False),
     ],
 )
-def test_a_thought_is_told_from_the_answer(tokenizer, prompt, written, right, stop):
+def test_a_thought_is_told_from_the_final_answer(tokenizer, prompt, written, right, stop):
     assert sample(tokenizer, Reward(name="exact"), prompt, written, stop).right == right
 
 

@@ -32,12 +32,12 @@ def group(folder, reward, rollout, *replies):
         return Completion(ids, [-1.0] * len(ids), [0] * len(ids), cut_off=False)
 
     async def sample():
-        seat = SimpleNamespace(complete=complete, prefill=lambda _: asyncio.sleep(0), finish_response=lambda: None)
+        session = SimpleNamespace(complete=complete, prefill=lambda _: asyncio.sleep(0), finish_response=lambda: None)
         tokenizer = SimpleNamespace(decode=lambda ids: bytes(list(ids)).decode(), markers=(), encode=list)
         failures = Failures(0, EventLog(folder / "events.jsonl"))
         async with Grader(reward, 60) as grader:
             sampler = Sampler(None, tokenizer, grader, failures, rollout, Sampling(99, 1, (0,)), len(replies))
-            return await sampler.group(seat, 0, PROMPT, "seed")
+            return await sampler.group(session, 0, PROMPT, "seed")
 
     return asyncio.run(sample())
 

@@ -26,11 +26,13 @@ def start(lease):
     return supervisor
 
 
-def test_ending_a_keeper_ends_the_orphans_too(lease):
+@pytest.mark.integration
+def test_ending_a_supervisor_ends_the_orphans_too(lease):
     with lease.held():
         end_supervisors([start(lease)])
 
 
+@pytest.mark.integration
 def test_a_lease_lapses_when_its_holder_is_killed(lease):
     script = f"""
 import pathlib, time
@@ -43,10 +45,11 @@ with Lease(pathlib.Path({str(lease.path)!r})).held():
         supervisor = start(lease)
         holder.kill()
     eventually(lambda: not with_command("sleep 602", supervisor.pid), seconds=60)
-    # It still waits for the stubborn one, and must not pass for a keeper to rely on.
+    # It still waits for the stubborn one, and must not pass for a supervisor to rely on.
     assert not lease.is_kept_by(supervisor)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("after_exit", "keeps_the_orphan"), [("restart", True), ("restart all", False)])
 def test_a_killed_command_is_started_again(lease, after_exit, keeps_the_orphan):
     def sleepers(seconds):

@@ -1,4 +1,4 @@
-"""The buffer, under any order of draws, finishes, filters, steps, updates and crashes."""
+"""The buffer, under any order of starts, finishes, filters, steps, updates and crashes."""
 
 from collections import Counter
 from itertools import chain
@@ -8,24 +8,10 @@ from hypothesis import strategies as st
 
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.engines.rollout.buffer import Buffer
-from reprise.engines.rollout.prompt_order import PromptOrder
-
-
-@given(st.integers(1, 20), st.integers(0, 99))
-def test_each_epoch_has_each_row_once(rows, seed):
-    for epoch in range(3):
-        assert sorted(PromptOrder(rows, seed).row_of(epoch * rows + place) for place in range(rows)) == list(
-            range(rows)
-        )
-
-
-def test_the_order_changes_with_the_epoch_and_the_seed():
-    orders = {tuple(PromptOrder(20, seed).row_of(start + n) for n in range(20)) for start in (0, 20) for seed in (0, 1)}
-    assert len(orders) == 4
 
 
 @given(st.integers(1, 4), st.integers(0, 4), st.integers(1, 12), st.randoms(use_true_random=True))
-def test_no_draw_is_lost_repeated_or_too_old_and_the_run_never_sticks(size, staleness, steps, random):
+def test_no_prompt_is_lost_repeated_or_too_old_and_the_run_never_sticks(size, staleness, steps, random):
     saved_step, saved_position, record = 0, DataPosition(), []
     for last in (steps, random.randint(1, steps), steps, steps + 2):  # a retry may ask for fewer steps, or more
         if last < saved_step:
@@ -35,13 +21,13 @@ def test_no_draw_is_lost_repeated_or_too_old_and_the_run_never_sticks(size, stal
         running, crashes = [], last <= steps
         while buffer.version < last and not (crashes and random.random() < 0.01):
             moves = (
-                ["draw"] * buffer.has_room
+                ["start"] * buffer.has_room
                 + ["finish"] * bool(running)
                 + ["update" if buffer.version < step else "take"]
             )
             move = random.choice(moves)
-            if move == "draw":
-                running.append((buffer.draw(), buffer.version))
+            if move == "start":
+                running.append((buffer.start_prompt(), buffer.version))
             elif move == "finish":
                 group = running.pop(random.choice([-1, -1, random.randrange(len(running))]))  # old ones straggle
                 (buffer.filter if random.random() < 0.3 else buffer.finish)(group[0], group)
@@ -49,11 +35,12 @@ def test_no_draw_is_lost_repeated_or_too_old_and_the_run_never_sticks(size, stal
                 if step == last or random.random() < 0.4:
                     saved_step, saved_position = step, buffer.position
                 buffer.version = step
-            elif batch := buffer.take():
+            elif taken := buffer.take():
+                groups, filtered = taken
                 step += 1
-                assert len(batch.groups) == size
-                assert all(step - 1 - version <= staleness for _, version in batch.groups)
-                record.append([draw for draw, _ in batch.groups + batch.filtered])
+                assert len(groups) == size
+                assert all(step - 1 - version <= staleness for _, version in groups)
+                record.append([index for index, _ in groups + filtered])
             else:
                 assert moves != ["take"], "nothing can happen"
 
@@ -62,7 +49,7 @@ def test_no_draw_is_lost_repeated_or_too_old_and_the_run_never_sticks(size, stal
 
 
 def fill(buffer):
-    return [buffer.draw() for _ in iter(lambda: buffer.has_room, False)]
+    return [buffer.start_prompt() for _ in iter(lambda: buffer.has_room, False)]
 
 
 @given(st.integers(1, 4), st.integers(0, 4), st.integers(1, 8))
@@ -70,17 +57,17 @@ def test_generation_runs_as_far_ahead_as_the_bound_allows_and_not_past_the_last_
     assert len(fill(Buffer(DataPosition(), range(1, steps + 1), size, staleness))) == size * min(1 + staleness, steps)
 
 
-def test_the_trainer_passes_a_long_answer_until_it_would_expire_and_then_waits_for_it():
+def test_the_trainer_passes_a_long_response_until_it_would_expire_and_then_waits_for_it():
     buffer = Buffer(DataPosition(), range(1, 99), groups_per_step=2, max_staleness=2)
     slow, *quick = fill(buffer)
     for step in (1, 2):
-        for draw in quick:
-            buffer.finish(draw, draw)
-        assert slow not in buffer.take().groups
+        for index in quick:
+            buffer.finish(index, index)
+        assert slow not in buffer.take()[0]
         buffer.version = step
         quick = fill(buffer)
-    for draw in quick:
-        buffer.finish(draw, draw)
+    for index in quick:
+        buffer.finish(index, index)
     assert buffer.take() is None
     buffer.finish(slow, slow)
-    assert slow in buffer.take().groups
+    assert slow in buffer.take()[0]
