@@ -1,4 +1,4 @@
-"""What the rest of Reprise may ask of a type of device."""
+"""The interface of an accelerator: everything that the rest of Reprise may ask about a type of device."""
 
 from __future__ import annotations
 
@@ -17,56 +17,165 @@ if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision, Recipe
 
 
-class Sequences(NamedTuple):
-    """Where the sequences of a row start and end: one more bound than sequences."""
-
-    bounds: Any
-    """As int32, on the device."""
-    ends: list[int]
-    longest: int
-
-
-AttentionKernel = Callable[[Any, Any, Any, Sequences, Sequences], Any]
-"""Causal attention within each sequence, over queries, keys and values shaped [tokens, heads, width].
-
-It is given the queries' sequences and the keys'. A sequence's queries belong to the last of its keys.
-"""
-
-
 class Accelerator(ABC):
-    """The control plane creates these too, so import torch and vendor libraries inside methods."""
+    """A type of device, such as NVIDIA's GPUs. cuda.py is a whole example.
+
+    A subclass must give what stands under "Required": six attributes and two methods. Everything else is optional,
+    and has a default that suits a device which torch and the engines support as they are.
+
+    The control plane creates these objects too, without arguments, and has no torch. So import torch and the
+    vendor's libraries inside methods.
+    """
+
+    # Required
 
     name: ClassVar[str]
+    """Its name in `pool.accelerator`."""
     models: ClassVar[Mapping[str, DeviceModel]]
-    """By their name in `pool.device`. The first is the default."""
+    """The models of device, by their name in `pool.device`. The first is the default."""
     torch_device: ClassVar[str]
+    """torch's device type, as in `tensor.to("cuda")`."""
     ray_resource: ClassVar[str]
+    """The Ray resource that counts the devices. It must be one whose devices Ray numbers, such as GPU or NPU."""
     collective_backend: ClassVar[str]
-    shared_device_backend: ClassVar[str | None]
-    """For a group in which two ranks share a device, which vendors' own collectives refuse."""
+    """The backend of `torch.distributed`, such as nccl."""
     visible_devices_variable: ClassVar[str | None] = None
-    interface_variables: ClassVar[tuple[str, ...]] = ("GLOO_SOCKET_IFNAME",)
-    kubernetes_resource: ClassVar[str | None] = None
-    driver_mounts: ClassVar[Mapping[str, str]] = {}
-    """Paths of the host that a container needs at the same place, each a `File` or a `Directory`."""
-    toolkit: ClassVar[str | None] = None
-    """The vendor's folder, whose scripts put modules on PYTHONPATH that the engines need."""
-    has_transformer_engine: ClassVar[bool] = False
-    megatron_settings: ClassVar[Mapping[str, RawSetting]] = {}
-    """What `train.raw` takes on this type alone."""
-
-    def model(self, device: str | None) -> DeviceModel:
-        if device is not None and device not in self.models:
-            known = ", ".join(self.models)
-            raise InputError(f"`pool.device` is `{device}`, which is no model of `{self.name}`. Use one of: {known}.")
-        return self.models[device or next(iter(self.models))]
+    """The variable that lists the devices that a process may use. Leave it None only if the device is the host."""
 
     @abstractmethod
     def detect(self) -> list[Device]:
-        """This machine's devices that the visible-devices variable allows. InputError says why there are none."""
+        """This machine's devices that the visible-devices variable allows. Raises InputError if there are none."""
+
+    @abstractmethod
+    def fastest_precision(self) -> Precision:
+        """The precision to use when `model.precision` is `auto`."""
+
+    # Optional: devices and collectives
+
+    shared_device_backend: ClassVar[str | None] = None
+    """A backend for a group in which two ranks share a device. With None, colocated runs must sync through disk."""
+    interface_variables: ClassVar[tuple[str, ...]] = ("GLOO_SOCKET_IFNAME",)
+    """The variables that are set to `pool.network_interface`."""
+
+    def take_device(self, device: str) -> None:
+        """Makes the device with this Ray id current in a rank, before its first process group.
+
+        It is needed unless Ray shows each rank only its own device. `ordinal_of` gives torch's index for the id.
+        """
+        return None
+
+    def synchronize(self) -> None:
+        """Waits for the work that this process has queued on its device."""
+        import torch
+
+        getattr(torch, self.torch_device).synchronize()
+
+    def release_memory(self) -> None:
+        """Frees the device memory that this process's allocator has cached."""
+        import torch
+
+        if empty_cache := getattr(getattr(torch, self.torch_device), "empty_cache", None):
+            empty_cache()
+
+    def check_collectives(self) -> Sequence[str]:
+        """Extra checks for the doctor, called on every rank of the default group. Returns the problems found."""
+        return ()
+
+    # Optional: processes and containers
+
+    toolkit: ClassVar[str | None] = None
+    """The folder of the vendor's toolkit. Entries of PYTHONPATH under it are passed on to the engines."""
+    kubernetes_resource: ClassVar[str | None] = None
+    """The resource that a worker pod requests for each device. With None it requests no device."""
+    driver_mounts: ClassVar[Mapping[str, str]] = {}
+    """Paths of the host that a pod needs at the same place, each mapped to `File` or `Directory`."""
+
+    def pool_environment(self, timeout_seconds: int) -> dict[str, str]:
+        """Environment variables for every process of a job, on any node, with or without a device."""
+        return {}
+
+    def environment(self, busy_processes: int) -> dict[str, str]:
+        """Environment variables for a trainer rank or a generator, when this many processes compute at once."""
+        return {}
+
+    def prepare_driver(self) -> None:
+        """Runs at the start of a job's driver, whose node may have no device."""
+        return None
+
+    # Optional: the trainers
+
+    has_transformer_engine: ClassVar[bool] = False
+    """Whether Megatron's model is built from Transformer Engine's layers, or else from its plain torch layers."""
+    megatron_settings: ClassVar[Mapping[str, RawSetting]] = {}
+    """Keys of `train.raw` that only this accelerator accepts."""
+
+    def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
+        """Runs in each Megatron rank before Megatron-core is imported. `settings` will go to its TransformerConfig."""
+        return None
+
+    def prepare_transformers(self) -> None:
+        """Runs before transformers' models are imported: in an FSDP rank, a conversion job and a vLLM server."""
+        return None
+
+    def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:
+        """The vendor's own implementation of the model in `folder`, for an FSDP rank. None uses transformers'.
+
+        It must have the same modules and parameter names and shapes as transformers', in float32 on `meta`.
+        """
+        return None
+
+    def attention_kernel(self, scale: float) -> AttentionKernel | None:
+        """A fused kernel for one attention layer. With None, torch's own attention is called for each sequence."""
+        return None
+
+    # Optional: SGLang
+
+    def sglang_flags(self, releases_memory: bool) -> list[str]:
+        """Flags for the server. With `releases_memory`, it must be able to free its memory for a colocated trainer."""
+        return [f"--device={self.torch_device}", *(["--enable-memory-saver"] if releases_memory else [])]
+
+    def sglang_environment(self, ranks: int) -> dict[str, str]:
+        """Environment variables for a server of this many ranks. The visible-devices variable lists its devices."""
+        return {}
+
+    def prepare_sglang(self) -> None:
+        """Runs in every process of a server, before SGLang is imported."""
+        return None
+
+    def verify_sglang(self) -> None:
+        """Runs once SGLang has loaded its plug-ins. Raises if `prepare_sglang` did not take effect."""
+        return None
+
+    # Optional: vLLM
+
+    def vllm_flags(self, releases_memory: bool) -> list[str]:
+        """As `sglang_flags`."""
+        return ["--enable-sleep-mode"] if releases_memory else []
+
+    def vllm_environment(self, ranks: int) -> dict[str, str]:
+        """As `sglang_environment`."""
+        return {}
+
+    def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
+        """Raises InputError, before a run starts, for settings that vLLM cannot serve on this accelerator."""
+        return None
+
+    def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
+        """Runs in a server's first process, with the model's config.json. It may change vLLM's parsed `arguments`."""
+        return None
+
+    def prepare_vllm_rank(self, model_runner: Any) -> None:
+        """Runs in each rank of a server, before the first request."""
+        return None
+
+    def before_vllm_update(self, model: Any) -> None:
+        """Runs in each rank of a server, before the first tensor of a weight update."""
+        return None
+
+    # Optional: hardware that several ranks share, as they do a CPU's cores
 
     def local_devices(self, needed: int) -> int:
-        """How many devices a pool on this machine offers to a job that needs this many."""
+        """How many devices a local pool declares for a job that needs this many. Raises InputError if too few."""
         if (found := len(self.detect())) < needed:
             variable = self.visible_devices_variable or ""
             if variable in os.environ:
@@ -77,8 +186,38 @@ class Accelerator(ABC):
             raise InputError(f"The recipe needs {needed} devices, but this machine has {found}. Ask for fewer.")
         return needed
 
+    def whole_devices(self, devices: int, nodes: int) -> int:
+        """How many pieces of hardware are behind this many of the pool's devices. MFU is measured against them."""
+        return devices
+
+    def whole_device(self) -> AbstractContextManager[None]:
+        """Within the block, this process computes on all of its piece of hardware, to measure its peak FLOPS."""
+        return nullcontext()
+
+    def sharing_environment(self) -> dict[str, str]:
+        """More environment variables, for an engine that may borrow the share of those that are idle."""
+        return {}
+
+    def computing(self) -> AbstractContextManager[None]:
+        """Wraps each call to a rank of the trainer, the reference or the old policy."""
+        return nullcontext()
+
+    # Helpers, which a subclass calls and need not override
+
+    def model(self, device: str | None) -> DeviceModel:
+        """The model that `pool.device` names, or the default one."""
+        if device is not None and device not in self.models:
+            known = ", ".join(self.models)
+            raise InputError(f"`pool.device` is `{device}`, which is no model of `{self.name}`. Use one of: {known}.")
+        return self.models[device or next(iter(self.models))]
+
+    def ordinal_of(self, device: str) -> int:
+        """torch's index, in this process, of the device with this Ray id."""
+        visible = os.environ.get(self.visible_devices_variable or "")
+        return visible.split(",").index(device) if visible else int(device)
+
     def sync_backend(self, colocated: bool) -> str:
-        """For the broadcast from the trainer to a replica."""
+        """The backend of the weight broadcast from the trainer to a replica."""
         if (backend := self.shared_device_backend if colocated else self.collective_backend) is None:
             raise InputError(
                 f"On `{self.name}`, no collective joins two processes of one device. "
@@ -86,111 +225,20 @@ class Accelerator(ABC):
             )
         return backend
 
-    @abstractmethod
-    def fastest_precision(self) -> Precision: ...
 
-    def pool_environment(self, timeout_seconds: int) -> dict[str, str]:
-        """Variables for every process of a job, on any node, with or without a device."""
-        return {}
+class Sequences(NamedTuple):
+    """Where the sequences of a packed row start and end."""
 
-    def environment(self, busy_processes: int) -> dict[str, str]:
-        """Variables for an engine process, when this many compute on the machine at once."""
-        return {}
+    bounds: Any
+    """The cumulative lengths from 0 (`cu_seqlens`), as an int32 tensor on the device."""
+    ends: list[int]
+    """The same without the leading 0, on the host."""
+    longest: int
 
-    def sharing_environment(self) -> dict[str, str]:
-        """Further variables, for an engine process that may use the share of the machine of those that wait."""
-        return {}
 
-    def computing(self) -> AbstractContextManager[None]:
-        """Around each call to a rank."""
-        return nullcontext()
+AttentionKernel = Callable[[Any, Any, Any, Sequences, Sequences], Any]
+"""Causal attention within each packed sequence, over queries, keys and values shaped [tokens, heads, width].
 
-    def whole_devices(self, devices: int, nodes: int) -> int:
-        """How many pieces of hardware are behind that many of the pool's devices."""
-        return devices
-
-    def whole_device(self) -> AbstractContextManager[None]:
-        """Within the block, this process computes on all of its piece of hardware."""
-        return nullcontext()
-
-    def prepare_driver(self) -> None:
-        """Runs at the start of a job's driver, whose node may have no device."""
-        return None
-
-    def take_device(self, device: str) -> None:
-        """Makes the device with this id of Ray's the current one of a rank, before its first process group."""
-        return None
-
-    def ordinal_of(self, device: str) -> int:
-        """The number that this process's runtime gives the device with this id of Ray's."""
-        visible = os.environ.get(self.visible_devices_variable or "")
-        return visible.split(",").index(device) if visible else int(device)
-
-    @abstractmethod
-    def synchronize(self) -> None:
-        """Waits for the work that this process has given its device."""
-
-    @abstractmethod
-    def release_memory(self) -> None:
-        """Gives back what this process's allocator holds unused."""
-
-    def check_collectives(self) -> Sequence[str]:
-        """What `reprise doctor` checks on this type alone, on every rank of the default group. Gives the problems."""
-        return ()
-
-    @abstractmethod
-    def sglang_flags(self, releases_memory: bool) -> list[str]: ...
-
-    @abstractmethod
-    def sglang_environment(self, ranks: int) -> dict[str, str]:
-        """Called in a process whose visible-devices variable lists the server's devices."""
-
-    def prepare_sglang(self) -> None:
-        """Runs in every process of an SGLang server, before SGLang is imported."""
-        return None
-
-    def verify_sglang(self) -> None:
-        """Runs once SGLang has loaded its plug-ins. Raises if what was prepared did not take effect."""
-        return None
-
-    def vllm_flags(self, releases_memory: bool) -> list[str]:
-        return ["--enable-sleep-mode"] * releases_memory
-
-    def vllm_environment(self, ranks: int) -> dict[str, str]:
-        """Called in a process whose visible-devices variable lists the server's devices."""
-        return {}
-
-    def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
-        """Raises InputError for what its kernels for this type lack."""
-        return None
-
-    def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
-        """Runs in a server's first process, before vLLM reads its parsed arguments and the model's config."""
-        return None
-
-    def prepare_vllm_rank(self, model_runner: Any) -> None:
-        """Runs in each of a server's ranks, before the first request."""
-        return None
-
-    def before_vllm_update(self, model: Any) -> None:
-        """Runs in each of a server's ranks, before the first tensor of an update."""
-        return None
-
-    def prepare_transformers(self) -> None:
-        """Runs before a model of transformers is imported."""
-        return None
-
-    def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:
-        """For an FSDP rank: the vendor's own build of this model, if it has one.
-
-        It has the modules of transformers' build, and parameters of the same names and shapes, in float32 on `meta`.
-        """
-        return None
-
-    @abstractmethod
-    def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
-        """Runs in every trainer rank, before Megatron-core is imported. The model's config will have the settings."""
-
-    def attention_kernel(self, scale: float) -> AttentionKernel | None:
-        """For one layer. Without one, torch's own attention is called for each sequence."""
-        return None
+It is also given the `Sequences` of the queries and of the keys. A sequence may have fewer queries than keys, and they
+then belong to its last keys: the causal mask is aligned to the bottom right.
+"""

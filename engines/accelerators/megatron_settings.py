@@ -8,11 +8,13 @@ Condition = Literal["experts", "pipeline", "tensor", "full recompute", "selectiv
 
 @dataclass(frozen=True)
 class RawSetting:
+    """A field of Megatron's configuration that `train.raw` may set."""
+
     kind: Any
-    """A type that pydantic can make of text. An `int` must be positive."""
+    """Its type, which pydantic must be able to parse from text. An `int` must be positive."""
     needs: Condition | None = None
-    """Without this, the setting would have no effect."""
+    """What the run must use for the setting to have an effect. Without that, the setting is refused."""
     default: Any = None
-    """None leaves Megatron's own."""
+    """The value to use when `train.raw` has none. None leaves Megatron's default."""
     target: Literal["model", "buffers"] = "model"
-    """TransformerConfig, or DistributedDataParallelConfig."""
+    """Where it goes: `model` is TransformerConfig, and `buffers` is DistributedDataParallelConfig."""

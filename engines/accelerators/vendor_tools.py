@@ -1,4 +1,4 @@
-"""What detection shares: asking a vendor's tool, and reading a visible-devices variable."""
+"""Helpers for `Accelerator.detect`: running a vendor's tool, and applying a visible-devices variable."""
 
 import os
 import shutil
@@ -24,8 +24,8 @@ class VisibilityError(InputError):
 
 
 @dataclass(frozen=True)
-class AilingDevice(Device):
-    """Its problem is one that the vendor calls minor: it still works."""
+class DegradedDevice(Device):
+    """A device that still works, with a problem that the vendor calls minor. The doctor only warns of it."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,9 @@ class ToolOutput:
 
     def unusable(self) -> ToolError:
         outcome = f"failed with exit code {self.exit_code}" if self.exit_code else "gave no readable list of devices"
-        said = " ".join(self.text.split())[:_QUOTED_CHARACTERS]
+        text = " ".join(self.text.split())[:_QUOTED_CHARACTERS]
         return ToolError(
-            f"{self.tool} {outcome}. It said: {said or 'nothing'}. Check the driver, and your access to it."
+            f"{self.tool} {outcome}. It said: {text or 'nothing'}. Check the driver, and your access to it."
         )
 
 
@@ -51,8 +51,8 @@ def find_tool(name: str, devices: str) -> str:
     )
 
 
-def ask(tool: str, *arguments: str) -> ToolOutput:
-    from reprise.engines.system.processes import run_to_end  # a trainer needs none of its libraries
+def run_tool(tool: str, *arguments: str) -> ToolOutput:
+    from reprise.engines.system.processes import run_to_end  # here, so that a trainer can run without psutil
 
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "output"
@@ -65,8 +65,10 @@ def ask(tool: str, *arguments: str) -> ToolOutput:
         return ToolOutput(tool, exit_code, output.read_text("utf-8-sig", errors="replace"))
 
 
-def visible(devices: Sequence[Device], variable: str, find: Callable[[str], Device | None], hint: str) -> list[Device]:
-    """Those that the variable lists, in its order and by its ids. A runtime would drop a wrong id without a word."""
+def visible_devices(
+    devices: Sequence[Device], variable: str, find: Callable[[str], Device | None], hint: str
+) -> list[Device]:
+    """The devices that the variable lists, in its order. A wrong id is refused, as a runtime would silently drop it."""
     if (value := os.environ.get(variable)) is None:
         return list(devices)
     if value.strip() in _HIDES_ALL:

@@ -1,1 +1,1 @@
-"""Checks of a pool before it trains: devices, versions, storage and collectives."""
+"""The doctor: health checks of a pool before it trains. It checks devices, versions, storage and collectives."""

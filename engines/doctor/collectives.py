@@ -1,6 +1,6 @@
-"""Collectives of the default group, checked by value and timed. Every rank makes the same calls.
+"""Checks each collective of the default process group by value, and measures its bandwidth.
 
-Without Ray: torchrun ... -m reprise.engines.doctor.collectives ACCELERATOR
+Every rank makes the same calls. To run it without Ray: torchrun ... -m reprise.engines.doctor.collectives ACCELERATOR
 """
 
 import os
@@ -27,15 +27,17 @@ _TIMED_BYTES, _TIMED_HOST_BYTES, _TIMED_CALLS = 64 << 20, 2 << 20, 3
 
 @dataclass(frozen=True)
 class _Case:
+    """One call of a collective, with the tensors that it fills and the values that they should then hold."""
+
     call: Callable[[], object]
     received: Sequence[torch.Tensor]
     expected: Sequence[torch.Tensor]
     senders: Sequence[int] = ()
-    """Of each part, unless it is a sum."""
+    """The rank that sent each part. Empty for a sum."""
 
 
 class _Cases:
-    """Each rank works out what the others send, so a wrong result cannot vouch for itself."""
+    """Builds the cases. Each rank computes what the others send from a seed, so no collective is trusted."""
 
     def __init__(self, device: str, dtype: str, repeats: int = 1) -> None:
         self._device, self._dtype, self._repeats = device, getattr(torch, dtype), repeats
@@ -49,43 +51,43 @@ class _Cases:
 
     def all_gather_into_tensor(self) -> _Case:
         expected = [self._message(sender) for sender in self._ranks]
-        own, (whole, parts) = self._sent([expected[self._rank]]), self._room(expected)
+        own, (whole, parts) = self._input_buffer([expected[self._rank]]), self._output_buffer(expected)
         gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name in later releases
         return _Case(lambda: gather(whole, own), parts, expected, self._ranks)
 
     def all_reduce(self) -> _Case:
-        buffer = self._sent(self._sum([self._rank], part) for part in self._ranks)
+        buffer = self._input_buffer(self._sum([self._rank], part) for part in self._ranks)
         expected = torch.cat([self._sum(self._ranks, part) for part in self._ranks])
         return _Case(lambda: dist.all_reduce(buffer), [buffer], [expected])
 
     def reduce_scatter(self) -> _Case:
-        own = self._sent(self._sum([self._rank], part) for part in self._ranks)
+        own = self._input_buffer(self._sum([self._rank], part) for part in self._ranks)
         expected = [self._sum(self._ranks, self._rank)]
-        whole, parts = self._room(expected)
+        whole, parts = self._output_buffer(expected)
         scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
         return _Case(lambda: scatter(whole, own), parts, expected)
 
     def broadcast(self) -> _Case:
         expected = [self._message(sender) for sender in self._ranks]
-        parts = [self._room([part])[0] for part in expected]
-        parts[self._rank] = self._sent([expected[self._rank]])
+        parts = [self._output_buffer([part])[0] for part in expected]
+        parts[self._rank] = self._input_buffer([expected[self._rank]])
         return _Case(lambda: [dist.broadcast(parts[root], root) for root in self._ranks], parts, expected, self._ranks)
 
     def all_to_all(self) -> _Case:
-        own = self._sent(self._message(self._rank, receiver) for receiver in self._ranks)
+        own = self._input_buffer(self._message(self._rank, receiver) for receiver in self._ranks)
         expected = [self._message(sender, self._rank) for sender in self._ranks]
-        whole, parts = self._room(expected)
+        whole, parts = self._output_buffer(expected)
         return _Case(lambda: dist.all_to_all_single(whole, own), parts, expected, self._ranks)
 
     def uneven_all_to_all(self) -> _Case:
         sent = [self._message(self._rank, receiver, more=self._rank + 2 * receiver) for receiver in self._ranks]
         expected = [self._message(sender, self._rank, more=sender + 2 * self._rank) for sender in self._ranks]
-        own, (whole, parts) = self._sent(sent), self._room(expected)
+        own, (whole, parts) = self._input_buffer(sent), self._output_buffer(expected)
         sizes = [len(part) for part in expected], [len(part) for part in sent]
         return _Case(lambda: dist.all_to_all_single(whole, own, *sizes), parts, expected, self._ranks)
 
     def _gathered(self, expected: list[torch.Tensor]) -> _Case:
-        own, parts = self._sent([expected[self._rank]]), [self._room([part])[0] for part in expected]
+        own, parts = self._input_buffer([expected[self._rank]]), [self._output_buffer([part])[0] for part in expected]
         return _Case(lambda: dist.all_gather(parts, own), parts, expected, self._ranks)
 
     def _message(self, sender: int, receiver: int = 0, more: int = 0) -> torch.Tensor:
@@ -101,10 +103,10 @@ class _Cases:
             own += torch.randint(-15, 16, own.shape, generator=_seeded(sender, part))
         return total.to(self._dtype).repeat(self._repeats)
 
-    def _sent(self, parts: Iterable[torch.Tensor]) -> torch.Tensor:
+    def _input_buffer(self, parts: Iterable[torch.Tensor]) -> torch.Tensor:
         return torch.cat(list(parts)).to(self._device)
 
-    def _room(self, expected: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    def _output_buffer(self, expected: Sequence[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
         sizes = [len(part) for part in expected]
         whole = torch.full([sum(sizes)], _UNWRITTEN, dtype=self._dtype).to(self._device)
         return whole, whole.split(sizes)
@@ -128,14 +130,15 @@ _COLLECTIVES: dict[str, Callable[[_Cases], _Case]] = {
 
 
 def steps(accelerator: Accelerator) -> list[str]:
+    """The names to give to `check_step`, in order."""
     has_own = type(accelerator).check_collectives is not Accelerator.check_collectives
     return [*_COLLECTIVES, *[f"{accelerator.name}'s own collectives"] * has_own]
 
 
 def check_step(name: str, accelerator: Accelerator) -> tuple[Check, float | None]:
-    """This rank's verdict, and its bandwidth in GB/s. An error leaves the group unusable, and so is raised."""
+    """This rank's result, and its bandwidth in GB/s. An error is raised, since it leaves the group unusable."""
     if name not in _COLLECTIVES:
-        return _verdict(name, accelerator.check_collectives(), "as expected"), None
+        return _check(name, accelerator.check_collectives(), "as expected"), None
     if name == _UNEVEN_GATHER and dist.get_backend() == "gloo":
         return Check(name=name, state="skipped", detail="gloo gathers only tensors of one size"), None
 
@@ -149,7 +152,7 @@ def check_step(name: str, accelerator: Accelerator) -> tuple[Check, float | None
     problems += _wrong_values(large, "float32, with a large buffer")
     moved = sum(part.nbytes for part in large.expected) * (dist.get_world_size() if name == "reduce-scatter" else 1)
     bandwidth = moved / _seconds(large.call, accelerator) / 1e9 if dist.get_world_size() > 1 else None
-    return _verdict(name, problems, f"right in {', '.join(DTYPES)}"), bandwidth
+    return _check(name, problems, f"right in {', '.join(DTYPES)}"), bandwidth
 
 
 def _wrong_values(case: _Case, kind: str) -> list[str]:
@@ -175,7 +178,7 @@ def _seconds(call: Callable[[], object], accelerator: Accelerator) -> float:
     return (time.perf_counter() - start) / _TIMED_CALLS
 
 
-def _verdict(name: str, problems: Sequence[str], otherwise: str) -> Check:
+def _check(name: str, problems: Sequence[str], otherwise: str) -> Check:
     return Check(name=name, state="failed" if problems else "passed", detail="; ".join(problems) or otherwise)
 
 

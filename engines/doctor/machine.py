@@ -1,4 +1,4 @@
-"""What a process can find out about its own machine: devices, memory, disk and versions."""
+"""Checks of one machine: its devices, its free memory and disk, and the versions of its packages."""
 
 import os
 import shutil
@@ -15,9 +15,9 @@ from reprise.artifacts.files.disk import amount, free_bytes
 from reprise.artifacts.formats.doctor import Check, CheckState, ExaminedDevice, KnownGood
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.devices import Device
-from reprise.engines.accelerators.vendor_tools import AilingDevice
+from reprise.engines.accelerators.vendor_tools import DegradedDevice
+from reprise.engines.images.containerfile import IMAGE_VARIABLE
 
-IMAGE_VARIABLE = "REPRISE_IMAGE"
 # An idle device's driver holds about a twentieth of its memory.
 _IDLE_SHARE, _USABLE_SHARE = 0.9, 0.1
 _LOW_BYTES, _FULL_BYTES = 1e9, 50e6
@@ -33,15 +33,15 @@ def describe_device(device: Device) -> ExaminedDevice:
 
 
 def check_device(device: Device, accelerator: Accelerator, wanted: str | None) -> list[Check]:
-    """`wanted` is `pool.device`."""
+    """Checks its health, its free memory, and that it is of the model `wanted`, which is `pool.device`."""
     found = list(_device_problems(device, accelerator, wanted)) or [("passed", "has no known fault")]
     return [Check(name="device", state=state, detail=f"{device.id} ({device.name}) {text}") for state, text in found]
 
 
 def _device_problems(device: Device, accelerator: Accelerator, wanted: str | None) -> Iterator[tuple[CheckState, str]]:
     if device.problem:
-        state: CheckState = "warning" if isinstance(device, AilingDevice) else "failed"
-        yield state, f"is not healthy: {device.problem}. Have it seen to, or leave it out of the pool."
+        state: CheckState = "warning" if isinstance(device, DegradedDevice) else "failed"
+        yield state, f"is not healthy: {device.problem}. Have it repaired, or leave it out of the pool."
     if not accelerator.visible_devices_variable:
         return  # it is the host, whose memory has a check of its own
 
@@ -69,22 +69,22 @@ def check_host(workspace: Path, accelerator: Accelerator) -> list[Check]:
     available = psutil.virtual_memory().available
     with suppress(OSError, ValueError):  # no container, or one without a limit
         available = min(available, int(_CONTAINER_LIMIT.read_text()))
-    checks = [_room("host memory", available, "is available", "End other programs.")]
-    checks.append(_disk(workspace, "the workspace", "`reprise gc --dry-run` lists what can go."))
-    checks.append(_disk(Path(tempfile.gettempdir()), "temporary files", "Make room, or set TMPDIR."))
+    checks = [_check_free("host memory", available, "is available", "End other programs.")]
+    checks.append(_check_disk(workspace, "the workspace", "`reprise gc --dry-run` lists what can go."))
+    checks.append(_check_disk(Path(tempfile.gettempdir()), "temporary files", "Make room, or set TMPDIR."))
     if accelerator.visible_devices_variable and _SHARED_MEMORY.is_dir():
         free, advice = shutil.disk_usage(_SHARED_MEMORY).free, "Collectives use it: give the container more."
-        checks.append(_room("shared memory", free, f"is free in {_SHARED_MEMORY}", advice))
+        checks.append(_check_free("shared memory", free, f"is free in {_SHARED_MEMORY}", advice))
     return checks
 
 
-def _disk(folder: Path, purpose: str, advice: str) -> Check:
-    check = _room("disk", free := free_bytes(folder), f"is free for {purpose}", advice)
+def _check_disk(folder: Path, purpose: str, advice: str) -> Check:
+    check = _check_free("disk", free := free_bytes(folder), f"is free for {purpose}", advice)
     detail = f"the disk of {folder} has only {amount(free)} free for {purpose}. {advice}"
     return check if check.state == "passed" else check.model_copy(update={"detail": detail})
 
 
-def _room(name: str, free: int, where: str, advice: str) -> Check:
+def _check_free(name: str, free: int, where: str, advice: str) -> Check:
     if free >= _LOW_BYTES:
         return Check(name=name, state="passed", detail=f"{amount(free)} {where}")
     state: CheckState = "failed" if free < _FULL_BYTES else "warning"
@@ -92,7 +92,7 @@ def _room(name: str, free: int, where: str, advice: str) -> Check:
 
 
 def installed_versions(known_good: KnownGood) -> dict[str, str | None]:
-    """From metadata, since importing the engines takes many seconds."""
+    """Read from package metadata, since importing the engines takes many seconds."""
     return {name: _version(name) for name in known_good.versions}
 
 
@@ -122,13 +122,11 @@ def check_versions(installed: Mapping[str, str | None], known_good: KnownGood) -
 
 
 def compare_nodes(installed: Mapping[str, Mapping[str, str | None]]) -> list[Check]:
-    """An image may leave the known-good set on purpose, but the ranks of one job must agree."""
+    """An image may differ from the known-good set on purpose, but all nodes must have the same versions."""
     (first, reference), *others = installed.items()
     return [
-        Check(name="versions", state="failed", detail=f"{name} is {own}, but {reference[name]} on node {first}.").at(
-            node
-        )
+        Check(name="versions", state="failed", detail=f"{name} is {own}, but {other} on node {first}.", node=node)
         for node, versions in others
         for name, own in versions.items()
-        if own and reference[name] and own != reference[name]
+        if own and (other := reference[name]) and own != other
     ]

@@ -1,4 +1,7 @@
-"""Whether a node and the flow see the same files: a token goes each way through the workspace."""
+"""Checks of shared storage: whether every node and the flow see the same workspace and the same model files.
+
+The flow writes a random token to the workspace. Each node reads it and writes it back, for the flow to read.
+"""
 
 import os
 import time
@@ -8,19 +11,19 @@ from pathlib import Path
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.formats.doctor import Check, ModelFiles
 
-PATIENCE_SECONDS = 10
+WAIT_SECONDS = 10
 _FLOWS_FILE = "from-flow"
-_MOUNT = "Mount the same storage at the same path on every node, and where the flow runs."
+_MOUNT_ADVICE = "Mount the same storage at the same path on every node, and where the flow runs."
 
 
-def offer_token(shared: Path, token: str) -> None:
+def write_token(shared: Path, token: str) -> None:
     write_text(shared / _FLOWS_FILE, token)
 
 
-def answer_token(shared: Path, token: str, reply: Path) -> Check:
-    """On a node."""
-    if not _appears(shared / _FLOWS_FILE, token, time.monotonic() + PATIENCE_SECONDS):
-        return _failed("workspace", f"it does not see what the flow wrote in {shared}. {_MOUNT}")
+def echo_token(shared: Path, token: str, reply: Path) -> Check:
+    """Runs on a node: reads the flow's token, and writes it to `reply`."""
+    if not _wait_for_token(shared / _FLOWS_FILE, token, time.monotonic() + WAIT_SECONDS):
+        return _failed("workspace", f"it does not see what the flow wrote in {shared}. {_MOUNT_ADVICE}")
     try:
         write_text(reply, token)
     except OSError as error:
@@ -29,17 +32,17 @@ def answer_token(shared: Path, token: str, reply: Path) -> Check:
 
 
 def check_replies(replies: dict[str, Path], token: str) -> list[Check]:
-    """In the flow, with the file of each node."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    """Runs in the flow: reads the file that each node has written."""
+    deadline = time.monotonic() + WAIT_SECONDS
     return [
         Check(name="workspace", state="passed", detail="the flow reads what it wrote").at(node)
-        if _appears(reply, token, deadline)
-        else _failed("workspace", f"the flow does not see what it wrote in {reply.parent}. {_MOUNT}").at(node)
+        if _wait_for_token(reply, token, deadline)
+        else _failed("workspace", f"the flow does not see what it wrote in {reply.parent}. {_MOUNT_ADVICE}").at(node)
         for node, reply in replies.items()
     ]
 
 
-def _appears(file: Path, token: str, deadline: float) -> bool:
+def _wait_for_token(file: Path, token: str, deadline: float) -> bool:
     while True:
         with suppress(OSError):
             os.scandir(file.parent).close()  # makes NFS forget that the file was missing
@@ -51,7 +54,7 @@ def _appears(file: Path, token: str, deadline: float) -> bool:
 
 
 def list_model(folder: Path) -> ModelFiles:
-    """The files that the engines read."""
+    """The sizes of the files that the engines read, for `check_model` to compare on each node."""
     files = [file for kind in ("json", "safetensors") for file in sorted(folder.glob(f"*.{kind}")) if file.is_file()]
     return ModelFiles(folder=folder, sizes={file.name: file.stat().st_size for file in files})
 
@@ -62,9 +65,10 @@ def check_model(model: ModelFiles) -> Check:
             with (model.folder / name).open("rb") as file:
                 found = file.seek(0, os.SEEK_END)
         except OSError as error:
-            return _failed("model", f"it cannot read {model.folder / name}: {error.strerror}. {_MOUNT}")
+            return _failed("model", f"it cannot read {model.folder / name}: {error.strerror}. {_MOUNT_ADVICE}")
         if found != size:
-            return _failed("model", f"its {model.folder / name} has {found} bytes, and the flow's {size}. {_MOUNT}")
+            problem = f"its {model.folder / name} has {found} bytes, and the flow's {size}."
+            return _failed("model", f"{problem} {_MOUNT_ADVICE}")
     return Check(name="model", state="passed", detail=f"it sees the {len(model.sizes)} files of {model.folder}")
 
 

@@ -1,1 +1,1 @@
-"""Engine environments: what they hold and how they are built."""
+"""Engine environments: their pinned specs, and their builds as virtual environments or container images."""

@@ -1,4 +1,4 @@
-"""A spec as a Containerfile. What changes least comes first, so that a user's change reuses the long layers."""
+"""Renders a spec as a Containerfile. What changes least comes first, so that a user's change reuses the slow layers."""
 
 import platform
 from collections.abc import Sequence
@@ -45,13 +45,13 @@ def image_platform(image: Image) -> str:
 
 
 def image_tag(spec: EnvironmentSpec, image: Image) -> str:
-    """Mirrors and indexes do not count: they hold the same things."""
+    """A tag that changes whenever the image would. Mirrors and indexes do not count, as they hold the same packages."""
     machine = image_platform(image)
     return f"{spec.digest}-{machine}-{digest_of(render(spec, Image.model_validate({'platform': machine})))[:8]}"
 
 
 def render(spec: EnvironmentSpec, image: Image, *, wheels: bool = False) -> str:
-    """Only patches, and with `wheels` a folder of that name, come from the build's context."""
+    """The Containerfile. It reads only the patches from the build context, and with `wheels` a folder of that name."""
     machine = image_platform(image)
     mounts = [f"--mount=type=secret,id={name},target={path}" for name, paths in SECRETS.items() for path in paths]
     mounts += [f"--mount=type=bind,source={WHEELS.name},target={WHEELS}"] * wheels

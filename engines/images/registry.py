@@ -29,8 +29,9 @@ _HUB, _HUB_API, _HUB_LOGIN = "docker.io", "registry-1.docker.io", "https://index
 
 @dataclass(frozen=True)
 class Repository:
+    """A repository of an OCI registry, named HOST/PATH."""
+
     name: str
-    """HOST/PATH"""
     insecure: bool = False
 
     @property
@@ -39,62 +40,63 @@ class Repository:
 
     @property
     def is_insecure(self) -> bool:
-        """A registry on this machine needs no certificate, as docker has it too."""
+        """As in docker, a registry on this machine needs no certificate."""
         return self.insecure or bool(re.fullmatch(r"(localhost|127(\.\d+){3})(:\d+)?", self.host))
 
     def digest_of(self, tag: str) -> str | None:
         """None if the registry has no such image."""
         try:
-            with httpx.Client(verify=self._trust(), timeout=_SECONDS, follow_redirects=True) as client:
-                answer = self._manifest(client, tag)
+            with httpx.Client(verify=self._tls_settings(), timeout=_SECONDS, follow_redirects=True) as client:
+                reply = self._manifest(client, tag)
         except httpx.HTTPError as error:
             raise (EngineError if "CERTIFICATE" in str(error) else TransientError)(
                 f"The registry {self.host} gave no answer: {error or type(error).__name__}. Check its address. "
                 "If it has no valid certificate, set `image.insecure_registry`."
             ) from None
-        if answer.status_code == httpx.codes.NOT_FOUND:
+        if reply.status_code == httpx.codes.NOT_FOUND:
             return None
-        if answer.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
+        if reply.status_code in (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN):
             raise InputError(
                 f"The registry refuses access to {self.name}. Check the name, and log in with "
                 f"`docker login {self.host}`, or the same command of podman or buildah."
             )
-        if not answer.is_success or "json" not in answer.headers.get("content-type", ""):
-            is_busy = answer.is_server_error or answer.status_code == httpx.codes.TOO_MANY_REQUESTS
+        if not reply.is_success or "json" not in reply.headers.get("content-type", ""):
+            is_busy = reply.is_server_error or reply.status_code == httpx.codes.TOO_MANY_REQUESTS
             raise (TransientError if is_busy else EngineError)(
-                f"{self.host} answered {answer.status_code}, and no manifest, for {self.name}:{tag}."
+                f"{self.host} answered {reply.status_code}, and no manifest, for {self.name}:{tag}."
             )
-        return f"sha256:{hashlib.sha256(answer.content).hexdigest()}"
+        return f"sha256:{hashlib.sha256(reply.content).hexdigest()}"
 
     def _manifest(self, client: httpx.Client, tag: str) -> httpx.Response:
+        """Asks without a login first, and then follows the registry's challenge: Basic, or a bearer token."""
         path = self.name.partition("/")[2]
         place = f"{_HUB_API if self.host == _HUB else self.host}/v2/{path}/manifests/{tag}"
         url, headers = f"https://{place}", {"Accept": _MANIFESTS}
         try:
-            answer = client.get(url, headers=headers)
+            reply = client.get(url, headers=headers)
         except httpx.ConnectError:
             if not self.is_insecure:
                 raise
             url = f"http://{place}"
-            answer = client.get(url, headers=headers)
-        if answer.status_code != httpx.codes.UNAUTHORIZED:
-            return answer
+            reply = client.get(url, headers=headers)
+        if reply.status_code != httpx.codes.UNAUTHORIZED:
+            return reply
 
-        login, challenge = _stored_login(self.name), answer.headers.get("www-authenticate", "")
+        login, challenge = _stored_login(self.name), reply.headers.get("www-authenticate", "")
         fields = dict(re.findall(r'(\w+)="([^"]*)"', challenge))
         if not (challenge.lower().startswith("bearer") and "realm" in fields):
-            return client.get(url, headers=headers, auth=login) if login else answer
+            return client.get(url, headers=headers, auth=login) if login else reply
         wanted = {"service": fields.get("service", ""), "scope": f"repository:{path}:pull"}
         grant = client.get(httpx.URL(fields["realm"]).copy_merge_params(wanted), auth=login)
         with suppress(ValueError):
             if grant.is_success and (token := grant.json().get("token") or grant.json().get("access_token")):
-                answer = client.get(url, headers={**headers, "Authorization": f"Bearer {token}"})
+                reply = client.get(url, headers={**headers, "Authorization": f"Bearer {token}"})
                 # Until its first push, some registries refuse a repository even to its owner.
-                if login and answer.status_code == httpx.codes.UNAUTHORIZED:
+                if login and reply.status_code == httpx.codes.UNAUTHORIZED:
                     return httpx.Response(httpx.codes.NOT_FOUND)
-        return answer
+        return reply
 
-    def _trust(self) -> ssl.SSLContext | bool:
+    def _tls_settings(self) -> ssl.SSLContext | bool:
         if self.is_insecure:
             return False
         context = ssl.create_default_context()
@@ -106,7 +108,7 @@ class Repository:
 
 
 def pinned_reference(reference: str, insecure: bool) -> str:
-    """NAME@sha256:DIGEST, so that every node runs the same image even if the tag moves."""
+    """Turns NAME:TAG into NAME@sha256:DIGEST, so that every node runs the same image even if the tag moves."""
     named, _, digest = reference.partition("@")
     folder, _, last = named.rpartition("/")
     last, _, tag = last.partition(":")

@@ -1,47 +1,18 @@
-"""A spec as commands for bash. The image and the virtual environment are built by the same ones."""
+"""Turns an environment spec into bash scripts. The same scripts build the image and the virtual environment.
 
-import os
-import re
+They run in the environment's folder, with its `python` and `uv` on PATH. Files in that folder are named without a path,
+because uv splits the path of a constraints file at spaces.
+"""
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from shlex import join, quote
 from typing import Literal
 
-from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.image import Image
-from reprise.engines.images.patches import Diff, patch_name
-from reprise.engines.images.sources import OWN_SOURCES, git_variables, index_variables, mirrored, uv_environment
-from reprise.engines.images.spec import EnvironmentSpec, Step
+from reprise.engines.images.sources import OWN_SOURCES, git_variables, index_variables, mirrored
+from reprise.engines.images.spec import Diff, EnvironmentSpec, Step, patch_name
 
-
-# JOINED: The wheels that a site brings, because their makers publish none for a set.
-def require_wheels(spec: EnvironmentSpec, target: str) -> None:
-    """Before a build, which would find out only after its longest downloads."""
-    links = [link for link in uv_environment(os.environ).get("UV_FIND_LINKS", "").split(",") if link]
-    if any(link.startswith(("http://", "https://")) for link in links):
-        return
-    files = [file for link in links for file in Path(link.removeprefix("file://")).glob("*.whl")]
-    found = {_normal(file.name.partition("-")[0]) for file in files}
-    missing = [
-        f"{', '.join(names)} ({step.name})"
-        for step in spec.steps
-        if step.only in (None, target) and (names := [name for name in step.wheels if _normal(name) not in found])
-    ]
-    if missing:
-        raise InputError(
-            f"The engines need wheels that no index has: {'; '.join(missing)}. Put them in a folder and name it in "
-            "PIP_FIND_LINKS, or use engines that are installed already, with `image.prebuilt` or `image.python`."
-        )
-
-
-def _normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-# JOINED: A spec as commands for bash. The image and the virtual environment are built by the same ones.
-# JOINED: They run in the environment's folder, with its `python` and a `uv` on PATH. Files there go by their bare names,
-# JOINED: because uv splits the paths of constraints at spaces.
 Target = Literal["image", "virtualenv"]
 ACTIVE_VARIABLE = "REPRISE_ACTIVE"
 _WITHIN_PINS = "--constraints=pins.txt --excludes=excluded.txt"
@@ -56,12 +27,12 @@ _COMPARE_RELEASES = (
 
 @dataclass(frozen=True)
 class Script:
-    """One layer of an image. The first command that fails ends it."""
+    """One step of a build, which is one layer in an image. It stops at the first command that fails."""
 
     title: str
     commands: Sequence[str]
     files: tuple[str, ...] = ()
-    """What it reads besides."""
+    """The files that it reads from the build context."""
 
 
 def write_lines(file: str, lines: Sequence[str]) -> str:
@@ -69,7 +40,7 @@ def write_lines(file: str, lines: Sequence[str]) -> str:
 
 
 def activation(spec: EnvironmentSpec) -> list[str]:
-    """Sources the vendor's scripts once for a tree of processes, since they take seconds and lengthen paths."""
+    """Sources the vendor's setup scripts. Child processes skip them, since they take seconds and lengthen PATH."""
     if not spec.scripts:
         return []
     sourced = " ".join(f". {join([script, *spec.script_arguments.get(script, ())])};" for script in spec.scripts)
@@ -101,7 +72,7 @@ def build_settings(spec: EnvironmentSpec, image: Image) -> list[str]:
 
 
 def install_scripts(spec: EnvironmentSpec, image: Image, target: Target, platform: str) -> Iterator[Script]:
-    """The known-good set, which seldom changes."""
+    """Installs the known-good set of packages, which seldom changes."""
     wanted, excluded = [spec.torch, *spec.in_base, *spec.resolved], list(spec.excluded)
     if spec.in_base and target == "image":
         # A base image often has other builds of their dependencies than they declare, on purpose.
@@ -117,6 +88,7 @@ def install_scripts(spec: EnvironmentSpec, image: Image, target: Target, platfor
 
 
 def user_scripts(spec: EnvironmentSpec) -> Iterator[Script]:
+    """Installs `image.packages` and applies `image.patches`."""
     if spec.extra:
         # With torch, so that a package that needs it takes the build that is there.
         install = f"uv pip install {_WITHIN_PINS} -- {join([spec.torch, *spec.extra])}"
@@ -126,13 +98,14 @@ def user_scripts(spec: EnvironmentSpec) -> Iterator[Script]:
 
 
 def import_check(spec: EnvironmentSpec) -> Script:
+    """Checks that the finished build has the pinned versions, and can import the engines."""
     releases = join(f"{name}=={version}" for name, version in spec.versions.items())
     imports = quote(f"import {', '.join(spec.imports)}")
     return Script("the import check", [f"python -c {quote(_COMPARE_RELEASES)} {releases}", f"python -c {imports}"])
 
 
 def _torch_source(spec: EnvironmentSpec) -> list[str]:
-    """The default index has one build of torch for each processor, which is gigabytes larger than the CPU's."""
+    """Takes torch from PyTorch's index unless the user has a source. The default index's build is gigabytes larger."""
     if not spec.torch_build:
         return []
     own = "".join(f"${{{name}:-}}" for name in OWN_SOURCES if name != "UV_FIND_LINKS")
@@ -155,7 +128,7 @@ def _fetch(step: Step, image: Image, platform: str) -> list[str]:
         commands += [
             "git init --quiet",
             f"git remote add origin {quote(step.git)}",
-            # Some servers and mirrors give no single commit.
+            # Some servers and mirrors do not let a single commit be fetched.
             f"if git fetch --quiet --depth=1 origin {revision}; then git checkout --quiet FETCH_HEAD",
             f"else git fetch --quiet --tags origin; git checkout --quiet {revision}; fi",
         ]

@@ -1,21 +1,19 @@
-"""Where a build downloads from, and its log, which shows none of the credentials for that."""
+"""Where a build downloads from: the recipe's mirrors and indexes, and the user's own settings of pip and uv."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from reprise.artifacts.errors import EngineError, TransientError
-from reprise.artifacts.recipe.image import Mirror
-from reprise.artifacts.redaction import without_secrets
-from reprise.engines.system.processes import last_error
+from reprise.artifacts.errors import InputError
+from reprise.artifacts.recipe.image import Image, Mirror
+from reprise.engines.images.spec import EnvironmentSpec
 
-# JOINED: Where a build downloads from: the recipe's mirrors, and the user's own settings of pip and uv.
 OWN_SOURCES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
 
 
 def uv_environment(environment: Mapping[str, str]) -> dict[str, str]:
-    """uv does not read pip's variables. Its own win where both are set."""
+    """Adds pip's variables under uv's names, since uv does not read them. If both are set, uv's own win."""
     translated = {}
     if environment.get("PIP_INDEX_URL") and "UV_INDEX_URL" not in environment:
         translated["UV_DEFAULT_INDEX"] = environment["PIP_INDEX_URL"]
@@ -33,13 +31,13 @@ def index_variables(indexes: Sequence[str]) -> dict[str, str]:
     return {"UV_DEFAULT_INDEX": indexes[-1], **({"UV_INDEX": " ".join(indexes[:-1])} if indexes[:-1] else {})}
 
 
-def mirror_for(address: str, mirrors: Sequence[Mirror]) -> Mirror | None:
-    """The one with the longest match, as git chooses."""
+def _mirror_for(address: str, mirrors: Sequence[Mirror]) -> Mirror | None:
+    """The mirror with the longest matching prefix, as git chooses it."""
     return max((each for each in mirrors if address.startswith(each.of)), key=lambda each: len(each.of), default=None)
 
 
 def mirrored(address: str, mirrors: Sequence[Mirror]) -> str:
-    mirror = mirror_for(address, mirrors)
+    mirror = _mirror_for(address, mirrors)
     return mirror.at + address.removeprefix(mirror.of) if mirror else address
 
 
@@ -52,41 +50,38 @@ def git_variables(mirrors: Sequence[Mirror]) -> dict[str, str]:
     return variables
 
 
-# JOINED: The log of a build.
-BUILD_SECONDS = 6 * 3600
-"""Kernels take hours to compile on a small machine."""
-# BuildKit puts the step and the time before each line.
-_STEP_PREFIX = re.compile(r"^#\d+ \d+\.\d+ ", re.MULTILINE)
-# What a command says, as opposed to the tool's own last word, which only repeats the command.
-_CAUSE = re.compile(
-    r"^(?:(?:error|ERROR|fatal|E|curl): (?!failed to (?:solve|build): .*process )|\s*\u00d7 |[\w.]+Error: )"
-    r".*(?:\n +\S.*)*",
-    re.MULTILINE,
-)
-_NETWORK_FAULT = re.compile(
-    r"timed out|(?:i/o|handshake) timeout|connection reset|temporary failure|too many requests|bad gateway"
-    r"|service unavailable|gateway time-?out|returned error: (?:429|50[234])",
-    re.IGNORECASE,
-)
+def require_useful_mirrors(spec: EnvironmentSpec, image: Image) -> None:
+    """Refuses a mirror that cannot apply. Any mirror of a URL may apply, to apt or to a git submodule."""
+    for mirror in image.mirrors:
+        if ("://" in mirror.of) != ("://" in mirror.at):
+            raise InputError(
+                f"`image.mirrors` puts {mirror.at} in place of {mirror.of}. Give two URLs, or two names of images."
+            )
+        if "://" not in mirror.of and _mirror_for(spec.container.base, image.mirrors) != mirror:
+            raise InputError(
+                f"`image.mirrors` has a mirror of {mirror.of}, but the base image is {spec.container.base}. "
+                "Give the start of that, or a URL with its https://."
+            )
 
 
-@contextmanager
-def scrubbed(log: Path) -> Iterator[None]:
-    """Installers hide passwords themselves, but a package's own build script may print an index's URL."""
-    log.parent.mkdir(parents=True, exist_ok=True)
-    log.write_bytes(b"")
-    try:
-        yield
-    finally:
-        log.write_text(without_secrets(log.read_text("utf-8", "replace")), "utf-8")
+def require_wheels(spec: EnvironmentSpec, target: str) -> None:
+    """Checks for the wheels that the user must supply. A build would miss them only after its longest downloads."""
+    links = [link for link in uv_environment(os.environ).get("UV_FIND_LINKS", "").split(",") if link]
+    if any(link.startswith(("http://", "https://")) for link in links):
+        return
+    files = [file for link in links for file in Path(link.removeprefix("file://")).glob("*.whl")]
+    found = {_normalized(file.name.partition("-")[0]) for file in files}
+    missing = [
+        f"{', '.join(names)} ({step.name})"
+        for step in spec.steps
+        if step.only in (None, target) and (names := [name for name in step.wheels if _normalized(name) not in found])
+    ]
+    if missing:
+        raise InputError(
+            f"The engines need wheels that no index has: {'; '.join(missing)}. Put them in a folder and name it in "
+            "PIP_FIND_LINKS, or use engines that are installed already, with `image.prebuilt` or `image.python`."
+        )
 
 
-def build_error(problem: str, log: Path) -> EngineError:
-    cause = _cause(log)
-    return (TransientError if _NETWORK_FAULT.search(cause) else EngineError)(f"{problem}: {cause}", log)
-
-
-def _cause(log: Path) -> str:
-    text = _STEP_PREFIX.sub("", "\n".join(log.read_text("utf-8", "replace").splitlines()[-150:]))
-    causes = _CAUSE.findall(text)
-    return " ".join((causes[-1] if causes else last_error(log)).split())[:1000]
+def _normalized(name: str) -> str:
+    return re.sub(r"[-_.]+", "-", name).lower()

@@ -1,4 +1,7 @@
-"""What an engine environment holds. Its digest names every build of it."""
+"""Environment specs: the pinned packages, build steps and patches of the environment that the engines run in.
+
+A spec is a YAML file in specs/, plus what the recipe's `image` section adds. Its digest names every build of it.
+"""
 
 import re
 from functools import reduce
@@ -12,32 +15,35 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import FORMAT, require_known_format
-from reprise.artifacts.recipe.image import Image
+from reprise.artifacts.recipe.image import Image, Patch
 from reprise.artifacts.recipe.pool import Pool
-from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.schema import Recipe, Rollout, Train
 from reprise.artifacts.recipe.section import Section
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.images.patches import Diff
 
+_DEFAULT_TRAINER, _DEFAULT_GENERATOR = Train().backend, Rollout().backend
 _PIN = re.compile(r"([\w.-]+)(?:\[.*\])?==([^\s;]+)")
+# git quotes a name that has unusual letters, and diff puts a time after a tab.
+_DIFF_HEADERS = re.compile(r'^--- "?([^\t\r\n"]+).*\n\+\+\+ "?([^\t\r\n"]+).*\n@@ ', re.MULTILINE)
+_NO_FILE = "/dev/null"
 
 
 class Step(Section):
-    """What no index has: commands for bash, run in a folder of their own with `uv` and `python` on PATH.
+    """A build step for a package that no index has.
 
-    The folder has the source, and pins.txt and excluded.txt for uv.
+    Its bash commands run with `uv` and `python` on PATH, in a folder that has the source, pins.txt and excluded.txt.
     """
 
     name: str
     run: tuple[str, ...] = ()
     wheels: tuple[str, ...] = ()
-    """Distributions that the site brings as wheels. `name` says of which source."""
+    """Packages that the user must supply as wheels. `name` says which source to build them from."""
     git: str | None = None
     revision: str | None = None
     download: str | None = None
     """`{platform}` stands for the processor, such as aarch64."""
     installs: tuple[str, ...] = ()
-    """As NAME==VERSION."""
+    """What the step installs, as NAME==VERSION."""
     only: Literal["image", "virtualenv"] | None = None
 
     @model_validator(mode="after")
@@ -54,11 +60,44 @@ class Container(Section):
     """The user's system packages."""
 
 
+class Diff(Section):
+    """One of `image.patches`, read and checked. It holds the content, so moving the file rebuilds nothing."""
+
+    package: str
+    text: str
+    strip: int
+    """The `-p` of `patch`: how many folders its paths have up to and including the package's."""
+
+    @classmethod
+    def read(cls, patch: Patch) -> "Diff":
+        try:
+            # Not read_text, which would change the line ends that have to match.
+            text = Path(patch.file).read_bytes().decode()
+        except OSError as error:
+            raise InputError(f"Cannot read the patch {patch.file}: {error.strerror}. Check the path.") from None
+        except UnicodeDecodeError:
+            raise InputError(f"The patch {patch.file} is not UTF-8 text. Write it with `git diff --output`.") from None
+        paths = [path.split("/") for pair in _DIFF_HEADERS.findall(text) for path in pair if path != _NO_FILE]
+        if not paths:
+            raise InputError(f"The patch {patch.file} changes no file. Write it with `git diff` or `diff -u`.")
+        strip = next((path.index(patch.package) + 1 for path in paths if patch.package in path), 1)
+        for path in paths:
+            if path[strip - 1 : strip] != [patch.package] or ".." in path[strip:]:
+                raise InputError(
+                    f"The patch {patch.file} changes {'/'.join(path)}, which is not in the package `{patch.package}`. "
+                    "Leave that file out, or name the right package."
+                )
+        # Editors drop the last line end, without which `patch` takes the last line for a broken one.
+        return cls(package=patch.package, text=text.removesuffix("\n") + "\n", strip=strip)
+
+
 class EnvironmentSpec(Section):
+    """Everything that a build installs. The keys of a spec file are these fields, with `extends` and `lock`."""
+
     pythons: tuple[str, ...]
     torch: str
     torch_build: str | None = None
-    """The name of the wanted build among PyTorch's own. None is the default index's."""
+    """Which build to take from PyTorch's own index, such as `cpu`. None takes the default index's."""
     in_base: tuple[str, ...] = ()
     """What the base image has already. The image then adds to the base's own Python."""
     resolved: tuple[str, ...] = ()
@@ -69,27 +108,28 @@ class EnvironmentSpec(Section):
     """Never installed as a dependency."""
     steps: tuple[Step, ...] = ()
     scripts: tuple[str, ...] = ()
-    """The vendor's, sourced before the engines are built or run."""
+    """The vendor's setup scripts, sourced before the engines are built or run."""
     script_arguments: dict[str, tuple[str, ...]] = {}
     build_variables: dict[str, str] = {}
-    """For the steps and the import check, which have no device. Bash expands them."""
+    """Environment variables for the steps and the import check, which run without a device. Bash expands them."""
     imports: tuple[str, ...]
     """Modules that a finished build must be able to import."""
     known_good: tuple[str, ...] = ()
     """The distributions whose releases a finished build and the doctor check."""
     container: Container
     extra: tuple[str, ...]
+    """The user's `image.packages`."""
     patches: tuple[Diff, ...] = ()
 
     @property
     def digest(self) -> str:
-        """Of what both builds hold. An image's tag adds the rest."""
+        """A digest of what a virtual environment and an image both hold. An image's tag covers the rest."""
         contents = self.model_dump(mode="json", exclude={"container", "known_good"}, exclude_defaults=True)
         return digest_of(contents)[:16]
 
     @property
     def pins(self) -> tuple[str, ...]:
-        """Every release that the spec fixes, and that a user's packages must live with."""
+        """Every version that the spec fixes. They are constraints on the user's packages."""
         built = [pin for step in self.steps for pin in step.installs]
         fixed = [re.sub(r"\[.*?\]", "", each) for each in (self.torch, *self.in_base, *self.resolved, *built)]
         return (*filter(_PIN.match, fixed), *self.pinned)
@@ -120,7 +160,7 @@ def read_spec(file: Path) -> EnvironmentSpec:
 
 
 def _settings_in(file: Path, extending: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """On top of those of the files in its `extends`."""
+    """The file's settings, merged over those of the files in its `extends`."""
     if file.resolve() in extending:
         raise InputError(f"{file} extends itself. Remove it from `extends` in {extending[-1]}.")
     own = yaml.safe_load(read_text(file))
@@ -146,13 +186,25 @@ def spec_of(recipe: Recipe) -> EnvironmentSpec:
     return environment_spec(recipe.pool, recipe.image, recipe.train.backend, recipe.rollout.backend)
 
 
-def environment_spec(pool: Pool, image: Image, trainer: str = "megatron", generator: str = "sglang") -> EnvironmentSpec:
-    """The known-good set of the pool's devices, with what the user adds."""
+def environment_spec(
+    pool: Pool, image: Image, trainer: str = _DEFAULT_TRAINER, generator: str = _DEFAULT_GENERATOR
+) -> EnvironmentSpec:
+    """The spec of the pool's device model for these engines, with what the user adds."""
     model = find_accelerator(pool.accelerator).model(pool.device)
-    if (trainer, generator) not in model.specs and generator != "sglang":
-        raise InputError(f"No image has {generator} with {trainer} for these devices. Set rollout.backend=sglang.")
-    spec = read_spec(model.specs.get((trainer, generator), model.spec))
+    spec = read_spec(model.spec_for(trainer, generator))
     base = image.base or spec.container.base
     container = spec.container.model_copy(update={"base": base, "extra": image.system_packages})
     patches = tuple(map(Diff.read, image.patches))
     return spec.model_copy(update={"container": container, "extra": image.packages, "patches": patches})
+
+
+def patch_name(index: int) -> str:
+    """Where a build finds the patch with this index in `image.patches`."""
+    return f"patches/{index}.patch"
+
+
+def write_patches(patches: tuple[Diff, ...], folder: Path) -> None:
+    for index, patch in enumerate(patches):
+        file = folder / patch_name(index)
+        file.parent.mkdir(exist_ok=True)
+        file.write_bytes(patch.text.encode())

@@ -1,1 +1,1 @@
-"""Ray clusters, and the jobs that run on them."""
+"""Pools: the Ray clusters that jobs run on. base.py has the interface, and backends.py lists the kinds."""

@@ -1,4 +1,4 @@
-"""Ray's Jobs API, over plain HTTP: the two sides need not have the same Ray, and every call has a deadline."""
+"""A client of Ray's Jobs API. It uses plain HTTP, so the control plane needs no Ray, and every call has a timeout."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
+from tenacity import Retrying, retry_base, retry_if_exception, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from reprise.artifacts.errors import EngineError, TransientError
 
@@ -20,7 +21,11 @@ _GATEWAY_FAULTS = (httpx.codes.BAD_GATEWAY, httpx.codes.SERVICE_UNAVAILABLE, htt
 
 
 class TokenRefused(EngineError):
-    pass
+    """The cluster wants another token, or none."""
+
+
+class JobTimeout(EngineError):
+    """A job has not ended in the time that it was given."""
 
 
 class JobStatus(NamedTuple):
@@ -40,12 +45,12 @@ class Node(NamedTuple):
 
 class JobsApi:
     def __init__(self, address: str, token: str | None, log: Path | None = None, run: str | None = None) -> None:
-        """With `run`, it marks the jobs that it submits, and lists no others."""
+        """With `run`, it tags the jobs that it submits with that id, and lists only those."""
         self.address = address
-        self.patience = 0.0
-        """For how many seconds a question is repeated. A moment's outage of the network must not end a run."""
+        self.retry_seconds = 0.0
+        """For how long a failed GET is retried, so that a short outage of the network does not end a run."""
         self._log = log
-        self._marks = {_RUN_KEY: run} if run else {}
+        self._tags = {_RUN_KEY: run} if run else {}
         # A cluster that wants no token refuses one.
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         self._http = httpx.Client(base_url=address, headers=headers, timeout=60, trust_env=False)
@@ -57,16 +62,9 @@ class JobsApi:
             return False
 
     def submit(self, job_id: str, shell_line: str, runtime_env: Mapping[str, Any]) -> None:
-        job = {"submission_id": job_id, "entrypoint": shell_line, "runtime_env": runtime_env, "metadata": self._marks}
-        deadline = time.monotonic() + _AGENT_SECONDS
-        while True:
-            try:
-                self._request("POST", "/api/jobs/", json=job)
-                return
-            except EngineError as error:
-                if _NO_AGENT not in str(error) or time.monotonic() >= deadline:
-                    raise
-            time.sleep(0.5)
+        job = {"submission_id": job_id, "entrypoint": shell_line, "runtime_env": runtime_env, "metadata": self._tags}
+        without_agent = retry_if_exception(lambda error: _NO_AGENT in str(error))
+        _retrying(without_agent, _AGENT_SECONDS)(self._request, "POST", "/api/jobs/", json=job)
 
     def status(self, job_id: str) -> JobStatus | None:
         """None for a job that this cluster does not know."""
@@ -78,17 +76,13 @@ class JobsApi:
             job["submission_id"]
             for job in self._request("GET", "/api/jobs/", timeout=10)
             if job["submission_id"] and job["status"] in _LIVE
-            if self._marks.items() <= (job.get("metadata") or {}).items()
+            if self._tags.items() <= (job.get("metadata") or {}).items()
         ]
 
     def live_nodes(self) -> list[Node]:
         listed = self._request("GET", "/api/v0/nodes", params={"limit": _MOST_NODES}, timeout=10)
         nodes = listed["data"]["result"]["result"]
         return [Node(node["resources_total"], node["labels"]) for node in nodes if node["state"] == "ALIVE"]
-
-    def nodes(self) -> int:
-        """How many are alive."""
-        return len(self.live_nodes())
 
     def stop(self, job_id: str) -> None:
         self._request("POST", f"/api/jobs/{job_id}/stop", timeout=10)
@@ -101,37 +95,42 @@ class JobsApi:
             self.wait(job_id, _STOP_SECONDS)
 
     def wait(self, job_id: str, seconds: float) -> JobStatus | None:
+        """The job's final status, or None if the cluster has lost it. Raises JobTimeout after `seconds`."""
         deadline = time.monotonic() + seconds
         while (status := self.status(job_id)) and not status.ended:
             if time.monotonic() > deadline:
                 problem = f"Ray's job {job_id} is still {status.status.lower()} after {seconds:.0f} s."
-                raise EngineError(f"{problem} {status.message}", self._log)
+                raise JobTimeout(f"{problem} {status.message}", self._log)
             time.sleep(0.25)
         return status
 
     def _request(self, method: str, route: str, *, may_be_missing: bool = False, **options: Any) -> Any:
-        response = self._response(method, route, options)
-        if response.status_code == httpx.codes.NOT_FOUND and may_be_missing:
+        seconds = self.retry_seconds if method == "GET" else 0
+        reply = _retrying(retry_if_exception_type(TransientError), seconds)(self._send, method, route, options)
+        if reply.status_code == httpx.codes.NOT_FOUND and may_be_missing:
             return None
-        if response.status_code in _TOKEN_REFUSED:
-            raise TokenRefused(f"Ray at {self.address} refuses access, with HTTP {response.status_code}.", self._log)
-        if not response.is_success:
-            answer = f"HTTP {response.status_code} {' '.join(response.text.split())[-500:]}"
-            kind = TransientError if response.status_code in _GATEWAY_FAULTS else EngineError
-            raise kind(f"Ray at {self.address} refused {method} {route}: {answer}", self._log)
+        if reply.status_code in _TOKEN_REFUSED:
+            raise TokenRefused(f"Ray at {self.address} refuses access, with HTTP {reply.status_code}.", self._log)
+        if not reply.is_success:
+            raise EngineError(self._refusal(method, route, reply), self._log)
         try:
-            return response.json()
+            return reply.json()
         except ValueError:
             raise EngineError(f"What answers at {self.address} is not Ray's Jobs API.", self._log) from None
 
-    def _response(self, method: str, route: str, options: dict[str, Any]) -> httpx.Response:
-        deadline = time.monotonic() + (self.patience if method == "GET" else 0)
-        while True:
-            try:
-                response = self._http.request(method, route, **options)
-                if response.status_code not in _GATEWAY_FAULTS or time.monotonic() >= deadline:
-                    return response
-            except httpx.TransportError as error:
-                if time.monotonic() >= deadline:
-                    raise TransientError(f"Ray at {self.address} does not answer: {error}", self._log) from None
-            time.sleep(0.5)
+    def _send(self, method: str, route: str, options: dict[str, Any]) -> httpx.Response:
+        try:
+            reply = self._http.request(method, route, **options)
+        except httpx.TransportError as error:
+            raise TransientError(f"Ray at {self.address} does not answer: {error}", self._log) from None
+        if reply.status_code in _GATEWAY_FAULTS:
+            raise TransientError(self._refusal(method, route, reply), self._log)
+        return reply
+
+    def _refusal(self, method: str, route: str, reply: httpx.Response) -> str:
+        text = " ".join(reply.text.split())[-500:]
+        return f"Ray at {self.address} refused {method} {route}: HTTP {reply.status_code} {text}"
+
+
+def _retrying(condition: retry_base, seconds: float) -> Retrying:
+    return Retrying(retry=condition, stop=stop_after_delay(seconds), wait=wait_fixed(0.5), reraise=True)

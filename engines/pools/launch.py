@@ -1,4 +1,4 @@
-"""How Ray is told to start a job's processes, so that every path and value reaches them as it is."""
+"""The command line and `runtime_env` of a Ray job, quoted so that every path and variable arrives unchanged."""
 
 import shlex
 from collections.abc import Mapping, Sequence
@@ -9,16 +9,19 @@ from typing import Any
 from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.redaction import DECLARED_NAMES, declared_names
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.system.variables import FIXED_NAMES
+from reprise.engines.system.processes import FIXED_NAMES
 
 _SEARCH_PATH = "PYTHONPATH"
 
 
 @dataclass(frozen=True)
 class JobVariables:
+    """The environment variables of every process of a job."""
+
     defaults: Mapping[str, str] = field(default_factory=dict)
-    """An actor may have other values of these."""
+    """The accelerator's, which an actor may override."""
     fixed: Mapping[str, str] = field(default_factory=dict)
+    """The recipe's, which nothing overrides."""
 
     @classmethod
     def of(cls, pool: Pool) -> "JobVariables":
@@ -32,9 +35,9 @@ def shell_line(command: Sequence[str], log: Path) -> str:
 
 
 def runtime_env(python: str, code: Path, variables: JobVariables) -> dict[str, Any]:
-    """Ray expands `$` in `env_vars`, and takes some of its own out. Those are set on the way to the interpreter.
+    """Ray expands `$` in `env_vars` and drops some `RAY_` names, so a shell wrapper in `py_executable` exports those.
 
-    Ray hands `py_executable` to a shell for each actor, and for the supervisor from which the driver inherits.
+    Ray runs that wrapper for each actor, and for the job supervisor from which the driver inherits its variables.
     """
     merged = {"PYTHONUNBUFFERED": "1", **variables.defaults, **variables.fixed}
     merged.pop(_SEARCH_PATH, None)

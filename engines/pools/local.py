@@ -1,9 +1,9 @@
-"""A Ray cluster on this machine, on loopback, behind a token, that calls nobody."""
+"""The `local` pool: a Ray cluster on this machine. It listens on loopback, needs a token, and sends no telemetry."""
 
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +12,19 @@ from typing import Annotated
 import psutil
 from pydantic import Field
 
+from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files.atomic import files_under, write_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import Document
+from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.recipe.image import Image
+from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.store.runs import Run, sole_writer
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.pools.base import Demand, RayPool
+from reprise.engines.images.spec import spec_of
+from reprise.engines.images.virtualenv import check_interpreter, ensure_environment
+from reprise.engines.pools.base import BUILD_KEYS, Demand, Logger, PoolGc, RayPool, pool_lease, require_only
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.system.leases import end_supervisors
@@ -29,9 +37,9 @@ from reprise.engines.system.processes import (
     wait_until_ready,
 )
 
-GRACE_SECONDS = 120
+_GRACE_SECONDS = 120
 _START_SECONDS = 180
-RECORD = "head.json"
+_RECORD = "head.json"
 _TOKEN = "token"
 _OBJECT_STORE_BYTES = 256 << 20
 
@@ -60,62 +68,23 @@ _NOT_FOR_ENGINES = ("RAY_", "PREFECT_", "MLFLOW_", "PYTHONPATH", "PYTHONHOME")
 
 
 class _Head(Document):
+    """The record of a running cluster, from which another process can take it over or stop it."""
+
     address: str
     python: Path
     devices: int
     supervisor: Annotated[ProcessId, Field(alias="keeper")]
     scratch: Path
     others: list[ProcessId] = []
-    """The keepers of the other nodes."""
+    """The supervisors of the other nodes."""
     declared: list[str] = []
-    """The resource of the devices, and their type."""
-
-
-def inherited_variables(accelerator: Accelerator) -> dict[str, str]:
-    """The control plane's packages must not reach the engines, but the vendor's toolkit must."""
-    variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_ENGINES)}
-    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    if accelerator.toolkit and (kept := [each for each in folders if Path(each).is_relative_to(accelerator.toolkit)]):
-        variables["PYTHONPATH"] = os.pathsep.join(kept)
-    return variables
-
-
-def release_pool(folder: Path) -> bool:
-    """Ends the cluster that the folder records. Tells whether it was running."""
-    was_running = False
-    if (folder / RECORD).exists():
-        head = _Head.read(folder / RECORD)
-        was_running = head.supervisor.find() is not None
-        end_supervisors([*head.others, head.supervisor])
-        end_processes(_orphans(head), patience=0)
-        shutil.rmtree(head.scratch, ignore_errors=True)
-        (folder / RECORD).unlink()
-    (folder / _TOKEN).unlink(missing_ok=True)
-    return was_running
-
-
-def remove_if_ended(folder: Path, *, is_dry: bool = False) -> int | None:
-    """Clears away a cluster whose keeper has gone, and gives the bytes freed. A live keeper ends its own."""
-    if not (folder / RECORD).exists() or (head := _Head.read(folder / RECORD)).supervisor.find():
-        return None
-    freed = sum(path.lstat().st_size for path in files_under(head.scratch) if not path.is_symlink())
-    if not is_dry:
-        release_pool(folder)
-    return freed
-
-
-def _orphans(head: _Head) -> list[psutil.Process]:
-    """What keepers that were killed have left in their sessions. A pid is used again, but the folder is ours."""
-    sessions, found = {supervisor.pid for supervisor in (head.supervisor, *head.others)}, []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error, OSError):
-            if os.getsid(process.pid) in sessions and process.environ().get("TMPDIR") == str(head.scratch):
-                found.append(process)
-    return found
+    """The Ray resource of the devices, and their `pool.device_type` if there is one."""
 
 
 class LocalPool(RayPool):
     """It lives while the flow or a job holds its lease, and for a grace period after that."""
+
+    kind = "local"
 
     def __init__(
         self,
@@ -133,29 +102,82 @@ class LocalPool(RayPool):
         self._demand = Demand(accelerator, self.devices // nodes, nodes, device_type)
         self._declared = [accelerator.ray_resource, *self._demand.node_labels.values()]
         self._nodes = nodes
-        self._record = folder / RECORD
+        self._record = folder / _RECORD
         self._token = folder / _TOKEN
         self._log = folder / "ray.log"
 
+    @classmethod
+    def require_image(cls, image: Image) -> None:
+        if not image.python:
+            require_only(image, BUILD_KEYS, "the local pool runs a virtual environment and no image")
+            return
+        require_only(image, ["python"], "`image.python` is used as it is")
+        if not (Path(image.python).is_file() and os.access(image.python, os.X_OK)):
+            raise InputError(f"`image.python` is {image.python}, which is no program on this machine. Check the path.")
+
+    @classmethod
+    def environment(cls, recipe: Recipe, images: Path, log: Path, log_info: Callable[[str], None]) -> Environment:
+        if recipe.image.python:
+            return check_interpreter(Path(recipe.image.python), spec_of(recipe), log)
+        return ensure_environment(spec_of(recipe), images, log, log_info, recipe.image)
+
+    @classmethod
+    def for_run(cls, run: Run, workspace: Path, environment: Environment, logger: Logger) -> "LocalPool":
+        need, variables = Demand.of(run.record.recipe), JobVariables.of(run.record.recipe.pool)
+        folder, python = run.cluster_folder, environment.python
+        return cls(folder, python, need.accelerator, need.devices, need.nodes, need.device_type, variables)
+
+    @classmethod
+    def release(cls, folder: Path) -> bool:
+        was_running = False
+        if (folder / _RECORD).exists():
+            head = _Head.read(folder / _RECORD)
+            was_running = head.supervisor.find() is not None
+            end_supervisors([*head.others, head.supervisor])
+            end_processes(_orphans(head), patience=0)
+            shutil.rmtree(head.scratch, ignore_errors=True)
+            (folder / _RECORD).unlink()
+        (folder / _TOKEN).unlink(missing_ok=True)
+        return was_running
+
+    @classmethod
+    def collect_garbage(cls, gc: PoolGc, named: Pool | None) -> None:
+        for run in gc.runs:
+            if (run.cluster_folder / _RECORD).exists() and not pool_lease(run.cluster_folder).is_wanted():
+                try:
+                    with suppress(InputError), sole_writer(run.folder):  # a retry may be about to take it over
+                        cls._collect(gc, run)
+                except RepriseError as error:
+                    gc.problems.append(f"Run {run.id}: {error}")
+
+    @classmethod
+    def _collect(cls, gc: PoolGc, run: Run) -> None:
+        """Removes a cluster whose supervisor has died. A live supervisor stops its own."""
+        folder = run.cluster_folder
+        if (folder / _RECORD).exists() and not (head := _Head.read(folder / _RECORD)).supervisor.find():
+            gc.freed_bytes += sum(path.lstat().st_size for path in files_under(head.scratch) if not path.is_symlink())
+            if not gc.is_dry:
+                cls.release(folder)
+            gc.removed.append({"kind": cls.kind, "name": str(folder), "run": run.id})
+
     @contextmanager
     def running(self) -> Iterator[JobsApi]:
-        """Takes over the cluster of a flow that crashed, or starts one. Ends it when the block does."""
         with self.lease.held(), reserved_ports(4) as ports:
             try:
-                head = self._survivor() or self._start(ports)
+                head = self._reusable_cluster() or self._start(ports)
                 self._scratch = head.scratch
                 self._api = JobsApi(head.address, self._token.read_text(), self._log)
                 wait_until_ready("Ray", self._api.is_ready, head.supervisor, self._log, _START_SECONDS)
                 self._add_nodes(head, ports[0])
                 yield self._api
             finally:
-                release_pool(self._folder)
+                self.release(self._folder)
 
     def _job_code(self, code: Path) -> Path:
-        return self._plain(code)
+        return self._link_to(code)
 
-    def _plain(self, folder: Path) -> Path:
-        """A link to the folder. Ray hands its interpreter's path to a shell unquoted, and PYTHONPATH has no escape."""
+    def _link_to(self, folder: Path) -> Path:
+        """A link with a plain name: Ray gives Python's path to a shell unquoted, and PYTHONPATH has no escape."""
         link = self._scratch / digest_of(str(folder))[:12]
         if not link.is_symlink():
             link.symlink_to(folder)
@@ -163,9 +185,10 @@ class LocalPool(RayPool):
 
     def _job_python(self) -> str:
         environment = self.python.parent.parent
-        return str(self._plain(environment) / self.python.relative_to(environment))
+        return str(self._link_to(environment) / self.python.relative_to(environment))
 
-    def _survivor(self) -> _Head | None:
+    def _reusable_cluster(self) -> _Head | None:
+        """The cluster that a crashed flow has left, if this run can use it. One that it cannot use is stopped."""
         if self._record.exists():
             head = _Head.read(self._record)
             is_alike = (head.python, head.devices, 1 + len(head.others)) == (self.python, self.devices, self._nodes)
@@ -175,7 +198,7 @@ class LocalPool(RayPool):
                 and all(map(self.lease.is_kept_by, [head.supervisor, *head.others]))
             ):
                 return head
-            release_pool(self._folder)
+            self.release(self._folder)
         return None
 
     def _start(self, ports: list[int]) -> _Head:
@@ -214,7 +237,7 @@ class LocalPool(RayPool):
             head.write(self._record)
             wait_until_ready(
                 "A node of Ray",
-                lambda: self._api.nodes() > len(head.others),
+                lambda: len(self._api.live_nodes()) > len(head.others),
                 head.others[-1],
                 self._log,
                 _START_SECONDS,
@@ -236,12 +259,31 @@ class LocalPool(RayPool):
             "--disable-usage-stats",
         ]
         variables = {**inherited, **_PRIVATE, **own, **self._share_of_devices(number)}
-        return self.lease.start(command, self._log, variables, GRACE_SECONDS)
+        return self.lease.start(command, self._log, variables, _GRACE_SECONDS)
 
     def _share_of_devices(self, node: int) -> dict[str, str]:
-        """Each node of this machine would otherwise hand out the same first devices."""
+        """Gives each node its own visible devices. Otherwise all nodes of this machine would use the same ones."""
         variable, count = self._demand.accelerator.visible_devices_variable, self._demand.per_node
         if variable is None or self._nodes == 1:
             return {}
         visible = os.environ[variable].split(",") if variable in os.environ else list(map(str, range(self.devices)))
         return {variable: ",".join(each.strip() for each in visible[node * count :][:count])}
+
+
+def inherited_variables(accelerator: Accelerator) -> dict[str, str]:
+    """The variables that engine processes inherit. Of PYTHONPATH, they get only the folders of the vendor's toolkit."""
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_ENGINES)}
+    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    if accelerator.toolkit and (kept := [each for each in folders if Path(each).is_relative_to(accelerator.toolkit)]):
+        variables["PYTHONPATH"] = os.pathsep.join(kept)
+    return variables
+
+
+def _orphans(head: _Head) -> list[psutil.Process]:
+    """The processes that killed supervisors have left. Pids are reused, so their TMPDIR must be this cluster's too."""
+    sessions, found = {supervisor.pid for supervisor in (head.supervisor, *head.others)}, []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if os.getsid(process.pid) in sessions and process.environ().get("TMPDIR") == str(head.scratch):
+                found.append(process)
+    return found

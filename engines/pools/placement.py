@@ -1,4 +1,4 @@
-"""How many devices each role of a run takes, and whether they can have them. Needs no torch."""
+"""Placement: how many devices the trainer, the reference and the generators take, and on which nodes they fit."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,12 +15,14 @@ DeviceT = TypeVar("DeviceT")
 
 @dataclass(frozen=True)
 class Devices:
+    """The devices of one phase, colocated or disaggregated. It needs neither Ray nor torch."""
+
     trainer: Parallel
     rollout: Rollout
     placement: Placement
     pool: Pool
     supervised: bool = False
-    """The generators then run only in evaluation, when the trainer has gone."""
+    """In SFT the generators run only for evaluation, after the trainer has ended."""
 
     @classmethod
     def of(cls, source: Recipe | TrainJob) -> "Devices":
@@ -28,19 +30,19 @@ class Devices:
 
     @property
     def ranks(self) -> int:
-        """Of the trainer and the scorers."""
+        """The ranks of the trainer, the reference and the old policy together."""
         return self.trainer.ranks + self.placement.reference.devices + self.placement.old_policy.devices
 
     @property
     def tensor_groups(self) -> list[int]:
-        """The sizes of the groups that those ranks are in. Each talks too much to span nodes."""
-        scorers = [self.placement.reference, self.placement.old_policy]
-        layouts = [self.trainer, *(scorer.layout for scorer in scorers if scorer.devices)]
+        """The size of each tensor-parallel group of those ranks. A group communicates too much to span nodes."""
+        workers = [self.placement.reference, self.placement.old_policy]
+        layouts = [self.trainer, *(worker.layout for worker in workers if worker.devices)]
         return [layout.tensor for layout in layouts for _ in range(layout.ranks // layout.tensor)]
 
     @property
     def replicas(self) -> list[int]:
-        """The sizes of the first replicas, unless they are on the trainer's devices."""
+        """The size of each replica that the run starts with. Empty if they use the trainer's devices."""
         return [] if self.placement.colocate or self.supervised else self.rollout.sizes(self.rollout.replicas)
 
     @cached_property
@@ -59,12 +61,15 @@ class Devices:
         return share
 
     def busy_beside(self, own: int) -> int:
-        """How many processes compute at once, while the `own` ones of a side do."""
+        """How many processes compute at once while one side (trainer or generators) computes with its `own`."""
         return self.in_use if self._overlapping or (self.pool.fixed_cores and not self.supervised) else own
 
     @property
     def shares_cores(self) -> bool:
-        """Not where a role has several ranks: with different numbers of threads, their copies could round apart."""
+        """Whether the roles borrow each other's idle cores.
+
+        Not if a role has several ranks: with different thread counts, their copies of the weights could round apart.
+        """
         roles = [self.trainer.ranks, self.placement.reference.devices, self.placement.old_policy.devices]
         return self._overlapping and not self.pool.fixed_cores and max(*roles, *self.rollout.tensor) == 1
 
@@ -72,10 +77,10 @@ class Devices:
     def _overlapping(self) -> bool:
         return self.rollout.max_staleness > 0 and not self.placement.colocate and not self.supervised
 
-    def seats(self, replicas: int) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
-        """Devices, numbered node after node, for each of `tensor_groups` and for each replica, if there is room.
+    def assign(self, replicas: int) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
+        """The devices of each of `tensor_groups`, and of each replica. One that does not fit gets none.
 
-        Ray may find another way to fit them.
+        Devices are numbered node after node. Ray may find another way to fit them.
         """
         sizes, groups, per_node = self.rollout.sizes(replicas), self.tensor_groups, self.per_node
         nodes = [range(node * per_node, (node + 1) * per_node) for node in range(self.pool.nodes)]
@@ -98,7 +103,7 @@ class Devices:
         is_apart = not self.placement.colocate and not self.supervised
         if is_apart and (short := self.ranks + needed - self.per_node * len(nodes)) > 0:
             raise InputError(f"The pool lacks {short} devices for {replicas} replicas. Raise `pool.spare_devices`.")
-        groups, placed = self.seats(replicas)
+        groups, placed = self.assign(replicas)
         if not all([*groups, *placed]):
             raise InputError(
                 f"The devices of a replica or a tensor-parallel group must be on one node, and {len(nodes)} nodes with "
@@ -108,7 +113,7 @@ class Devices:
 
 
 def first_fit(sizes: Sequence[int], nodes: Iterable[Sequence[DeviceT]]) -> list[Sequence[DeviceT]]:
-    """For each size, devices of one node, or none. A later size never changes what an earlier one gets."""
+    """First-fit bin packing: for each size, that many devices of one node, or none if no node has room."""
     free, fitted = list(nodes), list[Sequence[DeviceT]]()
     first_with_room: dict[int, int] = {}  # nodes only fill up, so no search need start further back
     for size in sizes:
@@ -121,7 +126,7 @@ def first_fit(sizes: Sequence[int], nodes: Iterable[Sequence[DeviceT]]) -> list[
 
 
 def _largest_first(sizes: Sequence[int], nodes: Iterable[Sequence[int]]) -> list[Sequence[int]]:
-    """In the order of `sizes`."""
+    """First-fit decreasing. The result is in the order of `sizes`."""
     order = sorted(range(len(sizes)), key=lambda index: -sizes[index])
     fitted = dict(zip(order, first_fit([sizes[index] for index in order], nodes), strict=True))
     return [fitted[index] for index in range(len(sizes))]

@@ -1,18 +1,18 @@
-"""What pools on other machines share: the wait for their devices, and the proof that they can run our jobs."""
+"""What pools on other machines share: waiting for their devices, and checking that their head can run a job."""
 
 import secrets
 import shlex
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
-from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.store.runs import Run
-from reprise.engines.pools.base import Demand, RayPool
+from reprise.engines.pools.base import Demand, Logger, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 
@@ -23,58 +23,67 @@ _PROBE_SECONDS = 120
 _NO_WORKSPACE, _NO_PYTHON = 41, 42
 
 
-class Logger(NamedTuple):
-    log_info: Callable[[str], None]
-    log_warning: Callable[[str], None]
-
-
 class RemotePool(RayPool):
-    def __init__(self, run: Run, python: Path, logger: Logger) -> None:
-        recipe: Recipe = run.record.recipe
+    """A subclass says how its cluster is acquired, and what is still missing from it."""
+
+    def __init__(self, run: Run, workspace: Path, environment: Environment, logger: Logger) -> None:
+        self._recipe = recipe = run.record.recipe
         self._demand = Demand.of(recipe)
-        super().__init__(run.cluster_folder, python, self._demand.devices, JobVariables.of(recipe.pool))
+        super().__init__(run.cluster_folder, environment.python, self._demand.devices, JobVariables.of(recipe.pool))
         self._settings = recipe.pool
         self._run = run.id
+        self._workspace = workspace
+        self._image = environment.image
         self._logger = logger
 
-    @abstractmethod
-    def _take(self) -> None: ...
+    @classmethod
+    def for_run(cls, run: Run, workspace: Path, environment: Environment, logger: Logger) -> "RemotePool":
+        return cls(run, workspace, environment, logger)
+
+    @classmethod
+    def require_storage(cls, pool: Pool, workspace: Path, model: str | None) -> None:
+        if ":" in str(workspace):
+            raise InputError(f"The workspace {workspace} has a colon, which Python's path cannot hold. Rename it.")
 
     @abstractmethod
-    def _awaited(self) -> str | None:
-        """Why the pool is not full yet. Once it is, `_api` is set."""
+    def _acquire(self) -> None:
+        """Creates the cluster or connects to it, and records it in the pool's folder."""
 
     @abstractmethod
-    def _release(self) -> None: ...
+    def _waiting_for(self) -> str | None:
+        """Says what the pool still lacks. Once that is None, `_api` is set."""
 
     @contextmanager
     def running(self) -> Iterator[JobsApi]:
         with self.lease.held():
             try:
-                self._take()
+                self._acquire()
                 self._wait_until_full()
-                self._api.patience = min(_OUTAGE_SECONDS, self._settings.timeout_seconds)
+                self._api.retry_seconds = min(_OUTAGE_SECONDS, self._settings.timeout_seconds)
                 self._require_usable_head()
                 yield self._api
             finally:
                 try:
-                    self._release()
+                    self.release(self._folder)
                 except RepriseError as error:  # it must not hide how the run ended
-                    self._logger.log_warning(f"it could not be released. `reprise down` tries again. {error}")
+                    self._logger.log_warning(f"the pool could not be released. `reprise down` tries again. {error}")
 
     def _wait_until_full(self) -> None:
         seconds, start = self._settings.timeout_seconds, time.monotonic()
-        said, said_at = None, start
-        while reason := self._awaited():
+        logged, logged_at = None, start
+        while reason := self._waiting_for():
             if time.monotonic() - start > seconds:
                 raise EngineError(f"The pool did not fill in {seconds} s (`pool.timeout_seconds`). {reason}")
-            if reason != said and (said is None or time.monotonic() - said_at > _REPORT_SECONDS):
+            if reason != logged and (logged is None or time.monotonic() - logged_at > _REPORT_SECONDS):
                 self._logger.log_info(f"waiting. {reason}")
-                said, said_at = reason, time.monotonic()
+                logged, logged_at = reason, time.monotonic()
             time.sleep(_POLL_SECONDS)
 
     def _require_usable_head(self) -> None:
-        """A real job would fail without a log in the first case, and stay pending for minutes in the others."""
+        """Runs a probe job, which checks that the head has the workspace, the interpreter and a matching Ray.
+
+        A real job would fail without a log if the first were missing, and stay pending for minutes without the others.
+        """
         job_id, python = f"{self._run}-probe-{secrets.token_hex(4)}", shlex.quote(str(self.python))
         steps = [
             f"test -w {shlex.quote(str(self.lease.path))} || exit {_NO_WORKSPACE}",

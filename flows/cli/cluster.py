@@ -1,4 +1,4 @@
-"""`image` and `pool`: a recipe's Containerfile, its image and its RayCluster. They ask no Prefect and no MLflow."""
+"""`reprise image` and `reprise pool`: a recipe's Containerfile, image and RayCluster, without Prefect or MLflow."""
 
 import time
 import uuid
@@ -11,21 +11,31 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.workspace import Workspace
-from reprise.engines.images.choice import spec_to_build
 from reprise.engines.images.container import ensure_image
 from reprise.engines.images.containerfile import image_tag, render
+from reprise.engines.images.sources import require_useful_mirrors
+from reprise.engines.images.spec import spec_of
 from reprise.engines.planning.job import in_phase
-from reprise.engines.pools.checks import require_settings, require_shared_workspace
+from reprise.engines.pools.backends import POOLS, require_pool_settings
 from reprise.engines.pools.kuberay.manifest import RUN_LABEL, expiring_in, network_policy, owned_by, ray_cluster
+from reprise.engines.pools.kuberay.pool import KubeRayPool
 from reprise.engines.pools.placement import Devices
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 
+_RUN = "preview"
+_UNKNOWN_DIGEST = "sha256:DIGEST-FROM-THE-IMAGE-STAGE"
 
-# JOINED: `image`: prints a recipe's Containerfile, or builds and pushes its image.
+
 def image(arguments: Namespace) -> Outcome:
+    """Prints the Containerfile, or builds and pushes the image, whatever the kind of pool."""
     recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd()).resolved()
-    spec = spec_to_build(recipe)
+    if recipe.image.prebuilt:
+        raise InputError("`image.prebuilt` names an image, so there is none to build. Add image.prebuilt=null.")
+    if recipe.image.insecure_registry and not recipe.image.repository:
+        raise InputError("`image.insecure_registry` would have no effect without `image.repository`. Set that too.")
+    spec = spec_of(recipe)
+    require_useful_mirrors(spec, recipe.image)
     text = render(spec, recipe.image)
     data = {"text": text, "digest": spec.digest, "tag": image_tag(spec, recipe.image)}
     if arguments.action == "render":
@@ -40,20 +50,16 @@ def image(arguments: Namespace) -> Outcome:
     return Outcome({**data, **result, "seconds": seconds}, str(environment.image))
 
 
-# JOINED: `pool render`: the objects that a `kuberay` pool would create. It builds nothing and asks no server.
-_RUN = "preview"
-_UNKNOWN_DIGEST = "sha256:DIGEST-FROM-THE-IMAGE-STAGE"
-
-
 def pool(arguments: Namespace) -> Outcome:
+    """Prints the objects that a `kuberay` pool would create. It builds nothing and asks no server."""
     recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd()).resolved()
     workspace = Workspace.from_environment()
-    if recipe.pool.kind == "existing":
+    if not POOLS[recipe.pool.kind].is_managed:
         raise InputError("An `existing` pool has no manifest, as Reprise does not create it. Render a `kuberay` one.")
-    settings = recipe.pool.model_copy(update={"kind": "kuberay"})
+    settings = recipe.pool.model_copy(update={"kind": KubeRayPool.kind})
     recipe = recipe.model_copy(update={"pool": settings})
-    require_settings(settings)
-    require_shared_workspace(settings, workspace.root)
+    require_pool_settings(settings)
+    KubeRayPool.require_storage(settings, workspace.root, model=None)
     for name, phase in recipe.each_phase().items():
         with in_phase(name):
             Devices.of(phase).require_room_for(phase.rollout.replicas)

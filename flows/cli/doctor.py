@@ -1,15 +1,17 @@
-"""`doctor`: examines this machine, or a recipe's existing cluster, with what is installed. It builds nothing."""
+"""`reprise doctor`: health checks of this machine, or of a recipe's existing cluster. It builds nothing."""
 
 import secrets
 import shutil
 from argparse import Namespace
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.formats.doctor import Check, CheckState, ExaminedDevice, Report
 from reprise.artifacts.formats.jobs import Attempt
+from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.code import store_code
@@ -17,15 +19,12 @@ from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.vendor_tools import ToolError, VisibilityError
-from reprise.engines.doctor.examination import doctor_job, examine, model_on_disk
+from reprise.engines.doctor.client import doctor_job, model_on_disk, run_doctor
 from reprise.engines.doctor.machine import check_device, check_host, describe_device
-from reprise.engines.images.choice import provide_environment, require_buildable
-from reprise.engines.pools.base import Demand, RayPool
-from reprise.engines.pools.checks import require_pool
-from reprise.engines.pools.existing import ExistingPool
+from reprise.engines.pools.backends import POOLS, open_pool, provide_environment, require_buildable, require_pool
+from reprise.engines.pools.base import Demand, Logger, RayPool
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.pools.local import LocalPool
-from reprise.engines.pools.remote import Logger
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 
@@ -39,20 +38,22 @@ def doctor(arguments: Namespace) -> Outcome:
         name, overrides = None, [name, *overrides]
     recipe = read_recipe(name, overrides, Path.cwd()) if name else _recipe_for_this_machine(overrides)
     recipe = recipe.resolved()  # a phase can choose the engines
-    visit = _Visit(recipe, workspace, has_recipe=bool(name))
-    if recipe.pool.kind == "kuberay":
-        return _outcome(visit.without_a_cluster())
+    checks = _Doctor(recipe, workspace, has_recipe=bool(name))
+    if POOLS[recipe.pool.kind].is_managed and not recipe.pool.is_local:
+        return _outcome(checks.without_a_cluster())
     require_pool(recipe)
     require_buildable(recipe)
-    return _outcome(visit.existing_cluster()) if recipe.pool.kind == "existing" else visit.this_machine()
+    return checks.this_machine() if recipe.pool.is_local else _outcome(checks.existing_cluster())
 
 
 def _recipe_for_this_machine(overrides: list[str]) -> Recipe:
     """The smallest shipped recipe, on the accelerator and the model of device that are here."""
     recipe, keys = read_recipe("demo", overrides, Path.cwd()), [each.partition("=")[0].strip() for each in overrides]
-    if idle := [key for key in keys if key.partition(".")[0] not in _SECTIONS_WITHOUT_RECIPE]:
-        raise InputError(f"`{idle[0]}` has no effect without a recipe. Name one: reprise doctor RECIPE {idle[0]}=...")
-    if recipe.pool.kind != "local":
+    if unused := [key for key in keys if key.partition(".")[0] not in _SECTIONS_WITHOUT_RECIPE]:
+        raise InputError(
+            f"`{unused[0]}` has no effect without a recipe. Name one: reprise doctor RECIPE {unused[0]}=..."
+        )
+    if not recipe.pool.is_local:
         return recipe
     host = host_accelerator().name
     is_chosen = "pool.accelerator" in keys or recipe.pool.accelerator != host
@@ -60,7 +61,7 @@ def _recipe_for_this_machine(overrides: list[str]) -> Recipe:
         try:
             model = find_accelerator(name).detect()[0].model
         except (ToolError, VisibilityError):
-            model = None  # it is here, and the examination says what is wrong
+            model = None  # the devices are here, and the checks will say what is wrong
         except (InputError, IndexError):
             continue
         found = [f"pool.accelerator={name}", f"pool.device={recipe.pool.device or model or 'null'}"]
@@ -68,7 +69,9 @@ def _recipe_for_this_machine(overrides: list[str]) -> Recipe:
     return recipe
 
 
-class _Visit:
+class _Doctor:
+    """The checks that are possible outside a run. The full ones are a Ray job, which needs an engine environment."""
+
     def __init__(self, recipe: Recipe, workspace: Workspace, has_recipe: bool) -> None:
         self._recipe, self._workspace, self._has_recipe = recipe, workspace, has_recipe
         self._demand = Demand.of(recipe)
@@ -78,13 +81,13 @@ class _Visit:
 
     def without_a_cluster(self) -> Report:
         advice = (
-            "a `kuberay` pool exists only during a run, whose pool stage examines it. "
-            "To examine this machine, run `reprise doctor` without the recipe."
+            f"a `{self._recipe.pool.kind}` pool exists only during a run, whose pool stage checks it. "
+            "To check this machine, run `reprise doctor` without the recipe."
         )
         return self._report([], [*check_host(self._workspace.root, host_accelerator()), *_skipped(advice)])
 
     def existing_cluster(self) -> Report:
-        return self._examine(ExistingPool(self._run, self._python(), Logger(print, print)))
+        return self._run_job(open_pool(self._run, self._workspace.root, self._environment(), Logger(print, print)))
 
     def this_machine(self) -> Outcome:
         accelerator, pool = self._accelerator, self._recipe.pool
@@ -95,7 +98,7 @@ class _Visit:
             return _outcome(self._report([], [Check(name="device", state="failed", detail=str(error)), *host]))
         devices = [describe_device(device) for device in found]
         checks = {device.id: check_device(device, accelerator, pool.device) for device in found}
-        at_a_glance = [*(check for each in checks.values() for check in each), *host]
+        quick_checks = [*(check for each in checks.values() for check in each), *host]
 
         per_node = self._demand.per_node if self._has_recipe else max(1, len(found) // pool.nodes)
         if not accelerator.visible_devices_variable and pool.nodes == 1:
@@ -104,20 +107,20 @@ class _Visit:
             count = accelerator.local_devices(per_node * pool.nodes)
         except InputError as error:
             refusal = Check(name="device count", state="failed", detail=str(error))
-            return replace(_outcome(self._report(devices, [*at_a_glance, refusal])), exit_code=error.exit_code)
+            return replace(_outcome(self._report(devices, [*quick_checks, refusal])), exit_code=error.exit_code)
         try:
-            python = self._python()
+            python = self._environment().python
         except InputError as error:
-            return _outcome(self._report(devices, [*at_a_glance, *_skipped(str(error))]))
+            return _outcome(self._report(devices, [*quick_checks, *_skipped(str(error))]))
 
         folder, variables = self._run.cluster_folder, JobVariables.of(pool)
-        report = self._examine(LocalPool(folder, python, accelerator, count, pool.nodes, pool.device_type, variables))
+        report = self._run_job(LocalPool(folder, python, accelerator, count, pool.nodes, pool.device_type, variables))
         leased = {device.id for device in report.devices}
         others = [check for device, each in checks.items() if device not in leased for check in each]
         return _outcome(report.model_copy(update={"devices": devices, "checks": [*others, *report.checks]}))
 
-    def _python(self) -> Path:
-        """The engines' interpreter. InputError says why there is none yet."""
+    def _environment(self) -> Environment:
+        """Raises InputError if it has not been built yet."""
 
         def refuse_to_build(_: str) -> NoReturn:
             raise InputError(
@@ -126,24 +129,20 @@ class _Visit:
             )
 
         if python := self._recipe.image.python:
-            return Path(python)  # the image stage would spend a minute on importing its engines
+            # Taken on trust: the image stage would spend a minute on importing its engines.
+            return Environment(digest="", python=Path(python), built=False)
         log = self._run.folder / "build.log"
-        return provide_environment(self._recipe, self._workspace.images, log, refuse_to_build).python
+        return provide_environment(self._recipe, self._workspace.images, log, refuse_to_build)
 
-    def _examine(self, pool: RayPool) -> Report:
+    def _run_job(self, pool: RayPool) -> Report:
         """The logs are kept if a check fails."""
         recipe, attempt, code = self._recipe, Attempt(self._run.folder), store_code(self._workspace)
         model = model_on_disk(recipe.model.path) if self._has_recipe else None
-        job = doctor_job(recipe, pool.devices, model, attempt)
-        job.workspace = self._workspace.root
-
-        def submit(job_id: str, module: str, attempt: Attempt) -> None:
-            pool.submit(job_id, ["-m", module, str(attempt.folder), str(pool.lease.path)], code, attempt.log)
-
-        print(f"examining {pool.devices} device(s) through Ray")
+        job = doctor_job(recipe, pool.devices, model, attempt, self._workspace.root)
+        print(f"checking {pool.devices} device(s) through Ray")
         try:
             with pool.running() as api:
-                report = examine(job, attempt, api, self._run.id, submit)
+                report = run_doctor(job, attempt, api, self._run.id, partial(pool.submit_attempt, code))
         except EngineError as error:
             report = self._report([], [Check(name="pool", state="failed", detail=str(error))])
         if report.findings("failed"):
@@ -165,10 +164,10 @@ def _skipped(reason: str) -> list[Check]:
 
 def _outcome(report: Report) -> Outcome:
     lines = [f"Accelerator: {report.accelerator}", *map(_device_line, report.devices), ""]
-    doubted = {check.name for check in report.checks if check.state == "failed"} | {"device"}
+    not_listed = {check.name for check in report.checks if check.state == "failed"} | {"device"}
     for name, detail in dict.fromkeys((c.name, c.detail) for c in report.checks if c.state == "passed"):
         speed = f", at {report.bandwidth[name]} GB/s" if name in report.bandwidth else ""
-        lines += [f"passed   {name}: {detail}{speed}"] * (name not in doubted)
+        lines += [f"passed   {name}: {detail}{speed}"] * (name not in not_listed)
     lines += [f"{state:<8} {finding}" for state in _SHOWN_IN_FULL for finding in report.findings(state)]
 
     data, failures = report.model_dump(mode="json", exclude={"replies"}), report.findings("failed")

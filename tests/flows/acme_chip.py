@@ -1,4 +1,4 @@
-"""Another package's accelerator. Its chips compute as a CPU does, but Ray counts and numbers them."""
+"""A plug-in accelerator for a whole run. Its chips compute as a CPU does, but Ray counts and numbers them."""
 
 import os
 from dataclasses import replace

@@ -1,10 +1,6 @@
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
+from reprise.flows.cli import _execute
 from tests.engines.images.fixtures import write_patch
 from tests.engines.images.site import stand_in_site
 
@@ -16,15 +12,14 @@ def site(tmp_path, monkeypatch):
         yield site
 
 
-def image(site, *arguments):
-    command = [Path(sys.executable).with_name("reprise"), "image", *arguments]
-    return subprocess.run(command, cwd=site.folder.parent, capture_output=True, text=True, timeout=120)
+def image(*arguments):
+    return _execute(["image", *map(str, arguments)])
 
 
 def test_render_needs_no_device_tool_or_site_file(site):
-    ended = image(site, "render", "qwen3-4b-dapo", "pool.accelerator=npu", "image.platform=aarch64")
-    assert ended.returncode == 0, ended.stderr
-    assert ended.stdout.startswith("FROM --platform=linux/arm64 quay.io/ascend/cann:9.0.0-a3")
+    outcome = image("render", "qwen3-4b-dapo", "pool.accelerator=npu", "image.platform=aarch64")
+    assert outcome.exit_code == 0, outcome.problem
+    assert outcome.text.startswith("FROM --platform=linux/arm64 quay.io/ascend/cann:9.0.0-a3")
     assert not (site.folder / "workspace").exists()
 
 
@@ -33,7 +28,7 @@ def test_build_without_a_repository_keeps_the_image_here_and_takes_patches_from_
     patch = write_patch(site.folder / "my fix.patch", "sglang", "a", "é")
     recipe = site.folder / "recipe.yaml"
     recipe.write_text("extends: demo\nimage: {patches: [{package: sglang, file: my fix.patch}]}")
-    first, second = (json.loads(image(site, "build", recipe, "--json").stdout) for _ in range(2))
+    first, second = (image("build", recipe).data for _ in range(2))
     assert (first["built"], second["built"], len(site.calls())) == (True, False, 1)
     assert first["image"] == second["image"] == f"localhost/reprise:{first['tag']}"
     assert (site.built / "context" / "Containerfile").read_text() == first["text"]
@@ -41,13 +36,13 @@ def test_build_without_a_repository_keeps_the_image_here_and_takes_patches_from_
 
 
 def test_a_prebuilt_image_is_not_built(site):
-    ended = image(site, "build", "demo", "image.prebuilt=registry.example/engines:1")
-    assert (ended.returncode, ended.stdout) == (2, "")
-    assert "image.prebuilt=null" in ended.stderr
+    outcome = image("build", "demo", "image.prebuilt=registry.example/engines:1")
+    assert (outcome.exit_code, outcome.text) == (2, "")
+    assert "image.prebuilt=null" in outcome.problem
 
 
 def test_a_phase_can_choose_the_engines(site):
     def digest(*overrides):
-        return json.loads(image(site, "render", "qwen3-4b-dapo", *overrides, "--json").stdout)["digest"]
+        return image("render", "qwen3-4b-dapo", *overrides).data["digest"]
 
     assert digest("phases=[{name: rl, rollout: {backend: vllm}}]") == digest("rollout.backend=vllm") != digest()

@@ -1,1 +1,1 @@
-"""The CPU as an accelerator, with the adaptors that make Megatron-core and SGLang run on it."""
+"""The CPU as an accelerator, with the adaptors that make Megatron-core, SGLang and vLLM run on it."""

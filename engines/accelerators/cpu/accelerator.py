@@ -1,11 +1,11 @@
+"""The CPU as an accelerator. The real engines run on it, with the adaptors that lie beside this file."""
+
 from __future__ import annotations
 
 import ctypes
 import os
 import platform
 import re
-import tempfile
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.accelerators.cpu import cores
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel, with_vllm
 
 if TYPE_CHECKING:
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
 # Without one of these, bfloat16 is emulated and several times slower than float32.
 _BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}
 _KEPT_BY_MALLOC_BYTES = 32 << 20
-SHARING_VARIABLE = "REPRISE_SHARED_CORES"
 
 
 class Cpu(Accelerator):
@@ -38,9 +38,9 @@ class Cpu(Accelerator):
     def detect(self) -> list[Device]:
         import psutil
 
-        memory, cores = psutil.virtual_memory(), len(os.sched_getaffinity(0))
+        memory, count = psutil.virtual_memory(), len(os.sched_getaffinity(0))
         named = re.search(r"^model name\s*: (.+)", self._cpuinfo.read_text(), re.MULTILINE)
-        name = f"{named[1] if named else platform.machine()}, {cores} cores"
+        name = f"{named[1] if named else platform.machine()}, {count} cores"
         return [Device("0", name, memory.total / 2**30, memory.available / 2**30, model="cpu")]
 
     def local_devices(self, needed: int) -> int:
@@ -67,13 +67,10 @@ class Cpu(Accelerator):
         }
 
     def sharing_environment(self) -> dict[str, str]:
-        cores = zlib.crc32(str(sorted(os.sched_getaffinity(0))).encode())
-        return {SHARING_VARIABLE: f"{tempfile.gettempdir()}/reprise-cores-{os.getuid()}-{cores:x}"}
+        return cores.sharing_variables()
 
     def computing(self) -> AbstractContextManager[None]:
-        from reprise.engines.accelerators.cpu.cores import following_the_others
-
-        return following_the_others()
+        return cores.sharing()
 
     def whole_devices(self, devices: int, nodes: int) -> int:
         return min(devices, nodes)
@@ -96,17 +93,17 @@ class Cpu(Accelerator):
         ctypes.CDLL(None).malloc_trim(0)
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
-        states = "--max-mamba-cache-size=128"  # those of linear attention would take a share of the whole machine
         return [
             "--device=cpu",
             "--attention-backend=torch_native",
             "--disable-overlap-schedule",
             "--sleep-on-idle",
-            states,
+            # The states of linear attention would otherwise take a share of the whole machine's memory.
+            "--max-mamba-cache-size=128",
         ]
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
-        # Without this, it refuses more ranks than NUMA nodes. Only its compiled kernels would bind to these cores.
+        # Without this, SGLang refuses more ranks than NUMA nodes. Only its compiled kernels would bind to these cores.
         return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * ranks)}
 
     def prepare_sglang(self) -> None:
@@ -145,14 +142,14 @@ class Cpu(Accelerator):
         prepare_model(arguments, config)
 
     def prepare_vllm_rank(self, model_runner: Any) -> None:
-        from reprise.engines.accelerators.cpu.vllm_adaptor import spare_seeds_of_unread_prompts
+        from reprise.engines.accelerators.cpu.vllm_adaptor import fix_seeded_chunked_prefill
 
-        spare_seeds_of_unread_prompts(model_runner)
+        fix_seeded_chunked_prefill(model_runner)
 
     def before_vllm_update(self, model: Any) -> None:
-        from reprise.engines.accelerators.cpu.vllm_adaptor import drop_kernels_of_experts
+        from reprise.engines.accelerators.cpu.vllm_adaptor import reset_moe_kernels
 
-        drop_kernels_of_experts(model)
+        reset_moe_kernels(model)
 
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         from reprise.engines.accelerators.cpu.megatron_adaptor import adapt_megatron

@@ -1,4 +1,4 @@
-"""Makes SGLang run on a CPU without its compiled kernels."""
+"""Makes SGLang run on a CPU without its compiled kernels, through the hooks of SGLang's plug-in system."""
 
 import gc
 import sys
@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from reprise.engines.accelerators.cpu import cores, sglang_attention, sglang_hybrid, sglang_kernels
-from reprise.engines.accelerators.cpu.sglang_kernels import release_pages
 
 # SGLang imports these on a CPU, but calls them only to decode speculatively or to move its cache.
 _UNUSED_KERNELS = (
@@ -24,9 +23,9 @@ _UNUSED_KERNELS = (
 _PAUSED_SECONDS = 0.001
 
 
-def _rest(*_: Any) -> None:
+def _sleep_while_paused(*_: Any) -> None:
     """A paused scheduler would spin on a core that the trainer needs to send the weights."""
-    cores.give_back()
+    cores.release()
     time.sleep(_PAUSED_SECONDS)
 
 
@@ -52,9 +51,9 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     # Each flush of the cache collects garbage, and would look at every object of every import.
     f"{_SCHEDULER}.event_loop_normal": ("before", lambda *_: gc.freeze()),
     f"{_SCHEDULER}.run_batch": ("before", cores.take),
-    f"{_SCHEDULER}.on_idle": ("before", cores.give_back),
-    f"{_SCHEDULER}._record_scheduler_state_for_paused_engine": ("before", _rest),
-    f"{_UPDATER}.release_memory_occupation": ("after", release_pages),
+    f"{_SCHEDULER}.on_idle": ("before", cores.release),
+    f"{_SCHEDULER}._record_scheduler_state_for_paused_engine": ("before", _sleep_while_paused),
+    f"{_UPDATER}.release_memory_occupation": ("after", sglang_kernels.release_pages),
     "sglang.kernels.ops.attention.fla.layernorm_gated.RMSNorm.forward": ("replace", sglang_hybrid.gated_norm),
     "sglang.kernels.ops.elementwise.elementwise.fused_gate_sigmoid_mul_add": (
         "replace",
@@ -84,7 +83,7 @@ def adapt_sglang() -> None:
 
 
 def verify_hooks() -> None:
-    """SGLang only logs a hook that it could not apply."""
+    """Raises if a hook was not applied. SGLang itself only logs that."""
     from sglang.srt.plugins.hook_registry import HookRegistry
 
     if missing := sorted(_HOOKS.keys() - HookRegistry._patched):

@@ -1,6 +1,6 @@
 """Attention for SGLang on a CPU.
 
-Its own loops over the requests, and computes a cached prefix's attention again for each request that extends it.
+SGLang's own loops over the requests, and computes a cached prefix's attention again for each request that extends it.
 """
 
 from collections.abc import Callable
@@ -47,8 +47,8 @@ class SingleTokens:
 
     def _prefix_scores(self, grouped: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
         prefixes = _gather(keys, self._prefix_rows)
-        seated = grouped.flatten(0, 1).index_select(0, self._to_table).view(*prefixes.shape[:2], -1, keys.shape[1])
-        scores = (seated @ prefixes.mT).view(len(self._to_table), -1).index_select(0, self._from_table)
+        by_group = grouped.flatten(0, 1).index_select(0, self._to_table).view(*prefixes.shape[:2], -1, keys.shape[1])
+        scores = (by_group @ prefixes.mT).view(len(self._to_table), -1).index_select(0, self._from_table)
         return scores.view(*grouped.shape[:3], -1)
 
 
@@ -70,7 +70,7 @@ def _shared_prefixes(slots: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.
     visible = torch.arange(slots.shape[1]) < lengths[:, None]
     slots = torch.where(visible, slots, 0)
     users = slots[visible].bincount(minlength=1)[slots] * visible
-    # Answers that start with the same few words stay in their prompt's group.
+    # Responses that start with the same few words stay in their prompt's group.
     ends_a_stretch = (users > 1) & (users == pad(users, (_SHORTEST_STRETCH, 0))[:, : users.shape[1]])
     shared = (ends_a_stretch * torch.arange(1, 1 + users.shape[1])).amax(dim=1)
     # The cache is a tree, so requests that have the last of these slots in common have all of them.

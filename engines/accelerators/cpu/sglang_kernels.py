@@ -1,6 +1,7 @@
 """SGLang's matrix products, small layers, sampling and memory saver on a CPU."""
 
 import ctypes
+import functools
 import hashlib
 import mmap
 import random
@@ -10,10 +11,10 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
-# JOINED: SGLang's matrix products on a CPU, with weights in oneDNN's own layout.
-# JOINED: With few rows, a plain product spends much of its time bringing the weight into that layout.
 _FEW_ROWS = range(3, 257)
 _TYPICAL_ROWS = 32
+_SIGNS = torch.tensor([[-1.0], [1.0]], dtype=torch.bfloat16)
+_BLOCK = 256
 _packed: dict[torch.Tensor, torch.Tensor] = {}
 
 
@@ -25,38 +26,33 @@ def forget_packed(*_: Any, **__: Any) -> None:
 def linear(
     original: Callable[..., torch.Tensor], method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    return _product(x, layer.weight, bias) if _pays(x, layer.weight) else original(method, layer, x, bias)
+    """Keeps the weight packed in oneDNN's layout. With few rows, a plain product spends much of its time on packing."""
+    return _product(x, layer.weight, bias) if _is_worth_packing(x, layer.weight) else original(method, layer, x, bias)
 
 
 def logits(
     original: Callable[..., torch.Tensor], processor: Any, x: torch.Tensor, head: Any, *bias: Any
 ) -> torch.Tensor:
-    if hasattr(head, "apply_lora") or processor.use_fp32_lm_head or not _pays(x, head.weight):
+    if hasattr(head, "apply_lora") or processor.use_fp32_lm_head or not _is_worth_packing(x, head.weight):
         return original(processor, x, head, *bias)
     return _product(x, head.weight, None)
 
 
-def _pays(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    return x.dim() == 2 and len(x) in _FEW_ROWS and x.dtype == weight.dtype and x.dtype in _PACKABLE
-
-
-def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    if (packed := _packed.get(weight)) is None:
-        packed = _packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.data, _TYPICAL_ROWS)
-    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
-
-
+@functools.cache
 def _packable() -> set[torch.dtype]:
     if not torch.backends.mkldnn.is_available():
         return set()
     return {torch.float32, torch.bfloat16} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {torch.float32}
 
 
-_PACKABLE = _packable()
+def _is_worth_packing(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    return x.dim() == 2 and len(x) in _FEW_ROWS and x.dtype == weight.dtype and x.dtype in _packable()
 
 
-# JOINED: SGLang's small layers on a CPU, in fewer calls to torch. While decoding, a call costs more than its arithmetic.
-_SIGNS = torch.tensor([[-1.0], [1.0]], dtype=torch.bfloat16)
+def _product(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    if (packed := _packed.get(weight)) is None:
+        packed = _packed[weight] = torch.ops.mkldnn._reorder_linear_weight(weight.data, _TYPICAL_ROWS)
+    return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
 
 
 def rotate(
@@ -68,6 +64,7 @@ def rotate(
     *more: Any,
     **options: Any,
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rotary embedding in fewer calls to torch. While decoding, a call costs more than its arithmetic."""
     is_plain = rope.is_neox_style and rope.rotary_dim == rope.head_size and positions.dim() == 1
     if not is_plain or any(each is not None for each in (*more, *options.values())):
         return original(rope, positions, query, key, *more, **options)
@@ -90,10 +87,6 @@ def store_in_cache(
     value_cache.index_copy_(0, slots, values)
 
 
-# JOINED: Sampling for SGLang on a CPU: seeded, and without a random number for each token of the vocabulary.
-_BLOCK = 256
-
-
 def keep_seeds(info: Any, _: type, batch: Any, *__: Any) -> None:
     """SGLang drops a request's seed unless it runs in a mode that a CPU does not have."""
     seeds = [request.sampling_params.sampling_seed for request in batch.reqs]
@@ -101,9 +94,9 @@ def keep_seeds(info: Any, _: type, batch: Any, *__: Any) -> None:
 
 
 def from_probabilities(probs: torch.Tensor, sampling_seed: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """A row's choice follows from its seed and position alone.
+    """Samples each row's token from its seed and position alone, with two random numbers.
 
-    It finds a block of the vocabulary, and then a token in it: a running sum over all of them is slower.
+    It picks a block of the vocabulary, and then a token in it: a running sum over all of them is slower.
     """
     places = zip(sampling_seed.tolist(), positions.tolist(), strict=True)
     uniform = torch.tensor([_uniform(seed, position) for seed, position in places], dtype=torch.float64)
@@ -130,8 +123,8 @@ def _uniform(seed: int, position: int) -> list[float]:
     return [int.from_bytes(half, "big") / 2**48 for half in (digest[:6], digest[6:])]
 
 
-# JOINED: What SGLang's memory saver does on a device: tensors keep their addresses, and lose their pages and values.
 def release_pages(_: Any, updater: Any, request: Any) -> None:
+    """What SGLang's memory saver does on a device: tensors keep their addresses, and lose their pages and values."""
     forget_packed()
     runner = updater.tp_worker.model_runner
     cache = getattr(runner.token_to_kv_pool, "full_kv_pool", runner.token_to_kv_pool)  # beside linear attention

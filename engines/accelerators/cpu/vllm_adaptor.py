@@ -16,32 +16,38 @@ def prepare_model(arguments: Any, config: Mapping[str, Any]) -> None:
         ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
 
 
-class _SpareNoise(torch.Generator):
+class _ThrowawayGenerator(torch.Generator):
+    """A throwaway generator that accepts being rewound, which torch's does not on a CPU."""
+
     def get_offset(self) -> int:
         return 0
 
-    def set_offset(self, offset: int) -> "_SpareNoise":
+    def set_offset(self, offset: int) -> "_ThrowawayGenerator":
         return self
 
 
-def spare_seeds_of_unread_prompts(runner: Any) -> None:
-    """vLLM samples after each piece of a prompt, and then winds the request's noise back, which raises on a CPU."""
-    sample_tokens, spare = runner.sample_tokens, _SpareNoise()
+def fix_seeded_chunked_prefill(runner: Any) -> None:
+    """Makes seeded sampling work with chunked prefill.
 
-    def with_spare_noise(*arguments: Any, **options: Any) -> Any:
+    vLLM samples after each chunk of a prompt, discards the token, and rewinds the request's random generator. That
+    raises on a CPU, so a request uses a throwaway generator until its last chunk.
+    """
+    sample_tokens, throwaway = runner.sample_tokens, _ThrowawayGenerator()
+
+    def with_throwaway_generators(*arguments: Any, **options: Any) -> Any:
         generators = runner.input_batch.generators
         aside = {row: each for row, each in generators.items() if runner.discard_request_mask.np[row]}
-        generators.update(dict.fromkeys(aside, spare))
+        generators.update(dict.fromkeys(aside, throwaway))
         try:
             return sample_tokens(*arguments, **options)
         finally:
             generators.update(aside)
 
-    runner.sample_tokens = with_spare_noise
+    runner.sample_tokens = with_throwaway_generators
 
 
-def drop_kernels_of_experts(model: Any) -> None:
-    """vLLM packs the experts only as it builds their kernel, and would read new ones as if they were packed."""
+def reset_moe_kernels(model: Any) -> None:
+    """Has vLLM rebuild its MoE kernels, which packs the new weights. The old kernels would read them as packed."""
     for method in (getattr(layer, "quant_method", None) for layer in model.modules()):
         if method is not None and hasattr(method, "moe_kernel"):
             method.moe_kernel = None

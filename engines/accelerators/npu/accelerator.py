@@ -13,46 +13,19 @@ from reprise.engines.accelerators.base import Accelerator, AttentionKernel
 from reprise.engines.accelerators.devices import SPECS, Device, DeviceModel
 from reprise.engines.accelerators.megatron_settings import RawSetting
 from reprise.engines.accelerators.npu import detection
-from reprise.engines.system.variables import unless_fixed
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision, Recipe
 
-# JOINED: HCCL's variables.
-# Above the kernel's ephemeral ports, from which Reprise's own come.
+# HCCL's ports lie above the kernel's ephemeral ports, from which Reprise's own come.
 _FIRST_HOST_PORT, _FIRST_DEVICE_PORT = 61000, 63100
 _PORTS_OF_A_PROCESS = 64
 _CHIPS_OF_A_HOST = 16
 _CONNECT_SECONDS = (120, 7200)
-# It gives up a little before torch's watchdog, since its own error names the peer.
+# HCCL is to give up a little before torch's watchdog, since its own error names the peer.
 _SECONDS_BEFORE_TORCH = 30
-
-
-def port_ranges(device: str, generates: bool) -> dict[str, str]:
-    """For the process that has this chip, or this chip first. A trainer and a generator can share one."""
-    offset = (2 * (int(device) % _CHIPS_OF_A_HOST) + generates) * _PORTS_OF_A_PROCESS
-    starts = {"HCCL_HOST_SOCKET_PORT_RANGE": _FIRST_HOST_PORT, "HCCL_NPU_SOCKET_PORT_RANGE": _FIRST_DEVICE_PORT}
-    return {name: f"{start + offset}-{start + offset + _PORTS_OF_A_PROCESS - 1}" for name, start in starts.items()}
-
-
-def timeouts(seconds: int) -> dict[str, str]:
-    least, most = _CONNECT_SECONDS
-    return {
-        "HCCL_CONNECT_TIMEOUT": str(min(max(seconds, least), most)),
-        "HCCL_EXEC_TIMEOUT": str(max(seconds - _SECONDS_BEFORE_TORCH, seconds // 2, 1)),
-    }
-
-
-# JOINED: How SGLang starts on Ascend. `rollout.raw` can replace a flag that no recipe key sets.
-def flags(releases_memory: bool) -> list[str]:
-    return [
-        "--device=npu",
-        "--attention-backend=ascend",
-        "--page-size=128",
-        # HCCL's buffers, the graphs and a bucket of an update come on top of this share.
-        "--mem-fraction-static=0.75",
-        *(["--enable-memory-saver"] if releases_memory else []),
-    ]
+# The unfused norm would sum its squares in bfloat16.
+_MINDSPEED_SETTINGS = {"transformer_impl": "transformer_engine", "use_flash_attn": True, "use_fused_rmsnorm": True}
 
 
 class Npu(Accelerator):
@@ -105,7 +78,7 @@ class Npu(Accelerator):
 
     def pool_environment(self, timeout_seconds: int) -> dict[str, str]:
         # `import torch` would load torch_npu, which fails on a node without the driver, such as Ray's head.
-        return {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", **timeouts(timeout_seconds)}
+        return {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0", **_timeouts(timeout_seconds)}
 
     def environment(self, busy_processes: int) -> dict[str, str]:
         return {
@@ -119,17 +92,14 @@ class Npu(Accelerator):
         sys.modules["torch_npu"] = None  # type: ignore[assignment]
 
     def take_device(self, device: str) -> None:
+        from reprise.engines.system.processes import unless_fixed  # here, so that a trainer can run without psutil
+
         os.environ.update(unless_fixed(port_ranges(device, generates=False)))
         import torch_npu
 
         # Megatron's buffers are views, and HCCL refuses a view of a tensor in a private format.
         torch_npu.npu.config.allow_internal_format = False
         torch_npu.npu.set_device(self.ordinal_of(device))
-
-    def synchronize(self) -> None:
-        import torch
-
-        torch.npu.synchronize()
 
     def release_memory(self) -> None:
         import torch
@@ -144,14 +114,22 @@ class Npu(Accelerator):
         return check_storage_formats()
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
-        return flags(releases_memory)
+        return [
+            *super().sglang_flags(releases_memory),
+            "--attention-backend=ascend",
+            "--page-size=128",
+            # HCCL's buffers, the graphs and a bucket of an update come on top of this share.
+            "--mem-fraction-static=0.75",
+        ]
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
         # An update copies into slices of the experts' weights, which the tiled NZ format does not have.
-        return self._of_a_generator() | {"SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"}
+        return self._generator_environment() | {"SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"}
 
     def vllm_environment(self, ranks: int) -> dict[str, str]:
-        return self._of_a_generator() | {"VLLM_ASCEND_ENABLE_NZ": "0"}  # it refuses to update weights in that format
+        return self._generator_environment() | {
+            "VLLM_ASCEND_ENABLE_NZ": "0"
+        }  # it refuses to update weights in that format
 
     def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
         for key in recipe.rollout.raw:
@@ -161,7 +139,7 @@ class Npu(Accelerator):
                     "Remove that, or `placement.colocate`."
                 )
 
-    def _of_a_generator(self) -> dict[str, str]:
+    def _generator_environment(self) -> dict[str, str]:
         first = os.environ.get(self.visible_devices_variable, "0").partition(",")[0]
         return {
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "1",
@@ -176,11 +154,36 @@ class Npu(Accelerator):
         return build_with_mindspeed_mm(folder, precision)
 
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
-        from reprise.engines.accelerators.npu.megatron_adaptor import adapt_megatron
+        """Loads MindSpeed, which adapts Megatron-core to Ascend. It changes torch for the whole process."""
+        if "megatron.core" in sys.modules:
+            raise RuntimeError("Megatron-core was imported before MindSpeed's adaptor.")
+        import torch_npu  # noqa: F401
 
-        adapt_megatron(settings)
+        # The import patches Megatron as the command line says, and takes any flag of Ray's for a setting.
+        arguments, sys.argv = sys.argv, sys.argv[:1]
+        try:
+            from mindspeed.megatron_adaptor import repatch
+        finally:
+            sys.argv = arguments
+        # Not `context_parallel_size`: that would put MindSpeed's ring attention in place of the trainer's own.
+        repatch({**_MINDSPEED_SETTINGS, **settings})
 
     def attention_kernel(self, scale: float) -> AttentionKernel:
         from reprise.engines.accelerators.npu.attention import PackedAttention
 
         return PackedAttention(scale)
+
+
+def port_ranges(device: str, generates: bool) -> dict[str, str]:
+    """HCCL's ports for the process whose first chip this is. A trainer and a generator that share it get their own."""
+    offset = (2 * (int(device) % _CHIPS_OF_A_HOST) + generates) * _PORTS_OF_A_PROCESS
+    starts = {"HCCL_HOST_SOCKET_PORT_RANGE": _FIRST_HOST_PORT, "HCCL_NPU_SOCKET_PORT_RANGE": _FIRST_DEVICE_PORT}
+    return {name: f"{start + offset}-{start + offset + _PORTS_OF_A_PROCESS - 1}" for name, start in starts.items()}
+
+
+def _timeouts(seconds: int) -> dict[str, str]:
+    least, most = _CONNECT_SECONDS
+    return {
+        "HCCL_CONNECT_TIMEOUT": str(min(max(seconds, least), most)),
+        "HCCL_EXEC_TIMEOUT": str(max(seconds - _SECONDS_BEFORE_TORCH, seconds // 2, 1)),
+    }

@@ -4,7 +4,13 @@ import os
 import re
 
 from reprise.engines.accelerators.devices import Device
-from reprise.engines.accelerators.vendor_tools import AilingDevice, VisibilityError, ask, find_tool, visible
+from reprise.engines.accelerators.vendor_tools import (
+    DegradedDevice,
+    VisibilityError,
+    find_tool,
+    run_tool,
+    visible_devices,
+)
 
 _VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 _NUMBERING = "The runtime counts chips from 0 in the order of `npu-smi info`, whatever ids that shows."
@@ -15,10 +21,10 @@ _USED_OF_TOTAL = re.compile(r"(\d+)\s*/\s*(\d+)")
 
 
 def detect() -> list[Device]:
-    answer = ask(find_tool("npu-smi", "Ascend NPU"), "info")
-    if answer.exit_code or not (chips := read_chips(answer.text)):
-        raise answer.unusable()
-    chosen = visible(chips, _VARIABLE, {chip.id: chip for chip in chips}.get, _NUMBERING)
+    output = run_tool(find_tool("npu-smi", "Ascend NPU"), "info")
+    if output.exit_code or not (chips := _read_chips(output.text)):
+        raise output.unusable()
+    chosen = visible_devices(chips, _VARIABLE, {chip.id: chip for chip in chips}.get, _NUMBERING)
     ids = [chip.id for chip in chosen]
     if ids != (ascending := sorted(ids, key=int)):
         raise VisibilityError(
@@ -28,8 +34,8 @@ def detect() -> list[Device]:
     return chosen
 
 
-def read_chips(table: str) -> list[Device]:
-    """None at all if a part of the table is missing, since the ids after it would be wrong."""
+def _read_chips(table: str) -> list[Device]:
+    """Returns no chips if a part of the table is missing, since the ids after the gap would be wrong."""
     above_processes = re.split(r"Process id", table, flags=re.IGNORECASE)[0]
     rows = [line.replace("|", " ").lstrip() for line in above_processes.splitlines() if re.match(r"\s*\|\s*\d", line)]
     if len(rows) % 2:
@@ -45,7 +51,7 @@ def read_chips(table: str) -> list[Device]:
 def _chip(number: str, name: str, health: str, usage: str) -> Device:
     # A chip with HBM lists it last, and a chip without lists its DDR alone.
     used, total = map(int, (_USED_OF_TOTAL.findall(usage) or [(0, 0)])[-1])
-    return (AilingDevice if health.lower() == "warning" else Device)(
+    return (DegradedDevice if health.lower() == "warning" else Device)(
         id=number,
         name=name,
         memory_gib=total / 1024 if total else None,

@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig, masking_utils
 
 from reprise.artifacts.errors import InputError
 
-# For a model that it is not told a class for, MindSpeed-MM too builds that of transformers.
+# The models that MindSpeed-MM has classes for. For any other, it would use transformers' class too.
 _MODEL_TYPES = ("qwen3_5", "qwen3_5_moe")
 # Importing it would apply these. One replaces parts of torch's FSDP, and fails on any torch but 2.7.1 and 2.9.0.
 # The other adds an attention that the trainer does not use.
@@ -76,7 +76,7 @@ def _causal_mask(cache_position: torch.Tensor, **inputs: Any) -> Any:
 
 
 def _lay_out_as_transformers(stack: Any) -> None:
-    """It keeps each expert transposed. With views for it instead, no sync, checkpoint or export can tell."""
+    """MindSpeed-MM stores each expert transposed. This stores them as transformers does, and gives it views."""
     for name, parameter in list(stack.named_parameters()):
         setattr(stack, name, torch.nn.Parameter(parameter.new_empty(parameter.mT.shape)))
     stack.is_concatenated = True

@@ -1,4 +1,4 @@
-"""All-gather on Ascend's storage formats, after torch_npu's own tests of it."""
+"""The doctor's extra check on Ascend: all-gather of tensors in each storage format, as torch_npu tests it."""
 
 import math
 from collections.abc import Iterator

@@ -1,7 +1,6 @@
 # NVIDIA GPUs with vLLM: the default index's builds, which are for CUDA 13, and the trainers of cuda.yaml.
 format: 1
-pythons: ["3.11", "3.12"]
-torch: torch==2.11.0
+extends: cuda-torch.yaml
 resolved:
   - vllm==0.23.0
   - transformers==5.12.1
@@ -21,9 +20,6 @@ resolved:
   - setuptools
   - wheel
 excluded: [nvidia-cublas]  # a step installs it
-build_variables:
-  # Each job of flash-attn's compiler takes about 8 GB.
-  MAX_JOBS: ${MAX_JOBS:-$(awk '/MemTotal/ { print int($2 / 9e6) + 1 }' /proc/meminfo)}
 steps:
   # Transformer Engine's wheel for CUDA 13 calls a function that torch's cuBLAS 13.1 lacks.
   - name: cuBLAS
@@ -37,19 +33,6 @@ steps:
         uv pip install --no-build-isolation -c pins.txt --excludes=excluded.txt
         'transformer-engine[pytorch,core-cu13]==2.16.1'
     installs: [transformer-engine==2.16.1]
-# The engines want the driver at import, and are checked by their releases alone.
-imports:
-  - ray
-  - torch
-  - torchvision
-  - pyarrow
-  - pydantic
-  - scipy
-  - math_verify
-  # `import transformers` loads none of its parts.
-  - transformers.models.auto.modeling_auto
-  - transformers.models.auto.processing_auto
-  - transformers.models.llama.modeling_llama
 known_good: [torch, transformer-engine, flash-attn, ray, vllm, megatron-core, transformers]
 container:
   base: docker.io/nvidia/cuda:13.0.2-cudnn-devel-ubuntu24.04

@@ -1,8 +1,7 @@
 # NVIDIA GPUs: the set of slime's image, on SGLang's own image, with stock SGLang and Megatron-core.
 # The image has CUDA 12.9. A virtual environment takes the default index's builds, which are for CUDA 13.
 format: 1
-pythons: ["3.11", "3.12"]
-torch: torch==2.11.0
+extends: cuda-torch.yaml
 in_base: [sglang==0.5.15.post1, transformers==5.12.1]
 resolved:
   - megatron-core==0.16.1
@@ -24,9 +23,6 @@ resolved:
 excluded:
   - flash-attn-4  # it has the same module as flash-attn 2, which training needs
   - nvidia-cublas  # CUDA 13's; a step installs it
-build_variables:
-  # Each job of flash-attn's compiler takes about 8 GB.
-  MAX_JOBS: ${MAX_JOBS:-$(awk '/MemTotal/ { print int($2 / 9e6) + 1 }' /proc/meminfo)}
 steps:
   # Transformer Engine's wheel for CUDA 13 calls a function that torch's cuBLAS 13.1 lacks.
   - name: cuBLAS
@@ -50,19 +46,6 @@ steps:
       - >-
         uv pip install --no-build-isolation -c pins.txt --excludes=excluded.txt
         'transformer-engine[pytorch,core-cu13]==2.16.1'
-# Transformer Engine and Megatron-core want the driver at import, and are checked by their releases alone.
-imports:
-  - ray
-  - torch
-  - torchvision
-  - pyarrow
-  - pydantic
-  - scipy
-  - math_verify
-  # `import transformers` loads none of its parts.
-  - transformers.models.auto.modeling_auto
-  - transformers.models.auto.processing_auto
-  - transformers.models.llama.modeling_llama
 known_good: [torch, transformer-engine, flash-attn, ray, sglang, megatron-core, transformers]
 container:
   base: docker.io/lmsysorg/sglang:v0.5.15.post1-cu129

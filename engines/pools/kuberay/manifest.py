@@ -1,4 +1,7 @@
-"""A run's NetworkPolicy and RayCluster, with the labels that say whose they are, and until when."""
+"""The Kubernetes manifests of a run: its RayCluster and NetworkPolicy, and the labels of their owner and expiry.
+
+The RayCluster has a head pod without devices, which runs the jobs' drivers, and a worker pod for each of `pool.nodes`.
+"""
 
 import math
 import secrets
@@ -15,50 +18,23 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.images.spec import spec_of
 from reprise.engines.pools.base import Demand
 
-# JOINED: The labels that say whose a RayCluster is, and until when.
-OURS = {"app.kubernetes.io/managed-by": "reprise"}
-OWNER_LABEL, RUN_LABEL, EXPIRY_LABEL = "reprise/owner", "reprise/run", "reprise/expires"
+_MANAGED_BY = {"app.kubernetes.io/managed-by": "reprise"}
+_OWNER_LABEL, RUN_LABEL, _EXPIRY_LABEL = "reprise/owner", "reprise/run", "reprise/expires"
 CLUSTER_LABEL, NODE_TYPE_LABEL = "ray.io/cluster", "ray.io/node-type"
 """The operator puts these two on its pods."""
-
-
-class _Owner(Document):
-    id: str
-
-
-def owned_by(workspace: Path) -> dict[str, str]:
-    """The workspace has a random id, as two users can have the same name and the same path."""
-    file = workspace / "owner.json"
-    with locked(file.with_suffix(".lock")):
-        if not file.exists():
-            _Owner(id=secrets.token_hex(8)).write(file)
-    return {**OURS, OWNER_LABEL: _Owner.read(file).id}
-
-
-def expiring_in(seconds: int) -> dict[str, str]:
-    return {EXPIRY_LABEL: str(math.ceil(time.time() + seconds))}
-
-
-def has_expired(cluster: dict[str, Any]) -> bool:
-    """One whose label was removed, or says `never`, is being kept on purpose."""
-    expiry = cluster["metadata"].get("labels", {}).get(EXPIRY_LABEL, "")
-    return expiry.isdecimal() and int(expiry) < time.time()
-
-
-# JOINED: A run's NetworkPolicy, and its RayCluster: a head without devices, for drivers, and a worker pod for each node.
 GROUP, VERSION = "ray.io", "v1"
 JOBS_PORT_NAME = "dashboard"
 _OBJECT_STORE_BYTES = 2 << 30
 _HEAD_PORTS = {"gcs-server": 6379, JOBS_PORT_NAME: 8265}
 # On the host's network, the head and the worker beside it cannot both have Ray's usual ports.
-_HEAD_BESIDE_A_WORKER = {
+_HOST_NETWORK_HEAD_PORTS = {
     "dashboard-agent-listen-port": "52366",
     "metrics-export-port": "8081",
     "min-worker-port": "20000",
     "max-worker-port": "20999",
 }
 # KubeRay runs this before `ray start`. Without the file, Ray asks the metadata services of three clouds where it is.
-_BEFORE_THE_HEAD = "echo {} > ~/ray_bootstrap_config.yaml"
+_HEAD_SETUP = "echo {} > ~/ray_bootstrap_config.yaml"
 
 
 def ray_cluster(recipe: Recipe, workspace: Path, name: str, image: str, labels: dict[str, str]) -> dict[str, Any]:
@@ -66,7 +42,7 @@ def ray_cluster(recipe: Recipe, workspace: Path, name: str, image: str, labels: 
     return {
         "apiVersion": f"{GROUP}/{VERSION}",
         "kind": "RayCluster",
-        "metadata": {"name": name, **_given(namespace=site.namespace), "labels": labels},
+        "metadata": {"name": name, **_non_empty(namespace=site.namespace), "labels": labels},
         "spec": {
             "rayVersion": spec_of(recipe).versions["ray"],
             # The operator makes the token, in a Secret that has the cluster's name and goes with it.
@@ -78,23 +54,23 @@ def ray_cluster(recipe: Recipe, workspace: Path, name: str, image: str, labels: 
 
 
 def network_policy(cluster: dict[str, Any]) -> dict[str, Any]:
-    """Collectives take any peer, on ports that nobody knows ahead. Only the Jobs API, which has a token, stays open."""
-    given = cluster["metadata"]
-    pods = {"matchLabels": {CLUSTER_LABEL: given["name"]}}
+    """Closes the pods to outsiders, since collectives accept any peer. The Jobs API stays open: it needs a token."""
+    metadata = cluster["metadata"]
+    pods = {"matchLabels": {CLUSTER_LABEL: metadata["name"]}}
     # Kubernetes deletes it with its owner. A cluster that has not been created has no id yet.
     owner = {
         "apiVersion": cluster["apiVersion"],
         "kind": cluster["kind"],
-        "name": given["name"],
-        "uid": given.get("uid"),
+        "name": metadata["name"],
+        "uid": metadata.get("uid"),
     }
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": _given(
-            name=given["name"],
-            namespace=given.get("namespace"),
-            labels=dict(OURS),
+        "metadata": _non_empty(
+            name=metadata["name"],
+            namespace=metadata.get("namespace"),
+            labels=dict(_MANAGED_BY),
             ownerReferences=owner["uid"] and [owner],
         ),
         "spec": {
@@ -108,16 +84,43 @@ def network_policy(cluster: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+class _Owner(Document):
+    id: str
+
+
+def owned_by(workspace: Path) -> dict[str, str]:
+    """The labels of this workspace's clusters. Its id is random, as two users can have the same name and path."""
+    file = workspace / "owner.json"
+    with locked(file.with_suffix(".lock")):
+        if not file.exists():
+            _Owner(id=secrets.token_hex(8)).write(file)
+    return {**_MANAGED_BY, _OWNER_LABEL: _Owner.read(file).id}
+
+
+def expiring_in(seconds: int) -> dict[str, str]:
+    return {_EXPIRY_LABEL: str(math.ceil(time.time() + seconds))}
+
+
+def has_expired(cluster: dict[str, Any]) -> bool:
+    """A cluster whose label was removed, or says `never`, is being kept on purpose and does not expire."""
+    expiry = cluster["metadata"].get("labels", {}).get(_EXPIRY_LABEL, "")
+    return expiry.isdecimal() and int(expiry) < time.time()
+
+
 def shared_mounts(site: Kubernetes, workspace: Path) -> list[Mount]:
+    """`pool.kubernetes.mounts`, and the workspace from each host if none of them holds it."""
     holds_workspace = any(workspace.is_relative_to(mount.path) for mount in site.mounts)
     return [*site.mounts, *([] if holds_workspace else [Mount.model_construct(path=str(workspace))])]
 
 
-def _given(**fields: Any) -> dict[str, Any]:
+def _non_empty(**fields: Any) -> dict[str, Any]:
+    """Leaves out the empty fields."""
     return {name: value for name, value in fields.items() if value}
 
 
 class _Pods:
+    """Builds the head group and the worker group of a RayCluster."""
+
     def __init__(self, recipe: Recipe, workspace: Path, cluster: str, image: str) -> None:
         self._site = site = recipe.pool.kubernetes
         self._demand = Demand.of(recipe)
@@ -132,11 +135,11 @@ class _Pods:
     def head_group(self) -> dict[str, Any]:
         site, options, ports = self._site, self._start_options(0), dict(_HEAD_PORTS)
         if site.host_network:
-            options |= _HEAD_BESIDE_A_WORKER
+            options |= _HOST_NETWORK_HEAD_PORTS
             ports["metrics"] = int(options["metrics-export-port"])
         template = self._template("head", site.head_cores, site.head_memory_gib, {})
         template["spec"]["containers"][0] |= {
-            "args": [_BEFORE_THE_HEAD],
+            "args": [_HEAD_SETUP],
             "ports": [{"name": name, "containerPort": port} for name, port in ports.items()],
         }
         if self._device_resource:
@@ -152,7 +155,7 @@ class _Pods:
         return {
             "groupName": "devices",
             **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), demand.nodes),
-            **_given(labels=demand.node_labels),
+            **_non_empty(labels=demand.node_labels),
             "rayStartParams": self._start_options(demand.per_node),
             "template": self._template(
                 "worker", site.worker_cores, site.worker_memory_gib, site.more_resources | devices
@@ -174,15 +177,15 @@ class _Pods:
         if site.user:
             user = dict(zip(("runAsUser", "runAsGroup"), map(int, site.user.split(":")), strict=True))
             variables |= {"HOME": "/tmp", "USER": "reprise"}  # the image has no such account, and torch asks for both
-        container = _given(
+        container = _non_empty(
             name=f"ray-{role}",
             image=self._image,
             env=[{"name": name, "value": value} for name, value in variables.items()],
             envFrom=[{"secretRef": {"name": name}} for name in site.variables_from],
-            resources=_given(requests=requests, limits=dict(requests) if site.limits else devices),
+            resources=_non_empty(requests=requests, limits=dict(requests) if site.limits else devices),
             volumeMounts=mounts,
         )
-        spec = _given(
+        spec = _non_empty(
             containers=[container],
             volumes=volumes,
             securityContext=user,
@@ -192,7 +195,7 @@ class _Pods:
             hostNetwork=site.host_network,
             dnsPolicy=site.host_network and "ClusterFirstWithHostNet",
         )
-        return {"metadata": {"labels": dict(OURS)}, "spec": spec | {"automountServiceAccountToken": False}}
+        return {"metadata": {"labels": dict(_MANAGED_BY)}, "spec": spec | {"automountServiceAccountToken": False}}
 
     def _tolerated(self) -> list[str]:
         """Hosts with devices are often tainted with the resource's name."""
@@ -207,6 +210,8 @@ class _Pods:
             source = {"persistentVolumeClaim": {"claimName": mount.claim}} if mount.claim else host
             places.append((f"storage-{number}", mount.path, source, mount.read_only))
         for number, (path, kind) in enumerate(self._driver_mounts.items()):
-            places.append((f"driver-{number}", path, {"hostPath": _given(path=path, type=kind)}, True))
+            places.append((f"driver-{number}", path, {"hostPath": _non_empty(path=path, type=kind)}, True))
         volumes = [{"name": name, **source} for name, _, source, _ in places]
-        return volumes, [_given(name=name, mountPath=path, readOnly=read_only) for name, path, _, read_only in places]
+        return volumes, [
+            _non_empty(name=name, mountPath=path, readOnly=read_only) for name, path, _, read_only in places
+        ]

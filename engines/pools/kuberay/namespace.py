@@ -1,10 +1,10 @@
-"""One namespace of a Kubernetes cluster, through the official client, and a RayCluster as it reports it."""
+"""Calls to one namespace of a Kubernetes cluster, through the official client. Objects are plain JSON."""
 
 import base64
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,8 @@ from pydantic import BaseModel, ConfigDict
 
 from reprise.artifacts.errors import EngineError, InputError, TransientError
 from reprise.artifacts.recipe.pool import Kubernetes
-from reprise.engines.pools.jobs_api import JobsApi
-from reprise.engines.pools.kuberay.manifest import CLUSTER_LABEL, GROUP, JOBS_PORT_NAME, NODE_TYPE_LABEL, VERSION
+from reprise.engines.pools.kuberay.manifest import GROUP, VERSION
 
-# JOINED: One namespace of a Kubernetes cluster, through the official client. Objects are plain JSON.
 _REQUEST_SECONDS = 20
 _SERVICE_ACCOUNTS_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _SECRETS_KEY = "auth_token"
@@ -26,11 +24,13 @@ Resource = dict[str, Any]
 
 
 class Refused(EngineError):
+    """The API server has replied with an error status."""
+
     status: int = 0
 
 
 class Access(BaseModel):
-    """Where a namespace is, whatever the current context and KUBECONFIG become. It holds no credentials."""
+    """How to reach a namespace, even after KUBECONFIG or the current context has changed. It holds no credentials."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -121,7 +121,7 @@ class Namespace:
         return {name: os.fsdecode(base64.b64decode(value)) for name, value in found.get("data", {}).items()}
 
     def cluster(self, name: str) -> Resource | None:
-        """None too for one that is being deleted."""
+        """None if it does not exist, or is being deleted."""
         found = self._find("read a RayCluster", self._custom.get_namespaced_custom_object, *self._clusters, name)
         return None if found is None or "deletionTimestamp" in found["metadata"] else found
 
@@ -135,7 +135,7 @@ class Namespace:
         self._call("label a RayCluster", patch, *self._clusters, name, {"metadata": {"labels": labels}})
 
     def delete(self, name: str, version: str | None = None) -> bool:
-        """With a resource version, only if nobody has changed it since. Tells whether it was deleted."""
+        """Returns whether it was deleted. With a resource version, it is deleted only if it has not changed since."""
         options = {"propagationPolicy": "Background", "preconditions": {"resourceVersion": version}}
         delete = self._custom.delete_namespaced_custom_object
         try:
@@ -169,18 +169,18 @@ class Namespace:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
-        silence = f"Kubernetes at {self._server} does not answer"
+        unreachable = f"Kubernetes at {self._server} does not answer"
         try:
             return json.loads(
                 method(*arguments, **options, _preload_content=False, _request_timeout=_REQUEST_SECONDS).data
             )
         except (HTTPError, OSError) as error:
-            raise TransientError(f"{silence}: {error}") from None
+            raise TransientError(f"{unreachable}: {error}") from None
         except json.JSONDecodeError:
             raise EngineError(f"What answers at {self._server} is not Kubernetes.") from None
         except ApiException as error:
             if not error.status:  # as for a certificate that does not verify
-                raise EngineError(f"{silence}: {' '.join(str(error.reason).split())}") from None
+                raise EngineError(f"{unreachable}: {' '.join(str(error.reason).split())}") from None
             refusal = Refused(f"Kubernetes refused to {purpose} in namespace `{self.name}`: {_message(error)}.")
             refusal.status = error.status
             raise refusal from None
@@ -205,89 +205,3 @@ def _message(error: Any) -> str:
         return json.loads(error.body)["message"].rstrip(".")
     except (ValueError, KeyError, TypeError):
         return f"HTTP {error.status} {error.reason}"
-
-
-# JOINED: A RayCluster as Kubernetes reports it: where its Jobs API is, and what keeps its pods from running.
-_MOST_PODS_NAMED = 3
-
-
-class ClusterView:
-    def __init__(self, namespace: Namespace, cluster: Resource) -> None:
-        self._namespace = namespace
-        self._cluster = cluster
-        self._name = cluster["metadata"]["name"]
-        self._pods = namespace.pods({CLUSTER_LABEL: self._name})
-        heads = [pod for pod in self._pods if pod["metadata"]["labels"].get(NODE_TYPE_LABEL) == "head"]
-        self._head = next((pod["status"] for pod in heads if _is_running(pod)), None)
-
-    @property
-    def has_running_head(self) -> bool:
-        return self._head is not None
-
-    def jobs_api(self, run: str | None = None) -> JobsApi | None:
-        """None until the head runs. By address, since the service's name resolves only inside the cluster."""
-        # The operator gives the node port here, if the service has one.
-        port = self._cluster.get("status", {}).get("endpoints", {}).get(JOBS_PORT_NAME)
-        through_host = self._cluster["spec"]["headGroupSpec"].get("serviceType") == "NodePort"
-        host = (self._head or {}).get("hostIP" if through_host else "podIP")
-        if not (host and port and (token := self._namespace.token(self._name))):
-            return None
-        return JobsApi(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", token, run=run)
-
-    def obstacles(self) -> list[str]:
-        """Sentences, with the pods that have the same trouble in one."""
-        warnings = self._latest_warnings()
-        troubled: dict[str, list[str]] = {}
-        for pod in self._pods:
-            if not _is_running(pod):
-                trouble = ": ".join(_troubles(pod, warnings.get(pod["metadata"]["uid"])))
-                troubled.setdefault(" ".join(trouble.split()).rstrip("."), []).append(pod["metadata"]["name"])
-        sentences = [f"{_listed(names)} {trouble}." for trouble, names in troubled.items()]
-        if warning := warnings.get(self._cluster["metadata"]["uid"]):
-            sentences.append(f"KubeRay reports: {warning.rstrip('.')}.")
-        elif not self._pods:
-            sentences.append(f"KubeRay has made no pods. Its operator must watch namespace `{self._namespace.name}`.")
-        return sentences
-
-    def _latest_warnings(self) -> dict[str, str]:
-        """By the uid of their object. A failed mount and an exceeded quota show nowhere else."""
-        events = []
-        with suppress(Refused):  # a role without events still gets the pods' own account
-            events = self._namespace.warnings()
-        events.sort(key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or "")
-        return {event["involvedObject"].get("uid", ""): event.get("message", "") for event in events}
-
-
-def _containers(pod: Resource) -> list[Resource]:
-    return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
-
-
-def _is_running(pod: Resource) -> bool:
-    """A pod whose container keeps crashing is `Running` too."""
-    states = [each["state"] for each in pod["status"].get("containerStatuses", [])]
-    return pod["status"].get("phase") == "Running" and all("running" in state for state in states)
-
-
-def _troubles(pod: Resource, warning: str | None) -> Iterator[str]:
-    status = pod["status"]
-    yield "restarting" if status.get("phase") == "Running" else status.get("phase", "pending").lower()
-    accounts = [status]
-    accounts += [
-        each for each in status.get("conditions", []) if each["type"] == "PodScheduled" and each["status"] != "True"
-    ]
-    for container in _containers(pod):
-        ended = container["state"].get("terminated") or container.get("lastState", {}).get("terminated") or {}
-        accounts.append(container["state"].get("waiting", {}))
-        if code := ended.get("exitCode"):
-            accounts.append({"reason": f"{container['name']} exited with {code}", "message": ended.get("reason")})
-    said = list(dict.fromkeys(each[key] for each in accounts for key in ("reason", "message") if each.get(key)))
-    yield from said
-    if warning and warning not in said:
-        yield warning
-
-
-def _listed(names: list[str]) -> str:
-    if len(names) == 1:
-        return f"Pod {names[0]} is"
-    more = len(names) - _MOST_PODS_NAMED
-    return f"Pods {', '.join(names[:_MOST_PODS_NAMED])}{f' and {more} more' if more > 0 else ''} are"

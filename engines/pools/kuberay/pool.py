@@ -1,88 +1,166 @@
-"""A RayCluster that is created for one run, and deleted when the run ends."""
+"""The `kuberay` pool: a RayCluster that is created on Kubernetes for one run, and deleted when the run ends."""
 
 import os
 import secrets
 import sys
+from collections import Counter
+from collections.abc import Callable
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.recipe.image import Image
+from reprise.artifacts.recipe.pool import Kubernetes, Pool
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.redaction import declare_secret, hide_values
-from reprise.artifacts.store.runs import Run
+from reprise.engines.accelerators import accelerator_names
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.images.container import ensure_image
+from reprise.engines.images.containerfile import PYTHON, image_platform
+from reprise.engines.images.registry import pinned_reference
+from reprise.engines.images.spec import spec_of
+from reprise.engines.pools.base import BUILD_KEYS, PoolGc, require_only
 from reprise.engines.pools.kuberay import expiry
-from reprise.engines.pools.kuberay.expiry import RECORD, Rental
-from reprise.engines.pools.kuberay.manifest import RUN_LABEL, expiring_in, network_policy, owned_by, ray_cluster
-from reprise.engines.pools.kuberay.namespace import Access, ClusterView, Namespace, Refused
-from reprise.engines.pools.remote import Logger, RemotePool
-from reprise.engines.system.processes import ProcessId, end_processes, spawn
+from reprise.engines.pools.kuberay.expiry import RECORD, ClusterRecord
+from reprise.engines.pools.kuberay.manifest import (
+    RUN_LABEL,
+    expiring_in,
+    network_policy,
+    owned_by,
+    ray_cluster,
+    shared_mounts,
+)
+from reprise.engines.pools.kuberay.namespace import Access, Namespace, Refused
+from reprise.engines.pools.kuberay.status import ClusterStatus
+from reprise.engines.pools.remote import RemotePool
+from reprise.engines.system.processes import ProcessId, spawn
 
 _NOT_ALLOWED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
-
-
-def release_kuberay(folder: Path) -> bool:
-    """Deletes the cluster that the folder records. Tells whether it was there."""
-    if not (folder / RECORD).exists():
-        return False
-    rental = Rental.read(folder / RECORD)
-    was_there = Namespace(rental.access).delete(rental.name)
-    forget_kuberay(folder)
-    return was_there
-
-
-def forget_kuberay(folder: Path) -> None:
-    _end_watcher(Rental.read(folder / RECORD))
-    (folder / RECORD).unlink()
-
-
-def _end_watcher(rental: Rental) -> None:
-    if rental.watcher and (process := rental.watcher.find()):
-        end_processes([process], patience=2)
+_IMAGE_KEYS = (*BUILD_KEYS, "system_packages", "base", "platform", "tool", "repository", "insecure_registry")
 
 
 class KubeRayPool(RemotePool):
-    def __init__(self, run: Run, workspace: Path, environment: Environment, logger: Logger) -> None:
-        super().__init__(run, environment.python, logger)
-        self._recipe = run.record.recipe
-        self._workspace = workspace
-        self._image = environment.image
-        self._record = self._folder / RECORD
+    kind = "kuberay"
+    own_keys = ("kubernetes",)
 
-    def _take(self) -> None:
+    @classmethod
+    def require_settings(cls, pool: Pool, accelerator: Accelerator) -> None:
+        site, known = pool.kubernetes, accelerator_names()
+        for key in ("device_resource", "driver_mounts"):
+            if unknown := [name for name in getattr(site, key) if name not in known]:
+                raise InputError(
+                    f"`pool.kubernetes.{key}` is keyed by accelerator, and there is no `{unknown[0]}`. "
+                    f"Use one of: {', '.join(known)}."
+                )
+        drivers = site.driver_mounts.get(accelerator.name, accelerator.driver_mounts)
+        path, count = Counter(["/dev/shm", *drivers, *(mount.path for mount in site.mounts)]).most_common(1)[0]
+        if count > 1:
+            raise InputError(f"The pods would mount {path} twice. Remove it from `pool.kubernetes.mounts`.")
+        devices = site.device_resource.get(accelerator.name, accelerator.kubernetes_resource)
+        if counted := sorted(site.more_resources.keys() & {"cpu", "memory", devices or ""}):
+            raise InputError(f"`pool.kubernetes.more_resources` has {counted[0]}, which other keys decide. Remove it.")
+
+    @classmethod
+    def require_credentials(cls, pool: Pool) -> None:
+        Access.of(pool.kubernetes)
+
+    @classmethod
+    def require_storage(cls, pool: Pool, workspace: Path, model: str | None) -> None:
+        super().require_storage(pool, workspace, model)
+        holders = [each for each in shared_mounts(pool.kubernetes, workspace) if workspace.is_relative_to(each.path)]
+        if (nearest := max(holders, key=lambda mount: len(mount.path))).read_only:
+            raise InputError(f"The workspace {workspace} is in {nearest.path}. That mount cannot be `read_only`.")
+        if model:
+            require_mounted(pool.kubernetes, workspace, locate_model(model, config_only=True))
+
+    @classmethod
+    def require_image(cls, image: Image) -> None:
+        if image.prebuilt:
+            require_only(image, ["prebuilt", "python", "insecure_registry"], "`image.prebuilt` is used as it is")
+        elif image.repository:
+            require_only(image, _IMAGE_KEYS, f"the image's interpreter is {PYTHON}")
+            image_platform(image)
+        else:
+            raise InputError(
+                "A `kuberay` pool starts containers. Set `image.repository` to where their image is to be pushed, "
+                "or `image.prebuilt` to one that is there."
+            )
+
+    @classmethod
+    def environment(cls, recipe: Recipe, images: Path, log: Path, log_info: Callable[[str], None]) -> Environment:
+        image = recipe.image
+        if not image.prebuilt:
+            return ensure_image(spec_of(recipe), images, log, log_info, image)
+        pinned, python = pinned_reference(image.prebuilt, image.insecure_registry), Path(image.python or PYTHON)
+        return Environment(digest=digest_of(pinned)[:16], python=python, built=False, image=pinned)
+
+    @classmethod
+    def release(cls, folder: Path) -> bool:
+        if not (folder / RECORD).exists():
+            return False
+        record = ClusterRecord.read(folder / RECORD)
+        was_there = Namespace(record.access).delete(record.name)
+        record.stop_watcher()
+        (folder / RECORD).unlink()
+        return was_there
+
+    @classmethod
+    def collect_garbage(cls, gc: PoolGc, named: Pool | None) -> None:
+        places = [Access.of(named.kubernetes)] if named else []
+        for run in gc.runs:
+            try:
+                if (file := run.cluster_folder / RECORD).exists():
+                    places.append(ClusterRecord.read(file).access)
+            except RepriseError as error:
+                gc.problems.append(f"Run {run.id}: {error}")
+        for access in dict.fromkeys(places):
+            try:
+                expiry.collect_namespace(gc, access)
+            except RepriseError as error:
+                gc.problems.append(str(error))
+
+    @property
+    def _record_file(self) -> Path:
+        return self._folder / RECORD
+
+    def _acquire(self) -> None:
         access = Access.of(self._settings.kubernetes)
         self._namespace = Namespace(access)
-        rental = Rental(
+        record = ClusterRecord(
             access=access,
             name=f"reprise-{self._run}-{secrets.token_hex(2)}",  # an earlier attempt's pods may still be ending
             shape=digest_of(self._manifest("", {})),
             grace_seconds=self._settings.kubernetes.grace_seconds,
         )
-        if survivor := self._survivor(rental):
+        if reusable := self._reusable_cluster(record):
             self._hide_secrets()
-            rental.name = survivor
-            self._logger.log_info(f"taking over the RayCluster {survivor}")
+            record.name = reusable
+            self._logger.log_info(f"taking over the RayCluster {reusable}")
         else:
-            self._create(rental)
-        self._name = rental.name
-        command = [sys.executable, "-m", expiry.__name__, str(self._folder), rental.name]
-        rental.watcher = ProcessId.of(spawn(command, self._folder / "expiry.log", os.environ).pid)
-        rental.write(self._record)
+            self._create(record)
+        self._name = record.name
+        command = [sys.executable, "-m", expiry.__name__, str(self._folder), record.name]
+        record.watcher = ProcessId.of(spawn(command, self._folder / "expiry.log", os.environ).pid)
+        record.write(self._record_file)
 
     def _manifest(self, name: str, labels: dict[str, str]) -> dict[str, Any]:
         if self._image is None:
             raise InputError("A `kuberay` pool needs an image in a registry. Name one in the `image` section.")
         return ray_cluster(self._recipe, self._workspace, name, self._image, labels)
 
-    def _survivor(self, wanted: Rental) -> str | None:
-        if self._record.exists():
-            earlier = Rental.read(self._record)
+    def _reusable_cluster(self, wanted: ClusterRecord) -> str | None:
+        """The name of the cluster that a crashed flow has left, if this run can use it. Any other is deleted."""
+        if self._record_file.exists():
+            earlier = ClusterRecord.read(self._record_file)
             if (earlier.access, earlier.shape) == (wanted.access, wanted.shape) and self._renewed(earlier.name):
-                _end_watcher(earlier)
+                earlier.stop_watcher()
                 return earlier.name
             try:
-                release_kuberay(self._folder)
+                self.release(self._folder)
             except (EngineError, InputError) as error:
                 if earlier.access == wanted.access:
                     raise
@@ -96,44 +174,44 @@ class KubeRayPool(RemotePool):
         self._namespace.label(name, expiring_in(self._settings.kubernetes.grace_seconds))
         return True
 
-    def _create(self, rental: Rental) -> None:
-        labels = owned_by(self._workspace) | {RUN_LABEL: self._run} | expiring_in(rental.grace_seconds)
+    def _create(self, record: ClusterRecord) -> None:
+        labels = owned_by(self._workspace) | {RUN_LABEL: self._run} | expiring_in(record.grace_seconds)
         self._namespace.require_access()  # else a record would stay that nothing can clear
         self._hide_secrets()
-        manifest = self._manifest(rental.name, labels)
+        manifest = self._manifest(record.name, labels)
         self._namespace.ensure_policy(network_policy(manifest), is_dry=True)
-        rental.write(self._record)
+        record.write(self._record_file)
         try:
             cluster = self._namespace.create(manifest)
         except InputError:
-            self._record.unlink()
+            self._record_file.unlink()
             raise
         self._namespace.ensure_policy(network_policy(cluster))
-        self._logger.log_info(f"created the RayCluster {rental.name} in namespace {self._namespace.name}")
+        self._logger.log_info(f"created the RayCluster {record.name} in namespace {self._namespace.name}")
 
     def _hide_secrets(self) -> None:
-        """Jobs are told the names, and this process hides the values in what it relays."""
+        """Keeps the values of `variables_from` out of logs: jobs get the names to hide, and this process the values."""
         for secret in self._settings.kubernetes.variables_from:
             variables = self._namespace.variables(secret)
             hide_values(variables.values())
             for name in variables:
                 declare_secret(name)
 
-    def _awaited(self) -> str | None:
+    def _waiting_for(self) -> str | None:
         try:
             cluster = self._namespace.cluster(self._name)
             if cluster is not None:
-                view = ClusterView(self._namespace, cluster)
-                shortage = self._shortage(view)
-                return shortage and " ".join([*view.obstacles(), shortage])
+                status = ClusterStatus(self._namespace, cluster)
+                shortage = self._shortage(status)
+                return shortage and " ".join([*status.problems(), shortage])
         except EngineError as error:
             if isinstance(error, Refused) and error.status in _NOT_ALLOWED:
                 raise
             return str(error)  # the server may be back before the deadline
         raise EngineError(f"Somebody has deleted the RayCluster {self._name}.")
 
-    def _shortage(self, view: ClusterView) -> str | None:
-        if (api := view.jobs_api(self._run)) is None:
+    def _shortage(self, status: ClusterStatus) -> str | None:
+        if (api := status.jobs_api(self._run)) is None:
             return self._demand.shortage([])
         try:
             self._api = api
@@ -141,5 +219,14 @@ class KubeRayPool(RemotePool):
         except EngineError as error:
             return f"{error}. From outside the pods' network, set `pool.kubernetes.service_type` to `NodePort`."
 
-    def _release(self) -> None:
-        release_kuberay(self._folder)
+
+def require_mounted(site: Kubernetes, workspace: Path, model: Path) -> None:
+    """Raises InputError unless the model's folder is on storage that the pods mount."""
+    mounts = shared_mounts(site, workspace)
+    # A link to the model is of no use to a pod without its target. A mount may itself be behind a link.
+    linked = any(model.is_relative_to(mount.path) for mount in mounts)
+    if not linked or not any(model.resolve().is_relative_to(Path(mount.path).resolve()) for mount in mounts):
+        raise InputError(
+            f"The pods would not see the model at {model.resolve() if linked else model}. Add its storage to "
+            "`pool.kubernetes.mounts`, or move it into the workspace (for a model on the hub, set HF_HOME)."
+        )

@@ -75,7 +75,7 @@ for line in sys.stdin:
 
     with subprocess.Popen(command, text=True, **pipes) as one, subprocess.Popen(command, text=True, **pipes) as other:
         assert [threads(one, "take"), threads(other, "take"), threads(one, "take")] == [6, 3, 3]
-        assert [threads(other, "give_back"), threads(one, "take"), threads(other, "take")] == [1, 6, 3]
+        assert [threads(other, "release"), threads(one, "take"), threads(other, "take")] == [1, 6, 3]
         other.kill()
         other.wait()
         assert threads(one, "take") == 6
@@ -84,10 +84,10 @@ for line in sys.stdin:
 
 def test_a_training_step_looks_at_its_share_forward_and_backward():
     looks, model = [], torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
-    shared = SimpleNamespace(take=lambda: looks.append("take"), give_back=lambda: looks.append("give back"))
-    with patch.object(cores, "_shared", lambda: shared), cores.following_the_others():
+    shared = SimpleNamespace(take=lambda: looks.append("take"), release=lambda: looks.append("release"))
+    with patch.object(cores, "_shared", lambda: shared), cores.sharing():
         output = model(torch.ones(2))
         forward = len(looks)
         output.sum().backward()
     model(torch.ones(2))
-    assert (forward, looks[forward:]) == (4, ["take"] * 3 + ["give back"])
+    assert (forward, looks[forward:]) == (4, ["take"] * 3 + ["release"])

@@ -68,7 +68,7 @@ def test_attention_sees_each_requests_own_slots_and_no_others(requests, dtype):
 def test_the_keys_of_a_groups_prompt_are_fetched_once(monkeypatch):
     fetched, gather, unused = [], sglang_attention._gather, count(100)
     monkeypatch.setattr(sglang_attention, "_gather", lambda *given: fetched.append(given[1].numel()) or gather(*given))
-    # Two groups of eight and the last of a third. All start with one template, and two answers start alike.
+    # Two groups of eight and the last of a third. All start with one template, and two responses start alike.
     prompts = [[*range(10), *islice(unused, 40)] for _ in range(3)]
     slots = torch.tensor([[*prompts[group], *islice(unused, 4)] for group in [0] * 8 + [1] * 8 + [2]])
     slots[1, 50:52] = slots[0, 50:52]

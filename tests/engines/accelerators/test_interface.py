@@ -1,3 +1,4 @@
+import ast
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.accelerators.cpu.accelerator import Cpu
 from reprise.engines.accelerators.npu import accelerator
 
 ROOT = Path(__file__).parents[3]
@@ -13,17 +15,26 @@ DEVICE_NAME = re.compile(
 )
 # The engines' own words, which they use on every accelerator.
 ENGINES_WORDS = re.compile(
-    r"cuda[_-]graph|cuda_manual_seed|cuda_rng|SGLANG_CUDA_COREDUMP|nccl[_-]port|num.gpus|\"GPU\"|base.gpu.id|gpu.id.step"
+    r"cuda[_-]graph|cuda_manual_seed|cuda_rng|SGLANG_CUDA_COREDUMP|nccl[_-]port|num.gpus|'GPU'|base.gpu.id|gpu.id.step"
     r"|gpu.memory.utilization|num_gpu_blocks"
 )
 
 
-def test_no_device_is_named_outside_the_accelerators():
+def code_of(text):
+    """Without docstrings and comments, which may give a device as an example."""
+    tree = ast.parse(text)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = ""
+    return ast.unparse(tree)
+
+
+def test_no_code_outside_the_accelerators_names_a_device():
     named = []
     for folder in ("artifacts", "engines", "tasks", "flows"):
         for file in (ROOT / folder).rglob("*.py"):
-            if not file.is_relative_to(ROOT / "engines/accelerators"):
-                text = ENGINES_WORDS.sub("", file.read_text())
+            if not file.is_relative_to(ROOT / "engines/accelerators") and DEVICE_NAME.search(text := file.read_text()):
+                text = ENGINES_WORDS.sub("", code_of(text))
                 named += [f"{file.relative_to(ROOT)}: {line}" for line in text.splitlines() if DEVICE_NAME.search(line)]
     assert named == []
 
@@ -62,3 +73,12 @@ def test_no_two_processes_of_a_host_share_a_port_of_hccls(monkeypatch):
 def test_hccls_timeouts_follow_the_pools_within_its_limits(seconds, connect, execute):
     variables = find_accelerator("npu").pool_environment(seconds)
     assert (variables["HCCL_CONNECT_TIMEOUT"], variables["HCCL_EXEC_TIMEOUT"]) == (str(connect), str(execute))
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision"),
+    [("sse2 avx2 f16c", "float32"), ("avx2 avx512f", "float32"), ("avx512_bf16", "bfloat16"), ("amx_bf16", "bfloat16")],
+)
+def test_bfloat16_is_chosen_only_with_instructions_for_it(tmp_path, flags, precision):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nflags\t\t: fpu {flags}\n")
+    assert Cpu(tmp_path / "cpuinfo").fastest_precision() == precision

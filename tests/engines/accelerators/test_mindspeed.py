@@ -10,8 +10,8 @@ import subprocess
 import pytest
 from uv import find_uv_bin
 
-from reprise.engines.images.virtualenv import uv_environment
-from tests.engine_pytest import IMAGES, ROOT, engine_python, engine_variables
+from reprise.engines.images.sources import uv_environment
+from tests.engine_pytest import ROOT, engine_python, engine_variables, tool_folders
 
 
 @pytest.mark.slow
@@ -19,7 +19,7 @@ from tests.engine_pytest import IMAGES, ROOT, engine_python, engine_variables
 def test_every_layout_and_checkpoint_holds_on_mindspeeds_layers(tmp_path):
     install = [find_uv_bin(), "pip", "install", "--python", engine_python(), "--target", tmp_path, "--no-deps", "scipy"]
     subprocess.run(install, check=True, env=uv_environment(os.environ))
-    variables = engine_variables(IMAGES / "tools", tmp_path, os.environ["MINDSPEED_SOURCE"])
+    variables = engine_variables(*tool_folders(), tmp_path, os.environ["MINDSPEED_SOURCE"])
     tests = [f"tests/engines/trainers/test_{name}.py" for name in ("layouts", "checkpoints", "placement")]
     variables["MINDSPEED_SETTINGS"] = json.dumps({"bias_activation_fusion": True, "moe_grouped_gemm": True})
     assert subprocess.run([engine_python(), "-m", "pytest", *tests], cwd=ROOT, env=variables).returncode == 0

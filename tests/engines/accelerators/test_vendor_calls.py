@@ -82,6 +82,13 @@ def test_an_npu_rank_sets_its_ports_and_picks_its_chip():
     assert torch_npu.npu.config.allow_internal_format is False
 
 
+def test_by_default_torchs_module_for_the_device_synchronizes_and_frees_memory():
+    with patch.object(torch, "cuda") as module:
+        find_accelerator("cuda").synchronize()
+        find_accelerator("cuda").release_memory()
+    assert [name for name, _, _ in module.method_calls] == ["synchronize", "empty_cache"]
+
+
 def test_a_recipes_own_ports_stay():
     own = {"HCCL_HOST_SOCKET_PORT_RANGE": "60000-60050"}
     variables = runtime_env("python", Path("code"), JobVariables(fixed=own))["env_vars"] | own

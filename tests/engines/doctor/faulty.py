@@ -17,7 +17,7 @@ def on_second_node():
     return ray.get_runtime_context().get_node_id() == max(node["NodeID"] for node in ray.nodes())
 
 
-def in_second_examiner():
+def in_second_worker():
     return ray.is_initialized() and ray.get_runtime_context().get_actor_id() and on_second_node()
 
 
@@ -26,9 +26,9 @@ class Lying(Cpu):
 
     def __init__(self):
         super().__init__()
-        storage.PATIENCE_SECONDS = 0
-        os.chdir(HERE / ("own disk" if in_second_examiner() else "shared disk"))
-        if in_second_examiner():
+        storage.WAIT_SECONDS = 0
+        os.chdir(HERE / ("own disk" if in_second_worker() else "shared disk"))
+        if in_second_worker():
             sys.path.insert(0, str(HERE / "own disk"))
 
     def take_device(self, device):
@@ -53,6 +53,6 @@ class Freezing(Cpu):
 
 class Unstartable(Cpu):
     def __init__(self):
-        if in_second_examiner():
+        if in_second_worker():
             raise ModuleNotFoundError("No module named 'reprise'")
         super().__init__()

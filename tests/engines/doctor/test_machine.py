@@ -5,7 +5,7 @@ import pytest
 from reprise.artifacts.formats.doctor import KnownGood
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import Device
-from reprise.engines.accelerators.vendor_tools import AilingDevice
+from reprise.engines.accelerators.vendor_tools import DegradedDevice
 from reprise.engines.doctor import machine, storage
 
 CHIP = Device("2", "Ascend910", 64, 61, model="910c")
@@ -22,7 +22,7 @@ def only(checks):
     [
         ("npu", CHIP, None, "passed"),
         ("npu", replace(CHIP, problem="Alarm"), None, r"failed: 2 (Ascend910) is not healthy: Alarm"),
-        ("npu", AilingDevice("2", "x", 64, 61, "Warning", "910c"), None, "warning: 2 (x) is not healthy"),
+        ("npu", DegradedDevice("2", "x", 64, 61, "Warning", "910c"), None, "warning: 2 (x) is not healthy"),
         ("npu", replace(CHIP, model="910b"), None, "failed: 2 (Ascend910) is a 910b, but the engines are for a 910c"),
         ("npu", replace(CHIP, model=None), None, "warning: 2 (Ascend910) is none of the models"),
         ("npu", Device("2", "910B4", 32, 31, model="910b"), "910b", "warning: 2 (910B4) has 32 GiB"),
@@ -60,9 +60,9 @@ def test_a_full_disk_is_found(tmp_path, monkeypatch, free, state):
 
 
 def test_a_node_whose_writes_do_not_reach_the_flow_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "PATIENCE_SECONDS", 0)
-    storage.offer_token(tmp_path, "new")
-    assert storage.answer_token(tmp_path, "new", tmp_path / "a").state == "passed"
+    monkeypatch.setattr(storage, "WAIT_SECONDS", 0)
+    storage.write_token(tmp_path, "new")
+    assert storage.echo_token(tmp_path, "new", tmp_path / "a").state == "passed"
     (tmp_path / "b").write_text("old")
     checks = storage.check_replies({name: tmp_path / name for name in "abc"}, "new")
     assert [check.node for check in checks if check.state == "failed"] == ["b", "c"]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.engines.images.choice import provide_environment
+from reprise.engines.pools.backends import provide_environment
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.images.fixtures import PASSWORD, digest_of_file, write_patch, write_wheel
 from tests.engines.images.site import stand_in_site

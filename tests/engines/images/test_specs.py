@@ -12,9 +12,10 @@ from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Train
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.images.choice import check_interpreter, provide_environment, require_buildable
 from reprise.engines.images.containerfile import render
 from reprise.engines.images.spec import environment_spec, read_spec
+from reprise.engines.images.virtualenv import check_interpreter
+from reprise.engines.pools.backends import provide_environment, require_buildable
 from reprise.engines.trainers.support import require_transformers
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.images.fixtures import PASSWORD, write_patch, write_wheel

@@ -6,11 +6,12 @@ import pytest
 
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.recipe.image import Image, Patch
-from reprise.engines.images.patches import Diff
 from reprise.engines.images.sources import uv_environment
-from reprise.engines.images.spec import EnvironmentSpec
+from reprise.engines.images.spec import Diff, EnvironmentSpec
 from reprise.engines.images.virtualenv import ensure_environment
 from tests.engines.images.fixtures import PASSWORD, commit_wheel, private_files, write_patch, write_wheel
+
+pytestmark = pytest.mark.integration
 
 SETTINGS = {
     "pythons": ["{}.{}".format(*sys.version_info)],
@@ -34,6 +35,7 @@ def build(tmp_path, monkeypatch):
     (tmp_path / "no index").mkdir()
     monkeypatch.setenv("PIP_FIND_LINKS", str(wheels))
     monkeypatch.setenv("UV_DEFAULT_INDEX", (tmp_path / "no index").as_uri())
+    monkeypatch.delenv("UV_COMPILE_BYTECODE", raising=False)
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "cache"))
     images = tmp_path / "it's $HOME é"
 
@@ -53,6 +55,12 @@ def test_builds_the_pins_with_bytecode_and_reuses_the_build(build):
     assert (first.built, second.built, second.python) == (True, False, first.python)
     assert {"base", "pinned"} <= {path.parents[1].name for path in first.python.parents[1].rglob("*.pyc")}
     assert printed(first, "import pinned; print(pinned.version)") == "1"
+
+
+def test_uvs_own_variable_turns_bytecode_off(build, monkeypatch):
+    monkeypatch.setenv("UV_COMPILE_BYTECODE", "0")
+    environment = build(imports=["base"]).python.parents[1]
+    assert list(environment.rglob("pinned/__init__.py")) and not list(environment.rglob("pinned/**/*.pyc"))
 
 
 @pytest.mark.parametrize(

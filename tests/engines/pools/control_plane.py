@@ -142,4 +142,4 @@ def policies_of(namespace):
 
 
 def manual():
-    return (ROOT / "docs" / "clusters.md").read_text()
+    return "".join(page.read_text() for page in sorted((ROOT / "docs").rglob("*.md")))

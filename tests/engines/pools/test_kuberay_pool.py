@@ -4,7 +4,6 @@ import json
 import subprocess
 import sys
 import time
-from argparse import Namespace
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
@@ -15,20 +14,19 @@ import yaml
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.redaction import DECLARED_NAMES, declared_names, without_secrets
-from reprise.engines.pools.kuberay.expiry import RECORD, Rental, delete_unchanged
-from reprise.engines.pools.kuberay.namespace import Access
-from reprise.engines.pools.kuberay.namespace import Namespace as KubernetesNamespace
+from reprise.engines.pools.base import Logger
+from reprise.engines.pools.kuberay.expiry import RECORD, ClusterRecord, delete_unchanged
+from reprise.engines.pools.kuberay.namespace import Access, Namespace
 from reprise.engines.pools.kuberay.pool import KubeRayPool
-from reprise.engines.pools.remote import Logger
 from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute
-from reprise.flows.cli.cluster import pool as render
-from reprise.flows.cli.gc import gc
 from tests.engine_pytest import engine_python
 from tests.engines.pools.control_plane import clusters_of, control_plane, policies_of
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run, report_of
 from tests.engines.pools.stand_in import NODES_PYTHON_PATH, UNKNOWN_IMAGE, operating, pods_of
 from tests.watching import eventually, with_command
+
+pytestmark = pytest.mark.integration
 
 IMAGE = "registry.invalid/engines@sha256:" + "1" * 64
 EVERY_SETTING = {
@@ -57,18 +55,18 @@ def plane(tmp_path_factory):
 
 @pytest.fixture
 def site(plane, workspace, tmp_path, monkeypatch):
-    namespace, said = plane.new_namespace(), []
+    namespace, logged = plane.new_namespace(), []
     monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig("reprise", namespace)))
 
     def pool(*overrides, image=IMAGE):
         run = new_run(workspace, "abc123", "pool.kind=kuberay", "pool.accelerator=npu", *overrides)
         environment = Environment(digest="image", python=engine_python(), built=False, image=image)
-        return KubeRayPool(run, workspace, environment, Logger(said.append, pytest.fail))
+        return KubeRayPool(run, workspace, environment, Logger(logged.append, pytest.fail))
 
     with ExitStack() as running:
         yield SimpleNamespace(
             namespace=namespace,
-            said=said,
+            logged=logged,
             pool=pool,
             record=workspace / "runs/abc123/pool/cluster" / RECORD,
             clusters=lambda: plane.clusters(namespace),
@@ -81,11 +79,11 @@ def site(plane, workspace, tmp_path, monkeypatch):
 
 def rendered(*overrides):
     """The RayCluster's text, and the NetworkPolicy's."""
-    return render(Namespace(recipe="demo", overrides=list(overrides))).data["text"].split("\n---\n")
+    return _execute(["pool", "render", "demo", *overrides]).data["text"].split("\n---\n")
 
 
 def collect(*words):
-    return gc(Namespace(recipe=words[0] if words else None, overrides=list(words[1:]), dry_run=False))
+    return _execute(["gc", *words])
 
 
 def expiry_of(cluster):
@@ -94,8 +92,8 @@ def expiry_of(cluster):
 
 def fails_to_fill(pool, site, awaited):
     """The deadline passes once the pool has seen what is awaited, however slow the machine is."""
-    ask = pool._awaited
-    pool._awaited = lambda: eventually(lambda: awaited in (reason := ask()) and reason, seconds=30)
+    ask = pool._waiting_for
+    pool._waiting_for = lambda: eventually(lambda: awaited in (reason := ask()) and reason, seconds=30)
     with pytest.raises(EngineError, match="did not fill in 1 s") as failure, pool.running():
         pass
     assert (site.clusters(), site.record.exists()) == ({}, False)
@@ -125,14 +123,14 @@ def test_a_job_outlives_its_flow_and_gc_and_is_taken_over_and_the_pool_ends_with
     settings = "pool.device_type=Ascend910B4", "pool.kubernetes.grace_seconds=2", "pool.timeout_seconds=120"
     crashing = site.pool(*settings)
     with crashing.lease.held():  # and then nothing releases the pool, as after kill -9
-        crashing._take()
+        crashing._acquire()
         crashing._wait_until_full()
         crashing.submit("training", ["-c", UNTIL_TOLD, "never"], workspace, workspace / "log")
     ((name, cluster),) = site.clusters().items()
     assert {pod["spec"]["nodeName"] for pod in plane.items(f"/api/v1/namespaces/{site.namespace}/pods")} == {"ascend"}
     eventually(lambda: expiry_of(site.clusters()[name]) > expiry_of(cluster) + 1)
 
-    end_processes([Rental.read(site.record).watcher.find()], patience=0)
+    end_processes([ClusterRecord.read(site.record).watcher.find()], patience=0)
     eventually(lambda: expiry_of(site.clusters()[name]) < time.time())
     assert [each["reason"] for each in collect().data["kept"]] == ["its flow or a job is alive"]
 
@@ -155,10 +153,10 @@ def taken(pool):
     """Without waiting for it to fill."""
     with pool.lease.held():
         try:
-            pool._take()
+            pool._acquire()
             yield
         finally:
-            pool._release()
+            pool.release(pool._folder)
 
 
 def test_only_a_pools_own_pods_may_reach_more_than_its_jobs_api(plane, site):
@@ -181,7 +179,7 @@ def test_only_a_pools_own_pods_may_reach_more_than_its_jobs_api(plane, site):
 
         plane.http.delete(f"{policies_of(site.namespace)}/{name}").raise_for_status()
         for _ in range(2):  # a retry takes over a cluster without a policy, and one with
-            site.pool("pool.kubernetes.node_selector={nowhere: at-all}")._take()
+            site.pool("pool.kubernetes.node_selector={nowhere: at-all}")._acquire()
             assert [each["spec"]["podSelector"] for each in plane.items(policies_of(site.namespace))] == [
                 policy["spec"]["podSelector"]
             ]
@@ -202,7 +200,7 @@ def test_a_role_that_may_make_no_policy_gets_no_cluster(plane, site):
     pool = site.pool()
     with pytest.raises(InputError, match=r"forbidden.*Let the role `create` the `networkpolicies`"), taken(pool):
         pass
-    assert (site.clusters(), site.said, site.record.exists()) == ({}, [], False)
+    assert (site.clusters(), site.logged, site.record.exists()) == ({}, [], False)
 
 
 def test_the_values_of_the_pods_secrets_are_hidden_whatever_their_names(plane, site, monkeypatch):
@@ -259,13 +257,14 @@ import sys
 from pathlib import Path
 from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.store.runs import Run
-from reprise.engines.pools.kuberay.pool import KubeRayPool, Voice
+from reprise.engines.pools.base import Logger
+from reprise.engines.pools.kuberay.pool import KubeRayPool
 workspace, environment = Path(sys.argv[1]), Environment(digest="", python="python", built=False, image="{IMAGE}")
-with KubeRayPool(Run.open(workspace / "runs/abc123"), workspace, environment, Voice(print, print)).running(): pass
+with KubeRayPool(Run.open(workspace / "runs/abc123"), workspace, environment, Logger(print, print)).running(): pass
 """
     with subprocess.Popen([sys.executable, "-c", flow, workspace]) as process:
         try:
-            watcher = eventually(lambda: site.record.exists() and Rental.read(site.record).watcher, seconds=60)
+            watcher = eventually(lambda: site.record.exists() and ClusterRecord.read(site.record).watcher, seconds=60)
             assert site.clusters()
         finally:
             psutil.Process(process.pid).kill()
@@ -276,7 +275,7 @@ with KubeRayPool(Run.open(workspace / "runs/abc123"), workspace, environment, Vo
 def test_down_deletes_the_pool_of_a_flow_that_crashed(site):
     crashing = site.pool()
     with crashing.lease.held():
-        crashing._take()
+        crashing._acquire()
     assert len(site.clusters()) == 1
     assert (_execute(["down"]).data, site.clusters(), site.record.exists()) == ({"stopped": True}, {}, False)
 
@@ -297,7 +296,7 @@ def test_gc_removes_what_is_ours_and_expired_and_nothing_else(plane, site):
     seen = site.clusters()["expired"]
     plane.patch(f"{clusters_of(site.namespace)}/expired", {"metadata": {"labels": {"reprise/expires": "2"}}})
     access = Access.of(site.pool()._settings.kubernetes)
-    assert not delete_unchanged(KubernetesNamespace(access), seen)
+    assert not delete_unchanged(Namespace(access), seen)
 
     outcome = collect("pool.kind=kuberay")
     assert ([each["name"] for each in outcome.data["removed"]], outcome.exit_code) == (["expired"], 0)

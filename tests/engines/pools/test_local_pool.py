@@ -1,9 +1,12 @@
 import httpx
+import pytest
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
 from tests.engine_pytest import engine_python
 from tests.watching import descendants, eventually, listening_addresses
+
+pytestmark = pytest.mark.integration
 
 # Ray's Python processes load this at start. It notes each address that one looks up or connects to,
 # and lets none but loopback through.
@@ -42,7 +45,7 @@ def test_a_real_cluster_is_private_runs_a_job_and_leaves_nothing(tmp_path, monke
         eventually(lambda: api.status("job").ended)
         assert (api.status("job").status, api.status("other")) == ("SUCCEEDED", None)
         assert httpx.get(f"{api.address}/api/jobs/", trust_env=False).status_code == 401
-        assert api.nodes() == len([each for each in descendants() if each.name() == "raylet"]) == 2
+        assert len(api.live_nodes()) == len([each for each in descendants() if each.name() == "raylet"]) == 2
         assert listening_addresses(set(descendants()) - before) == {"127.0.0.1"}
 
     assert set(descendants()) <= before

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,12 @@ from reprise.artifacts.formats.doctor import Report
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.recipe.schema import Pool
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.doctor.examination import doctor_job, examine
+from reprise.engines.doctor.client import doctor_job, run_doctor
 from reprise.engines.pools.local import LocalPool
 from reprise.flows.recipe_files import read_recipe
 from tests.engine_pytest import ROOT, engine_python
+
+pytestmark = pytest.mark.integration
 
 # One path, which is another folder for a process that works elsewhere.
 MOUNT = Path("/proc/self/cwd")
@@ -40,17 +43,14 @@ def code(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def examined(code):
+def checked(code):
     pool = LocalPool(code / "pool", engine_python(), find_accelerator("cpu"), devices=2, nodes=2)
-
-    def submit(job_id, module, attempt):
-        pool.submit(job_id, ["-m", module, str(attempt.folder), str(pool.lease.path)], code, attempt.log)
 
     def run(fault, seconds=300, model=None, **changes):
         attempt = Attempt(code / f"it's $A é {fault}")
-        job = doctor_job(read_recipe("demo", [], Path.cwd()), 2, model, attempt)
+        job = doctor_job(read_recipe("demo", [], Path.cwd()), 2, model, attempt, code)
         job = job.model_copy(update={"pool": Pool(accelerator=fault, timeout_seconds=seconds), **changes})
-        report = examine(job, attempt, api, fault, submit)
+        report = run_doctor(job, attempt, api, fault, partial(pool.submit_attempt, code))
         assert Report.read(attempt.folder / "report.json") == report
         return report
 
@@ -58,9 +58,9 @@ def examined(code):
         yield run
 
 
-def test_each_fault_is_found_and_laid_at_its_node_and_rank(examined, code, monkeypatch):
+def test_each_fault_is_found_and_laid_at_its_node_and_rank(checked, code, monkeypatch):
     monkeypatch.chdir(code / "shared disk")
-    report = examined("Lying", model=MOUNT / "model", shared=MOUNT / "shared")
+    report = checked("Lying", model=MOUNT / "model", shared=MOUNT / "shared")
 
     first, second = (device.node for device in report.devices)
     assert first != second
@@ -77,13 +77,13 @@ def test_each_fault_is_found_and_laid_at_its_node_and_rank(examined, code, monke
 
 
 @pytest.mark.slow
-def test_a_rank_that_hangs_is_named(examined):
-    report = examined("Freezing", seconds=15)
-    (silent,) = [check for check in report.checks if "gave no answer" in check.detail]
+def test_a_rank_that_hangs_is_named(checked):
+    report = checked("Freezing", seconds=15)
+    (silent,) = [check for check in report.checks if "did not reply" in check.detail]
     assert (silent.name, silent.state, silent.node, silent.rank) == ("broadcast", "failed", report.devices[1].node, 1)
 
 
 @pytest.mark.slow
-def test_a_node_whose_examiner_cannot_start_is_named(examined):
-    (failure,) = examined("Unstartable").findings("failed")
+def test_a_node_whose_worker_cannot_start_is_named(checked):
+    (failure,) = checked("Unstartable").findings("failed")
     assert re.match(r"start on node .*id \w{8}\): .*No module named 'reprise'.*sees the workspace", failure)
