@@ -10,7 +10,7 @@ from reprise.artifacts.formats.parity import BATCH, LOGPROBS, ScoredBatch
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.roles import Roles
 from reprise.engines.rl.methods import Method
-from reprise.engines.trainers.backends import TITLES
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.engines.trainers.base import Trainer
 
 _REFERENCE = "reference_logprobs"
@@ -19,7 +19,7 @@ _REFERENCE = "reference_logprobs"
 async def _score(job: FixedBatchJob, attempt: Attempt) -> ScoredBatch:
     assert job.precision
     batch = read_table(job.batch)
-    attempt.events.progress(f"scoring the fixed batch with {TITLES[job.train.backend]}, in {job.precision}")
+    attempt.events.progress(f"scoring the fixed batch with {TRAINERS[job.train.backend].title}, in {job.precision}")
     with Roles.placed(job, job.precision, attempt.folder) as roles:
         await roles.trainer.start()
         # Advantages can depend on the reference, so its figures go into the batch, for the other side too.

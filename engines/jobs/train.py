@@ -46,7 +46,7 @@ from reprise.engines.rollout.producer import Producer
 from reprise.engines.rollout.reward_signal import NoSignalError
 from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background
-from reprise.engines.trainers.backends import TITLES
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.engines.trainers.base import RefWorker, Trainer
 
 _POLL_SECONDS = 0.5
@@ -71,7 +71,7 @@ async def train(job: TrainJob, attempt: Attempt, parts: Parts) -> Trained:
     )
     for restarts in count():
         generator = "" if job.algorithm.is_supervised else f" and {GENERATORS[job.rollout.backend].server.title}"
-        attempt.events.progress(f"starting {TITLES[job.train.backend]}{generator}, in {precision}")
+        attempt.events.progress(f"starting {TRAINERS[job.train.backend].title}{generator}, in {precision}")
         with Roles.placed(job, precision, attempt.folder) as roles:
             checkpoints = CheckpointManager(
                 roles.trainer, Checkpoints(job.output), job.model.folder, job.lineage, precision, job.train
