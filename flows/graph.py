@@ -10,7 +10,7 @@ from itertools import groupby, product
 from typing import Any, Literal, NamedTuple
 
 from reprise.artifacts.report.text import plan_markdown
-from reprise.engines.images.choice import require_buildable
+from reprise.engines.pools.backends import require_buildable
 from reprise.engines.pools.base import Demand
 from reprise.flows.runtime.starting_point import fixing_the_start, note_recipe
 from reprise.tasks.base.context import Context

@@ -3,8 +3,8 @@
 from typing import Any
 
 from reprise.artifacts.formats.outputs import Environment
-from reprise.engines.images.choice import provide_environment
 from reprise.engines.images.spec import spec_of
+from reprise.engines.pools.backends import provide_environment
 from reprise.tasks.base.stage import Stage
 
 

@@ -6,19 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Cluster, Environment
-from reprise.engines.doctor.examination import REPORT, doctor_job, examine, model_on_disk
-from reprise.engines.pools.base import Demand, RayPool
-from reprise.engines.pools.checks import require_mounted, require_shared_workspace
-from reprise.engines.pools.existing import ExistingPool
+from reprise.engines.doctor.client import REPORT, doctor_job, model_on_disk, run_doctor
+from reprise.engines.pools.backends import open_pool, release_pools, require_reachable
+from reprise.engines.pools.base import Demand, Logger, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
-from reprise.engines.pools.kuberay.pool import KubeRayPool
-from reprise.engines.pools.launch import JobVariables
-from reprise.engines.pools.leftovers import release_pools
-from reprise.engines.pools.local import LocalPool
-from reprise.engines.pools.remote import Logger
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.stage import Stage
 
@@ -37,9 +30,7 @@ class Pool(Stage[Cluster]):
     def __init__(self, context: Context, environment: Environment) -> None:
         super().__init__(context)
         self.environment = environment
-        self._demand = Demand.of(self.recipe)
-        self.devices = self._demand.devices
-        self._logger = Logger(self.log_info, self.log_warning)
+        self.devices = Demand.of(self.recipe).devices
         self._lease = ExitStack()
         self._taken = False
 
@@ -57,9 +48,7 @@ class Pool(Stage[Cluster]):
 
     def submit(self, job_id: str, module: str, attempt: Attempt) -> None:
         """Runs `python -m MODULE ATTEMPT_FOLDER LEASE` with the run's code. The id must be new to the cluster."""
-        attempt.folder.mkdir(parents=True, exist_ok=True)
-        arguments = ["-m", module, str(attempt.folder), str(self._ray.lease.path)]
-        self._ray.submit(job_id, arguments, self.context.code, attempt.log)
+        self._ray.submit_attempt(self.context.code, job_id, module, attempt)
 
     def reads(self) -> dict[str, Any]:
         pool = self.recipe.pool
@@ -72,10 +61,7 @@ class Pool(Stage[Cluster]):
         }
 
     def require_ready(self) -> None:
-        pool, workspace = self.recipe.pool, self.context.workspace.root
-        require_shared_workspace(pool, workspace)
-        if pool.kind == "kuberay":
-            require_mounted(pool.kubernetes, workspace, locate_model(self.recipe.model.path, config_only=True))
+        require_reachable(self.recipe, self.context.workspace.root)
 
     def produce(self) -> Cluster:
         self._lease.close()  # of an earlier try
@@ -95,9 +81,8 @@ class Pool(Stage[Cluster]):
         self.api.end(live)
 
         attempt = Attempt.numbered(self.logs, Attempt.count(self.logs) + 1)
-        job = doctor_job(recipe, self.devices, model_on_disk(recipe.model.path), attempt)
-        job.workspace = self.context.workspace.root
-        report = examine(job, attempt, self.api, f"{run}-doctor-{secrets.token_hex(4)}", self.submit)
+        job = doctor_job(recipe, self.devices, model_on_disk(recipe.model.path), attempt, self.context.workspace.root)
+        report = run_doctor(job, attempt, self.api, f"{run}-doctor-{secrets.token_hex(4)}", self.submit)
 
         self.tracked.log_file(attempt.folder / REPORT)
         speeds = {f"bandwidth/{name.replace('(', '').rstrip(')')}": speed for name, speed in report.bandwidth.items()}
@@ -105,17 +90,12 @@ class Pool(Stage[Cluster]):
         for finding in report.findings("warning"):
             self.log_warning(finding)
         if failures := report.findings("failed"):
-            raise EngineError("\n  ".join(["The pool failed its examination:", *failures]), attempt.folder / REPORT)
+            raise EngineError("\n  ".join(["The pool failed its health checks:", *failures]), attempt.folder / REPORT)
         nodes = len({device.node for device in report.devices})
         speed = f", all-reduce at {report.bandwidth['all-reduce']} GB/s" if report.bandwidth else ""
         self.log_info(f"checks passed on {len(report.devices)} device(s) of {nodes} node(s){speed}")
 
     @cached_property
     def _ray(self) -> RayPool:
-        run, pool, python = self.context.run, self.recipe.pool, self.environment.python
-        if pool.kind == "existing":
-            return ExistingPool(run, python, self._logger)
-        if pool.kind == "kuberay":
-            return KubeRayPool(run, self.context.workspace.root, self.environment, self._logger)
-        accelerator, variables = self._demand.accelerator, JobVariables.of(pool)
-        return LocalPool(run.cluster_folder, python, accelerator, self.devices, pool.nodes, pool.device_type, variables)
+        logger = Logger(self.log_info, self.log_warning)
+        return open_pool(self.context.run, self.context.workspace.root, self.environment, logger)

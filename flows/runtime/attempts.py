@@ -21,7 +21,7 @@ from reprise.artifacts.store.runs import RECORD, Progress, Run, RunRecord, as_cr
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import Tracker
 from reprise.artifacts.tracking.notices import Notices
-from reprise.engines.pools.leftovers import release_pools
+from reprise.engines.pools.backends import release_pools
 from reprise.flows.runtime.cancellation import Interruptions
 from reprise.flows.runtime.full_disk import explain_full_disk
 from reprise.flows.runtime.outbox import outbox_entry

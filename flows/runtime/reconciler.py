@@ -20,8 +20,8 @@ from reprise.artifacts.tracking.journal import Journal, Tracker
 from reprise.artifacts.tracking.journal_sender import JournalSender
 from reprise.artifacts.tracking.notices import Notices
 from reprise.artifacts.tracking.server import MlflowServer
+from reprise.engines.pools.backends import release_pools
 from reprise.engines.pools.base import pool_lease
-from reprise.engines.pools.leftovers import release_pools
 from reprise.flows.runtime.attempts import close_record, describe_ending
 from reprise.flows.runtime.cancellation import CANCELS
 from reprise.flows.runtime.outbox import OutboxEntry, collector_lock, lock_of, pending_entries, remove_entry

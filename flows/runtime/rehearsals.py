@@ -13,7 +13,7 @@ from reprise.artifacts.store.retention import remove, unused_copies
 from reprise.artifacts.store.runs import Run, sole_writer
 from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 from reprise.artifacts.tracking.notices import WEBHOOK_VARIABLE
-from reprise.engines.pools.leftovers import release_pools
+from reprise.engines.pools.backends import release_pools
 from reprise.engines.rehearsal.proved import proved
 from reprise.engines.rehearsal.unproved import unproved
 from reprise.engines.system.processes import reserved_ports

@@ -12,14 +12,12 @@ from reprise.artifacts.recipe.layers import OTHERS
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe, Reward
 from reprise.engines.accelerators import accelerator_names, find_accelerator
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.images.choice import require_buildable
 from reprise.engines.images.spec import spec_of
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.models.config import read_model_config
 from reprise.engines.planning.job import in_phase
 from reprise.engines.planning.rules import require_layouts
-from reprise.engines.pools.checks import require_pool
-from reprise.engines.pools.checks import require_settings as require_pool_settings
+from reprise.engines.pools.backends import require_buildable, require_pool, require_pool_settings
 from reprise.engines.pools.placement import Devices, require_useful_scorers
 from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rl.methods import Method

@@ -13,7 +13,7 @@ from reprise.tasks.pool import Pool
 @pytest.fixture
 def stage(tmp_path):
     stage = MagicMock(recipe=read_recipe("demo", [], tmp_path), logs=tmp_path, devices=2)
-    stage.context.run.id, stage.name = "abc", "pool"
+    stage.context.run.id, stage.context.workspace.root = "abc", tmp_path
     return stage
 
 
@@ -23,7 +23,7 @@ def test_a_failure_ends_the_stage_and_a_warning_is_passed_on(stage):
     checks = [wrong.at("a", 0), wrong.at("b", 2), wrong.at("b", 3), Check(name="disk", state="warning", detail="low")]
     report = Report(accelerator="cpu", checks=checks, bandwidth={"all-gather (list)": 1.5})
     with (
-        patch("reprise.tasks.pool.examine", return_value=report),
+        patch("reprise.tasks.pool.run_doctor", return_value=report),
         pytest.raises(EngineError, match="broadcast on node a, rank 0 and node b, ranks 2, 3: wrong"),
     ):
         Pool._check_devices(stage)
