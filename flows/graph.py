@@ -14,10 +14,10 @@ from reprise.engines.pools.backends import require_buildable
 from reprise.engines.pools.base import Demand
 from reprise.flows.runtime.starting_point import fixing_the_start, note_recipe
 from reprise.tasks.base.context import Context
+from reprise.tasks.base.eval_plan import load_harness_tasks
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.stage import Stage
 from reprise.tasks.check import Check
-from reprise.tasks.checks.harness_tasks import load_harness_tasks
 from reprise.tasks.convert import Convert
 from reprise.tasks.evaluate import Evaluate, EvaluateGivenModel
 from reprise.tasks.fixed_batch import FixedBatch

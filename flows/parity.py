@@ -14,7 +14,7 @@ from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.report.parity import describe_verdict
 from reprise.artifacts.store.comparisons import Comparison
-from reprise.artifacts.store.runs import RECORD, Run, RunRecord
+from reprise.artifacts.store.runs import RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.parity.sides import require_comparable_training, require_distinct, require_one_task
 from reprise.engines.parity.verdict import FEWEST_SEEDS
@@ -22,7 +22,7 @@ from reprise.flows.comparison.case import Case
 from reprise.flows.comparison.comparing import compare
 from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.attempts import FLOW, Ending, attempt
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt, open_or_create
 from reprise.flows.runtime.cancellation import Cancel
 from reprise.tasks.base.finished_run import task_of
 from reprise.tasks.base.log import log_info, log_warning
@@ -83,12 +83,7 @@ def parity_of_runs(first: list[str], second: list[str]) -> ParityVerdict:
 @flow(name=FLOW, persist_result=False)
 def parity_run(run: str, recipe: str) -> Ending:
     """One seed of one side, with its recipe as JSON."""
-
-    def opened(folder: Path) -> Run:
-        if (folder / RECORD).exists():
-            return Run.open(folder)
-        return Run(folder, RunRecord(recipe=Recipe.model_validate_json(recipe)))
-
+    opened = partial(open_or_create, lambda: RunRecord(recipe=Recipe.model_validate_json(recipe)))
     return attempt(run, opened, partial(run_stages, kind="parity"))
 
 

@@ -9,7 +9,7 @@ from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.attempts import FLOW, Ending, attempt, new_run
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt, attempt_own_run
 from reprise.flows.runtime.reattaching import start_or_continue
 from reprise.flows.runtime.series import alone_in_its_series
 from reprise.tasks.base.context import Context
@@ -64,7 +64,7 @@ def rerun(
 @flow(name=FLOW, persist_result=False)
 def rehearse(record: str) -> Ending:
     """The pipeline on a tiny model, for `reprise rehearse`, which gives the run's record as JSON."""
-    return attempt(*new_run(lambda: RunRecord.model_validate_json(record)), run_stages)
+    return attempt_own_run(lambda: RunRecord.model_validate_json(record), run_stages)
 
 
 def _retrain(context: Context, *, is_retry: bool) -> None:

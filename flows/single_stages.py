@@ -11,7 +11,7 @@ from reprise.artifacts.store.runs import RunRecord
 from reprise.engines.conversion.request import convert_folder
 from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.attempts import FLOW, Ending, attempt, new_run
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt_own_run
 from reprise.flows.runtime.reattaching import start_or_continue
 from reprise.tasks.base.log import log_info
 
@@ -26,8 +26,8 @@ def image(recipe: str = "demo", overrides: list[str] | None = None, directory: s
         directory: The folder that relative paths start from.
     """
     start = Path(directory or ".").absolute()
-    return attempt(
-        *new_run(lambda: RunRecord(kind="image", recipe=read_recipe(recipe, overrides or [], start))), run_stages
+    return attempt_own_run(
+        lambda: RunRecord(kind="image", recipe=read_recipe(recipe, overrides or [], start)), run_stages
     )
 
 

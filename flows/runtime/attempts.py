@@ -42,13 +42,14 @@ def run_id_of(flow_run: UUID | str) -> str:
     return UUID(str(flow_run)).hex[-12:]
 
 
-def new_run(record: Callable[[], RunRecord]) -> tuple[str, Callable[[Path], Run]]:
-    """The id of this flow run's own run, and what opens it, or makes it the first time."""
+def open_or_create(record: Callable[[], RunRecord], folder: Path) -> Run:
+    """Retry in the UI starts a flow again, which then finds its run."""
+    return Run.open(folder) if (folder / RECORD).exists() else Run(folder, record())
 
-    def opened(folder: Path) -> Run:
-        return Run.open(folder) if (folder / RECORD).exists() else Run(folder, record())
 
-    return run_id_of(runtime.flow_run.id), opened
+def attempt_own_run(record: Callable[[], RunRecord], work: Callable[[Context], None]) -> Ending:
+    """For a flow whose run has the flow run's id."""
+    return attempt(run_id_of(runtime.flow_run.id), partial(open_or_create, record), work)
 
 
 def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Context], None]) -> Ending:

@@ -2,17 +2,22 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.formats.jobs import EvaluateJob, Questions, SetToScore
 from reprise.artifacts.formats.outputs import Environment, Inputs, PromptSet
 from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.engines.evaluation.partial_results import DRAFTS
 from reprise.engines.evaluation.requests import write_requests
+from reprise.engines.inference.base import CONTEXT_MARGIN
+from reprise.engines.models.config import read_model_config
 from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.base.retry import with_retries
 from reprise.tasks.base.user_functions import UserFunctions
 
 if TYPE_CHECKING:
@@ -120,6 +125,22 @@ class EvalPlan:
             reward=recipe.reward,
             recovery=recipe.recovery,
         )
+
+
+def load_harness_tasks(recipe: Recipe, inputs: Inputs) -> "list[Harness]":
+    """The recipe's tasks of lm-evaluation-harness, which is optional and slow to import."""
+    if not recipe.eval.lm_eval:
+        return []
+    from reprise.engines.evaluation.harness import Harness
+
+    model, loaded = inputs.model.folder, []
+    tokenizer = Tokenizer(model, inputs.model.template_options)
+    context = min(read_model_config(model).max_positions, recipe.rollout.cache_tokens) - CONTEXT_MARGIN
+    for settings in recipe.eval.lm_eval:
+        load = partial(Harness, settings, tokenizer, recipe.data.system_prompt, context, recipe.eval_new_tokens)
+        loaded.append(with_retries(load, recipe.recovery.retries, partial(log_warning, "check")))
+        log_info("check", f"{settings.label}: {loaded[-1].rows} rows")
+    return loaded
 
 
 def context_needed(sets: Iterable[PromptSet], new_tokens: int) -> int:

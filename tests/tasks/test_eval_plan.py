@@ -1,6 +1,5 @@
 """When two evaluations count as the same, and so which stored responses may be used again."""
 
-import shutil
 from pathlib import Path
 
 import pytest
@@ -10,15 +9,12 @@ from reprise.tasks.base.context import Result
 from reprise.tasks.base.eval_plan import EvalPlan, Exam
 from reprise.tasks.base.user_functions import UserFunctions
 from tests.files import write_rows
-from tests.flows.user import User
-from tests.tasks.test_stages import check
+from tests.tasks.test_stages import check, new_project
 
 
 @pytest.fixture
 def folder(tmp_path, tiny_models):
-    user = User(tmp_path, shutil.copytree(tiny_models / "llama", tmp_path / "model"))
-    user.use_reward("math")
-    return user.folder
+    return new_project(tmp_path, tiny_models)
 
 
 def plan(folder, *overrides, attempt="first", guards_only=False):

@@ -24,11 +24,27 @@ from tests.flows.user import User
 from tests.tasks.contexts import without_servers
 
 
-@pytest.fixture
-def folder(tmp_path, tiny_models):
-    user = User(tmp_path, shutil.copytree(tiny_models / "llama", tmp_path / "model"))
+def new_project(root, tiny_models):
+    user = User(root, shutil.copytree(tiny_models / "llama", root / "model"))
     user.use_reward("math")
     return user.folder
+
+
+@pytest.fixture
+def folder(tmp_path, tiny_models):
+    return new_project(tmp_path, tiny_models)
+
+
+@pytest.fixture(scope="module")
+def unchanged(tmp_path_factory, tiny_models):
+    """For tests that only give overrides. They share its tokenised rows."""
+    return new_project(tmp_path_factory.mktemp("project"), tiny_models)
+
+
+@pytest.fixture(scope="module")
+def plain_training(unchanged):
+    stage = train(unchanged)
+    return stage.fingerprint, stage.lineage
 
 
 def check(folder, *overrides, from_stage=None):
@@ -186,9 +202,9 @@ def test_refuses_lengths_that_cannot_work(folder, override, message):
     ],
     ids=str,
 )
-def test_refuses_roles_that_cannot_work(folder, overrides, message):
+def test_refuses_roles_that_cannot_work(unchanged, overrides, message):
     with pytest.raises(InputError, match=message):
-        check(folder, *overrides).produce()
+        check(unchanged, *overrides).produce()
 
 
 @pytest.mark.parametrize(
@@ -248,9 +264,9 @@ def test_refuses_a_broken_model(folder, file, content, message):
         ("rollout.temperature=0.5", "afresh"),
     ],
 )
-def test_what_a_change_does_to_training(folder, override, effect):
-    before, after = train(folder), train(folder, override)
-    same = (before.fingerprint == after.fingerprint, before.lineage == after.lineage)
+def test_what_a_change_does_to_training(unchanged, plain_training, override, effect):
+    (fingerprint, lineage), after = plain_training, train(unchanged, override)
+    same = (fingerprint == after.fingerprint, lineage == after.lineage)
     assert same == {"reused": (True, True), "resumed": (False, True), "afresh": (False, False)}[effect]
 
 
