@@ -14,8 +14,9 @@ from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
+from reprise.engines.images.sources import uv_environment
 from reprise.engines.images.spec import environment_spec
-from reprise.engines.images.virtualenv import ensure_environment, uv_environment
+from reprise.engines.images.virtualenv import ensure_environment
 from tests import vllm_builds
 
 ROOT = Path(__file__).parent.parent

@@ -137,6 +137,11 @@ def test_ctrl_c_saves_the_last_step_and_leaves_no_process(interrupted):
     assert "Traceback" not in ended.err
 
 
+def test_a_first_run_does_not_explain_why_its_stages_run(interrupted):
+    assert "no result yet" not in interrupted.ended.err
+    assert {stage["reason"] for stage in interrupted.ended.json["stages"].values() if not stage["reused"]} == {None}
+
+
 def test_a_killed_flow_is_marked_in_mlflow_and_prefect(retried):
     assert retried.after_the_kill == ({"FAILED"}, "CRASHED")
 

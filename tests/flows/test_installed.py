@@ -9,7 +9,7 @@ import zipfile
 import pytest
 from uv import find_uv_bin
 
-from reprise.engines.images.virtualenv import uv_environment
+from reprise.engines.images.sources import uv_environment
 from tests.engine_pytest import ROOT
 from tests.flows.user import User
 

@@ -49,7 +49,7 @@ def test_qwen35_learns_from_rows_with_and_without_images_and_is_resumed_exported
 
     assert ended.code == 0, ended.err
     assert "prompt sharing is off, since the model has linear attention" in cancelled.err
-    assert "going on from step" in ended.err
+    assert "resuming from step" in ended.err
     steps, (score,) = steps_of(ended.json), ended.json["eval"]
     assert max(each["logprob_gap"] for each in steps.values()) < 1e-4
     assert all(each["experts/imbalance"] >= 1 for each in steps.values())

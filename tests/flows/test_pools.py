@@ -15,7 +15,8 @@ import yaml
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.pool import Kubernetes, Mount
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.pools.checks import require_mounted, require_pool
+from reprise.engines.pools.backends import require_pool
+from reprise.engines.pools.kuberay.pool import require_mounted
 from reprise.engines.pools.local import LocalPool
 from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute
