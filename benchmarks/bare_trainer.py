@@ -99,22 +99,22 @@ class BareTrainer:
 
         import torch.distributed as dist
 
-        from reprise.engines.models.config import ModelShape
-        from reprise.engines.trainers.learner import Learner
+        from reprise.engines.models.config import read_family_config
         from reprise.engines.trainers.megatron.engine import MegatronEngine
-        from reprise.engines.trainers.megatron.ranks import arrange_ranks
+        from reprise.engines.trainers.megatron.model import init_parallel
+        from reprise.engines.trainers.worker.learner import Learner
 
         os.environ.update(dict.fromkeys(self.accelerator.interface_variables, "lo"))
         dist.init_process_group(self.accelerator.collective_backend, store=dist.HashStore(), rank=0, world_size=1)
         settings = TrainerSettings(model, accelerator, self.precision, self.train, GRPO, 1.0, 0, 600)
-        self.shape = ModelShape.read(model)
-        self.engine = MegatronEngine(settings, arrange_ranks(settings), _random_weights(self.shape))
+        self.model_config = read_family_config(model)
+        self.engine = MegatronEngine(settings, init_parallel(settings), _random_weights(self.model_config))
         self.learner = Learner(self.engine, GRPO, self.train)
 
     def peak_rate(self) -> float:
         import torch
 
-        from reprise.engines.trainers.trainer import peak_rate
+        from reprise.engines.trainers.ops.peak_rate import peak_rate
 
         return peak_rate(self.accelerator, getattr(torch, self.precision), seconds=3)
 
@@ -146,12 +146,10 @@ def _use_plain_layers(kind: type) -> None:
     patch.multiple(kind, **plain, prepare_megatron=lambda *_: None, attention_kernel=lambda *_: None).start()
 
 
-def _random_weights(shape: Any) -> Any:
+def _random_weights(model: Any) -> Any:
     import torch
 
-    from reprise.engines.models.weight_map import weight_map
-
-    sizes = {name: size for weight in weight_map(shape) for name, size in weight.parts.items()}
+    sizes = {name: size for weight in model.weight_map() for name, size in weight.parts.items()}
 
     def read(name: str) -> torch.Tensor:
         values = torch.randn(sizes[name], generator=torch.Generator().manual_seed(zlib.crc32(name.encode())))

@@ -17,15 +17,14 @@ from pathlib import Path
 
 from reprise.artifacts.files.atomic import files_under
 from reprise.artifacts.files.tensor_files import TensorType, file_header
-from reprise.engines.models.config import ModelShape
-from reprise.engines.models.weight_map import weight_map
+from reprise.engines.models.config import read_family_config
 
 
 def write_random_model(config: dict[str, object], folder: Path) -> int:
     """Gives the bytes of its largest tensor."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
-    weights = weight_map(ModelShape.read(folder))
+    weights = read_family_config(folder).weight_map()
     types = {name: TensorType(shape, "bfloat16") for weight in weights for name, shape in weight.parts.items()}
     source = random.Random(0)
     with (folder / "model.safetensors").open("wb") as file:

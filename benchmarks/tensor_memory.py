@@ -34,8 +34,8 @@ def estimated_and_measured(recipe: Recipe, processes: BaseContext) -> list[tuple
     """
     role = "reference" if recipe.placement.reference.devices else "trainer"
     peaks = iter(measured_peaks(recipe, role, processes))
-    teams = [team for team in Plan(Job.of(recipe)).teams if team.role == role]
-    return [(team.footprint.peak + team.footprint.host, max(islice(peaks, len(team.devices)))) for team in teams]
+    groups = [group for group in Plan(Job.of(recipe)).device_groups if group.role == role]
+    return [(group.footprint.peak + group.footprint.host, max(islice(peaks, len(group.devices)))) for group in groups]
 
 
 def measured_peaks(recipe: Recipe, role: str, processes: BaseContext) -> list[int]:

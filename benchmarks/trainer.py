@@ -34,7 +34,7 @@ class _EveryAnswer(Method):
 
 def step(trainer: BareTrainer, batch: list[Sample], gains: set[str]) -> dict[str, float]:
     """Without a gain, the trainer is made to do the work that the gain saves."""
-    from reprise.engines.trainers.learner import Learner
+    from reprise.engines.trainers.worker.learner import Learner
 
     trainer.train.share_prompts = "shared_prompts" in gains
     if "no_prompt_logits" not in gains:
@@ -52,7 +52,7 @@ def _all_as_answer(sample: Sample) -> Sample:
 
 def results_of(trainer: BareTrainer, shared: bool) -> tuple[list[float], float]:
     """Log-probabilities and the gradient's norm, on a small batch. The weights stay as they are."""
-    batch, optimizer = random_batch(trainer.shape.vocabulary, 2, 4, 24, 8), trainer.train.optimizer
+    batch, optimizer = random_batch(trainer.model_config.vocabulary, 2, 4, 24, 8), trainer.train.optimizer
     trainer.train.share_prompts, rate, optimizer.learning_rate = shared, optimizer.learning_rate, 0.0
     logprobs = trainer.engine.score(prompt_groups(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
     norm = trainer.learner.step(batch)["grad_norm"]
@@ -107,7 +107,7 @@ def main(arguments: argparse.Namespace, model: Path) -> bool:
     sizes = arguments.prompts, arguments.samples, arguments.prompt_tokens, arguments.answer_tokens
     batch = [
         replace(each, reward=0.0) if arguments.each_gain and each.group % 2 else each
-        for each in random_batch(trainer.shape.vocabulary, *sizes)
+        for each in random_batch(trainer.model_config.vocabulary, *sizes)
     ]
     ways, peak = ways_of(arguments), trainer.peak_rate()
     step(trainer, batch, set(GAINS))

@@ -1,1 +1,1 @@
-"""Between Hugging Face folders and Megatron checkpoints, in one process with no accelerator."""
+"""Conversion between Hugging Face folders and checkpoints, in one process and without an accelerator."""

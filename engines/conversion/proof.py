@@ -1,4 +1,4 @@
-"""Holds an export against what the trainer recorded when it saved."""
+"""Scores a text with an export as transformers loads it, to compare with what the trainer recorded."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,27 +6,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from reprise.artifacts.errors import EngineError
-from reprise.artifacts.files.tensor_files import stored_tensors
-from reprise.artifacts.formats.checkpoints import CheckpointState
-from reprise.engines.models.checksums import OPTIMIZER_PREFIX, checksum, require_checksums
-from reprise.engines.models.config import ModelShape
-from reprise.engines.models.hugging_face import model_class, read_tensor
-from reprise.engines.models.weight_map import first_mismatch, weight_map
+from reprise.engines.models.hugging_face import model_class
 
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-
-
-def require_saved_weights(export: Path, state: CheckpointState) -> None:
-    """Every tensor is there, in its shape, with the values that the trainer had. Their order is the probe's to show."""
-    stored, model = stored_tensors(export), ModelShape.read(export)
-    if problem := first_mismatch(stored, model):
-        raise EngineError(f"The export is wrong: {problem}.")
-    found = {
-        weight.label: sum(checksum(read_tensor(stored[name])) for name in weight.parts) for weight in weight_map(model)
-    }
-    saved = {label: value for label, value in state.checksums.items() if not label.startswith(OPTIMIZER_PREFIX)}
-    require_checksums(saved, found, "The export")
 
 
 def fits_in_memory(model_bytes: int) -> bool:
@@ -44,3 +26,6 @@ def transformers_logprobs(folder: Path, token_ids: Sequence[int]) -> list[float]
     model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype="auto")
     logits = model(ids[None]).logits[0, :-1]
     return logits.float().log_softmax(dim=1).gather(1, ids[1:, None])[:, 0].tolist()
+
+
+require_saved_weights = __import__("reprise.engines.trainers.megatron.conversion", fromlist=["x"]).verify_export  # TEMP

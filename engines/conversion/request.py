@@ -1,6 +1,5 @@
 """A conversion outside a run: checks its input here, then has the engine environment do the work."""
 
-import math
 import os
 import shutil
 import uuid
@@ -25,10 +24,10 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment
-from reprise.engines.models.config import ModelShape
+from reprise.engines.models.config import read_family_config, require_tensors
 from reprise.engines.models.layouts import require_layout
-from reprise.engines.models.weight_map import parameter_count, require_mapped_tensors
 from reprise.engines.system.processes import last_error, last_line, run_to_end
+from reprise.engines.trainers.backends import backend_that_wrote
 
 _SECONDS = 24 * 3600
 
@@ -49,7 +48,7 @@ def convert_folder(name: str, target: Path, to: str, ranks: Mapping[str, int]) -
         raise InputError(f"{target} exists already. Give a new or empty folder.")
     if os.path.ismount(target.resolve()):
         raise InputError(f"{target} is a mount point, which a finished result cannot replace. Give a folder inside it.")
-    source, needed = _model(name, layout) if to == "megatron" else _checkpoint(name)
+    source, needed = _checkpoint(name) if to == "hf" else _model(name, layout)
     if free_bytes(target) < needed:
         raise InputError(f"The result does not fit. {describe_room(target, needed)} Make room, or write elsewhere.")
 
@@ -64,7 +63,7 @@ def convert_folder(name: str, target: Path, to: str, ranks: Mapping[str, int]) -
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
-    tensors = len(stored_tensors(source if to == "megatron" else target))
+    tensors = len(stored_tensors(target if to == "hf" else source))
     size = sum(file.stat().st_size for file in files_under(target))
     return Converted(tensors=tensors, bytes=size, seconds=seconds, dir=target)
 
@@ -84,8 +83,8 @@ def _model(name: str, layout: Parallel) -> tuple[Path, int]:
     if (Path(name) / checkpoints.FOLDER).is_dir():
         raise InputError(f"{name} is a checkpoint already, which any layout can load. Did you mean `--to hf`?")
     folder = locate_weights(name)
-    require_layout(ModelShape.read(folder), layout, prefix="--")
-    return folder, sum(tensor.bytes for tensor in require_mapped_tensors(folder).values())
+    require_layout(read_family_config(folder), layout, prefix="--")
+    return folder, sum(tensor.bytes for tensor in require_tensors(folder).values())
 
 
 def _checkpoint(name: str) -> tuple[Path, int]:
@@ -94,14 +93,12 @@ def _checkpoint(name: str) -> tuple[Path, int]:
         raise InputError(f"{folder} is not a folder. Give a run's `checkpoints/step-N`.")
     try:
         checkpoints.read_origin(folder)
-        record = checkpoints.FsdpRecord.find(folder)
+        backend = backend_that_wrote(folder)
         # Without a state, it takes at least the room of the smaller precision.
         precision = Checkpoint.open(folder).state.precision if Checkpoint.was_trained(folder) else "bfloat16"
     except DamagedError as error:
         raise InputError(f"{error} Use another checkpoint.") from None
-    if record:
-        return folder, TensorType((sum(map(math.prod, record.tensors.values())),), precision).bytes
-    return folder, TensorType((parameter_count(ModelShape.read(folder / checkpoints.FOLDER)),), precision).bytes
+    return folder, TensorType((backend.parameters_in_export(folder),), precision).bytes
 
 
 def _in_engine_environment(arguments: list[str]) -> float:

@@ -1,1 +1,1 @@
-"""Model architectures: their shapes and weight maps."""
+"""Models: their architectures as read from config.json, the families that Megatron trains, and their weights."""

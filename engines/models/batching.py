@@ -1,4 +1,4 @@
-"""Divides items into batches of a limited size: tensors into files or messages, answers into rows."""
+"""Divides items into batches of a limited size: tensors into files or buckets, and responses into micro-batches."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar

@@ -1,4 +1,8 @@
-"""Checksums of weights and of a model's parts. They are sums, so those of shards add up to the whole's."""
+"""Checksums that show whether a checkpoint, an export or a generator holds the trainer's weights.
+
+A checksum is a plain sum, so it does not change when a tensor is sharded, fused, transposed or padded with zeros.
+A "part" is what an engine may fuse into one tensor, such as the queries, keys and values of a layer.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,13 +13,19 @@ from reprise.artifacts.errors import EngineError
 if TYPE_CHECKING:
     import torch
 
-# JOINED: A checksum for each weight. It is a sum, so the checksums of shards add up to it under any layout.
 OPTIMIZER_PREFIX = "optimizer."
 _BLOCK = 1 << 20
+_LAYER = re.compile(r"\b(layers|blocks)\.\d+\.")
+_FUSED = {
+    re.compile(r"\b(q|k|v|qkv)(_proj)?\b"): "qkv",
+    re.compile(r"\b(gate_proj|up_proj|gate_up_proj|w1|w3|w13_weight)\b"): "gate_up",
+    re.compile(r"\b(down_proj|w2|w2_weight)\b"): "down",
+    re.compile(r"\bin_proj_\w+"): "in_proj",
+}
 
 
 def state_key(kind: str, weight: str) -> str:
-    """`kind` is a moment, or `param` for the master weight."""
+    """The key of optimizer state in a checkpoint. `kind` is a moment of AdamW, or `param` for the master weight."""
     return f"{OPTIMIZER_PREFIX}state.{kind}.{weight}"
 
 
@@ -28,7 +38,7 @@ def checksum(tensor: "torch.Tensor") -> int:
 
 
 def require_checksums(recorded: Mapping[str, int], found: Mapping[str, int], holder: str) -> None:
-    """Finds what a probe cannot: a changed expert that the probe's tokens do not reach, or one update too few."""
+    """Finds what scoring a text cannot: a changed expert that its tokens do not reach, or one update too few."""
     if wrong := [label for label, value in recorded.items() if found.get(label) != value]:
         raise EngineError(
             f"{holder} does not hold what the trainer saved: {wrong[0]} differs"
@@ -36,20 +46,8 @@ def require_checksums(recorded: Mapping[str, int], found: Mapping[str, int], hol
         )
 
 
-# JOINED: Checksums of a model's parts, which the trainer and the generators can both find.
-# JOINED: A part is what an engine may fuse into one tensor, such as a layer's queries, keys and values. Its checksum is a sum, so
-# JOINED: it does not change when the part is fused, transposed, divided among ranks or padded with zeros.
-_LAYER = re.compile(r"\b(layers|blocks)\.\d+\.")
-_FUSED = {
-    re.compile(r"\b(q|k|v|qkv)(_proj)?\b"): "qkv",
-    re.compile(r"\b(gate_proj|up_proj|gate_up_proj|w1|w3|w13_weight)\b"): "gate_up",
-    re.compile(r"\b(down_proj|w2|w2_weight)\b"): "down",
-    re.compile(r"\bin_proj_\w+"): "in_proj",
-}
-
-
 def part_of(tensor: str) -> str:
-    """From its name in a model's files or in an engine."""
+    """The part that a tensor belongs to, from its name in a model's files or in an engine."""
     layer = _LAYER.search(tensor)
     module = tensor.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
     module = next((fused for pattern, fused in _FUSED.items() if pattern.fullmatch(module)), module)

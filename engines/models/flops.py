@@ -1,23 +1,23 @@
-"""Counts what a model computes, in tokens, and turns that into floating-point operations. Needs no torch."""
+"""Counts the floating-point operations (FLOPs) of a model, from which MFU is reported. Needs no torch."""
 
 from dataclasses import dataclass
 
-from reprise.engines.models.config import ModelConfig
+from reprise.engines.models.architecture import ModelConfig
 
 
 @dataclass(frozen=True)
 class Work:
-    """Of forward passes. Only products count, and none that was spared, padded or repeated to save memory."""
+    """The work of forward passes. Only matrix products count, without padding and without recomputation."""
 
     tokens: int = 0
     pairs: int = 0
-    """Of a query and a key that it sees."""
+    """Pairs of a query and a key that it attends to."""
     logits: int = 0
-    """Tokens that get them."""
+    """Tokens for which logits are computed."""
 
     @classmethod
     def of(cls, tokens: int, after: int = 0, logits: int = 0) -> "Work":
-        """Of tokens that follow others, whose keys and values are known."""
+        """The work for `tokens` that follow `after` others, whose keys and values are already known."""
         return cls(tokens, tokens * after + tokens * (tokens + 1) // 2, logits)
 
     def __add__(self, other: "Work") -> "Work":

@@ -15,8 +15,18 @@ from reprise.artifacts.files.tensor_files import StoredTensor, TensorType, file_
 from reprise.engines.models.batching import in_batches
 from reprise.engines.models.weight_map import Weight
 
+SHARD_BYTES = 1 << 30
+_GENERATION_CONFIG = "generation_config.json"
 
-# JOINED: Applies one entry of the weight map to tensors, in either direction.
+
+def model_class(config: Any) -> Any:
+    """A model with a vision tower stays whole, so that its tensors keep their names."""
+    import transformers
+
+    has_tower = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+
+
 def fuse(weight: Weight, read: Callable[[str], torch.Tensor]) -> torch.Tensor:
     """Megatron's tensor, from the Hugging Face tensors that `read` gives by name."""
     grouped = [read(name).unflatten(0, (weight.groups, -1)) for name in weight.parts]
@@ -30,21 +40,8 @@ def unfuse(weight: Weight, fused: torch.Tensor) -> dict[str, torch.Tensor]:
     return {name: piece.flatten(0, 1).contiguous() for name, piece in zip(weight.parts, pieces, strict=True)}
 
 
-# JOINED: Reads and writes the tensors of a Hugging Face folder, one at a time.
-SHARD_BYTES = 1 << 30
-_GENERATION_CONFIG = "generation_config.json"
-
-
-def model_class(config: Any) -> Any:
-    """A model with a vision tower stays whole, so that its tensors keep their names."""
-    import transformers
-
-    sees = hasattr(config, "vision_config")
-    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-
-
 def read_tensor(stored: StoredTensor) -> torch.Tensor:
-    """Mapped on its own, so that its pages leave this process when the tensor does."""
+    """Each tensor has a memory map of its own, so that its pages are freed with it."""
     skipped = stored.offset % mmap.ALLOCATIONGRANULARITY
     with stored.file.open("rb") as file:
         pages = mmap.mmap(

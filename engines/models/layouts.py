@@ -1,4 +1,4 @@
-"""Which parallel layouts a model and a batch can be divided into. Needs no torch."""
+"""Checks that a model and a batch divide evenly under data, tensor, pipeline, context and expert parallelism."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from reprise.artifacts.errors import InputError
-from reprise.engines.models.config import ModelConfig
+from reprise.engines.models.architecture import ModelConfig
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Parallel, Rollout, Scorer, Train
@@ -62,18 +62,19 @@ def require_replicas(model: ModelConfig, rollout: Rollout) -> None:
             )
 
 
-def require_scorer(scorer: Scorer, key: str) -> None:
-    if scorer.model_dump(exclude_defaults=True):
-        in_a_copy = scorer.tensor * scorer.pipeline
-        if not scorer.devices or scorer.devices % in_a_copy:
-            raise InputError(f"`{key}.devices` is {scorer.devices}. Set it to {in_a_copy}, or to a multiple of that.")
+def require_worker_devices(worker: Scorer, key: str) -> None:
+    """For `placement.reference` and `placement.old_policy`, whose devices must hold whole copies of the model."""
+    if worker.model_dump(exclude_defaults=True):
+        in_a_copy = worker.tensor * worker.pipeline
+        if not worker.devices or worker.devices % in_a_copy:
+            raise InputError(f"`{key}.devices` is {worker.devices}. Set it to {in_a_copy}, or to a multiple of that.")
 
 
 def require_batch(train: Train, rollout: Rollout) -> None:
-    """Every update has as many answers, and every copy of the model can get as many of them."""
-    answers = rollout.prompts * rollout.samples
-    _require_divisor("train.updates_per_step", train.updates_per_step, {"answers of a step": answers})
-    layout, share = train.parallel, answers // train.updates_per_step
+    """The responses of a step must divide evenly among its updates, and then among the data-parallel ranks."""
+    responses = rollout.prompts * rollout.samples
+    _require_divisor("train.updates_per_step", train.updates_per_step, {"responses of a step": responses})
+    layout, share = train.parallel, responses // train.updates_per_step
     if share % layout.copies == 0:
         return
     parts = layout.copies * train.updates_per_step
@@ -83,7 +84,7 @@ def require_batch(train: Train, rollout: Rollout) -> None:
     if data := _nearest(layout.copies, lambda n: share % n == 0 and n * in_a_copy % layout.expert == 0, share):
         fixes.insert(0, f"`train.parallel.data` to {data}")
     raise InputError(
-        f"`train.parallel.data` is {layout.copies}, which does not divide the {share} answers of an update. "
+        f"`train.parallel.data` is {layout.copies}, which does not divide the {share} responses of an update. "
         f"The nearest that works: set {' or '.join(fixes)}."
     )
 

@@ -1,4 +1,4 @@
-"""Low-rank adapters (Hu et al., 2021), under the names that PEFT gives them."""
+"""LoRA: low-rank adapters (Hu et al., 2021), under the names that PEFT gives them."""
 
 import zlib
 from typing import TYPE_CHECKING, Any
@@ -16,9 +16,9 @@ class Adapters:
     def __init__(self, model: Any, settings: "Lora") -> None:
         """Gives the chosen linear layers of the language model their two factors, without values."""
         self._settings = settings
-        self.are_on = True
+        self.enabled = True
         self.factors: dict[str, tuple[str, str]] = {}
-        """By the name of the weight that they change."""
+        """The names of the two factors, by the name of the weight that they adapt."""
         if not settings.rank:
             return
         inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
@@ -51,6 +51,6 @@ class Adapters:
         return torch.addmm(weight.float(), second.float(), first.float(), alpha=self._settings.scale).to(weight.dtype)
 
     def _add(self, layer: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-        if not self.are_on:
+        if not self.enabled:
             return output
         return output + self._settings.scale * linear(linear(inputs[0], layer.lora_A.weight), layer.lora_B.weight)

@@ -1,87 +1,66 @@
-"""Counts a model's parameters, as transformers would build them, from its config."""
+"""Counts a model's parameters, as transformers would build them, from its config alone."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from reprise.artifacts.files.model_files import read_json
 from reprise.artifacts.recipe.schema import Lora
-from reprise.engines.models.config import (
-    ARCHITECTURES,
-    ModelConfig,
-    ModelShape,
-    explaining,
-    positive,
-    read_model_config,
-)
-
-_ATTENTION = ("num_key_value_heads", "head_dim")
-_LINEAR = ("layer_types", "linear_conv_kernel_dim", "linear_num_key_heads", "linear_num_value_heads")
-_HYBRID = (*_ATTENTION, *_LINEAR, "linear_key_head_dim", "linear_value_head_dim")
-# With the keys that a config must have, because each architecture has a default of its own for them.
-_WITHOUT_A_WEIGHT_MAP = {
-    "mistral": ("num_key_value_heads", "intermediate_size"),
-    "mixtral": ("num_key_value_heads", "intermediate_size", "num_local_experts"),
-    "qwen3_vl": (*_ATTENTION, "intermediate_size"),
-    "qwen3_vl_moe": (*_ATTENTION, "moe_intermediate_size"),
-    "qwen3_5": (*_HYBRID, "intermediate_size"),
-    "qwen3_5_moe": (*_HYBRID, "moe_intermediate_size", "shared_expert_intermediate_size"),
-}
-_TOWER = ("depth", "hidden_size", "intermediate_size", "out_hidden_size", "num_position_embeddings", "patch_size")
-_TOWER_KEYS = (*_TOWER, "in_channels", "temporal_patch_size", "spatial_merge_size")
+from reprise.engines.models.architecture import LinearAttention, ModelConfig
+from reprise.engines.models.config import read_model_config
+from reprise.engines.models.families.base import FamilyConfig
+from reprise.engines.models.weight_map import Shape
 
 
 class UncountableError(Exception):
-    """Says why. The model may still train."""
+    """Says why a model's parameters cannot be counted. The model may still train."""
 
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    linears: Mapping[str, tuple[int, int]]
-    """Outputs and inputs, by the names that `train.lora.targets` takes."""
+    linears: Mapping[str, Shape]
+    """The outputs and inputs of each linear layer, by the names that `train.lora.targets` takes."""
     experts: int
     rest: int
-    """Norms, biases, the router: what tensor parallelism leaves whole."""
+    """Norms, biases and the router, which tensor parallelism leaves whole."""
+    norms: int = 2
+    """How many norms the hidden states pass."""
     has_state: bool = False
+    """Whether it has linear attention."""
 
     @cached_property
     def size(self) -> int:
         return sum(map(math.prod, self.linears.values())) + self.experts + self.rest
 
     def adapters(self, lora: Lora) -> int:
+        """The parameters that LoRA adds."""
         return lora.rank * sum(sum(shape) for name, shape in self.linears.items() if name in (lora.targets or [name]))
-
-
-@dataclass(frozen=True)
-class Tower:
-    size: int
-    depth: int
-    hidden: int
-    intermediate: int
-    patches_per_token: int
 
 
 @dataclass(frozen=True, eq=False)
 class ParamCount:
-    model_config: ModelConfig
+    config: ModelConfig
     layers: tuple[Layer, ...]
-    tied: bool
-    qk_norm: bool
-    tower: Tower | None = None
-    convolution: int = 0
-    """How many tokens the one before linear attention sees."""
 
     @property
-    def table(self) -> int:
-        """The embedding, or the output layer."""
-        return self.model_config.vocabulary * self.model_config.hidden
+    def embedding(self) -> int:
+        """The output layer has as many."""
+        return self.config.vocabulary * self.config.hidden
+
+    @property
+    def tower(self) -> int:
+        if not (tower := self.config.tower):
+            return 0
+        hidden, inner, merged = tower.hidden, tower.intermediate, tower.hidden * tower.patches_per_token
+        embedding = (tower.patch_values + 1 + tower.positions) * hidden
+        block = 4 * hidden + 4 * (hidden + 1) * hidden + (hidden + 1) * inner + (inner + 1) * hidden
+        merger = (merged + 1) * (merged + tower.output)
+        return embedding + tower.depth * block + merger + 2 * hidden + tower.deepstack_layers * (merger + 2 * merged)
 
     @property
     def outside_layers(self) -> int:
-        return self.table * (2 - self.tied) + self.model_config.hidden + (self.tower.size if self.tower else 0)
+        return self.embedding * (2 - self.config.tied) + self.config.hidden + self.tower
 
     @cached_property
     def parameters(self) -> int:
@@ -89,65 +68,50 @@ class ParamCount:
 
 
 def count_parameters(folder: Path) -> ParamCount:
-    model, whole = read_model_config(folder), read_json(path := folder / "config.json")
-    if isinstance(model, ModelShape):
-        layer = _layer(model, *_attention(model, model.qkv_bias, model.output_bias, model.qk_norm))
-        return ParamCount(model, (layer,) * model.layers, model.tied, model.qk_norm)
-    kind, text = str(whole.get("model_type")), whole.get("text_config") or whole
-    if (keys := _WITHOUT_A_WEIGHT_MAP.get(kind.removesuffix("_text"))) is None:
-        known = ", ".join([*ARCHITECTURES, *_WITHOUT_A_WEIGHT_MAP])
-        raise UncountableError(f"the tensors of `{kind}` are not known, only those of {known}")
-    _require_keys(text, *keys, *["num_experts"] * ("moe" in kind and not model.experts))
-    if model.experts and (text.get("mlp_only_layers") or text.get("decoder_sparse_step", 1) != 1):
-        raise UncountableError("the model mixes dense layers and layers of experts")
-    is_qwen = kind.startswith("qwen")
-    has_bias = is_qwen and bool(text.get("attention_bias"))
-    with explaining(path):
-        layers = (_layer(model, *_attention(model, has_bias, has_bias, is_qwen)),) * model.layers
-        if convolution := positive(text, "linear_conv_kernel_dim") if model.linear else 0:
-            stateful = _layer(model, *_linear_attention(model, convolution), has_state=True)
-            layers = tuple(stateful if each == "linear_attention" else layers[0] for each in text["layer_types"])
-        tower = _tower(whole.get("vision_config") or {}, kind) if is_qwen and not kind.endswith("_text") else None
-    return ParamCount(model, layers, bool(whole.get("tie_word_embeddings")), is_qwen, tower, convolution)
+    model = read_model_config(folder)
+    if isinstance(model, FamilyConfig):
+        return ParamCount(model, (_layer_of_weight_map(model),) * model.layers)
+    if model.uncountable:
+        raise UncountableError(model.uncountable)
+    with_state = (_linear_attention_layer(model, model.linear),) * model.linear.layers if model.linear else ()
+    return ParamCount(model, (_attention_layer(model),) * (model.layers - len(with_state)) + with_state)
 
 
-def _require_keys(config: dict[str, Any], *keys: str) -> None:
-    for key in (key for key in keys if config.get(key) is None):
-        raise UncountableError(f"the model's config has no `{key}`")
+def _layer_of_weight_map(model: FamilyConfig) -> Layer:
+    weights = model.layer_weights()
+    matrices = [each for each in weights if each.axis is not None and each.expert is None and len(each.shape) == 2]
+    experts = sum(each.size for each in weights if each.expert is not None)
+    return Layer(
+        linears={name.split(".")[-2]: shape for each in matrices for name, shape in each.parts.items()},
+        experts=experts,
+        rest=sum(each.size for each in weights) - experts - sum(each.size for each in matrices),
+        norms=sum(name.endswith("layernorm.weight") for each in weights for name in each.parts),
+    )
 
 
-def _attention(model: ModelConfig, qkv_bias: bool, bias: bool, qk_norm: bool) -> tuple[dict[str, tuple[int, int]], int]:
+def _attention_layer(model: ModelConfig) -> Layer:
     hidden, queries, keys = model.hidden, model.heads * model.head_dim, model.kv_heads * model.head_dim
     outputs = {"q_proj": queries * (1 + model.gated_attention), "k_proj": keys, "v_proj": keys}
-    rest = qkv_bias * sum(outputs.values()) + bias * hidden + qk_norm * 2 * model.head_dim
-    return {name: (size, hidden) for name, size in outputs.items()} | {"o_proj": (hidden, queries)}, rest
+    rest = model.qkv_bias * sum(outputs.values()) + model.output_bias * hidden + model.qk_norm * 2 * model.head_dim
+    linears: dict[str, Shape] = {name: (size, hidden) for name, size in outputs.items()}
+    return _with_feed_forward(model, linears | {"o_proj": (hidden, queries)}, rest, has_state=False)
 
 
-def _linear_attention(model: ModelConfig, kernel: int) -> tuple[dict[str, tuple[int, int]], int]:
-    linear = model.linear
-    assert linear
+def _linear_attention_layer(model: ModelConfig, linear: LinearAttention) -> Layer:
     heads, values = linear.value_heads, linear.value_heads * linear.value_dim
     mixed = 2 * linear.key_heads * linear.key_dim + values
     outputs = {"in_proj_qkv": mixed, "in_proj_z": values, "in_proj_a": heads, "in_proj_b": heads}
-    linears = {name: (size, model.hidden) for name, size in outputs.items()} | {"out_proj": (model.hidden, values)}
-    return linears, mixed * kernel + 2 * heads + linear.value_dim
+    rest = mixed * linear.convolution + 2 * heads + linear.value_dim
+    linears: dict[str, Shape] = {name: (size, model.hidden) for name, size in outputs.items()}
+    return _with_feed_forward(model, linears | {"out_proj": (model.hidden, values)}, rest, has_state=True)
 
 
-def _layer(model: ModelConfig, linears: dict[str, tuple[int, int]], rest: int, has_state: bool = False) -> Layer:
+def _with_feed_forward(model: ModelConfig, linears: dict[str, Shape], rest: int, has_state: bool) -> Layer:
     hidden, experts = model.hidden, model.experts.count if model.experts else 0
     if inner := model.shared_intermediate if experts else model.intermediate:
         linears |= {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
         linears |= {"shared_expert_gate": (1, hidden)} if experts else {}
-    return Layer(linears, experts * 3 * hidden * model.intermediate, rest + (2 + experts) * hidden, has_state)
+    return Layer(linears, experts * 3 * hidden * model.intermediate, rest + (2 + experts) * hidden, has_state=has_state)
 
 
-def _tower(config: dict[str, Any], kind: str) -> Tower:
-    is_stacked = kind.startswith("qwen3_vl")
-    _require_keys(config, *_TOWER_KEYS, *["deepstack_visual_indexes"] * is_stacked)
-    depth, hidden, inner, output, positions, patch, channels, frames, merge = (positive(config, k) for k in _TOWER_KEYS)
-    merged = hidden * merge**2
-    embedding = (channels * frames * patch**2 + 1 + positions) * hidden
-    block = 4 * hidden + 4 * (hidden + 1) * hidden + (hidden + 1) * inner + (inner + 1) * hidden
-    merger = (merged + 1) * (merged + output)
-    deeper = len(config["deepstack_visual_indexes"]) * (merger + 2 * merged) if is_stacked else 0
-    return Tower(embedding + depth * block + merger + 2 * hidden + deeper, depth, hidden, inner, merge**2)
+ParamCount.model_config = property(lambda self: self.config)  # TEMP

@@ -1,4 +1,4 @@
-"""Checks that weights arrived: whoever received them must score a fixed text as the trainer did."""
+"""Checks that weights arrived: their receiver must give a fixed text, the probe, the trainer's log-probabilities."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""A model of transformers without its weights, and which stored tensors make each of them."""
+"""Builds a transformers model without its weights, and maps its state dict to the tensors in its files."""
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -31,7 +31,7 @@ def build_skeleton(folder: Path) -> Any:
 
 
 class StateDictAdapter:
-    """transformers renames some tensors as it loads them, and stacks others. Its own rules are used, both ways."""
+    """The weight map of a transformers model, found by applying its own rules for renaming and stacking tensors."""
 
     def __init__(self, model: Any, stored: Mapping[str, Shape]) -> None:
         self._model = model

@@ -10,44 +10,34 @@ from typing import Any, TypeVar
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Pool, Precision, Recipe
+from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Pool, Recipe
 from reprise.artifacts.recipe.section import Section
 from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.inference.backends import GENERATORS, Backend
 from reprise.engines.models.param_count import ParamCount, UncountableError, count_parameters
-from reprise.engines.planning.footprint import FLOAT, GIB
 from reprise.engines.planning.rules import precision_of, require_layouts
 from reprise.engines.pools.placement import require_useful_scorers
 from reprise.engines.rl.methods import Method
-from reprise.engines.trainers.support import model_config_for
+from reprise.engines.trainers.backends import TRAINERS
+from reprise.engines.trainers.memory.footprint import GIB, TrainerMemory, Workload
+from reprise.engines.trainers.trainer_backend import TrainerBackend
 
-# JOINED: All that a plan is made from: a recipe, its models' sizes, and the memory that it has.
 Change = Mapping[str, Any]
 """New values, by their dotted keys."""
 SectionT = TypeVar("SectionT", bound=Section)
 
 
 @dataclass(frozen=True)
-class Job:
-    """Of one phase."""
+class Job(Workload):
+    """One phase of a recipe, with the memory that its devices have."""
 
-    recipe: Recipe
-    model: ParamCount
-    reference: ParamCount
-    """The teacher, if there is one."""
-    accelerator: Accelerator
-    precision: Precision
-    method: Method
     memory: int | None
-    """In bytes, of a device. If the devices are the host's processors, it is of all that share a host."""
-    prompt_tokens: int
-    example_tokens: int
-    """Of the longest prompt with its response."""
+    """The bytes of one device. If the devices are the host's processors, it is the host's memory, which they share."""
     held_out_tokens: int
-    """Of the longest prompt of validation and evaluation, if it is known. No limit of the recipe holds for those."""
+    """The longest prompt of validation and evaluation, if it is known. No limit of the recipe holds for those."""
     steps: int
-    """The most that it can make."""
-    trains: bool
+    """The most steps that it can make."""
     phase: int | None
     """Its number in the recipe's `phases`."""
 
@@ -72,13 +62,13 @@ class Job:
         accelerator, teacher = find_accelerator(recipe.pool.accelerator), trains and recipe.algorithm.teacher.path
         folders = folders or [_config_folder(path) for path in (recipe.model.path, teacher) if path]
         for folder in folders if trains else ():
-            model_config_for(recipe.train, folder)
+            TRAINERS[recipe.train.backend].read_model(folder)
         model = count_parameters(folders[0])
         prompt_tokens = prompt_tokens or recipe.data.max_prompt_tokens
         if not recipe.algorithm.is_supervised:
             example_tokens = prompt_tokens + recipe.rollout.max_new_tokens
         elif not example_tokens:
-            example_tokens = min(prompt_tokens + recipe.data.max_response_tokens, model.model_config.max_positions)
+            example_tokens = min(prompt_tokens + recipe.data.max_response_tokens, model.config.max_positions)
         return cls(
             recipe=recipe,
             model=model,
@@ -96,55 +86,35 @@ class Job:
         )
 
     @property
-    def is_supervised(self) -> bool:
-        """Its generators then start only for the evaluation, when the trainer has gone."""
-        return self.recipe.algorithm.is_supervised
+    def trainer(self) -> TrainerBackend:
+        return TRAINERS[self.recipe.train.backend]
 
     @property
-    def sync(self) -> str | None:
-        """How weights reach the replicas, if they ever do."""
-        return self.recipe.rollout.sync if self.trains and not self.is_supervised else None
+    def trainer_memory(self) -> TrainerMemory:
+        return self.trainer.memory(self)
+
+    @property
+    def generator(self) -> Backend:
+        return GENERATORS[self.recipe.rollout.backend]
 
     @property
     def colocates(self) -> bool:
         return self.recipe.placement.colocate and not self.is_supervised
 
     @property
-    def width(self) -> int:
-        """The bytes of a number."""
-        return FLOAT if self.precision == "float32" else FLOAT // 2
-
-    @property
-    def is_megatron(self) -> bool:
-        return self.recipe.train.backend == "megatron"
-
-    @property
-    def on_host(self) -> bool:
-        return _is_host(self.accelerator)
-
-    @property
     def per_host(self) -> int:
         return self.accelerator.model(self.recipe.pool.device).per_host
 
-    @property
-    def copies_to_reduce(self) -> bool:
-        """gloo sums a copy of the gradients, where the vendors' collectives work in place."""
-        return self.accelerator.collective_backend == "gloo"
-
-    @property
-    def holds_reference(self) -> bool:
-        """On the trainer's devices."""
-        return self.method.needs_reference and not self.recipe.placement.reference.devices
-
     def require_layouts(self) -> None:
         recipe = self.recipe
-        require_layouts(recipe, self.model.model_config, self.reference.model_config, self.accelerator, self.trains)
+        require_layouts(recipe, self.model.config, self.reference.config, self.accelerator, self.trains)
         require_useful_scorers(recipe.placement, self.method, recipe.train.updates_per_step)
         if self.sync == "broadcast":
             self.accelerator.sync_backend(recipe.placement.colocate)
 
     def differing(self, change: Change) -> dict[str, Any]:
-        return {key: value for key, value in change.items() if reduce(getattr, key.split("."), self.recipe) != value}
+        """The part of a change that the recipe does not have already."""
+        return {key: value for key, value in change.items() if _value(self.recipe, key) != value}
 
     def changed(self, change: Change) -> "Job":
         recipe = self.recipe
@@ -153,54 +123,6 @@ class Job:
         return replace(self, recipe=recipe if self.trains else recipe.without_training())
 
 
-def as_overrides(change: Change, phase: int | None = None) -> list[str]:
-    """They leave the other phases' own settings as they are."""
-    values = {key: value[0] if isinstance(value, tuple) else value for key, value in change.items()}
-    prefix = "" if phase is None else f"phases.{phase}."
-    return [f"{'' if is_shared(key) else prefix}{key}={str(value).lower()}" for key, value in values.items()]
-
-
-def is_shared(key: str) -> bool:
-    """By all phases, as the pool's keys are."""
-    return key.partition(".")[0] not in PHASE_SECTIONS
-
-
-def _is_host(accelerator: Accelerator) -> bool:
-    return accelerator.torch_device == host_accelerator().torch_device
-
-
-def _memory_of(pool: Pool, accelerator: Accelerator) -> int | None:
-    listed = accelerator.model(pool.device).memory_gib
-    gib = pool.memory_gib or listed
-    if not gib and _is_host(accelerator):
-        gib = host_accelerator().detect()[0].memory_gib if pool.kind == "local" else pod_limit_gib(pool)
-    return int(gib * GIB) if gib else None
-
-
-def pod_limit_gib(pool: Pool) -> int | None:
-    """A request alone limits nothing."""
-    return pool.kubernetes.worker_memory_gib if pool.kind == "kuberay" and pool.kubernetes.limits else None
-
-
-def _config_folder(path: str) -> Path:
-    """`locate_model` would ask a local folder for its weights too."""
-    is_there = Path(path).is_absolute() and (Path(path) / "config.json").is_file()
-    return Path(path) if is_there else locate_model(path, config_only=True)
-
-
-def _teacher(folder: Path) -> ParamCount:
-    try:
-        return count_parameters(folder)
-    except UncountableError as reason:
-        raise UncountableError(f"for the teacher, {reason}") from None
-
-
-def _with(section: SectionT, key: list[str], value: Any) -> SectionT:
-    first, *rest = key
-    return section.model_copy(update={first: _with(getattr(section, first), rest, value) if rest else value})
-
-
-# JOINED: Plans for all phases of a recipe, which share one pool.
 @contextmanager
 def in_phase(name: str) -> Iterator[None]:
     """An InputError then says which phase it is about."""
@@ -222,7 +144,7 @@ def jobs_of(recipe: Recipe) -> dict[str, Job]:
 
 
 def changes_for(jobs: Mapping[str, Job], search: Callable[[Job], Change | None]) -> dict[str, Change | None]:
-    """Each that is found has the same keys of the pool, with the most that any phase needs."""
+    """Runs a search for each phase. Since phases share a pool, its keys get the most that any of them needs."""
     found: dict[str, Change | None] = {}
     for name, job in jobs.items():
         with in_phase(name):
@@ -230,7 +152,7 @@ def changes_for(jobs: Mapping[str, Job], search: Callable[[Job], Change | None])
     recipes = [jobs[name].changed(change).recipe for name, change in found.items() if change is not None]
     shared: dict[str, Any] = {}
     for key in dict.fromkeys(key for change in found.values() for key in change or () if is_shared(key)):
-        shared[key] = max(_value(recipe, key) for recipe in recipes)
+        shared[key] = max(_value(recipe, key) or 0 for recipe in recipes)
     return {
         name: None if change is None else jobs[name].differing({**change, **shared}) for name, change in found.items()
     }
@@ -241,5 +163,48 @@ def overrides_for(jobs: Mapping[str, Job], changes: Mapping[str, Change | None])
     return list(dict.fromkeys(words))
 
 
+def as_overrides(change: Change, phase: int | None = None) -> list[str]:
+    """A change as words for the command line. They leave the other phases' own settings as they are."""
+    values = {key: value[0] if isinstance(value, tuple) else value for key, value in change.items()}
+    prefix = "" if phase is None else f"phases.{phase}."
+    return [f"{'' if is_shared(key) else prefix}{key}={str(value).lower()}" for key, value in values.items()]
+
+
+def is_shared(key: str) -> bool:
+    """Whether all phases share this key, as they do the pool's."""
+    return key.partition(".")[0] not in PHASE_SECTIONS
+
+
+def _memory_of(pool: Pool, accelerator: Accelerator) -> int | None:
+    listed = accelerator.model(pool.device).memory_gib
+    gib = pool.memory_gib or listed
+    if not gib and accelerator.torch_device == host_accelerator().torch_device:
+        gib = host_accelerator().detect()[0].memory_gib if pool.is_local else pod_limit_gib(pool)
+    return int(gib * GIB) if gib else None
+
+
+def pod_limit_gib(pool: Pool) -> int | None:
+    """A pod's memory limit on Kubernetes. A request alone limits nothing."""
+    return pool.kubernetes.worker_memory_gib if pool.kubernetes.limits else None
+
+
+def _config_folder(path: str) -> Path:
+    """`locate_model` would ask a local folder for its weights too."""
+    is_there = Path(path).is_absolute() and (Path(path) / "config.json").is_file()
+    return Path(path) if is_there else locate_model(path, config_only=True)
+
+
+def _teacher(folder: Path) -> ParamCount:
+    try:
+        return count_parameters(folder)
+    except UncountableError as reason:
+        raise UncountableError(f"for the teacher, {reason}") from None
+
+
+def _with(section: SectionT, key: list[str], value: Any) -> SectionT:
+    first, *rest = key
+    return section.model_copy(update={first: _with(getattr(section, first), rest, value) if rest else value})
+
+
 def _value(recipe: Any, key: str) -> Any:
-    return reduce(getattr, key.split("."), recipe) or 0
+    return reduce(getattr, key.split("."), recipe)

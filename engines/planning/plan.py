@@ -1,4 +1,4 @@
-"""Adds up what shares a device, a host or the disk, and holds each sum against the room that there is."""
+"""The plan that `reprise plan` shows: which role is on which device, and whether memory and disk suffice."""
 
 import math
 from collections import defaultdict
@@ -7,22 +7,25 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
 
-from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER, WINDOW_STEPS
+from reprise.artifacts.formats.checkpoints import WINDOW_STEPS
 from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.orchestrator.stopping import VALIDATIONS_IN_A_RUN
-from reprise.engines.planning import fsdp, megatron
-from reprise.engines.planning.footprint import GIB, Footprint
-from reprise.engines.planning.fsdp import trained_parameters
-from reprise.engines.planning.generator import generator_footprint, receiving, static_share
+from reprise.engines.planning.generator import generator_footprint, static_share
 from reprise.engines.planning.job import Job, pod_limit_gib
 from reprise.engines.pools.placement import Devices
+from reprise.engines.trainers.memory.footprint import GIB, Footprint
 
-# JOINED: Who sits on which device, and what each holds there.
 TRAINER, GENERATOR = "trainer", "generator"
+# How far the estimate may be off. Above 1 minus this a load is near the limit, and above 1 plus this clearly over.
+MARGIN = 0.15
+# A process that has imported torch and Megatron-core has 0.42 GiB of its own.
+PROCESS_BYTES = GIB // 2
+_SERVICES = ("the job's driver", "Ray", "Prefect", "MLflow")
+_WHOLE_HOST = "a host, with all its roles and processes"
 
 
 @dataclass(frozen=True)
-class Team:
+class DeviceGroup:
     """Devices that do the same work: a replica, a pipeline stage, or all ranks of a role without stages."""
 
     role: str
@@ -33,83 +36,10 @@ class Team:
     """Of each device. Only a trainer's first has the sync's buffer."""
 
 
-def teams_of(job: Job) -> list[Team]:
-    recipe, rollout = job.recipe, job.recipe.rollout
-    groups, replicas = Devices.of(recipe).seats(rollout.replicas)
-    unused, teams = chain.from_iterable(groups), list[Team]()
-
-    def seat(role: str, layout: Parallel, stages: list[Footprint]) -> None:
-        for number, footprint in enumerate(stages):
-            title = role.replace("_", " ") + f", stage {number}" * (len(stages) > 1)
-            teams.append(Team(role, title, list(islice(unused, layout.ranks // len(stages))), footprint))
-
-    if job.trains:
-        seat(TRAINER, recipe.train.parallel, trainer_footprints(job))
-        for key in scorers_of(job):
-            role = "teacher" if key == "reference" and recipe.algorithm.teacher.path else key
-            seat(role, getattr(recipe.placement, key).layout, scorer_footprints(job, key))
-    footprints = {size: generator_footprint(job, size) for size in set(map(len, replicas))}
-    return teams + [Team(GENERATOR, f"replica {n}", own, footprints[len(own)]) for n, own in enumerate(replicas)]
-
-
-def scorers_of(job: Job) -> list[str]:
-    """The keys in `placement` of those with devices of their own."""
-    return [key for key in ("reference", "old_policy") if getattr(job.recipe.placement, key).devices]
-
-
-def trainer_footprints(job: Job) -> list[Footprint]:
-    return megatron.trainer_footprints(job) if job.is_megatron else fsdp.trainer_footprints(job)
-
-
-def scorer_footprints(job: Job, key: str) -> list[Footprint]:
-    of_backend = megatron.scorer_footprints if job.is_megatron else fsdp.scorer_footprints
-    stages = of_backend(
-        job, job.reference if key == "reference" else job.model, getattr(job.recipe.placement, key).layout
-    )
-    sync = receiving(job) * (key == "old_policy")
-    return [Footprint(each.held, [*each.moments, {"sync": sync}], each.offloaded) for each in stages]
-
-
-# JOINED: What a run writes to the workspace's disk, apart from rollouts and logs.
-def one_checkpoint(job: Job) -> int:
-    """FSDP stores no working copy, and nothing that is frozen."""
-    return trained_parameters(job) * BYTES_PER_PARAMETER[job.precision if job.is_megatron else "float32"]
-
-
-def checkpoints_at_once(job: Job) -> int:
-    """The oldest goes only when a new one is whole. The best stays too, and any step that is scored may be it.
-
-    So do the last good one and the next to be judged, which are among the newest two unless saves are frequent.
-    """
-    train, validation = job.recipe.train, job.recipe.validation
-    kept, saves = train.keep_checkpoints, math.ceil(job.steps / train.save_every)
-    kept = kept + 2 if train.save_every < WINDOW_STEPS else max(kept, 2)
-    if validation.sets:
-        scores = math.ceil(job.steps / validation.every) if validation.every else VALIDATIONS_IN_A_RUN
-        kept, saves = kept + 1, min(job.steps, saves + scores - 1)  # both count the last step
-    return min(kept + 1, saves)
-
-
-def disk_bytes(job: Job) -> dict[str, int]:
-    weights = job.width * job.model.parameters
-    return {
-        "checkpoints": checkpoints_at_once(job) * one_checkpoint(job),
-        "export": weights,
-        "sync": weights * (job.sync == "disk"),
-    }
-
-
-# JOINED: Adds up what shares a device or a host, and holds each sum against the memory that is there.
-# How far the estimate may be off. Above 1 minus this a load is near the limit, and above 1 plus this clearly over.
-MARGIN = 0.15
-# A process that has imported torch and Megatron-core has 0.42 GiB of its own.
-PROCESS_BYTES = GIB // 2
-_SERVICES = ("the job's driver", "Ray", "Prefect", "MLflow")
-_WHOLE_HOST = "a host, with all its roles and processes"
-
-
 @dataclass(frozen=True)
 class Load:
+    """What is needed of one memory, and how large that memory is."""
+
     kind: str
     """A role, `static`, `sync` or `host`."""
     what: str
@@ -133,8 +63,8 @@ class Plan:
         self.job.require_layouts()
 
     @cached_property
-    def teams(self) -> list[Team]:
-        return teams_of(self.job)
+    def device_groups(self) -> list[DeviceGroup]:
+        return _device_groups(self.job)
 
     @cached_property
     def devices(self) -> Devices:
@@ -148,7 +78,7 @@ class Plan:
 
     @cached_property
     def host_load(self) -> Load | None:
-        """Of the fullest host, if its devices have memory of their own."""
+        """The load on the fullest host's own memory, if its devices have theirs."""
         if self.job.on_host or not self.job.trains:
             return None
         needed, limit = (
@@ -172,62 +102,125 @@ class Plan:
 
     def _devices(self) -> Iterator[Load]:
         job, share = self.job, static_share(self.job)
-        trainers = {device: team.footprint for team in self.teams if team.role == TRAINER for device in team.devices}
-        for team in self.teams:
-            yield Load(team.role, f"a device of the {team.role.replace('_', ' ')}", team.footprint.peak, job.memory)
-            if team.role != GENERATOR:
+        trainers = {
+            device: group.footprint for group in self.device_groups if group.role == TRAINER for device in group.devices
+        }
+        for group in self.device_groups:
+            yield Load(group.role, f"a device of the {group.role.replace('_', ' ')}", group.footprint.peak, job.memory)
+            if group.role != GENERATOR:
                 continue
             if share and job.memory:
                 what = f"a replica's weights and caches, within `mem-fraction-static` {share:g}"
-                yield Load("static", what, round(sum(team.footprint.held.values())), int(share * job.memory))
+                yield Load("static", what, round(sum(group.footprint.held.values())), int(share * job.memory))
             # The trainer gives up all else before a broadcast, and the replica takes its cache back after it.
-            for device in trainers.keys() & team.devices if job.sync == "broadcast" else ():
+            for device in trainers.keys() & group.devices if job.sync == "broadcast" else ():
                 both = sum(
-                    each.held.get("weights", 0) + each.most("sync") for each in (trainers[device], team.footprint)
+                    each.held.get("weights", 0) + each.most("sync") for each in (trainers[device], group.footprint)
                 )
                 yield Load("sync", "a device of both, during a sync", round(both), job.memory)
 
-    def _on_the_host(self, seated: list[Team]) -> int:
-        trainers = [team.footprint for team in seated if team.role == TRAINER]
-        parked = _parked(trainers) * self.job.colocates
-        return sum(team.footprint.host for team in seated) + parked + self._copy_to_save(trainers)
+    def _on_the_host(self, on_host: list[DeviceGroup]) -> int:
+        trainers = [group.footprint for group in on_host if group.role == TRAINER]
+        offloaded = _offloaded(trainers) * self.job.colocates
+        return sum(group.footprint.host for group in on_host) + offloaded + self._copy_to_save(trainers)
 
     def _shared_hosts(self) -> Iterator[Load]:
         job, pool = self.job, self.job.recipe.pool
-        for seated in self._by_host(self.devices.per_node * (pool.nodes if pool.kind == "local" else 1)):
-            trainers = [team.footprint for team in seated if team.role == TRAINER]
+        for on_host in self._by_host(self.devices.per_node * (pool.nodes if pool.is_local else 1)):
+            trainers = [group.footprint for group in on_host if group.role == TRAINER]
             training = sum(each.peak for each in trainers)
-            generating = sum(team.footprint.peak for team in seated if team.role == GENERATOR)
-            servers = len({team.title for team in seated if team.role == GENERATOR})  # beside each replica's ranks
+            generating = sum(group.footprint.peak for group in on_host if group.role == GENERATOR)
+            servers = len({group.title for group in on_host if group.role == GENERATOR})  # beside each replica's ranks
             if job.is_supervised:
                 # The evaluation's processes start when the trainer's have ended.
-                others = len(seated) - len(trainers) + servers
+                others = len(on_host) - len(trainers) + servers
                 evaluating = generating + (others + len(_SERVICES)) * PROCESS_BYTES
                 yield Load("host", _WHOLE_HOST, round(evaluating), job.memory)
-                seated, generating, servers = [team for team in seated if team.role == TRAINER], 0, 0
-            # A parked trainer's copy is in the same memory.
-            busy = max(training, _parked(trainers) + generating) if job.colocates else training + generating
+                on_host, generating, servers = [group for group in on_host if group.role == TRAINER], 0, 0
+            # An offloaded trainer's copy is in the same memory.
+            busy = max(training, _offloaded(trainers) + generating) if job.colocates else training + generating
             if checkpoints_at_once(job) > 1:  # training goes on during a save
                 busy += self._copy_to_save(trainers)
             else:
-                resting = _parked(trainers) + generating * (not job.colocates)
+                resting = _offloaded(trainers) + generating * (not job.colocates)
                 busy = max(busy, resting + self._copy_to_save(trainers))
-            scoring = sum(team.footprint.peak for team in seated if team.role not in (TRAINER, GENERATOR))
-            processes = len(seated) + servers + len(_SERVICES)
-            needed = busy + scoring + sum(team.footprint.host for team in seated) + processes * PROCESS_BYTES
+            scoring = sum(group.footprint.peak for group in on_host if group.role not in (TRAINER, GENERATOR))
+            processes = len(on_host) + servers + len(_SERVICES)
+            needed = busy + scoring + sum(group.footprint.host for group in on_host) + processes * PROCESS_BYTES
             yield Load("host", _WHOLE_HOST, round(needed), job.memory)
 
-    def _by_host(self, devices: int) -> list[list[Team]]:
-        """A team once for each of its devices there."""
+    def _by_host(self, devices: int) -> list[list[DeviceGroup]]:
+        """For each host, the group of each of its devices."""
         hosts = defaultdict(list)
-        for team in self.teams:
-            for device in team.devices:
-                hosts[device // devices].append(team)
+        for group in self.device_groups:
+            for device in group.devices:
+                hosts[device // devices].append(group)
         return list(hosts.values())
 
     def _copy_to_save(self, trainers: Sequence[Footprint]) -> int:
-        return one_checkpoint(self.job) * len(trainers) // self.job.recipe.train.parallel.ranks
+        return self.job.trainer_memory.checkpoint() * len(trainers) // self.job.recipe.train.parallel.ranks
 
 
-def _parked(trainers: Sequence[Footprint]) -> int:
+def _device_groups(job: Job) -> list[DeviceGroup]:
+    recipe, rollout = job.recipe, job.recipe.rollout
+    of_ranks, replicas = Devices.of(recipe).assign(rollout.replicas)
+    unused, groups = chain.from_iterable(of_ranks), list[DeviceGroup]()
+
+    def place(role: str, layout: Parallel, stages: list[Footprint]) -> None:
+        for number, footprint in enumerate(stages):
+            title = role.replace("_", " ") + f", stage {number}" * (len(stages) > 1)
+            groups.append(DeviceGroup(role, title, list(islice(unused, layout.ranks // len(stages))), footprint))
+
+    if job.trains:
+        place(TRAINER, recipe.train.parallel, job.trainer_memory.trainer())
+        for key in ref_workers_of(job):
+            role = "teacher" if key == "reference" and recipe.algorithm.teacher.path else key
+            place(role, getattr(recipe.placement, key).layout, ref_worker_footprints(job, key))
+    footprints = {size: generator_footprint(job, size) for size in set(map(len, replicas))}
+    return groups + [
+        DeviceGroup(GENERATOR, f"replica {n}", own, footprints[len(own)]) for n, own in enumerate(replicas)
+    ]
+
+
+def ref_workers_of(job: Job) -> list[str]:
+    """The keys in `placement` of the workers that have devices of their own."""
+    return [key for key in ("reference", "old_policy") if getattr(job.recipe.placement, key).devices]
+
+
+def ref_worker_footprints(job: Job, key: str) -> list[Footprint]:
+    model, layout = job.reference if key == "reference" else job.model, getattr(job.recipe.placement, key).layout
+    stages = job.trainer_memory.ref_worker(model, layout)
+    sync = job.trainer_memory.receiving() * (key == "old_policy")
+    return [Footprint(each.held, [*each.moments, {"sync": sync}], each.offloaded) for each in stages]
+
+
+def checkpoints_at_once(job: Job) -> int:
+    """The oldest goes only when a new one is whole. The best stays too, and any step that is scored may be it.
+
+    So do the last good one and the next to be judged, which are among the newest two unless saves are frequent.
+    """
+    train, validation = job.recipe.train, job.recipe.validation
+    kept, saves = train.keep_checkpoints, math.ceil(job.steps / train.save_every)
+    kept = kept + 2 if train.save_every < WINDOW_STEPS else max(kept, 2)
+    if validation.sets:
+        scores = math.ceil(job.steps / validation.every) if validation.every else VALIDATIONS_IN_A_RUN
+        kept, saves = kept + 1, min(job.steps, saves + scores - 1)  # both count the last step
+    return min(kept + 1, saves)
+
+
+def disk_bytes(job: Job) -> dict[str, int]:
+    """What a run writes to the workspace's disk, apart from rollouts and logs."""
+    weights = job.itemsize * job.model.parameters
+    return {
+        "checkpoints": checkpoints_at_once(job) * job.trainer_memory.checkpoint(),
+        "export": weights,
+        "sync": weights * (job.sync == "disk"),
+    }
+
+
+def _offloaded(trainers: Sequence[Footprint]) -> int:
     return round(sum(size for each in trainers for part, size in each.held.items() if part != "gradients"))
+
+
+one_checkpoint = lambda job: job.trainer_memory.checkpoint()  # noqa: E731 # TEMP
+Plan.teams = property(lambda self: self.device_groups)  # TEMP

@@ -3,22 +3,22 @@
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import CONTEXT_MARGIN
-from reprise.engines.models.config import ModelConfig, ModelShape
-from reprise.engines.models.layouts import require_batch, require_replicas, require_scorer
+from reprise.engines.models.architecture import ModelConfig
+from reprise.engines.models.layouts import require_batch, require_replicas, require_worker_devices
 from reprise.engines.pools.placement import Devices
-from reprise.engines.trainers.megatron.raw import raw_settings
-from reprise.engines.trainers.support import require_ranks, require_replay, require_settings
+from reprise.engines.trainers.backends import TRAINERS, require_settings
 
 
 def require_layouts(
     recipe: Recipe, model: ModelConfig, reference: ModelConfig, accelerator: Accelerator, trains: bool
 ) -> None:
     """`reference` is the teacher, or else the model."""
-    train, precision = recipe.train, precision_of(recipe, accelerator)
+    train, trainer, precision = recipe.train, TRAINERS[recipe.train.backend], precision_of(recipe, accelerator)
     require_settings(train)
-    require_replay(train, model)
-    require_ranks(train, model, train.parallel)
+    trainer.require_replay(train, model)
+    trainer.require_layout(train, model, train.parallel)
     if trains and recipe.algorithm.is_supervised:
         for key in train.model_dump(include={"updates_per_step", "replay_experts"}, exclude_defaults=True):
             raise InputError(f"`train.{key}` has no effect on `sft`. Remove it.")
@@ -27,22 +27,20 @@ def require_layouts(
     require_replicas(model, recipe.rollout)
     try:
         if not recipe.placement.reference.devices:
-            require_ranks(train, reference, train.parallel)
+            trainer.require_layout(train, reference, train.parallel)
     except InputError as error:
         raise InputError(f"For the teacher: {error} Or give it devices, with `placement.reference`.") from None
     for key, scored in (("reference", reference), ("old_policy", model)):
-        require_scorer(scorer := getattr(recipe.placement, key), f"placement.{key}")
-        if scorer.devices:
-            require_ranks(train, scored, scorer.layout, f"placement.{key}.")
+        require_worker_devices(worker := getattr(recipe.placement, key), f"placement.{key}")
+        if worker.devices:
+            trainer.require_layout(train, scored, worker.layout, f"placement.{key}.")
     Devices.of(recipe).require_room_for(recipe.rollout.replicas)
-    if recipe.rollout.backend == "vllm":
-        accelerator.require_for_vllm(recipe, bool(model.linear), precision)
-    if train.backend == "megatron" and isinstance(model, ModelShape):
-        raw_settings(train, accelerator, model, precision)
+    GENERATORS[recipe.rollout.backend].require_kernels(accelerator, recipe, bool(model.linear), precision)
+    trainer.require_raw(train, model, accelerator, precision)
 
 
 def longest_response(recipe: Recipe, held_out_tokens: int = 0) -> int:
-    """With its prompt, in the tokens that it takes of a cache."""
+    """The tokens that the longest response and its prompt take of the KV cache."""
     in_training = 0 if recipe.algorithm.is_supervised else recipe.rollout.max_new_tokens
     return (
         max(recipe.data.max_prompt_tokens, held_out_tokens) + max(in_training, recipe.eval_new_tokens) + CONTEXT_MARGIN
@@ -55,7 +53,7 @@ def require_lengths(recipe: Recipe, model: ModelConfig) -> list[str]:
     needed, warnings = longest_response(recipe), []
     for what, limit in limits.items():
         if (for_a_prompt := limit - needed + recipe.data.max_prompt_tokens) < 1:
-            raise InputError(f"An answer needs up to {needed} tokens, but {what} is {limit}. Lower `max_new_tokens`.")
+            raise InputError(f"A response needs up to {needed} tokens, but {what} is {limit}. Lower `max_new_tokens`.")
         if needed > limit:
             warnings.append(f"A prompt of over {for_a_prompt} tokens would stop the run, since {what} is {limit}.")
     return warnings

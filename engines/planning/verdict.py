@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from reprise.artifacts.errors import InputError
-from reprise.engines.planning.footprint import GIB
 from reprise.engines.planning.job import Change, Job, as_overrides
 from reprise.engines.planning.plan import MARGIN, Plan
 from reprise.engines.planning.rules import longest_response
 from reprise.engines.planning.search import smallest_change
+from reprise.engines.trainers.memory.footprint import GIB
 
 CAVEAT = "The estimate is checked against tensor memory on a CPU. It is not calibrated on devices."
 _WAYS_ROUND = "If there is more memory, give it as `pool.memory_gib`. To run all the same, set pool.memory_check=warn."
@@ -47,15 +47,15 @@ def is_hopeless(plan: Plan) -> bool:
 
 def advice(job: Job, change: Change | None) -> str:
     if change is None:
-        shorter = "a lower `data.max_response_tokens`" if job.is_supervised else "shorter answers"
+        shorter = "a lower `data.max_response_tokens`" if job.is_supervised else "shorter responses"
         return f"No setting or layout makes it fit. Use more memory, a smaller model or {shorter}."
     changed = Plan(job.changed(change))
     more = changed.devices.in_use - Plan(job).devices.in_use
     cost = ", though near the limit" * is_tight(changed)
     cost += f", with {more} more device{'s' * (more > 1)}" * (more > 0)
     if "rollout.cache_tokens" in change:
-        answers = change["rollout.cache_tokens"] // longest_response(job.recipe, job.held_out_tokens)
-        cost += f", with a cache for {answers} of the longest answers at once"
+        responses = change["rollout.cache_tokens"] // longest_response(job.recipe, job.held_out_tokens)
+        cost += f", with a cache for {responses} of the longest responses at once"
     cost += ", by training adapters alone" * ("train.lora.rank" in change)
     return f"The smallest change that makes it fit{cost}: {' '.join(as_overrides(change, job.phase))}"
 

@@ -15,15 +15,17 @@ _BASE_GIB, _GIB_EACH = 2.5, 0.7
 # With more, the imports alone take minutes.
 _RANKS_ON_A_CORE = 4
 _REPLICA = ("rollout", "tensor")
-_TRAINER, _SCORERS = "trainer", ("reference", "old_policy")
+_TRAINER, _WORKERS = "trainer", ("reference", "old_policy")
 _Degrees = dict[tuple[str, str], int]
 
 
 @dataclass(frozen=True)
 class Room:
+    """What this machine has free for a rehearsal."""
+
     free_gib: float
     ranks: float = math.inf
-    """As many as start in good time."""
+    """The most ranks that start in reasonable time."""
 
     @classmethod
     def here(cls, *, patient: bool) -> "Room":
@@ -38,7 +40,7 @@ class Room:
 class Layout:
     trainer: Parallel
     replica: int
-    """The ranks of the only one."""
+    """The tensor-parallel ranks of the only generator replica."""
     placement: Placement
     is_supervised: bool = False
     """The replica then starts when the trainer has gone."""
@@ -66,12 +68,12 @@ class Layout:
             has_spare_copies = whole.copies > whole.model_copy(update={"data": None}).copies
             return least.model_copy(update={"data": max(least.copies, 1 + has_spare_copies)})
 
-        scorers = {role: layout_of(role) for role in _layouts_of(recipe)}
-        trainer, is_supervised = scorers.pop(_TRAINER), recipe.algorithm.is_supervised
+        workers = {role: layout_of(role) for role in _layouts_of(recipe)}
+        trainer, is_supervised = workers.pop(_TRAINER), recipe.algorithm.is_supervised
         colocate = recipe.placement.colocate
         placed = {
             role: Scorer(devices=each.ranks, tensor=each.tensor, pipeline=each.pipeline)
-            for role, each in scorers.items()
+            for role, each in workers.items()
         }
         replica = min(degrees[_REPLICA], trainer.ranks) if colocate and not is_supervised else degrees[_REPLICA]
         return cls(trainer, replica, Placement(colocate=colocate, **placed), is_supervised)
@@ -88,14 +90,14 @@ class Layout:
 
     @property
     def of_ranks(self) -> list[Parallel]:
-        """The trainer's, and those of the scorers that have devices."""
-        scorers = (getattr(self.placement, role) for role in _SCORERS)
-        return [self.trainer, *(scorer.layout for scorer in scorers if scorer.devices)]
+        """The layout of the trainer, and of each reference worker that has devices."""
+        workers = (getattr(self.placement, role) for role in _WORKERS)
+        return [self.trainer, *(worker.layout for worker in workers if worker.devices)]
 
 
 def _layouts_of(recipe: Recipe) -> dict[str, Parallel]:
-    scorers = {role: getattr(recipe.placement, role) for role in _SCORERS}
-    return {role: each.layout for role, each in scorers.items() if each.devices} | {_TRAINER: recipe.train.parallel}
+    workers = {role: getattr(recipe.placement, role) for role in _WORKERS}
+    return {role: each.layout for role, each in workers.items() if each.devices} | {_TRAINER: recipe.train.parallel}
 
 
 def _degrees_of(recipe: Recipe) -> _Degrees:

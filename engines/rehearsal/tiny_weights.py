@@ -1,4 +1,4 @@
-"""Gives twins their random weights. It runs in the engine environment, and each argument is a Twin as JSON."""
+"""Gives a rehearsal's tiny models random weights. It runs in the engine environment, with each TinyModel as JSON."""
 
 import sys
 import tempfile
@@ -20,36 +20,40 @@ _MOST_PARAMETERS = 300_000_000
 _SPREAD = 0.05
 # In the first dimension of an embedding.
 _OF_A_LAST_WORD, _OF_THE_STOP = 2.0, 8.0
+_LEAST_STOP_LOGIT = 16.0
 
 
 @torch.no_grad()
-def write_weights(twin: TinyModel) -> None:
+def write_weights(tiny: TinyModel) -> None:
     from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(twin.folder, trust_remote_code=False)
+    config = AutoConfig.from_pretrained(tiny.folder, trust_remote_code=False)
     with torch.device("meta"):
         parameters = model_class(config).from_config(config).num_parameters()
     if parameters > _MOST_PARAMETERS:
         sys.exit(f"it would still have {parameters:,} parameters, since `{config.model_type}` has unknown sizes")
-    torch.manual_seed(twin.seed)
-    model = model_class(config).from_config(config, dtype=torch.float32)
+    torch.manual_seed(tiny.seed)
+    model = model_class(config).from_config(config, dtype=torch.float32).eval()
     for parameter in model.parameters():
         if parameter.ndim > 1:
             parameter.normal_(std=_SPREAD)
-    _teach_to_stop(model, twin)
-    with replacing(twin.folder / SINGLE_FILE) as draft:
+    _teach_to_stop(model, tiny)
+    with replacing(tiny.folder / SINGLE_FILE) as draft:
         save_file(_as_published(model.to(torch.bfloat16)), draft, {"format": "pt"})
 
 
-def _teach_to_stop(model: Any, twin: TinyModel) -> None:
-    """A random model would never end an answer. One dimension, which no layer writes, says that it is time to."""
+def _teach_to_stop(model: Any, tiny: TinyModel) -> None:
+    """A random model would never end a response. One dimension, which no layer writes, says that it is time to."""
     embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
     for parameter in model.get_decoder().parameters():
         if parameter.ndim > 1 and parameter.shape[-2] == embedding.shape[1]:
             parameter[..., 0, :] = 0
     embedding[:, 0] = head[:, 0] = 0
-    embedding[slice(*twin.last_words), 0] = _OF_A_LAST_WORD
-    head[twin.stop_id, 0] = _OF_THE_STOP
+    embedding[slice(*tiny.last_words), 0] = _OF_A_LAST_WORD
+    head[tiny.stop_id, 0] = _OF_THE_STOP
+    # Norms after each block make the other dimensions larger, and so weaken this one.
+    logit = model(torch.tensor([[tiny.last_words[0]]]), use_cache=False).logits[0, 0, tiny.stop_id]
+    head[tiny.stop_id, 0] *= max(1.0, _LEAST_STOP_LOGIT / float(logit))
 
 
 def _as_published(model: Any) -> dict[str, torch.Tensor]:

@@ -1,11 +1,11 @@
-"""What the loop needs from a trainer."""
+"""What the training loop needs from a trainer, and from a worker that holds a reference model."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from reprise.engines.rl.methods import Method
 from reprise.engines.system.transfer import Bucket, Rendezvous
@@ -21,7 +21,7 @@ BUCKET_BYTES = 128 << 20
 LOGITS_PER_CHUNK = 1 << 25
 
 OldLogprobs = Callable[[], list[float]]
-"""Waits for what a copy of the policy on other devices makes of the batch."""
+"""Waits for the batch's log-probabilities under the old policy, which a worker on other devices computes."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class TrainerSettings:
     holds_reference: bool = True
     """False if the reference's log-probabilities come with the batch."""
     teacher: Path | None = None
-    """It takes the starting model's place as the reference."""
+    """In distillation, it takes the starting model's place as the reference."""
 
     def of_reference(self) -> TrainerSettings:
         return replace(self, model=self.teacher or self.model)
@@ -52,7 +52,7 @@ class Progress:
     horizon: int
     """The step at which the decay ends. It is fixed at the first start."""
     updates: int = 0
-    """The skipped ones too."""
+    """Including those that were skipped."""
     skipped: int = 0
     skipped_in_a_row: int = 0
 
@@ -63,13 +63,13 @@ class Trainer(Protocol):
     def step(
         self, batch: pa.Table, old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
     ) -> dict[str, float]:
-        """Trains on a table of rollouts, with that share of the time budget spent. Returns the metrics."""
+        """One RL step on a table of rollouts. `time_share` is the spent share of the time budget. Returns metrics."""
 
     def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
-        """As `step`, with one update on the examples' cross-entropy."""
+        """One SFT step: a single update on the examples' cross-entropy."""
 
     def summed_loss(self, examples: Sequence[Prompt]) -> float:
-        """Their cross-entropy, summed over the tokens that carry loss."""
+        """The examples' cross-entropy, summed over the tokens in their loss masks."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
@@ -78,13 +78,13 @@ class Trainer(Protocol):
         """The log-probability of each token that the model wrote, at the sampling temperature."""
 
     def peak_rate(self) -> float:
-        """The most floating-point operations a second that a whole device makes in this precision, as measured now."""
+        """Measures the peak floating-point operations a second of a whole device in this precision, for MFU."""
 
     def checksums(self) -> dict[str, int]:
-        """Of each weight, by its label, and of the optimizer's state."""
+        """The checksum of each weight, by its label, and of the optimizer's state."""
 
     def part_checksums(self, parts: Sequence[str]) -> list[int]:
-        """Of the weights as they are sent."""
+        """The checksums of these parts of the weights, as they are sent to the generators."""
 
     def begin_save(self, folder: Path) -> None:
         """Returns when training can go on without changing what is saved."""
@@ -104,14 +104,19 @@ class Trainer(Protocol):
 
     def buckets(self) -> list[Bucket]: ...
 
+    def begin_sync(self, checked: Sequence[str]) -> None:
+        """Starts the checksums of these parts of the weights, which `send` and `write_weights` add to."""
+
+    def sent_checksums(self) -> dict[str, int]: ...
+
     def send(self, bucket: int, receivers: Sequence[str]) -> dict[str, str]:
-        """Gives the reason for each receiver that did not get it."""
+        """Broadcasts one bucket of weights. Returns the reason for each receiver that did not get it."""
 
     def write_weights(self, folder: Path) -> None:
-        """As a Hugging Face folder."""
+        """Writes the weights as a Hugging Face folder."""
 
     def release_memory(self, keep_weights: bool) -> None:
-        """Leaves the device to another process. With the weights kept, they can still be sent."""
+        """Offloads to the host, so that a colocated generator has the device. Kept weights can still be sent."""
 
     def restore_memory(self) -> None: ...
 
@@ -120,7 +125,10 @@ class RefWorker(Protocol):
     """One rank of a model that is not trained: the reference, or a copy of the policy. It is called as a Trainer is."""
 
     def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:
-        """The log-probability of each token that the model wrote, with 0 for the answers that are left out."""
+        """The log-probability of each token that the model wrote.
+
+        With `after_first_update`, the responses of a step's first update are left out, and get 0.
+        """
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]: ...
 
@@ -132,17 +140,3 @@ class RefWorker(Protocol):
 
     def load(self, model: Path) -> None:
         """Takes the weights of a Hugging Face folder."""
-
-
-class Ranks(Protocol):
-    """All ranks of a trainer or a scorer, as the driver sees them."""
-
-    host: str
-    """Rank 0's address."""
-    size: int
-
-    async def call(self, method: str, *arguments: Any) -> Any:
-        """Calls a method on every rank, and gives rank 0's result."""
-
-    def promise(self, method: str, *arguments: Any) -> Callable[[], Any]:
-        """Starts such a call. The function, which any process may be sent, waits for the result."""

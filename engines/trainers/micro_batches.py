@@ -1,4 +1,7 @@
-"""Groups a batch by shared prompts, and divides it among ranks and micro-batches. Needs no torch."""
+"""Dynamic batching: groups a batch by shared prompts, and divides it into micro-batches by a token budget.
+
+Responses to one prompt share the pass over it (prefix sharing). Needs no torch.
+"""
 
 from __future__ import annotations
 
@@ -17,73 +20,77 @@ if TYPE_CHECKING:
     from reprise.artifacts.data.tokens.prompts import Prompt
     from reprise.artifacts.formats.rollouts import Sample
 
-# JOINED: Divides the answers of an update among ranks and micro-batches. Needs no torch.
 # Smaller pieces balance better, but each repeats its prompt. These fractions of a rank's share are tried.
 _PIECES_PER_RANK = (1, 2, 4, 8, 16)
+# Prompts that branch more often than this save little more.
+_MOST_BRANCHINGS = 32
 
 
 @dataclass(frozen=True)
 class Response:
     token_ids: list[int]
     start: int
-    """Where its scored tokens lie among those of all the batch's answers."""
-    inserted: Sequence[int] = ()
-    """The places of the tokens that the model did not write. They are read, and not scored."""
+    """The index of its first scored token among those of the whole batch."""
+    masked_positions: Sequence[int] = ()
+    """The indices of the tokens outside the loss mask, such as a tool's output. They are read, and not scored."""
     experts: bytes | None = None
-    """As `Sample.experts`."""
+    """The generator's choice of experts, as `Sample.experts` has it."""
 
     @cached_property
-    def written(self) -> list[int]:
-        return sorted(set(range(len(self.token_ids))).difference(self.inserted))
+    def scored(self) -> list[int]:
+        """The indices of the tokens in the loss mask."""
+        return sorted(set(range(len(self.token_ids))).difference(self.masked_positions))
 
 
 @dataclass(frozen=True)
 class PromptGroup:
-    """A prompt with some of its answers, which share one pass over it."""
+    """A prompt with some of its responses, which share one pass over it."""
 
     prompt: list[int]
-    answers: list[Response]
+    responses: list[Response]
     images: Sequence[str] = ()
 
     @cached_property
     def tokens(self) -> int:
-        return len(self.prompt) - 1 + sum(len(answer.token_ids) for answer in self.answers)
+        return len(self.prompt) - 1 + sum(len(response.token_ids) for response in self.responses)
 
     @property
     def work(self) -> Work:
         shared = len(self.prompt) - 1
-        return sum((Work.of(len(each.token_ids), shared, len(each.written)) for each in self.answers), Work.of(shared))
+        return sum((Work.of(len(each.token_ids), shared, len(each.scored)) for each in self.responses), Work.of(shared))
 
     def unshared(self) -> list[PromptGroup]:
-        return [PromptGroup(self.prompt, [answer], self.images) for answer in self.answers]
+        return [PromptGroup(self.prompt, [response], self.images) for response in self.responses]
 
 
 def prompt_groups(samples: Sequence[Sample], chosen: Iterable[int], replays: bool = True) -> list[PromptGroup]:
-    """The generator's choice of experts holds only for the model that it had."""
+    """Groups the `chosen` samples. `replays` keeps the generator's choice of experts, which suits only the policy."""
     starts = [0, *accumulate(len(sample.logprobs) for sample in samples)]
 
-    def answer(index: int) -> Response:
+    def response(index: int) -> Response:
         sample = samples[index]
-        return Response(list(sample.response_ids), starts[index], sample.inserted, sample.experts if replays else None)
+        return Response(
+            list(sample.response_ids), starts[index], sample.masked_positions, sample.experts if replays else None
+        )
 
     return [
-        PromptGroup(prompt, list(map(answer, members)), images)
+        PromptGroup(prompt, list(map(response, members)), images)
         for (prompt, images), members in groupby(chosen, key=lambda i: (samples[i].prompt_ids, samples[i].images))
     ]
 
 
-def tokens_in(trees: Sequence[PromptGroup]) -> int:
-    return sum(tree.tokens for tree in trees)
+def tokens_in(groups: Sequence[PromptGroup]) -> int:
+    return sum(group.tokens for group in groups)
 
 
-def partition_micro_batches(trees: Sequence[PromptGroup], budget: int, ranks: int) -> list[list[list[PromptGroup]]]:
-    """Each rank's micro-batches. One is over the budget only if a single answer is.
+def partition_micro_batches(groups: Sequence[PromptGroup], budget: int, ranks: int) -> list[list[list[PromptGroup]]]:
+    """Each rank's micro-batches. One is over the budget only if a single response is.
 
     All ranks get as many, some empty if need be, because ranks that share experts must make their passes together.
     """
-    fair = -(-tokens_in(trees) // ranks)
+    fair = -(-tokens_in(groups) // ranks)
     limits = dict.fromkeys(min(budget, fair // parts) for parts in _PIECES_PER_RANK)
-    candidates = [_spread([piece for tree in trees for piece in _split(tree, limit)], ranks) for limit in limits]
+    candidates = [_spread([piece for group in groups for piece in _split(group, limit)], ranks) for limit in limits]
     shares = min(candidates, key=lambda shares: max(map(tokens_in, shares)))
 
     def fits(count: int) -> bool:
@@ -94,27 +101,22 @@ def partition_micro_batches(trees: Sequence[PromptGroup], budget: int, ranks: in
 
 
 def _spread(pieces: Sequence[PromptGroup], count: int) -> list[list[PromptGroup]]:
-    """The largest piece first, each to the heap that is smallest so far."""
-    heaps: list[list[PromptGroup]] = [[] for _ in range(count)]
+    """The largest piece first, each into the bin that is smallest so far."""
+    bins: list[list[PromptGroup]] = [[] for _ in range(count)]
     loads = [(0, index) for index in range(count)]
     for piece in sorted(pieces, key=lambda piece: -piece.tokens):
         load, index = loads[0]
-        heaps[index].append(piece)
+        bins[index].append(piece)
         heapq.heapreplace(loads, (load + piece.tokens, index))
-    return heaps
+    return bins
 
 
-def _split(tree: PromptGroup, limit: int) -> list[PromptGroup]:
-    pieces = in_batches(tree.answers, lambda answer: len(answer.token_ids), limit - (len(tree.prompt) - 1))
-    return [PromptGroup(tree.prompt, answers, tree.images) for answers in pieces]
+def _split(group: PromptGroup, limit: int) -> list[PromptGroup]:
+    pieces = in_batches(group.responses, lambda response: len(response.token_ids), limit - (len(group.prompt) - 1))
+    return [PromptGroup(group.prompt, responses, group.images) for responses in pieces]
 
 
-# JOINED: Groups a batch's examples by the tokens that they start with, so that a shared system prompt is computed once.
-# Prompts that branch more often than this save little more.
-_MOST_BRANCHINGS = 32
-
-
-class _Group(NamedTuple):
+class _Prefix(NamedTuple):
     shared: int
     members: list[int]
 
@@ -128,34 +130,37 @@ def loss_tokens(examples: Sequence[Prompt]) -> int:
 
 
 def prefix_groups(examples: Sequence[Prompt]) -> list[PromptGroup]:
-    """Each example is an answer to a prefix of its prompt. The rest of its prompt is read, and not scored."""
+    """Groups SFT examples by the tokens that they start with, so that a shared system prompt is computed once.
+
+    Each example becomes a response to that prefix, with the rest of its prompt outside the loss mask.
+    """
     starts = [0, *accumulate(sum(each.loss_mask) for each in examples)]
     prompts = [each.token_ids for each in examples]
 
-    def answer(index: int, shared: int) -> Response:
+    def response(index: int, shared: int) -> Response:
         example, own = examples[index], prompts[index][shared:]
         masked = (len(own) + place for place, counts in enumerate(example.loss_mask) if not counts)
         return Response([*own, *example.response_ids], starts[index], [*range(len(own)), *masked])
 
     # An image's tokens are the same whatever it shows.
-    groups = [_Group(len(each.token_ids), [index]) for index, each in enumerate(examples) if each.images]
+    prefixes = [_Prefix(len(each.token_ids), [index]) for index, each in enumerate(examples) if each.images]
     if texts := sorted((index for index, each in enumerate(examples) if not each.images), key=prompts.__getitem__):
-        groups += _best_groups(prompts, texts, _MOST_BRANCHINGS)
+        prefixes += _best_prefixes(prompts, texts, _MOST_BRANCHINGS)
     return [
         PromptGroup(
-            prompts[members[0]][:shared], [answer(index, shared) for index in members], examples[members[0]].images
+            prompts[members[0]][:shared], [response(index, shared) for index in members], examples[members[0]].images
         )
-        for shared, members in groups
+        for shared, members in prefixes
     ]
 
 
-def _best_groups(prompts: Sequence[list[int]], members: list[int], branchings: int) -> list[_Group]:
-    """Of sorted prompts: all of them under their common prefix, or each branch under a longer one of its own."""
+def _best_prefixes(prompts: Sequence[list[int]], members: list[int], branchings: int) -> list[_Prefix]:
+    """Puts sorted prompts all under their common prefix, or each branch under a longer one, whichever saves more."""
     first, last = prompts[members[0]], prompts[members[-1]]
     shared = sum(takewhile(bool, (ours == theirs for ours, theirs in zip(first, last, strict=False))))
-    whole = _Group(shared, members)
+    whole = _Prefix(shared, members)
     if first == last or (shared and not branchings):
         return [whole]
     branches = groupby(members, key=lambda index: prompts[index][shared : shared + 1])
-    apart = [group for _, own in branches for group in _best_groups(prompts, list(own), branchings - 1)]
+    apart = [group for _, own in branches for group in _best_prefixes(prompts, list(own), branchings - 1)]
     return [whole] if shared and whole.saved_tokens >= sum(each.saved_tokens for each in apart) else apart

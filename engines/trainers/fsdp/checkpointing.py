@@ -15,16 +15,16 @@ from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.formats.checkpoints import FsdpRecord
 from reprise.engines.models.checksums import checksum, state_key
 from reprise.engines.trainers.base import Progress, TrainerSettings
-from reprise.engines.trainers.checkpointing import (
+from reprise.engines.trainers.fsdp.optimizer import FsdpOptimizer
+from reprise.engines.trainers.fsdp.weights import FsdpWeights
+from reprise.engines.trainers.ops.collectives import from_all_ranks
+from reprise.engines.trainers.worker.checkpointing import (
     cause_of,
     random_state,
     set_random_state,
     summed_over_ranks,
     unreadable,
 )
-from reprise.engines.trainers.collectives import from_all_ranks
-from reprise.engines.trainers.fsdp.optimizer import FsdpOptimizer
-from reprise.engines.trainers.fsdp.weights import FsdpWeights
 
 _COMMON = "common.pt"
 

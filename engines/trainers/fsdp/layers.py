@@ -10,16 +10,17 @@ from torch.nn.functional import linear, pad
 from torch.utils.checkpoint import checkpoint
 
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.models.config import Experts
-from reprise.engines.trainers.attention import SegmentAttention, Segments
-from reprise.engines.trainers.collectives import all_to_all
-from reprise.engines.trainers.routing import Routing
+from reprise.engines.models.architecture import Experts
+from reprise.engines.trainers.ops.attention import SegmentAttention, Segments
+from reprise.engines.trainers.ops.collectives import all_to_all
+from reprise.engines.trainers.worker.forward_backward import Routing
 
 
-# JOINED: Makes the layers in which tokens meet work on a packed row, of which this rank may have only a part.
-class Mixing:
+class PackedLayers:
+    """Replaces the layers in which tokens meet, so that the sequences of a packed row stay apart."""
+
     segments: Segments
-    """Of the row that is on its way forward or backward."""
+    """Those of the row that is being computed."""
 
     def __init__(self, accelerator: Accelerator, context: dist.ProcessGroup, recomputes: bool) -> None:
         self._accelerator = accelerator
@@ -45,7 +46,7 @@ class Mixing:
         return attend(q, k, v, self.segments, self._context)[None], None
 
     def separately(self, forward: Callable[..., torch.Tensor], hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
-        """For a layer with a state, which must start anew for each answer. Each context rank computes the whole row."""
+        """For a layer whose state must start anew for each sequence. Each context rank computes the whole row."""
         ranks, lengths = self._context.size(), list[int]()
         for length, prefix in zip(self.segments.lengths, self.segments.prefixes, strict=True):
             lengths.append(length if prefix is None else lengths.pop() + length)  # no prompt is shared
@@ -57,11 +58,10 @@ class Mixing:
 
 
 def recomputed(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers would do this only in training mode, which also turns dropout on."""
+    """Gradient checkpointing. transformers would do it only in training mode, which also turns dropout on."""
     return partial(checkpoint, forward, use_reentrant=False)
 
 
-# JOINED: Layers of experts: whom a token goes to, and how it gets there when each rank keeps only some of them.
 def stacks_of(model: torch.nn.Module) -> list[Any]:
     """The modules of transformers' interface for experts. Each of their parameters has a row for each expert."""
     return [each for each in model.modules() if hasattr(each, "is_concatenated") and hasattr(each, "num_experts")]
@@ -81,8 +81,8 @@ def connect_router(layer: Any, number: int, routing: Routing, experts: Experts) 
         stack.register_forward_pre_hook(before_experts)
 
 
-def divide(stack: Any, group: dist.ProcessGroup) -> None:
-    """Its parameters have no values yet."""
+def shard_experts(stack: Any, group: dist.ProcessGroup) -> None:
+    """Expert parallelism: keeps only this rank's experts. Their parameters must have no values yet."""
     stack.num_experts //= group.size()
     for name, parameter in list(stack.named_parameters()):
         own = parameter.new_empty(stack.num_experts, *parameter.shape[1:])

@@ -15,15 +15,14 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.config import read_model_config
 from reprise.engines.models.lora import Adapters
 from reprise.engines.models.state_dict_adapter import StateDictAdapter, build_skeleton
-from reprise.engines.trainers.attention import Segments
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.forward_backward import Scores, own_part, score_row
-from reprise.engines.trainers.fsdp.layers import Mixing, connect_router, divide, recomputed, stacks_of
+from reprise.engines.trainers.fsdp.layers import PackedLayers, connect_router, recomputed, shard_experts, stacks_of
 from reprise.engines.trainers.fsdp.vision import Vision
 from reprise.engines.trainers.fsdp.world import World
-from reprise.engines.trainers.logprobs import score_logits, score_targets
-from reprise.engines.trainers.packing import Packed
-from reprise.engines.trainers.routing import Routing
+from reprise.engines.trainers.ops.attention import Segments
+from reprise.engines.trainers.ops.logprobs import score_logits, score_targets
+from reprise.engines.trainers.ops.packing import Packed
+from reprise.engines.trainers.worker.forward_backward import Routing, Scores, own_part, score_row
 
 
 class Policy(torch.nn.Module):
@@ -36,9 +35,9 @@ class Policy(torch.nn.Module):
         self._packs = not model_config.unpackable
         self.routing = Routing(model_config, world.device)
         accelerator = find_accelerator(settings.accelerator)
-        self._mixing = Mixing(accelerator, world.context, train.recompute == "selective")
+        self._packed_layers = PackedLayers(accelerator, world.context, train.recompute == "selective")
         self.model = accelerator.vendors_skeleton(settings.model, settings.precision) or build_skeleton(settings.model)
-        self.naming = StateDictAdapter(
+        self.state_dict_adapter = StateDictAdapter(
             self.model, {name: each.shape for name, each in stored_tensors(settings.model).items()}
         )
         self._vision = Vision(self.model, settings.model) if image_marks(settings.model) else None
@@ -48,9 +47,9 @@ class Policy(torch.nn.Module):
         if train.parallel.expert > 1 and not self.stacks:
             raise InputError("transformers does not stack this model's experts. Set train.parallel.expert=1.")
         for stack in self.stacks:
-            divide(stack, world.experts.get_group("divided"))
+            shard_experts(stack, world.experts.get_group("divided"))
         if self._packs:
-            self._keep_answers_apart()
+            self._use_packed_layers()
         for number, layer in enumerate(self._layers()):
             if self._packs and model_config.experts:
                 connect_router(layer, number, self.routing, model_config.experts)
@@ -62,7 +61,7 @@ class Policy(torch.nn.Module):
         if not self._packs:
             logits = self.model(packed.token_ids[None], use_cache=False).logits[0]
             return score_logits(logits[packed.scored], packed.targets, temperature)
-        self._mixing.segments = Segments(packed.lengths, packed.prefixes, packed.token_ids.device)
+        self._packed_layers.segments = Segments(packed.lengths, packed.prefixes, packed.token_ids.device)
         part, head = own_part(packed, self._context), self.model.get_output_embeddings().weight
         self.routing.replayed = None if packed.experts is None else packed.experts[part]
         inputs = {"input_ids": packed.token_ids[None, part], "position_ids": packed.positions[None, part]}
@@ -74,7 +73,7 @@ class Policy(torch.nn.Module):
 
         return score_row(packed, states, score, self._context)
 
-    def put_away(self) -> None:
+    def reshard(self) -> None:
         """After a pass without gradients, FSDP would keep some weights whole, and so miss the next update."""
         for module in self.modules():
             if isinstance(module, FSDPModule):
@@ -89,12 +88,12 @@ class Policy(torch.nn.Module):
                 parameter.requires_grad_(False)
                 parameter.data = parameter.data.to(getattr(torch, settings.precision))
 
-    def _keep_answers_apart(self) -> None:
-        AttentionInterface.register(name := f"reprise_{id(self)}", self._mixing.attend)
+    def _use_packed_layers(self) -> None:
+        AttentionInterface.register(name := f"reprise_{id(self)}", self._packed_layers.attend)
         self.model.get_decoder().config._attn_implementation = name
         for layer in self._layers():
             if mixer := getattr(layer, "linear_attn", None):
-                mixer.forward = partial(self._mixing.separately, mixer.forward)
+                mixer.forward = partial(self._packed_layers.separately, mixer.forward)
 
     def _layers(self) -> list[Any]:
         kinds = self.model._no_split_modules or ()
@@ -109,7 +108,7 @@ class Policy(torch.nn.Module):
         for stack in self.stacks:
             shard(stack, mesh=world.experts["sharded"])
         for module in [*layers, self]:
-            shard(module, mesh=world.everybody)
+            shard(module, mesh=world.all_ranks)
         for module in [*self.stacks, *layers, self]:
             # The loss carries its own weights, so gradients are summed.
             module.set_gradient_divide_factor(1.0)

@@ -6,12 +6,12 @@ import torch
 import torch.distributed as dist
 
 from reprise.artifacts.recipe.schema import Train
-from reprise.engines.trainers.adamw import MOMENTS, AdamW
-from reprise.engines.trainers.fsdp.weights import Rows
+from reprise.engines.trainers.fsdp.weights import RowShard
+from reprise.engines.trainers.ops.adamw import MOMENTS, AdamW
 
 
 class FsdpOptimizer:
-    def __init__(self, rows: Mapping[str, Rows], train: Train, device: torch.device) -> None:
+    def __init__(self, rows: Mapping[str, RowShard], train: Train, device: torch.device) -> None:
         self._max_norm = train.optimizer.max_grad_norm
         self._device = device
         self._rows = {name: each for name, each in rows.items() if each.parameter.requires_grad}

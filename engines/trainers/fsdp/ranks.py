@@ -1,18 +1,17 @@
-"""A rank of a trainer or of a scorer, on FSDP."""
+"""A rank of a trainer or of a reference worker, on FSDP."""
 
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.fsdp.checkpointing import FsdpCheckpointer
 from reprise.engines.trainers.fsdp.engine import FsdpEngine, load_frozen
-from reprise.engines.trainers.fsdp.world import arrange_ranks
-from reprise.engines.trainers.ref_worker import RefWorkerRank
-from reprise.engines.trainers.trainer import TrainerRank
+from reprise.engines.trainers.fsdp.world import init_parallel
+from reprise.engines.trainers.worker.ranks import RefWorkerRank, TrainerRank
 
 
-def trainer(settings: TrainerSettings) -> TrainerRank:
-    engine = FsdpEngine(settings, arrange_ranks(settings))
+def start_trainer(settings: TrainerSettings) -> TrainerRank:
+    engine = FsdpEngine(settings, init_parallel(settings))
     return TrainerRank(settings, engine, FsdpCheckpointer(engine.weights, engine.optimizer, settings, engine.device))
 
 
-def scorer(settings: TrainerSettings) -> RefWorkerRank:
-    world = arrange_ranks(settings)
+def start_ref_worker(settings: TrainerSettings) -> RefWorkerRank:
+    world = init_parallel(settings)
     return RefWorkerRank(settings, world.device, *load_frozen(settings, world))

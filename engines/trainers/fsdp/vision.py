@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from reprise.engines.trainers.packing import Packed
+from reprise.engines.trainers.ops.packing import Packed
 
 
 class Vision:
@@ -15,9 +15,9 @@ class Vision:
         self._folder = folder
 
     def inputs(self, packed: Packed, part: slice) -> dict[str, Any]:
-        """For this rank's part of the row. An image that several answers have is looked at once."""
+        """For this rank's part of the row. An image that several responses share is encoded once."""
         embeddings = self._model.get_input_embeddings()(packed.token_ids[None, part]) + self._touch_tower()
-        files = list(dict.fromkeys(file for tree in packed.trees for file in tree.images))
+        files = list(dict.fromkeys(file for group in packed.groups for file in group.images))
         if not files:
             return {"inputs_embeds": embeddings, "position_ids": packed.positions[None, part]}
         pixels, grids = (each.to(embeddings.device) for each in self._patches(files))
@@ -41,19 +41,19 @@ class Vision:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each token's position, and its row among the images' features, or -1."""
         positions, sources, start = packed.positions.repeat(3, 1), torch.full_like(packed.positions, -1), 0
-        for tree in packed.trees:
-            answers = start + len(tree.prompt) - 1
-            if tree.images:
-                prompt = packed.token_ids[None, start : answers + 1]
+        for group in packed.groups:
+            responses = start + len(group.prompt) - 1
+            if group.images:
+                prompt = packed.token_ids[None, start : responses + 1]
                 is_image = prompt == self._model.config.image_token_id
-                own_grids = torch.stack([grids[file] for file in tree.images])
+                own_grids = torch.stack([grids[file] for file in group.images])
                 own, shift = self._model.get_rope_index(
                     prompt, mm_token_type_ids=is_image.int(), image_grid_thw=own_grids
                 )
-                positions[:, start:answers] = own[:, 0, :-1]
-                positions[:, answers : start + tree.tokens] += shift[0]
-                sources[start : answers + 1][is_image[0]] = torch.cat([rows[file] for file in tree.images])
-            start += tree.tokens
+                positions[:, start:responses] = own[:, 0, :-1]
+                positions[:, responses : start + group.tokens] += shift[0]
+                sources[start : responses + 1][is_image[0]] = torch.cat([rows[file] for file in group.images])
+            start += group.tokens
         return positions, sources
 
     def _touch_tower(self) -> Any:

@@ -10,20 +10,20 @@ from torch.distributed.tensor import DTensor, Shard
 
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.collectives import from_all_ranks
-from reprise.engines.trainers.engine import Weights
 from reprise.engines.trainers.fsdp.model import Policy
 from reprise.engines.trainers.fsdp.world import World
+from reprise.engines.trainers.ops.collectives import from_all_ranks
+from reprise.engines.trainers.worker.engine import Weights
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowShard:
     """This rank's rows of one parameter. Each axis of the mesh cuts what the one before has left."""
 
     parameter: torch.nn.Parameter
     mesh: DeviceMesh
     shape: torch.Size
-    """Of the whole, with all experts."""
+    """The shape of the whole parameter, with all experts."""
 
     @property
     def values(self) -> torch.Tensor:
@@ -50,15 +50,15 @@ class Rows:
 class FsdpWeights(Weights):
     def __init__(self, policy: Policy, settings: TrainerSettings, world: World) -> None:
         """Loads the model of the settings."""
-        self._naming, self._adapters = policy.naming, policy.adapters
+        self._state_dict, self._adapters = policy.state_dict_adapter, policy.adapters
         self._device, self._dtype = world.device, getattr(torch, settings.precision)
         self._buffers = dict(policy.model.named_buffers())
-        self.weights = policy.naming.weights
+        self.weights = policy.state_dict_adapter.weights
         divided = {parameter for stack in policy.stacks for parameter in stack.parameters()}
-        self.rows: dict[str, Rows] = {}
+        self.rows: dict[str, RowShard] = {}
         for name, parameter in policy.model.named_parameters():
-            mesh, parts = (world.experts, world.experts.size(0)) if parameter in divided else (world.everybody, 1)
-            self.rows[name] = Rows(parameter, mesh, torch.Size([parts * len(parameter), *parameter.shape[1:]]))
+            mesh, parts = (world.experts, world.experts.size(0)) if parameter in divided else (world.all_ranks, 1)
+            self.rows[name] = RowShard(parameter, mesh, torch.Size([parts * len(parameter), *parameter.shape[1:]]))
         self._places = from_all_ranks({name: rows.place for name, rows in self.rows.items()})
         self.load(settings.model)
         for name in self._adapters.names:
@@ -66,15 +66,15 @@ class FsdpWeights(Weights):
 
     def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
         for weight in weights:
-            self._keep(weight.name, self._naming.join(weight, read))
+            self._keep(weight.name, self._state_dict.join(weight, read))
 
     def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
-        """With its adapter merged in."""
+        """A LoRA adapter is merged into its weight."""
         whole = self._whole(weight.name, self._dtype)
         factors = [self._whole(name, torch.float32) for name in self._adapters.factors.get(weight.name, ())]
         if dist.get_rank():
             return {}
-        return self._naming.split(weight, self._adapters.merged(whole, *factors) if factors else whole)
+        return self._state_dict.split(weight, self._adapters.merged(whole, *factors) if factors else whole)
 
     def _keep(self, name: str, whole: torch.Tensor) -> None:
         if rows := self.rows.get(name):
@@ -83,7 +83,7 @@ class FsdpWeights(Weights):
             self._buffers[name].copy_(whole)
 
     def _whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        """Only on rank 0."""
+        """Only rank 0 gets the whole tensor."""
         if name not in self.rows:
             return self._buffers[name].to(dtype)
         rows = self.rows[name]

@@ -14,14 +14,14 @@ from reprise.engines.trainers.base import TrainerSettings
 @dataclass(frozen=True)
 class World:
     device: torch.device
-    everybody: DeviceMesh
+    all_ranks: DeviceMesh
     context: dist.ProcessGroup
     """The ranks that share this one's rows."""
     experts: DeviceMesh
     """Along `divided` lie the ranks with different experts, and along `sharded` those with the same."""
 
 
-def arrange_ranks(settings: TrainerSettings) -> World:
+def init_parallel(settings: TrainerSettings) -> World:
     layout, kind = settings.train.parallel, find_accelerator(settings.accelerator).torch_device
     ranks = torch.arange(layout.ranks)
 
@@ -34,7 +34,7 @@ def arrange_ranks(settings: TrainerSettings) -> World:
     groups, names = [own_group(by_experts.T), own_group(by_experts)], ("divided", "sharded")
     return World(
         device=torch.device(kind),
-        everybody=DeviceMesh.from_group(dist.group.WORLD, kind),
+        all_ranks=DeviceMesh.from_group(dist.group.WORLD, kind),
         context=own_group(ranks.view(-1, layout.context)),
         experts=DeviceMesh.from_group(groups, kind, by_experts, mesh_dim_names=names),
     )

@@ -1,1 +1,1 @@
-"""The Megatron-core trainer. Call the accelerator's `prepare_megatron` before importing its modules."""
+"""The Megatron-core trainer. Call the accelerator's `prepare_megatron` before importing the modules of a rank."""

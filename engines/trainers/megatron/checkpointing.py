@@ -17,16 +17,16 @@ from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.models.checksums import checksum
 from reprise.engines.models.weight_map import label
 from reprise.engines.trainers.base import Progress
-from reprise.engines.trainers.checkpointing import (
+from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
+from reprise.engines.trainers.megatron.weights import ShardedWeights
+from reprise.engines.trainers.ops.collectives import from_all_ranks
+from reprise.engines.trainers.worker.checkpointing import (
     cause_of,
     random_state,
     set_random_state,
     summed_over_ranks,
     unreadable,
 )
-from reprise.engines.trainers.collectives import from_all_ranks
-from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
-from reprise.engines.trainers.megatron.weights import ShardedWeights
 
 
 class MegatronCheckpointer:

@@ -1,5 +1,7 @@
 """The policy on Megatron-core: its schedule of forward and backward passes, its gradients and its optimizer."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,24 +12,140 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from reprise.engines.models.config import ModelShape
-from reprise.engines.models.weight_map import weight_map
+from reprise.engines.models.config import read_family_config
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.engine import Engine
-from reprise.engines.trainers.forward_backward import Finish, ForwardBackward, Scores, score_row
-from reprise.engines.trainers.logprobs import score_targets
 from reprise.engines.trainers.megatron.model import build_policy, forward_packed
 from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
 from reprise.engines.trainers.megatron.raw import raw_settings_of
 from reprise.engines.trainers.megatron.weights import ShardedWeights
 from reprise.engines.trainers.micro_batches import PromptGroup
-from reprise.engines.trainers.packing import Packed
-from reprise.engines.trainers.routing import Routing
+from reprise.engines.trainers.ops.logprobs import score_targets
+from reprise.engines.trainers.ops.packing import Packed
+from reprise.engines.trainers.worker.engine import Engine
+from reprise.engines.trainers.worker.forward_backward import Finish, ForwardBackward, Routing, Scores, score_row
 
 
-# JOINED: Connects Megatron's routers to a Routing.
+class MegatronEngine(Engine):
+    weights: ShardedWeights
+    reference: MegatronForwardBackward | None
+
+    def __init__(
+        self, settings: TrainerSettings, device: torch.device, read: Callable[[str], torch.Tensor] | None = None
+    ) -> None:
+        """`read` gives Hugging Face tensors by name, in place of the model's folder."""
+        super().__init__(settings, device)
+        model_config, train, dtype = (
+            read_family_config(settings.model),
+            settings.train,
+            getattr(torch, settings.precision),
+        )
+
+        self.policy = build_policy(model_config, settings).to(device)
+        buffers = DistributedDataParallelConfig(
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=train.overlap_reduce,
+            overlap_param_gather=train.overlap_gather,
+            **{"grad_reduce_in_fp32": True} | raw_settings_of(settings)["buffers"],
+        )
+        self._model = DistributedDataParallel(self.policy.config, buffers, self.policy)
+        self.policy.config.finalize_model_grads_func = _reduce_gradients
+        self.policy.config.no_sync_func = self._model.no_sync
+        self.weights = ShardedWeights(self.policy, model_config.weight_map())
+        if read:
+            self.weights.take(self.weights.weights, read)
+        else:
+            self.weights.load(settings.model)
+        self.optimizer = ShardedOptimizer(self._model, train, dtype)
+        self.forward_backward = MegatronForwardBackward(self._model, self._output_weight, settings, device)
+        if settings.method.needs_reference and settings.holds_reference:
+            self.reference, _ = load_frozen(settings.of_reference(), device)
+
+    def _find_gradient(self, groups: Sequence[PromptGroup], finish: Finish) -> float:
+        self._model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        self.forward_backward.run(groups, finish, self._settings.temperature)
+        return self.optimizer.gradient_norm()
+
+    def update(self, learning_rate: float) -> None:
+        self.optimizer.update(learning_rate)
+
+    def end_step(self) -> None:
+        """With overlap, a rank has the other ranks' updates only once a forward pass has asked for them."""
+        if self._settings.train.overlap_gather:
+            self._model.start_param_sync(force_sync=True)
+
+    def offload(self, keep_weights: bool) -> None:
+        self.offloader.drop(buffer.grad_data for buffer in [*self._model.buffers, *self._model.expert_parallel_buffers])
+        reference = self.reference.model.parameters() if self.reference else ()
+        weights = list(self.policy.parameters())
+        self.offloader.offload([*self.optimizer.tensors(), *reference, *weights], but=weights if keep_weights else ())
+
+    def _output_weight(self) -> torch.Tensor:
+        weight = self.policy.output_weight
+        if self._settings.train.overlap_gather:  # Megatron waits when a layer is called, and this one never is
+            self._model.param_to_bucket_group[weight].finish_param_sync()
+        return weight
+
+
+def _reduce_gradients(model: list[torch.nn.Module], _num_tokens: torch.Tensor, **options: Any) -> None:
+    """Given a token count, Megatron would divide by it, and the loss is weighted already."""
+    finalize_model_grads(model, None, **options)
+
+
+class MegatronForwardBackward(ForwardBackward):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        output_weight: Callable[[], torch.Tensor],
+        settings: TrainerSettings,
+        device: torch.device,
+    ) -> None:
+        # Only the last stage has results, and its tensor- and context-parallel ranks all have the same.
+        counts = not parallel_state.get_tensor_and_context_parallel_rank()
+        super().__init__(settings, device, parallel_state.get_data_parallel_rank(), counts)
+        _connect_routers(model, self.routing, settings.train.replay_experts)
+        self.model = model
+        self._output_weight = output_weight
+
+    def _run(self, rows: Iterator[Packed], count: int, finish: Finish, temperature: float) -> None:
+        def forward_step(remaining: Iterator[Packed], model: torch.nn.Module) -> tuple[torch.Tensor, Any]:
+            packed = next(remaining)
+            return forward_packed(model, packed), partial(as_megatron_expects, packed)
+
+        def score(states: torch.Tensor, targets: torch.Tensor) -> Scores:
+            group = parallel_state.get_tensor_model_parallel_group()
+            return score_targets(states, self._output_weight(), targets, self._config.vocabulary, temperature, group)
+
+        def as_megatron_expects(packed: Packed, hidden: torch.Tensor) -> tuple[torch.Tensor, int, None]:
+            scores = score_row(packed, hidden[:, 0], score, parallel_state.get_context_parallel_group())
+            return finish(packed, *scores), len(packed.targets), None
+
+        train = self._settings.train
+        get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=rows,
+            model=[self.model],
+            num_microbatches=count,
+            seq_length=train.micro_batch_tokens * train.parallel.context,
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+
+def load_frozen(settings: TrainerSettings, device: torch.device) -> tuple[MegatronForwardBackward, ShardedWeights]:
+    """Loads a model without gradients or an optimizer."""
+    model_config = read_family_config(settings.model)
+    policy = build_policy(model_config, settings)
+    policy.to(device).requires_grad_(False).eval()
+    weights = ShardedWeights(policy, model_config.weight_map())
+    weights.load(settings.model)
+    return MegatronForwardBackward(policy, lambda: policy.output_weight, settings, device), weights
+
+
 @dataclass
 class _Router:
+    """Connects one of Megatron's routers to a Routing."""
+
     routing: Routing
     layer: int
 
@@ -48,7 +166,7 @@ class _Router:
         self.routing.count(self.layer, output[1].sum(dim=0))
 
 
-def connect_routers(model: torch.nn.Module, routing: Routing, replays: bool) -> None:
+def _connect_routers(model: torch.nn.Module, routing: Routing, replays: bool) -> None:
     for layer in model.modules():
         if router := getattr(getattr(layer, "mlp", None), "router", None):
             own = _Router(routing, layer.layer_number - 1)
@@ -56,120 +174,3 @@ def connect_routers(model: torch.nn.Module, routing: Routing, replays: bool) -> 
             if replays:
                 layer.register_forward_pre_hook(own.before_layer, with_kwargs=True)
                 router.router_replay = own
-
-
-# JOINED: Runs Megatron's schedule over a batch, under any layout.
-class MegatronForwardBackward(ForwardBackward):
-    def __init__(
-        self,
-        model: torch.nn.Module,
-        output_weight: Callable[[], torch.Tensor],
-        settings: TrainerSettings,
-        device: torch.device,
-    ) -> None:
-        # Only the last stage has results, and its tensor- and context-parallel ranks all have the same.
-        counts = not parallel_state.get_tensor_and_context_parallel_rank()
-        super().__init__(settings, device, parallel_state.get_data_parallel_rank(), counts)
-        connect_routers(model, self.routing, settings.train.replay_experts)
-        self.model = model
-        self._output_weight = output_weight
-
-    def _run(self, rows: Iterator[Packed], count: int, finish: Finish, temperature: float) -> None:
-        def forward_step(remaining: Iterator[Packed], model: torch.nn.Module) -> tuple[torch.Tensor, Any]:
-            packed = next(remaining)
-            return forward_packed(model, packed), partial(as_megatron_expects, packed)
-
-        def score(states: torch.Tensor, targets: torch.Tensor) -> Scores:
-            group = parallel_state.get_tensor_model_parallel_group()
-            return score_targets(
-                states, self._output_weight(), targets, self._model_config.vocabulary, temperature, group
-            )
-
-        def as_megatron_expects(packed: Packed, hidden: torch.Tensor) -> tuple[torch.Tensor, int, None]:
-            scores = score_row(packed, hidden[:, 0], score, parallel_state.get_context_parallel_group())
-            return finish(packed, *scores), len(packed.targets), None
-
-        train = self._settings.train
-        get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=rows,
-            model=[self.model],
-            num_microbatches=count,
-            seq_length=train.micro_batch_tokens * train.parallel.context,
-            micro_batch_size=1,
-            forward_only=not torch.is_grad_enabled(),
-        )
-
-
-def load_frozen(settings: TrainerSettings, device: torch.device) -> tuple[MegatronForwardBackward, ShardedWeights]:
-    """Without gradients or an optimizer."""
-    shape = ModelShape.read(settings.model)
-    policy = build_policy(shape, settings)
-    policy.to(device).requires_grad_(False).eval()
-    weights = ShardedWeights(policy, weight_map(shape))
-    weights.load(settings.model)
-    return MegatronForwardBackward(policy, lambda: policy.output_weight, settings, device), weights
-
-
-# JOINED: The policy with its gradients and its optimizer, on Megatron-core.
-class MegatronEngine(Engine):
-    weights: ShardedWeights
-    reference: MegatronForwardBackward | None
-
-    def __init__(
-        self, settings: TrainerSettings, device: torch.device, read: Callable[[str], torch.Tensor] | None = None
-    ) -> None:
-        """`read` gives Hugging Face tensors by name, in place of the model's folder."""
-        super().__init__(settings, device)
-        shape, train, dtype = ModelShape.read(settings.model), settings.train, getattr(torch, settings.precision)
-
-        self.policy = build_policy(shape, settings).to(device)
-        buffers = DistributedDataParallelConfig(
-            use_distributed_optimizer=True,
-            overlap_grad_reduce=train.overlap_reduce,
-            overlap_param_gather=train.overlap_gather,
-            **{"grad_reduce_in_fp32": True} | raw_settings_of(settings)["buffers"],
-        )
-        self._model = DistributedDataParallel(self.policy.config, buffers, self.policy)
-        self.policy.config.finalize_model_grads_func = _reduce_gradients
-        self.policy.config.no_sync_func = self._model.no_sync
-        self.weights = ShardedWeights(self.policy, weight_map(shape))
-        if read:
-            self.weights.take(self.weights.weights, read)
-        else:
-            self.weights.load(settings.model)
-        self.optimizer = ShardedOptimizer(self._model, train, dtype)
-        self.passes = MegatronForwardBackward(self._model, self._output_weight, settings, device)
-        if settings.method.needs_reference and settings.holds_reference:
-            self.reference, _ = load_frozen(settings.of_reference(), device)
-
-    def _find_gradient(self, trees: Sequence[PromptGroup], finish: Finish) -> float:
-        self._model.zero_grad_buffer()
-        self.optimizer.zero_grad()
-        self.passes.run(trees, finish, self._settings.temperature)
-        return self.optimizer.gradient_norm()
-
-    def update(self, learning_rate: float) -> None:
-        self.optimizer.update(learning_rate)
-
-    def end_step(self) -> None:
-        """With overlap, a rank has the other ranks' updates only once a forward pass has asked for them."""
-        if self._settings.train.overlap_gather:
-            self._model.start_param_sync(force_sync=True)
-
-    def park(self, keep_weights: bool) -> None:
-        self.offloader.drop(buffer.grad_data for buffer in [*self._model.buffers, *self._model.expert_parallel_buffers])
-        reference = self.reference.model.parameters() if self.reference else ()
-        weights = list(self.policy.parameters())
-        self.offloader.park([*self.optimizer.tensors(), *reference, *weights], but=weights if keep_weights else ())
-
-    def _output_weight(self) -> torch.Tensor:
-        weight = self.policy.output_weight
-        if self._settings.train.overlap_gather:  # Megatron waits when a layer is called, and this one never is
-            self._model.param_to_bucket_group[weight].finish_param_sync()
-        return weight
-
-
-def _reduce_gradients(model: list[torch.nn.Module], _num_tokens: torch.Tensor, **options: Any) -> None:
-    """Given a token count, Megatron would divide by it, and the loss is weighted already."""
-    finalize_model_grads(model, None, **options)

@@ -13,30 +13,36 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.models.config import ModelShape
-from reprise.engines.trainers.attention import SegmentAttention, Segments
+from reprise.engines.models.families.base import FamilyConfig
+from reprise.engines.trainers.ops.attention import SegmentAttention, Segments
 
 
-# JOINED: Puts attention over segments where Megatron's own would be, which knows no row with shared prompts.
 @dataclass(kw_only=True)
-class Row(PackedSeqParams):
+class PackedRow(PackedSeqParams):
     segments: Segments
     experts: torch.Tensor | None
-    """Of this context rank's part."""
+    """The generator's choice of experts, for this context-parallel rank's tokens."""
 
 
 class CoreAttention(torch.nn.Module):
+    """Replaces Megatron's own, which cannot handle a row with shared prompts."""
+
     def __init__(self, accelerator: Accelerator, softmax_scale: float, **_: Any) -> None:
         super().__init__()
         self._attend = SegmentAttention(accelerator, softmax_scale)
 
     def forward(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, packed_seq_params: Row, **__: Any
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        *_: Any,
+        packed_seq_params: PackedRow,
+        **__: Any,
     ) -> torch.Tensor:
         return self._attend(query, key, value, packed_seq_params.segments, parallel_state.get_context_parallel_group())
 
 
-# JOINED: The modules that a layer is built of: Transformer Engine's where the accelerator has it, else Megatron's own.
 class RMSNorm(torch.nn.Module):
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__()
@@ -46,35 +52,35 @@ class RMSNorm(torch.nn.Module):
         self.weight.sequence_parallel = config.sequence_parallel
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.weight * torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype)
+        return self.weight * torch.nn.functional.rms_norm(x.float(), x.model[-1:], eps=self.eps).to(x.dtype)
 
 
-def block_spec(shape: ModelShape, config: TransformerConfig, accelerator: Accelerator) -> TransformerBlockSubmodules:
-    spec, final_norm = (_transformer_engine if accelerator.has_transformer_engine else _plain)(shape, config)
+def block_spec(model: FamilyConfig, config: TransformerConfig, accelerator: Accelerator) -> TransformerBlockSubmodules:
+    spec, final_norm = (_transformer_engine if accelerator.has_transformer_engine else _plain)(model, config)
     attention = spec.submodules.self_attention.submodules
     attention.core_attention = partial(CoreAttention, accelerator)
-    if shape.output_bias:
+    if model.output_bias:
         attention.linear_proj = _with_bias(attention.linear_proj)
     return TransformerBlockSubmodules(layer_specs=[spec] * get_num_layers_to_build(config), layer_norm=final_norm)
 
 
-def _transformer_engine(shape: ModelShape, config: TransformerConfig) -> tuple[ModuleSpec, type]:
+def _transformer_engine(model: FamilyConfig, config: TransformerConfig) -> tuple[ModuleSpec, type]:
     from megatron.core.extensions.transformer_engine import TENorm
 
     spec = gpt_layer_specs.get_gpt_layer_with_transformer_engine_spec(
-        num_experts=config.num_moe_experts, moe_grouped_gemm=config.moe_grouped_gemm, qk_layernorm=shape.qk_norm
+        num_experts=config.num_moe_experts, moe_grouped_gemm=config.moe_grouped_gemm, qk_layernorm=model.qk_norm
     )
     return spec, TENorm
 
 
-def _plain(shape: ModelShape, config: TransformerConfig) -> tuple[ModuleSpec, type]:
-    """Its stock norms refuse sequence parallelism."""
+def _plain(model: FamilyConfig, config: TransformerConfig) -> tuple[ModuleSpec, type]:
+    """Megatron's own layers, with our RMSNorm, since its stock norms refuse sequence parallelism."""
     spec = gpt_layer_specs.get_gpt_layer_local_spec(num_experts=config.num_moe_experts, normalization="RMSNorm")
     spec.submodules.input_layernorm = spec.submodules.pre_mlp_layernorm = RMSNorm
-    if shape.qk_norm:
+    if model.qk_norm:
         attention = spec.submodules.self_attention.submodules
         attention.q_layernorm = attention.k_layernorm = RMSNorm
-    if shape.experts:
+    if model.experts:
         del spec.submodules.sharded_state_dict_keys_map["pre_mlp_layernorm."]  # Transformer Engine's spec has none
     return spec, RMSNorm
 

@@ -11,8 +11,8 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 
 from reprise.engines.models.checksums import state_key
-from reprise.engines.trainers.adamw import MOMENTS, AdamW
 from reprise.engines.trainers.megatron.weights import Shard
+from reprise.engines.trainers.ops.adamw import MOMENTS, AdamW
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Train

@@ -13,7 +13,8 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.megatron_settings import Condition, RawSetting
-from reprise.engines.models.config import ModelShape
+from reprise.engines.models.architecture import ModelConfig
+from reprise.engines.models.config import read_family_config
 from reprise.engines.trainers.base import TrainerSettings
 
 if TYPE_CHECKING:
@@ -63,15 +64,15 @@ _NEEDED: dict[Condition, str] = {
 
 
 def raw_settings_of(settings: TrainerSettings) -> dict[str, dict[str, Any]]:
-    accelerator, shape = find_accelerator(settings.accelerator), ModelShape.read(settings.model)
-    return raw_settings(settings.train, accelerator, shape, settings.precision)
+    accelerator, model = find_accelerator(settings.accelerator), read_family_config(settings.model)
+    return raw_settings(settings.train, accelerator, model, settings.precision)
 
 
 def raw_settings(
-    train: Train, accelerator: Accelerator, shape: ModelShape, precision: str
+    train: Train, accelerator: Accelerator, model: ModelConfig, precision: str
 ) -> dict[str, dict[str, Any]]:
-    """By target: the accelerator's defaults that apply to this run, and over them the recipe's, with their types."""
-    known, holding = {**EVERYWHERE, **accelerator.megatron_settings}, _conditions(train, shape, precision)
+    """The accelerator's defaults for this run, overridden by `train.raw`, for the `model` and for the `buffers`."""
+    known, holding = {**EVERYWHERE, **accelerator.megatron_settings}, _conditions(train, model, precision)
     values = {name: each.default for name, each in known.items() if each.default is not None and holding[each.needs]}
     for written, text in train.raw.items():
         name = written.replace("-", "_")
@@ -81,15 +82,15 @@ def raw_settings(
         if setting.needs and not holding[setting.needs]:
             raise InputError(f"`train.raw.{name}` would have no effect without {_NEEDED[setting.needs]}. Remove it.")
         values[name] = _parsed(name, text, setting)
-    _require_fitting(values, train, shape)
+    _require_fitting(values, train, model)
     return {
         target: {name: value for name, value in values.items() if known[name].target == target}
         for target in ("model", "buffers")
     }
 
 
-def under_layout(train: Train, layout: Parallel) -> Train:
-    """For a scorer. It leaves out the raw settings that are written for the trainer's layout."""
+def with_layout(train: Train, layout: Parallel) -> Train:
+    """Leaves out the raw settings that only suit the trainer's own layout."""
     bound = {name for name, setting in EVERYWHERE.items() if setting.needs in ("pipeline", "tensor")}
     raw = {name: text for name, text in train.raw.items() if name.replace("-", "_") not in bound}
     return train.model_copy(update={"parallel": layout, "raw": raw})
@@ -104,22 +105,22 @@ def _parsed(name: str, text: object, setting: RawSetting) -> Any:
         raise InputError(f"`train.raw.{name}` is {text!r}. {error.errors()[0]['msg']}.") from None
 
 
-def _require_fitting(values: Mapping[str, Any], train: Train, shape: ModelShape) -> None:
-    if (idle := "mlp" if shape.experts else "moe") in values.get("recompute_modules", ()):
+def _require_fitting(values: Mapping[str, Any], train: Train, model: ModelConfig) -> None:
+    if (idle := "mlp" if model.experts else "moe") in values.get("recompute_modules", ()):
         raise InputError(f"`train.raw.recompute_modules` has `{idle}`, which this model lacks. Remove it.")
     given = [values[name] for name in values if name.endswith("_pipeline_stage")]
-    layers, stages = shape.layers - sum(given), train.parallel.pipeline - len(given)
+    layers, stages = model.layers - sum(given), train.parallel.pipeline - len(given)
     if given and (layers < stages or (layers % stages if stages else layers)):
         raise InputError(
-            f"The first and last stage of `train.raw` leave {layers} of the {shape.layers} layers for {stages} other "
+            f"The first and last stage of `train.raw` leave {layers} of the {model.layers} layers for {stages} other "
             "stages. Each of those must get as many as the next, and at least one."
         )
 
 
-def _conditions(train: Train, shape: ModelShape, precision: str) -> dict[Condition | None, bool]:
+def _conditions(train: Train, model: ModelConfig, precision: str) -> dict[Condition | None, bool]:
     return {
         None: True,
-        "experts": shape.experts is not None,
+        "experts": model.experts is not None,
         "pipeline": train.parallel.pipeline > 1,
         "tensor": train.parallel.tensor > 1,
         "full recompute": train.recompute == "full",
@@ -136,3 +137,6 @@ def _unknown(name: str, known: Mapping[str, RawSetting], accelerator: Accelerato
     if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
         return f"{problem} Did you mean `{nearest[0]}`?"
     return f"{problem} Those are: {', '.join(sorted(known))}."
+
+
+under_layout = with_layout  # TEMP

@@ -1,4 +1,8 @@
-"""Moves weights between a sharded model and whole Hugging Face tensors, by Megatron's own description of its shards."""
+"""Moves weights between a sharded Megatron model and whole Hugging Face tensors.
+
+Megatron describes, for its checkpoints, which box of which whole tensor each shard is. That description also serves
+for loading, weight sync and the optimizer's state, so no code of ours knows how a layout divides a tensor.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -13,17 +17,14 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 
 from reprise.engines.models.hugging_face import fuse, unfuse
 from reprise.engines.models.weight_map import Weight, label
-from reprise.engines.trainers.collectives import from_all_ranks
-from reprise.engines.trainers.engine import Weights
+from reprise.engines.trainers.ops.collectives import from_all_ranks
+from reprise.engines.trainers.worker.engine import Weights
 
 
-# JOINED: Which box of which whole tensor each piece of this rank's model is.
-# JOINED: Megatron describes that for its checkpoints. The description serves for loading, sync and the optimizer's state
-# JOINED: too, so no code of ours knows how a layout divides a tensor.
 @dataclass(frozen=True)
 class Shard:
     parameter: torch.nn.Parameter
-    """What the shard is a run of consecutive elements of."""
+    """The shard is a run of consecutive elements of this parameter."""
     description: ShardedTensor
 
     @property
@@ -48,7 +49,7 @@ class Shard:
         start -= self.data.storage_offset() - self.parameter.storage_offset()
         replica = (*self.description.replica_id[:-1], 0)
         first, end = max(0, start), min(self.data.numel(), start + len(values))
-        for begin, offset, shape in boxes(first, end, tuple(self.data.shape)):
+        for begin, offset, shape in _boxes(first, end, tuple(self.data.shape)):
             piece = values[begin - start :][: torch.Size(shape).numel()].view(shape)
             yield self._box(prefix + self.description.key, piece, offset, replica)
 
@@ -69,7 +70,7 @@ class Shard:
         )
 
 
-def boxes(start: int, end: int, shape: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
+def _boxes(start: int, end: int, shape: tuple[int, ...]) -> Iterator[tuple[int, tuple[int, ...], tuple[int, ...]]]:
     """A range of a flattened vector or matrix as boxes: the first element, the offset and the shape of each."""
     if len(shape) == 1 and start < end:
         yield start, (start,), (end - start,)
@@ -82,7 +83,7 @@ def boxes(start: int, end: int, shape: tuple[int, ...]) -> Iterator[tuple[int, t
 
 
 @torch.no_grad()
-def model_shards(policy: torch.nn.Module) -> list[Shard]:
+def _model_shards(policy: torch.nn.Module) -> list[Shard]:
     group = parallel_state.get_data_parallel_group(with_context_parallel=True)
     shards = []
     for entry in nested_values(policy.sharded_state_dict(metadata={"dp_cp_group": group})):
@@ -91,7 +92,6 @@ def model_shards(policy: torch.nn.Module) -> list[Shard]:
     return shards
 
 
-# JOINED: Moves weights between a sharded model and whole Hugging Face tensors.
 class Place(NamedTuple):
     rank: int
     offset: tuple[int, ...]
@@ -105,13 +105,13 @@ class Place(NamedTuple):
 class ShardedWeights(Weights):
     def __init__(self, policy: torch.nn.Module, weights: list[Weight]) -> None:
         self.weights = weights
-        self.shards = model_shards(policy)
+        self.shards = _model_shards(policy)
         self._own: dict[str, list[Shard]] = defaultdict(list)
         for shard in self.shards:
             self._own[shard.label].append(shard)
         # For each weight, the one copy of each of its shards that counts.
         self._sources: dict[str, list[Place]] = defaultdict(list)
-        for entries in from_all_ranks([(shard.label, _place(shard)) for shard in filter(_counts, self.shards)]):
+        for entries in from_all_ranks([(shard.label, _place(shard)) for shard in filter(_is_main_copy, self.shards)]):
             for name, place in entries:
                 self._sources[name].append(place)
         if unmatched := sorted(self._sources.keys() ^ {weight.label for weight in weights}):
@@ -147,7 +147,7 @@ class ShardedWeights(Weights):
         return unfuse(weight, whole)
 
 
-def _counts(shard: Shard) -> bool:
+def _is_main_copy(shard: Shard) -> bool:
     return is_main_replica(shard.description.replica_id)
 
 

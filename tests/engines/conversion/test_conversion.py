@@ -14,11 +14,11 @@ from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.model_files import INDEX, side_files, weight_files
 from reprise.artifacts.formats.checkpoints import Checkpoint
 from reprise.artifacts.recipe.schema import Parallel
-from reprise.engines.conversion import megatron
 from reprise.engines.conversion.directions import to_hugging_face, to_megatron
-from reprise.engines.conversion.proof import fits_in_memory, require_saved_weights, transformers_logprobs
+from reprise.engines.conversion.proof import fits_in_memory, transformers_logprobs
 from reprise.engines.models import hugging_face
 from reprise.engines.models.probes import require_agreement
+from reprise.engines.trainers.megatron import conversion
 from tests import reference
 from tests.engines.trainers.batches import TEXT, make_batches
 from tests.engines.trainers.ranks import Ranks
@@ -28,7 +28,7 @@ from tests.engines.trainers.saving import Saves
 @pytest.fixture(autouse=True)
 def small_files(monkeypatch):
     monkeypatch.setattr(hugging_face, "SHARD_BYTES", 100_000)
-    monkeypatch.setattr(megatron, "FILE_BYTES", 100_000)
+    monkeypatch.setattr(conversion, "FILE_BYTES", 100_000)
 
 
 def tensors_of(folder):
@@ -186,7 +186,7 @@ def trained(request, tiny_models, tmp_path_factory):
 
 class TestATrainedCheckpoint:
     def prove(self, export, state):
-        require_saved_weights(export, state)
+        conversion.verify_export(export, state)
         logprobs = transformers_logprobs(export, state.probe.token_ids)
         return require_agreement(state.probe, logprobs, state.precision, "The export")
 

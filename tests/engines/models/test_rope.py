@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRotaryEmbedding
 
-from reprise.engines.models.config import Rope
+from reprise.engines.models.config import rope_parameters
+from reprise.engines.models.rope import Rope
 
 ORIGINAL = {"original_max_position_embeddings": 8192}
 
@@ -23,8 +24,10 @@ ORIGINAL = {"original_max_position_embeddings": 8192}
 )
 def test_frequencies_and_attention_factor_equal_transformers(scaling):
     config = {"rope_theta": 5e5, "rope_scaling": scaling, "max_position_embeddings": 32768}
-    ours = Rope.read(config, head_dim=128)
+    ours = Rope.of(rope_parameters(config), head_dim=128, max_positions=32768)
     theirs = LlamaRotaryEmbedding(LlamaConfig(**config, head_dim=128))
-    frequencies = torch.tensor([ours.base ** (-pair / 64) * stretch for pair, stretch in enumerate(ours.stretches)])
+    frequencies = torch.tensor(
+        [ours.base ** (-pair / 64) * stretch for pair, stretch in enumerate(ours.frequency_scales)]
+    )
     assert torch.allclose(frequencies, theirs.inv_freq, rtol=1e-5, atol=0)
     assert ours.attention_factor == pytest.approx(theirs.attention_scaling)

@@ -7,9 +7,8 @@ from safetensors.numpy import load_file, save_file
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel, Rollout, Train
-from reprise.engines.models.config import ModelShape
+from reprise.engines.models.config import read_family_config, require_tensors
 from reprise.engines.models.layouts import require_batch, require_layout
-from reprise.engines.models.weight_map import require_mapped_tensors
 
 
 @pytest.fixture
@@ -20,11 +19,11 @@ def model(tiny_models, tmp_path):
 def shape_with(model, **changes):
     config = json.loads((model / "config.json").read_text()) | changes
     (model / "config.json").write_text(json.dumps(config))
-    return ModelShape.read(model)
+    return read_family_config(model)
 
 
 def test_the_rope_base_is_found_in_both_places_and_never_guessed(model):
-    assert ModelShape.read(model).rope.base == 500
+    assert read_family_config(model).rope.base == 500
     with pytest.raises(InputError, match="has no 'rope_theta'"):
         shape_with(model, rope_parameters=None)
     assert shape_with(model, rope_theta=1e6).rope.base == 1e6
@@ -64,16 +63,16 @@ def test_what_would_be_ignored_is_refused(model, changes, message):
 )
 def test_a_layout_that_does_not_fit_is_refused(tiny_models, name, layout, message):
     with pytest.raises(InputError, match=message):
-        require_layout(ModelShape.read(tiny_models / name), Parallel(**layout))
+        require_layout(read_family_config(tiny_models / name), Parallel(**layout))
 
 
 @pytest.mark.parametrize(
     ("train", "message"),
     [
-        ({"parallel": {"data": 4}}, "6 answers of an update.*`train.parallel.data` to 3 or `rollout.prompts` to 2"),
+        ({"parallel": {"data": 4}}, "6 responses of an update.*`train.parallel.data` to 3 or `rollout.prompts` to 2"),
         ({"parallel": {"expert": 4}}, "is 4, .*set `rollout.prompts` to 2"),
-        ({"updates_per_step": 4}, "6 answers of a step.*nearest that does is 3"),
-        ({"updates_per_step": 2, "parallel": {"data": 2}}, "3 answers of an update"),
+        ({"updates_per_step": 4}, "6 responses of a step.*nearest that does is 3"),
+        ({"updates_per_step": 2, "parallel": {"data": 2}}, "3 responses of an update"),
     ],
 )
 def test_a_batch_that_does_not_divide_is_refused(train, message):
@@ -97,11 +96,11 @@ def test_experts_get_as_many_copies_as_they_need():
     ],
 )
 def test_a_tensor_that_does_not_match_is_named(model, name, tensor, problem):
-    require_mapped_tensors(model)
+    require_tensors(model)
     tensors = load_file(model / "model.safetensors") | {name: tensor}
     save_file({key: value for key, value in tensors.items() if value is not None}, model / "model.safetensors")
     with pytest.raises(InputError, match=f"{name} {problem}"):
-        require_mapped_tensors(model)
+        require_tensors(model)
 
 
 def test_an_expert_under_another_name_is_not_dropped(tiny_models, tmp_path):
@@ -110,4 +109,4 @@ def test_an_expert_under_another_name_is_not_dropped(tiny_models, tmp_path):
     tensors["model.layers.1.mlp.experts.3.w1.weight"] = tensors.pop("model.layers.1.mlp.experts.3.gate_proj.weight")
     save_file(tensors, model / "model.safetensors")
     with pytest.raises(InputError, match=r"experts\.3\.gate_proj\.weight is missing"):
-        require_mapped_tensors(model)
+        require_tensors(model)

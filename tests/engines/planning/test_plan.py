@@ -32,7 +32,7 @@ def plan(folder):
 
 
 def of(plan, role):
-    return next(team.footprint for team in plan.teams if team.role == role)
+    return next(group.footprint for group in plan.device_groups if group.role == role)
 
 
 def load(plan, words):
@@ -105,12 +105,12 @@ def test_data_parallel_attention_copies_attention_and_the_cache(plan):
 
 def test_who_sits_where(plan):
     overrides = "train.parallel.pipeline=2 rollout.replicas=2 rollout.tensor=[2,1] algorithm.teacher.path=30b "
-    teams = plan(overrides + "placement.reference.devices=1").teams
-    assert {team.title: list(team.devices) for team in teams} == {
+    groups = plan(overrides + "placement.reference.devices=1").device_groups
+    assert {group.title: list(group.devices) for group in groups} == {
         **{"trainer, stage 0": [2], "trainer, stage 1": [3], "teacher": [4]},
         **{"replica 0": [0, 1], "replica 1": [5]},
     }
-    assert teams[2].footprint.most("weights") == pytest.approx(2 * PARAMETERS["30b"], rel=1e-6)
+    assert groups[2].footprint.most("weights") == pytest.approx(2 * PARAMETERS["30b"], rel=1e-6)
 
 
 def test_the_reference_is_on_the_trainers_devices_unless_adapters_make_it_free(plan):
@@ -135,7 +135,7 @@ def test_a_replica_must_fit_within_sglangs_share(plan):
 
 def test_roles_on_a_host_share_its_memory(plan):
     both = plan(f"{ON_HOST} pool.memory_gib=1000")
-    peaks = [team.footprint.peak for team in both.teams]
+    peaks = [group.footprint.peak for group in both.device_groups]
     assert not plan(f"{ON_HOST} pool.memory_gib={(max(peaks) + sum(peaks)) / 2 / GIB}").fits
     assert plan(f"{ON_HOST} pool.memory_gib=1000 pool.nodes=2").fullest == both.fullest  # they are on this machine
     remote = f"{ON_HOST} pool.nodes=2 pool.kind=kuberay"
@@ -177,7 +177,7 @@ def test_a_run_that_only_evaluates_has_only_generators(folder):
     def job(overrides=""):
         return Job.of(recipe_of(folder, "30b", overrides).without_training(), trains=False)
 
-    assert [team.role for team in Plan(job()).teams] == ["generator"] and require_memory(job()) is None
+    assert [group.role for group in Plan(job()).device_groups] == ["generator"] and require_memory(job()) is None
     with pytest.raises(InputError, match=r"1 more device: rollout\.tensor=2$"):
         require_memory(job("pool.device=a100-40g"))
 

@@ -20,8 +20,8 @@ def folder(tmp_path_factory):
 @pytest.mark.parametrize("settings", ["", "placement.colocate=true", "rollout.sync=disk pool.accelerator=npu"])
 def test_the_generator_follows_on_the_trainers_device_and_nothing_is_synced(folder, settings):
     plan = Plan(job_of(folder, "4b", f"{SFT} {settings}"))
-    assert [(team.role, list(team.devices)) for team in plan.teams] == [("trainer", [0]), ("generator", [0])]
-    assert not any(team.footprint.most("sync") for team in plan.teams) and not disk_bytes(plan.job)["sync"]
+    assert [(group.role, list(group.devices)) for group in plan.device_groups] == [("trainer", [0]), ("generator", [0])]
+    assert not any(group.footprint.most("sync") for group in plan.device_groups) and not disk_bytes(plan.job)["sync"]
     assert "sync" not in {load.kind for load in plan.loads}
 
 
@@ -34,7 +34,11 @@ def test_a_host_holds_the_trainer_or_the_generators_and_never_both(folder):
 
 def test_activations_follow_the_longest_prompt_with_its_response(folder):
     def activations(settings="", **data):
-        return Plan(Job.of(recipe_of(folder, "4b", f"{SFT} {settings}"), **data)).teams[0].footprint.most("activations")
+        return (
+            Plan(Job.of(recipe_of(folder, "4b", f"{SFT} {settings}"), **data))
+            .device_groups[0]
+            .footprint.most("activations")
+        )
 
     assert activations() == activations("rollout.max_new_tokens=9000 rollout.samples=2")
     assert activations() == activations(prompt_tokens=1024, example_tokens=1024 + 4096)

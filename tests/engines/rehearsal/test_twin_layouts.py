@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe, Rollout
-from reprise.engines.models.config import model_config_of
+from reprise.engines.models.config import parse_model_config
 from reprise.engines.models.layouts import require_layout, require_replicas
 from reprise.engines.rehearsal.layout import Layout, Room
 from reprise.engines.rehearsal.tiny_model import tiny_config
@@ -41,7 +41,7 @@ def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocat
     assert layout.trainer.copies >= min(2, copies)
     assert min(2, replica, *[layout.trainer.ranks] * colocate) <= layout.replica <= replica
     assert layout.gib <= 16 or all(getattr(layout.trainer, kind) <= 2 for kind in KINDS)
-    twin = model_config_of(tiny_config(MODELS["qwen3-30b-a3b-grpo"], [layout]))
+    twin = parse_model_config(tiny_config(MODELS["qwen3-30b-a3b-grpo"], [layout]))
     require_layout(twin, layout.trainer)
     require_replicas(twin, Rollout(tensor=layout.replica))
     assert twin.heads > twin.kv_heads

@@ -7,10 +7,10 @@ import transformers
 from reprise.artifacts.files.digests import FileDigests
 from reprise.artifacts.files.model_files import copy_all_but_weights
 from reprise.artifacts.recipe.schema import Parallel, Placement
+from reprise.engines.models.config import require_tensors
 from reprise.engines.rehearsal.layout import Layout
 from reprise.engines.rehearsal.tiny_model import prepare_tiny_model
 from reprise.engines.rehearsal.tiny_weights import write_weights
-from reprise.engines.trainers.support import require_tensors
 from tests import reference
 from tests.descriptions import STOP, WORDS, describe
 

@@ -28,13 +28,13 @@ from megatron.core import dist_checkpointing, parallel_state
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reprise.artifacts.errors import RepriseError
-from reprise.engines.trainers import logprobs
 from reprise.engines.trainers.backends import start_rank
-from reprise.engines.trainers.collectives import from_all_ranks
 from reprise.engines.trainers.megatron.model import forward_packed
 from reprise.engines.trainers.micro_batches import PromptGroup, Response
-from reprise.engines.trainers.packing import pack
-from reprise.engines.trainers.trainer import TrainerRank
+from reprise.engines.trainers.ops import logprobs
+from reprise.engines.trainers.ops.collectives import from_all_ranks
+from reprise.engines.trainers.ops.packing import pack
+from reprise.engines.trainers.worker.ranks import TrainerRank
 
 # Once for all ranks, rather than in each after the fork.
 for module in ("megatron.ranks", "fsdp.ranks"):

@@ -103,7 +103,7 @@ class Ranks:
         return results[self._pipes[0]]
 
     async def call(self, method, *arguments):
-        return await asyncio.to_thread(self, method, *arguments)
+        return await asyncio.to_thread(self, method.__name__, *arguments)
 
     def train(self, batches):
         return [

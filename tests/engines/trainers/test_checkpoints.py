@@ -11,8 +11,7 @@ import torch
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.atomic import files_under
 from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER, Checkpoints
-from reprise.engines.models.config import ModelShape
-from reprise.engines.models.weight_map import parameter_count
+from reprise.engines.models.param_count import count_parameters
 from reprise.engines.orchestrator import checkpoints
 from tests.engines.trainers.batches import FSDP, assert_same_update, make_batches
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
@@ -137,7 +136,7 @@ class TestOnTwoRanks:
         saves = Saves(ranks, folder, tmp_path)
         tensors = sum(file.stat().st_size for file in files_under(saves.save(1)) if file.suffix == ".distcp")
         # The rest is a header for each tensor, which matters only in a tiny model.
-        assert 1 < tensors / (parameter_count(ModelShape.read(folder)) * BYTES_PER_PARAMETER["float32"]) < 1.5
+        assert 1 < tensors / (count_parameters(folder).parameters * BYTES_PER_PARAMETER["float32"]) < 1.5
         monkeypatch.setattr(checkpoints, "free_bytes", lambda _: 1000)
         with pytest.raises(EngineError, match=r"disk is full\. It needs 0\.9 MB"):
             saves.save(2)

@@ -14,7 +14,7 @@ from reprise.artifacts.files.atomic import files_under
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.formats.rollouts import to_table
 from reprise.engines.conversion.directions import to_hugging_face
-from reprise.engines.trainers.fsdp.weights import Rows
+from reprise.engines.trainers.fsdp.weights import RowShard
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches, worst_error
@@ -105,7 +105,7 @@ def test_offloaded_state_is_described_to_a_checkpoint_where_it_lies():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         values, mesh = torch.ones(3, 2), DeviceMesh.from_group(dist.group.WORLD, "meta")
-        assert Rows(None, mesh, values.shape).spread(values).to_local().data_ptr() == values.data_ptr()
+        assert RowShard(None, mesh, values.shape).spread(values).to_local().data_ptr() == values.data_ptr()
     finally:
         dist.destroy_process_group()
 

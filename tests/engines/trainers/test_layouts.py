@@ -7,7 +7,7 @@ import torch
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.formats.rollouts import to_table
-from reprise.engines.models.config import ModelShape
+from reprise.engines.models.config import read_family_config
 from reprise.engines.models.flops import Work
 from tests import reference
 from tests.engines.trainers import papers
@@ -110,7 +110,7 @@ def test_a_step_computes_each_prompt_once_and_nothing_without_an_advantage(tiny_
     work = sum(prompts + answers, Work())
     with Ranks(folder, **options) as ranks:
         metrics, tokens = ranks("step_with_tokens_seen", to_table(batch))
-    assert metrics["operations/trainer"] == 3 * work.operations(ModelShape.read(folder))
+    assert metrics["operations/trainer"] == 3 * work.operations(read_family_config(folder))
     assert tokens == work.tokens + work.tokens % options.get("tensor", 1)
 
 

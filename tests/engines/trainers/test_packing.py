@@ -2,13 +2,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reprise.engines.trainers.packing import pack
+from reprise.engines.trainers.ops.packing import pack
 from tests.engines.trainers.forests import forests
 
 
 @given(forests, st.integers(1, 4))
-def test_each_target_is_predicted_from_its_prompt_and_the_answer_before_it(trees, multiple):
-    packed = pack(trees, multiple, torch.device("cpu"))
+def test_each_target_is_predicted_from_its_prompt_and_the_answer_before_it(groups, multiple):
+    packed = pack(groups, multiple, torch.device("cpu"))
     segments = [each.tolist() for each in packed.token_ids.split(packed.lengths)]
     contexts = [
         ([] if prefix is None else segments[prefix]) + segment[:end]
@@ -16,14 +16,14 @@ def test_each_target_is_predicted_from_its_prompt_and_the_answer_before_it(trees
         for end in range(1, len(segment) + 1)
     ]
     assert [(contexts[at], target) for at, target in zip(packed.scored, packed.targets.tolist(), strict=True)] == [
-        (tree.prompt + answer.token_ids[:place], token)
-        for tree in trees
-        for answer in tree.answers
+        (group.prompt + answer.token_ids[:place], token)
+        for group in groups
+        for answer in group.responses
         for place, token in enumerate(answer.token_ids)
     ]
     assert packed.positions.tolist() == [len(context) - 1 for context in contexts]
     assert len(packed.token_ids) % multiple == 0
-    assert len(packed.token_ids) - sum(tree.tokens for tree in trees) < multiple
-    assert packed.places.tolist() == [
-        answer.start + place for tree in trees for answer in tree.answers for place in range(len(answer.token_ids))
+    assert len(packed.token_ids) - sum(group.tokens for group in groups) < multiple
+    assert packed.batch_indices.tolist() == [
+        answer.start + place for group in groups for answer in group.responses for place in range(len(answer.token_ids))
     ]

@@ -24,11 +24,13 @@ def with_inserted_tokens(sample):
     places = range(len(sample.response_ids))
     inserted = [place for place in places[1:-1] if place % 4 in (1, 2)]
     logprobs = [sample.logprobs[place] for place in places if place not in inserted]
-    return replace(sample, inserted=inserted, logprobs=logprobs, versions=[0] * len(logprobs))
+    return replace(sample, masked_positions=inserted, logprobs=logprobs, versions=[0] * len(logprobs))
 
 
 def written_scores(model, sample):
-    return papers.scores(model, sample)[[p for p in range(len(sample.response_ids)) if p not in sample.inserted]]
+    return papers.scores(model, sample)[
+        [p for p in range(len(sample.response_ids)) if p not in sample.masked_positions]
+    ]
 
 
 @pytest.mark.parametrize("layout", [{}, {"tensor": 2, "context": 2, "micro_batch_tokens": 16}, FSDP], ids=str)

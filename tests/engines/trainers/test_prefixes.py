@@ -24,13 +24,13 @@ def test_each_token_with_loss_is_scored_once_after_its_own_context(batch):
         if counts
     ]
     scored = [
-        (answer.start + number, (tree.prompt + answer.token_ids[: place + 1], tree.images))
-        for tree in prefix_groups(batch)
-        for answer in tree.answers
-        for number, place in enumerate(answer.written)
+        (answer.start + number, (group.prompt + answer.token_ids[: place + 1], group.images))
+        for group in prefix_groups(batch)
+        for answer in group.responses
+        for number, place in enumerate(answer.scored)
     ]
     assert sorted(scored) == list(enumerate(wanted))
-    assert all(tree.prompt for tree in prefix_groups(batch))
+    assert all(group.prompt for group in prefix_groups(batch))
 
 
 def test_each_of_several_system_prompts_is_shared():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reprise.artifacts.data.tokens.prompts import Prompt
-from reprise.engines.models.config import ModelShape
+from reprise.engines.models.config import read_family_config
 from reprise.engines.models.flops import Work
 from tests import reference
 from tests.engines.trainers.batches import FSDP, assert_same_gradients, assert_same_update, trainers_gradients
@@ -107,4 +107,4 @@ def test_a_shared_system_prompt_is_computed_once(tiny_models, options):
     with Ranks(folder, algorithm=SFT, **options) as ranks:
         (metrics,) = ranks.train([examples])
     work = sum([Work.of(4, after=len(system) - 1, logits=2)] * 8, Work.of(len(system) - 1))
-    assert metrics["operations/trainer"] == 3 * work.operations(ModelShape.read(folder))
+    assert metrics["operations/trainer"] == 3 * work.operations(read_family_config(folder))

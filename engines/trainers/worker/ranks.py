@@ -1,61 +1,32 @@
-"""The Trainer protocol on any back end. It needs a default process group, from Ray or from torchrun."""
+"""One rank of a trainer or of a reference worker, on any back end. The default process group must exist."""
 
 import random
-import time
 from collections.abc import Sequence
+from datetime import timedelta
 from pathlib import Path
 
 import pyarrow as pa
 import torch
+import torch.distributed as dist
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.rollouts import from_table
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.system.process_groups import join_group, reach_store
 from reprise.engines.system.transfer import Bucket, Rendezvous
 from reprise.engines.trainers.base import OldLogprobs, Progress, TrainerSettings
-from reprise.engines.trainers.checkpointing import Checkpointer
-from reprise.engines.trainers.engine import Engine
-from reprise.engines.trainers.learner import Learner
 from reprise.engines.trainers.micro_batches import loss_tokens, prefix_groups, prompt_groups
-from reprise.engines.trainers.sender import WeightSender
-
-# JOINED: Measures the fastest rate at which a device multiplies matrices, which utilisation is a share of.
-_SIZES = (512, 1024, 2048, 4096, 8192)
-_SHORTEST_TRIAL_SECONDS = 0.02
-
-
-def peak_rate(accelerator: Accelerator, dtype: torch.dtype, seconds: float = 0.5) -> float:
-    """In operations a second. Sizes grow until one product takes too long to be repeated within about `seconds`."""
-    best, share = 0.0, seconds / 3
-    with accelerator.whole_device():
-        for size in _SIZES:
-            # With a generator of its own, so that a run's random numbers stay as they are.
-            block = torch.randn(_SIZES[0], _SIZES[0], generator=torch.Generator().manual_seed(0))
-            factor = block.to(accelerator.torch_device, dtype).repeat(size // len(block), size // len(block))
-            once = _fastest_product(accelerator, factor, share)
-            best = max(best, 2 * size**3 / once)
-            if 8 * once > share:
-                break
-    return best
+from reprise.engines.trainers.ops.peak_rate import peak_rate
+from reprise.engines.trainers.worker.checkpointing import Checkpointer
+from reprise.engines.trainers.worker.engine import Engine, Weights
+from reprise.engines.trainers.worker.forward_backward import ForwardBackward
+from reprise.engines.trainers.worker.learner import Learner, mini_batches
+from reprise.engines.trainers.worker.sender import WeightSender
 
 
-def _fastest_product(accelerator: Accelerator, factor: torch.Tensor, seconds: float) -> float:
-    product, times, repeats = torch.mm(factor, factor.T), list[float](), 1
-    accelerator.synchronize()
-    deadline = time.perf_counter() + seconds
-    while (start := time.perf_counter()) < deadline or not times:
-        for _ in range(repeats):
-            torch.mm(factor, factor.T, out=product)
-        accelerator.synchronize()
-        spent = time.perf_counter() - start
-        times.append(spent / repeats)
-        repeats *= 2 if spent < _SHORTEST_TRIAL_SECONDS else 1
-    return min(times)
-
-
-# JOINED: The Trainer protocol on any back end. It needs a default process group, from Ray actors or from torchrun.
 class TrainerRank:
+    """Implements Trainer."""
+
     def __init__(self, settings: TrainerSettings, engine: Engine, checkpointer: Checkpointer) -> None:
         self._accelerator = find_accelerator(settings.accelerator)
         self._dtype = getattr(torch, settings.precision)
@@ -84,15 +55,15 @@ class TrainerRank:
         return -float(self.engine.score(prefix_groups(examples), loss_tokens(examples)).sum())
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        return self.engine.passes.score_text(token_ids)
+        return self.engine.forward_backward.score_text(token_ids)
 
     def score_batch(self, batch: pa.Table, by_reference: bool) -> list[float]:
         samples = from_table(batch)
-        trees = prompt_groups(samples, range(len(samples)), replays=not by_reference)
-        return self.engine.score(trees, sum(len(sample.logprobs) for sample in samples), by_reference).tolist()
+        groups = prompt_groups(samples, range(len(samples)), replays=not by_reference)
+        return self.engine.score(groups, sum(len(sample.logprobs) for sample in samples), by_reference).tolist()
 
     def peak_rate(self) -> float:
-        if torch.distributed.get_rank():  # ranks may share a device
+        if dist.get_rank():  # ranks may share a device
             return 0.0
         rate = peak_rate(self._accelerator, self._dtype)
         self._accelerator.release_memory()
@@ -127,6 +98,12 @@ class TrainerRank:
     def buckets(self) -> list[Bucket]:
         return self._sender.buckets
 
+    def begin_sync(self, checked: Sequence[str]) -> None:
+        self._sender.checksums = dict.fromkeys(checked, 0)
+
+    def sent_checksums(self) -> dict[str, int]:
+        return self._sender.checksums
+
     def send(self, bucket: int, receivers: Sequence[str]) -> dict[str, str]:
         return self._sender.send(bucket, receivers)
 
@@ -134,8 +111,49 @@ class TrainerRank:
         self._sender.write(folder)
 
     def release_memory(self, keep_weights: bool) -> None:
-        self.engine.park(keep_weights)
+        self.engine.offload(keep_weights)
         self._accelerator.release_memory()
 
     def restore_memory(self) -> None:
         self.engine.offloader.restore()
+
+
+class RefWorkerRank:
+    """Implements RefWorker: a model that only goes forward, on devices of its own."""
+
+    def __init__(
+        self, settings: TrainerSettings, device: torch.device, model: ForwardBackward, weights: Weights
+    ) -> None:
+        self._settings = settings
+        self._device = device
+        self._model = model
+        self._weights = weights
+
+    def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:
+        samples = from_table(batch)
+        first = len(mini_batches(len(samples), self._settings.train)[0]) if after_first_update else 0
+        tokens = sum(len(sample.logprobs) for sample in samples)
+        return self._model.score(
+            prompt_groups(samples, range(first, len(samples)), replays=after_first_update), tokens
+        ).tolist()
+
+    def logprobs(self, token_ids: Sequence[int]) -> list[float]:
+        return self._model.score_text(token_ids)
+
+    def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        return self._weights.part_checksums(parts)
+
+    def join_sync_group(self, rendezvous: Rendezvous) -> None:
+        timeout = timedelta(seconds=self._settings.timeout_seconds)
+        self._group = join_group(reach_store(rendezvous, timeout), rendezvous, 1 + dist.get_rank(), timeout)
+
+    def receive(self, bucket: Bucket) -> None:
+        dtype = getattr(torch, bucket.precision)
+        tensors = {name: torch.empty(shape, dtype=dtype, device=self._device) for name, shape in bucket.shapes.items()}
+        for tensor in tensors.values():
+            dist.broadcast(tensor, 0, self._group)
+        arrived = [weight for weight in self._weights.weights if weight.parts.keys() <= tensors.keys()]
+        self._weights.take(arrived, tensors.__getitem__)
+
+    def load(self, model: Path) -> None:
+        self._weights.load(model)

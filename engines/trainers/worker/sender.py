@@ -12,12 +12,13 @@ from reprise.artifacts.files.disk import describe_room
 from reprise.artifacts.files.tensor_files import TensorType
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.batching import in_batches
+from reprise.engines.models.checksums import checksum, part_of
 from reprise.engines.models.hugging_face import write_model
 from reprise.engines.models.weight_map import Weight
 from reprise.engines.system.process_groups import host_store, join_group
 from reprise.engines.system.transfer import Bucket, Rendezvous
 from reprise.engines.trainers.base import BUCKET_BYTES, TrainerSettings
-from reprise.engines.trainers.engine import Weights
+from reprise.engines.trainers.worker.engine import Weights
 
 
 class WeightSender:
@@ -31,6 +32,8 @@ class WeightSender:
             Bucket({name: shape for weight in bucket for name, shape in weight.parts.items()}, settings.precision)
             for bucket in self._buckets
         ]
+        self.checksums: dict[str, int] = {}
+        """By part, of what has been sent since they were set to 0. Only rank 0 has them."""
         self._stores: dict[str, tuple[dist.Store, Rendezvous]] = {}
         self._groups: dict[str, dist.ProcessGroup] = {}
 
@@ -93,7 +96,10 @@ class WeightSender:
 
     def _gather(self, weights: Sequence[Weight]) -> Iterator[torch.Tensor]:
         for weight in weights:
-            yield from self._sharded.gather(weight).values()
+            for name, tensor in self._sharded.gather(weight).items():
+                if (part := part_of(name)) in self.checksums and tensor.is_floating_point():
+                    self.checksums[part] += checksum(tensor.detach())
+                yield tensor
 
 
 def _first_line(error: Exception) -> str:

@@ -12,18 +12,23 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.tensor_files import StoredTensor, TensorType, stored_tensors
 from reprise.artifacts.formats import checkpoints
 from reprise.artifacts.formats.checkpoints import Checkpoint
-from reprise.engines.conversion.chunks import Chunks
 from reprise.engines.models.checksums import checksum, state_key
 from reprise.engines.models.hugging_face import read_tensor, write_model
 from reprise.engines.models.lora import Adapters
 from reprise.engines.models.state_dict_adapter import StateDictAdapter, build_skeleton
 from reprise.engines.models.weight_map import Weight
+from reprise.engines.trainers.worker.checkpointing import Chunks
 
 ADAPTER_FOLDER = "adapter"
 
 
-class FsdpExport:
-    """Each weight is held against the checksum that the trainer saved, wherever it comes from."""
+def export(checkpoint: Path, folder: Path, starting_model: Path | None) -> None:
+    record = checkpoints.FsdpRecord.read(checkpoint / checkpoints.FsdpRecord.FILE)
+    _Export(checkpoint, record.model_copy(update={"model": starting_model or record.model})).write(folder)
+
+
+class _Export:
+    """Each weight is checked against the checksum that the trainer saved, wherever it comes from."""
 
     def __init__(self, checkpoint: Path, record: checkpoints.FsdpRecord) -> None:
         self._checkpoint = checkpoint
@@ -32,22 +37,22 @@ class FsdpExport:
         self._checksums = Checkpoint.open(checkpoint).state.checksums
         self._trained = Chunks(checkpoint)
         model = build_skeleton(checkpoint / checkpoints.FOLDER)
-        self._naming = StateDictAdapter(model, record.tensors)
+        self._state_dict = StateDictAdapter(model, record.tensors)
         self._adapters = Adapters(model, record.lora)
 
     def write(self, folder: Path) -> None:
-        naming, shapes = self._naming, self._record.tensors
+        state_dict, shapes = self._state_dict, self._record.tensors
 
         def repeats_of(weight: Weight) -> list[str]:
-            return [name for name, first in naming.repeats.items() if first == weight.name]
+            return [name for name, first in state_dict.repeats.items() if first == weight.name]
 
-        names = [name for weight in naming.weights for name in [*weight.parts, *repeats_of(weight)]]
+        names = [name for weight in state_dict.weights for name in [*weight.parts, *repeats_of(weight)]]
         # Such as Qwen3.5's layer for speculative decoding, which transformers does not build.
         unused = [name for name in sorted(shapes.keys() - set(names)) if self._starting_model[name].dtype]
 
         def tensors() -> Iterator[torch.Tensor]:
-            for weight in naming.weights:
-                yield from naming.split(weight, whole := self._merged(weight)).values()
+            for weight in state_dict.weights:
+                yield from state_dict.split(weight, whole := self._merged(weight)).values()
                 yield from [whole] * len(repeats_of(weight))
             yield from (read_tensor(self._starting_model[name]) for name in unused)
 
@@ -60,7 +65,7 @@ class FsdpExport:
     def _merged(self, weight: Weight) -> torch.Tensor:
         if state_key("param", weight.name) in self._trained.entries:
             return self._master(weight.name).to(self._dtype)
-        whole = self._naming.join(weight, lambda name: read_tensor(self._starting_model[name])).to(self._dtype)
+        whole = self._state_dict.join(weight, lambda name: read_tensor(self._starting_model[name])).to(self._dtype)
         if weight.name in self._checksums and checksum(whole) != self._checksums[weight.name]:
             raise InputError(f"{weight.name} in {self._record.model} is not what was trained on. Put that model back.")
         factors = [self._master(name) for name in self._adapters.factors.get(weight.name, ())]
@@ -83,7 +88,7 @@ class FsdpExport:
         return stored
 
     def _write_adapter(self, folder: Path) -> None:
-        """As PEFT saves one."""
+        """Writes the LoRA adapter as PEFT saves one."""
         lora, adapters = self._record.lora, self._adapters
         config = {
             "peft_type": "LORA",

@@ -1,4 +1,4 @@
-"""Attention over a packed row in which answers share their prompt."""
+"""Attention over a packed row in which responses share their prompt, with Ulysses context parallelism."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 from reprise.engines.accelerators.base import Accelerator, Sequences
-from reprise.engines.trainers.collectives import all_to_all
+from reprise.engines.trainers.ops.collectives import all_to_all
 
 
 @dataclass
@@ -22,9 +22,9 @@ class Segments:
 
     @cached_property
     def with_prefixes(self) -> tuple[torch.Tensor, Sequences, Sequences]:
-        """The places in the row of each segment's keys, its prefix first. Then the queries' sequences, and the keys'.
+        """The indices of each segment's keys, with its prefix first, and then the sequences of queries and of keys.
 
-        All layers use the one result.
+        It is computed once, for all layers.
         """
         starts = [0, *accumulate(self.lengths)]
         seen = [

@@ -1,4 +1,4 @@
-"""Lays a micro-batch out as one row without padding, in which the answers to a prompt share its tokens."""
+"""Sequence packing: lays a micro-batch out as one row without padding, in which responses share their prompt."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,19 +17,19 @@ class Packed:
     lengths: list[int]
     prefixes: list[int | None]
     scored: torch.Tensor
-    """Where in the row an answer's token is predicted."""
+    """Where in the row a response's token is predicted."""
     targets: torch.Tensor
     """That token."""
-    places: torch.Tensor
-    """Where that token lies among those of all the batch's answers."""
+    batch_indices: torch.Tensor
+    """The index of that token among the scored tokens of the whole batch."""
     response_lengths: list[int]
-    trees: Sequence[PromptGroup] = ()
+    groups: Sequence[PromptGroup] = ()
     experts: torch.Tensor | None = None
     """For each token, the experts that the generator chose, layer after layer."""
 
 
-def pack(trees: Sequence[PromptGroup], multiple: int, device: torch.device) -> Packed:
-    """Each answer's segment starts with the prompt's last token, so it predicts exactly its own tokens."""
+def pack(groups: Sequence[PromptGroup], multiple: int, device: torch.device) -> Packed:
+    """Each response's segment starts with the prompt's last token, so it predicts exactly its own tokens."""
     token_ids: list[int] = []
     positions: list[int] = []
     lengths: list[int] = []
@@ -49,38 +49,40 @@ def pack(trees: Sequence[PromptGroup], multiple: int, device: torch.device) -> P
     def tensor(values: list[int]) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.int64, device=device)
 
-    for tree in trees:
-        shared = add_segment(tree.prompt[:-1])
-        for answer in tree.answers:
-            scored.extend(len(token_ids) + place for place in answer.written)
-            add_segment(tree.prompt[-1:] + answer.token_ids[:-1], shared)
+    for group in groups:
+        shared = add_segment(group.prompt[:-1])
+        for response in group.responses:
+            scored.extend(len(token_ids) + index for index in response.scored)
+            add_segment(group.prompt[-1:] + response.token_ids[:-1], shared)
     # The ranks that share the row get equal parts of it, and none gets nothing.
     add_segment([0] * (-len(token_ids) % multiple if token_ids else multiple))
 
-    answers = [answer for tree in trees for answer in tree.answers]
+    responses = [response for group in groups for response in group.responses]
     return Packed(
         token_ids=tensor(token_ids),
         positions=tensor(positions),
         lengths=lengths,
         prefixes=prefixes,
         scored=tensor(scored),
-        targets=tensor([answer.token_ids[place] for answer in answers for place in answer.written]),
-        places=tensor([answer.start + place for answer in answers for place in range(len(answer.written))]),
-        response_lengths=[len(answer.written) for answer in answers],
-        trees=trees,
-        experts=_experts_of(trees, len(token_ids)).to(device) if answers and answers[0].experts else None,
+        targets=tensor([response.token_ids[index] for response in responses for index in response.scored]),
+        batch_indices=tensor(
+            [response.start + index for response in responses for index in range(len(response.scored))]
+        ),
+        response_lengths=[len(response.scored) for response in responses],
+        groups=groups,
+        experts=_experts_of(groups, len(token_ids)).to(device) if responses and responses[0].experts else None,
     )
 
 
-def _experts_of(trees: Sequence[PromptGroup], tokens: int) -> torch.Tensor:
+def _experts_of(groups: Sequence[PromptGroup], tokens: int) -> torch.Tensor:
     pieces = []
-    for tree in trees:
-        shared = len(tree.prompt) - 1
+    for group in groups:
+        shared = len(group.prompt) - 1
         rows = [
-            torch.frombuffer(bytearray(answer.experts or b""), dtype=torch.int16).view(
-                shared + len(answer.token_ids), -1
+            torch.frombuffer(bytearray(response.experts or b""), dtype=torch.int16).view(
+                shared + len(response.token_ids), -1
             )
-            for answer in tree.answers
+            for response in group.responses
         ]
         pieces += [rows[0][:shared], *(each[shared:] for each in rows)]
     return torch.cat([*pieces, pieces[-1][-1:].expand(tokens - sum(map(len, pieces)), -1)])

@@ -19,7 +19,7 @@ def all_to_all(
     sent: Sequence[int] | None = None,
     received: Sequence[int] | None = None,
 ) -> torch.Tensor:
-    """With gradients. The counts are of the rows for and from each rank, and are equal unless given."""
+    """Differentiable. `sent` and `received` count the rows for and from each rank, and are equal unless given."""
     return _AllToAll.apply(rows, group, sent, received)
 
 

@@ -1,4 +1,4 @@
-"""A training step, for any engine that can score answers and follow a gradient."""
+"""The training step of RL and of SFT on any back end: advantages, the loss, and one or more optimizer updates."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from reprise.engines.rl.methods import Method
 from reprise.engines.rl.objective import SUMS, LossInputs, Objective
 from reprise.engines.rl.schedules import first_horizon, learning_rate
 from reprise.engines.trainers.base import OldLogprobs, Progress
-from reprise.engines.trainers.engine import Engine, Loss
 from reprise.engines.trainers.micro_batches import PromptGroup, loss_tokens, prefix_groups, prompt_groups
-from reprise.engines.trainers.packing import Packed
+from reprise.engines.trainers.ops.packing import Packed
+from reprise.engines.trainers.worker.engine import Engine, Loss
 
 if TYPE_CHECKING:
     from reprise.artifacts.data.tokens.prompts import Prompt
@@ -35,11 +35,8 @@ class Learner:
 
     def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
         """The loss is the mean over the whole batch's tokens, however they are divided among passes and ranks."""
-        tokens, operations_before, rate = (
-            loss_tokens(examples),
-            self._engine.operations,
-            self._learning_rate(time_share),
-        )
+        tokens, rate = loss_tokens(examples), self._learning_rate(time_share)
+        operations_before = self._engine.operations
 
         def loss(_: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             value = -logprobs.sum() / tokens
@@ -61,36 +58,36 @@ class Learner:
         method, device, operations_before = self._method, self._engine.device, self._engine.operations
         lengths = torch.tensor([len(sample.logprobs) for sample in samples])
         generated = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
-        parts = parts_of(len(samples), self._train)
+        parts = mini_batches(len(samples), self._train)
 
         reference, divergences = None, torch.zeros_like(generated)
         if method.needs_reference:
             reference = self._reference_logprobs(samples, len(generated))
             divergences = divergence(generated, reference.cpu(), method.kl_estimator)
-        rewards, groups = (torch.tensor([getattr(each, name) for each in samples]) for name in ("reward", "group"))
-        inserted = torch.tensor([len(sample.inserted) for sample in samples])
-        advantages = self._objective.advantages(rewards, groups, lengths, divergences, inserted)
+        rewards, group_ids = (torch.tensor([getattr(each, name) for each in samples]) for name in ("reward", "group"))
+        masked = torch.tensor([len(sample.masked_positions) for sample in samples])
+        advantages = self._objective.advantages(rewards, group_ids, lengths, divergences, masked)
         if reference is not None and method.teacher_coefficient:
             # In expectation, the gradient is then that of each next token's divergence from the teacher.
             advantages += method.teacher_coefficient * (reference.cpu() - generated)
         weights = torch.cat([token_weights(lengths[part], method) for part in parts]).repeat_interleave(lengths)
 
-        # An answer that cannot change the gradient gets no pass. It still counts in the weights.
+        # A response that cannot change the gradient gets no pass. It still counts in the weights.
         useful = [method.needs_every_answer or bool(own.any()) for own in advantages.split(lengths.tolist())]
         first, *later = (prompt_groups(samples, [i for i in part if useful[i]] or part[:1]) for part in parts)
         generated = generated.to(device)
-        fixed = fixed_later = LossInputs(generated, advantages.to(device), weights.to(device), reference, generated)
+        inputs = later_inputs = LossInputs(generated, advantages.to(device), weights.to(device), reference, generated)
         if method.correction != "in_ratio":
-            fixed = replace(fixed, old_logprobs=None)
+            inputs = replace(inputs, old_logprobs=None)
             if later and not old_logprobs:
-                old = self._engine.score([tree for trees in later for tree in trees], len(generated))
-                fixed_later = replace(fixed, old_logprobs=old)
+                old = self._engine.score([group for groups in later for group in groups], len(generated))
+                later_inputs = replace(inputs, old_logprobs=old)
 
         rate = self._learning_rate(time_share)
-        results = [self._update(first, self._policy_loss(fixed), time_share)]
+        results = [self._update(first, self._policy_loss(inputs), time_share)]
         if later and old_logprobs:
-            fixed_later = replace(fixed, old_logprobs=torch.tensor(old_logprobs(), device=device))
-        results += [self._update(trees, self._policy_loss(fixed_later), time_share) for trees in later]
+            later_inputs = replace(inputs, old_logprobs=torch.tensor(old_logprobs(), device=device))
+        results += [self._update(groups, self._policy_loss(later_inputs), time_share) for groups in later]
         metrics = self._means([result for result in results if result])
         metrics["operations/trainer"] = float(self._engine.operations - operations_before)
         return {"learning_rate": rate, "skipped_updates": self.progress.skipped, **metrics}
@@ -104,15 +101,15 @@ class Learner:
         progress, train = self.progress, self._train
         return learning_rate(progress.updates, train.updates_per_step, progress.horizon, train.optimizer, time_share)
 
-    def _policy_loss(self, fixed: LossInputs) -> Loss:
+    def _policy_loss(self, inputs: LossInputs) -> Loss:
         def loss(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return self._objective.loss(logprobs, entropy, packed.response_lengths, fixed.at(packed.places))
+            return self._objective.loss(logprobs, entropy, packed.response_lengths, inputs.at(packed.batch_indices))
 
         return loss
 
-    def _update(self, trees: list[PromptGroup], loss: Loss, time_share: float) -> dict[str, float] | None:
-        """None if it was skipped."""
-        sums, figures = self._engine.backward(trees, loss)
+    def _update(self, groups: list[PromptGroup], loss: Loss, time_share: float) -> dict[str, float] | None:
+        """Returns the update's metrics, or None if it was skipped because its loss or gradient was not finite."""
+        sums, figures = self._engine.backward(groups, loss)
         result = dict(zip(SUMS, sums.tolist(), strict=True), **figures)
         rate, progress = self._learning_rate(time_share), self.progress
         progress.updates += 1
@@ -142,6 +139,6 @@ class Learner:
         return {"trained_tokens": tokens, **{name: total / counts[name] for name, total in totals.items()}}
 
 
-def parts_of(answers: int, train: Train) -> list[list[int]]:
-    """The answers of each update. If rewards failed, the parts are smaller."""
-    return [part.tolist() for part in torch.arange(answers).tensor_split(min(train.updates_per_step, answers))]
+def mini_batches(responses: int, train: Train) -> list[list[int]]:
+    """The indices of the responses in each update of a step. If some rewards failed, the mini-batches are smaller."""
+    return [part.tolist() for part in torch.arange(responses).tensor_split(min(train.updates_per_step, responses))]

@@ -1,4 +1,7 @@
-"""Reads and writes a Megatron distributed checkpoint one weight at a time, whatever layout saved it."""
+"""Converts between a Hugging Face folder and a Megatron distributed checkpoint of any layout.
+
+It holds one weight at a time, keeps every bit, and needs no Megatron.
+"""
 
 import json
 import math
@@ -13,35 +16,85 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
+from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.atomic import flushing_in_background
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.files.tensor_files import TensorType, stored_tensors
+from reprise.artifacts.formats import checkpoints
+from reprise.artifacts.formats.checkpoints import Checkpoint, CheckpointState
 from reprise.artifacts.recipe.schema import Parallel
-from reprise.engines.conversion.chunks import Chunks
-from reprise.engines.models.checksums import OPTIMIZER_PREFIX
-from reprise.engines.models.config import ModelShape
+from reprise.engines.models.checksums import OPTIMIZER_PREFIX, checksum, require_checksums
+from reprise.engines.models.config import read_family_config, require_tensors
+from reprise.engines.models.families.base import FamilyConfig
+from reprise.engines.models.hugging_face import fuse, read_tensor, unfuse, write_model
 from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabulary
-from reprise.engines.models.weight_map import Weight, label, weight_map
+from reprise.engines.models.weight_map import EMBEDDING, HEAD, Weight, first_mismatch, label
+from reprise.engines.trainers.worker.checkpointing import Chunks
+
+FILE_BYTES = 1 << 30
+_MEGATRON_FORMAT = {
+    "sharded_backend": "torch_dist",
+    "sharded_backend_version": 1,
+    "common_backend": "torch",
+    "common_backend_version": 1,
+}
 
 
-# JOINED: Reads the next weight while this one is written.
-def read_ahead(read: Callable[[Weight], torch.Tensor], weights: Sequence[Weight]) -> Iterator[torch.Tensor]:
-    def load(weight: Weight) -> torch.Tensor:
-        tensor = read(weight)
-        tensor.view(-1).view(torch.uint8)[:: mmap.PAGESIZE].max()  # a mapped file is read only when it is touched
-        return tensor
+def to_megatron(model: Path, checkpoint: Path, layout: Parallel) -> None:
+    config, stored, checksums = read_family_config(model), require_tensors(model), dict[str, int]()
 
-    with ThreadPoolExecutor(1) as worker:
-        pending = [worker.submit(load, weights[0])]
-        for following in weights[1:]:
-            pending[0].result()
-            pending.append(worker.submit(load, following))
-            yield pending.pop(0).result()
-        yield pending.pop().result()
+    def read(weight: Weight) -> torch.Tensor:
+        parts = {name: read_tensor(stored[name]) for name in weight.parts}
+        checksums[weight.label] = sum(map(checksum, parts.values()))
+        return fuse(weight, parts.pop)
+
+    checkpoint.mkdir(parents=True, exist_ok=True)
+    _write_checkpoint(read, config, layout, checkpoint)
+    checkpoints.keep_origin(model, checkpoint, checksums)
 
 
-# JOINED: Reads the weights of a Megatron checkpoint one at a time, whatever layout saved it.
-class CheckpointReader:
-    def __init__(self, folder: Path, model: ModelShape) -> None:
-        self.weights = weight_map(model)
+def export(checkpoint: Path, folder: Path, _starting_model: Path | None) -> None:
+    origin, model = checkpoints.read_origin(checkpoint), read_family_config(checkpoint / checkpoints.FOLDER)
+    saved = Checkpoint.open(checkpoint).state.checksums if Checkpoint.was_trained(checkpoint) else origin.checksums
+    reader = _Reader(checkpoint, model)
+
+    def names(part: str) -> list[str]:
+        return [part, HEAD] if part == EMBEDDING and model.tied and origin.stores_head else [part]
+
+    def tensors() -> Iterator[torch.Tensor]:
+        fused = _read_ahead(reader.read, reader.weights)
+        for weight in reader.weights:
+            parts = unfuse(weight, next(fused))
+            # What an earlier release converted has none.
+            if saved and sum(map(checksum, parts.values())) != saved.get(weight.label):
+                raise DamagedError(f"The checkpoint {checkpoint} is damaged: {weight.label} is not what was saved.")
+            for part in weight.parts:
+                yield from [parts.pop(part)] * len(names(part))
+
+    types = {
+        name: TensorType(size, str(reader.dtype(weight)).removeprefix("torch."))
+        for weight in reader.weights
+        for part, size in weight.parts.items()
+        for name in names(part)
+    }
+    write_model(types, tensors(), checkpoint / checkpoints.FOLDER, folder)
+
+
+def verify_export(folder: Path, state: CheckpointState) -> None:
+    """Checks each tensor's name, shape and checksum. Rows in the wrong order are left for the probe to find."""
+    stored, model = stored_tensors(folder), read_family_config(folder)
+    if problem := first_mismatch(stored, model.weight_map()):
+        raise EngineError(f"The export is wrong: {problem}.")
+    found = {
+        weight.label: sum(checksum(read_tensor(stored[name])) for name in weight.parts) for weight in model.weight_map()
+    }
+    saved = {label: value for label, value in state.checksums.items() if not label.startswith(OPTIMIZER_PREFIX)}
+    require_checksums(saved, found, "The export")
+
+
+class _Reader:
+    def __init__(self, folder: Path, model: FamilyConfig) -> None:
+        self.weights = model.weight_map()
         self._stored = Chunks(folder)
         stacks = {weight.name for weight in self.weights if weight.expert is not None}
         self._chunks: dict[str, list[dcp.ChunkStorageMetadata]] = defaultdict(list)
@@ -54,7 +107,7 @@ class CheckpointReader:
         return self._stored.entries[weight.name].properties.dtype
 
     def read(self, weight: Weight) -> torch.Tensor:
-        """With the rows that pad a vocabulary."""
+        """The result includes the rows that pad a vocabulary."""
         return self._stored.read(weight.name, self._chunks[weight.label], self._stored_shape(weight))
 
     def _stored_shape(self, weight: Weight) -> tuple[int, ...]:
@@ -74,22 +127,14 @@ class CheckpointReader:
                 raise self._stored.damaged(f"a part of {weight.label} is missing")
 
 
-# JOINED: Writes weights as a Megatron distributed checkpoint, one at a time, in the form that any layout can load.
-FILE_BYTES = 1 << 30
-_MEGATRON_FORMAT = {
-    "sharded_backend": "torch_dist",
-    "sharded_backend_version": 1,
-    "common_backend": "torch",
-    "common_backend_version": 1,
-}
-
-
-def write_checkpoint(read: Callable[[Weight], torch.Tensor], model: ModelShape, layout: Parallel, folder: Path) -> None:
+def _write_checkpoint(
+    read: Callable[[Weight], torch.Tensor], model: FamilyConfig, layout: Parallel, folder: Path
+) -> None:
     """torch's own writer holds every tensor of a file until the file is whole, so it writes only the metadata."""
     entries: dict[str, dcp.TensorStorageMetadata] = {}
     results: list[WriteResult] = []
-    weights = weight_map(model)
-    tensors = read_ahead(read, weights)
+    weights = model.weight_map()
+    tensors = _read_ahead(read, weights)
     files = [folder / "__0_0.distcp"]
 
     def append(name: str, offsets: torch.Size, piece: torch.Tensor) -> None:
@@ -148,3 +193,20 @@ def _on_its_own(view: torch.Tensor, shape: list[int]) -> torch.Tensor:
     piece[: len(view)] = view
     piece[len(view) :] = 0
     return piece
+
+
+def _read_ahead(read: Callable[[Weight], torch.Tensor], weights: Sequence[Weight]) -> Iterator[torch.Tensor]:
+    """Reads the next weight while the caller writes this one."""
+
+    def load(weight: Weight) -> torch.Tensor:
+        tensor = read(weight)
+        tensor.view(-1).view(torch.uint8)[:: mmap.PAGESIZE].max()  # a mapped file is read only when it is touched
+        return tensor
+
+    with ThreadPoolExecutor(1) as worker:
+        pending = [worker.submit(load, weights[0])]
+        for following in weights[1:]:
+            pending[0].result()
+            pending.append(worker.submit(load, following))
+            yield pending.pop(0).result()
+        yield pending.pop().result()

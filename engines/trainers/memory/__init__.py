@@ -1,0 +1,1 @@
+"""What the memory estimates of both back ends share. Needs no torch."""

@@ -1,0 +1,1 @@
+"""Tensor operations that both back ends use."""

@@ -1,0 +1,119 @@
+"""What both back ends need to save and read their checkpoints, which are torch distributed checkpoints."""
+
+import dataclasses
+import enum
+import math
+import pickle
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import CheckpointException
+from torch.distributed.checkpoint.utils import _create_file_view
+
+from reprise.artifacts.errors import EngineError
+from reprise.artifacts.files.documents import DamagedError
+from reprise.engines.trainers.base import Progress
+from reprise.engines.trainers.ops.collectives import from_all_ranks
+
+_PLAIN_NAMES = {("torch", "Size"), ("torch.serialization", "_get_layout"), ("pathlib", "PosixPath")}
+
+
+class Checkpointer(Protocol):
+    """A back end's part of the Trainer methods of the same names."""
+
+    def checksums(self) -> dict[str, int]: ...
+
+    def begin_save(self, folder: Path, progress: Progress) -> None: ...
+
+    def finish_save(self, wait: bool) -> bool: ...
+
+    def load(self, folder: Path) -> Progress: ...
+
+
+def summed_over_ranks(checksums: Mapping[str, int]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for each in from_all_ranks(checksums):
+        total.update(each)
+    return dict(sorted(total.items()))
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    module = torch.get_device_module(device)
+    return {
+        "python": random.getstate(),
+        "torch": torch.get_rng_state(),
+        "device": {device.type: module.get_rng_state()} if hasattr(module, "get_rng_state") else {},
+    }
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    torch.set_rng_state(state["torch"])
+    if device.type in state["device"]:
+        torch.get_device_module(device).set_rng_state(state["device"][device.type])
+
+
+def cause_of(error: BaseException) -> str:
+    if isinstance(error, CheckpointException) and error.failures:
+        error, _ = next(iter(error.failures.values()))
+    return str(error).partition("\n")[0].removeprefix("Worker failure: ")
+
+
+def unreadable(folder: Path, error: BaseException) -> EngineError:
+    return EngineError(
+        f"The checkpoint {folder} cannot be read: {cause_of(error)}. If it is damaged, remove it and retry."
+    )
+
+
+class Chunks:
+    """Reads the tensors of a checkpoint one at a time in a single process, from the chunks that its ranks wrote."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            with (folder / ".metadata").open("rb") as file:
+                self._metadata = _MetadataUnpickler(file).load()
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            raise self.damaged(f"its .metadata cannot be read ({error})") from None
+        entries = self._metadata.state_dict_metadata.items()
+        self.entries = {key: entry for key, entry in entries if isinstance(entry, dcp.TensorStorageMetadata)}
+
+    def read(self, key: str, chunks: Sequence[dcp.ChunkStorageMetadata], shape: Sequence[int]) -> torch.Tensor:
+        """`shape` is of the last axes, which the chunks fill."""
+        if len(chunks := [each for each in chunks if math.prod(each.sizes)]) == 1:
+            return self._read_chunk(key, chunks[0]).reshape(shape)
+        whole = torch.empty(shape, dtype=self.entries[key].properties.dtype)
+        for chunk in chunks:
+            box = zip(chunk.offsets[-len(shape) :], chunk.sizes[-len(shape) :], strict=True)
+            whole[tuple(slice(start, start + size) for start, size in box)] = self._read_chunk(key, chunk)
+        return whole
+
+    def damaged(self, problem: str) -> DamagedError:
+        return DamagedError(f"The checkpoint {self._folder} is damaged: {problem}. Use another, or copy it again.")
+
+    def _read_chunk(self, key: str, chunk: dcp.ChunkStorageMetadata) -> torch.Tensor:
+        place = self._metadata.storage_data[dcp.metadata.MetadataIndex(key, chunk.offsets)]
+        try:
+            with (self._folder / Path(place.relative_path).name).open("rb") as file:
+                return torch.load(_create_file_view(file, place.offset, place.length), "cpu", weights_only=True)
+        except (OSError, EOFError, RuntimeError, pickle.UnpicklingError):
+            raise self.damaged(f"{key} cannot be read from {place.relative_path}") from None
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Builds torch's records of a checkpoint and nothing else, so one from elsewhere cannot run code."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] in ("torch", "pathlib") and "." not in name:
+            found = super().find_class(module, name)
+            is_record = dataclasses.is_dataclass(found) or isinstance(found, enum.EnumMeta)
+            if (module, name) in _PLAIN_NAMES or isinstance(found, torch.dtype):
+                return found
+            if is_record and found.__module__.startswith("torch.distributed.checkpoint."):
+                return found
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}")

@@ -1,0 +1,132 @@
+"""The engine that each back end implements: the policy with its gradients, its optimizer and its weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.engines.models.checksums import part_checksums, part_of
+from reprise.engines.models.hugging_face import read_tensor
+from reprise.engines.models.weight_map import Weight
+from reprise.engines.rl.objective import SUMS
+from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.micro_batches import PromptGroup
+from reprise.engines.trainers.ops.packing import Packed
+from reprise.engines.trainers.worker.forward_backward import Finish, ForwardBackward
+
+Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+"""From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
+
+
+class Weights(ABC):
+    """Moves weights between a sharded model and whole Hugging Face tensors. All ranks make the same calls, in order."""
+
+    weights: list[Weight]
+
+    def load(self, model: Path) -> None:
+        """The folder's tensors must have been checked against the model."""
+        stored = stored_tensors(model)
+        self.take(self.weights, lambda name: read_tensor(stored[name]))
+
+    @abstractmethod
+    def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
+        """Keeps this rank's shards of the Hugging Face tensors that `read` gives."""
+
+    @abstractmethod
+    def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
+        """The weight's Hugging Face tensors on rank 0, and nothing elsewhere."""
+
+    def part_checksums(self, parts: Sequence[str]) -> list[int]:
+        """Only rank 0's result is right."""
+        wanted = set(parts)
+        weights = [weight for weight in self.weights if not wanted.isdisjoint(map(part_of, weight.parts))]
+        return part_checksums((each for weight in weights for each in self.gather(weight).items()), parts)
+
+
+class Engine(ABC):
+    """Every rank gets the same arguments, takes its share of the work, and gives the same result."""
+
+    weights: Weights
+    forward_backward: ForwardBackward
+    reference: ForwardBackward | None = None
+
+    def __init__(self, settings: TrainerSettings, device: torch.device) -> None:
+        self.device = device
+        self.offloader = Offloader(device)
+        self._settings = settings
+
+    @property
+    def operations(self) -> int:
+        """The floating-point operations of all ranks so far, as `Work` counts them."""
+        return self.forward_backward.operations + (self.reference.operations if self.reference else 0)
+
+    def score(self, groups: Sequence[PromptGroup], tokens: int, reference: bool = False) -> torch.Tensor:
+        """The log-probabilities of the batch's `tokens`, with 0 for those that are not in `groups`."""
+        model = self.reference if reference else self.forward_backward
+        assert model, "the batch must bring the reference's log-probabilities"
+        return model.score(groups, tokens)
+
+    def backward(self, groups: Sequence[PromptGroup], loss: Loss) -> tuple[torch.Tensor, dict[str, float]]:
+        """Finds the gradient. Gives the total SUMS, and figures of the whole update, with `grad_norm` among them."""
+        sums = torch.zeros(len(SUMS), device=self.device)
+
+        def count(packed: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> torch.Tensor:
+            value, more = loss(packed, logprobs, entropy)
+            sums.add_(more)
+            return value
+
+        self.forward_backward.routing.reset()
+        norm = self._find_gradient(groups, count)
+        return self.forward_backward.total(sums), {"grad_norm": norm, **self.forward_backward.routing.balance()}
+
+    @abstractmethod
+    def _find_gradient(self, groups: Sequence[PromptGroup], finish: Finish) -> float:
+        """Returns the gradient's norm."""
+
+    @abstractmethod
+    def update(self, learning_rate: float) -> None: ...
+
+    def end_step(self) -> None:
+        return None
+
+    @abstractmethod
+    def offload(self, keep_weights: bool) -> None:
+        """Frees the device's memory until `offloader.restore` is called."""
+
+
+class Offloader:
+    """Frees the device memory under tensors, and later fills it again. The tensors and their views stay valid."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._freed: list[tuple[torch.UntypedStorage, int, torch.UntypedStorage | None]] = []
+
+    def offload(self, tensors: Iterable[torch.Tensor], but: Iterable[torch.Tensor] = ()) -> None:
+        """Moves their values to the host's memory. Whatever shares memory with a tensor of `but` stays."""
+        staying = {tensor.untyped_storage().data_ptr() for tensor in but}
+        for storage in self._present(tensors):
+            if storage.data_ptr() not in staying:
+                self._free(storage, torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage))
+
+    def drop(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Frees them without keeping their values."""
+        for storage in self._present(tensors):
+            self._free(storage, None)
+
+    def restore(self) -> None:
+        while self._freed:
+            storage, size, values = self._freed.pop()
+            storage.resize_(size)
+            if values is not None:
+                storage.copy_(values)
+
+    def _present(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.UntypedStorage]:
+        for tensor in tensors:
+            if tensor.device.type == self._device.type and tensor.untyped_storage().nbytes():
+                yield tensor.untyped_storage()
+
+    def _free(self, storage: torch.UntypedStorage, values: torch.UntypedStorage | None) -> None:
+        self._freed.append((storage, storage.nbytes(), values))
+        storage.resize_(0)
