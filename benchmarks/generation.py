@@ -22,10 +22,10 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.base import GeneratorSettings, Sampling
 from reprise.engines.inference.sglang.client import SglangGenerator
 from reprise.engines.inference.sglang.server import SglangServer
-from reprise.engines.models.config import ModelShape
+from reprise.engines.models.config import read_family_config
 from reprise.engines.system.concurrency import together
 from reprise.engines.system.processes import LOOPBACK
-from reprise.engines.trainers.trainer import peak_rate
+from reprise.engines.trainers.ops.peak_rate import peak_rate
 
 CPU = find_accelerator("cpu")
 GROUPS, SAMPLES, PROMPT_TOKENS = 4, 8, 48
@@ -87,7 +87,7 @@ def write_gguf(folder: Path, precision: str, file: Path) -> None:
     import gguf
     from safetensors.torch import load_file
 
-    shape, writer = ModelShape.read(folder), gguf.GGUFWriter(file, "llama")
+    shape, writer = read_family_config(folder), gguf.GGUFWriter(file, "llama")
     writer.add_block_count(shape.layers)
     writer.add_context_length(shape.max_positions)
     writer.add_embedding_length(shape.hidden)
@@ -135,7 +135,9 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
             rounds = [{name: way(length) for name, way in ways.items()} for _ in range(arguments.repeats)]
             rates = {name: [round(GROUPS * SAMPLES * length / each[name]) for each in rounds] for name in ways}
             ratios = {name: round(median(rates["reprise"]) / median(each), 2) for name, each in rates.items()}
-            rate = generator.take_work().operations(ModelShape.read(folder)) / sum(each["reprise"] for each in rounds)
+            rate = generator.take_work().operations(read_family_config(folder)) / sum(
+                each["reprise"] for each in rounds
+            )
             limit = {"peak_gflops": round(peak / 1e9), "utilisation": round(rate / peak, 3)}
             print(json.dumps({"new_tokens": length, "tokens_per_second": rates, "ratios": ratios, **limit}), flush=True)
     finally:

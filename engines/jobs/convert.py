@@ -1,4 +1,4 @@
-"""The convert job: writes a checkpoint as a Hugging Face folder, and proves it."""
+"""The convert job: writes a checkpoint as a Hugging Face folder, and verifies it."""
 
 import shutil
 from pathlib import Path
@@ -6,15 +6,16 @@ from pathlib import Path
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.disk import describe_room
 from reprise.artifacts.files.tensor_files import TensorType, stored_tensors
-from reprise.artifacts.formats.checkpoints import Checkpoint, CheckpointState, FsdpRecord
+from reprise.artifacts.formats.checkpoints import Checkpoint, CheckpointState
 from reprise.artifacts.formats.jobs import Attempt, ConvertJob
 from reprise.artifacts.formats.outputs import Exported
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.conversion.directions import to_hugging_face
-from reprise.engines.conversion.proof import fits_in_memory, require_saved_weights, transformers_logprobs
+from reprise.engines.conversion.proof import fits_in_memory, transformers_logprobs
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.models.probes import require_agreement
+from reprise.engines.trainers.backends import backend_that_wrote
 
 _CACHE_TOKENS = 1024
 
@@ -36,8 +37,7 @@ async def convert(job: ConvertJob, attempt: Attempt) -> Exported:
     if checker == "auto":
         checker = "transformers" if fits_in_memory(size) else "generator"
     attempt.events.progress(f"checking the export with {'the generator' if checker == 'generator' else checker}")
-    if not FsdpRecord.find(job.checkpoint):  # else each weight was checked as it was read
-        require_saved_weights(folder, state)
+    backend_that_wrote(job.checkpoint).verify_export(folder, state)
     if checker == "transformers":
         logprobs = transformers_logprobs(folder, state.probe.token_ids)
     else:

@@ -15,8 +15,8 @@ from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reser
 from reprise.engines.pools.placement import Devices, first_fit
 from reprise.engines.rl.methods import Method
 from reprise.engines.system.concurrency import together
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.engines.trainers.base import RefWorker, Trainer, TrainerSettings
-from reprise.engines.trainers.megatron.raw import under_layout
 
 
 class Roles:
@@ -93,7 +93,7 @@ class Roles:
             model=job.model.folder,
             accelerator=job.pool.accelerator,
             precision=self.precision,
-            train=job.train if role == "trainer" else under_layout(job.train, layout),
+            train=job.train if role == "trainer" else TRAINERS[job.train.backend].with_layout(job.train, layout),
             method=Method.of(job.algorithm, job.rollout),
             temperature=1.0 if job.algorithm.is_supervised else job.rollout.temperature,
             seed=job.seed,

@@ -22,8 +22,8 @@ from reprise.artifacts.formats.checkpoints import (
 from reprise.artifacts.recipe.schema import Precision, Train
 from reprise.engines.models.checksums import require_checksums
 from reprise.engines.orchestrator.ranks import Ranks
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.engines.trainers.base import Progress, Trainer
-from reprise.engines.trainers.support import checkpoint_bytes
 
 _RESCUE_SECONDS = 120
 _FULL_BELOW_BYTES = 1 << 20
@@ -47,7 +47,7 @@ class CheckpointManager:
         self._lineage = lineage
         self._precision = precision
         self._keep = train.keep_checkpoints
-        self._bytes = checkpoint_bytes(train, model, precision)
+        self._bytes = TRAINERS[train.backend].checkpoint_bytes(train, model, precision)
         self._running: tuple[Path, CheckpointState] | None = None
         self._is_last = False
         self._resumed_from = checkpoints

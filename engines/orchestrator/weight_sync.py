@@ -137,7 +137,7 @@ class WeightSync(ReplicaHooks):
             replica.fail(EngineError(f"It did not join the trainer's collective: {reason}"))
 
     async def _transfer(self, replicas: Sequence[Replica[Receiver]], checked: list[str]) -> None:
-        sent = dict(zip(checked, await self._ranks.call(Trainer.part_checksums, checked), strict=True))
+        await self._ranks.call(Trainer.begin_sync, checked)
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
             await self._ranks.call(Trainer.write_weights, self._folder / f"version-{self._version}")
@@ -153,6 +153,7 @@ class WeightSync(ReplicaHooks):
             await self._lock.release_trainer(keep_weights=False)
         await _on_each(replicas, lambda engine: engine.end_update())
         _note_paused(replicas, False)
+        sent = await self._ranks.call(Trainer.sent_checksums)
         await together(self._require_held(replica, sent) for replica in replicas)
 
     async def _require_held(self, replica: Replica[Receiver], sent: dict[str, int]) -> None:

@@ -10,7 +10,7 @@ import torch
 from reprise.engines.rl.methods import Method
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Estimator
+    from reprise.artifacts.recipe.sections.algorithm import Estimator
 
 # An infinite ratio would make even a clipped token's gradient NaN.
 _MAX_LOG_RATIO = 20.0

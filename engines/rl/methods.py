@@ -8,13 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from reprise.artifacts.errors import InputError
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import (
-        Algorithm,
-        CorrectionMode,
-        Estimator,
-        LossAverage,
-        Rollout,
-    )
+    from reprise.artifacts.recipe.sections.algorithm import Algorithm, CorrectionMode, Estimator, LossAverage
+    from reprise.artifacts.recipe.sections.rollout import Rollout
 
 BUILT_IN = {
     "advantage": ("standardised", "centred", "leave_one_out", "batch_standardised", "nothing"),

@@ -8,5 +8,5 @@ One sample, from its row to its gradient:
    (artifacts/formats/rollouts.py). It may span weight updates (partial rollout, in inference/client.py).
 4. producer.py filters the group (dynamic sampling), or leaves it in the buffer as an Arrow table of those samples.
 5. orchestrator/rl_loop.py takes a batch of groups, and hands the table to the trainer.
-6. trainers/learner.py finds the advantages and the loss (rl/objective.py), and makes the update.
+6. trainers/worker/learner.py finds the advantages and the loss (rl/objective.py), and makes the update.
 """

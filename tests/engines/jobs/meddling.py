@@ -64,5 +64,5 @@ def _step_into_sync(sender):
 
 
 # Only a trainer's rank has imported this by the time it loads the loss.
-if module := sys.modules.get("reprise.engines.trainers.sender"):
+if module := sys.modules.get("reprise.engines.trainers.worker.sender"):
     _step_into_sync(module.WeightSender)

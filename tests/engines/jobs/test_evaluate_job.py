@@ -10,8 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.documents import read_table
-from reprise.tasks.base.eval_plan import Exam
-from reprise.tasks.checks.harness_tasks import load_harness_tasks
+from reprise.tasks.base.eval_plan import Exam, load_harness_tasks
 from reprise.tasks.evaluate import Candidate, Evaluate
 from tests.engine_pytest import engine_python, engine_variables
 from tests.engines.evaluation.harness_tasks import ROWS, write_task
