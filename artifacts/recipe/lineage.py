@@ -1,5 +1,6 @@
-"""Prefixes of the keys that do not change what is learnt. A retry may change them and resume from its checkpoint."""
+"""The recipe keys that are not part of a checkpoint's lineage."""
 
+# Prefixes of the keys that do not change what is learnt. A retry may change them and resume from its checkpoint.
 OUTSIDE_THE_LINEAGE = (
     "train.steps",
     "train.epochs",

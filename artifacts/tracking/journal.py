@@ -126,13 +126,9 @@ class TrackedRun:
 
     def log_curves(self, values: Mapping[str, float | None], at: float, step: int) -> bool:
         """Tells whether any is new. A step keeps its first value until it is undone."""
-        logged, values = (
-            self._tracker.logged(self.identity, "curve", step),
-            {legal_name(k): v for k, v in values.items()},
-        )
-        return self._write(
-            "curve", {name: value for name, value in values.items() if name not in logged}, time=at, step=step
-        )
+        logged = self._tracker.logged(self.identity, "curve", step)
+        new = {legal_name(name): value for name, value in values.items() if legal_name(name) not in logged}
+        return self._write("curve", new, time=at, step=step)
 
     def undo_curves(self, after: int, at: float, sparing: Collection[float] = ()) -> None:
         """Takes back the points of later steps, once for each `at`. They are known by their times, and stay out."""

@@ -42,6 +42,7 @@ def usable(outcome):
     return [each["messages"][-1]["content"] for each in outcome.data["examples"]]
 
 
+@pytest.mark.integration
 def test_the_command_lists_broken_rows_and_fails_unless_they_may_go():
     Path("rows.csv").write_text("question,answer\nA,025\nB\nC,1\nD,\n")
     command = [sys.executable, "-c", "import sys; from reprise.flows.cli import main; sys.exit(main())", "data"]

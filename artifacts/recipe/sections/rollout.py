@@ -94,4 +94,7 @@ class Placement(Section):
     """Colocation: the generators use the trainer's devices, and each side is offloaded while the other works. Otherwise
     the two sides have separate devices (disaggregated)."""
     reference: Scorer = Scorer()
+    """Separate devices for the KL reference model or the teacher, which then scores each group as it finishes."""
     old_policy: Scorer = Scorer()
+    """Separate devices for a copy of the policy. It computes the old log-probabilities of a step's later updates while
+    the trainer makes the first."""

@@ -36,6 +36,10 @@ def test_boxes_side_by_side_are_one_answer(solution, answer):
     assert answer_in(solution, "solution", is_solution=True) == answer
 
 
+def test_a_box_that_is_never_closed_adds_no_empty_part():
+    assert answer_in(r"So \boxed{ \boxed{3}", "solution", is_solution=True) == "3"
+
+
 def test_only_other_values_are_conflicting_answers():
     assert len(set(map(answer_key, ["1200", "01200", "1,200", "1200.00"]))) == 1
     assert len(set(map(answer_key, ["1200", "120", "1200.5", "1200.05", "12,00", "-1200"]))) == 6
