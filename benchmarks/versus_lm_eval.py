@@ -21,8 +21,8 @@ from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.store.workspace import Workspace
+from reprise.engines.images.sources import uv_environment
 from reprise.engines.images.spec import environment_spec
-from reprise.engines.images.virtualenv import uv_environment
 
 MODEL, NEW_TOKENS, FILTER = "HuggingFaceTB/SmolLM2-135M-Instruct", 256, "flexible-extract"
 

@@ -1,4 +1,4 @@
-"""An evaluation's stored answers, by the problem that they answer."""
+"""Reads an evaluation's stored responses, grouped by problem. Rows that repeat a prompt are one problem."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ _READ = (*_OF_A_PROBLEM, "reward", "right", "reward_parts", "final_answer", "cut
 class ScoredResponse(NamedTuple):
     score: float | None
     """1 is right and 0 is wrong, or it is the F1. None if the reward or the episode failed."""
-    final: str | None = None
+    final_answer: str | None = None
     cut_off: bool = False
     gold: str = ""
     is_f1: bool = False
@@ -31,11 +31,12 @@ class ScoredResponse(NamedTuple):
 
     @property
     def is_unfinished(self) -> bool:
-        """It was cut off before it stated an answer. Going by its score too would select the right ones."""
-        return self.cut_off and self.final is None
+        """Cut off before it stated a final answer. The score plays no part, or the finished ones would be biased."""
+        return self.cut_off and self.final_answer is None
 
 
 Problem = Sequence[ScoredResponse]
+"""All the responses to one prompt."""
 
 
 def sample_score(sample: "Sample") -> float:
@@ -48,7 +49,7 @@ def sample_metric(samples: Iterable["Sample"]) -> Metric:
 
 
 def metric_of(problems: Sequence[Problem]) -> Metric:
-    return "f1" if any(answer.is_f1 for problem in problems for answer in problem) else "accuracy"
+    return "f1" if any(each.is_f1 for problem in problems for each in problem) else "accuracy"
 
 
 def problem_of(prompt: str, images: Iterable[str], gold: str, episode_columns: str = "") -> Hashable:
@@ -67,15 +68,16 @@ def read_problems(path: Path) -> list[Problem]:
         key = row["group"]
         if "prompt" in row and "task" not in row:
             key = problem_of(row["prompt"], row.get("images") or (), row["answer"], row.get(EPISODE_COLUMNS, ""))
-        problems.setdefault(key, []).append(_answer(row, place))
+        problems.setdefault(key, []).append(_scored_response(row, place))
     return list(problems.values())
 
 
 def mean_scores(problems: Sequence[Problem], *, if_failed: float) -> list[float]:
+    """Of each problem. A response without a reward counts as `if_failed`."""
     return [fmean(if_failed if each.score is None else each.score for each in problem) for problem in problems]
 
 
-def _answer(row: dict[str, Any], place: int) -> ScoredResponse:
+def _scored_response(row: dict[str, Any], place: int) -> ScoredResponse:
     parts = dict(row.get("reward_parts") or ())
     # A task of lm-evaluation-harness has only its metric, which may give partial credit.
     score = None if row["reward"] is None else _score(row.get("right", row["reward"]), parts)

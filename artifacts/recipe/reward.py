@@ -1,4 +1,4 @@
-"""The recipe's `reward` section."""
+"""The recipe's `reward` section, with the names and the options of the built-in rewards."""
 
 import re
 from fnmatch import fnmatchcase
@@ -10,47 +10,45 @@ from pydantic import Field, field_validator, model_validator
 from reprise.artifacts.recipe.section import Count, Section, Share
 from reprise.artifacts.redaction import declare_secret, without_credentials, without_secrets
 
-BUILT_IN = ("math", "exact", "multiple_choice", "label", "json", "f1", "format", "http")
-_SUM = "sum"
-_OWNERS = {
-    "last_number": "math",
-    "choices": "multiple_choice",
-    "labels": "label",
-    "pattern": "format",
-    "url": "http",
-    "token_variable": "http",
+BUILT_IN: dict[str, tuple[str, ...]] = {
+    "math": ("last_number",),
+    "exact": (),
+    "multiple_choice": ("choices",),
+    "label": ("labels",),
+    "json": (),
+    "f1": (),
+    "format": ("pattern",),
+    "http": ("url", "token_variable", "version"),
 }
+"""Each built-in reward, with the keys of `_Options` that are its own. Its code is `engines/rewards/builtin/NAME.py`.
+
+They are registered here so that whatever reads or overrides a recipe refuses a wrong name or option at once.
+"""
+_OPTIONS_OF_A_FUNCTION = ("version",)
+_SUM = "sum"
 
 
-class _Settings(Section):
-    """What a reward has, whether it stands alone or is a part of a sum."""
+class _Options(Section):
+    """The keys of a reward, whether it stands alone or is a part of a sum."""
 
     name: str
-    right_from: float = Field(
-        default=1.0, description="The lowest score of a right answer, unless the reward says itself what is right."
-    )
-    last_number: Literal["unless_cut_off", "never"] = Field(
-        default="unless_cut_off",
-        description="`math`: when a response that marks no answer is graded by its last number.",
-    )
-    version: str | None = Field(
-        default=None,
-        description="`http` or a function: change it when what grades changes. Without it, the grades of a service "
-        "or an installed function are never reused.",
-    )
-    choices: str = Field(
-        default="ABCDEFGHIJ", pattern=r"^[A-Z0-9]{2,}$", description="`multiple_choice`: the options' labels."
-    )
-    labels: tuple[str, ...] = Field(
-        default=(), description="`label`: all the labels. With them, a label is found in a sentence too."
-    )
-    pattern: str | None = Field(
-        default=None, description="`format`: a regular expression to find. Without it, a marked final answer."
-    )
-    url: str | None = Field(default=None, description="`http`: where each answer is posted.")
-    token_variable: str | None = Field(
-        default=None, description="`http`: the name of the environment variable that holds a bearer token."
-    )
+    right_from: float = 1.0
+    """The lowest score at which a response counts as right, unless the reward itself returns `right` or `acc`."""
+    last_number: Literal["unless_cut_off", "never"] = "unless_cut_off"
+    """For `math`: when a response that marks no final answer is graded by its last number."""
+    version: str | None = None
+    """For `http` or your own function: any text, which you change when the grading changes. Without it, the grades of
+    a service or of an installed function are never reused."""
+    choices: str = Field(default="ABCDEFGHIJ", pattern=r"^[A-Z0-9]{2,}$")
+    """For `multiple_choice`: the labels of the options, one character each."""
+    labels: tuple[str, ...] = ()
+    """For `label`: all the labels. With them, a label is also found within a sentence."""
+    pattern: str | None = None
+    """For `format`: a regular expression that the response must contain. Null asks for one marked final answer."""
+    url: str | None = None
+    """For `http`: the address to which each response is posted."""
+    token_variable: str | None = None
+    """For `http`: the name of the environment variable that holds the service's bearer token."""
 
     @field_validator("labels")
     @classmethod
@@ -88,34 +86,41 @@ class _Settings(Section):
         return name and declare_secret(name)  # whoever reads the recipe hides the value from then on
 
     @model_validator(mode="after")
-    def _fit_the_name(self) -> "_Settings":
+    def _fit_the_name(self) -> "_Options":
         if self.name not in BUILT_IN and ":" not in self.name and not (self.name == _SUM and isinstance(self, Reward)):
             raise ValueError(
                 f"there is no reward `{self.name}`. Use one of {', '.join(BUILT_IN)}, "
                 "or name a function of your own as `module:function` or `file.py:function`"
             )
-        for key, owner in _OWNERS.items():
-            if self.name != owner and getattr(self, key) != _Settings.model_fields[key].default:
-                raise ValueError(f"`{key}` is a setting of `{owner}`, not of `{self.name}`. Remove or move it")
-        if self.version is not None and self.name != "http" and ":" not in self.name:
-            raise ValueError(f"`version` is for `http` or a function, not for `{self.name}`. Remove or move it")
+        own = _OPTIONS_OF_A_FUNCTION if ":" in self.name else BUILT_IN.get(self.name, ())
+        for key, field in _Options.model_fields.items():
+            owners = [f"`{name}`" for name, keys in BUILT_IN.items() if key in keys]
+            owners += ["a function"] if key in _OPTIONS_OF_A_FUNCTION else []
+            if owners and key not in own and getattr(self, key) != field.default:
+                raise ValueError(
+                    f"`{key}` is a setting of {' or '.join(owners)}, not of `{self.name}`. Remove or move it"
+                )
         if self.name == "http" and not self.url:
-            raise ValueError("`http` needs a `url`. Add the service's")
+            raise ValueError("`http` needs a `url`. Add the service's address")
         return self
 
 
-class Part(_Settings):
-    name: str = Field(description="A reward, as in `reward.name`.")
-    weight: float = Field(default=1.0, description="Its score is multiplied by this.")
-    sources: tuple[str, ...] = Field(default=("*",), description="The data sources that it grades. `*` is any text.")
-    except_sources: tuple[str, ...] = Field(default=(), description="Those among them that it leaves out.")
-    decides: bool | None = Field(
-        default=None,
-        description="Whether a right answer must satisfy it. By default yes, except for `format` and a weight below 0.",
-    )
-    label: str | None = Field(
-        default=None, pattern=r"^[\w.-]{1,50}$", description="Its name in metrics. By default, the reward's."
-    )
+class Part(_Options):
+    """One reward within a weighted sum."""
+
+    name: str
+    """A built-in reward or your own function, as in `reward.name`."""
+    weight: float = 1.0
+    """Its score is multiplied by this. A weight below 0 makes it a penalty."""
+    sources: tuple[str, ...] = ("*",)
+    """The data sources whose rows it grades. `*` stands for any text."""
+    except_sources: tuple[str, ...] = ()
+    """The data sources among `sources` that it does not grade."""
+    decides: bool | None = None
+    """Whether a response must satisfy this part to count as right. Null means yes, except for `format` and for a weight
+    below 0."""
+    label: str | None = Field(default=None, pattern=r"^[\w.-]{1,50}$")
+    """Its name in metrics. Null means the reward's name."""
 
     @property
     def is_users(self) -> bool:
@@ -132,18 +137,22 @@ class Part(_Settings):
         return is_among(self.sources) and not is_among(self.except_sources)
 
 
-class Reward(_Settings):
+class Reward(_Options):
+    """How a response is scored: by one reward, or by a weighted sum of several."""
+
     name: str = Field(
         default="math",
-        description="`math`, `exact`, `multiple_choice`, `label`, `json`, `f1`, `format`, `http`, or yours as "
+        description=f"A built-in reward ({', '.join(f'`{name}`' for name in BUILT_IN)}), or your own function as "
         "`module:function` or `file.py:function`. With `parts`, it is `sum`.",
     )
-    parts: tuple[Part, ...] = Field(default=(), description="A weighted sum. Each part can be for some data sources.")
-    timeout_seconds: float = Field(default=30.0, gt=0, description="The longest that grading one answer may take.")
-    workers: Count = Field(default=2, description="Processes that grade, each one answer at a time.")
-    max_failure_share: Share = Field(
-        default=0.1, description="The stage fails once the reward or the episode has failed for more of the answers."
-    )
+    parts: tuple[Part, ...] = ()
+    """The rewards of a weighted sum. Each can be limited to some data sources."""
+    timeout_seconds: float = Field(default=30.0, gt=0)
+    """The longest that grading one response may take. A response that takes longer gets no reward."""
+    workers: Count = 2
+    """The number of processes that grade, each one response at a time."""
+    max_failure_share: Share = 0.1
+    """The stage fails once the reward or the episode has failed for a larger share of the responses."""
 
     @model_validator(mode="before")
     @classmethod
@@ -164,17 +173,17 @@ class Reward(_Settings):
 
     @property
     def all_parts(self) -> dict[str, Part]:
-        """By the key that names each, within this section. A reward that stands alone is a sum of one."""
+        """By the key that names each, such as `parts.0.name`. A reward that stands alone is one part, at `name`."""
         if self.parts:
             return {f"parts.{index}.name": part for index, part in enumerate(self.parts)}
-        return {"name": Part(**self.model_dump(include=set(_Settings.model_fields)))}
+        return {"name": Part(**self.model_dump(include=set(_Options.model_fields)))}
 
     @property
     def all_labels(self) -> list[str]:
         return [label for part in self.all_parts.values() for label in part.labels]
 
     def renamed(self, key: str, name: str) -> "Reward":
-        """`key` is one of `all_parts`."""
+        """A copy in which the part at `key`, a key of `all_parts`, has another name."""
         if not self.parts:
             return self.model_copy(update={"name": name})
         parts = self.all_parts

@@ -1,4 +1,4 @@
-"""Gets the responses of the export, and of the starting model where they are not known yet."""
+"""Generates the responses to every evaluation set and harness task, for the export and for the starting model."""
 
 import asyncio
 import time
@@ -16,15 +16,81 @@ from reprise.artifacts.formats.jobs import EvaluateJob, Questions, SetToScore
 from reprise.artifacts.formats.problems import EPISODE_COLUMNS
 from reprise.artifacts.formats.rollouts import to_table
 from reprise.engines.evaluation.partial_results import DRAFTS, PartialResults
-from reprise.engines.evaluation.requests import read_requests, reply_to
+from reprise.engines.evaluation.requests import read_requests, run_request
 from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.router import RoutedSession
 from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background
 
-# JOINED: Asks the generators a list of questions, as many at once as they have room for.
 T = TypeVar("T")
 _SECONDS_BETWEEN_REPORTS = 60
+_Ask = Callable[[RoutedSession, int], Coroutine[Any, Any, pa.Table]]
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """It generates only what is not stored yet, so a job that is retried goes on where it stopped."""
+
+    job: EvaluateJob
+    sampler: Sampler
+    serve: Callable[[Path], Awaitable[None]]
+    """Returns when the generators have the weights of that folder."""
+    events: EventLog
+
+    async def run(self) -> None:
+        for questions in [*self.job.sets, *self.job.tasks]:
+            await self._generate(questions, "model", self.job.export, questions.responses)
+        await self.examine_starting_model()
+
+    async def examine_starting_model(self) -> None:
+        for questions in [*self.job.sets, *self.job.tasks]:
+            if questions.baseline:
+                await self._generate(questions, "starting model", self.job.model.folder, questions.baseline)
+
+    async def _generate(self, questions: Questions, model: str, weights: Path, target: Path) -> None:
+        sampler, count, ask = self._set(questions) if isinstance(questions, SetToScore) else self._task(questions)
+        who = f"{questions.name}: the {model}"
+        with PartialResults(self.job.output / DRAFTS / questions.name / model, target) as results:
+
+            async def ask_and_keep(session: RoutedSession, number: int) -> None:
+                results.add(await ask(session, number))
+
+            if numbers := [number for number in range(count) if number not in results.done]:
+                await self.serve(weights)
+                known = f", after {len(results.done)} in an earlier attempt" if results.done else ""
+                self.events.progress(f"{who} responds to {len(numbers)} prompts{known}")
+                await ask_all(sampler, numbers, ask_and_keep, self.job.pool.timeout_seconds, self.events, who)
+            else:
+                self.events.progress(f"{who}'s responses are stored already")
+            if isinstance(questions, SetToScore):
+                rewards = results.table()["reward"]
+                sampler.failures.require_few(rewards.null_count, len(rewards))
+            results.finish()
+
+    def _set(self, held_out: SetToScore) -> tuple[Sampler, int, _Ask]:
+        job, prompts = self.job, read_prompts(held_out.file)
+        sampling = Sampling(
+            job.max_new_tokens, held_out.temperature, job.model.stop_ids, held_out.top_p, held_out.top_k
+        )
+        sampler = replace(self.sampler, sampling=sampling, samples_per_prompt=held_out.samples)
+
+        async def ask(session: RoutedSession, number: int) -> pa.Table:
+            table = to_table(
+                await sampler.group(session, number, prompt := prompts[number], seed=f"evaluation {number}")
+            )
+            if sampler.rollout.episode:
+                return table.append_column(EPISODE_COLUMNS, pa.repeat(prompt.columns, len(table)))
+            return table
+
+        return sampler, len(prompts), ask
+
+    def _task(self, task: Questions) -> tuple[Sampler, int, _Ask]:
+        requests = read_requests(task.file)
+
+        async def ask(session: RoutedSession, number: int) -> pa.Table:
+            return await run_request(requests[number], number, session, self.job.model.stop_ids)
+
+        return replace(self.sampler, samples_per_prompt=1), len(requests), ask
 
 
 async def ask_all(
@@ -35,7 +101,7 @@ async def ask_all(
     events: EventLog,
     who: str,
 ) -> list[T]:
-    """`seconds` bounds the wait for each answer."""
+    """Calls `ask` for each number, as many at once as the generators have room for. `seconds` bounds each wait."""
     background, reported = Background(), time.monotonic()
 
     async def ask_each() -> list[T]:
@@ -43,82 +109,16 @@ async def ask_all(
         asked: list[asyncio.Task[T]] = []
         for number in numbers:
             if time.monotonic() - reported > min(seconds, _SECONDS_BETWEEN_REPORTS):
-                events.progress(f"{who} has begun {len(asked)} of {len(numbers)}")
+                events.progress(f"{who} has started on {len(asked)} of {len(numbers)} prompts")
                 reported = time.monotonic()
-            seat = await asyncio.wait_for(sampler.seat(), seconds)
-            asked.append(background.start(ask(seat, number)))
-            asked[-1].add_done_callback(seat.leave)  # training may go on after a failure here
+            session = await asyncio.wait_for(sampler.open_session(), seconds)
+            asked.append(background.start(ask(session, number)))
+            asked[-1].add_done_callback(session.leave)  # training may go on after a failure here
         return [await asyncio.wait_for(each, seconds) for each in asked]
 
     try:
         return await background.run(ask_each())
     except asyncio.TimeoutError:
         raise EngineError(
-            f"A held-out answer took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
+            f"A held-out response took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
         ) from None
-
-
-# JOINED: Gets the answers of the export, and of the starting model where they are not known, to every set and task.
-Ask = Callable[[RoutedSession, int], Coroutine[Any, Any, pa.Table]]
-
-
-@dataclass(frozen=True)
-class Evaluator:
-    job: EvaluateJob
-    sampler: Sampler
-    serve: Callable[[Path], Awaitable[None]]
-    """Returns when the generators have the weights of that folder."""
-    events: EventLog
-
-    async def examine(self) -> None:
-        for questions in [*self.job.sets, *self.job.tasks]:
-            await self._answer(questions, "model", self.job.export, questions.answers)
-        await self.examine_starting_model()
-
-    async def examine_starting_model(self) -> None:
-        for questions in [*self.job.sets, *self.job.tasks]:
-            if questions.baseline:
-                await self._answer(questions, "starting model", self.job.model.folder, questions.baseline)
-
-    async def _answer(self, questions: Questions, model: str, weights: Path, target: Path) -> None:
-        sampler, count, ask = self._set(questions) if isinstance(questions, SetToScore) else self._task(questions)
-        who = f"{questions.name}: the {model}"
-        with PartialResults(self.job.output / DRAFTS / questions.name / model, target) as draft:
-
-            async def ask_and_keep(seat: RoutedSession, number: int) -> None:
-                draft.add(await ask(seat, number))
-
-            if numbers := [number for number in range(count) if number not in draft.answered]:
-                await self.serve(weights)
-                known = f", and has answered {len(draft.answered)} before" if draft.answered else ""
-                self.events.progress(f"{who} answers {len(numbers)} questions{known}")
-                await ask_all(sampler, numbers, ask_and_keep, self.job.pool.timeout_seconds, self.events, who)
-            else:
-                self.events.progress(f"{who}'s answers are known from before")
-            if isinstance(questions, SetToScore):
-                rewards = draft.table()["reward"]
-                sampler.failures.require_few(rewards.null_count, len(rewards))
-            draft.finish()
-
-    def _set(self, held_out: SetToScore) -> tuple[Sampler, int, Ask]:
-        job, prompts = self.job, read_prompts(held_out.file)
-        sampling = Sampling(
-            job.max_new_tokens, held_out.temperature, job.model.stop_ids, held_out.top_p, held_out.top_k
-        )
-        sampler = replace(self.sampler, sampling=sampling, samples_per_prompt=held_out.samples)
-
-        async def ask(seat: RoutedSession, number: int) -> pa.Table:
-            table = to_table(await sampler.group(seat, number, prompt := prompts[number], seed=f"evaluation {number}"))
-            if sampler.rollout.episode:
-                return table.append_column(EPISODE_COLUMNS, pa.repeat(prompt.columns, len(table)))
-            return table
-
-        return sampler, len(prompts), ask
-
-    def _task(self, task: Questions) -> tuple[Sampler, int, Ask]:
-        requests = read_requests(task.file)
-
-        async def ask(seat: RoutedSession, number: int) -> pa.Table:
-            return await reply_to(requests[number], number, seat, self.job.model.stop_ids)
-
-        return replace(self.sampler, samples_per_prompt=1), len(requests), ask

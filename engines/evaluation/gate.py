@@ -1,4 +1,7 @@
-"""Whether a model is better than its rivals, and has kept what the guard sets measure."""
+"""The promotion gate: whether a model beats its rivals (the starting model and the champion) on each set.
+
+An ordinary set must show a gain with 95% confidence. A guard set must only not drop by more than is allowed.
+"""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +15,7 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.evaluation.measures import finished_gain, gain_interval
 from reprise.engines.evaluation.statistics import fewest_problems, problems_needed
 
-# Up to this score, a model may owe its right answers to luck.
+# Up to this score, a model may owe its score to luck.
 _FLOOR = 0.05
 _MOST_CUT_OFF = 0.5
 
@@ -23,6 +26,8 @@ class Finding(NamedTuple):
 
 
 class Bounds(NamedTuple):
+    """What the recipe asks of a model that is to be promoted."""
+
     min_gain: float
     wanted_gain: float
     max_drops: Mapping[str, float] = {}
@@ -43,13 +48,15 @@ def against(
     bounds: Bounds,
     if_unscored: str = "Retry the run with `--from evaluate`.",
 ) -> list[Finding]:
-    """Pairs the answers in `folder` with those that the rival gave under the same conditions."""
+    """Pairs the responses in `folder` with those that the rival gave under the same conditions."""
     findings = []
     for score in scores:
         try:
             before = read_problems(rivals_responses[score.conditions])
         except (KeyError, DamagedError):
-            text = f"On {score.name}, {rival} has no answers to the same prompts under the same settings. {if_unscored}"
+            text = (
+                f"On {score.name}, {rival} has no responses to the same prompts under the same settings. {if_unscored}"
+            )
             findings.append(Finding(False, text))
         else:
             findings.append(judge(score.name, rival, before, read_problems(folder / score.answers), bounds))
@@ -57,7 +64,7 @@ def against(
 
 
 def judge(name: str, rival: str, before: Sequence[Problem], after: Sequence[Problem], bounds: Bounds) -> Finding:
-    """An answer without a reward, on either side, never helps the candidate."""
+    """A response without a reward, on either side, never helps the candidate."""
     comparison = _Comparison(name, rival, before, after, bounds)
     if reason := comparison.unmeasured():
         return Finding(False, f"On {name}, nothing was measured: {reason}")
@@ -77,7 +84,7 @@ class _Comparison:
         self._allowed_drop = bounds.max_drops.get(name, -bounds.min_gain)
 
     def unmeasured(self) -> str | None:
-        """Why no drop could have shown, where the set passes without a gain."""
+        """For a set that passes without a gain: the reason why no drop could have shown, if there is one."""
         if not 0 <= self._allowed_drop < 1 or not (self._is_guard or self._allowed_drop):
             return None
         cut_off = _unfinished_share(self._before)
@@ -93,8 +100,8 @@ class _Comparison:
     def on_the_whole(self) -> Finding:
         name, rival, bounds, gain = self._name, self._rival, self._bounds, gain_interval(self._before, self._after)
         change, interval = fmean(self._new) - fmean(self._old), f"{gain.low:+.1%} to {gain.high:+.1%}"
-        failed = sum(answer.score is None for problem in (*self._before, *self._after) for answer in problem)
-        worst_case = f" That takes the worst case for {failed} answers without a reward." if failed else ""
+        failed = sum(response.score is None for problem in (*self._before, *self._after) for response in problem)
+        worst_case = f" That takes the worst case for {failed} responses without a reward." if failed else ""
         in_what = " in F1" if metric_of(self._after) == "f1" else ""
         passed, outcome = self._outcome(change, gain.low)
         if self._is_guard:
@@ -134,16 +141,16 @@ class _Comparison:
 
 
 def _unfinished_share(problems: Sequence[Problem]) -> float:
-    return fmean(fmean(answer.is_unfinished for answer in problem) for problem in problems)
+    return fmean(fmean(response.is_unfinished for response in problem) for problem in problems)
 
 
 def too_small(name: str, rows: int, bounds: Bounds) -> str | None:
-    """For a set with one answer to each row, before any is given."""
+    """A warning for the check stage, if a set with one response to each row is too small to show the wanted gain."""
     if name in bounds.max_drops or bounds.wanted_gain <= max(0, bounds.min_gain):
         return None
     if rows >= (fewest := fewest_problems(bounds.wanted_gain, bounds.min_gain)):
         return None
     return (
         f"{name}: {rows} rows are too few to show a gain of {bounds.wanted_gain * 100:g}% (`promote.wanted_gain`), "
-        f"even if no answer gets worse. That takes at least {fewest} rows, or several `samples`."
+        f"even if no response gets worse. That takes at least {fewest} rows, or several `samples`."
     )

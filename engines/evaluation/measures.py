@@ -1,4 +1,4 @@
-"""From stored responses to the figures that are reported, for a set and for each of its labels."""
+"""From stored responses to the reported figures: accuracy, pass@k, majority vote, the gain, and results by label."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -9,55 +9,19 @@ from reprise.artifacts.data.sets.labels import label_counts
 from reprise.artifacts.formats.outputs import Confusion, FinishedGain, LabelScore, Measures, SetScore
 from reprise.artifacts.formats.problems import Problem, mean_scores, metric_of, read_problems
 from reprise.engines.evaluation.statistics import Interval, mean_interval, paired_gain, pass_at
-from reprise.engines.rewards.label import label_key
+from reprise.engines.rewards.builtin.label import label_key
 
-# JOINED: A set's results for each label, and which labels are taken for which.
 _MOST_CONFUSIONS = 100
 
 
-def label_scores(after: Sequence[Problem], before: Sequence[Problem]) -> tuple[LabelScore, ...]:
-    """The worst first. Empty if the right answers are not labels. A label with no graded answer is left out."""
-    rows, new, old = label_counts([problem[0].gold for problem in after]), _means(after), _means(before)
-    scores = [
-        LabelScore(label=label, rows=count, accuracy=new[label], baseline=old.get(label))
-        for label, count in rows.items()
-        if label in new
-    ]
-    return tuple(sorted(scores, key=lambda each: (each.accuracy, -each.rows)))
-
-
-def confusions(problems: Sequence[Problem], other_labels: Collection[str]) -> tuple[Confusion, ...]:
-    answers = [answer for problem in problems for answer in problem if answer.score is not None]
-    labels = {label_key(label): label for label in [*other_labels, *(answer.gold for answer in answers)]}
-    # A reward has its own normal form, such as `B` for `(B)`.
-    labels |= {label_key(each.final): each.gold for each in answers if each.score == 1 and each.final}
-    counts = Counter((each.gold, labels.get(label_key(each.final or ""))) for each in answers if each.score != 1)
-    return tuple(
-        Confusion(label=label, taken_for=taken_for, responses=count)
-        for (label, taken_for), count in counts.most_common(_MOST_CONFUSIONS)
-        if label != taken_for  # wrong for another reason, such as its spelling under `exact`
-    )
-
-
-def _means(problems: Sequence[Problem]) -> dict[str, float]:
-    means = defaultdict(list)
-    for problem in problems:
-        if scores := [answer.score for answer in problem if answer.score is not None]:
-            means[problem[0].gold].append(fmean(scores))
-    return {label: fmean(each) for label, each in means.items()}
-
-
-# JOINED: From stored answers to the figures that are reported.
-def score_set(
-    name: str, conditions: str, answers: Path, baseline: Path | None, labels: Collection[str] = ()
-) -> SetScore:
+def score_set(name: str, conditions: str, file: Path, baseline: Path | None, labels: Collection[str] = ()) -> SetScore:
     """`labels` are the reward's, since a response may name one that no row of the set has."""
-    after, before = read_problems(answers), read_problems(baseline) if baseline else []
-    facts = {"name": name, "rows": len(after), "samples": min(map(len, after)), "answers": answers.name}
+    after, before = read_problems(file), read_problems(baseline) if baseline else []
+    facts = {"name": name, "rows": len(after), "samples": min(map(len, after)), "answers": file.name}
     score = SetScore.model_validate({**dict(measure(after)), **facts, "conditions": conditions})
     score = score.model_copy(update={"metric": metric_of(after)})
-    if metric_of(after) == "accuracy" and (by_label := label_scores(after, before)):
-        score = score.model_copy(update={"labels": by_label, "confusions": confusions(after, labels)})
+    if metric_of(after) == "accuracy" and (by_label := _label_scores(after, before)):
+        score = score.model_copy(update={"labels": by_label, "confusions": _confusions(after, labels)})
     if baseline is None:
         return score
     starting = measure(before)
@@ -66,35 +30,38 @@ def score_set(
 
 
 def measure(problems: Sequence[Problem]) -> Measures:
-    answers, samples = [answer for problem in problems for answer in problem], min(map(len, problems))
+    responses, samples = [response for problem in problems for response in problem], min(map(len, problems))
     graded = [scores for problem in problems if (scores := [each.score for each in problem if each.score is not None])]
     means, count = list(map(fmean, graded)), sum(map(len, graded))
     interval = mean_interval(means, count)
     ks = sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1})
-    if metric_of(problems) == "f1":  # pass@k counts right answers
+    if metric_of(problems) == "f1":  # pass@k counts right responses
         ks = []
-    has_votes = samples > 1 and any(answer.final is not None for answer in answers)
+    has_votes = samples > 1 and any(response.final_answer is not None for response in responses)
     return Measures(
         accuracy=fmean(means),
         accuracy_low=interval.low,
         accuracy_high=interval.high,
         pass_at={str(k): fmean(pass_at(min(k, len(each)), each.count(1), len(each)) for each in graded) for k in ks},
-        majority=fmean(vote for each in problems if (vote := _vote(each)) is not None) if has_votes else None,
-        cut_off=fmean(answer.cut_off for answer in answers),
-        failed=len(answers) - count,
+        majority=fmean(vote for each in problems if (vote := _majority_vote(each)) is not None) if has_votes else None,
+        cut_off=fmean(response.cut_off for response in responses),
+        failed=len(responses) - count,
     )
 
 
 def gain_interval(before: Sequence[Problem], after: Sequence[Problem]) -> Interval:
-    """It holds whichever way the answers without a reward would have been graded."""
+    """It holds whichever way the responses without a reward would have been graded."""
     worst = paired_gain(mean_scores(before, if_failed=1), mean_scores(after, if_failed=0))
     best = paired_gain(mean_scores(before, if_failed=0), mean_scores(after, if_failed=1))
     return Interval(worst.low, best.high)
 
 
 def finished_gain(before: Sequence[Problem], after: Sequence[Problem]) -> FinishedGain | None:
-    """None if every response is finished. Responses without a reward count against the gain."""
-    if not any(answer.is_unfinished for problem in (*before, *after) for answer in problem):
+    """The part of the gain that comes from responses which both models finished, and so not from brevity.
+
+    None if every response is finished. Responses without a reward count against the gain.
+    """
+    if not any(response.is_unfinished for problem in (*before, *after) for response in problem):
         return None
     shares, old, new = [], [], []
     for sides in zip(before, after, strict=True):
@@ -105,14 +72,49 @@ def finished_gain(before: Sequence[Problem], after: Sequence[Problem]) -> Finish
     return FinishedGain(share=fmean(shares), gain=fmean(new) - fmean(old), **paired_gain(old, new)._asdict())
 
 
-def _vote(problem: Problem) -> float | None:
+def _majority_vote(problem: Problem) -> float | None:
     """The score of the most frequent final answer. A tie gets what a random choice among the tied would."""
     votes: dict[str | None, list[float]] = defaultdict(list)
-    for answer in problem:
-        if answer.score is not None:
-            votes[answer.final].append(answer.score)
+    for response in problem:
+        if response.score is not None:
+            votes[response.final_answer].append(response.score)
     if not votes:
         return None
     votes.pop(None, None)
     most = max(map(len, votes.values()), default=0)
     return fmean([fmean(scores) for scores in votes.values() if len(scores) == most] or [0])
+
+
+def _label_scores(after: Sequence[Problem], before: Sequence[Problem]) -> tuple[LabelScore, ...]:
+    """The worst first. Empty if the right answers are not labels. A label with no graded response is left out."""
+    rows, new, old = label_counts([problem[0].gold for problem in after]), _label_means(after), _label_means(before)
+    scores = [
+        LabelScore(label=label, rows=count, accuracy=new[label], baseline=old.get(label))
+        for label, count in rows.items()
+        if label in new
+    ]
+    return tuple(sorted(scores, key=lambda each: (each.accuracy, -each.rows)))
+
+
+def _confusions(problems: Sequence[Problem], other_labels: Collection[str]) -> tuple[Confusion, ...]:
+    """Which labels are taken for which, the commonest first."""
+    responses = [response for problem in problems for response in problem if response.score is not None]
+    labels = {label_key(label): label for label in [*other_labels, *(response.gold for response in responses)]}
+    # A reward has its own normal form, such as `B` for `(B)`.
+    labels |= {label_key(each.final_answer): each.gold for each in responses if each.score == 1 and each.final_answer}
+    counts = Counter(
+        (each.gold, labels.get(label_key(each.final_answer or ""))) for each in responses if each.score != 1
+    )
+    return tuple(
+        Confusion(label=label, taken_for=taken_for, responses=count)
+        for (label, taken_for), count in counts.most_common(_MOST_CONFUSIONS)
+        if label != taken_for  # wrong for another reason, such as its spelling under `exact`
+    )
+
+
+def _label_means(problems: Sequence[Problem]) -> dict[str, float]:
+    means = defaultdict(list)
+    for problem in problems:
+        if scores := [response.score for response in problem if response.score is not None]:
+            means[problem[0].gold].append(fmean(scores))
+    return {label: fmean(each) for label, each in means.items()}

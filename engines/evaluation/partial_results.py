@@ -1,4 +1,4 @@
-"""One model's answers to one set, stored as they come, so that a job that is killed loses only seconds."""
+"""One model's responses to one set, stored as they come, so that a job that is killed loses only seconds."""
 
 import asyncio
 import uuid
@@ -15,10 +15,10 @@ _SECONDS_BETWEEN_SAVES = 3
 
 
 class PartialResults:
-    """Rows with the same `group` answer the same question, and are stored together."""
+    """Rows with the same `group` respond to the same prompt, and are stored together. `done` has those groups."""
 
     def __init__(self, folder: Path, target: Path) -> None:
-        self.answered: set[int] = set()
+        self.done: set[int] = set()
         self._folder = folder
         self._target = target
         self._saved: list[pa.Table] = []
@@ -33,10 +33,10 @@ class PartialResults:
     def __exit__(self, *_: object) -> None:
         self._save()
 
-    def add(self, answers: pa.Table) -> None:
+    def add(self, responses: pa.Table) -> None:
         if not self._new:
             asyncio.get_running_loop().call_later(_SECONDS_BETWEEN_SAVES, self._save)
-        self._new.append(answers)
+        self._new.append(responses)
 
     def table(self) -> pa.Table:
         return pa.concat_tables([*self._saved, *self._new]).sort_by("group")
@@ -45,12 +45,12 @@ class PartialResults:
         write_table(self.table(), self._target)
 
     def _take(self, earlier: pa.Table) -> None:
-        unwanted = set(self.answered)
+        unwanted = set(self.done)
         if "reward" in earlier.column_names:  # one that failed may work this time
             unwanted |= set(earlier["group"].filter(earlier["reward"].is_null()).to_pylist())
-        sound = earlier.filter(pc.invert(pc.is_in(earlier["group"], pa.array(unwanted, pa.int64()))))
-        self._saved.append(sound)
-        self.answered |= set(sound["group"].to_pylist())
+        kept = earlier.filter(pc.invert(pc.is_in(earlier["group"], pa.array(unwanted, pa.int64()))))
+        self._saved.append(kept)
+        self.done |= set(kept["group"].to_pylist())
 
     def _save(self) -> None:
         if self._new:

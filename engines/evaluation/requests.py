@@ -1,4 +1,4 @@
-"""What lm-evaluation-harness asks of a model, in token ids, so that the engines can reply without it."""
+"""What lm-evaluation-harness asks of a model, in token ids, so that the engines can run it without the harness."""
 
 import math
 from collections.abc import Sequence
@@ -13,43 +13,45 @@ from reprise.engines.inference.router import RoutedSession
 
 _IDS = pa.list_(pa.int32())
 _REQUESTS = pa.schema({"context": _IDS, "continuation": _IDS, "new_tokens": pa.int64()})
-_REPLIES = pa.schema({"group": pa.int64(), "logprob": pa.float64(), "token_ids": _IDS, "cut_off": pa.bool_()})
+_RESULTS = pa.schema({"group": pa.int64(), "logprob": pa.float64(), "token_ids": _IDS, "cut_off": pa.bool_()})
 
 
-class Request(NamedTuple):
+class HarnessRequest(NamedTuple):
     context: tuple[int, ...]
     continuation: tuple[int, ...] = ()
     """Its log-probability is asked for."""
     new_tokens: int = 0
-    """The length of the greedy answer that is asked for."""
+    """The length of the greedy response that is asked for."""
 
 
-class Reply(NamedTuple):
+class HarnessResult(NamedTuple):
     logprob: float = 0.0
     token_ids: Sequence[int] = ()
     cut_off: bool = False
 
 
-def write_requests(requests: Sequence[Request], path: Path) -> None:
+def write_requests(requests: Sequence[HarnessRequest], path: Path) -> None:
     write_table(pa.Table.from_pylist([each._asdict() for each in requests], _REQUESTS), path)
 
 
-def read_requests(path: Path) -> list[Request]:
+def read_requests(path: Path) -> list[HarnessRequest]:
     rows = read_table(path).to_pylist()
-    return [Request(tuple(row["context"]), tuple(row["continuation"]), row["new_tokens"]) for row in rows]
+    return [HarnessRequest(tuple(row["context"]), tuple(row["continuation"]), row["new_tokens"]) for row in rows]
 
 
-def read_replies(path: Path) -> list[Reply]:
-    return [Reply(**row) for row in read_table(path).select(Reply._fields).to_pylist()]
+def read_replies(path: Path) -> list[HarnessResult]:
+    return [HarnessResult(**row) for row in read_table(path).select(HarnessResult._fields).to_pylist()]
 
 
-async def reply_to(request: Request, number: int, seat: RoutedSession, stop_ids: tuple[int, ...]) -> pa.Table:
-    reply = Reply()
+async def run_request(
+    request: HarnessRequest, number: int, session: RoutedSession, stop_ids: tuple[int, ...]
+) -> pa.Table:
+    result = HarnessResult()
     if request.continuation:
-        logprobs = await seat.logprobs([*request.context, *request.continuation])
-        reply = Reply(math.fsum(logprobs[-len(request.continuation) :]))
+        logprobs = await session.logprobs([*request.context, *request.continuation])
+        result = HarnessResult(math.fsum(logprobs[-len(request.continuation) :]))
     if request.new_tokens:
-        answer = await seat.complete(request.context, Sampling(request.new_tokens, 0, stop_ids), seed=0)
-        reply = Reply(reply.logprob, answer.token_ids, answer.cut_off and not request.continuation)
-    seat.finish_response()
-    return pa.Table.from_pylist([{"group": number, **reply._asdict()}], _REPLIES)
+        completion = await session.complete(request.context, Sampling(request.new_tokens, 0, stop_ids), seed=0)
+        result = HarnessResult(result.logprob, completion.token_ids, completion.cut_off and not request.continuation)
+    session.finish_response()
+    return pa.Table.from_pylist([{"group": number, **result._asdict()}], _RESULTS)

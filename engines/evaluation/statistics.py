@@ -1,4 +1,4 @@
-"""Intervals and estimators. The unit is always the problem: answers to one problem are not independent."""
+"""Confidence intervals and pass@k. The unit is the problem, since responses to one problem are not independent."""
 
 import math
 from collections.abc import Sequence
@@ -14,14 +14,14 @@ class Interval(NamedTuple):
     high: float
 
 
-def pass_at(k: int, right: int, answers: int) -> float:
-    """The chance that k of the answers, drawn without replacement, include a right one (Chen et al., 2021)."""
-    return 1 - math.comb(answers - right, k) / math.comb(answers, k)
+def pass_at(k: int, right: int, responses: int) -> float:
+    """The chance that k of the responses, drawn without replacement, include a right one (Chen et al., 2021)."""
+    return 1 - math.comb(responses - right, k) / math.comb(responses, k)
 
 
-def mean_interval(scores: Sequence[float], answers: int) -> Interval:
-    """Wilson's 95% interval, for as many independent answers as would vary as much (Korn and Graubard, 1998)."""
-    return Interval(_wilson(_with_unseen(scores, 0), answers).low, _wilson(_with_unseen(scores, 1), answers).high)
+def mean_interval(scores: Sequence[float], responses: int) -> Interval:
+    """Wilson's 95% interval, for as many independent responses as would vary as much (Korn and Graubard, 1998)."""
+    return Interval(_wilson(_with_unseen(scores, 0), responses).low, _wilson(_with_unseen(scores, 1), responses).high)
 
 
 def paired_gain(before: Sequence[float], after: Sequence[float]) -> Interval:
@@ -34,12 +34,12 @@ def paired_gain(before: Sequence[float], after: Sequence[float]) -> Interval:
 
 
 def fewest_problems(gain: float, bound: float) -> int:
-    """With fewer, one answer to each cannot show that `gain` is above `bound`, even if no answer gets worse."""
+    """With fewer, one response to each cannot show that `gain` is above `bound`, even if no response gets worse."""
     return math.ceil(_Z_95**2 * _variance(max(0, gain), max(0, -gain), 1, bound) / (gain - bound) ** 2)
 
 
 def problems_needed(before: Sequence[float], after: Sequence[float], gain: float, bound: float) -> int:
-    """To show 4 times in 5 that `gain` is above `bound`, for models that disagree as much as these."""
+    """How many it takes to show, with a power of 80%, that `gain` is above `bound`, if models disagree like these."""
     changes, distance, z = _changes(before, after), gain - bound, _Z_95 + _Z_POWER
     variance = max(fmean(change**2 for change in changes), abs(gain) * _typical_size(changes))
     unseen = len(_with_unseen(changes, 1)) - len(changes)
@@ -53,9 +53,9 @@ def _with_unseen(values: Sequence[float], extreme: float) -> Sequence[float]:
     return [*values, extreme] if any(value % 1 for value in values) else values
 
 
-def _wilson(scores: Sequence[float], answers: int) -> Interval:
+def _wilson(scores: Sequence[float], responses: int) -> Interval:
     mean, variance = fmean(scores), pvariance(scores)
-    size = min(answers, len(scores) * mean * (1 - mean) / variance) if variance else len(scores)
+    size = min(responses, len(scores) * mean * (1 - mean) / variance) if variance else len(scores)
     pull = _Z_95**2 / size
     centre, reach = mean + pull / 2, math.sqrt(pull * mean * (1 - mean) + pull**2 / 4)
     return Interval(max(0.0, (centre - reach) / (1 + pull)), min(1.0, (centre + reach) / (1 + pull)))

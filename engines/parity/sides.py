@@ -17,7 +17,7 @@ _DIFFERENCES_SHOWN = 4
 
 @dataclass(frozen=True)
 class Evidence:
-    """Of one run."""
+    """What one finished run adds to a comparison."""
 
     run: str
     seed: int
@@ -41,6 +41,7 @@ class Evidence:
 
 
 Side = Sequence[Evidence]
+"""The runs of one set-up, one for each seed."""
 
 
 def require_comparable(first: Side, second: Side) -> None:
@@ -88,6 +89,7 @@ def require_distinct(seeds: Sequence[int], subject: str) -> None:
 
 
 def own_set_up(side: Side, other: Side) -> dict[str, Any]:
+    """The settings in which `side` differs from `other`."""
     ours, theirs = side[0].set_up, other[0].set_up
     return {key: ours.get(key) for key in sorted({*ours, *theirs}) if ours.get(key) != theirs.get(key)}
 

@@ -1,49 +1,22 @@
-"""From two sides' figures to a verdict, by two one-sided tests (Schuirmann, 1987). The unit is the seed."""
+"""Judges whether two sides learn alike, by two one-sided tests (TOST; Schuirmann, 1987). The unit is the seed."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from statistics import fmean, variance
+from statistics import fmean, stdev
 from typing import NamedTuple
-
-from scipy.special import stdtrit  # type: ignore[import-untyped]
 
 from reprise.artifacts.formats.parity import Finding, Margins, ParityVerdict, SideSummary, Terms
 from reprise.engines.evaluation.statistics import Interval
 from reprise.engines.parity.sides import Evidence, Side, own_set_up
 
-# JOINED: Two one-sided tests (Schuirmann, 1987) with Welch's standard error. The unit is the run.
 FEWEST_SEEDS = 3
-_ONE_SIDED_LEVEL = 0.95
+_CONFIDENCE = 0.9  # two one-sided tests at 5% each
 
 
-def difference_interval(first: Sequence[float], second: Sequence[float], least_spread: float = 0.0) -> Interval | None:
-    """The 90% interval of the second mean less the first. None for too few runs.
-
-    A few runs can tie on a coarse measure by chance, so a side's standard deviation counts as `least_spread` at least.
-    """
-    sides = (first, second)
-    if min(map(len, sides)) < FEWEST_SEEDS:
-        return None
-    difference, reach = fmean(second) - fmean(first), 0.0
-    parts = [max(variance(side), least_spread**2) / len(side) for side in sides]
-    if total := sum(parts):
-        freedom = 1 / sum((part / total) ** 2 / (len(side) - 1) for part, side in zip(parts, sides, strict=True))
-        reach = float(stdtrit(freedom, _ONE_SIDED_LEVEL)) * math.sqrt(total)
-    return Interval(difference - reach, difference + reach)
-
-
-def is_within(interval: Interval | None, margin: float) -> bool | None:
-    """None unless all of the interval is inside the margin, or all of it is outside."""
-    if interval is None:
-        return None
-    if -margin <= interval.low and interval.high <= margin:
-        return True
-    return False if interval.low > margin or interval.high < -margin else None
-
-
-# JOINED: From two sides' figures and the margins to a verdict.
 class BatchFigures(NamedTuple):
+    """What one side's trainer computes for a batch that is the same on both sides."""
+
     logprobs: Sequence[float]
     grad_norm: float | None
 
@@ -59,7 +32,7 @@ class _Measure(NamedTuple):
 def judge(
     first: Side, second: Side, batches: Sequence[BatchFigures], terms: Terms, notes: Sequence[str] = ()
 ) -> ParityVerdict:
-    """Alike takes every finding, so their number needs no correction (Berger, 1982)."""
+    """The sides are alike only if every finding says so, which needs no correction for many tests (Berger, 1982)."""
     margins, measures = terms.margins, list(_measures(first[0], terms.margins))
     findings = [
         _logprobs(batches[0].logprobs, batches[1].logprobs, margins.logprobs),
@@ -95,19 +68,45 @@ def judge(
     )
 
 
+def difference_interval(first: Sequence[float], second: Sequence[float], least_spread: float = 0.0) -> Interval | None:
+    """Welch's 90% interval of the second mean less the first. None for too few runs.
+
+    A few runs can tie on a coarse measure by chance, so a side's standard deviation counts as `least_spread` at least.
+    """
+    from scipy.stats import ttest_ind, zscore  # type: ignore[import-untyped]  # it takes a second to import
+
+    sides = (first, second)
+    if min(map(len, sides)) < FEWEST_SEEDS:
+        return None
+    # SciPy's interval takes samples, so each side is given as one of its size and spread, with a mean of 0.
+    centred = [max(stdev(side), least_spread) * zscore(range(len(side)), ddof=1) for side in sides]
+    reach = float(ttest_ind(*centred, equal_var=False).confidence_interval(_CONFIDENCE).high)
+    difference = fmean(second) - fmean(first)
+    return Interval(difference - reach, difference + reach)
+
+
+def is_within(interval: Interval | None, margin: float) -> bool | None:
+    """None unless all of the interval is inside the margin, or all of it is outside."""
+    if interval is None:
+        return None
+    if -margin <= interval.low and interval.high <= margin:
+        return True
+    return False if interval.low > margin or interval.high < -margin else None
+
+
 def _measures(example: Evidence, margins: Margins) -> Iterator[_Measure]:
     for name in ("mean", "final"):
         yield _Measure(f"reward/{name}", attrgetter(f"{name}_reward"), lambda run: run.rewards[0], margins.reward)
     for name, score in example.scores.items():
-        yield _accuracy(name, margins.accuracy, one_answer=1 / (score.rows * score.samples))
+        yield _accuracy(name, margins.accuracy, one_response=1 / (score.rows * score.samples))
 
 
-def _accuracy(name: str, margin: float, one_answer: float) -> _Measure:
+def _accuracy(name: str, margin: float, one_response: float) -> _Measure:
     def before(run: Evidence) -> float:
         score = run.scores[name]
         return score.accuracy if score.baseline is None else score.baseline
 
-    return _Measure(f"accuracy/{name}", lambda run: run.scores[name].accuracy, before, margin, one_answer)
+    return _Measure(f"accuracy/{name}", lambda run: run.scores[name].accuracy, before, margin, one_response)
 
 
 def _over_seeds(measure: _Measure, first: Side, second: Side) -> Finding:

@@ -1,1 +1,1 @@
-"""A recipe made small enough for this machine, with a tiny random twin of its model. Only one module needs torch."""
+"""`reprise rehearse`: a recipe made small enough for this machine, with a tiny random model in place of its own."""

@@ -12,63 +12,12 @@ from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.schema import DynamicSampling, Pool, Recipe
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.models.config import read_model_config
 from reprise.engines.rehearsal.layout import Layout
-from reprise.engines.trainers.megatron.raw import EVERYWHERE
+from reprise.engines.trainers.backends import TRAINERS
 
-# JOINED: What becomes of a recipe's pool, image and raw settings when it is rehearsed on this host.
 _Settings = dict[str, Any]
-
-
-def move_here(settings: _Settings, recipe: Recipe, twin: Path) -> None:
-    """`settings` are the recipe's, and are changed in place."""
-    host, own = find_accelerator(Pool().accelerator), recipe.model_dump(mode="json")
-    here = own if recipe.pool.accelerator == host.name else moved(own, host.name)
-    variables = here["pool"].get("environment", {})  # the user's functions may read them
-    if (recipe.pool.kind, recipe.pool.accelerator) != (Pool().kind, host.name):
-        settings["image"] = _image_here(here.get("image", {}), recipe.image.python)
-        settings["rollout"]["raw"] = {}
-        variables = {name: value for name, value in variables.items() if not _is_of_the_nodes(name, host)}
-    settings["pool"] = {"timeout_seconds": recipe.pool.timeout_seconds, "environment": variables}
-    if recipe.rollout.backend == "vllm":
-        _suit_vllm(settings, recipe, host, has_linear_attention=bool(read_model_config(twin).linear))
-    settings["train"]["raw"] = {
-        key: value
-        for key, value in recipe.train.raw.items()
-        if (known := EVERYWHERE.get(key.replace("-", "_")))
-        and "layers" not in key
-        and (known.needs != "bfloat16" or settings["model"]["precision"] == "bfloat16")
-    }
-
-
-def _is_of_the_nodes(variable: str, host: Accelerator) -> bool:
-    return variable in host.interface_variables or variable.startswith("LD_") or variable == "PATH"
-
-
-def _image_here(image: _Settings, python_of_the_nodes: str | None) -> _Settings:
-    if (python := image.get("python")) and python != python_of_the_nodes:
-        return {"python": python}
-    # The user's functions may import those packages. Patches are for other releases.
-    downloads = [each for each in image.get("mirrors", ()) if "://" in each["of"]]
-    return {"packages": image.get("packages", ()), "indexes": image.get("indexes", ()), "mirrors": downloads}
-
-
-def _suit_vllm(settings: _Settings, recipe: Recipe, host: Accelerator, has_linear_attention: bool) -> None:
-    """Gives up what its kernels for this host lack."""
-    model, train = settings["model"], settings["train"]
-    without_replay = recipe.model_copy(update={"train": recipe.train.model_copy(update={"replay_experts": False})})
-    try:
-        precision = host.fastest_precision() if model["precision"] == "auto" else model["precision"]
-        host.require_for_vllm(without_replay, has_linear_attention, precision)
-    except InputError:
-        model["precision"] = "bfloat16"
-    try:
-        host.require_for_vllm(recipe, has_linear_attention, "bfloat16")
-    except InputError:
-        train["replay_experts"] = False
-
-
-# JOINED: The recipe that a rehearsal runs: the user's, for the twins, with little of everything and nothing of the site's.
 STEPS = 3
 TRAINING_ROWS, HELD_OUT_ROWS = 64, 8
 _PROMPTS = _SAMPLES = _SFT_ROWS = 4
@@ -89,18 +38,18 @@ def shrunk(rehearsal: Rehearsal, layouts: Mapping[str, Layout]) -> Recipe:
 
 
 def _shrunk_phase(rehearsal: Rehearsal, name: str, recipe: Recipe, layout: Layout) -> _Settings:
-    twin, *others = rehearsal.twins
+    tiny, *others = rehearsal.twins
     teachers = {path: str(each.folder) for path, each in zip(rehearsal.original.teachers, others, strict=True)}
     settings = recipe.model_dump(mode="json", exclude={"storage", "retention", "accelerators"})
     settings["alarms"] = {}
-    settings["model"] |= {"path": str(twin.folder), "start_from": "base"}
+    settings["model"] |= {"path": str(tiny.folder), "start_from": "base"}
     settings["algorithm"]["teacher"]["path"] = teachers.get(recipe.algorithm.teacher.path or "")
     settings["algorithm"]["dynamic_sampling"]["window"] = DynamicSampling().window
     settings["placement"] = layout.placement.model_dump()
     # A process that dies is a finding here, and is not replaced.
     settings["recovery"] |= {"trainer_restarts": 0, "generator_restarts": 0, "cancel_seconds": 0}
     _lower(settings["reward"], workers=2)
-    move_here(settings, recipe, twin.folder)
+    _move_to_this_machine(settings, recipe, tiny.folder)
     _shrink_training(settings["train"], layout)
     if recipe.algorithm.is_supervised:
         _lower(settings["train"], batch_size=max(_SFT_ROWS, layout.trainer.copies))
@@ -151,7 +100,7 @@ def _shrink_data(settings: _Settings, limits: Sequence[int]) -> None:
     ):
         source["limit"] = limit
     if validation["sets"]:
-        # Scores from both sides of the kill compete. A twin's seldom improve, and it must make all its steps.
+        # Scores from both sides of the kill compete. No early stop: a tiny model's seldom improve.
         validation |= {"every": 1, "patience": None}
 
 
@@ -162,3 +111,45 @@ def _shrink_evaluation(evaluation: _Settings, limits: Sequence[int]) -> None:
     for task in evaluation["lm_eval"]:
         task["limit"] = min(task["limit"] or 2, 2)
     evaluation["every"] = evaluation["every"] and STEPS
+
+
+def _move_to_this_machine(settings: _Settings, recipe: Recipe, model: Path) -> None:
+    """Replaces the pool, the image and the raw settings that belong to a cluster. It changes `settings` in place."""
+    host, own = find_accelerator(Pool().accelerator), recipe.model_dump(mode="json")
+    here = own if recipe.pool.accelerator == host.name else moved(own, host.name)
+    variables = here["pool"].get("environment", {})  # the user's functions may read them
+    if (recipe.pool.kind, recipe.pool.accelerator) != (Pool().kind, host.name):
+        settings["image"] = _image_here(here.get("image", {}), recipe.image.python)
+        settings["rollout"]["raw"] = {}
+        variables = {name: value for name, value in variables.items() if not _is_of_the_nodes(name, host)}
+    settings["pool"] = {"timeout_seconds": recipe.pool.timeout_seconds, "environment": variables}
+    _suit_kernels(settings, recipe, host, has_linear_attention=bool(read_model_config(model).linear))
+    trainer = TRAINERS[recipe.train.backend]
+    settings["train"]["raw"] = trainer.raw_for_rehearsal(recipe.train, settings["model"]["precision"])
+
+
+def _is_of_the_nodes(variable: str, host: Accelerator) -> bool:
+    return variable in host.interface_variables or variable.startswith("LD_") or variable == "PATH"
+
+
+def _image_here(image: _Settings, python_of_the_nodes: str | None) -> _Settings:
+    if (python := image.get("python")) and python != python_of_the_nodes:
+        return {"python": python}
+    # The user's functions may import those packages. Patches are for other releases.
+    downloads = [each for each in image.get("mirrors", ()) if "://" in each["of"]]
+    return {"packages": image.get("packages", ()), "indexes": image.get("indexes", ()), "mirrors": downloads}
+
+
+def _suit_kernels(settings: _Settings, recipe: Recipe, host: Accelerator, has_linear_attention: bool) -> None:
+    """Turns off what the generator's kernels for this machine cannot do."""
+    model, train, generator = settings["model"], settings["train"], GENERATORS[recipe.rollout.backend]
+    without_replay = recipe.model_copy(update={"train": recipe.train.model_copy(update={"replay_experts": False})})
+    try:
+        precision = host.fastest_precision() if model["precision"] == "auto" else model["precision"]
+        generator.require_kernels(host, without_replay, has_linear_attention, precision)
+    except InputError:
+        model["precision"] = "bfloat16"
+    try:
+        generator.require_kernels(host, recipe, has_linear_attention, "bfloat16")
+    except InputError:
+        train["replay_experts"] = False

@@ -1,4 +1,4 @@
-"""What a rehearsal could not prove: what it changed or left out, and what the twin gave it no chance to try."""
+"""What a rehearsal could not prove: what it changed or left out, and what the tiny model gave it no chance to try."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,13 +8,13 @@ from reprise.artifacts.formats.rehearsals import Rehearsal
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.runs import STAGES, Run
 from reprise.engines.rehearsal.fault_injection import DRILL
-from reprise.engines.rehearsal.proved import (
+from reprise.engines.rehearsal.results import (
     Training,
     describe_layout,
     endings_of,
     of_phase,
     result_of,
-    reward_trial_of,
+    reward_check_of,
     roles_of,
 )
 
@@ -27,19 +27,19 @@ def unproved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     earlier = [f"{stage}{ending}" for ending in endings.values() if ending for stage in _OF_EACH_PHASE]
     if unfinished := [stage for stage in (*earlier, *STAGES) if not result_of(run, stage)]:
         yield f"The stages that did not complete: {', '.join(unfinished)}."
-    yield "The real weights: that they load, and that the model learns. The twin's scores mean nothing."
-    for role, twin in zip(roles_of(rehearsal.twins), rehearsal.twins, strict=True):
-        yield from (f"That the {role}'s files belong together: {note}." for note in twin.notes)
+    yield "The real weights: that they load, and that the model learns. The tiny model's scores mean nothing."
+    for role, tiny in zip(roles_of(rehearsal.twins), rehearsal.twins, strict=True):
+        yield from (f"That the {role}'s files belong together: {note}." for note in tiny.notes)
     phases = zip(endings.items(), original.each_phase().values(), small.each_phase().values(), strict=True)
     for number, ((name, ending), whole, shrunk) in enumerate(phases):
         yield from of_phase(name, _of_a_phase(whole, shrunk, result_of(run, f"train{ending}"), is_first=not number))
-    if tried := reward_trial_of(run):
-        if tried.errors:
-            yield f"That the reward never fails: it did for {len(tried.errors)} trial answer(s). {tried.errors[0]}"
-        if refused := tried.rows - tried.rows_accepted:
+    if checked := reward_check_of(run):
+        if checked.errors:
+            yield f"That the reward never fails: it did for {len(checked.errors)} test response(s). {checked.errors[0]}"
+        if refused := checked.rows - checked.rows_accepted:
             yield (
-                f"That the reward accepts a right answer: for {refused} of {tried.rows} rows it refused the row's own, "
-                "bare and in a box. If it wants another form, try that with `reprise grade`."
+                f"That the reward accepts a right answer: for {refused} of {checked.rows} rows it refused the "
+                "row's own, bare and in a box. If it wants another form, try that with `reprise grade`."
             )
     if original.model.precision not in ("auto", small.model.precision):
         yield f"The precision `{original.model.precision}`: here, the generator has only {small.model.precision}."
@@ -59,7 +59,7 @@ def _of_a_phase(original: Recipe, small: Recipe, trained: Path | None, *, is_fir
     else:
         before, after = original.rollout, small.rollout
         batch = (
-            f"{before.prompts} x {before.samples} answers of up to {before.max_new_tokens} tokens became "
+            f"{before.prompts} x {before.samples} responses of up to {before.max_new_tokens} tokens became "
             f"{after.prompts} x {after.samples} of up to {after.max_new_tokens}"
         )
     yield f"Memory and speed at full size: {batch}. `reprise plan` estimates the memory."
@@ -73,7 +73,7 @@ def _of_a_phase(original: Recipe, small: Recipe, trained: Path | None, *, is_fir
     if keys := [f"`{key}`" for key, value in ends.items() if value]:
         yield f"The end by {' or '.join(keys)}: it was to make {small.train.steps} steps."
     if original.validation.sets and not is_first:
-        yield "That it beats the model that it is given, which otherwise stays: here its own checkpoint always goes on."
+        yield "That it beats the model that it starts from. If it does not, a real run keeps that model."
     if trained and not original.algorithm.is_supervised:
         yield from _untried(Training(trained), original)
 
@@ -96,15 +96,15 @@ def _lowered(original: Recipe, small: Recipe) -> Iterator[str]:
 
 
 def _untried(training: Training, original: Recipe) -> Iterator[str]:
-    answers = training.answers
+    responses = training.responses
     if errors := training.errors:
-        yield f"That every answer gets a reward: {len(errors)} of {len(answers)} got none. {errors[-1]}"
-    if all(answers["cut_off"].to_pylist()):
-        yield "That a stop token ends an answer: all were cut off."
-    if original.rollout.episode and not any(answers["inserted"].to_pylist()):
-        yield "The episode's later turns and its tools: the twin's replies led to none."
-    if any(DRILL in dict(parts) for parts in answers["reward_parts"].to_pylist()):
-        yield "That there is a signal: the twin's points were made up, and a run whose rewards never differ stops."
+        yield f"That every response gets a reward: {len(errors)} of {len(responses)} got none. {errors[-1]}"
+    if all(responses["cut_off"].to_pylist()):
+        yield "That a stop token ends a response: all were cut off."
+    if original.rollout.episode and not any(responses["inserted"].to_pylist()):
+        yield "The episode's later turns and its tools: the tiny model's responses led to none."
+    if any(DRILL in dict(parts) for parts in responses["reward_parts"].to_pylist()):
+        yield "That rewards differ within a group: here points were made up. A run stops if they never differ."
 
 
 def _left_out_of_a_phase(original: Recipe, small: Recipe) -> list[str]:

@@ -1,40 +1,97 @@
-"""A response to be graded, its grade, and a row's right answers."""
+"""What a reward is given (`Submission`), what it implements (`BaseReward`), and what comes of it (`Grade`)."""
 
 import json
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reprise.artifacts.recipe.reward import Part
 from reprise.artifacts.redaction import without_secrets
 
-# JOINED: Rewards: a score for a response, and whether it is right.
 _LONGEST_TEXT, _LONGEST_IN_A_LOG, _LONGEST_TRACEBACK = 500, 2000, 10_000
 _LARGEST_FLOAT32 = 3.4e38
 
 
 class Submission(NamedTuple):
-    """All that a reward can know."""
+    """One response with its row: all that a reward can know."""
 
     response: str
+    """What the model wrote, with its thinking. `after_thinking` removes that."""
     answer: str
+    """The gold. A row with several right answers has them here as a JSON list of strings."""
     prompt: str = ""
     source: str = ""
+    """The row's data source."""
     columns: str = "{}"
     """The row's other columns, as a JSON object."""
     cut_off: bool = False
+    """The response ran out of tokens. It should then earn nothing, unless it has stated its final answer."""
 
 
-RewardFunction = Callable[[Submission], Any]
-"""Gives what `graded` reads, or an awaitable of it."""
+RewardResult = dict[str, Any]
+"""`score`, and optionally `right` (by default, whether the score reaches `right_from`) and `final_answer`."""
+
+
+class BaseReward(ABC):
+    """A reward function. The docstring of a built-in one is its description in the manual.
+
+    The control plane makes one to check the golds, and never loads or calls it. So keep `__init__` cheap.
+    """
+
+    needs_gold = True
+    """Rows without a right answer are refused before training."""
+    grades_only_form = False
+    """In a sum it does not decide what is right, and earns nothing for a response that is cut off with no answer."""
+    measures_f1 = False
+    """Evaluation reports its mean score as F1, in place of accuracy."""
+    is_external = False
+    """Code that is not Reprise's does the grading, so secrets are removed from the final answers that it returns."""
+
+    def __init__(self, options: Part) -> None:
+        self.options = options
+
+    def load(self) -> None:  # noqa: B027
+        """Runs once in each process that grades, before the first response. Slow imports belong here."""
+
+    def check_reachable(self) -> None:  # noqa: B027
+        """Runs once after `load`, before any engine starts. It raises `InputError` if a service is down."""
+
+    @abstractmethod
+    def __call__(self, submission: Submission) -> Any:
+        """A number or a `RewardResult`, or an awaitable of one."""
+
+    def accepts(self, answer: str) -> bool:
+        """False if no response could be right for a row with this answer. It must be quick: no timeout guards it."""
+        return True
+
+
+class PerGoldReward(BaseReward):
+    """A reward that compares a response with one gold. If a row has several right answers, the best score counts."""
+
+    @abstractmethod
+    def grade(self, submission: Submission) -> RewardResult:
+        """`submission.answer` is one gold."""
+
+    def accepts_gold(self, gold: str) -> bool:
+        """False if no response could match it. `reprise data check` and the check stage report such rows."""
+        return True
+
+    def __call__(self, submission: Submission) -> RewardResult:
+        results = (self.grade(submission._replace(answer=gold)) for gold in alternatives(submission.answer))
+        return max(results, key=lambda result: result["score"])
+
+    def accepts(self, answer: str) -> bool:
+        return any(map(self.accepts_gold, alternatives(answer)))
 
 
 class Grade(NamedTuple):
-    """It has a reward or an error, never both."""
+    """The outcome of grading one response. It has a reward or an error, never both."""
 
     reward: float | None
     error: str | None = None
@@ -45,12 +102,22 @@ class Grade(NamedTuple):
     """Of a sum: each part's score, before its weight. If `f1` decides, it has `problems.F1_PART` too."""
 
 
-def verdict(right: bool, final_answer: str | None = None) -> dict[str, Any]:
+def verdict(right: bool, final_answer: str | None = None) -> RewardResult:
+    """A score of 1 or 0. `final_answer` is what the response stated, for majority votes."""
     return {"score": float(right), "right": right, "final_answer": final_answer}
 
 
+def alternatives(answer: str) -> list[str]:
+    """A row's right answers, if it has a JSON list of strings. Any other list, such as `[1, 2]`, is one answer."""
+    if answer.lstrip().startswith("["):
+        with suppress(ValueError, RecursionError):
+            if (items := json.loads(answer)) and all(isinstance(each, str) for each in items):
+                return items
+    return [answer]
+
+
 def graded(who: str, result: Any, right_from: float = 1) -> Grade:
-    """`result` is a score, or a mapping that has one. verl's functions call `right` `acc`."""
+    """Reads what a reward returned: a score, or a mapping that has one. verl's name for `right` is `acc`."""
     fields = result if isinstance(result, Mapping) else {"score": result}
     score = _number(fields.get("score", fields.get("reward")))
     if score is None:
@@ -96,18 +163,3 @@ def _shortened(text: str, length: int) -> str:
         return text
     kept = (length - 40) // 2
     return f"{text[:kept]} [{len(text) - 2 * kept:,} characters left out] {text[-kept:]}"
-
-
-# JOINED: A row with several right answers, which has them as a JSON list of strings.
-def alternatives(answer: str) -> list[str]:
-    """Any other list, such as the interval `[1, 2]`, is one answer."""
-    if answer.lstrip().startswith("["):
-        with suppress(ValueError, RecursionError):
-            if (items := json.loads(answer)) and all(isinstance(each, str) for each in items):
-                return items
-    return [answer]
-
-
-def best_of(reward: RewardFunction, submission: Submission) -> dict[str, Any]:
-    results = (reward(submission._replace(answer=gold)) for gold in alternatives(submission.answer))
-    return max(results, key=lambda result: result["score"])

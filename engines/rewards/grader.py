@@ -1,4 +1,4 @@
-"""Grades in other processes, since only a process can be stopped whatever it does, and counts the failures."""
+"""Grades responses in worker processes, since only a process can be stopped whatever it does."""
 
 import asyncio
 import json
@@ -14,45 +14,16 @@ from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 
-# JOINED: Counts the answers that got no reward, says so, and stops the stage if they are too many.
+# With -P, a file of the user's in the working directory cannot shadow a module.
+_COMMAND = [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", "reprise.engines.rewards.worker"]
 _WINDOW = 1000
-# A share is taken of at least this many answers, so that one unlucky group does not end a run at its start.
+# A share is taken of at least this many responses, so that one unlucky group does not end a run at its start.
 _FEWEST = 200
 
 
-class Failures:
-    def __init__(self, max_share: float, events: EventLog) -> None:
-        self._max_share = max_share
-        self._events = events
-        self._latest: deque[bool] = deque(maxlen=_WINDOW)
-        self._total = 0
-        self._last = ""
-
-    def note(self, grade: Grade, row: int) -> None:
-        self._latest.append(grade.error is not None)
-        if grade.error is None:
-            return
-        self._total += 1
-        self._last = f"The last was to row {row + 1}: {grade.error.rstrip('.')}."
-        if self._total.bit_count() == 1:  # ever more seldom
-            self._events.warning(f"Answers without a reward so far: {self._total}. {self._last}")
-        if sum(self._latest) > self._max_share * max(_FEWEST, len(self._latest)):
-            self.require_few(sum(self._latest), len(self._latest))
-
-    def require_few(self, failed: int, answers: int) -> None:
-        if failed > self._max_share * answers:
-            raise EngineError(
-                f"{failed} of {answers} answers got no reward, which is more than `reward.max_failure_share` "
-                f"allows. {self._last} Mend that, and retry the run."
-            )
-
-
-# JOINED: Grades in other processes, since only a process can be stopped whatever it does.
-# With -P, a file of the user's in the working directory cannot shadow a module.
-_COMMAND = [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", "reprise.engines.rewards.worker"]
-
-
 class Grader:
+    """Up to `reward.workers` processes. One that times out or dies is replaced, and only its response is lost."""
+
     def __init__(self, reward: Reward, start_seconds: float) -> None:
         self._reward = reward
         self._workers = [_Worker(reward, start_seconds) for _ in range(reward.workers)]
@@ -80,6 +51,35 @@ class Grader:
             return Grade(None, "The reward's process died")
         finally:
             self._idle.put_nowait(worker)
+
+
+class Failures:
+    """Counts the responses that got no reward, warns of them, and stops the stage if they are too many."""
+
+    def __init__(self, max_share: float, events: EventLog) -> None:
+        self._max_share = max_share
+        self._events = events
+        self._latest: deque[bool] = deque(maxlen=_WINDOW)
+        self._total = 0
+        self._last = ""
+
+    def note(self, grade: Grade, row: int) -> None:
+        self._latest.append(grade.error is not None)
+        if grade.error is None:
+            return
+        self._total += 1
+        self._last = f"The last was for row {row + 1}: {grade.error.rstrip('.')}."
+        if self._total.bit_count() == 1:  # at 1, 2, 4, 8 and so on
+            self._events.warning(f"Responses without a reward so far: {self._total}. {self._last}")
+        if sum(self._latest) > self._max_share * max(_FEWEST, len(self._latest)):
+            self.require_few(sum(self._latest), len(self._latest))
+
+    def require_few(self, failed: int, responses: int) -> None:
+        if failed > self._max_share * responses:
+            raise EngineError(
+                f"{failed} of {responses} responses got no reward, which is more than `reward.max_failure_share` "
+                f"allows. {self._last} Mend that, and retry the run."
+            )
 
 
 class _Worker:

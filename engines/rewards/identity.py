@@ -1,4 +1,4 @@
-"""Everything that decides a grade, for fingerprints."""
+"""Everything that decides a grade, for fingerprints: when it changes, stored grades are not reused."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -10,7 +10,13 @@ from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.recipe.reward import Reward
 
-_MODULES_THAT_GRADE_NOTHING = ("golds", "grader", "identity", "worker")
+_PACKAGE = Path(__file__).parents[2]
+_GRADING_CODE = (
+    "engines/rewards/**/*.py",
+    "artifacts/data/parsing/boxes.py",
+    "artifacts/recipe/reward.py",  # the options' defaults, and which part grades which data source
+)
+_GRADES_NOTHING = [f"engines/rewards/{name}.py" for name in ("golds", "grader", "identity", "worker")]
 
 
 def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None = None) -> dict[str, Any]:
@@ -27,9 +33,13 @@ def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None
     return {"parts": parts, "code": _code_digest()}
 
 
+def grading_files() -> list[str]:
+    """The source files that decide a grade, by their paths within the package."""
+    found = {file.relative_to(_PACKAGE).as_posix() for pattern in _GRADING_CODE for file in _PACKAGE.glob(pattern)}
+    return sorted(found.difference(_GRADES_NOTHING))
+
+
 @cache
 def _code_digest() -> str:
-    files = [
-        file for file in sorted(Path(__file__).parent.rglob("*.py")) if file.stem not in _MODULES_THAT_GRADE_NOTHING
-    ]
-    return digest_of([version("math-verify"), *(file.read_text(encoding="utf-8") for file in files)])[:12]
+    sources = [(_PACKAGE / name).read_text(encoding="utf-8") for name in grading_files()]
+    return digest_of([version("math-verify"), *sources])[:12]

@@ -1,4 +1,4 @@
-"""Calls a user's reward function with what its parameters ask for, in our words or in verl's, slime's or TRL's."""
+"""A user's reward function, which is called with what its parameters ask for, in our names or in verl's."""
 
 import ast
 import inspect
@@ -10,10 +10,9 @@ from typing import Any
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.recipe.reward import Part
-from reprise.engines.rewards.base import RewardFunction, Submission
+from reprise.engines.rewards.base import BaseReward, Submission
 
 
-# JOINED: Calls a user's reward function with what its parameters ask for, in our words or in verl's.
 def _extra_info(submission: Submission) -> Any:
     """Data that is not in verl's schema has no such column, and gives all its other columns."""
     columns = json.loads(submission.columns)
@@ -38,26 +37,45 @@ _VERLS: dict[str, Callable[[Submission], Any]] = {
     "extra_info": _extra_info,
 }
 _VALUES = _OURS | _VERLS
-PARAMETERS = frozenset(_VALUES)
 
 
-def adapted(function: Callable[..., Any], key: str) -> RewardFunction:
-    """`key` is the recipe's, for the error."""
-    signature = inspect.signature(function)
-    positions, keywords = _arguments(signature)
-    try:
-        signature.bind(*positions, **dict.fromkeys(keywords))
-    except TypeError as error:
-        raise InputError(
-            f"The function of `{key}` must take (response, answer), then any of {', '.join(list(_OURS)[2:])}; "
-            f"or verl's ({', '.join(_VERLS)}): {error}."
-        ) from None
+class UserReward(BaseReward):
+    """A function that the recipe names as `module:function` or `file.py:function`."""
 
-    def call(submission: Submission) -> Any:
-        named = {name: _VALUES[name](submission) for name in keywords}
-        return function(*(_VALUES[name](submission) for name in positions), **named)
+    is_external = True
 
-    return call
+    def __init__(self, options: Part, key: str) -> None:
+        """`key` names it within the `reward` section, for errors."""
+        super().__init__(options)
+        self._key = key
+
+    @property
+    def needs_gold(self) -> bool:  # type: ignore[override]
+        """Read from its source, which is not run. A function whose source does not tell is taken to do without."""
+        function = UserFunction.parse(self.options.name)
+        path = function.module.replace(".", "/")
+        text = function.sources.get(f"{path}.py") or function.sources.get(f"{path}/__init__.py", "")
+        return any(
+            _uses_its_answer(node)
+            for node in ast.parse(text).body
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == function.name
+        )
+
+    def load(self) -> None:
+        self._function = UserFunction.parse(self.options.name).load()
+        signature = inspect.signature(self._function)
+        self._positions, self._keywords = _arguments(signature)
+        try:
+            signature.bind(*self._positions, **dict.fromkeys(self._keywords))
+        except TypeError as error:
+            raise InputError(
+                f"The function of `reward.{self._key}` must take (response, answer), then any of "
+                f"{', '.join(list(_OURS)[2:])}; or verl's ({', '.join(_VERLS)}): {error}."
+            ) from None
+
+    def __call__(self, submission: Submission) -> Any:
+        named = {name: _VALUES[name](submission) for name in self._keywords}
+        return self._function(*(_VALUES[name](submission) for name in self._positions), **named)
 
 
 def _arguments(signature: inspect.Signature) -> tuple[list[str], list[str]]:
@@ -86,30 +104,12 @@ def _arguments(signature: inspect.Signature) -> tuple[list[str], list[str]]:
     return positions, [name for name in dict.fromkeys(offered) if name in _VALUES and name not in passed]
 
 
-# JOINED: Whether a reward reads a row's right answer, so that a set without one cannot be graded.
-_NAMES = ("answer", "ground_truth")
-
-
-def reads_answer(part: Part) -> bool:
-    """A service, or a function whose source does not tell, is taken to do without."""
-    if not part.is_users:
-        return part.name not in ("format", "http")
-    function = UserFunction.parse(part.name)
-    path = function.module.replace(".", "/")
-    text = function.sources.get(f"{path}.py") or function.sources.get(f"{path}/__init__.py", "")
-    return any(
-        _uses_its_answer(node)
-        for node in ast.parse(text).body
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name == function.name
-    )
-
-
 def _uses_its_answer(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-    """The parameter is found by its name, or else by its position, as `signatures` passes it."""
+    """The parameter is found by its name, or else by its position, as `_arguments` passes it."""
     positional = [each.arg for each in (*function.args.posonlyargs, *function.args.args)]
-    names = {*positional, *(each.arg for each in function.args.kwonlyargs)}.intersection(_NAMES)
+    names = {*positional, *(each.arg for each in function.args.kwonlyargs)}.intersection(("answer", "ground_truth"))
     if not names:
         position = 2 if positional[:1] in (["data_source"], ["prompt"]) else 1
         required = positional[: len(positional) - len(function.args.defaults)]
-        names = set(required[position : position + 1]).difference(PARAMETERS)
+        names = set(required[position : position + 1]).difference(_VALUES)
     return any(isinstance(node, ast.Name) and node.id in names for node in ast.walk(function))

@@ -1,4 +1,4 @@
-"""A process that grades. Each line of JSON in gets one out: first the recipe's section, then the submissions."""
+"""A process that grades. It replies to each line of JSON with one: first the `reward` section, then submissions."""
 
 import ctypes
 import json
@@ -26,7 +26,7 @@ def main() -> None:
         print(json.dumps(value), file=replies, flush=True)
 
     try:
-        scorer = CompositeReward(Reward(**json.loads(requests.readline())))
+        reward = CompositeReward(Reward(**json.loads(requests.readline())))
     except InputError as error:
         return reply(readable(str(error)))
     except Exception as error:
@@ -35,7 +35,7 @@ def main() -> None:
     reply(None)
     for line in requests:
         try:
-            reply(scorer.grade(Submission(*json.loads(line))))
+            reply(reward.grade(Submission(*json.loads(line))))
         except InputError as error:
             reply(Grade(None, readable(str(error))))
 

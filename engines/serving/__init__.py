@@ -1,1 +1,1 @@
-"""Answers chat requests with a trained model, on a generator of this machine."""
+"""Serves a trained model on this machine through OpenAI's chat API, for `reprise serve` and MLflow's pyfunc."""

@@ -1,96 +1,25 @@
-"""OpenAI's chat API over HTTP: where it listens, whom it answers, and its routes."""
+"""The HTTP routes of `reprise serve`: OpenAI's chat completions and models, and a health check."""
 
 import asyncio
-import errno
-import hmac
-import ipaddress
 import json
 import logging
 import socket
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
-from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from reprise.artifacts.errors import EngineError, InputError
-from reprise.engines.serving.chat import Chat, Question, Response
+from reprise.artifacts.errors import EngineError
+from reprise.engines.serving.access import KEY_VARIABLE as KEY_VARIABLE
+from reprise.engines.serving.access import Access
+from reprise.engines.serving.chat import Chat, ChatResponse, Question
 from reprise.engines.serving.protocol import ApiError, ChatRequest
 from reprise.engines.serving.switch import Served, Switch
 from reprise.engines.system.concurrency import together
 
-# JOINED: Where the server listens, and whom it answers.
-KEY_VARIABLE = "REPRISE_SERVE_KEY"
-_BACKLOG = 1024
-
-
-@dataclass(frozen=True)
-class Access:
-    host: str
-    """As the user wrote it."""
-    port: int
-    family: socket.AddressFamily
-    address: str
-    key: str = field(repr=False)
-
-    @classmethod
-    def of(cls, host: str, port: int, key: str) -> "Access":
-        if not 0 <= port < 65536:
-            raise InputError(f"--port is {port}. Give one from 1 to 65535, or 0 for any that is free.")
-        try:
-            family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
-        except (OSError, UnicodeError):
-            raise InputError(f"--host is `{host}`, which is no address. Give one of this machine's.") from None
-        if not (key.isascii() and key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} has characters that a header cannot carry. Use printable ASCII.")
-        if not key and not _is_loopback(str(address[0])):
-            raise InputError(
-                f"Other machines can reach {host}, so clients must give a key. Set {KEY_VARIABLE} to one, "
-                "or leave out --host."
-            )
-        return cls(host, port, family, str(address[0]), key)
-
-    def listen(self) -> socket.socket:
-        """Connections wait in its queue until the server takes it over."""
-        try:
-            return socket.create_server((self.address, self.port), family=self.family, backlog=_BACKLOG)
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise InputError(f"Port {self.port} is in use. Give another with --port.") from None
-            raise InputError(f"Cannot listen on {self.host}, port {self.port}: {error.strerror}.") from None
-
-    def url(self, port: int) -> str:
-        return f"http://{f'[{self.host}]' if ':' in self.host else self.host}:{port}/v1"
-
-    def require_local_origin(self, headers: Mapping[str, str]) -> None:
-        """A web page could otherwise reach loopback through the user's browser."""
-        if _is_loopback(self.address):
-            for name, url in [("Host", f"//{headers.get('Host', '')}"), ("Origin", headers.get("Origin"))]:
-                if url is not None and not self._is_local(url):
-                    raise ApiError(f"This server is on loopback, and the {name} header names another machine.", 403)
-
-    def has_key(self, headers: Mapping[str, str]) -> bool:
-        scheme, _, given = headers.get("Authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode(errors="backslashreplace"), self.key.encode())
-        return not self.key or (is_right and scheme.lower() == "bearer")
-
-    def _is_local(self, url: str) -> bool:
-        try:
-            name = urlsplit(url).hostname or ""
-            return name in ("localhost", self.host.lower()) or _is_loopback(name)
-        except ValueError:
-            return False
-
-
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
-# JOINED: OpenAI's chat API over HTTP.
 MAX_BODY_BYTES = 4 << 20
 _SECONDS_TO_FINISH = 10
 _HEALTH = "/health"
@@ -152,21 +81,23 @@ class Api:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         asked = ChatRequest.parse(await request.read())
         with self._switch.in_use() as served:
-            question = await asyncio.to_thread(served.chat.question, asked)
+            tokenized = await asyncio.to_thread(served.chat.tokenize, asked)
             head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.title}
             if asked.stream:
                 with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-                return await _Stream(served.chat, question, head).run(request, with_usage)
-            responses = await together(served.chat.respond(question, seed) for seed in question.seeds)
+                return await _Stream(served.chat, tokenized, head).run(request, with_usage)
+            responses = await together(served.chat.respond(tokenized, seed) for seed in tokenized.seeds)
         choices = [_choice(index, each.finish_reason, message=_message(each)) for index, each in enumerate(responses)]
-        usage = _usage(question, responses)
+        usage = _usage(tokenized, responses)
         return web.json_response(head | {"object": "chat.completion", "choices": choices, "usage": usage})
 
 
 class _Stream:
-    def __init__(self, chat: Chat, question: Question, head: dict[str, Any]) -> None:
+    """A completion that is sent as server-sent events."""
+
+    def __init__(self, chat: Chat, tokenized: Question, head: dict[str, Any]) -> None:
         self._chat = chat
-        self._question = question
+        self._tokenized = tokenized
         self._head = head | {"object": "chat.completion.chunk"}
         self._events = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
@@ -174,9 +105,9 @@ class _Stream:
         with suppress(ConnectionError):  # the client has gone
             await self._events.prepare(request)
             try:
-                responses = await together(map(self._respond, range(len(self._question.seeds))))
+                responses = await together(map(self._respond, range(len(self._tokenized.seeds))))
                 if with_usage:
-                    await self._send(self._head | {"choices": [], "usage": _usage(self._question, responses)})
+                    await self._send(self._head | {"choices": [], "usage": _usage(self._tokenized, responses)})
             except ConnectionError:
                 raise
             except Exception as error:  # too late for a status
@@ -184,13 +115,13 @@ class _Stream:
             await self._events.write(b"data: [DONE]\n\n")
         return self._events
 
-    async def _respond(self, index: int) -> Response:
+    async def _respond(self, index: int) -> ChatResponse:
         async def send(finish_reason: str | None = None, **delta: Any) -> None:
             await self._send(self._head | {"choices": [_choice(index, finish_reason, delta=delta)]})
 
         await send(role="assistant", content="")
-        seed = self._question.seeds[index]
-        response = await self._chat.respond(self._question, seed, lambda text: send(content=text))
+        seed = self._tokenized.seeds[index]
+        response = await self._chat.respond(self._tokenized, seed, lambda text: send(content=text))
         if response.tool_calls:
             await send(tool_calls=[call | {"index": number} for number, call in enumerate(response.tool_calls)])
         await send(response.finish_reason)
@@ -209,14 +140,14 @@ def _choice(index: int, finish_reason: str | None, **content: dict[str, Any]) ->
     return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
 
 
-def _message(response: Response) -> dict[str, Any]:
+def _message(response: ChatResponse) -> dict[str, Any]:
     if response.tool_calls:
         return {"role": "assistant", "content": response.text or None, "tool_calls": response.tool_calls}
     return {"role": "assistant", "content": response.text}
 
 
-def _usage(question: Question, responses: Sequence[Response]) -> dict[str, int]:
-    read, written = len(question.prompt), sum(each.tokens for each in responses)
+def _usage(tokenized: Question, responses: Sequence[ChatResponse]) -> dict[str, int]:
+    read, written = len(tokenized.prompt), sum(each.tokens for each in responses)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 

@@ -1,12 +1,8 @@
-"""One version of a model: from a client's messages to token ids, and from the generator's tokens to text and tool calls."""
+"""Chat completions: from a client's messages to token ids, and from the generated tokens to text and tool calls."""
 
 import asyncio
-import json
 import random
-import re
-import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,12 +18,38 @@ from reprise.engines.inference.base import Complete, Completion, Generator, Samp
 from reprise.engines.inference.stop_strings import StopStrings
 from reprise.engines.serving.engine import context_tokens
 from reprise.engines.serving.protocol import ApiError, ChatRequest
+from reprise.engines.serving.tool_calls import split_tool_calls
 
-# JOINED: From a client's messages to the token ids that training and evaluation would have made of them.
-_TEXT = "REPRISE-TEXT"
+_TEXT = "REPRISE-TEXT"  # marks the place of the user's text in `prompt_template`
+# Tokens in one piece of a stream. Each piece finds the one before in the engine's cache, but still costs a request.
+_FIRST_PIECE, _LONGEST_PIECE = 4, 16
+_LOWEST_TEMPERATURE = 1e-4  # a lower one can overflow the logits
+_SEEDS = 2**62
+
+
+@dataclass(frozen=True)
+class Question:
+    """A chat request as the generator needs it."""
+
+    prompt: list[int]
+    sampling: Sampling
+    seeds: list[int]
+    """One for each choice."""
+    stop: list[str]
+    tools: list[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class ChatResponse:
+    text: str
+    tool_calls: list[dict[str, Any]]
+    finish_reason: str
+    tokens: int
 
 
 class Prompter:
+    """Turns a client's messages into the token ids that training and evaluation would have made of them."""
+
     def __init__(self, model: Path, settings: ServingSettings) -> None:
         self.tokenizer = Tokenizer(model, settings.template_options)
         self._settings = settings
@@ -70,14 +92,62 @@ class Prompter:
             raise ApiError(f"The model's chat template refuses these messages: {error}", param="messages") from None
 
 
-# JOINED: Text as it is written. A generator returns whole completions, so they are asked for in short pieces.
-# Each piece finds the one before in the engine's cache, but still costs a request.
-_FIRST_PIECE, _LONGEST_PIECE = 4, 16
+class Chat:
+    """One version of a model, with its prompt and its generator."""
+
+    def __init__(self, model: Path, settings: ServingSettings, prompter: Prompter, generator: Generator) -> None:
+        self.context_tokens = context_tokens(model, settings)
+        self._settings = settings
+        self._prompter = prompter
+        self._generator = generator
+        self._stop_ids = settings.stop_ids or _stop_ids_of(model, prompter.tokenizer)
+        self._slots = asyncio.Semaphore(2 * settings.concurrency)  # each request to the engine takes a connection
+
+    def tokenize(self, request: ChatRequest) -> Question:
+        tools = request.offered_tools
+        prompt = self._prompter.token_ids([each.for_a_template() for each in request.messages], tools)
+        if (room := self.context_tokens - len(prompt)) < 1:
+            problem = f"The prompt has {len(prompt)} tokens, and this model takes {self.context_tokens - 1} at most."
+            raise ApiError(problem, code="context_length_exceeded", param="messages")
+        wanted = request.max_completion_tokens or request.max_tokens or self._settings.max_new_tokens
+        temperature = request.temperature or 0.0
+        if temperature < _LOWEST_TEMPERATURE or request.top_p == 0:
+            temperature = 0.0
+        seeds = random.Random(None if request.seed is None else str(request.seed))
+        sampling = Sampling(min(wanted, room), temperature, self._stop_ids, request.top_p or 1.0)
+        return Question(prompt, sampling, [seeds.randrange(_SEEDS) for _ in range(request.n or 1)], request.stop, tools)
+
+    async def respond(
+        self, request: Question, seed: int, on_text: Callable[[str], Awaitable[None]] | None = None
+    ) -> ChatResponse:
+        """`on_text` gets all of the response's text, in parts, as they become certain."""
+        tokenizer, stops = self._prompter.tokenizer, (*request.stop, *self._settings.stop)
+        generate: Complete = self._complete
+        stream = None
+        if on_text and not request.tools:  # a call is known only once it is whole
+            generate = stream = _TextStream(generate, tokenizer, len(request.prompt), stops, on_text)
+        whole, text = await StopStrings(stops, tokenizer).complete(generate, request.prompt, request.sampling, seed)
+        text, calls = split_tool_calls(text, request.tools) if request.tools else (text, [])
+        if on_text and (rest := text[stream.sent if stream else 0 :]):
+            await on_text(rest)
+        ending = "length" if whole.cut_off else "tool_calls" if calls else "stop"
+        return ChatResponse(text, calls, ending, len(whole.token_ids))
+
+    async def _complete(self, token_ids: list[int], sampling: Sampling, seed: int) -> Completion:
+        seconds = self._settings.pool.timeout_seconds
+        async with self._slots:
+            try:
+                return await asyncio.wait_for(self._generator.complete(token_ids, sampling, seed), seconds)
+            except asyncio.TimeoutError:
+                raise EngineError(f"The engine gave no response in {seconds} s (`pool.timeout_seconds`).") from None
 
 
 @dataclass
-class TextStream:
-    """Stands in for `generate`, and hands on all text but that of the last piece."""
+class _TextStream:
+    """Streams text from a generator that only returns whole completions, by asking for short pieces.
+
+    It is called in place of `generate`, and gives `on_text` all text but that of the last piece.
+    """
 
     generate: Complete
     tokenizer: Tokenizer
@@ -108,119 +178,6 @@ class TextStream:
         text = text.rstrip("\ufffd")
         begun = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
         return len(text) - max(begun, default=0)
-
-
-# JOINED: Finds the tool calls in a response, in either of the forms that Qwen's templates teach.
-_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-_FUNCTION = re.compile(r"\s*<function=([^>]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-
-
-def split_tool_calls(text: str, tools: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
-    """The rest of the text, and the calls. One that cannot be read stays in the text."""
-    calls: list[dict[str, Any]] = []
-
-    def take(found: re.Match[str]) -> str:
-        if (call := _from_json(found[1]) or _from_tags(found[1], tools)) is None:
-            return found[0]
-        function = {"name": call[0], "arguments": json.dumps(call[1], ensure_ascii=False)}
-        calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})
-        return ""
-
-    thinking, end, answer = text.rpartition("</think>")  # a call that it only thought of is none
-    rest = thinking + end + _CALL.sub(take, answer)
-    return rest.strip() if calls else text, calls
-
-
-def _from_json(text: str) -> tuple[str, Any] | None:
-    with suppress(ValueError, LookupError, TypeError):
-        call = json.loads(text)
-        if isinstance(call["name"], str) and isinstance(arguments := call.get("arguments", {}), dict):
-            return call["name"], arguments
-    return None
-
-
-def _from_tags(text: str, tools: list[dict[str, Any]]) -> tuple[str, Any] | None:
-    if not (found := _FUNCTION.fullmatch(text)):
-        return None
-    declared: Any = next((each["function"] for each in tools if each["function"]["name"] == found[1]), {})
-    arguments = dict(_PARAMETER.findall(found[2]))
-    for name, value in arguments.items():
-        with suppress(ValueError, LookupError, TypeError):  # only the schema tells the number 7 from the text
-            if "string" not in declared["parameters"]["properties"][name]["type"]:
-                arguments[name] = json.loads(value)
-    return found[1], arguments
-
-
-# JOINED: One version of a model, with its prompt and its generator, and how it writes a response.
-_LOWEST_TEMPERATURE = 1e-4  # a lower one can overflow the logits
-_SEEDS = 2**62
-
-
-@dataclass(frozen=True)
-class Question:
-    prompt: list[int]
-    sampling: Sampling
-    seeds: list[int]
-    """One for each choice."""
-    stop: list[str]
-    tools: list[dict[str, Any]] | None
-
-
-@dataclass(frozen=True)
-class Response:
-    text: str
-    tool_calls: list[dict[str, Any]]
-    finish_reason: str
-    tokens: int
-
-
-class Chat:
-    def __init__(self, model: Path, settings: ServingSettings, prompter: Prompter, generator: Generator) -> None:
-        self.context_tokens = context_tokens(model, settings)
-        self._settings = settings
-        self._prompter = prompter
-        self._generator = generator
-        self._stop_ids = settings.stop_ids or _stop_ids_of(model, prompter.tokenizer)
-        self._room = asyncio.Semaphore(2 * settings.concurrency)  # each request to the engine takes a connection
-
-    def question(self, request: ChatRequest) -> Question:
-        tools = request.offered_tools
-        prompt = self._prompter.token_ids([each.for_a_template() for each in request.messages], tools)
-        if (room := self.context_tokens - len(prompt)) < 1:
-            problem = f"The prompt has {len(prompt)} tokens, and this model takes {self.context_tokens - 1} at most."
-            raise ApiError(problem, code="context_length_exceeded", param="messages")
-        wanted = request.max_completion_tokens or request.max_tokens or self._settings.max_new_tokens
-        temperature = request.temperature or 0.0
-        if temperature < _LOWEST_TEMPERATURE or request.top_p == 0:
-            temperature = 0.0
-        seeds = random.Random(None if request.seed is None else str(request.seed))
-        sampling = Sampling(min(wanted, room), temperature, self._stop_ids, request.top_p or 1.0)
-        return Question(prompt, sampling, [seeds.randrange(_SEEDS) for _ in range(request.n or 1)], request.stop, tools)
-
-    async def respond(
-        self, question: Question, seed: int, on_text: Callable[[str], Awaitable[None]] | None = None
-    ) -> Response:
-        """`on_text` gets all of the response's text, in parts, as they become certain."""
-        tokenizer, stops = self._prompter.tokenizer, (*question.stop, *self._settings.stop)
-        generate: Complete = self._complete
-        stream = None
-        if on_text and not question.tools:  # a call is known only once it is whole
-            generate = stream = TextStream(generate, tokenizer, len(question.prompt), stops, on_text)
-        whole, text = await StopStrings(stops, tokenizer).complete(generate, question.prompt, question.sampling, seed)
-        text, calls = split_tool_calls(text, question.tools) if question.tools else (text, [])
-        if on_text and (rest := text[stream.sent if stream else 0 :]):
-            await on_text(rest)
-        ending = "length" if whole.cut_off else "tool_calls" if calls else "stop"
-        return Response(text, calls, ending, len(whole.token_ids))
-
-    async def _complete(self, token_ids: list[int], sampling: Sampling, seed: int) -> Completion:
-        seconds = self._settings.pool.timeout_seconds
-        async with self._room:
-            try:
-                return await asyncio.wait_for(self._generator.complete(token_ids, sampling, seed), seconds)
-            except asyncio.TimeoutError:
-                raise EngineError(f"The engine gave no response in {seconds} s (`pool.timeout_seconds`).") from None
 
 
 def _stop_ids_of(model: Path, tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""A generator on this machine's devices, without Ray. It ends with its owner, however that dies."""
+"""Starts SGLang or vLLM on this machine's devices, without Ray. It ends when its owner does, even by a kill."""
 
 import os
 import shutil
@@ -23,8 +23,7 @@ from reprise.engines.pools.launch import JobVariables
 from reprise.engines.pools.local import inherited_variables
 from reprise.engines.serving.host import ORDER, REPORT, Order, Report
 from reprise.engines.system.access import KEY_VARIABLE
-from reprise.engines.system.processes import ProcessId, end_processes, spawn, wait_until_ready
-from reprise.engines.system.variables import FIXED_NAMES
+from reprise.engines.system.processes import FIXED_NAMES, ProcessId, end_processes, spawn, wait_until_ready
 
 _STOP_SECONDS = 15
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from reprise.artifacts.errors import InputError
 
-# With the values that ask for nothing. To ignore another would give the client what it did not ask for.
+# Parameters that are not supported, each with the values that change nothing. Any other value is refused.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "frequency_penalty": (0,),
     "presence_penalty": (0,),

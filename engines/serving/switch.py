@@ -1,4 +1,4 @@
-"""Which version answers. A request stays with the one that it began on."""
+"""Switches the served version of a model without dropping requests: each stays with the version that it began on."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ class Served:
 
 
 class Switch:
-    """One thread answers requests, and another changes the version."""
+    """One thread handles requests, and another changes the version."""
 
     def __init__(self, first: Served) -> None:
         self.current = first
@@ -35,7 +35,7 @@ class Switch:
         self._lock = threading.Lock()
 
     def change_to(self, served: Served) -> None:
-        """From now on, the count of the earlier one's requests only falls."""
+        """After this, the earlier version gets no new request."""
         with self._lock:
             self.current = served
 

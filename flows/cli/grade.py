@@ -1,4 +1,4 @@
-"""`grade`: scores a file's responses as training would, and needs no server."""
+"""`reprise grade`: scores a file's responses with the reward, as training would. It needs no server."""
 
 import asyncio
 import json
@@ -11,6 +11,7 @@ from typing import Any
 
 from reprise.artifacts.data.parsing.answers import answer_in
 from reprise.artifacts.data.parsing.columns import (
+    KNOWN_NAMES,
     SOLUTION,
     USUAL_NAMES,
     BrokenRow,
@@ -24,14 +25,14 @@ from reprise.artifacts.data.readers.records import Record, read_records
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.recipe.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
-from reprise.engines.rewards.composite import parts_for
 from reprise.engines.rewards.extraction.thinking import with_opened_thought
 from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rewards.grader import Grader
+from reprise.engines.rewards.registry import for_source, make_rewards
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 
-# For each, the first name that a row has counts.
+# The names that each column may have. The first that a row has counts.
 _RESPONSE = ("response", "completion", "solution_str", "output")
 _PROMPT, _SOURCE = ("prompt", "question"), ("data_source",)
 _PROBLEMS_SHOWN = 5
@@ -40,13 +41,14 @@ _PROBLEMS_SHOWN = 5
 def grade(arguments: Namespace) -> Outcome:
     recipe = read_recipe(arguments.recipe or "demo", _overrides(arguments), Path.cwd())
     places, submissions, needs_answer = [], [], cache(partial(needs_gold, recipe.reward))
-    for record in read_records(arguments.file):
+    for record in read_records(arguments.file, KNOWN_NAMES):
         places.append(record.place)
         submissions.append(_submission(record, Path(arguments.file).name.partition(".")[0], needs_answer))
     if not submissions:
         raise InputError(f"{arguments.file} has no rows. Give a file whose rows have a `response` and an `answer`.")
+    rewards = make_rewards(recipe.reward)
     for source in {each.source for each in submissions}:
-        parts_for(recipe.reward, source)
+        for_source(rewards, source)  # refuses a source that no part grades
     try:
         grades = asyncio.run(_grade_all(recipe.reward, recipe.pool.timeout_seconds, submissions))
     except EngineError as error:  # the reward cannot be loaded
@@ -55,7 +57,7 @@ def grade(arguments: Namespace) -> Outcome:
 
 
 def _overrides(arguments: Namespace) -> list[str]:
-    """Without a recipe, any will do once its reward is reset."""
+    """Without `--recipe`, the demo recipe is read with its `reward` section reset."""
     if not arguments.recipe and (other := [each for each in arguments.overrides if not each.startswith("reward")]):
         raise InputError(f"`{other[0]}` is no setting of the reward. Write KEY=VALUE, as in reward.workers=8.")
     reset = ["reward={}"] if arguments.reward or not arguments.recipe else []
@@ -94,7 +96,7 @@ def _submission(record: Record, file_name: str, needs_answer: Callable[[str], bo
 
 
 def _take_answer(columns: Columns, place: str) -> str:
-    """As training reads it. Beside `answer`, a `label` is more likely the verdict on the response."""
+    """The gold, as training reads it. `answer` wins over `label`, which here may be a verdict on the response."""
     try:
         column = find_role([columns], "answer", next(iter(find_columns([columns], "answer")), None), place)
         answer = answer_in(value_at(columns, column), column, is_solution=column.lower().endswith(SOLUTION))

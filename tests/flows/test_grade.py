@@ -1,23 +1,27 @@
 """`reprise grade`, as a user runs it."""
 
-import json
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
+from reprise.flows.cli import _execute
 from tests.files import write_rows
 
-
-def grade(folder, rows, *arguments):
-    write_rows(folder / "rows.jsonl", rows)
-    command = [Path(sys.executable).with_name("reprise"), "grade", "rows.jsonl", "--json", *arguments]
-    done = subprocess.run(command, cwd=folder, capture_output=True, check=False, timeout=120)
-    return done.returncode, json.loads(done.stdout)
+pytestmark = pytest.mark.integration  # each command starts grader processes
 
 
-def test_scores_rows_in_their_order(tmp_path):
+@pytest.fixture
+def grade(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("REPRISE_HOME", str(tmp_path / "workspace"))
+
+    def grade(rows, *arguments):
+        write_rows(tmp_path / "rows.jsonl", rows)
+        outcome = _execute(["grade", "rows.jsonl", "--json", *arguments])
+        return outcome.exit_code, outcome.data
+
+    return grade
+
+
+def test_scores_rows_in_their_order(grade, tmp_path):
     (tmp_path / "fractions.py").write_text("raise SystemExit('a file of mine shadows a module')")
     rows = [
         {"Response": r"\boxed{25}", "Answer": "025"},
@@ -28,12 +32,12 @@ def test_scores_rows_in_their_order(tmp_path):
         {"response": "5", "reward_model": '{"ground_truth": "5"}'},
         {"response": "18", "Ground Truth": "9 * 2 = 18\nA: 18"},
     ]
-    code, result = grade(tmp_path, rows)
+    code, result = grade(rows)
     assert (code, result["rows"], result["correct"], result["scores"]) == (0, 7, 4, [1, 0, 0, 0, 1, 1, 1])
     assert result["final_answers"] == ["25", "1/2", None, None, "7", "5", "18"]
 
 
-def test_a_verl_function_gets_its_columns_and_a_failure_is_no_zero(tmp_path):
+def test_a_verl_function_gets_its_columns_and_a_failure_is_no_zero(grade, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
         "    return {'score': len(extra_info[data_source]), 'acc': solution_str == ground_truth}\n"
@@ -41,23 +45,23 @@ def test_a_verl_function_gets_its_columns_and_a_failure_is_no_zero(tmp_path):
     rows = [
         {"response": "a", "answer": "b", "data_source": each, "extra_info": {"quiz": "abc"}} for each in ("quiz", "x")
     ]
-    code, result = grade(tmp_path, rows, "--reward", "mine.py:compute_score")
+    code, result = grade(rows, "--reward", "mine.py:compute_score")
     assert (code, result["correct"], result["failed"], result["scores"]) == (1, 0, 1, [3, None])
     assert "line 2: The reward raised KeyError" in result["problems"][0]
 
 
-def test_takes_a_sum_from_a_recipe(tmp_path):
+def test_takes_a_sum_from_a_recipe(grade, tmp_path):
     (tmp_path / "recipe.yaml").write_text(
         "extends: demo\nreward: {parts: [{name: exact}, {name: format, weight: 0.5}]}"
     )
     rows = [{"response": response, "answer": "7"} for response in ("7", "Answer: 8")]
-    _, result = grade(tmp_path, rows, "--recipe", "recipe.yaml", "reward.parts.0.weight=0.25")
+    _, result = grade(rows, "--recipe", "recipe.yaml", "reward.parts.0.weight=0.25")
     assert (result["scores"], result["right"]) == ([0.25, 0.5], [True, False])
 
 
-def test_a_reward_that_needs_no_answer_takes_rows_without_one_and_sees_what_was_cut_off(tmp_path):
+def test_a_reward_that_needs_no_answer_takes_rows_without_one_and_sees_what_was_cut_off(grade):
     rows = [{"response": "Answer: 1", "cut_off": each} for each in (False, True)]
-    assert grade(tmp_path, rows, "--reward", "format")[1]["scores"] == [1, 0]
+    assert grade(rows, "--reward", "format")[1]["scores"] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,6 @@ def test_a_reward_that_needs_no_answer_takes_rows_without_one_and_sees_what_was_
         ({"response": "7", "answer": "7"}, ["reward.parts=[{name: math, sources: [a]}]"], "data source `rows`"),
     ],
 )
-def test_bad_input(tmp_path, row, arguments, message):
-    code, result = grade(tmp_path, [row], *arguments)
+def test_bad_input(grade, row, arguments, message):
+    code, result = grade([row], *arguments)
     assert (code, message in result["error"]) == (2, True), result

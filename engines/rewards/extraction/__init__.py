@@ -1,1 +1,1 @@
-"""Finds where a response states its answer."""
+"""Finds where a response states its final answer. Several rewards share this."""

@@ -5,6 +5,8 @@ from decimal import Decimal
 
 HAN = "\u4e00-\u9fff"
 """For a character class."""
+UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\U00020000-\U0003134f"
+"""For a character class: Thai, Lao, Chinese, Japanese and Korean, where spaces do not mark off words."""
 MEASURES = {
     spelling: spellings[0]
     for spellings in map(

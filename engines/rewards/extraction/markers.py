@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from reprise.artifacts.data.parsing.boxes import find_boxes
+
 HEDGE = r"(?:or|maybe|perhaps|possibly|alternatively)"
-_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _STATEMENT = re.compile(
     r"<answer>(?P<tagged>(?:(?!<answer>).)*?)</answer>"
     r"|<answer>(?P<open>(?:(?!</?answer>).){0,1000})\Z"  # `</answer>` may be a stop string
@@ -35,6 +35,8 @@ _OPENS_A_LIST = re.compile(r"\n\W*1[.)] +\S")
 
 
 class Marked(NamedTuple):
+    """A final answer that a marker introduces, and its place in the response."""
+
     text: str
     start: int
     end: int
@@ -44,21 +46,15 @@ class Marked(NamedTuple):
 
 
 def boxes(text: str) -> list[Marked] | None:
-    """None if one is left open. An empty one only repeats the prompt's instruction."""
-    found, position = [], 0
-    while box := _BOX.search(text, position):
-        if box[1]:
-            content, position = box[1], box.end()
-        elif (closing := _closing_brace(text, box.end())) is None:
-            return None
-        else:
-            content, position = text[box.end() : closing], closing + 1
-        if content.strip():
-            found.append(Marked(content.strip(), box.start(), position))
-    return found
+    """The boxed answers, or None if a box is left open. An empty one only repeats the prompt's instruction."""
+    found = list(find_boxes(text))
+    if any(box.content is None for box in found):
+        return None
+    return [Marked(content, box.start, box.end) for box in found if (content := (box.content or "").strip())]
 
 
 def statements(text: str) -> Iterator[Marked]:
+    """The answers after every marker other than a box."""
     for match in _STATEMENT.finditer(text):
         if match[0].lower().startswith("final answer is") and is_supposed(text, match.start()):
             continue
@@ -73,7 +69,7 @@ def is_supposed(text: str, start: int) -> bool:
 
 
 def finished(text: str, marked: Sequence[Marked]) -> list[Marked]:
-    """Of a response that was cut off, where `Answer: 12` may be the start of 125, or of `12 or 13`.
+    """The marked answers of a cut-off response that are complete: `Answer: 12` may be the start of 125.
 
     One that is cut while it repeats itself stands by its answer. One that has begun to give another has none.
     """
@@ -107,12 +103,3 @@ def _start_of_text(text: str, marked: Marked) -> int:
 
 def _is_joint(gap: str) -> bool:
     return len(gap) <= _LONGEST_JOINT and bool(_JOINT.fullmatch(gap))
-
-
-def _closing_brace(text: str, start: int) -> int | None:
-    depth = 1
-    for brace in _BRACE.finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
-        if depth == 0:
-            return brace.start()
-    return None

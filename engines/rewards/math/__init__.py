@@ -1,1 +1,1 @@
-"""The `math` reward."""
+"""Reads mathematical answers: finds them in a response, and parses their numbers, units and formulas."""

@@ -1,4 +1,4 @@
-"""Finds the final answer of a mathematical response, and tells an equation from a value with a name."""
+"""Finds the final answer of a mathematical response. Several come back as one list, which no single number equals."""
 
 import re
 from itertools import pairwise
@@ -6,70 +6,11 @@ from itertools import pairwise
 from reprise.engines.rewards.extraction.chinese import COUNTER, HAN, MEASURES
 from reprise.engines.rewards.extraction.markers import HEDGE, Marked, boxes, finished, given, is_supposed, statements
 from reprise.engines.rewards.extraction.thinking import after_thinking
+from reprise.engines.rewards.math.equations import is_equation
 from reprise.engines.rewards.math.notation import FUNCTION, tidied, with_plain_signs
 from reprise.engines.rewards.math.numbers import DIGITS, TIMES_TEN, read_number
 
-# JOINED: Tells an equation, such as `2x+5y=7`, from a value with a name, such as `x=4`, which its right side stands for.
-_ITEMS = re.compile(r"[,;](?![^()]*\))|\b(?:or|and)\b")
-_NO_VARIABLES = re.compile(
-    r"\\text\{[^{}]*\}|(?<![\\a-zA-Z])[a-zA-Z]{4,}|_(?:\{[^{}]*\}|\w)|\^\{?(?:\\circ|\\prime|-1(?=\}?\())\}?"
-    r"|\\(?!alpha|beta|theta|rho|lambda|mu|[dt]?frac|cdot|times|sqrt)[a-zA-Z]+"
-)
-_ARGUMENTS = re.compile(r"(?<=[fghA-Z'])\([^()]*\)")
-_VARIABLE = re.compile(r"(?<![\\a-zA-Z])[a-zA-Z]|\\(?:alpha|beta|theta|rho|lambda|mu)")
-_OPERATION = re.compile(r"[-+*/^\d]|\\(?:frac|cdot|times|sqrt)|\b[a-z](?: ?[xyz]){1,2}\b|\|[a-z]\||\\rho *\\?[a-z]")
-_COORDINATE = re.compile(r"(?<![a-zA-Z\\])[xyz]{1,3}(?![a-zA-Z])")
-_FUNCTION_OF_ONE_VARIABLE = re.compile(
-    r"\\?(?:(?:arc)?(?:sin|cos|tan|cot|sec|csc)|ln|lg|log)(?:\\(?:frac|pi|circ)|[^a-zA-Z\\])*"
-    r"(?:[a-zA-Z]|\\(?:alpha|beta|theta))(?:\\(?:frac|pi|circ)|[^a-zA-Z\\])*"
-)
-_CALCULUS = re.compile(r"\\frac\{(d|\\partial)[^+=-]*\}\{\1[^+=-]*\}|d[a-z]/d[a-z]|\\i+nt(?![a-z]{2}).*d[a-z]|\\lim.*")
-_ASKS_FOR_AN_EQUATION = re.compile(r"\bequations? (?:of|for)\b|的\w{0,2}方程", re.IGNORECASE)
-
-
-def is_equation(answer: str) -> bool:
-    """Whether it, or an item of it, says more than what one quantity is. `answer` is tidied."""
-    return "=" in answer and any(_has_an_expression_on_the_left(item) for item in _ITEMS.split(answer) if "=" in item)
-
-
-def works_out_a_quantity(answer: str, prompt: str) -> bool:
-    """As `m+n=125` does, where a value is asked for. `x^2+y^2=25` is a curve, unless the prompt asks for that side."""
-    left = _bare(answer.partition("=")[0].replace(" ", ""))
-    return not (_COORDINATE.search(left) and re.search(r"\d", left)) or names_a_quantity(answer, prompt)
-
-
-def names_a_quantity(answer: str, prompt: str) -> bool:
-    """Whether the left side is a derivative, an integral, a function's value, or what the prompt asks for."""
-    left, _, right = answer.replace(r"\text{d}", "d").partition("=")
-    left = left.replace(" ", "")
-    if _CALCULUS.fullmatch(left):
-        return True
-    if _FUNCTION_OF_ONE_VARIABLE.fullmatch(left) and not _VARIABLE.search(_bare(right)):
-        return True
-    spelling = " *".join(map(re.escape, _without_brackets(left)))
-    text = re.sub(r" *([-+=<>^/]) *", r"\1", _without_brackets(tidied(prompt)))
-    is_asked = re.search(rf"(?<![-+=<>/{{\w^]){spelling}(?![-+=<>^/}}\w]| *\\[lgn]e)", text, re.ASCII)
-    return bool(is_asked) and not _ASKS_FOR_AN_EQUATION.search(prompt)
-
-
-def _without_brackets(text: str) -> str:
-    r"""Those that change nothing, as in `\sin(2x)` and `x^{2}`."""
-    return re.sub(r"\((\w+)\)|(?<=[_^])\{(\w)\}", r"\1\2", text)
-
-
-def _has_an_expression_on_the_left(item: str) -> bool:
-    left, _, right = (_bare(side) for side in item.partition("="))
-    if _VARIABLE.search(left):
-        return bool(_OPERATION.search(left))
-    return bool(re.search(r"\d", left) and _COORDINATE.search(right))  # `0=x+y`, but not `3+4=7`
-
-
-def _bare(side: str) -> str:
-    return _ARGUMENTS.sub("", _NO_VARIABLES.sub("", side))
-
-
-# JOINED: Finds the final answer of a mathematical response. Several answers come back as one list, which no number equals.
-LONGEST_RESPONSE = 1000
+LONGEST_FINAL_ANSWER = 1000
 _NUMBER = re.compile(
     # A dash right after a digit or a letter is an operator or a hyphen, not a sign.
     r"(?:(?<![\w)}])-\\?\$?)?"
@@ -134,7 +75,7 @@ def final_answer(response: str, *, numeric: bool, unmarked: bool = True, cut_off
     text = _SIGN_IN_WORDS.sub("-", with_plain_signs(after_thinking(response)))
     text = _NUMBERED_STEP.sub(r"\1 ", text)  # `Step 2:5 apples` has no ratio
     found = _find(text, numeric, unmarked, cut_off)
-    return (tidied(found) or None) if found and len(found) <= LONGEST_RESPONSE else None
+    return (tidied(found) or None) if found and len(found) <= LONGEST_FINAL_ANSWER else None
 
 
 def _find(text: str, numeric: bool, unmarked: bool, cut_off: bool) -> str | None:
@@ -184,6 +125,7 @@ def _said_to_be_it(pattern: re.Pattern[str], text: str) -> list[Marked]:
 
 
 def _stood_by(text: str, said: list[Marked], numeric: bool) -> str | None:
+    """What is left of the marked answers once the response's own corrections are applied."""
     stated = [each._replace(text=value) for each in said if (value := _stated(each.text, numeric))]
     return ", ".join(given(text, stated, _meaning)) if stated else None
 
@@ -193,7 +135,7 @@ def _first_sentence(line: str) -> str:
 
 
 def _meaning(answer: str) -> object:
-    answer = tidied(answer[:LONGEST_RESPONSE])
+    answer = tidied(answer[:LONGEST_FINAL_ANSWER])
     number = None if is_equation(answer) else read_number(answer.rpartition("=")[2].strip())
     return number.value if number else answer.replace(" ", "")
 
@@ -224,7 +166,7 @@ def _is_heading(line: str, numeric: bool) -> bool:
 def _stated(line: str, numeric: bool) -> str | None:
     """The answer that follows a marker, or None if a sentence does."""
     whole, line = line, _first_sentence(line)
-    if len(line) > LONGEST_RESPONSE:
+    if len(line) > LONGEST_FINAL_ANSWER:
         return None
     while (numeric or "\\" in line) and (lead := _LEADS_UP.match(line)):
         whole, line = whole[lead.end() :], line[lead.end() :]
@@ -260,7 +202,7 @@ def _last_number(text: str) -> str | None:
         return None
     end = len(text) - last_digit.start()
     # A model that repeats itself may write no space at all. A number that is cut here is too long to count.
-    start = max(text.rfind(" ", 0, max(0, end - _NEARBY)) + 1, end - 2 * LONGEST_RESPONSE)
+    start = max(text.rfind(" ", 0, max(0, end - _NEARBY)) + 1, end - 2 * LONGEST_FINAL_ANSWER)
     text = _BULLET.sub("", _POWER_OF_A_UNIT.sub("", text[start : end + _NEARBY]))
     numbers = [each for each in _NUMBER.finditer(text) if not _is_ruled_out(text, each)]
     if not numbers:

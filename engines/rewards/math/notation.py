@@ -4,7 +4,6 @@ import re
 
 from reprise.engines.rewards.extraction.chinese import in_plain_words
 
-# JOINED: Removes from an answer what changes its look and not its meaning.
 INEQUALITY = re.compile(r"[<>]|!=|\\(?:[lg]eq?(?:slant)?|neq?|[lg]t)(?![a-z])")
 SET_BUILDER = re.compile(
     r"\\?\{ *(?P<head>(?P<variable>[a-z]) *(?:\\in[^|:]*?)?) *(?:(?:\\middle|\\[bB]igg?)?\||\\mid|\\vert|:)"
@@ -56,33 +55,6 @@ _BOLD = re.compile(r"\\(?:mathbf|boldsymbol|bm)\s*\{([^{}]*)\}")
 _TEXT = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|mathrm|mbox)\s*\{([^{}]*)\}")
 _FRACTION = re.compile(r"\\[dtc]?frac\s*(?:\{([^{}]*)\}|(\d))\s*(?:\{([^{}]*)\}|(\d))")
 
-
-def with_plain_signs(text: str) -> str:
-    """For a whole response, so that a number is found in one piece."""
-    if not text.isascii():
-        text = _ROOT.sub(r"\\sqrt{\1\2}", text.translate(_SIGNS))
-        text = in_plain_words(_RAISED.sub(_as_a_power, text))
-    return _THOUSANDS.sub(",", text)
-
-
-def _as_a_power(raised: re.Match[str]) -> str:
-    exponent = raised[0].translate(_LOWERED)
-    return f"^{exponent}" if len(exponent) == 1 else f"^{{{exponent}}}"
-
-
-def tidied(answer: str) -> str:
-    # A doubled backslash ends a matrix's row, and starts no command.
-    answer = _DELIMITERS.sub(lambda match: "" if match[1] else match[0], with_plain_signs(answer))
-    answer = _SPACING.sub(lambda match: " " if match[1] else match[0], answer)
-    answer = _FRACTION.sub(r"\\frac{\1\2}{\3\4}", _BOLD.sub(r"\1", answer))
-    return " ".join(_TEXT.sub(r"\\text{\1}", answer).split()).strip("*`").rstrip(".。 ").strip("*` ")
-
-
-def without_text_commands(answer: str) -> str:
-    return _TEXT.sub(r" \1", answer).strip()
-
-
-# JOINED: Turns the notation of calculators and programs, such as `exp(2)*sqrt(3)`, into LaTeX.
 FUNCTION = r"(?:sqrt|cbrt|exp|abs|factorial|ln|lg|log(?:2|10)?|(?:arc|a)?(?:sin|cos|tan)h?|cot|sec|csc)"
 _CALL = re.compile(r"(?:\\|(?<![a-zA-Z]))(sqrt|cbrt|abs|factorial) ?\(", re.IGNORECASE)
 _AROUND = {"sqrt": (r"\sqrt{", "}"), "cbrt": (r"\sqrt[3]{", "}"), "abs": ("|", "|"), "factorial": ("(", ")!")}
@@ -109,7 +81,34 @@ _REWRITES = [
 ]
 
 
+def with_plain_signs(text: str) -> str:
+    """For a whole response, so that a number is found in one piece."""
+    if not text.isascii():
+        text = _ROOT.sub(r"\\sqrt{\1\2}", text.translate(_SIGNS))
+        text = in_plain_words(_RAISED.sub(_as_a_power, text))
+    return _THOUSANDS.sub(",", text)
+
+
+def _as_a_power(raised: re.Match[str]) -> str:
+    exponent = raised[0].translate(_LOWERED)
+    return f"^{exponent}" if len(exponent) == 1 else f"^{{{exponent}}}"
+
+
+def tidied(answer: str) -> str:
+    """Without delimiters, spacing and fonts. The other functions of this package expect an answer in this form."""
+    # A doubled backslash ends a matrix's row, and starts no command.
+    answer = _DELIMITERS.sub(lambda match: "" if match[1] else match[0], with_plain_signs(answer))
+    answer = _SPACING.sub(lambda match: " " if match[1] else match[0], answer)
+    answer = _FRACTION.sub(r"\\frac{\1\2}{\3\4}", _BOLD.sub(r"\1", answer))
+    return " ".join(_TEXT.sub(r"\\text{\1}", answer).split()).strip("*`").rstrip(".。 ").strip("*` ")
+
+
+def without_text_commands(answer: str) -> str:
+    return _TEXT.sub(r" \1", answer).strip()
+
+
 def as_latex(answer: str) -> str:
+    """From the notation of calculators and programs, such as `exp(2)*sqrt(3)`."""
     while (call := _CALL.search(answer)) and (closing := _closing_bracket(answer, call.end())) is not None:
         before, after = _AROUND[call[1].lower()]
         answer = f"{answer[: call.start()]}{before}{answer[call.end() : closing]}{after}{answer[closing + 1 :]}"

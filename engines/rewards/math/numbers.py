@@ -1,4 +1,4 @@
-"""Answers that are one number, perhaps with a unit. They are compared exactly, without Math-Verify."""
+"""Answers that are one number, perhaps with a unit. They are compared exactly, without SymPy, which is slow."""
 
 import re
 from fractions import Fraction
@@ -8,7 +8,6 @@ from reprise.engines.rewards.extraction import chinese
 from reprise.engines.rewards.extraction.markers import HEDGE
 from reprise.engines.rewards.math.notation import without_text_commands
 
-# JOINED: What may follow a number without making it another answer.
 _MEASURES = {
     spelling: spellings[0]
     for spellings in map(
@@ -39,11 +38,62 @@ _BRACKETED = re.compile(
 )  # as schools write it: 12(个)
 _ORDINAL = re.compile(r"\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\}*")
 
+DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
+TIMES_TEN = r" ?(?:\\times|\\cdot|[*x]) *10 ?(?:\^|\*\*) ?"
+_DECIMAL = rf"(?:(?:[1-9]\d{{0,2}}(?: \d{{3}})+(?![\d/])|{DIGITS})(?:\.\d+)?|\.\d+)"
+_NUMBER = re.compile(
+    r"[€£¥₹]? ?(?P<sign>[-+]?) ?[€£¥₹]?(?:"
+    r"(?P<before>\d*)\.(?P<fixed>\d*)\\overline\{(?P<repeating>\d+)\}"
+    rf"|(?:(?P<whole>\d+) ?)?\\frac\{{ ?(?P<top>-?{_DECIMAL}) ?\}}\{{ ?(?P<bottom>-?{_DECIMAL}) ?\}}"
+    rf"|(?:(?P<units>\d+) )?(?P<over>{_DECIMAL}) ?/ ?(?P<under>{_DECIMAL})"
+    rf"|(?P<decimal>{_DECIMAL})(?:(?:[eE]|{TIMES_TEN}\{{? ?)(?P<exponent>[-+]?\d{{1,3}})(?: ?\}})?)?"
+    r")(?P<rest>.*)",
+    re.ASCII,
+)
+# With so many digits after the point, a decimal stands for any number that rounds to it, as 0.333333 does for 1/3.
+_ROUNDED_DIGITS = 6
+# From here on, digits are the noise of binary floats, as in 0.30000000000000004.
+_FLOAT_DIGITS, _FLOAT_NOISE = 15, Fraction(1, 10**13)
+
 
 class Unit(NamedTuple):
+    """What may follow a number without making it another answer."""
+
     measure: str | None = None
     """One name for all spellings, if it is a well-known one."""
     scale: int = 1
+
+
+class Number(NamedTuple):
+    value: Fraction
+    tolerance: Fraction = Fraction(0)
+    unit: Unit = Unit()
+
+    def times(self, scale: int) -> "Number":
+        return Number(self.value * scale, self.tolerance * scale, self.unit)
+
+    def equals(self, other: "Number") -> bool:
+        if self.unit.measure and other.unit.measure and self.unit.measure != other.unit.measure:
+            return False
+        if abs(self.value - other.value) <= max(self.tolerance, other.tolerance):
+            return True
+        percent, share = (self, other) if self.unit.measure == "percent" else (other, self)
+        if percent.unit.measure != "percent" or share.unit.measure:
+            return False
+        return abs(percent.value / 100 - share.value) <= max(percent.tolerance / 100, share.tolerance)
+
+
+def read_number(answer: str) -> Number | None:
+    """`answer` is tidied."""
+    match = _NUMBER.fullmatch(answer)
+    unit = read_unit(match["rest"]) if match else None
+    if not match or unit is None:
+        return None
+    try:
+        value, tolerance = _magnitude(match)
+    except ZeroDivisionError:
+        return None
+    return Number((-value if match["sign"] == "-" else value) * unit.scale, tolerance * unit.scale, unit)
 
 
 def read_unit(text: str) -> Unit | None:
@@ -80,57 +130,6 @@ def _is_variable(word: str, is_apart: bool) -> bool:
     if _measure(word):
         return len(word) == 1 and not is_apart
     return not (is_apart and (word in ("sq", "cu") or (len(word) > 2 and word != "abc" and re.search("[aeiou]", word))))
-
-
-# JOINED: Answers that are one number, perhaps with a unit. They are compared exactly, and without SymPy, which is slow.
-DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
-TIMES_TEN = r" ?(?:\\times|\\cdot|[*x]) *10 ?(?:\^|\*\*) ?"
-_DECIMAL = rf"(?:(?:[1-9]\d{{0,2}}(?: \d{{3}})+(?![\d/])|{DIGITS})(?:\.\d+)?|\.\d+)"
-_NUMBER = re.compile(
-    r"[€£¥₹]? ?(?P<sign>[-+]?) ?[€£¥₹]?(?:"
-    r"(?P<before>\d*)\.(?P<fixed>\d*)\\overline\{(?P<repeating>\d+)\}"
-    rf"|(?:(?P<whole>\d+) ?)?\\frac\{{ ?(?P<top>-?{_DECIMAL}) ?\}}\{{ ?(?P<bottom>-?{_DECIMAL}) ?\}}"
-    rf"|(?:(?P<units>\d+) )?(?P<over>{_DECIMAL}) ?/ ?(?P<under>{_DECIMAL})"
-    rf"|(?P<decimal>{_DECIMAL})(?:(?:[eE]|{TIMES_TEN}\{{? ?)(?P<exponent>[-+]?\d{{1,3}})(?: ?\}})?)?"
-    r")(?P<rest>.*)",
-    re.ASCII,
-)
-# With so many digits after the point, a decimal stands for any number that rounds to it, as 0.333333 does for 1/3.
-_ROUNDED_DIGITS = 6
-# From here on, digits are the noise of binary floats, as in 0.30000000000000004.
-_FLOAT_DIGITS, _FLOAT_NOISE = 15, Fraction(1, 10**13)
-
-
-class Number(NamedTuple):
-    value: Fraction
-    tolerance: Fraction = Fraction(0)
-    unit: Unit = Unit()
-
-    def times(self, scale: int) -> "Number":
-        return Number(self.value * scale, self.tolerance * scale, self.unit)
-
-    def equals(self, other: "Number") -> bool:
-        if self.unit.measure and other.unit.measure and self.unit.measure != other.unit.measure:
-            return False
-        if abs(self.value - other.value) <= max(self.tolerance, other.tolerance):
-            return True
-        percent, share = (self, other) if self.unit.measure == "percent" else (other, self)
-        if percent.unit.measure != "percent" or share.unit.measure:
-            return False
-        return abs(percent.value / 100 - share.value) <= max(percent.tolerance / 100, share.tolerance)
-
-
-def read_number(answer: str) -> Number | None:
-    """`answer` is tidied."""
-    match = _NUMBER.fullmatch(answer)
-    unit = read_unit(match["rest"]) if match else None
-    if not match or unit is None:
-        return None
-    try:
-        value, tolerance = _magnitude(match)
-    except ZeroDivisionError:
-        return None
-    return Number((-value if match["sign"] == "-" else value) * unit.scale, tolerance * unit.scale, unit)
 
 
 def _magnitude(match: re.Match[str]) -> tuple[Fraction, Fraction]:

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -15,120 +15,7 @@ from reprise.engines.rewards.extraction.chinese import HAN
 from reprise.engines.rewards.math.notation import INEQUALITY, SET_BUILDER, as_latex, without_text_commands
 from reprise.engines.rewards.math.numbers import Number, read_number, read_unit
 
-# JOINED: Finds the differences that Math-Verify rounds away: to it, all values below a millionth can be the same.
-# Digits at which two values that have not parted are taken for equal.
-_MOST_WORKED_DIGITS = 1000
-
-
-def worked_out(expression: Any) -> Any:
-    return expression.xreplace({each: sympy.Rational(str(each)) for each in expression.atoms(sympy.Float)}).doit()
-
-
-def values_differ(gold: Any, given: Any) -> bool:
-    """Of two answers that are alike in form. False where it cannot tell."""
-    try:
-        ours, theirs = _values(gold), _values(given)
-        if len(ours) != len(theirs):
-            return False
-        if all(isinstance(each, sympy.Tuple | sympy.Interval | sympy.MatrixBase) for each in (gold, given)):
-            return any(map(_differ, ours, theirs))
-        return _has_a_stranger(ours, theirs) or _has_a_stranger(theirs, ours)
-    except Exception:  # SymPy raises all kinds of errors on nonsense
-        return False
-
-
-def _has_a_stranger(values: Sequence[Any], others: Sequence[Any]) -> bool:
-    return any(all(_differ(value, other) for other in others) for value in values)
-
-
-def _values(expression: Any) -> list[Any]:
-    """An equation that is not solved has none, since any multiple of it is the same."""
-    if isinstance(expression, sympy.MatrixBase):
-        inner = list(expression)
-    elif isinstance(expression, sympy.Interval):
-        inner = [each for each in (expression.start, expression.end) if each not in (sympy.oo, -sympy.oo)]
-    elif isinstance(expression, sympy.Tuple | sympy.FiniteSet | sympy.Union | sympy.And):
-        inner = list(expression.args)
-    elif expression.is_Relational:
-        left, right = expression.args
-        inner = [right] if left.is_Symbol else [left] if right.is_Symbol else []
-    else:
-        return [expression]
-    return [value for each in inner for value in _values(each)]
-
-
-def _differ(one: Any, other: Any) -> bool:
-    is_percent = any(each.has(sympy.UnevaluatedExpr) for each in (one, other))
-    if one == other or is_percent or one.free_symbols != other.free_symbols:
-        return False
-    point = {each: sympy.Rational(17 + 6 * n, 13) for n, each in enumerate(sorted(one.free_symbols, key=str))}
-    tolerance = sum(_rounding(number) for each in (one, other) for number in each.atoms(sympy.Float))
-    one, other = worked_out(one), worked_out(other)
-    try:
-        gap = (one - other).evalf(15, subs=point, maxn=_MOST_WORKED_DIGITS, strict=True)
-    except sympy.PrecisionExhausted:
-        return False
-    return bool(abs(gap) > tolerance * abs(one.evalf(15, subs=point)))
-
-
-def _rounding(decimal: Any) -> Any:
-    """As a share of its value."""
-    number = read_number(str(abs(decimal)))
-    return sympy.Rational(2 * number.tolerance / number.value) if number and number.value else 0
-
-
-# JOINED: Sets that a condition describes: `\{x \mid x > 1\}`, or `x < 1 or x > 3`. Math-Verify reads neither as a set.
-_OR, _AND = re.compile(r"\bor\b|\\lor\b|\\vee\b"), re.compile(r"\band\b|\\land\b|\\wedge\b|,(?![^(\[]*[)\]])")
-_MEMBER = re.compile(r" *[a-z] *\\in *(?:\\mathbb *)?\{?([RZN])\}?( *[_^]\{?[*+]\}?)? *")
-_NUMBERS = {"R": sympy.S.Reals, "Z": sympy.S.Integers, "N": sympy.S.Naturals0}
-
-
-def solution_set(answer: str, parse: Callable[[str], Any]) -> Any:
-    """None unless it is such a set, of one variable. `answer` is tidied."""
-    text = without_text_commands(answer)
-    try:
-        if builder := SET_BUILDER.fullmatch(text):
-            domain = _solutions(builder["head"], builder["variable"], parse) if r"\in" in builder["head"] else None
-            found = _union(builder["condition"], builder["variable"], parse)
-            return _listed(found if domain is None else found & domain)
-        if INEQUALITY.search(text) and (_OR.search(text) or _AND.search(text)):
-            (variable,) = set(re.findall(r"[a-z]", re.sub(r"\\[a-z]+|\b(?:or|and|e)\b", "", text)))
-            found = _union(text, variable, parse)
-            return _listed(_union(text.replace(",", " or "), variable, parse) if found.is_empty else found)
-    except Exception:  # SymPy raises all kinds of errors on what it cannot solve
-        return None
-    return None
-
-
-def _union(condition: str, variable: str, parse: Callable[[str], Any]) -> Any:
-    return sympy.Union(
-        *(
-            sympy.Intersection(*(_solutions(each, variable, parse) for each in _AND.split(case) if each.strip()))
-            for case in _OR.split(condition)
-        )
-    )
-
-
-def _solutions(condition: str, variable: str, parse: Callable[[str], Any]) -> Any:
-    if (member := _MEMBER.fullmatch(condition)) and condition.lstrip().startswith(variable):
-        numbers = _NUMBERS[member[1]]
-        return numbers & sympy.Interval.open(0, sympy.oo) if member[2] else numbers
-    relation = parse(condition.strip())
-    if [each.name for each in relation.free_symbols] != [variable]:
-        raise ValueError("it has another variable")
-    if isinstance(relation, sympy.Eq) and isinstance(relation.rhs, sympy.Set):  # the parser's form of `x \in [1, 2]`
-        return relation.rhs
-    sides = relation.args if isinstance(relation, sympy.And) else [relation]
-    return sympy.Intersection(*(each.doit().as_set() for each in sides))
-
-
-def _listed(found: Any) -> Any:
-    is_short_range = isinstance(found, sympy.Range) and found.is_finite_set and found.size <= 1000
-    return sympy.FiniteSet(*found) if is_short_range else found
-
-
-# JOINED: Answers that are more than a plain number, compared by Math-Verify. Only ending the process stops it for sure.
-# It warns that its own timeouts are off. They need the main thread, and would turn a stuck comparison into a zero.
+# Math-Verify warns that its own timeouts are off. They need the main thread, and would score a stuck comparison 0.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 # Its list of units has `m`, `t` and `ab`, and so would take 2m for 2.
@@ -152,6 +39,11 @@ _RATIO = re.compile(r"(?:[^=]*:[^=]*=)?([^:=,|]+(?::[^:=,|]+)+)")
 _MOST_DIGITS, _LARGEST_FACTORIAL, _HIGHEST_EXPANDED_POWER = 100_000, 20_000, 12
 _LONGEST_WRITTEN_BITS = 1000
 _SHOWN_DIGITS, _COMPARED_DIGITS = 12, 40
+# Digits at which two values that have not parted are taken for equal.
+_MOST_WORKED_DIGITS = 1000
+_OR, _AND = re.compile(r"\bor\b|\\lor\b|\\vee\b"), re.compile(r"\band\b|\\land\b|\\wedge\b|,(?![^(\[]*[)\]])")
+_MEMBER = re.compile(r" *[a-z] *\\in *(?:\\mathbb *)?\{?([RZN])\}?( *[_^]\{?[*+]\}?)? *")
+_NUMBERS = {"R": sympy.S.Reals, "Z": sympy.S.Integers, "N": sympy.S.Naturals0}
 
 
 @lru_cache(maxsize=4096)
@@ -159,7 +51,7 @@ def read_expression(answer: str) -> Any:
     """None if it is no mathematics. `answer` is tidied."""
     if (unit := _TRAILING_TEXT.search(answer)) and (known := read_unit(unit[1])) and known.scale == 1:
         answer = answer[: unit.start()] if re.search(r"\d|\\pi", answer[: unit.start()]) else answer
-    if (solutions := solution_set(answer, _parsed)) is not None:
+    if (solutions := _solution_set(answer)) is not None:
         return solutions
     if ratio := _RATIO.fullmatch(answer):
         return _ratio([_parsed(term.strip()) for term in ratio[1].split(":")])
@@ -201,7 +93,7 @@ def same_expression(gold: Any, given: Any) -> bool:
             return number.equals(Number(Fraction(exact.p, exact.q)))
     gold, given = (sympy.Rational(each.value) if isinstance(each, Number) else each for each in (gold, given))
     is_same = verify(gold, given, allow_set_relation_comp=True, timeout_seconds=None)
-    return is_same and not values_differ(gold, given) and not _only_share_having_no_solution(gold, given)
+    return is_same and not _values_differ(gold, given) and not _only_share_having_no_solution(gold, given)
 
 
 def _only_share_having_no_solution(gold: Any, given: Any) -> bool:
@@ -238,7 +130,7 @@ def _written(expression: Any) -> str:
         return f"({', '.join(map(_written, expression))})"
     if isinstance(expression, sympy.MatrixBase):
         return f"[{'; '.join(', '.join(map(_written, row)) for row in expression.tolist())}]"
-    value = worked_out(expression)
+    value = _worked_out(expression)
     if value is sympy.false and expression.free_symbols:  # as for every equation without a real solution
         return str(expression)
     if value.is_Rational and max(abs(value.p), value.q).bit_length() < _LONGEST_WRITTEN_BITS:
@@ -254,7 +146,7 @@ def _real_value(expression: Any) -> Any:
     if isinstance(expression, sympy.Eq):
         expression = expression.rhs
     try:
-        value = worked_out(expression)
+        value = _worked_out(expression)
         return value if value.is_number and value.is_real and value.evalf().is_Number else None
     except Exception:  # as in `normal_form`
         return None
@@ -280,3 +172,110 @@ def _size(expression: Any) -> Any:
     except Exception:  # as in `normal_form`
         return 0
     return (1 if size == 1.0 else size) if size.is_Float else 0
+
+
+def _solution_set(answer: str) -> Any:
+    r"""The set that a condition on one variable describes, as in `\{x \mid x > 1\}` or `x < 1 or x > 3`, or None.
+
+    Math-Verify reads neither as a set.
+    """
+    text = without_text_commands(answer)
+    try:
+        if builder := SET_BUILDER.fullmatch(text):
+            domain = _solutions(builder["head"], builder["variable"]) if r"\in" in builder["head"] else None
+            found = _union(builder["condition"], builder["variable"])
+            return _listed(found if domain is None else found & domain)
+        if INEQUALITY.search(text) and (_OR.search(text) or _AND.search(text)):
+            (variable,) = set(re.findall(r"[a-z]", re.sub(r"\\[a-z]+|\b(?:or|and|e)\b", "", text)))
+            found = _union(text, variable)
+            return _listed(_union(text.replace(",", " or "), variable) if found.is_empty else found)
+    except Exception:  # SymPy raises all kinds of errors on what it cannot solve
+        return None
+    return None
+
+
+def _union(condition: str, variable: str) -> Any:
+    return sympy.Union(
+        *(
+            sympy.Intersection(*(_solutions(each, variable) for each in _AND.split(case) if each.strip()))
+            for case in _OR.split(condition)
+        )
+    )
+
+
+def _solutions(condition: str, variable: str) -> Any:
+    if (member := _MEMBER.fullmatch(condition)) and condition.lstrip().startswith(variable):
+        numbers = _NUMBERS[member[1]]
+        return numbers & sympy.Interval.open(0, sympy.oo) if member[2] else numbers
+    relation = _parsed(condition.strip())
+    if [each.name for each in relation.free_symbols] != [variable]:
+        raise ValueError("it has another variable")
+    if isinstance(relation, sympy.Eq) and isinstance(relation.rhs, sympy.Set):  # the parser's form of `x \in [1, 2]`
+        return relation.rhs
+    sides = relation.args if isinstance(relation, sympy.And) else [relation]
+    return sympy.Intersection(*(each.doit().as_set() for each in sides))
+
+
+def _listed(found: Any) -> Any:
+    is_short_range = isinstance(found, sympy.Range) and found.is_finite_set and found.size <= 1000
+    return sympy.FiniteSet(*found) if is_short_range else found
+
+
+def _worked_out(expression: Any) -> Any:
+    return expression.xreplace({each: sympy.Rational(str(each)) for each in expression.atoms(sympy.Float)}).doit()
+
+
+def _values_differ(gold: Any, given: Any) -> bool:
+    """Finds the differences that Math-Verify rounds away: to it, all values below a millionth can be the same.
+
+    The two are alike in form. False where it cannot tell.
+    """
+    try:
+        ours, theirs = _values(gold), _values(given)
+        if len(ours) != len(theirs):
+            return False
+        if all(isinstance(each, sympy.Tuple | sympy.Interval | sympy.MatrixBase) for each in (gold, given)):
+            return any(map(_differ, ours, theirs))
+        return _has_an_unmatched_value(ours, theirs) or _has_an_unmatched_value(theirs, ours)
+    except Exception:  # SymPy raises all kinds of errors on nonsense
+        return False
+
+
+def _has_an_unmatched_value(values: Sequence[Any], others: Sequence[Any]) -> bool:
+    return any(all(_differ(value, other) for other in others) for value in values)
+
+
+def _values(expression: Any) -> list[Any]:
+    """An equation that is not solved has none, since any multiple of it is the same."""
+    if isinstance(expression, sympy.MatrixBase):
+        inner = list(expression)
+    elif isinstance(expression, sympy.Interval):
+        inner = [each for each in (expression.start, expression.end) if each not in (sympy.oo, -sympy.oo)]
+    elif isinstance(expression, sympy.Tuple | sympy.FiniteSet | sympy.Union | sympy.And):
+        inner = list(expression.args)
+    elif expression.is_Relational:
+        left, right = expression.args
+        inner = [right] if left.is_Symbol else [left] if right.is_Symbol else []
+    else:
+        return [expression]
+    return [value for each in inner for value in _values(each)]
+
+
+def _differ(one: Any, other: Any) -> bool:
+    is_percent = any(each.has(sympy.UnevaluatedExpr) for each in (one, other))
+    if one == other or is_percent or one.free_symbols != other.free_symbols:
+        return False
+    point = {each: sympy.Rational(17 + 6 * n, 13) for n, each in enumerate(sorted(one.free_symbols, key=str))}
+    tolerance = sum(_rounding(number) for each in (one, other) for number in each.atoms(sympy.Float))
+    one, other = _worked_out(one), _worked_out(other)
+    try:
+        gap = (one - other).evalf(15, subs=point, maxn=_MOST_WORKED_DIGITS, strict=True)
+    except sympy.PrecisionExhausted:
+        return False
+    return bool(abs(gap) > tolerance * abs(one.evalf(15, subs=point)))
+
+
+def _rounding(decimal: Any) -> Any:
+    """As a share of its value."""
+    number = read_number(str(abs(decimal)))
+    return sympy.Rational(2 * number.tolerance / number.value) if number and number.value else 0

@@ -20,7 +20,17 @@ def passes(before, after, bounds=BOUNDS):
     return judge("a", "it", before, after, bounds).passed
 
 
-@pytest.mark.parametrize(("rows", "samples"), [(10, 1), (30, 1), (150, 1), (10, 8), (20, 32), (60, 4)])
+@pytest.mark.parametrize(
+    ("rows", "samples"),
+    [
+        (10, 1),
+        (30, 1),
+        (20, 32),
+        pytest.param(150, 1, marks=pytest.mark.slow),
+        pytest.param(10, 8, marks=pytest.mark.slow),
+        pytest.param(60, 4, marks=pytest.mark.slow),
+    ],
+)
 @pytest.mark.parametrize("alike", [True, False], ids=["one model twice", "as good, at other problems"])
 def test_of_two_equal_models_one_passes_at_most_5_times_in_100(rows, samples, alike):
     source, outcomes, if_independent = random.Random(0), [], []
@@ -38,7 +48,15 @@ def test_of_two_equal_models_one_passes_at_most_5_times_in_100(rows, samples, al
         assert fmean(if_independent) > 0.2
 
 
-@pytest.mark.parametrize(("rows", "samples", "lost"), [(30, 32, 0.04), (30, 8, 0.04), (30, 16, 0.1), (100, 16, 0.02)])
+@pytest.mark.parametrize(
+    ("rows", "samples", "lost"),
+    [
+        (30, 32, 0.04),
+        (30, 8, 0.04),
+        pytest.param(30, 16, 0.1, marks=pytest.mark.slow),
+        pytest.param(100, 16, 0.02, marks=pytest.mark.slow),
+    ],
+)
 def test_small_gains_everywhere_do_not_pass_for_a_model_that_loses_as_much_on_rare_problems(rows, samples, lost):
     source, outcomes = random.Random(0), []
     for _ in range(300):
@@ -64,7 +82,7 @@ def test_rewards_that_failed_never_help_the_candidate():
     assert passes(greedy(970, 1000), greedy(1000, 1000))
     assert not passes(greedy(1000, 1000, failed=30), greedy(1000, 1000))
     finding = judge("a", "it", greedy(1000, 1000), greedy(1000, 1000, failed=30), Bounds(0, 0.05, {"a": 0.02}))
-    assert (finding.passed, "30 answers without a reward" in finding.text) == (False, True)
+    assert (finding.passed, "30 responses without a reward" in finding.text) == (False, True)
 
 
 def test_a_refusal_tells_a_small_set_from_a_model_that_is_no_better():
@@ -81,7 +99,7 @@ def test_a_set_that_cannot_show_the_wanted_gain_is_known_beforehand():
 
 @pytest.mark.parametrize(
     ("rivals_right", "conditions", "passed", "text"),
-    [(10, "same", True, ": clearly above"), (29, "same", False, "not clearly"), (0, "other", False, "no answers")],
+    [(10, "same", True, ": clearly above"), (29, "same", False, "not clearly"), (0, "other", False, "no responses")],
 )
 def test_a_rival_must_be_beaten_on_the_same_prompts(tmp_path, rivals_right, conditions, passed, text):
     for name, right in [("ours", 30), ("theirs", rivals_right)]:
@@ -152,7 +170,7 @@ def test_a_model_that_is_better_where_both_finish_is_promoted_unless_it_loses_th
     assert not passes(responses((50, "right"), (50, "wrong")), responses((40, "cut"), (60, "right")))
 
 
-@pytest.mark.parametrize("samples", [1, 8])
+@pytest.mark.parametrize("samples", [1, pytest.param(8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("long_ones_are_hard", [True, False])
 def test_brevity_alone_passes_at_most_5_times_in_100(samples, long_ones_are_hard):
     source, outcomes = random.Random(0), []
@@ -171,7 +189,7 @@ def test_brevity_alone_passes_at_most_5_times_in_100(samples, long_ones_are_hard
 
 def test_a_response_that_runs_on_after_its_answer_is_finished_whether_right_or_wrong():
     def running_on(problems):
-        return [[each._replace(cut_off=True, final="7")] for (each,) in problems]
+        return [[each._replace(cut_off=True, final_answer="7")] for (each,) in problems]
 
     assert passes(running_on(greedy(30, 100)), running_on(greedy(60, 100)))
     rival = responses((150, "cut"), (175, "right"), (175, "wrong"))

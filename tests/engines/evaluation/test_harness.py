@@ -5,9 +5,10 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.recipe.evaluation import HarnessTask
 from reprise.engines.evaluation.harness import Harness
-from reprise.engines.evaluation.requests import Reply
+from reprise.engines.evaluation.requests import HarnessResult
 from tests.engines.evaluation.harness_tasks import ROWS, write_task
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
 END = 1
 
 
@@ -25,9 +26,9 @@ def load(tmp_path, tokenizer):
     return load
 
 
-def graded(harness, replies, folder):
-    harness.grade(replies, folder / "answers.parquet")
-    return read_table(folder / "answers.parquet").to_pydict()
+def graded(harness, results, folder):
+    harness.grade(results, folder / "stored.parquet")
+    return read_table(folder / "stored.parquet").to_pydict()
 
 
 def test_prompts_have_the_training_template_once_and_the_same_examples_each_time(load, tokenizer):
@@ -52,12 +53,16 @@ def test_the_digest_follows_the_golds_and_the_grading(load):
     assert len({each.digest for each in [load("write"), *others]}) == 3
 
 
-def test_a_written_answer_ends_at_the_tasks_stop_and_is_graded_by_its_metric(load, tokenizer, tmp_path):
+def test_a_response_ends_at_the_tasks_stop_and_is_graded_by_its_metric(load, tokenizer, tmp_path):
     ids = tokenizer.encode(["0", "1 9 2 3", "2 2 2 2"])
-    replies = [Reply(0, [*ids[0], END]), Reply(0, ids[1], cut_off=True), Reply(0, ids[2], cut_off=True)]
-    answers = graded(load("write", limit=3), replies, tmp_path)
-    assert (answers["response"], answers["reward"]) == (["0", "1", "2 2 2 2"], [1, 1, 0])
-    assert answers["cut_off"] == [False, False, True]
+    results = [
+        HarnessResult(0, [*ids[0], END]),
+        HarnessResult(0, ids[1], cut_off=True),
+        HarnessResult(0, ids[2], cut_off=True),
+    ]
+    stored = graded(load("write", limit=3), results, tmp_path)
+    assert (stored["response"], stored["reward"]) == (["0", "1", "2 2 2 2"], [1, 1, 0])
+    assert stored["cut_off"] == [False, False, True]
 
 
 @pytest.mark.parametrize(
@@ -70,14 +75,21 @@ def test_a_chat_model_has_the_room_that_the_recipes_sets_give_it(load, new_token
 
 def test_a_task_that_wants_only_the_first_tokens_gets_them_whatever_the_room(load, tokenizer, tmp_path):
     harness = load("write", limit=1, new_tokens=30, changes={"generation_kwargs": {"until": ["9"], "max_gen_toks": 1}})
-    answers = graded(harness, [Reply(0, tokenizer.encode(["0 1 2 3"])[0], cut_off=True)], tmp_path)
-    assert (answers["response"], answers["reward"], answers["cut_off"]) == (["0"], [1], [False])
+    stored = graded(harness, [HarnessResult(0, tokenizer.encode(["0 1 2 3"])[0], cut_off=True)], tmp_path)
+    assert (stored["response"], stored["reward"], stored["cut_off"]) == (["0"], [1], [False])
+
+
+def test_a_response_is_tokenised_only_if_the_task_wants_its_first_tokens(load, tokenizer, tmp_path, monkeypatch):
+    harness, response, encode, encoded = load("write", limit=1), tokenizer.encode(["7 7 7"])[0], tokenizer.encode, []
+    monkeypatch.setattr(tokenizer, "encode", lambda texts, **more: encoded.extend(texts) or encode(texts, **more))
+    assert graded(harness, [HarnessResult(0, [*response, END])], tmp_path)["response"] == ["7 7 7"]
+    assert encoded and "7 7 7" not in encoded
 
 
 def test_a_continuation_is_right_only_if_it_is_the_greedy_one(load, tmp_path):
     harness = load("go-on", limit=2)
-    replies = [Reply(-1, harness.requests[0].continuation), Reply(-0.1, [END])]
-    assert graded(harness, replies, tmp_path)["reward"] == [1, 0]
+    results = [HarnessResult(-1, harness.requests[0].continuation), HarnessResult(-0.1, [END])]
+    assert graded(harness, results, tmp_path)["reward"] == [1, 0]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +98,7 @@ def test_a_continuation_is_right_only_if_it_is_the_greedy_one(load, tmp_path):
         ("go-on", {"metric": "perplexity"}, "has acc: set `metric`"),
         ("write", {"metric": "exact_match,strict"}, "Put one of none in `metric`"),
         ("write", {"few_shot": 9}, "Lower its `few_shot`"),
-        ("write", {"changes": {"generation_kwargs": {"do_sample": True, "temperature": 1}}}, "samples its answers"),
+        ("write", {"changes": {"generation_kwargs": {"do_sample": True, "temperature": 1}}}, "samples its responses"),
         ("write", {"changes": {"doc_to_text": "{{ missing }}"}}, "'missing' is undefined"),
         ("write", {"changes": {"unsafe_code": True}}, "marked as unsafe"),
     ],

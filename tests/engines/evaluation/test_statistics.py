@@ -15,15 +15,23 @@ def pairs(source, rows, won, lost):
     return tuple(zip(*source.choices(list(outcomes), list(outcomes.values()), k=rows), strict=True))
 
 
-@pytest.mark.parametrize(("rows", "won", "lost"), [(30, 0.1, 0.1), (200, 0.05, 0.05), (200, 0.4, 0.05), (60, 0.0, 0.2)])
+@pytest.mark.parametrize(
+    ("rows", "won", "lost"),
+    [
+        (30, 0.1, 0.1),
+        (60, 0.0, 0.2),
+        pytest.param(200, 0.05, 0.05, marks=pytest.mark.slow),
+        pytest.param(200, 0.4, 0.05, marks=pytest.mark.slow),
+    ],
+)
 def test_the_interval_covers_the_true_gain_about_95_times_in_100(rows, won, lost):
     source = random.Random(0)
     intervals = [paired_gain(*pairs(source, rows, won, lost)) for _ in range(3000)]
     assert 0.935 < fmean(each.low <= won - lost <= each.high for each in intervals) < 0.98
 
 
-@pytest.mark.parametrize(("rows", "samples"), [(30, 16), (100, 4)])
-def test_the_intervals_of_sampled_answers_cover_at_least_as_often(rows, samples):
+@pytest.mark.parametrize(("rows", "samples"), [(30, 16), pytest.param(100, 4, marks=pytest.mark.slow)])
+def test_the_intervals_of_sampled_responses_cover_at_least_as_often(rows, samples):
     """Problems differ in difficulty, and training helps some more than others."""
     source, gains, means = random.Random(0), [], []
     for _ in range(1500):
@@ -40,7 +48,7 @@ def test_the_intervals_of_sampled_answers_cover_at_least_as_often(rows, samples)
     assert fmean(means) > 0.95
 
 
-def test_more_samples_show_a_gain_that_one_answer_to_each_problem_does_not():
+def test_more_samples_show_a_gain_that_one_response_to_each_problem_does_not():
     source, shown = random.Random(0), {1: [], 16: []}
     for samples, outcomes in shown.items():
         for _ in range(100):
@@ -67,13 +75,13 @@ def test_the_interval_excludes_zero_just_when_mcnemars_test_does(won, lost):
 
 @pytest.mark.parametrize("right", [0, 1, 13, 30])
 @pytest.mark.parametrize("copies", [1, 32])
-def test_accuracy_has_wilsons_interval_and_copies_of_an_answer_do_not_narrow_it(right, copies):
+def test_accuracy_has_wilsons_interval_and_copies_of_a_response_do_not_narrow_it(right, copies):
     measures = measure([[ScoredResponse(float(row < right))] * copies for row in range(30)])
     wilson = binomtest(right, 30).proportion_ci(method="wilson")
     assert (measures.accuracy_low, measures.accuracy_high) == pytest.approx(wilson, abs=1e-9)
 
 
-def test_pass_at_k_is_the_share_of_all_k_subsets_with_a_right_answer():
+def test_pass_at_k_is_the_share_of_all_k_subsets_with_a_right_response():
     problems = [[float(number < right) for number in range(6)] for right in (0, 1, 2, 5)]
     measures = measure([list(map(ScoredResponse, scores)) for scores in problems])
     expected = {str(k): fmean(fmean(map(max, combinations(scores, k))) for scores in problems) for k in (2, 4, 6)}
@@ -86,7 +94,7 @@ def test_the_majority_is_of_final_answers_and_a_tie_is_shared(finals, score):
     assert measure([voted, [ScoredResponse(0.0, "1")] * 4]).majority == score / 2
 
 
-def test_an_answer_without_a_reward_is_neither_right_nor_wrong():
+def test_a_response_without_a_reward_is_neither_right_nor_wrong():
     measures = measure(
         [
             [ScoredResponse(1.0, "7"), ScoredResponse(None)],

@@ -26,6 +26,13 @@ def test_agrees_with_scipys_interval_and_its_two_one_sided_tests():
     assert verdicts == {True, False, None}
 
 
+def test_agrees_with_a_table_of_students_t():
+    """Both variances are 1, so there are 4 degrees of freedom, at which the 95th percentile is 2.132."""
+    reach = 2.132 * (2 / 3) ** 0.5
+    assert difference_interval([1, 2, 3], [6, 7, 8]) == pytest.approx((5 - reach, 5 + reach), abs=1e-3)
+    assert difference_interval([2] * 3, [7] * 3, least_spread=1) == pytest.approx((5 - reach, 5 + reach), abs=1e-3)
+
+
 def simulated(difference, spreads, correlation=0.0):
     """The verdicts for three seeds a side, and a margin of 1."""
     random = np.random.default_rng(0)
@@ -34,12 +41,14 @@ def simulated(difference, spreads, correlation=0.0):
     return [is_within(difference_interval(*sides), 1) for sides in runs.tolist()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("spreads", "correlation"), [((0.2, 0.2), 0), ((0.05, 0.3), 0), ((0.2, 0.2), 0.9)])
 def test_at_the_margin_each_wrong_verdict_comes_one_time_in_twenty_at_most(spreads, correlation):
     verdicts = simulated(1, spreads, correlation)
     assert max(verdicts.count(True), verdicts.count(False)) / TRIALS <= MOST_ERRORS
 
 
+@pytest.mark.slow
 def test_three_seeds_decide_if_they_vary_by_a_quarter_of_the_margin_and_seldom_if_by_all_of_it():
     assert simulated(0, (0.25, 0.25)).count(True) / TRIALS > 0.95
     assert simulated(0, (1, 1)).count(None) / TRIALS > 0.9

@@ -41,7 +41,8 @@ def grades_by(reward, *responses, answer=""):
         eventually(lambda: set(descendants()) <= before, seconds=10)
 
 
-def test_each_fault_is_an_error_of_its_own_answer_and_never_a_zero(tmp_path):
+@pytest.mark.integration
+def test_each_fault_is_an_error_of_its_own_response_and_never_a_zero(tmp_path):
     faults = {
         "1 / 0": "raised ZeroDivisionError",
         "re.match('(a+)+$', 'a' * 99 + 'b')": "took more than 2 s",
@@ -63,7 +64,8 @@ def test_each_fault_is_an_error_of_its_own_answer_and_never_a_zero(tmp_path):
         assert (result.reward, message in result.error, "hunter2" in result.error) == (None, True, False), result
 
 
-def test_mathematics_that_never_ends_costs_its_own_answer_only():
+@pytest.mark.integration
+def test_mathematics_that_never_ends_costs_its_own_response_only():
     answers = [r"\sum_{n=1}^{10^{9}} n^n", "9^{9^{9^9}}", "9^9^9^9", r"\frac{1}{3}", r"3^{-1}"]
     responses = [rf"\boxed{{{each}}}" for each in answers]
     stuck, *others = grades_by(Reward(workers=1, timeout_seconds=3), *responses, answer=r"\frac{1}{3}")
@@ -71,6 +73,7 @@ def test_mathematics_that_never_ends_costs_its_own_answer_only():
     assert [each.reward for each in others] == [0, 0, 1, 1]
 
 
+@pytest.mark.integration
 def test_an_async_reward_gets_any_text(tmp_path):
     responses = ["", "a\nb\r\u2028é\0", "x" * 500_000]
     assert grades(tmp_path, "waits", *responses) == [
@@ -78,6 +81,7 @@ def test_an_async_reward_gets_any_text(tmp_path):
     ]
 
 
+@pytest.mark.integration
 def test_a_reward_that_cannot_be_imported_stops_the_stage(tmp_path):
     with pytest.raises(EngineError, match="Importing the reward raised ModuleNotFoundError"):
         grades(tmp_path, "any", "1", source="import not_installed")
@@ -86,9 +90,9 @@ def test_a_reward_that_cannot_be_imported_stops_the_stage(tmp_path):
 def test_failures_warn_ever_more_seldom_and_stop_the_stage_past_their_share(tmp_path):
     events = EventLog(tmp_path / "events.jsonl")
     failures = Failures(0.1, events)
-    for answer in range(3000):
-        failures.note(Grade(None, "It broke") if answer % 20 == 0 else Grade(0.0), row=4)
+    for number in range(3000):
+        failures.note(Grade(None, "It broke") if number % 20 == 0 else Grade(0.0), row=4)
     assert len(events.read_new()) == 8
-    with pytest.raises(EngineError, match=r"101 of 1000 answers got no reward.*row 5: It broke"):
+    with pytest.raises(EngineError, match=r"101 of 1000 responses got no reward.*row 5: It broke"):
         for _ in range(60):
             failures.note(Grade(None, "It broke"), row=4)

@@ -8,7 +8,6 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.jobs.dry_run import try_reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.system.processes import reserved_ports
@@ -47,7 +46,7 @@ def server():
 @pytest.fixture
 def service(server, monkeypatch):
     monkeypatch.setenv("JUDGE_TOKEN", TOKEN + "\n")
-    monkeypatch.setattr("reprise.engines.rewards.http._PAUSES", (0, 0, 0))
+    monkeypatch.setattr("reprise.engines.rewards.builtin.http._PAUSES", (0, 0, 0))
     server.received = []
     return server
 
@@ -77,10 +76,10 @@ def test_a_bad_reply_is_an_error_that_keeps_the_token_secret(service, capsys, re
     assert TOKEN not in grade.error + capsys.readouterr().err
 
 
-def test_the_trial_finds_a_missing_token_a_wrong_one_and_a_service_that_is_down(service, monkeypatch):
-    try_reward(service.reward)
+def test_the_check_finds_a_missing_token_a_wrong_one_and_a_service_that_is_down(service, monkeypatch):
+    CompositeReward(service.reward).check_reachable()
     with reserved_ports(1) as (port,), pytest.raises(InputError, match="Cannot reach"):
-        try_reward(Reward(name="http", url=f"http://127.0.0.1:{port}"))
+        CompositeReward(Reward(name="http", url=f"http://127.0.0.1:{port}")).check_reachable()
     for token, message in (
         ("", "JUDGE_TOKEN, which is not set"),
         ("not-the-token", "wants another"),
@@ -88,4 +87,4 @@ def test_the_trial_finds_a_missing_token_a_wrong_one_and_a_service_that_is_down(
     ):
         monkeypatch.setenv("JUDGE_TOKEN", token)
         with pytest.raises(InputError, match=message):
-            try_reward(service.reward)
+            CompositeReward(service.reward).check_reachable()

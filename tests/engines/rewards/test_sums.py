@@ -142,6 +142,8 @@ def test_what_a_function_may_return(mine, result, reward, right):
         ({"name": "sum"}, "needs `parts`"),
         ({"right_from": 0.5, "parts": [{"name": "exact"}]}, "Move `right_from`"),
         ({"pattern": "a"}, "a setting of `format`, not of `math`"),
+        ({"version": "2"}, "a setting of `http` or a function, not of `math`"),
+        ({"name": "mine.py:score", "labels": ["a"]}, "a setting of `label`, not of `mine.py:score`"),
         ({"name": "format", "pattern": "("}, "no regular expression"),
         ({"name": "http"}, "needs a `url`"),
         ({"name": "http", "url": "localhost:80"}, "write it as http"),

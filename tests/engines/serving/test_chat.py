@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from functools import cache
 
 import pytest
 
@@ -12,8 +13,9 @@ from reprise.engines.inference.base import Completion
 from reprise.engines.serving.chat import Chat, Prompter, split_tool_calls
 from reprise.engines.serving.protocol import ApiError, ChatRequest
 from reprise.flows.recipe_files import read_recipe
-from reprise.tasks.promote import common_system_prompt
+from reprise.tasks.base.model_version import common_system_prompt
 
+pytestmark = pytest.mark.integration  # the tokenizer is downloaded
 ASKED = [{"role": "user", "content": "Is {this} 12?"}]
 PARAMETERS = {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]
@@ -37,45 +39,54 @@ def with_tools(smollm, tmp_path):
     return folder
 
 
+@cache
+def prompter_of(model, settings_json):
+    return Prompter(model, ServingSettings.model_validate_json(settings_json))
+
+
 def respond(model, settings, script, **options):
     """The response, after checking that a stream has the same text; and the stream's parts."""
-    prompter, parts = Prompter(model, settings), []
+    prompter, parts = prompter_of(model, settings.model_dump_json()), []
     written = [*prompter.tokenizer.encode([script])[0], prompter.tokenizer.end_of_turn]
 
     class Scripted:
         async def complete(self, prompt, sampling, seed):
-            tokens = written[len(prompt) - len(question.prompt) :][: sampling.max_new_tokens]
+            tokens = written[len(prompt) - len(request.prompt) :][: sampling.max_new_tokens]
             return Completion(tokens, (), (), cut_off=tokens[-1] not in sampling.stop_ids)
 
     async def note(text):
         parts.append(text)
 
     chat = Chat(model, settings, prompter, Scripted())
-    question = chat.question(ChatRequest.parse({"messages": ASKED} | options))
-    whole, streamed = (asyncio.run(chat.respond(question, 0, on_text)) for on_text in (None, note))
+    request = chat.tokenize(ChatRequest.parse({"messages": ASKED} | options))
+    whole, streamed = (asyncio.run(chat.respond(request, 0, on_text)) for on_text in (None, note))
     assert (whole.text, whole.tokens, whole.finish_reason) == ("".join(parts), streamed.tokens, streamed.finish_reason)
     return whole, parts
 
 
 def test_the_prompt_has_the_recipes_templates(smollm, settings):
+    tokenizer = Tokenizer(smollm)
+
     def prompt(messages=ASKED, **changes):
         return Prompter(smollm, settings.model_copy(update=changes)).token_ids(messages)
 
     def expected(system, user):
         text = f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n{user}<|im_end|>\n<|im_start|>assistant\n"
-        return Tokenizer(smollm).encode([text])[0]
+        return tokenizer.encode([text])[0]
 
     assert prompt() == prompt(prompt_template="{a} {b}") == expected("Be brief.", "Is {this} 12?")
     assert prompt([{"role": "system", "content": "Own."}, *ASKED]) == expected("Own.", "Is {this} 12?")
     assert prompt(prompt_template=r"Q: {a.b} \boxed{x}") == expected("Be brief.", r"Q: Is {this} 12? \boxed{x}")
-    assert prompt(templated=True) == Tokenizer(smollm).encode(["Is {this} 12?"])[0]
+    assert prompt(templated=True) == tokenizer.encode(["Is {this} 12?"])[0]
     with pytest.raises(ApiError, match="one message"):
         prompt(ASKED * 2, templated=True)
 
 
 def test_a_system_message_of_all_rows_is_the_models(smollm, with_tools):
+    tokenizers = {model: Tokenizer(model) for model in (smollm, with_tools)}
+
     def common(systems, of_the_recipe=None, model=smollm, tools=None):
-        tokenizer = Tokenizer(model)
+        tokenizer = tokenizers[model]
         rows = [[{"role": "system", "content": each}] * bool(each) + ASKED for each in systems]
         return common_system_prompt([tokenizer.render(each, tools) for each in rows], tokenizer, of_the_recipe)
 
@@ -105,7 +116,7 @@ def test_tools_go_into_the_template_and_calls_come_back(with_tools, settings):
     called = {"role": "assistant", "content": None, "tool_calls": response.tool_calls}
     request = ChatRequest.parse({"messages": [*ASKED, called, {"role": "tool", "content": "2"}], "tools": TOOLS})
     prompter = Prompter(with_tools, settings)
-    text = prompter.tokenizer.decode(Chat(with_tools, settings, prompter, None).question(request).prompt)
+    text = prompter.tokenizer.decode(Chat(with_tools, settings, prompter, None).tokenize(request).prompt)
     assert '"name": "add"' in text and "assistant\n1" in text
 
 

@@ -1,19 +1,12 @@
-"""The `math` reward: whether a response's final answer equals the right one."""
+"""The `math` reward: compares a response's final answer with the gold. The `math` package reads both."""
 
 import re
-from typing import Any
 
-from reprise.artifacts.recipe.reward import Part
-from reprise.engines.rewards.base import Submission, verdict
+from reprise.engines.rewards.base import PerGoldReward, RewardResult, Submission, verdict
 from reprise.engines.rewards.extraction.chinese import asked_scale, written_scale
 from reprise.engines.rewards.extraction.markers import boxes
-from reprise.engines.rewards.math.final_answer import (
-    LONGEST_RESPONSE,
-    final_answer,
-    is_equation,
-    names_a_quantity,
-    works_out_a_quantity,
-)
+from reprise.engines.rewards.math.equations import is_equation, names_a_quantity, works_out_a_quantity
+from reprise.engines.rewards.math.final_answer import LONGEST_FINAL_ANSWER, final_answer
 from reprise.engines.rewards.math.notation import INEQUALITY, SET_BUILDER, tidied, without_text_commands
 from reprise.engines.rewards.math.numbers import Number, read_number
 
@@ -37,19 +30,21 @@ _SENTENCES = re.compile(r"[\w$]\. +[A-Z][a-z]* [a-z]+ ")
 _USUAL_NUMBER = re.compile(r"-?[0-9]{1,100}(?:\.[0-9]{1,100})?")
 
 
-class MathReward:
-    def __init__(self, part: Part) -> None:
-        # Here, so that the check stage does without SymPy, and that its import is not part of an answer's time.
+class MathReward(PerGoldReward):
+    r"""1 if the final answer, in `\boxed{}` or after a marker such as `Answer:`, equals the right answer."""
+
+    def load(self) -> None:
+        # SymPy is slow to import. Here, checking the golds does without it, and it counts towards no timeout.
         from reprise.engines.rewards.math import symbolic
 
         self._symbolic = symbolic
-        self._unmarked = part.last_number != "never"
 
-    def __call__(self, submission: Submission) -> dict[str, Any]:
+    def grade(self, submission: Submission) -> RewardResult:
         gold = _gold(submission.answer)
         value = _right_side(gold) if gold and is_equation(gold) and names_a_quantity(gold, submission.prompt) else gold
         numeric = bool(value and (_number(value) or _RATIO.fullmatch(value)))
-        given = final_answer(submission.response, numeric=numeric, unmarked=self._unmarked, cut_off=submission.cut_off)
+        unmarked = self.options.last_number != "never"
+        given = final_answer(submission.response, numeric=numeric, unmarked=unmarked, cut_off=submission.cut_off)
         if given is None:
             return verdict(False)
         if gold and "=" not in gold and is_equation(given) and works_out_a_quantity(given, submission.prompt):
@@ -61,6 +56,14 @@ class MathReward:
         ):
             return verdict(True, self._normal_form(value))
         return verdict(False, self._normal_form(given))
+
+    def accepts_gold(self, gold: str) -> bool:
+        """Whether it would be found again if a response gave it in a box."""
+        if _USUAL_NUMBER.fullmatch(gold):
+            return True
+        tidy = _gold(gold)
+        given = tidy and final_answer(rf"\boxed{{{tidy}}}", numeric=False)
+        return bool(tidy and given and _letters(tidy) == _letters(given))
 
     def _same(self, gold: str, given: str) -> bool:
         if _letters(gold) == _letters(given):
@@ -96,15 +99,6 @@ class MathReward:
         return (expression is not None and self._symbolic.normal_form(expression)) or _letters(answer)
 
 
-def accepts(answer: str) -> bool:
-    """Whether the reward takes this right answer when it is given in a box."""
-    if _USUAL_NUMBER.fullmatch(answer):
-        return True
-    gold = _gold(answer)
-    given = gold and final_answer(rf"\boxed{{{gold}}}", numeric=False)
-    return bool(gold and given and _letters(gold) == _letters(given))
-
-
 def _right_side(equation: str) -> str:
     return value[1].strip() if (value := _ONE_VALUE.fullmatch(equation)) else equation
 
@@ -129,7 +123,7 @@ def _gold(answer: str) -> str | None:
     if boxed := boxes(answer):
         answer = boxed[-1].text
     answer = answer.rpartition("####")[2]
-    is_short = len(answer) <= LONGEST_RESPONSE and len(_WORD.findall(answer)) <= _MOST_WORDS
+    is_short = len(answer) <= LONGEST_FINAL_ANSWER and len(_WORD.findall(answer)) <= _MOST_WORDS
     return tidied(answer) if is_short and not _SENTENCES.search(answer) else None
 
 

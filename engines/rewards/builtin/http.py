@@ -1,4 +1,4 @@
-"""The `http` reward: a service that is sent each answer."""
+"""The `http` reward: a reward model or an LLM judge behind a URL."""
 
 import json
 import os
@@ -8,20 +8,24 @@ from typing import Any
 import httpx
 
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.recipe.reward import Part
 from reprise.artifacts.redaction import HIDDEN
-from reprise.engines.rewards.base import Submission
+from reprise.engines.rewards.base import BaseReward, Submission
 
 _PAUSES = (0.2, 1.0, 3.0)
 _CONNECT_SECONDS = 10
 _SHOWN_CHARACTERS = 200
 
 
-class Service:
-    def __init__(self, part: Part) -> None:
-        assert part.url
-        self._url = part.url
-        self._token = _token(part.token_variable) if part.token_variable else None
+class HttpReward(BaseReward):
+    """The score that a service of yours returns when the response is posted to it as JSON."""
+
+    needs_gold = False
+    is_external = True
+
+    def load(self) -> None:
+        assert self.options.url
+        self._url = self.options.url
+        self._token = _token(self.options.token_variable) if self.options.token_variable else None
         headers = {"Content-Type": "application/json"}
         if self._token:
             headers["Authorization"] = f"Bearer {self._token}"
@@ -38,7 +42,7 @@ class Service:
         except ValueError:
             raise EngineError(f"{self._url} answered with no JSON: {text[:_SHOWN_CHARACTERS]}") from None
 
-    def require_reachable(self) -> None:
+    def check_reachable(self) -> None:
         try:
             status = self._client.head(self._url, timeout=_CONNECT_SECONDS).status_code
         except httpx.TransportError as error:
@@ -49,6 +53,7 @@ class Service:
             raise InputError(f"{self._url} wants another token. Check the variable that `token_variable` names.")
 
     def _post(self, body: str) -> httpx.Response:
+        """Tries again after a lost connection, a 429 or a 5xx."""
         for pause in _PAUSES:
             try:
                 reply = self._client.post(self._url, content=body)

@@ -1,47 +1,53 @@
-"""The `json` reward: the share of a JSON object's fields that a response has right."""
+"""The `json` reward: structured output, compared field by field."""
 
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
-from reprise.engines.rewards.base import Submission, alternatives, verdict
+from reprise.engines.rewards.base import BaseReward, RewardResult, Submission, alternatives, verdict
 from reprise.engines.rewards.extraction.thinking import after_thinking
 
-Container = dict[str, Any] | list[Any]
-FieldPath = tuple[str | int, ...]
+_Container = dict[str, Any] | list[Any]
+_FieldPath = tuple[str | int, ...]
 
 _LONGEST_RESPONSE = 200_000
 _DEEPEST = 50
-# Other brackets are prose. A list of objects is found whole, so that its first does not pass for the answer.
+# Other brackets are prose. A list of objects is found whole, so that its first does not pass for all of it.
 _OBJECT = re.compile(r'\{\s*["}]|\[\s*\{')
 _OBJECT_OR_LIST = re.compile(r'\{\s*["}]|\[\s*(?:[-\d"\[\]{]|true|false|null)')
 
 
-def json_fields(submission: Submission) -> dict[str, Any]:
-    text = after_thinking(submission.response)
-    results: list[dict[str, Any]] = []
-    for gold in json_golds(submission.answer):
-        given = _only_value(text, _OBJECT if isinstance(gold, dict) else _OBJECT_OR_LIST)
-        if given is not None:
-            wanted, found = dict(_fields(gold)), dict(_fields(given))
-            share = len(wanted.items() & found.items()) / len(wanted.keys() | found.keys())
-            results.append({"score": share, "right": share == 1, "final_answer": _canonical(given)})
-    return max(results, key=lambda result: result["score"], default=verdict(False))
+class JsonReward(BaseReward):
+    """The share, from 0 to 1, of a JSON object's or list's fields that the response has right."""
+
+    def __call__(self, submission: Submission) -> RewardResult:
+        text = after_thinking(submission.response)
+        results: list[RewardResult] = []
+        for gold in _golds(submission.answer):
+            given = _only_value(text, _OBJECT if isinstance(gold, dict) else _OBJECT_OR_LIST)
+            if given is not None:
+                wanted, found = dict(_fields(gold)), dict(_fields(given))
+                share = len(wanted.items() & found.items()) / len(wanted.keys() | found.keys())
+                results.append({"score": share, "right": share == 1, "final_answer": _canonical(given)})
+        return max(results, key=lambda result: result["score"], default=verdict(False))
+
+    def accepts(self, answer: str) -> bool:
+        return bool(_golds(answer))
 
 
-def json_golds(answer: str) -> list[Container]:
+def _golds(answer: str) -> list[_Container]:
     """A list of strings is several answers if they are JSON themselves, and otherwise the one answer."""
     golds = [gold for each in alternatives(answer) if (gold := _whole_value(each)) is not None]
     return golds or [gold for gold in [_whole_value(answer)] if gold is not None]
 
 
-def _whole_value(text: str) -> Container | None:
+def _whole_value(text: str) -> _Container | None:
     value, end = _value_at(text := text.strip(), 0)
     return value if end == len(text) else None
 
 
-def _only_value(text: str, opening: re.Pattern[str]) -> Container | None:
+def _only_value(text: str, opening: re.Pattern[str]) -> _Container | None:
     first = opening.search(text) if len(text) <= _LONGEST_RESPONSE else None
     if not first:
         return None
@@ -49,7 +55,7 @@ def _only_value(text: str, opening: re.Pattern[str]) -> Container | None:
     return None if opening.search(text, end) else value
 
 
-def _value_at(text: str, start: int) -> tuple[Container | None, int]:
+def _value_at(text: str, start: int) -> tuple[_Container | None, int]:
     try:
         value, end = json.JSONDecoder(object_pairs_hook=_object, parse_float=_number).raw_decode(text, start)
     except (ValueError, RecursionError):
@@ -72,7 +78,7 @@ def _is_shallow(value: Any, levels: int) -> bool:
     return levels > 0 and all(_is_shallow(child, levels - 1) for _, child in _children(value))
 
 
-def _fields(value: Any, path: FieldPath = ()) -> Iterator[tuple[FieldPath, str]]:
+def _fields(value: Any, path: _FieldPath = ()) -> Iterator[tuple[_FieldPath, str]]:
     """Values are compared as JSON text, since in Python `True == 1`."""
     if not (children := _children(value)):
         yield path, _canonical(value)

@@ -1,9 +1,9 @@
-"""The `multiple_choice` reward: whether a response picks the right option's label, and no other."""
+"""The `multiple_choice` reward: finds which option a response picks, in English or Chinese."""
 
 import re
-from typing import Any
 
-from reprise.engines.rewards.base import Submission, verdict
+from reprise.artifacts.recipe.reward import Part
+from reprise.engines.rewards.base import PerGoldReward, RewardResult, Submission, verdict
 from reprise.engines.rewards.extraction.markers import HEDGE, Marked, boxes, finished, given, is_supposed, statements
 from reprise.engines.rewards.extraction.thinking import after_thinking
 from reprise.engines.rewards.math.notation import tidied, with_plain_signs, without_text_commands
@@ -58,9 +58,12 @@ _REJECTS = re.compile(
 _REJECTS_AT_ONCE = re.compile(rf"[)*]*(?: (?=[a-z])|选?项)?{_WRONG}")
 
 
-class MultipleChoice:
-    def __init__(self, labels: str) -> None:
-        label, apart = f"[{labels}]", r"(?<![A-Za-z\d'.-])"
+class MultipleChoiceReward(PerGoldReward):
+    """1 if the response picks the right option's label, such as `B`, and no other."""
+
+    def __init__(self, options: Part) -> None:
+        super().__init__(options)
+        label, apart = f"[{options.choices}]", r"(?<![A-Za-z\d'.-])"
         self._alone = re.compile(rf"(?:option |choice |选项)?[(\[]?({label})[)\].:]*(?:选?项)?", re.IGNORECASE)
         # `A` and `I` are words too, so before another word they need brackets or a stop. So does any small letter.
         word = rf"[AI] (?!(?:{HEDGE}|and|is|because|since)\b)[a-z]"
@@ -90,7 +93,7 @@ class MultipleChoice:
             rf"[* ]*({label})(?=[* ]*(?:选?项|[吧了])?(?:[,.;!。\n]|$| (?:{HEDGE}|and|because|since)\b))"
         )
 
-    def __call__(self, submission: Submission) -> dict[str, Any]:
+    def grade(self, submission: Submission) -> RewardResult:
         text = with_plain_signs(after_thinking(submission.response))
         picks = self._stated(text, submission.cut_off)
         if picks is None:
@@ -98,10 +101,14 @@ class MultipleChoice:
         if len(picks) != 1:
             return verdict(False)
         (pick,) = picks
-        return verdict(pick == self.label_of(submission.answer), pick)
+        return verdict(pick == self._label_of(submission.answer), pick)
 
-    def label_of(self, answer: str) -> str | None:
-        match = self._alone.fullmatch(_plain(answer))
+    def accepts_gold(self, gold: str) -> bool:
+        return self._label_of(gold) is not None
+
+    def _label_of(self, text: str) -> str | None:
+        """The label, if the text is nothing else."""
+        match = self._alone.fullmatch(_plain(text))
         return match[1].upper() if match else None
 
     def _stated(self, text: str, cut_off: bool) -> set[str] | None:
@@ -119,14 +126,15 @@ class MultipleChoice:
 
     def _on_a_line_alone(self, text: str) -> set[str]:
         first, ended, _ = text.lstrip().partition("\n")
-        label = self.label_of(first) if ended else None
+        label = self._label_of(first) if ended else None
         return {label} if label and self._implied(text) == {label} else set()
 
     def _implied(self, text: str) -> set[str]:
+        """What a response picks without a marker: by a label on its own line, or by what it approves and rejects."""
         lines = text.strip().splitlines() or [""]
         headings = {each.upper() for each in self._heading.findall(text)}
-        if len(headings) < 2 and (label := self.label_of(lines[-1])):
-            return {label, *(other for line in lines if (other := self.label_of(line)))}
+        if len(headings) < 2 and (label := self._label_of(lines[-1])):
+            return {label, *(other for line in lines if (other := self._label_of(line)))}
         rejected = {each[1] for each in self._mention.finditer(text) if _is_rejected(text, *each.span())}
         named = set(self._approved.findall(text))
         for match in self._in_a_sentence.finditer(text):
@@ -134,13 +142,13 @@ class MultipleChoice:
             if not is_supposed(text, start):
                 named |= self._labels(text[start : start + _REACH].partition("\n")[0])
         if rejected or self._approved.search(text):  # it goes through the options, so the first means nothing
-            first, last = self.label_of(lines[0]), self.label_of(text.split()[-1])
+            first, last = self._label_of(lines[0]), self._label_of(text.split()[-1])
             return (named | {each for each in (first, last) if each}) - rejected or self._labels(lines[0]) - rejected
         return headings | self._labels(lines[0]) | named
 
     def _labels(self, line: str) -> set[str]:
         """The one that the line starts with, and any that it offers besides."""
-        if label := self.label_of(line):
+        if label := self._label_of(line):
             return {label}
         line = self._ruled_out.sub("", _plain(line))
         matches = []

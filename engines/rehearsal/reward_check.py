@@ -1,4 +1,4 @@
-"""Tries a reward on the user's rows, with answers that no twin would give: the right one, and none at all.
+"""Tries a reward on the user's rows, with responses that no tiny model would give: the right answer, and none at all.
 
 It runs in the engine environment. The arguments are the recipe's `reward` as JSON, the seconds that it may take to
 load, and each set's name and file of prompts. The last line of output is the result, or the problem.
@@ -25,27 +25,27 @@ def _submissions(prompt: Prompt) -> dict[str, Submission]:
     """By how an error describes each. The right ones come first."""
     opening = with_opened_thought(prompt.text, "")
     thought = f"{closing_of(opening)}\n\n" if opening else ""
-    replies = {
+    responses = {
         "the row's own answer": thought + prompt.answer,
         "the row's own answer in a box": f"{thought}The answer is \\boxed{{{prompt.answer}}}.",
-        "an empty answer": "",
-        "an answer that was cut off": _UNFINISHED,
+        "an empty response": "",
+        "a response that was cut off": _UNFINISHED,
     }
     known = Submission("", prompt.answer, prompt.text, prompt.source, prompt.columns)
     return {
-        kind: known._replace(response=with_opened_thought(prompt.text, reply), cut_off=reply == _UNFINISHED)
-        for kind, reply in replies.items()
+        kind: known._replace(response=with_opened_thought(prompt.text, response), cut_off=response == _UNFINISHED)
+        for kind, response in responses.items()
     }
 
 
-async def try_on(reward: Reward, start_seconds: float, sets: Sequence[tuple[str, Path]]) -> RewardTried:
+async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str, Path]]) -> RewardTried:
     rows = [(name, prompt) for name, file in sets for prompt in read_prompts(file)]
-    answers, accepted, errors = 0, 0, []
+    responses, accepted, errors = 0, 0, []
     async with Grader(reward, start_seconds) as grader:
         for name, prompt in rows:
             submissions = _submissions(prompt)
             grades = await together(map(grader.grade, submissions.values()))
-            answers, accepted = answers + len(grades), accepted + any(each.right for each in grades[:2])
+            responses, accepted = responses + len(grades), accepted + any(each.right for each in grades[:2])
             errors += [
                 f"Row {prompt.row + 1} of the {name} set, with {kind}: {grade.error.rstrip('.')}."
                 for kind, grade in zip(submissions, grades, strict=True)
@@ -54,16 +54,16 @@ async def try_on(reward: Reward, start_seconds: float, sets: Sequence[tuple[str,
             # A reward that hangs would take its whole time limit for each of the others.
             if len(errors) > reward.max_failure_share * len(rows) * len(grades):
                 raise EngineError(
-                    f"{len(errors)} of {answers} trial answers got no reward, which is more than "
+                    f"{len(errors)} of {responses} test responses got no reward, which is more than "
                     f"`reward.max_failure_share` allows. {errors[0]} Mend the reward or the data."
                 )
-    return RewardTried(rows=len(rows), answers=answers, rows_accepted=accepted, errors=tuple(errors))
+    return RewardTried(rows=len(rows), answers=responses, rows_accepted=accepted, errors=tuple(errors))
 
 
 if __name__ == "__main__":
     settings, seconds, *words = sys.argv[1:]
     files = list(zip(words[::2], map(Path, words[1::2]), strict=True))  # a validation set may have another's name
     try:
-        print(asyncio.run(try_on(Reward.model_validate_json(settings), float(seconds), files)).model_dump_json())
+        print(asyncio.run(_check(Reward.model_validate_json(settings), float(seconds), files)).model_dump_json())
     except EngineError as error:
         sys.exit(str(error))
