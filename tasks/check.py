@@ -26,13 +26,13 @@ from reprise.artifacts.recipe.data import HeldOutSource, Source
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.evaluation.gate import Bounds, too_small
 from reprise.engines.images.spec import spec_of
-from reprise.engines.models.config import read_model_config
+from reprise.engines.models.config import read_model_config, require_tensors
 from reprise.engines.models.param_count import UncountableError
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.planning.verdict import is_hopeless, require_memory, short_of_host_memory
 from reprise.engines.rl.schedules import require_schedule
-from reprise.engines.trainers.support import require_tensors, require_trained_parts
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base.context import Context, Result
 from reprise.tasks.base.stage import Stage
 from reprise.tasks.base.user_functions import UserFunctions
@@ -120,7 +120,7 @@ class Check(Stage[Inputs]):
     def produce(self) -> Inputs:
         recipe, data = self.recipe, self._data
         require_tensors(self._model)
-        require_trained_parts(recipe.train, self._model)
+        TRAINERS[recipe.train.backend].require_trained_parts(recipe.train, self._model)
         if self._teacher:
             require_tensors(self._teacher.folder)
             require_same_ids(self._teacher.folder, self._model)

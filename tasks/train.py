@@ -21,7 +21,7 @@ from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Precision
 from reprise.artifacts.store.curves import is_training, steps_before
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon
-from reprise.engines.trainers.support import checkpoint_bytes
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base.context import Context, JobPool, Result
 from reprise.tasks.base.eval_plan import EvalPlan, Exam, context_needed
 from reprise.tasks.base.job_stage import JobStage
@@ -245,7 +245,8 @@ class Train(JobStage[Trained]):
             self.log_info(f"step {output.step} is the best on the validation set, and is the one exported")
 
     def _require_room(self) -> None:
-        needed = checkpoint_bytes(self.recipe.train, self._checked.output.model.folder, "float32")  # the smaller
+        train, model = self.recipe.train, self._checked.output.model.folder
+        needed = TRAINERS[train.backend].checkpoint_bytes(train, model, "float32")  # the smaller
         if free_bytes(self.folder) < needed:
             raise InputError(
                 f"There is no room for a checkpoint. {describe_room(self.context.run.folder, needed)} "

@@ -22,7 +22,7 @@ from reprise.engines.pools.placement import Devices, require_useful_scorers
 from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import require_schedule
-from reprise.engines.trainers.support import model_config_for, require_transformers
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base.user_functions import UserFunctions
 
 # Of each data source. The check stage reads them all.
@@ -82,17 +82,17 @@ def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool)
         if start.broken and action == "refuse":
             raise InputError(f"{start.first_broken[0]} {outcome}")
     locate: Callable[[str], Path] = locate_description if from_afar else partial(locate_model, config_only=True)
-    folder = locate(recipe.model.path)
-    model = reference = model_config_for(recipe.train, folder) if trains else read_model_config(folder)
+    folder, trainer = locate(recipe.model.path), TRAINERS[recipe.train.backend]
+    model = reference = trainer.read_model(folder) if trains else read_model_config(folder)
     if trains and recipe.algorithm.teacher.path:
-        reference = model_config_for(recipe.train, locate(recipe.algorithm.teacher.path))
+        reference = trainer.read_model(locate(recipe.algorithm.teacher.path))
     require_layouts(recipe, model, reference, accelerator, trains)
     versions = spec_of(recipe).versions
     generator, release = GENERATORS[recipe.rollout.backend], versions[recipe.rollout.backend]
     generator.require(release, recipe)
     generator.require_model(release, folder)
     if trains and "transformers" in versions:
-        require_transformers(recipe.train, versions["transformers"])
+        trainer.require_transformers(versions["transformers"])
 
 
 def _require_devices(recipe: Recipe, accelerator: Accelerator) -> None:

@@ -9,10 +9,9 @@ import tokenizers
 
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Train
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.models.config import read_model_config
-from reprise.engines.trainers.support import require_transformers
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.checks.preflight import preflight
 from tests.files import write_rows
 from tests.flows.user import User
@@ -39,7 +38,7 @@ def folder(tmp_path, tiny_models):
         ("model.path=gpt2", "`gpt2` is not supported on Megatron. Set train.backend=fsdp"),
         (f"{FSDP} train.parallel.tensor=2", "is for Megatron.*set train.parallel.data=2"),
         (f"{FSDP} train.overlap_gather=true", "`train.overlap_gather` is not for `fsdp`"),
-        (f"{FSDP} model.path=gpt2 train.parallel.context=2", "not known whether `gpt2` keeps packed answers apart"),
+        (f"{FSDP} model.path=gpt2 train.parallel.context=2", "not known whether `gpt2` keeps packed sequences apart"),
         (f"{FSDP} train.lora.alpha=8", "Set its `rank` too"),
         (f"{FSDP} train.lora.rank=2 train.lora.targets.0=query", "`query`, which is no linear layer. Use: down_proj, "),
         (f"{FSDP} train.freeze_vision=false", "the model takes no images"),
@@ -68,7 +67,7 @@ def test_another_teacher_starts_afresh_and_one_with_other_tokens_is_refused(fold
 
 def test_what_the_images_engines_would_fail_on_is_refused(folder):
     with pytest.raises(InputError, match=r"FSDP needs transformers 5\.12 or later, and the image has 5\.3\.0"):
-        require_transformers(Train(backend="fsdp"), "5.3.0")
+        TRAINERS["fsdp"].require_transformers("5.3.0")
     with pytest.raises(InputError, match=r"SGLang 0\.5\.15\.post1 may tokenise a prompt with images again"):
         GENERATORS["sglang"].require_images("0.5.15.post1")
     saved_again = {"model_type": "qwen3_5", "text_config": GPT2 | {"model_type": "qwen3_5_text"}}
