@@ -135,9 +135,8 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
             rounds = [{name: way(length) for name, way in ways.items()} for _ in range(arguments.repeats)]
             rates = {name: [round(GROUPS * SAMPLES * length / each[name]) for each in rounds] for name in ways}
             ratios = {name: round(median(rates["reprise"]) / median(each), 2) for name, each in rates.items()}
-            rate = generator.take_work().operations(read_family_config(folder)) / sum(
-                each["reprise"] for each in rounds
-            )
+            operations = generator.take_work().operations(read_family_config(folder))
+            rate = operations / sum(each["reprise"] for each in rounds)
             limit = {"peak_gflops": round(peak / 1e9), "utilisation": round(rate / peak, 3)}
             print(json.dumps({"new_tokens": length, "tokens_per_second": rates, "ratios": ratios, **limit}), flush=True)
     finally:

@@ -24,11 +24,12 @@ from reprise.engines.system.access import REFUSAL, Guard, has_key, take_key
 from reprise.engines.system.process_groups import set_timeout_of_all_groups
 from reprise.engines.system.processes import GC_THRESHOLD
 
-gc.set_threshold(GC_THRESHOLD)
-start = Start.of_this_process()
-accelerator = find_accelerator(start.accelerator)
-accelerator.prepare_sglang()
-set_timeout_of_all_groups(timedelta(seconds=start.timeout_seconds))
+
+def _prepare_process() -> None:
+    gc.set_threshold(GC_THRESHOLD)
+    start = Start.of_this_process()
+    find_accelerator(start.accelerator).prepare_sglang()
+    set_timeout_of_all_groups(timedelta(seconds=start.timeout_seconds))
 
 
 def _serve_checksums() -> None:
@@ -63,7 +64,7 @@ def installed_command_line() -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
     return parser, flags_of(parser, dir(ServerArgs))
 
 
-def _arguments() -> list[str]:
+def _arguments(start: Start) -> list[str]:
     """Adds the raw settings, and leaves their values, as this release reads them, for the owner."""
     parser, flags = installed_command_line()
     settings = read_raw(start.raw, flags, SGLANG, version("sglang"))
@@ -88,7 +89,7 @@ def _demand_key(key: str) -> None:
 
 
 def main() -> None:
-    key = take_key()
+    start, key = Start.of_this_process(), take_key()
     for name in OTHER_SERVERS:
         os.environ.pop(name, None)
     from sglang.launch_server import run_server
@@ -98,14 +99,16 @@ def main() -> None:
         from sglang.srt.plugins import load_plugins
 
         load_plugins()
-    accelerator.verify_sglang()
-    arguments = prepare_server_args(_arguments())
+    find_accelerator(start.accelerator).verify_sglang()
+    arguments = prepare_server_args(_arguments(start))
     _demand_key(key)
     _serve_checksums()
     run_server(arguments)
 
 
 if __name__ == "__main__":
+    _prepare_process()
     serve_for_owner(main)
 elif __name__ == "__mp_main__":
+    _prepare_process()
     _serve_checksums()

@@ -1,4 +1,4 @@
-"""The main module of a server around vLLM. A child that it spawns imports this again, before it starts its work."""
+"""The main module of a server around vLLM. A child that it spawns imports this again, before anything of vLLM's."""
 
 import argparse
 import asyncio
@@ -8,9 +8,6 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
-
-from vllm import AsyncEngineArgs
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 from reprise.artifacts.files.model_files import read_json
 from reprise.engines.accelerators import find_accelerator
@@ -24,47 +21,48 @@ from reprise.engines.system.processes import GC_THRESHOLD
 
 
 def installed_command_line() -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
+    """The parser of the installed vLLM, and its flags."""
+    from vllm import AsyncEngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="vllm"))
     return parser, flags_of(parser, dir(AsyncEngineArgs))
 
 
-def _meet_through_a_file() -> None:
-    """Before 0.29, the ranks' torch store would listen on every interface."""
+def _prepare_process() -> None:
+    gc.set_threshold(GC_THRESHOLD)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(processName)s %(levelname)s %(message)s")
+    start = Start.of_this_process()
+    find_accelerator(start.accelerator).prepare_transformers()
+    set_timeout_of_all_groups(timedelta(seconds=start.timeout_seconds))
+
     from vllm.utils import network_utils
 
+    # Before 0.29, the ranks' torch store would listen on every interface.
     network_utils.get_distributed_init_method = lambda *_: f"file://{start.scratch}/store"
 
 
-gc.set_threshold(GC_THRESHOLD)
-logging.basicConfig(level=logging.INFO, format="%(asctime)s %(processName)s %(levelname)s %(message)s")
-start = Start.of_this_process()
-accelerator = find_accelerator(start.accelerator)
-accelerator.prepare_transformers()
-set_timeout_of_all_groups(timedelta(seconds=start.timeout_seconds))
-_meet_through_a_file()
-
-
-def _configuration() -> Any:
+def _configuration(start: Start) -> Any:
     import vllm
     from vllm.usage.usage_lib import UsageContext
 
     parser, flags = installed_command_line()
     arguments = with_raw(sys.argv[1:], read_raw(start.raw, flags, VLLM, vllm.__version__), flags)
     parsed = parser.parse_args(arguments)
-    accelerator.prepare_vllm(parsed, read_json(Path(parsed.model, "config.json")))
+    find_accelerator(start.accelerator).prepare_vllm(parsed, read_json(Path(parsed.model, "config.json")))
     # The context picks the default size of a pass.
     config = vllm.AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER)
     config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
     return config
 
 
-async def _serve(key: str) -> None:
+async def _serve(start: Start, key: str) -> None:
     from aiohttp import web
     from vllm.v1.engine.async_llm import AsyncLLM
 
     from reprise.engines.inference.vllm.routes import Routes
 
-    config = _configuration()
+    config = _configuration(start)
     try:
         engine = AsyncLLM.from_vllm_config(config, disable_log_stats=True)
     except RuntimeError as error:
@@ -81,5 +79,7 @@ async def _serve(key: str) -> None:
         await asyncio.sleep(0.5)
 
 
+if __name__ in ("__main__", "__mp_main__"):
+    _prepare_process()
 if __name__ == "__main__":
-    serve_for_owner(lambda: asyncio.run(_serve(take_key())))
+    serve_for_owner(lambda: asyncio.run(_serve(Start.of_this_process(), take_key())))
