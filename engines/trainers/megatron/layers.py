@@ -52,7 +52,7 @@ class RMSNorm(torch.nn.Module):
         self.weight.sequence_parallel = config.sequence_parallel
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.weight * torch.nn.functional.rms_norm(x.float(), x.model[-1:], eps=self.eps).to(x.dtype)
+        return self.weight * torch.nn.functional.rms_norm(x.float(), x.shape[-1:], eps=self.eps).to(x.dtype)
 
 
 def block_spec(model: FamilyConfig, config: TransformerConfig, accelerator: Accelerator) -> TransformerBlockSubmodules:
