@@ -75,7 +75,7 @@ def check_golds(file: Path) -> dict[str, Any]:
 
 
 def speed(pairs: list[Pair]) -> dict[str, int]:
-    """Answers a second on one core, which the grader and its worker share."""
+    """Responses a second on one core, which the grader and its worker share."""
     submissions = [Submission(*pair) for pair in pairs]
 
     async def through_a_worker() -> float:

@@ -63,7 +63,7 @@ class _Options(Section):
         try:
             re.compile(pattern or "")
         except re.error as error:
-            raise ValueError(f"this is no regular expression ({error}). Mend it") from None
+            raise ValueError(f"this is no regular expression ({error}). Fix it") from None
         return pattern
 
     @field_validator("url")

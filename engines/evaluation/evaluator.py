@@ -75,9 +75,8 @@ class Evaluator:
         sampler = replace(self.sampler, sampling=sampling, samples_per_prompt=held_out.samples)
 
         async def ask(session: RoutedSession, number: int) -> pa.Table:
-            table = to_table(
-                await sampler.group(session, number, prompt := prompts[number], seed=f"evaluation {number}")
-            )
+            prompt = prompts[number]
+            table = to_table(await sampler.group(session, number, prompt, seed=f"evaluation {number}"))
             if sampler.rollout.episode:
                 return table.append_column(EPISODE_COLUMNS, pa.repeat(prompt.columns, len(table)))
             return table

@@ -79,7 +79,7 @@ class Harness:
     def _load(self) -> Any:
         task = self.settings.task
         if self.settings.is_file and not Path(task).is_file():
-            raise InputError(f"The task file {task} does not exist. Mend `eval.lm_eval`.")
+            raise InputError(f"The task file {task} does not exist. Fix `eval.lm_eval`.")
         manager = TaskManager(include_defaults=not self.settings.is_file)  # which takes seconds
         if not self.settings.is_file and task not in manager.all_tasks:
             nearest = ", ".join(get_close_matches(task, manager.all_tasks)) or "those of `lm-eval ls tasks`"
@@ -160,7 +160,7 @@ class Harness:
             kind = TransientError if isinstance(error, ConnectionError | TimeoutError) else InputError
             raise kind(
                 f"lm-evaluation-harness cannot run `{self.settings.task}`: {type(error).__name__}: {error}. "
-                "Mend that, or remove the task from `eval.lm_eval`."
+                "Fix that, or remove the task from `eval.lm_eval`."
             ) from error
         finally:
             random.setstate(state)
@@ -217,7 +217,7 @@ class _ReplayModel(TemplateLM):
         if before + after != self.tok_encode(context + continuation) or not after:
             before, after = self.tok_encode(context), self.tok_encode(continuation, add_special_tokens=False)
         if not after:
-            raise InputError("A task of `eval.lm_eval` has an empty choice or target. Mend or remove that row.")
+            raise InputError("A task of `eval.lm_eval` has an empty choice or target. Fix or remove that row.")
         return before, after
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:

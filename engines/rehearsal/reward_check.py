@@ -55,7 +55,7 @@ async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str,
             if len(errors) > reward.max_failure_share * len(rows) * len(grades):
                 raise EngineError(
                     f"{len(errors)} of {responses} test responses got no reward, which is more than "
-                    f"`reward.max_failure_share` allows. {errors[0]} Mend the reward or the data."
+                    f"`reward.max_failure_share` allows. {errors[0]} Fix the reward or the data."
                 )
     return RewardTried(rows=len(rows), answers=responses, rows_accepted=accepted, errors=tuple(errors))
 

@@ -78,7 +78,7 @@ class Failures:
         if failed > self._max_share * responses:
             raise EngineError(
                 f"{failed} of {responses} responses got no reward, which is more than `reward.max_failure_share` "
-                f"allows. {self._last} Mend that, and retry the run."
+                f"allows. {self._last} Fix that, and retry the run."
             )
 
 

@@ -55,7 +55,7 @@ class Prompter:
         self._settings = settings
         self._around_the_text = _TEXT
         template = PromptTemplate(settings.prompt_template or "")
-        if len(set(template.columns)) == 1:  # of several, a message could not say which is which
+        if len(set(template.columns)) == 1:  # a single message cannot fill several columns
             self._around_the_text = template.fill({template.columns[0]: _TEXT})[-1]["content"]
 
     def token_ids(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:

@@ -101,7 +101,7 @@ def _take_answer(columns: Columns, place: str) -> str:
         column = find_role([columns], "answer", next(iter(find_columns([columns], "answer")), None), place)
         answer = answer_in(value_at(columns, column), column, is_solution=column.lower().endswith(SOLUTION))
     except BrokenRow as problem:
-        raise InputError(f"{place}: {problem}. Mend or remove the row.") from None
+        raise InputError(f"{place}: {problem}. Fix or remove the row.") from None
     except InputError as error:
         raise InputError(f"{str(error).partition(' Name the column')[0]} Call its column `answer`.") from None
     columns.pop(column, None)

@@ -47,7 +47,7 @@ class HttpReward(BaseReward):
             status = self._client.head(self._url, timeout=_CONNECT_SECONDS).status_code
         except httpx.TransportError as error:
             raise InputError(
-                f"Cannot reach the reward's service at {self._url}: {error}. Start it, or mend `url`."
+                f"Cannot reach the reward's service at {self._url}: {error}. Start it, or fix `url`."
             ) from None
         if status == httpx.codes.UNAUTHORIZED:
             raise InputError(f"{self._url} wants another token. Check the variable that `token_variable` names.")
