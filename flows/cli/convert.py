@@ -1,4 +1,4 @@
-"""`convert`: needs no server."""
+"""`reprise convert`: between Hugging Face and Megatron checkpoints. It needs no server."""
 
 from argparse import Namespace
 from pathlib import Path

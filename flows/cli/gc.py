@@ -1,34 +1,30 @@
-"""`gc`: removes the pools that this workspace's runs have left behind, and the heavy files of old runs."""
+"""`reprise gc`: removes the pools that this workspace's runs have left behind, and the large files of old runs."""
 
 from argparse import Namespace
 from pathlib import Path
 
 from reprise.artifacts.files.disk import amount, release_reserve_if_full
-from reprise.artifacts.recipe.schema import Recipe, Retention
+from reprise.artifacts.recipe.schema import Retention
 from reprise.artifacts.store.workspace import Workspace
-from reprise.engines.pools.checks import require_settings
-from reprise.engines.pools.kuberay.namespace import Access
-from reprise.engines.pools.leftovers import Sweep
+from reprise.engines.pools.backends import collect_pools, require_pool_settings
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 from reprise.flows.runtime.pruning import Pruning
 
+_SITE_ONLY = str(SHIPPED / "parts" / "site-only.yaml")
+
 
 def gc(arguments: Namespace) -> Outcome:
-    recipe, workspace, is_dry = (
-        _recipe(arguments.recipe, arguments.overrides),
-        Workspace.from_environment(),
-        arguments.dry_run,
-    )
-    require_settings(recipe.pool)
+    workspace, is_dry = Workspace.from_environment(), arguments.dry_run
+    recipe = read_recipe(arguments.recipe or _SITE_ONLY, arguments.overrides, Path.cwd())
+    require_pool_settings(recipe.pool)
     release_reserve_if_full(workspace.root)  # MLflow names the champions, and needs room to start
-    words = (arguments.recipe or "", *arguments.overrides)
-    overruling = [word for word in words if word.startswith("retention") and "=" in word]
-    # A recipe that is named for its pool must not put the defaults in place of the site's longer rule.
-    given, site = recipe.retention, _recipe(None, overruling).retention
+    # Only an override may shorten the site's retention. A recipe may have been named just for its pool.
+    overrides = [each for each in arguments.overrides if each.startswith("retention")]
+    given, site = recipe.retention, read_recipe(_SITE_ONLY, overrides, Path.cwd()).retention
     rule = Retention(runs=max(given.runs, site.runs), days=max(given.days, site.days))
-    pools, files = Sweep(workspace, is_dry), Pruning(workspace, rule, bool(overruling), is_dry)
-    pools.run([Access.of(recipe.pool.kubernetes)] if recipe.pool.kind == "kuberay" else [])
+    files = Pruning(workspace, rule, bool(overrides), is_dry)
+    pools = collect_pools(workspace, recipe.pool, is_dry)
     files.run()
 
     verb, freed = "Would remove" if is_dry else "Removed", pools.freed_bytes + files.freed_bytes
@@ -41,9 +37,3 @@ def gc(arguments: Namespace) -> Outcome:
         lines.append(f"{'That would free' if is_dry else 'Freed'} {amount(freed)}.")
     data = {"freed_bytes": freed, "removed": pools.removed + files.removed, "kept": kept, "problems": problems}
     return Outcome(data | {"dry_run": is_dry}, "\n".join(lines), "\n".join(problems), 1 if problems else 0)
-
-
-def _recipe(name: str | None, overrides: list[str]) -> Recipe:
-    if name is not None and "=" in name and not Path(name).is_file():
-        overrides, name = [name, *overrides], None
-    return read_recipe(name or str(SHIPPED / "parts" / "site-only.yaml"), overrides, Path.cwd())

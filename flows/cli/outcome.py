@@ -1,3 +1,5 @@
+"""What a command returns."""
+
 from dataclasses import dataclass
 from typing import Any
 
@@ -6,7 +8,7 @@ INTERRUPTED = 130
 
 @dataclass(frozen=True)
 class Outcome:
-    """What a command has to say, in both forms."""
+    """`data` is printed with --json and `text` without it. `problem` goes to standard error."""
 
     data: dict[str, Any]
     text: str

@@ -1,37 +1,33 @@
-"""`parity`: compares finished runs, in this process."""
+"""`reprise parity`: compares the finished runs of two set-ups, in this process."""
 
-import logging
-import os
 from argparse import Namespace
 from collections.abc import Sequence
-from importlib import import_module
 
 from pydantic import ValidationError
 
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
-from reprise.artifacts.formats.parity import Margins, ParityVerdict
+from reprise.artifacts.formats.parity import Margins
 from reprise.artifacts.report.parity import describe_verdict
 from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.cli.outcome import Outcome
-from reprise.flows.cli.services import describe_interfaces, interface_urls
+from reprise.flows.cli.services import describe_interfaces, interface_urls, running_flows
 from reprise.flows.comparison.case import Case
 from reprise.flows.servers.local import Services
-
-_FLUSH_SECONDS = 20
 
 
 def parity(arguments: Namespace) -> Outcome:
     workspace, margins = Workspace.from_environment(), read_margins(arguments.margins)
     case = Case(workspace, [_names(arguments.first), _names(arguments.second)], margins)
     services, comparison = Services(workspace), case.comparison
+    with running_flows(services, "reprise.flows.parity"):
+        from reprise.flows.parity import parity_of_runs
 
-    def import_flows() -> None:
-        # Prefect reads its settings when it is imported. Its console would show tracebacks.
-        os.environ.update(services.client_variables(), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
-        import_module("reprise.flows.parity")
-
-    with services.running(meanwhile=import_flows):
-        verdict = _call_flow(case)
+        try:
+            verdict = parity_of_runs([each.run for each in case.first], [each.run for each in case.second])
+        except RepriseError:
+            raise
+        except Exception as error:
+            raise EngineError(f"The comparison failed: {type(error).__name__}: {error}") from error
     places = {"comparison": comparison.id, "dir": str(comparison.folder), "plot": str(comparison.plot)}
     data = verdict.model_dump(mode="json", exclude={"format"}) | places | interface_urls(services)
     text = f"{describe_verdict(verdict)}\n\nPlot: {comparison.plot}\n\n{describe_interfaces(services)}"
@@ -56,21 +52,3 @@ def read_margins(given: Sequence[str]) -> Margins:
         if name not in Margins.model_fields:
             raise InputError(f"There is no margin `{name}`. Use one of: {', '.join(Margins.model_fields)}.") from None
         raise InputError(f"The margin `{name}` is {problem['input']!r}. {problem['msg']}, as in {name}=0.02.") from None
-
-
-def _call_flow(case: Case) -> ParityVerdict:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    from reprise.flows.parity import parity_of_runs
-
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
-    try:
-        return parity_of_runs([each.run for each in case.first], [each.run for each in case.second])
-    except RepriseError:
-        raise
-    except Exception as error:
-        raise EngineError(f"The comparison failed: {type(error).__name__}: {error}") from error
-    finally:
-        APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
-        EventsWorker.drain_all(timeout=_FLUSH_SECONDS)

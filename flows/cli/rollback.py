@@ -1,4 +1,4 @@
-"""`rollback`: moves the alias `champion` back."""
+"""`reprise rollback`: moves the registry's alias `champion` to an earlier version."""
 
 from argparse import Namespace
 

@@ -1,35 +1,30 @@
-"""`run`, `retry` and `eval`: the flow, in this process."""
+"""`reprise run`, `retry`, `eval` and `rehearse`: each runs a Prefect flow in this process."""
 
 import json
 import logging
-import os
 from argparse import Namespace
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.disk import keep_reserve
 from reprise.artifacts.files.model_files import locate_model_from
-from reprise.artifacts.store.runs import Run, sole_writer
+from reprise.artifacts.store.runs import Run, RunRecord, sole_writer
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.notices import webhook_url
 from reprise.flows.cli.outcome import INTERRUPTED, Outcome
-from reprise.flows.cli.services import describe_interfaces, interface_urls
+from reprise.flows.cli.services import describe_interfaces, interface_urls, running_flows
 from reprise.flows.recipe_files import SHIPPED, read_recipe
-from reprise.flows.runtime.summaries import command_name, describe_failure, describe_run
+from reprise.flows.runtime.summaries import Summary, command_name, describe_failure, describe_run
 from reprise.flows.servers.local import Services
 from reprise.tasks.checks.preflight import preflight
 
-_FLUSH_SECONDS = 20
-_USUAL_RECIPE = "recipe.yaml"
+_DEFAULT_RECIPE = "recipe.yaml"
 
 
 def run(arguments: Namespace) -> Outcome:
     recipe, overrides = arguments.recipe, arguments.overrides
-    if recipe and "=" in recipe and not os.path.exists(recipe):  # noqa: PTH110 (Path's may raise)
-        recipe, overrides = None, [recipe, *overrides]
-    if not recipe and not Path(recipe := _USUAL_RECIPE).is_file():
+    if not recipe and not Path(recipe := _DEFAULT_RECIPE).is_file():
         raise InputError(f"There is no {recipe} here. Name a recipe, or write one with `reprise init FILE`.")
     preflight(read_recipe(recipe, overrides, Path.cwd()))
     return _run_flow(Workspace.from_environment(), "pipeline", recipe=recipe, overrides=overrides)
@@ -48,7 +43,7 @@ def retry(arguments: Namespace) -> Outcome:
 
 def evaluate(arguments: Namespace) -> Outcome:
     if not arguments.sets and (arguments.samples is not None or not arguments.recipe):
-        raise InputError("Name a data set with --set FILE. A recipe's own sets take `eval.sets.0.samples=N`.")
+        raise InputError("Name a data set with --set FILE. To sample a recipe's own sets, use `eval.sets.0.samples=N`.")
     recipe, overrides = arguments.recipe or str(SHIPPED / "parts/eval-only.yaml"), []
     if baseline := arguments.baseline or (None if arguments.recipe else arguments.model):
         overrides += [f"model.path={baseline}", "model.start_from=base"]
@@ -63,48 +58,52 @@ def evaluate(arguments: Namespace) -> Outcome:
     return _run_flow(workspace, "evaluate", model=arguments.model, recipe=recipe, overrides=overrides)
 
 
+def rehearse(arguments: Namespace) -> Outcome:
+    from reprise.engines.rehearsal.layout import Room
+    from reprise.flows.runtime.rehearsals import apart_from, forget_old, rehearsal_summary
+    from reprise.tasks.checks.full_size import survey
+
+    recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd())
+    with apart_from(Workspace.from_environment()) as workspace:
+        logging.getLogger("reprise").info("%-9s %s", "rehearse", "checking the real recipe and all its rows")
+        rehearsal, small = survey(recipe, workspace, Room.here(patient=arguments.keep_degrees))
+        record = RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal)
+        summary = rehearsal_summary(_call_flow(Services(workspace), "rehearse", record=record.model_dump_json()))
+        forget_old(workspace)
+    return _unfinished(summary, "Cancelled.") or Outcome(summary, describe_run(summary))
+
+
 def _run_flow(workspace: Workspace, flow: str, **parameters: Any) -> Outcome:
-    webhook_url()
+    webhook_url()  # refuses a bad address before anything starts
     services = Services(workspace)
-    summary = run_here(services, flow, parameters | {"directory": str(Path.cwd())}).summary()
-    text = describe_run(summary)
+    summary = _call_flow(services, flow, **parameters, directory=str(Path.cwd())).summary()
+    if outcome := _unfinished(summary, f"Cancelled. To go on: {command_name()} retry {summary['run']}"):
+        return outcome
+    return Outcome(summary | interface_urls(services), f"{describe_run(summary)}\n\n{describe_interfaces(services)}")
+
+
+def _unfinished(summary: Summary, cancelled: str) -> Outcome | None:
+    """The outcome of a run that was cancelled or has failed."""
     if summary["state"] == "cancelled":
-        return Outcome(summary, text, f"Cancelled. To go on: {command_name()} retry {summary['run']}", INTERRUPTED)
+        return Outcome(summary, describe_run(summary), cancelled, INTERRUPTED)
     if summary["failure"]:
-        return Outcome(summary, text, describe_failure(summary), summary["failure"]["exit_code"])
-    return Outcome(summary | interface_urls(services), f"{text}\n\n{describe_interfaces(services)}")
+        return Outcome(summary, describe_run(summary), describe_failure(summary), summary["failure"]["exit_code"])
+    return None
 
 
-def run_here(services: Services, flow: str, parameters: dict[str, Any]) -> Run:
-    def import_flows() -> None:
-        # Prefect reads its settings when it is imported. Its console would show tracebacks.
-        os.environ.update(services.client_variables(), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
-        import_module("reprise.flows.pipeline")
-
+def _call_flow(services: Services, flow: str, **parameters: Any) -> Run:
     keep_reserve(services.workspace.root)
-    with services.running(meanwhile=import_flows):
-        return _call_flow(flow, parameters)
-
-
-def _call_flow(flow: str, parameters: dict[str, Any]) -> Run:
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    from reprise.flows import pipeline, single_stages
-    from reprise.flows.runtime.attempts import on_start
-
-    logging.getLogger("mlflow").setLevel(logging.ERROR)
     started: list[Run] = []
-    on_start.set(started.append)
-    try:
-        getattr(single_stages if flow == "evaluate" else pipeline, flow)(**parameters)
-    except BaseException as error:
-        if not started:  # else the run's record says what happened
-            if isinstance(error, Exception) and not isinstance(error, RepriseError):
-                raise EngineError(f"The flow could not start: {error}") from error
-            raise
-    finally:
-        # Logs and task states travel in the background, and the server may stop next.
-        APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
-        EventsWorker.drain_all(timeout=_FLUSH_SECONDS)
+    with running_flows(services, "reprise.flows.pipeline"):
+        from reprise.flows import pipeline, single_stages
+        from reprise.flows.runtime.attempts import on_start
+
+        on_start.set(started.append)
+        try:
+            getattr(single_stages if flow == "evaluate" else pipeline, flow)(**parameters)
+        except BaseException as error:
+            if not started:  # once it has started, the run's record says what happened
+                if isinstance(error, Exception) and not isinstance(error, RepriseError):
+                    raise EngineError(f"The flow could not start: {error}") from error
+                raise
     return started[0]

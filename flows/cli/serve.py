@@ -1,4 +1,4 @@
-"""`serve`: a registered model behind OpenAI's chat API, until a signal ends it."""
+"""`reprise serve`: a registered model behind OpenAI's chat API, until a signal ends it."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.store.workspace import Workspace
-from reprise.engines.serving.api import KEY_VARIABLE, Access
+from reprise.engines.serving.access import KEY_VARIABLE, Access
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.servers.local import MLFLOW, Services
 
@@ -57,7 +57,7 @@ def _serve(arguments: Namespace, access: Access, listener: socket.socket, servic
         text = f"Serving version {version} of {name} at {url}. Ctrl-C stops it."
         with suppress(KeyboardInterrupt):  # the usual end of a server
             with suppress(BrokenPipeError):
-                # Now, since this command has no later result.
+                # Printed here, since the command returns only when it is stopped.
                 print(json.dumps(ready) if arguments.json else text, file=sys.__stdout__, flush=True)
             follower.follow()
         log_info("stopping")

@@ -1,10 +1,12 @@
-"""`up`, `deploy` and `down`."""
+"""`reprise up`, `deploy` and `down`, and how other commands use the same Prefect and MLflow servers."""
 
+import logging
 import os
 import re
 from argparse import Namespace
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from subprocess import TimeoutExpired
 from typing import Any
@@ -13,7 +15,7 @@ from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.store.runs import SubmittedJob, sole_writer
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.notices import WEBHOOK_VARIABLE, webhook_url
-from reprise.engines.pools.leftovers import release_pools
+from reprise.engines.pools.backends import release_pools
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.outbox import watch_forgotten
@@ -22,11 +24,12 @@ from reprise.flows.servers.declaration import Schedule, declared_deployments
 from reprise.flows.servers.local import MLFLOW, PREFECT, QUIET, Services
 from reprise.tasks.checks.preflight import preflight
 
-_SETTLE_SECONDS = 30
+_RECONCILE_SECONDS = 30
+_FLUSH_SECONDS = 20
 
 
 def up(_: Namespace) -> Outcome:
-    return _serve()
+    return _start_worker()
 
 
 def deploy(arguments: Namespace) -> Outcome:
@@ -36,7 +39,7 @@ def deploy(arguments: Namespace) -> Outcome:
         raise InputError(f"`{name}` is one of Reprise's own deployments. Give another with --name.")
     preflight(read_recipe(arguments.recipe, arguments.overrides, Path.cwd()))
     parameters = {"recipe": arguments.recipe, "overrides": arguments.overrides, "series": name if schedule else None}
-    return _serve(name, parameters, schedule, may_replace_another=bool(arguments.name))
+    return _start_worker(name, parameters, schedule, may_replace_another=bool(arguments.name))
 
 
 def down(_: Namespace) -> Outcome:
@@ -54,7 +57,7 @@ def down(_: Namespace) -> Outcome:
                     job.let_save(run.record.recipe.recovery.cancel_seconds)
                 stopped |= release_pools(run.cluster_folder, problems.append)
         if stopped:
-            _settle(services)
+            _reconcile(services)
     in_use = services.lease.is_wanted()
     stopped |= services.stop(worker_only=in_use)
     if services.password_files[PREFECT].exists():
@@ -67,6 +70,28 @@ def down(_: Namespace) -> Outcome:
     if in_use:
         stopped, text = False, "A run or `reprise serve` is using the servers. They stop when it ends."
     return Outcome({"stopped": stopped}, text, "\n".join(problems), 1 if problems else 0)
+
+
+@contextmanager
+def running_flows(services: Services, module: str) -> Iterator[None]:
+    """Lets this process call the flows of a module, which is imported while the servers start."""
+
+    def import_flows() -> None:
+        # Prefect reads its settings when it is imported. Its console would show tracebacks.
+        os.environ.update(services.client_variables(), PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="CRITICAL")
+        import_module(module)
+
+    with services.running(meanwhile=import_flows):
+        from prefect.events.worker import EventsWorker
+        from prefect.logging.handlers import APILogWorker
+
+        logging.getLogger("mlflow").setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            # Logs and task states are sent in the background, and the server may stop next.
+            APILogWorker.drain_all(timeout=_FLUSH_SECONDS)
+            EventsWorker.drain_all(timeout=_FLUSH_SECONDS)
 
 
 def interface_urls(services: Services) -> dict[str, str]:
@@ -88,7 +113,7 @@ def describe_interfaces(services: Services) -> str:
     )
 
 
-def _serve(
+def _start_worker(
     name: str | None = None,
     parameters: Mapping[str, Any] = {},
     schedule: Schedule | None = None,
@@ -96,7 +121,7 @@ def _serve(
     may_replace_another: bool = False,
 ) -> Outcome:
     """Leaves the servers and a worker running, with deployments whose relative paths start here."""
-    webhook_url()
+    webhook_url()  # refuses a bad address before anything starts
     services, profiles = Services(Workspace.from_environment()), _users_profiles()
     prefect = "prefect" if command_name() == "reprise" else str(Path(command_name()).with_name("prefect"))
     with services.running():
@@ -104,7 +129,7 @@ def _serve(
         from reprise.flows.runtime import deployments
         from reprise.flows.servers import prefect_profile
 
-        _require_a_worker_like_this_shell(services)
+        _require_same_variables(services)
         if name and not may_replace_another and (earlier := deployments.deployed_recipe(name)):
             _require_same_recipe(name, earlier, parameters["recipe"])
         deployment = deployments.deploy_all(Path.cwd())
@@ -124,8 +149,8 @@ def _serve(
     return Outcome(data, f"{text}\nStop: {command_name()} down")
 
 
-def _require_a_worker_like_this_shell(services: Services) -> None:
-    """Of the variables whose old value would fail no run, and only send its news or its model elsewhere."""
+def _require_same_variables(services: Services) -> None:
+    """With an old value of these, a running worker would silently send its messages or models elsewhere."""
     kept = services.worker_variables()
     for name in (WEBHOOK_VARIABLE, MLFLOW.variable, PREFECT.variable, "MLFLOW_EXPERIMENT_NAME") if kept else ():
         if os.environ.get(name, "").rstrip("/") not in ("", kept.get(name, "").rstrip("/")):
@@ -136,7 +161,7 @@ def _require_a_worker_like_this_shell(services: Services) -> None:
 
 
 def _require_same_recipe(name: str, deployed: Mapping[str, Any], recipe: str) -> None:
-    """Every project's recipe is called recipe.yaml, and one must not take another's place in the schedule."""
+    """Many projects call their recipe recipe.yaml, and one must not silently replace another's deployment."""
     before = Path(deployed.get("directory") or ".", Path(deployed.get("recipe") or "").expanduser())
     if before.is_file() and before.resolve() != Path(recipe).expanduser().resolve():
         raise InputError(
@@ -145,13 +170,13 @@ def _require_same_recipe(name: str, deployed: Mapping[str, Any], recipe: str) ->
         )
 
 
-def _settle(services: Services) -> None:
-    """The watchers of the worker's runs have ended with it."""
+def _reconcile(services: Services) -> None:
+    """Records how the worker's runs ended, since the processes that would do so have ended with the worker."""
     if any(services.workspace.unsettled.glob("*.json")):
         with suppress(RepriseError), services.running():
             if watcher := watch_forgotten(services.workspace, os.environ | services.client_variables()):
                 with suppress(TimeoutExpired):
-                    watcher.wait(_SETTLE_SECONDS)
+                    watcher.wait(_RECONCILE_SECONDS)
                 watcher.kill()
 
 

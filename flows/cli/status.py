@@ -1,4 +1,4 @@
-"""`status` and `scale`: they need only the workspace, and no server."""
+"""`reprise status` and `scale`: they need only the workspace, and no server."""
 
 from argparse import Namespace
 from contextlib import suppress
@@ -12,7 +12,6 @@ from reprise.flows.cli.outcome import Outcome
 from reprise.flows.runtime.summaries import Summary, describe_failure, describe_run, describe_runs
 
 
-# JOINED: `status`: reads the workspace, and needs no server.
 def status(arguments: Namespace) -> Outcome:
     workspace = Workspace.from_environment()
     if arguments.run:
@@ -24,7 +23,7 @@ def status(arguments: Namespace) -> Outcome:
 
 
 def _summary_of(name: str, workspace: Workspace) -> Summary:
-    """A rehearsal is in no list, but is shown to whoever names it."""
+    """Rehearsals are not listed with the runs, but can be shown by their id."""
     try:
         return workspace.find_run(name).summary()
     except InputError:
@@ -35,7 +34,6 @@ def _summary_of(name: str, workspace: Workspace) -> Summary:
         raise
 
 
-# JOINED: `scale`: adds or removes generator replicas while a run trains.
 def scale(arguments: Namespace) -> Outcome:
     run, replicas = Workspace.from_environment().find_run(arguments.run), arguments.replicas
     if replicas < 1:
