@@ -24,6 +24,8 @@ from tests.flows.records import stage_folder
 from tests.flows.user import User
 from tests.watching import eventually, with_command
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
+
 
 @pytest.fixture
 def user(tmp_path, tiny_models):

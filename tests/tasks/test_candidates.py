@@ -5,6 +5,8 @@ import pytest
 
 from reprise.tasks.evaluate import Candidate
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
+
 
 @pytest.mark.parametrize(
     ("file", "content", "mismatch"),

@@ -18,6 +18,7 @@ from tests.flows.user import User
 from tests.pictures import noise
 from tests.tasks.test_stages import check, train
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
 FSDP = "train.backend=fsdp"
 MARKS = ("vision_start", "image", "vision_end", "video")
 GPT2 = {"model_type": "gpt2", "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 256, "vocab_size": 101}

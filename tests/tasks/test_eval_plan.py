@@ -11,6 +11,8 @@ from reprise.tasks.base.user_functions import UserFunctions
 from tests.files import write_rows
 from tests.tasks.test_stages import check, new_project
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
+
 
 @pytest.fixture
 def folder(tmp_path, tiny_models):

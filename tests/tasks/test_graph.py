@@ -74,6 +74,7 @@ def attempt(user, *overrides, from_stage=None):
     return context
 
 
+@pytest.mark.integration
 def test_a_new_stage_runs_is_reused_and_shows_in_status_mlflow_and_from(user, after_the_check, caplog):
     after_the_check(Node(CountTokens, ["pipeline"], needs=("check",)))
 
@@ -99,6 +100,7 @@ def test_a_new_stage_runs_is_reused_and_shows_in_status_mlflow_and_from(user, af
         attempt(user, from_stage="counting")
 
 
+@pytest.mark.integration
 def test_phases_run_in_turn_and_the_pool_is_released_after_the_last_job(user, after_the_check):
     seen = []
 
@@ -126,6 +128,7 @@ def test_phases_run_in_turn_and_the_pool_is_released_after_the_last_job(user, af
     assert seen == ["early a", "early b", "early c", "a.sft", "b.sft", "a.rl", "b.rl", "released", "c"]
 
 
+@pytest.mark.integration
 def test_an_end_token_that_sft_teaches_stops_every_later_stage(user, after_the_check, monkeypatch):
     after_the_check()
     monkeypatch.setattr(Tokenising, "end_of_reply", 9)

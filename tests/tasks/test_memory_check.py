@@ -13,6 +13,7 @@ from reprise.tasks.base import log
 from tests.flows.user import User
 from tests.tasks.test_stages import check, train
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
 # Prompts of this length would take gigabytes. The data's have a few tokens.
 LONG_PROMPTS = "data.max_prompt_tokens=2000000"
 

@@ -30,6 +30,7 @@ from reprise.tasks.train import Train
 from tests.flows.user import User
 from tests.tasks.contexts import without_servers
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
 REWARDS = {1: (0.0, 0.0), 2: (0.0, 1.0)}
 PHASES = "phases=[{name: sft, algorithm: {name: sft}}, {name: rl}]"
 

@@ -54,12 +54,14 @@ def project(tmp_path, monkeypatch):
     return Project(tmp_path)
 
 
+@pytest.mark.integration
 def test_a_reward_that_raises_is_caught_even_if_only_a_right_answer_gets_that_far(project):
     source = "def score(response, answer):\n    return 1 / 0 if answer in response else 0\n"
     with pytest.raises(InputError, match=r"Row 1 of the train set, .* ZeroDivisionError.*mine\.py, line 2"):
         project.try_reward(source)
 
 
+@pytest.mark.integration
 def test_a_column_that_the_reward_needs_is_missed_far_beyond_the_rows_that_train(project):
     others = [{"question": f"say {number} 1", "answer": 1, "data_source": "other"} for number in range(70)]
     write_rows(project.train, [*ROWS[:130], *others])
@@ -67,6 +69,7 @@ def test_a_column_that_the_reward_needs_is_missed_far_beyond_the_rows_that_train
         project.try_reward("def score(response, answer, columns):\n    return len(columns['unit'])\n")
 
 
+@pytest.mark.integration
 def test_a_sound_reward_is_told_by_the_right_answers_that_it_accepts(project):
     tried = project.try_reward("def score(response, answer):\n    return response == answer and int(answer) < 200\n")
     assert (tried.rows, tried.answers, tried.rows_accepted, tried.errors) == (16, 64, 8, ())
@@ -198,6 +201,7 @@ def test_an_earlier_phase_is_checked_at_full_size(project, sft, problem):
         project.survey(phases(sft))
 
 
+@pytest.mark.integration
 def test_each_phases_reward_is_tried_on_the_rows_that_it_would_grade(project):
     source = "def score(response, answer):\n    return 1 / 0\n"
     with pytest.raises(InputError, match=r"In the phase `one`: .*ZeroDivisionError"):

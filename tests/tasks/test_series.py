@@ -45,6 +45,7 @@ def start(user, run, state="completed"):
     return run
 
 
+@pytest.mark.integration
 def test_a_run_is_skipped_only_if_the_last_completed_one_had_the_same_inputs(user):
     start(user, new_run(user), state="failed")
     start(user, new_run(user))
@@ -63,6 +64,7 @@ def test_a_run_is_skipped_only_if_the_last_completed_one_had_the_same_inputs(use
 
 
 @pytest.mark.parametrize(("champion", "is_change"), [("4", False), ("5", False), ("6", True)])
+@pytest.mark.integration
 def test_only_a_champion_from_elsewhere_is_a_change(user, champion, is_change):
     last, run = start(user, new_run(user)), new_run(user)
     last.record.champion, run.record.champion = StartingPoint(version="4"), StartingPoint(version=champion)
@@ -76,6 +78,7 @@ def test_only_a_champion_from_elsewhere_is_a_change(user, champion, is_change):
             require_changes(Workspace(user.workspace), run)
 
 
+@pytest.mark.integration
 def test_a_retry_reads_the_snapshot_unless_the_check_refused_it(user):
     run, live = new_run(user), user.folder / "train.jsonl"
     with pytest.raises(InputError), fixing_the_start(without_servers(Workspace(user.workspace), run), may_skip=True):
@@ -91,6 +94,7 @@ def test_a_retry_reads_the_snapshot_unless_the_check_refused_it(user):
         start(user, run)
 
 
+@pytest.mark.integration
 def test_one_folder_gives_each_use_its_own_snapshot_and_a_new_file_is_a_change(user):
     (folder := user.folder / "sums").mkdir()
     for split in ("train", "test"):
@@ -104,6 +108,7 @@ def test_one_folder_gives_each_use_its_own_snapshot_and_a_new_file_is_a_change(u
     assert read_dataset(start(user, new_run(user, *paths)).recipe.data.sources[0]).rows == 51
 
 
+@pytest.mark.integration
 def test_runs_overlap_neither_with_a_flow_nor_with_the_job_of_one_that_was_killed(user):
     workspace, first = Workspace(user.workspace), start(user, new_run(user), state="running")
 

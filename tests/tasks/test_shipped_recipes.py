@@ -97,6 +97,7 @@ def test_each_moves_by_its_accelerator_alone(checked, name, accelerator, devices
     assert checked(name, *REMOTE, f"pool.accelerator={accelerator}") == devices
 
 
+@pytest.mark.integration
 def test_geometry_is_rewarded_for_its_answer_and_its_form(tmp_path, monkeypatch):
     monkeypatch.setenv("REPRISE_HOME", str(tmp_path))
     cases = [

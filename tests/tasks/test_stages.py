@@ -23,6 +23,8 @@ from tests.files import write_rows
 from tests.flows.user import User
 from tests.tasks.contexts import without_servers
 
+pytestmark = pytest.mark.integration  # the tiny models come from the engine environment
+
 
 def new_project(root, tiny_models):
     user = User(root, shutil.copytree(tiny_models / "llama", root / "model"))
@@ -305,7 +307,8 @@ def test_a_users_function_counts_by_its_source_and_the_job_gets_a_copy(folder):
     (folder / "mine.py").write_text("from scale import SCALE\ndef loss(tokens, method): return SCALE * tokens.logprobs")
     (folder / "scale.py").write_text("SCALE = 1")
     before = train(folder, "algorithm.loss=mine:loss")
-    before.require_ready()
+    before.folder.mkdir(parents=True)
+    before.job()
     (folder / "notes.py").write_text("unrelated = True")
     assert train(folder, "algorithm.loss=./mine.py:loss").fingerprint == before.fingerprint
     (folder / "scale.py").write_text("SCALE = 2")
@@ -317,15 +320,21 @@ def test_a_users_function_counts_by_its_source_and_the_job_gets_a_copy(folder):
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("algorithm.loss=mine:missing", "`mine` has no function `missing`"),
-        ("algorithm.loss=not_installed:loss", "No module named 'not_installed'.*`image.packages`"),
+        pytest.param("algorithm.loss=mine:missing", "`mine` has no function `missing`", marks=pytest.mark.slow),
+        pytest.param(
+            "algorithm.loss=not_installed:loss",
+            "No module named 'not_installed'.*`image.packages`",
+            marks=pytest.mark.slow,
+        ),
         ("algorithm.loss=mine:scalar", r"shape \(\).*a value for each token"),
         ("algorithm.loss=mine:detached", "has no gradient"),
-        ("algorithm.advantage=mine:scalar", "TypeError: scalar.. missing 1 required"),
+        pytest.param(
+            "algorithm.advantage=mine:scalar", "TypeError: scalar.. missing 1 required", marks=pytest.mark.slow
+        ),
         ("reward.name=mine:episode", r"`reward.name` must take \(response, answer\)"),
         ("reward.name=not_installed:reward", "Your reward fails.*`image.packages`"),
         ("rollout.episode=mine:episode", "`async def`"),
-        ("rollout.episode=mine:scalar", r"must take \(episode\)"),
+        pytest.param("rollout.episode=mine:scalar", r"must take \(episode\)", marks=pytest.mark.slow),
     ],
 )
 def test_a_users_function_that_cannot_work_is_found_before_the_pool(folder, override, message):
