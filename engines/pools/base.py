@@ -46,7 +46,7 @@ class PoolGc:
 
 
 class RayPool(ABC):
-    """A kind of pool. Its class methods answer for the kind, and an instance is one run's pool."""
+    """A kind of pool. Its class methods are about the kind, and an instance is one run's pool."""
 
     kind: ClassVar[str]
     """Its name in `pool.kind`."""

@@ -13,7 +13,7 @@ from reprise.artifacts.errors import EngineError, TransientError
 _LIVE = ("PENDING", "RUNNING")
 _RUN_KEY = "reprise.run"
 _STOP_SECONDS = 20
-# Ray answers before the agent that runs its jobs has started, and waits only 10 s for that.
+# Ray replies before the agent that runs its jobs has started, and waits only 10 s for that.
 _NO_AGENT, _AGENT_SECONDS = "No available agent to submit job", 120
 _MOST_NODES = 10_000
 _TOKEN_REFUSED = (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)

@@ -34,8 +34,6 @@ _SHOWN_IN_FULL: tuple[CheckState, ...] = ("skipped", "warning", "failed")
 
 def doctor(arguments: Namespace) -> Outcome:
     name, overrides, workspace = arguments.recipe, list(arguments.overrides), Workspace.from_environment()
-    if name and "=" in name and not Path(name).is_file():
-        name, overrides = None, [name, *overrides]
     recipe = read_recipe(name, overrides, Path.cwd()) if name else _recipe_for_this_machine(overrides)
     recipe = recipe.resolved()  # a phase can choose the engines
     checks = _Doctor(recipe, workspace, has_recipe=bool(name))

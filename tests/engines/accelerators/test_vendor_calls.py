@@ -12,7 +12,7 @@ import torch
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.launch import JobVariables, runtime_env
-from reprise.engines.trainers.attention import SegmentAttention, Segments
+from reprise.engines.trainers.ops.attention import SegmentAttention, Segments
 from tests.engines.accelerators.without_ascend import aligned_bottom_right, npu_fusion_attention
 
 

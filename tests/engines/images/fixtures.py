@@ -91,15 +91,15 @@ class _Registry(BaseHTTPRequestHandler):
         given, manifest = self.headers["Authorization"], self.manifests / self.path.rpartition("/")[2]
         if self.path.startswith("/token?"):
             is_owner = given == BASIC and "scope=repository%3Ateam%2Fengines%3Apull" in self.path
-            self.answer(200, json.dumps({"token": "owner" if is_owner else "nobody"}).encode())
+            self.reply(200, json.dumps({"token": "owner" if is_owner else "nobody"}).encode())
         elif given != "Bearer owner" or not any(self.manifests.iterdir()):
-            self.answer(401)
+            self.reply(401)
         elif manifest.exists():
-            self.answer(200, manifest.read_bytes())
+            self.reply(200, manifest.read_bytes())
         else:
-            self.answer(404)
+            self.reply(404)
 
-    def answer(self, status, body=b"{}"):
+    def reply(self, status, body=b"{}"):
         self.send_response(status)
         self.send_header("WWW-Authenticate", f'Bearer realm="http://{self.headers["Host"]}/token",service="site"')
         self.send_header("Content-Type", "application/json")

@@ -10,13 +10,12 @@ import pytest
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.image import Image
 from reprise.artifacts.recipe.pool import Pool
-from reprise.artifacts.recipe.schema import Train
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.containerfile import render
 from reprise.engines.images.spec import environment_spec, read_spec
 from reprise.engines.images.virtualenv import check_interpreter
 from reprise.engines.pools.backends import provide_environment, require_buildable
-from reprise.engines.trainers.support import require_transformers
+from reprise.engines.trainers.backends import TRAINERS
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.images.fixtures import PASSWORD, write_patch, write_wheel
 
@@ -45,7 +44,7 @@ def test_each_set_pins_the_engines_once_and_names_no_index(pool, pair):
     spec, (trainer, generator) = environment_spec(pool, Image(), *pair), pair
     engines = {generator, *["megatron-core"] * (trainer == "megatron")}
     assert {"torch", "ray", "transformers", *engines} <= spec.versions.keys()
-    require_transformers(Train(backend=trainer), spec.versions["transformers"])
+    TRAINERS[trainer].require_transformers(spec.versions["transformers"])
     assert spec.versions["ray"] == environment_spec(Pool(), Image()).versions["ray"]
     assert all("==" in line and "://" not in line for line in spec.pinned)
     releases = {tuple(pin.split("==")) for pin in spec.pins if ";" not in pin}
@@ -72,7 +71,7 @@ def test_every_pair_of_engines_has_an_ascend_set_or_is_refused_with_one_that_has
     assert {"-".join(each) for each in pairs} - SETS.keys() == {"910b-fsdp-sglang"}
     versions = environment_spec(Pool(accelerator="npu", device="910b"), Image(), "fsdp", "sglang").versions
     with pytest.raises(InputError, match=r"Set rollout\.backend=vllm"):
-        require_transformers(Train(backend="fsdp"), versions["transformers"])
+        TRAINERS["fsdp"].require_transformers(versions["transformers"])
 
 
 def test_a_spec_extends_others(tmp_path):
