@@ -68,7 +68,8 @@ test-slow: setup
 	$(PYTEST) -m slow
 
 docs: setup
-	$(BIN)/python -m tests.docs.recipe_keys
+	$(BIN)/python -m tests.docs.reference
+	$(BIN)/mkdocs build
 
 lock: setup
 	echo torch > .venv/not-locked.txt
