@@ -28,18 +28,18 @@ def main() -> None:
             recipes["refused"] += 1
             print(f"refused: {error}")
             continue
-        own = Counter(fate.state for fate in imported.fates.values())
+        own = Counter(status.state for status in imported.flags.values())
         flags += own
         only_warmup = list(imported.open) == ["train.optimizer.warmup_steps"]
         state = "lack only the warm-up" if only_warmup else "have keys to fill in" if imported.open else "complete"
-        recipes["have values to mend" if imported.problems else state] += 1
+        recipes["have values to fix" if imported.problems else state] += 1
         if not imported.open and not imported.problems:
             with tempfile.TemporaryDirectory() as folder:
                 (Path(folder) / "recipe.yaml").write_text(imported.text, encoding="utf-8")
                 read_recipe("recipe.yaml", [], Path(folder))  # raises if a complete recipe does not load
-        gaps.update(f"unmapped {flag}" for flag, fate in imported.fates.items() if fate.state == "unmapped")
+        gaps.update(f"unmapped {flag}" for flag, each in imported.flags.items() if each.state == "unmapped")
         gaps.update(f"open {key}: {reason[:110]}" for key, reason in imported.open.items())
-        gaps.update(f"mend {problem[:110]}" for problem in imported.problems)
+        gaps.update(f"fix {problem[:110]}" for problem in imported.problems)
         if arguments.details:
             print(script.name, *(own[state] for state in STATES), *imported.open)
     for gap, count in gaps.most_common() if arguments.details else ():

@@ -1,4 +1,4 @@
-"""`import` and `init`: each writes a first recipe."""
+"""`reprise init` and `reprise import`: each writes a first recipe."""
 
 import os
 import re
@@ -15,6 +15,33 @@ from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 
 _TEXT_KEYS = ("_prompt", "_template", "_column", ".labels")
+
+
+def init(arguments: Namespace) -> Outcome:
+    from reprise.flows.init.drafting import draft_recipe
+    from reprise.tasks.checks.preflight import preflight
+
+    file = _target(arguments.output, arguments.force)
+    named = {
+        "model.path": arguments.model,
+        "eval.sets.0.path": arguments.eval,
+        "validation.sets.0.path": arguments.validation,
+    }
+    overrides = [f"{key}={value}" for key, value in named.items() if value]
+    draft = draft_recipe(arguments.data, [*overrides, *map(with_source_keys, arguments.overrides)], Path.cwd())
+    draft.values = {key: _anchored(key, value, file) for key, value in draft.values.items()}
+    text = draft.text(["Written by `reprise init`. docs/reference/recipe.md explains every key."])
+    try:
+        with replacing(file) as trial:  # nothing is left of a recipe that cannot run
+            trial.write_text(text, encoding="utf-8")
+            preflight(recipe := read_recipe(str(trial), [], Path.cwd()))
+    except OSError as error:
+        raise _unwritable(file, error) from None
+    shown = os.path.relpath(file)
+    commands = [["run"] if shown == "recipe.yaml" else ["run", shown], ["serve", recipe.registered_name]]
+    following = [f"reprise {shlex.join(words)}" for words in commands]
+    result = {"state": "completed", "recipe": str(file), "name": recipe.registered_name, "unmapped": []}
+    return Outcome(result, "\n".join([text, f"Wrote {shown}. Next:", *(f"  {each}" for each in following)]))
 
 
 def import_script(arguments: Namespace) -> Outcome:
@@ -35,14 +62,14 @@ def import_script(arguments: Namespace) -> Outcome:
         raise _unwritable(file, error) from None
 
     flags: dict[str, list[dict[str, Any]]] = {"mapped": [], "dropped": [], "unmapped": []}
-    for flag, (state, detail) in imported.fates.items():
+    for flag, (state, detail) in imported.flags.items():
         flags[state].append({"flag": flag, **({"to": detail.split(", ")} if state == "mapped" else {"reason": detail})})
     counts = ", ".join(f"{len(own)} {state}" for state, own in flags.items())
-    lines = [f"Wrote {file}. Of {len(imported.fates)} flags: {counts}."]
-    lines += _paragraph("Dropped", _by_reason(flags["dropped"]))
-    lines += _paragraph("Unmapped", _by_reason(flags["unmapped"]))
+    lines = [f"Wrote {os.path.relpath(file)}. Of {len(imported.flags)} flags: {counts}."]
+    lines += _paragraph("Dropped, since Reprise does not need them", _by_reason(flags["dropped"]))
+    lines += _paragraph("Unmapped, so the recipe may behave differently", _by_reason(flags["unmapped"]))
     lines += _paragraph("Notes", imported.notes)
-    lines += _paragraph("Mend", imported.problems)
+    lines += _paragraph("Fix", imported.problems)
     lines += _paragraph(
         f"Replace {OPEN} in the recipe, or import again with KEY=VALUE or --env NAME=VALUE",
         [f"{key}: {reason}" for key, reason in imported.open.items()],
@@ -59,35 +86,6 @@ def import_script(arguments: Namespace) -> Outcome:
     return Outcome(data, "\n".join(lines))
 
 
-def init(arguments: Namespace) -> Outcome:
-    from reprise.flows.init.drafting import starter
-    from reprise.tasks.checks.preflight import preflight
-
-    file, data, overrides = _target(arguments.output, arguments.force), arguments.data, list(arguments.overrides)
-    if data and "=" in data and not os.path.exists(data):  # noqa: PTH110 (Path's may raise)
-        data, overrides = None, [data, *overrides]
-    overrides = [with_source_keys(each) for each in overrides]
-    named = {
-        "model.path": arguments.model,
-        "eval.sets.0.path": arguments.eval,
-        "validation.sets.0.path": arguments.validation,
-    }
-    draft = starter(data, [*(f"{key}={value}" for key, value in named.items() if value), *overrides], Path.cwd())
-    draft.values = {key: _anchored(key, value, file) for key, value in draft.values.items()}
-    text = draft.text(["A first recipe. docs/recipes.md lists every key."])
-    try:
-        with replacing(file) as trial:  # nothing is left of a recipe that cannot run
-            trial.write_text(text, encoding="utf-8")
-            preflight(recipe := read_recipe(str(trial), [], Path.cwd()))
-    except OSError as error:
-        raise _unwritable(file, error) from None
-    shown = os.path.relpath(file)
-    commands = [["run"] if shown == "recipe.yaml" else ["run", shown], ["serve", recipe.registered_name]]
-    following = [f"reprise {shlex.join(words)}" for words in commands]
-    result = {"state": "completed", "recipe": str(file), "name": recipe.registered_name, "unmapped": []}
-    return Outcome(result, "\n".join([text, "Next:", *(f"  {each}" for each in following)]))
-
-
 def _target(name: str, replace: bool) -> Path:
     if (file := Path(name).absolute()).is_dir():
         raise InputError(f"{file} is a folder. Give a file's name to --output.")
@@ -101,7 +99,7 @@ def _unwritable(file: Path, error: OSError) -> InputError:
 
 
 def _anchored(key: str, value: Any, file: Path) -> Any:
-    """The user's paths start here, and a recipe's from its folder."""
+    """Makes a relative path absolute if the recipe goes to another folder, since its paths start from there."""
     is_path = key.endswith((".path", "_folder")) or (".py:" in str(value) and not key.endswith(_TEXT_KEYS))
     start = re.split(r"[/:]", str(value))[0]
     is_here = is_path and (os.path.exists(start) or "*" in start)  # noqa: PTH110

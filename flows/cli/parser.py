@@ -127,7 +127,7 @@ def _write_a_recipe(add: _Add) -> None:
         summary="write a first recipe for your data and this machine",
         description="Writes a first recipe. It reads your data to choose the reward, SFT or RL, and the held-out "
         "sets, and looks at this machine's devices to choose the model and the layout. Your overrides are kept, and "
-        "the other choices follow them.",
+        "the other choices follow them. If it chooses SFT and then RL, train.steps and train.epochs are RL's.",
         examples=["reprise init tickets.csv", "reprise init train.jsonl --eval test.jsonl train.epochs=2"],
     )
     init.add_argument(
@@ -306,9 +306,7 @@ def _use_models(add: _Add) -> None:
     evaluate.add_argument(
         "--samples", type=int, metavar="N", help="responses to each row of a --set (default: 1, greedy)"
     )
-    evaluate.add_argument(
-        "--baseline", metavar="MODEL", help="the model to compare with (default: the recipe's, if any)"
-    )
+    evaluate.add_argument("--baseline", metavar="MODEL", help="compare with this model (default: the recipe's, if any)")
     evaluate.add_argument("--recipe", metavar="RECIPE", help="use this recipe's sets, reward and pool")
 
     serve = add(

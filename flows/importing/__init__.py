@@ -1,1 +1,1 @@
-"""From another project's launch script to a recipe."""
+"""`reprise import`: turns a launch script of verl, slime, Relax or vime into a recipe. Start at importer.py."""

@@ -17,16 +17,17 @@ from reprise.engines.models.layouts import require_batch
 from reprise.engines.pools.placement import Devices
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import require_schedule
-from reprise.engines.trainers.support import require_settings, require_transformers
+from reprise.engines.trainers.backends import TRAINERS, require_settings
 from reprise.flows.importing import slime, slime_sft, verl, verl_sft
 from reprise.flows.importing.launch import read_launch
 from reprise.flows.importing.layout_rules import put_accelerator, put_degrees, put_memory, put_timeout
 from reprise.flows.importing.objectives import is_supervised
-from reprise.flows.importing.rules import copy_plain_keys, put_evaluation, put_raw_flags
-from reprise.flows.importing.shell.gaps import hidden
-from reprise.flows.importing.translation import Fate, Translation
+from reprise.flows.importing.raw_flags import put_raw_flags
+from reprise.flows.importing.rules import copy_plain_keys, put_evaluation
+from reprise.flows.importing.shell.gaps import redacted
+from reprise.flows.importing.translation import FlagStatus, Translation
 
-# Worth reading even where they have Reprise's default.
+# Written even if they have Reprise's default, since readers look for them.
 _ALWAYS_SHOWN = (
     "reward.name",
     "algorithm.name",
@@ -42,17 +43,19 @@ _SHOWN_FOR_SFT = ("train.optimizer.learning_rate", "train.optimizer.decay")
 
 
 @dataclass(frozen=True)
-class Imported:
+class ImportResult:
     text: str
-    fates: dict[str, Fate]
+    flags: dict[str, FlagStatus]
     open: dict[str, str]
     """The keys that the user must fill in, each with the reason."""
     problems: list[str]
-    """What Reprise has against the values that there are."""
+    """The settings that Reprise would refuse."""
     notes: list[str]
 
 
-def import_script(script: Path, variables: Mapping[str, str], overrides: Sequence[str], directory: Path) -> Imported:
+def import_script(
+    script: Path, variables: Mapping[str, str], overrides: Sequence[str], directory: Path
+) -> ImportResult:
     launch = read_launch(script, variables, directory)
     job = Translation(launch, directory, Draft(overrides))
     job.is_supervised = is_supervised(job)
@@ -72,22 +75,22 @@ def import_script(script: Path, variables: Mapping[str, str], overrides: Sequenc
     put_timeout(job)
     put_raw_flags(job, accelerator)
 
-    draft, fates = job.draft, job.fates()
+    draft, flags = job.draft, job.statuses()
     if draft.values.get("placement.colocate") and not accelerator.shared_device_backend:
-        draft.put("rollout.sync", "disk", "No collective joins two processes of one such device")
-    problems = [hidden(each, launch.secrets) for each in (*job.problems, *_problems(draft, directory))]
+        draft.put("rollout.sync", "disk", "On this accelerator, two processes on one device cannot share a collective")
+    problems = [redacted(each, launch.secrets) for each in (*job.problems, *_problems(draft, directory))]
     notes = [
-        hidden(each, launch.secrets)
+        redacted(each, launch.secrets)
         for each in dict.fromkeys([*job.notes, *_absent_files(draft), *_lacking_arguments(draft, script)])
     ]
     _tidy(draft, accelerator)
-    heading = [f"Imported from {script.name}.", *(f"Mend: {each}" for each in problems), *notes]
-    heading += [f"Unmapped: {flag}: {fate.detail}." for flag, fate in fates.items() if fate.state == "unmapped"]
-    return Imported(draft.text(heading), fates, draft.open, problems, notes)
+    heading = [f"Imported from {script.name}.", *(f"Fix: {each}" for each in problems), *notes]
+    heading += [f"Unmapped: {flag}: {status.detail}." for flag, status in flags.items() if status.state == "unmapped"]
+    return ImportResult(draft.text(heading), flags, draft.open, problems, notes)
 
 
 def _problems(draft: Draft, directory: Path) -> list[str]:
-    """The checks that need neither the model nor a device. One that an open key could change is not made."""
+    """The checks that need neither the model nor a device. A check that reads a FILL_IN key is skipped."""
     try:
         recipe = draft.recipe(directory)
     except InputError as error:
@@ -119,13 +122,13 @@ def _require_batch(recipe: Recipe) -> None:
 
 def _require_image(recipe: Recipe) -> None:
     if release := spec_of(recipe).versions.get("transformers"):
-        require_transformers(recipe.train, release)
+        TRAINERS[recipe.train.backend].require_transformers(release)
 
 
 def _absent_files(draft: Draft) -> list[str]:
     paths = {key: str(path) for key, path in draft.values.items() if key.endswith(".path") and str(path)[:1] in "/~"}
     absent = [key for key, path in paths.items() if not os.path.exists(os.path.expanduser(path))]  # noqa: PTH110, PTH111
-    return [f"Not on this machine: {', '.join(f'`{key}`' for key in absent)}."] if absent else []
+    return [f"These paths are not on this machine: {', '.join(f'`{key}`' for key in absent)}."] if absent else []
 
 
 def _lacking_arguments(draft: Draft, script: Path) -> list[str]:
@@ -135,7 +138,7 @@ def _lacking_arguments(draft: Draft, script: Path) -> list[str]:
 
 
 def _tidy(draft: Draft, accelerator: Accelerator) -> None:
-    """Drops defaults, and keeps what suits one accelerator from hindering a move to another."""
+    """Drops defaults, and moves engine flags under `accelerators`, so that the recipe also runs on other devices."""
     shown = (*_ALWAYS_SHOWN, *(_SHOWN_FOR_SFT if draft.values.get("algorithm.name") == "sft" else ()))
     for key, value in list(draft.values.items()):
         if key.startswith(("rollout.raw.", "train.raw.moe_")):

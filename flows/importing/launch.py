@@ -1,4 +1,4 @@
-"""Finds the command that starts training among a script's, and cuts it into flags."""
+"""Finds the command in a script that starts training, and splits it into flags."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Literal
 
 from reprise.artifacts.errors import InputError
-from reprise.flows.importing.shell.gaps import as_tested, first_gap, hidden, origins, secrets_in, unknown, without_gaps
+from reprise.flows.importing.shell.gaps import (
+    as_tested,
+    first_gap,
+    origins,
+    redacted,
+    secrets_in,
+    unknown,
+    without_gaps,
+)
 from reprise.flows.importing.shell.reader import Command, Reader
 
 Project = Literal["slime", "verl", "verl_sft"]
@@ -23,12 +31,14 @@ _OF_TORCHRUN = ("--nnodes", "--nproc-per-node")
 
 @dataclass(frozen=True)
 class Launch:
+    """The training command of a script."""
+
     project: Project
     program: str
     flags: dict[str, list[str]]
     """By name, without dashes or pluses before it. Of two with one name, the later counts."""
     variables: dict[str, str]
-    """Those that are certainly set."""
+    """The script's variables whose values are known."""
     secrets: set[str]
     notes: list[str]
 
@@ -39,14 +49,16 @@ def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Laun
     launches = [found for command in reader.commands if (found := _as_launch(command))]
     if not launches:
         problem = f"{script} has no command that starts RL or SFT with slime, Relax, vime or verl."
-        advice = "Give the script that has the flags, in its place among the files that it reads."
-        raise InputError("\n".join([f"{problem} {advice}", *(hidden(each, reader.secrets) for each in reader.notes)]))
+        advice = "Give the script that has the flags, and leave it beside the files that it sources."
+        raise InputError("\n".join([f"{problem} {advice}", *(redacted(each, reader.secrets) for each in reader.notes)]))
     command, project, start = launches[0]
     words, notes = command.words[start + 1 :], list(reader.notes)
     if others := [other.place for other, *_ in launches if other.words != command.words]:
-        notes.append(f"This is the launch at {command.place}. The script has another, at {others[0]}.")
+        notes.append(f"The script launches several jobs. This is the one at {command.place}, not {others[0]}.")
     whole_gaps = [word for word in words if not without_gaps(word)]
-    notes += [f"Not known, nor any flags that it may hold: {origin}." for origin in origins(*whole_gaps)]
+    notes += [
+        f"The command has an unknown part, which may hold more flags: {origin}." for origin in origins(*whole_gaps)
+    ]
     texts = {name: as_tested(" ".join(values)) for name, values in command.variables.items()}
     known = {name: text for name, text in texts.items() if text and not first_gap(text)}
     flags = (_torchrun_flags(command.words[:start]) if project == "verl_sft" else {}) | _flags(words, project)
@@ -55,7 +67,7 @@ def read_launch(script: Path, given: Mapping[str, str], directory: Path) -> Laun
 
 
 def _as_launch(command: Command) -> tuple[Command, Project, int] | None:
-    """With the place of the program among its words, after any `ray job submit ... --`, `uv run` or `srun`."""
+    """The command, its project, and the program's index, which is after any `ray job submit ... --` or `srun`."""
     words = command.words
     for place, word in enumerate(words):
         if _VERL_SFT.search(word) and any(re.match(r"\+*(data|model)\.\w", each) for each in words[place:]):
@@ -70,7 +82,7 @@ def _as_launch(command: Command) -> tuple[Command, Project, int] | None:
 
 
 def _torchrun_flags(words: Sequence[str]) -> dict[str, list[str]]:
-    """They keep their dashes, which tell them from the trainer's own keys."""
+    """The names keep their dashes, which tell them from the trainer's own keys."""
     flags = {}
     for word, following in zip(words, [*words[1:], ""], strict=True):
         name, equals, value = word.partition("=")
@@ -88,7 +100,7 @@ def _flags(words: Sequence[str], project: Project) -> dict[str, list[str]]:
             doubt = first_gap(name)
             values = [value + doubt] if equals or doubt else []
             if project != "slime" and "${" in value:
-                values = [unknown("an interpolation of Hydra's")]
+                values = [unknown("a Hydra interpolation")]
             flags[without_gaps(name).lstrip("-+~")] = ["null"] if name.startswith("~") else values
         elif word.strip() and not (project != "slime" and values and first_gap(word) == word):
             values.append(word)

@@ -1,4 +1,4 @@
-"""Devices, their roles and their memory."""
+"""The rules for the accelerator, parallel sizes, replicas and memory, which all projects share."""
 
 import re
 
@@ -11,7 +11,7 @@ from reprise.engines.models.layouts import expert_tensor_ranks
 from reprise.flows.importing.translation import Translation, Untranslatable
 
 _DEGREES = ("tensor", "pipeline", "context", "expert")
-# The scripts give a share of the memory, which says nothing of tokens without the model and the device.
+# Scripts size the KV cache as a share of memory, which cannot be turned into tokens without the model and device.
 _MOST_CACHE_TOKENS = 2**19
 
 
@@ -29,7 +29,7 @@ def put_accelerator(job: Translation, script_name: str) -> Accelerator:
     with job.rule():
         job.put("pool.accelerator", job.choice("device", {each.name: each.name for each in known}))
     if "pool.accelerator" not in job.draft.values:
-        job.draft.put("pool.accelerator", found.name, "Inferred: no flag names it")
+        job.draft.put("pool.accelerator", found.name, "A guess, since no flag names it")
     return find_accelerator(job.draft.values.get("pool.accelerator", found.name))
 
 
@@ -66,11 +66,11 @@ def is_megatron(job: Translation) -> bool:
     return job.draft.values.get("train.backend", "megatron") == "megatron"
 
 
-def put_copies(job: Translation, ranks: int) -> None:
+def put_data_parallel(job: Translation, ranks: int) -> None:
     layout = _layout(job)
-    if ranks % (in_a_copy := layout.tensor * layout.pipeline * layout.context):
-        raise Untranslatable("", f"the trainer's {ranks} devices are no multiple of the {in_a_copy} of one copy")
-    job.put("train.parallel.data", ranks // in_a_copy)
+    if ranks % (model_parallel := layout.tensor * layout.pipeline * layout.context):
+        raise Untranslatable("", f"the trainer's {ranks} devices cannot be divided into groups of {model_parallel}")
+    job.put("train.parallel.data", ranks // model_parallel)
 
 
 def _layout(job: Translation) -> Parallel:
@@ -81,19 +81,31 @@ def put_replicas(job: Translation, devices: int, in_all: int, per_node: int) -> 
     if not 0 < (size := int(job.setting("rollout.tensor"))) <= devices:
         raise Untranslatable("replica_size", f"a replica of {size} devices does not fit in {devices}")
     job.put("rollout.replicas", devices // size)
-    job.put("pool.nodes", nodes := -(-in_all // per_node))
+    _put_nodes(job, -(-in_all // per_node))
+
+
+def put_evaluators(job: Translation, ranks: int, nodes: int) -> None:
+    """After SFT, the generators evaluate on the trainer's devices."""
+    size = int(job.draft.values.get("rollout.tensor") or job.setting("train.parallel.tensor"))
+    job.put("rollout.tensor", size)
+    job.put("rollout.replicas", max(1, ranks // size))
+    _put_nodes(job, nodes)
+
+
+def _put_nodes(job: Translation, nodes: int) -> None:
+    job.put("pool.nodes", nodes)
     if nodes > 1:
-        job.notes.append(f"The job takes {nodes} nodes. Name their cluster in the site's file, by `pool.kind`.")
+        job.notes.append(f"The job takes {nodes} nodes. Set `pool.kind` in the site file to name their cluster.")
 
 
 def put_memory(job: Translation) -> None:
     with job.rule("train.micro_batch_tokens"):
         if job.is_on("token_budget_is_on"):
             job.put("train.micro_batch_tokens", job.count("token_budget"))
-            job.mark("micro_batch_answers", "dropped", "the budget of tokens takes its place")
+            job.mark("micro_batch_responses", "dropped", "the budget of tokens takes its place")
         else:
             longest = int(job.setting("data.max_response_tokens")) if job.is_supervised else _longest(job)
-            job.put("train.micro_batch_tokens", job.count("micro_batch_answers") * longest // _layout(job).context)
+            job.put("train.micro_batch_tokens", job.count("micro_batch_responses") * longest // _layout(job).context)
             job.mark("token_budget", "dropped", "the script does not turn it on")
     with job.rule("train.recompute"):
         job.consider("recompute", "layer_checkpoints")
@@ -121,8 +133,8 @@ def put_memory(job: Translation) -> None:
             job.put("train.offload_optimizer", True)
     if not job.is_supervised:
         with job.rule():
-            answers = int(job.setting("rollout.prompts")) * int(job.setting("rollout.samples"))
-            each = -(-answers // int(job.draft.values.get("rollout.replicas", 1)))
+            responses = int(job.setting("rollout.prompts")) * int(job.setting("rollout.samples"))
+            each = -(-responses // int(job.draft.values.get("rollout.replicas", 1)))
             job.put("rollout.concurrency", min(job.count("concurrency"), each))
     with job.rule("rollout.cache_tokens"):
         longest = _longest(job, evaluating=True) + CONTEXT_MARGIN

@@ -1,9 +1,9 @@
-"""What a script trains for: rewards, given responses, or something that Reprise does not have."""
+"""Tells whether a script trains by RL, by SFT, or with an objective that Reprise lacks, such as DPO."""
 
 import re
 
 from reprise.artifacts.errors import InputError
-from reprise.flows.importing.shell.gaps import hidden
+from reprise.flows.importing.shell.gaps import redacted
 from reprise.flows.importing.translation import Translation, Untranslatable
 
 # Any other program may put its own loss or loop behind the same keys, as SPIN and SPPO do.
@@ -20,10 +20,10 @@ def is_supervised(job: Translation) -> bool:
             raise Untranslatable("", f"{job.spelt(flag)} is a setting of training on preferences")
     except Untranslatable as problem:
         if not chosen:
-            reason = hidden(problem.reason, job.launch.secrets)
+            reason = redacted(problem.reason, job.launch.secrets)
             raise InputError(
-                f"The script's objective is not known to be Reprise's RL or SFT: {reason}. Nothing was written.\n"
-                "If one of Reprise's algorithms is to take its place, import again with its name, as in "
+                f"The script does not seem to train by RL or SFT as Reprise does: {reason}. Nothing was written.\n"
+                "To use one of Reprise's algorithms instead, import again with its name, as in "
                 f"algorithm.name={'sft' if job.launch.project == 'verl_sft' else 'grpo'}."
             ) from None
         job.notes.append(f"Your `{chosen}` takes the place of the script's objective: {problem.reason}.")
@@ -39,13 +39,13 @@ def is_supervised(job: Translation) -> bool:
 
 def _verl_is_supervised(job: Translation) -> bool:
     if job.launch.project == "verl" and not _VERL_RL_PROGRAMS.search(job.launch.program):
-        raise Untranslatable("", f"`{job.launch.program}` is none of verl's own trainers")
+        raise Untranslatable("", f"`{job.launch.program}` is not one of verl's own trainers")
     return job.launch.project == "verl_sft"
 
 
 def _slime_is_supervised(job: Translation) -> bool:
     if problem := job.withheld(job.launch.flags.get("loss-type", [])):
-        raise Untranslatable("loss_type", f"--loss-type is not known, for {problem}, which --env can give")
+        raise Untranslatable("loss_type", f"--loss-type is not known, since {problem}, which --env can give")
     loss = job.required("loss_type")
     gives_responses = "sft_rollout" in "".join(job.launch.flags.get("rollout-function-path", []))
     if loss not in ("policy_loss", "sft_loss"):

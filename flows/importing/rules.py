@@ -1,4 +1,4 @@
-"""What means the same in every project, once its table has named the flags."""
+"""The rules that all projects share. Each project's table says which of its flags a name such as `steps` stands for."""
 
 import os
 import re
@@ -7,23 +7,18 @@ from collections.abc import Mapping
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.keys import type_at
-from reprise.artifacts.recipe.schema import Image, Pool
 from reprise.artifacts.recipe.section import Count
-from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.images.spec import environment_spec
-from reprise.engines.inference.flags import Dialect, Flag, FlagTable, Setting, find_table, read_raw
-from reprise.engines.inference.sglang.release import SGLANG, find_release
-from reprise.engines.inference.sglang.server import require_ranks
-from reprise.engines.inference.vllm.release import TABLES as VLLM_TABLES
-from reprise.engines.inference.vllm.release import VLLM
-from reprise.flows.importing.translation import Fate, Translation, Untranslatable
+from reprise.flows.importing.translation import Translation, Untranslatable
 
-# JOINED: What means the same in every project, once its table has named the flags.
-KL_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3"}
+_KL_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3"}
 DECAYS = {name: name for name in ("constant", "linear", "cosine")}
+# Of the evaluation that an SFT recipe gets.
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 500
+_MOST_NEW_TOKENS = 2048
 
 
 def copy_plain_keys(job: Translation) -> None:
+    """The settings that carry over as they are, or nearly so."""
     for key in (name for name in job.table.read if "." in name):
         if job.is_supervised and not key.startswith("train."):
             continue
@@ -54,14 +49,14 @@ def copy_plain_keys(job: Translation) -> None:
 
 
 def anchored(job: Translation, path: str) -> str:
-    """The recipe may be written to another folder than the one that the script is started in."""
+    """An absolute path, since the recipe may be written to another folder than the script runs in."""
     if "://" in path:
         raise Untranslatable("", "the script gives a URL. Download it, and give the path of the copy")
     return os.path.normpath(path if path.startswith("~") else job.directory / path)
 
 
 def put_sampling(job: Translation, source: str, temperature: float) -> None:
-    """Of an evaluation set. Greedy answers are all the same, so one is enough."""
+    """How an evaluation set is sampled. Greedy responses are all the same, so one is enough."""
     job.consider("eval_samples", "eval_top_p", "eval_top_k")
     temperature = 0 if job.positive("eval_top_k") == 1 else temperature
     job.put(f"{source}.temperature", temperature)
@@ -110,96 +105,36 @@ def require_usual_column(job: Translation, name: str, usual: str) -> None:
 def put_kl(job: Translation, weight: str, estimator: str, applied_to: str) -> None:
     if coefficient := job.number(weight):
         job.put("algorithm.kl.coefficient", coefficient)
-        job.put("algorithm.kl.estimator", job.choice(estimator, KL_ESTIMATORS))
+        job.put("algorithm.kl.estimator", job.choice(estimator, _KL_ESTIMATORS))
         job.put("algorithm.kl.applied_to", applied_to)
 
 
 def put_reward(job: Translation, name: str, which: str) -> None:
-    """Their graders of mathematics all ask for a marked answer."""
+    """The other projects' maths rewards all need a marked answer, so a last number does not count."""
     job.put("reward.name", name)
     job.put("reward.last_number", "never" if name == "math" else None)
     job.notes.append(
-        f"Reprise's `{name}` stands in for {which}. It scores 0 or 1, and may accept other forms of an answer. "
+        f"Reprise's reward `{name}` replaces {which}. It scores 0 or 1, and may accept other forms of an answer. "
         "Try it with `reprise grade`."
     )
 
 
-def put_options(job: Translation, options: Mapping[str, object]) -> None:
+def put_template_options(job: Translation, options: Mapping[str, object]) -> None:
     for name, value in options.items():
         if not isinstance(value, str | int):
             raise Untranslatable("chat_options", "a template's option must be text, a whole number or a switch")
         job.put(f"data.template_options.{name}", value)
 
 
-# JOINED: Flags that a script hands to SGLang or vLLM, as `rollout.raw`.
-_DIVIDING = ("dp_size", "ep_size", "enable_dp_attention", "enable_dp_lm_head")
-
-
-def put_raw_flags(job: Translation, accelerator: Accelerator) -> None:
-    if (backend := job.draft.values.get("rollout.backend")) not in job.table.engines:
-        return
-    trainer = job.draft.values.get("train.backend", "megatron")
-    pool = Pool(accelerator=accelerator.name, device=job.draft.values.get("pool.device"))
-    release = environment_spec(pool, Image(), trainer, backend).versions[backend]
-    is_sglang = backend == "sglang"
-    known = (find_release(release) if is_sglang else find_table(FlagTable, VLLM_TABLES, VLLM.title, release)).flags
-    settings: dict[str, Setting] = {}
-    for flag, values in job.launch.flags.items():
-        name = job.table.engine_name_of(flag, backend)
-        if not name or flag in job.decided or job.table.fate_of(flag, values):
-            continue
-        found = job.withheld(values) or _setting(name, values, known, SGLANG if is_sglang else VLLM, release)
-        if isinstance(found, str):
-            job.decided[flag] = Fate("unmapped", found)
-        else:
-            settings[flag] = found
-    job.decided |= _misfits(settings, int(job.draft.values.get("rollout.tensor", 1))) if is_sglang else {}
-    for flag, each in settings.items():
-        if flag not in job.decided:
-            job.decided[flag] = Fate("mapped", key := f"rollout.raw.{each.name}")
-            job.draft.put(key, list(each.values) if each.values[1:] else each.values[0])
-
-
-def _setting(name: str, values: list[str], known: Mapping[str, Flag], dialect: Dialect, release: str) -> Setting | str:
-    """Or why there can be none."""
-    if name not in known:
-        return f"{dialect.title} {release} has no such flag"
-    if reason := dialect.why_reserved(known[name].field):
-        return reason.rpartition(". ")[0]
-    if known[name].takes == "nothing":
-        values = [each.lower() for each in values] or ["true"]
-    try:
-        raw = {name: values[0] if len(values) == 1 else tuple(values)}
-        return read_raw(raw, known, dialect, release)[known[name].field]
-    except InputError:
-        return f"{dialect.title} {release} does not take this value"
-
-
-def _misfits(settings: Mapping[str, Setting], ranks: int) -> dict[str, Fate]:
-    """SGLang's flags that divide a replica's ranks, if they cannot."""
-    dividing = {flag: each for flag, each in settings.items() if each.flag.field in _DIVIDING}
-    has_size = any(each.flag.field == "dp_size" and each.values != ("1",) for each in dividing.values())
-    idle = [flag for flag, each in dividing.items() if each.is_on and not has_size]
-    misfits = dict.fromkeys(idle, Fate("dropped", "SGLang ignores it without a `dp-size` above 1"))
-    try:
-        require_ranks({each.flag.field: each for flag, each in dividing.items() if flag not in idle}, [ranks])
-    except InputError as error:
-        return dict.fromkeys(dividing, Fate("unmapped", str(error).rstrip("."))) | misfits
-    return misfits
-
-
-# JOINED: What every recipe for SFT needs, whichever project its script is for.
-_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 500
-_MOST_NEW_TOKENS = 2048
-
-
 def put_evaluation(job: Translation) -> None:
-    """These scripts neither generate nor grade, but a run ends with a verdict."""
+    """An SFT script neither generates nor grades, but every run of Reprise's ends with an evaluation."""
     draft = job.draft
     if not any(key.startswith("reward.") for key in draft.values):
-        draft.put("reward.name", "f1", "Words shared with the row's reply. `math`, `label` or `json` may suit better")
+        draft.put(
+            "reward.name", "f1", "Word overlap with the row's response. `math`, `label` or `json` may suit better"
+        )
     longest = int(draft.values.get("data.max_response_tokens", _MOST_NEW_TOKENS))
-    draft.put("rollout.max_new_tokens", min(longest, _MOST_NEW_TOKENS), "Of a response in evaluation")
+    draft.put("rollout.max_new_tokens", min(longest, _MOST_NEW_TOKENS), "The longest response in evaluation")
     source = "data.train.0" if "data.train.0.path" in draft.values else "data.train"
     if "eval.sets.0.path" not in draft.values and "eval.sets.0.path" not in draft.open:
         if reason := draft.open.get(f"{source}.path"):
@@ -208,20 +143,10 @@ def put_evaluation(job: Translation) -> None:
         draft.put("eval.sets.0.share", _HELD_OUT_SHARE, "Never trained on")
         draft.put("eval.sets.0.limit", _MOST_HELD_OUT)
         job.notes.append(
-            f"A run ends with a verdict, so {_HELD_OUT_SHARE:.0%} of the training rows are held out for it. "
+            f"A run ends with an evaluation, so {_HELD_OUT_SHARE:.0%} of the training rows are held out for it. "
             "For a set of your own, import again with eval.sets.0.path=FILE."
         )
     for column in ("prompt_column", "answer_column"):
         if (name := draft.values.get(f"{source}.{column}")) and f"eval.sets.0.{column}" not in draft.values:
             draft.put(f"eval.sets.0.{column}", name)
     return None
-
-
-def put_evaluators(job: Translation, ranks: int, nodes: int) -> None:
-    """The generators have the trainer's devices once it has finished."""
-    size = int(job.draft.values.get("rollout.tensor") or job.setting("train.parallel.tensor"))
-    job.put("rollout.tensor", size)
-    job.put("rollout.replicas", max(1, ranks // size))
-    job.put("pool.nodes", nodes)
-    if nodes > 1:
-        job.notes.append(f"The job takes {nodes} nodes. Name their cluster in the site's file, by `pool.kind`.")

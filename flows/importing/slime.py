@@ -1,13 +1,14 @@
-"""What slime's flags mean, and Relax's and vime's."""
+"""The rules for the RL scripts of slime, Relax and vime. tables/slime.yaml has the flags and their defaults."""
 
-from reprise.flows.importing import rules as common
-from reprise.flows.importing.layout_rules import is_megatron, put_copies, put_replicas
+from reprise.flows.importing import rules
+from reprise.flows.importing.layout_rules import is_megatron, put_data_parallel, put_replicas
 from reprise.flows.importing.translation import Translation, Untranslatable
 
 _REWARDS = {"math": "math", "dapo": "math", "deepscaler": "math", "gpqa": "multiple_choice"}
 _ALGORITHMS = {"grpo": "grpo", "gspo": "gspo", "cispo": "cispo", "reinforce_plus_plus": "reinforce_pp"}
 _FOLDERS = ("hf-checkpoint", "ref-load", "load", "save")
 _PROMPT_TOKENS = 2048
+_AS_AN_EPISODE = "rewrite it as an episode (docs/how-to/tools.md), and give file.py:function"
 
 
 def put_engines(job: Translation) -> None:
@@ -29,11 +30,8 @@ def put_engines(job: Translation) -> None:
 
 
 def put_data(job: Translation) -> None:
-    with job.rule("data.train.path"):
-        job.put("data.train.path", data_path(job, "data", job.required("data")))
+    put_train_data(job)
     _put_columns(job, "data.train", "")
-    with job.rule("data.template_options"):
-        common.put_options(job, job.mapping("chat_options"))
     with job.rule("data.system_prompt"):
         job.put("data.system_prompt", job.text("system_prompt"))
     with job.rule("data.max_prompt_tokens"):
@@ -43,43 +41,51 @@ def put_data(job: Translation) -> None:
             job.draft.put("data.max_prompt_tokens", _PROMPT_TOKENS, "The script has no limit. Raise it as needed")
             job.draft.put("data.too_long", "refuse")
     with job.rule("rollout.max_new_tokens"):
-        job.put("rollout.max_new_tokens", job.count("answer_tokens"))
+        job.put("rollout.max_new_tokens", job.count("response_tokens"))
     with job.rule("rollout.stop"):
         job.put("rollout.stop", job.values("stop") or None)
     sources = put_eval_paths(job)
     for source in sources if job.given("eval_data") else ():
         _put_columns(job, source, "eval_")
         with job.rule(f"{source}.temperature"):
-            common.put_sampling(job, source, job.number("eval_temperature"))
+            rules.put_sampling(job, source, job.number("eval_temperature"))
     with job.rule("reward.name"):
         if job.given("own_reward"):
-            raise Untranslatable("own_reward", "write the function as one of `response` and `answer`, and name it")
-        common.put_reward(job, job.choice("reward", _REWARDS), f"their `{job.text('reward')}`")
+            raise Untranslatable("own_reward", "rewrite it to take `response` and `answer`, and give file.py:function")
+        rules.put_reward(job, job.choice("reward", _REWARDS), f"the script's `{job.text('reward')}`")
     with job.rule("rollout.episode"):
         if job.given("own_episode"):
-            raise Untranslatable("own_episode", "write the function as an episode of Reprise's, and name it")
+            raise Untranslatable("own_episode", _AS_AN_EPISODE)
     with job.rule("rollout.episode"):
-        if job.text("own_rollout") and not _never_waits(job):
-            raise Untranslatable("own_rollout", "write the function as an episode of Reprise's, and name it")
+        if job.text("own_rollout") and not _has_unbounded_staleness(job):
+            raise Untranslatable("own_rollout", _AS_AN_EPISODE)
+
+
+def put_train_data(job: Translation) -> None:
+    with job.rule("data.train.path"):
+        job.put("data.train.path", _data_path(job, "data", job.required("data")))
+    with job.rule("data.template_options"):
+        rules.put_template_options(job, job.mapping("chat_options"))
 
 
 def put_eval_paths(job: Translation) -> list[str]:
+    """Returns the sets' keys."""
     sets = 1
     with job.rule("eval.sets.0.path"):
         if not (words := job.values("eval_data")):
             raise Untranslatable("", "Reprise needs a held-out set, and the script has no --eval-prompt-data")
         pairs = list(zip(words[::2], words[1::2], strict=False)) or [("aime", words[0])]
         for index, (name, path) in enumerate(pairs):
-            job.put(f"eval.sets.{index}.path", data_path(job, "eval_data", path))
+            job.put(f"eval.sets.{index}.path", _data_path(job, "eval_data", path))
             job.put(f"eval.sets.{index}.name", name)
         sets = len(pairs)
     return [f"eval.sets.{index}" for index in range(sets)]
 
 
-def data_path(job: Translation, name: str, path: str) -> str:
+def _data_path(job: Translation, name: str, path: str) -> str:
     if "@[" in path or path.startswith("["):
         raise Untranslatable(name, "it is a slice or a list of files. Use `limit`, or a list of sources")
-    return common.anchored(job, path)
+    return rules.anchored(job, path)
 
 
 def _put_columns(job: Translation, source: str, prefix: str) -> None:
@@ -90,31 +96,31 @@ def _put_columns(job: Translation, source: str, prefix: str) -> None:
         job.put(f"{source}.templated", not job.is_on("chat"))
     with job.rule(f"{source}.image_column"):
         if (media := job.mapping("media_columns")).keys() - {"image"}:
-            raise Untranslatable("media_columns", "of media, Reprise takes images alone")
+            raise Untranslatable("media_columns", "Reprise takes images, but no audio or video")
         job.put(f"{source}.image_column", media.get("image"))
 
 
-def _never_waits(job: Translation) -> bool:
+def _has_unbounded_staleness(job: Translation) -> bool:
     return (job.text("own_rollout") or "").endswith(".generate_rollout_fully_async")
 
 
 def put_batches(job: Translation) -> None:
     with job.rule("rollout.prompts"):
-        if job.given("prompts") or not job.given("answers_per_update"):
+        if job.given("prompts") or not job.given("responses_per_update"):
             job.put("rollout.prompts", job.count("prompts"))
         else:
-            job.put("rollout.prompts", job.count("answers_per_update") // job.count("rollout.samples"))
+            job.put("rollout.prompts", job.count("responses_per_update") // job.count("rollout.samples"))
     with job.rule("train.updates_per_step"):
-        size = job.positive("answers_per_update")
+        size = job.positive("responses_per_update")
         if job.text("updates") or not size:
             job.put("train.updates_per_step", job.count("updates"))
-        elif (answers := int(job.setting("rollout.prompts")) * int(job.setting("rollout.samples"))) % size:
-            raise Untranslatable("answers_per_update", f"it does not divide a step's {answers} answers")
+        elif (responses := int(job.setting("rollout.prompts")) * int(job.setting("rollout.samples"))) % size:
+            raise Untranslatable("responses_per_update", f"it does not divide a step's {responses} responses")
         else:
-            job.put("train.updates_per_step", answers // size)
+            job.put("train.updates_per_step", responses // size)
     with job.rule("train.save_every"):
         job.put("train.save_every", job.positive("save_every"))
-    common.put_length(job)
+    rules.put_length(job)
 
 
 def put_algorithm(job: Translation) -> None:
@@ -124,7 +130,7 @@ def put_algorithm(job: Translation) -> None:
     name = job.draft.values.get("algorithm.name")
     with job.rule("algorithm.advantage"):
         if job.given("own_advantage"):
-            raise Untranslatable("own_advantage", "write the function as an advantage of Reprise's, and name it")
+            raise Untranslatable("own_advantage", "rewrite it as docs/how-to/custom-loss.md shows")
         if job.is_on("without_deviation") and name != "reinforce_pp":
             job.put("algorithm.advantage", "centred")
     with job.rule():
@@ -141,9 +147,9 @@ def put_algorithm(job: Translation) -> None:
     with job.rule("algorithm.kl.coefficient"):
         job.consider("kl_estimator", "kl_loss_weight", "kl_in_loss")
         if job.number("kl_reward_weight") and name == "reinforce_pp":  # its other estimators never apply it
-            common.put_kl(job, "kl_reward_weight", "kl_estimator", "reward")
+            rules.put_kl(job, "kl_reward_weight", "kl_estimator", "reward")
         elif job.number("kl_loss_weight") * job.is_on("kl_in_loss"):
-            common.put_kl(job, "kl_loss_weight", "kl_estimator", "loss")
+            rules.put_kl(job, "kl_loss_weight", "kl_estimator", "loss")
     with job.rule("algorithm.correction.mode"):
         job.consider("tis_low", "tis_high")
         if job.is_on("tis"):
@@ -181,13 +187,13 @@ def note_dropout(job: Translation) -> None:
 
 
 def put_schedule(job: Translation, steps_are_updates: bool = False) -> None:
-    """Megatron counts updates, and Reprise steps."""
+    """Megatron counts optimizer updates, while Reprise counts steps, each of which may have several updates."""
 
     def steps_of(name: str) -> int:
         return -(-job.count(name, least=0) // (1 if steps_are_updates else int(job.setting("train.updates_per_step"))))
 
     with job.rule("train.optimizer.decay"):
-        job.put("train.optimizer.decay", decay := job.choice("decay", common.DECAYS))
+        job.put("train.optimizer.decay", decay := job.choice("decay", rules.DECAYS))
         if job.number("least_rate") and decay != "constant":
             job.put("train.optimizer.min_learning_rate", job.number("least_rate"))
         if job.text("decay_updates") and decay != "constant":
@@ -196,7 +202,7 @@ def put_schedule(job: Translation, steps_are_updates: bool = False) -> None:
         if job.text("warmup_share") and job.text("decay_updates"):
             job.put("train.optimizer.warmup_steps", round(job.number("warmup_share") * steps_of("decay_updates")))
         elif job.text("warmup_share") and job.number("warmup_share"):
-            job.put("train.optimizer.warmup_steps", round(common.share_of_steps(job, "warmup_share")))
+            job.put("train.optimizer.warmup_steps", round(rules.share_of_steps(job, "warmup_share")))
         elif job.number("warmup_updates"):
             job.put("train.optimizer.warmup_steps", steps_of("warmup_updates"))
 
@@ -209,7 +215,7 @@ def put_roles(job: Translation) -> None:
             job.put("rollout.max_staleness", job.count("staleness", least=0))
         elif job.launch.program.endswith("train_async.py"):
             job.put("rollout.max_staleness", job.count("sync_interval"))
-            if _never_waits(job):
+            if _has_unbounded_staleness(job):
                 job.notes.append("The script has no bound on staleness. `rollout.max_staleness` sets one.")
         else:
             job.consider("staleness")
@@ -219,15 +225,15 @@ def put_roles(job: Translation) -> None:
     with job.rule():
         job.put("rollout.sync", "disk" if job.text("transport") == "disk" else None)
     with job.rule("train.parallel.data"):
-        put_copies(job, devices_of(job, "actor"))
-    scorers = 0
+        put_data_parallel(job, devices_of(job, "actor"))
+    ref_workers = 0
     with job.rule():
-        scorers = _put_scorers(job)
+        ref_workers = _put_ref_workers(job)
     with job.rule("rollout.replicas"):
         ranks, shares = devices_of(job, "actor"), job.setting("placement.colocate")
         devices = ranks if shares and not job.given("rollout_devices") else devices_of(job, "rollout")
         per_node = max(job.count("node_size"), 0 if job.given("resources") else job.count("ranks_per_node"))
-        put_replicas(job, devices, ranks + scorers + devices * (not shares), per_node)
+        put_replicas(job, devices, ranks + ref_workers + devices * (not shares), per_node)
 
 
 def devices_of(job: Translation, role: str) -> int:
@@ -239,8 +245,8 @@ def devices_of(job: Translation, role: str) -> int:
     raise Untranslatable("resources", f"`{role}` is not given as [1, devices]")
 
 
-def _put_scorers(job: Translation) -> int:
-    """Relax's roles that only score. Reprise refuses devices for one that has no work."""
+def _put_ref_workers(job: Translation) -> int:
+    """Places Relax's roles that only compute log-probabilities, if they have work. Returns their devices."""
     if not job.given("resources") or job.draft.values.get("placement.colocate"):
         return 0
     values, taken = job.draft.values, 0
@@ -255,7 +261,7 @@ def _put_scorers(job: Translation) -> int:
         if (devices := devices_of(job, role)) and has_work:
             job.put(f"placement.{key}.devices", devices)
             for degree in ("tensor", "pipeline"):
-                own = job.mapping("scorer_settings").get(f"{degree}_model_parallel_size")
+                own = job.mapping("ref_worker_settings").get(f"{degree}_model_parallel_size")
                 job.put(f"placement.{key}.{degree}", own or job.count(degree))
             taken += devices
         elif devices:

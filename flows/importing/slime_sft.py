@@ -1,8 +1,7 @@
-"""What slime's flags mean with `--loss-type sft_loss`."""
+"""The rules for slime's SFT scripts, which have `--loss-type sft_loss`."""
 
 from reprise.flows.importing import rules, slime
-from reprise.flows.importing import rules as common
-from reprise.flows.importing.layout_rules import put_copies
+from reprise.flows.importing.layout_rules import put_data_parallel, put_evaluators
 from reprise.flows.importing.slime import put_engines as put_engines
 from reprise.flows.importing.translation import Translation, Untranslatable
 
@@ -10,14 +9,11 @@ _TOKENS = 4096
 
 
 def put_data(job: Translation) -> None:
-    with job.rule("data.train.path"):
-        job.put("data.train.path", slime.data_path(job, "data", job.required("data")))
+    slime.put_train_data(job)
     with job.rule("data.train.prompt_column"):
         job.put("data.train.prompt_column", job.text("prompt_column"))
-    with job.rule("data.template_options"):
-        common.put_options(job, job.mapping("chat_options"))
     with job.rule():
-        common.require_usual_column(job, "tools_column", "tools")
+        rules.require_usual_column(job, "tools_column", "tools")
     with job.rule("data.max_prompt_tokens", "data.max_response_tokens"):
         limit = job.count("prompt_tokens") if job.text("prompt_tokens") else None
         for key in ("data.max_prompt_tokens", "data.max_response_tokens"):
@@ -40,21 +36,21 @@ def put_data(job: Translation) -> None:
 def put_batches(job: Translation) -> None:
     """A step of SFT is one update, where a rollout of slime's may hold several."""
     with job.rule("train.batch_size"):
-        if job.positive("answers_per_update"):
-            job.put("train.batch_size", job.count("answers_per_update"))
+        if job.positive("responses_per_update"):
+            job.put("train.batch_size", job.count("responses_per_update"))
         else:
             job.put("train.batch_size", job.count("prompts") // (job.positive("updates") or 1))
         job.consider("prompts")
     for name, key in (("steps", "train.steps"), ("save_every", "train.save_every")):
         with job.rule(key):
             job.put(key, job.count(name) * _updates(job) if job.text(name) else None)
-    common.put_epochs(job)
+    rules.put_epochs(job)
 
 
 def _updates(job: Translation) -> int:
     size = int(job.setting("train.batch_size"))
     if (rows := job.positive("prompts") or size) % size:
-        raise Untranslatable("answers_per_update", f"it does not divide a rollout's {rows} rows")
+        raise Untranslatable("responses_per_update", f"it does not divide a rollout's {rows} rows")
     return rows // size
 
 
@@ -74,8 +70,8 @@ def put_schedule(job: Translation) -> None:
 
 def put_roles(job: Translation) -> None:
     with job.rule("train.parallel.data"):
-        put_copies(job, slime.devices_of(job, "actor"))
+        put_data_parallel(job, slime.devices_of(job, "actor"))
     with job.rule():
         ranks = slime.devices_of(job, "actor")
         nodes = -(-ranks // job.count("node_size")) if job.given("resources") else job.count("nodes")
-        rules.put_evaluators(job, ranks, nodes)
+        put_evaluators(job, ranks, nodes)

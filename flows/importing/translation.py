@@ -1,4 +1,4 @@
-"""A project's flags as data, and the account of one import: what each rule read and wrote."""
+"""The state of one import: which flags each rule read, which recipe keys it wrote, and so what became of each flag."""
 
 import json
 import math
@@ -14,36 +14,40 @@ from reprise.artifacts.recipe.draft import Draft
 from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.section import Section
 from reprise.flows.importing.launch import Launch
-from reprise.flows.importing.shell.gaps import hidden, origins
+from reprise.flows.importing.shell.gaps import origins, redacted
 
-# JOINED: A project's flags as data: their spellings, their defaults, and why some have no recipe key.
+T = TypeVar("T")
 State = Literal["mapped", "dropped", "unmapped"]
 
 
-class Fate(NamedTuple):
+class FlagStatus(NamedTuple):
+    """What became of a flag."""
+
     state: State
     detail: str
     """The recipe's keys, or the reason."""
 
 
-class Table(Section):
+class FlagRules(Section):
+    """A project's file in tables/: its flags, their defaults, and why some have no recipe key."""
+
     read: dict[str, str]
     programs: dict[str, dict[str, str]] = {}
-    """By a part of the program's name, the defaults that it has in place of those."""
+    """Other defaults, for the programs whose name contains the key."""
     engines: dict[str, str]
-    """The flags that go to each generating engine. Its name for one is what `*` fits, or the key's last part."""
+    """The flags that are passed to each generator. Its own name for a flag is what `*` matches, or the last part."""
     unmapped: dict[str, str]
     dropped: dict[str, str]
     usual: dict[str, str]
 
     @classmethod
     @cache
-    def of(cls, project: str) -> "Table":
+    def of(cls, project: str) -> "FlagRules":
         file = Path(__file__).parent / "tables" / f"{project}.yaml"
         return cls.model_validate(parse_yaml(read_text(file), str(file)))
 
     def flags_of(self, name: str, given: Iterable[str]) -> list[str]:
-        """The one that counts comes first."""
+        """The given flags that this name stands for. The first takes precedence."""
         patterns = self.read.get(name, "").partition(" = ")[0].split()
         return [flag for pattern in patterns for flag in given if fnmatchcase(flag, pattern)]
 
@@ -57,14 +61,14 @@ class Table(Section):
             return flag.removeprefix(start).replace("_", "-")
         return None
 
-    def fate_of(self, flag: str, values: list[str]) -> Fate | None:
+    def status_of(self, flag: str, values: list[str]) -> FlagStatus | None:
         if any(fnmatchcase(flag, pattern) and _same(values, usual) for pattern, usual in self.usual.items()):
-            return Fate("dropped", "with this value, it asks for what Reprise does")
+            return FlagStatus("dropped", "its value is what Reprise does anyway")
         reasons: dict[State, dict[str, str]] = {"unmapped": self.unmapped, "dropped": self.dropped}
         for state, own in reasons.items():
             for reason, patterns in own.items():
                 if any(fnmatchcase(flag, pattern) for pattern in patterns.split()):
-                    return Fate(state, reason)
+                    return FlagStatus(state, reason)
         return None
 
 
@@ -75,32 +79,33 @@ def _same(values: list[str], usual: str) -> bool:
         return " ".join(values).lower() == usual
 
 
-# JOINED: The books of one import: what each rule read and wrote, and so what became of each flag.
-T = TypeVar("T")
-_UNUSED = "it goes with a setting that the recipe lacks, or that could not be worked out"
-
-
 class Untranslatable(Exception):
+    """A rule cannot finish. `name` is the table's name of the flag at fault, or empty."""
+
     def __init__(self, name: str, reason: str) -> None:
         self.name, self.reason = name, reason
 
 
 class Translation:
-    """Rules ask for values by the table's names, and get the project's default where the script is silent."""
+    """The script's training job, while it is being translated.
+
+    Inside `with job.rule(...)`, a rule reads values by the table's names (`job.count("steps")`), and writes recipe keys
+    (`job.put("train.steps", ...)`). Where the script has no such flag, it gets the project's default.
+    """
 
     def __init__(self, launch: Launch, directory: Path, draft: Draft) -> None:
-        self.launch, self.directory, self.draft, self.table = launch, directory, draft, Table.of(launch.project)
+        self.launch, self.directory, self.draft, self.table = launch, directory, draft, FlagRules.of(launch.project)
         self.notes = list(launch.notes)
         self.problems: list[str] = []
         self.is_supervised = False
-        self.decided: dict[str, Fate] = {}
-        self._implied: dict[str, Fate] = {}
+        self.decided: dict[str, FlagStatus] = {}
+        self._implied: dict[str, FlagStatus] = {}
         self._read: list[str] = []
         self._written: dict[str, Any] = {}
 
     @contextmanager
     def rule(self, *needed: str) -> Iterator[None]:
-        """If the rule cannot finish, it writes nothing, and the user must fill in these keys."""
+        """If the rule raises Untranslatable, it writes nothing, and the `needed` keys become FILL_IN."""
         self._read, self._written = [], {}
         try:
             yield
@@ -111,13 +116,13 @@ class Translation:
                 self.mark(problem.name, "dropped", f"your `{needed[0]}` takes its place")
             for key in needed:
                 self.draft.leave_open(key, f"{self.spelt(flag)}: {problem.reason}" if flag else problem.reason)
-            implied = Fate("unmapped", f"`{needed[0]}` could not be worked out" if needed else problem.reason)
+            implied = FlagStatus("unmapped", f"`{needed[0]}` could not be worked out" if needed else problem.reason)
         else:
             for key, value in self._written.items():
                 self.draft.put(key, value)
-            implied = Fate("dropped", "with the script's other settings, it changes nothing")
+            implied = FlagStatus("dropped", "with the script's other settings, it changes nothing")
             for flag in self._read if self._written else ():
-                self.decided.setdefault(flag, Fate("mapped", ", ".join(self._written)))
+                self.decided.setdefault(flag, FlagStatus("mapped", ", ".join(self._written)))
         for flag in self._read:
             self._implied.setdefault(flag, implied)
 
@@ -127,24 +132,22 @@ class Translation:
 
     def mark(self, name: str, state: State, reason: str) -> None:
         for flag in self.given(name)[:1]:
-            self.decided[flag] = Fate(state, reason)
+            self.decided[flag] = FlagStatus(state, reason)
 
-    def fates(self) -> dict[str, Fate]:
+    def statuses(self) -> dict[str, FlagStatus]:
         read = {flag for name in self.table.read for flag in self.given(name)}
-        unused = (
-            "SFT does not use it, or it goes with a setting that could not be worked out"
-            if self.is_supervised
-            else _UNUSED
-        )
+        lacking = "SFT does not use" if self.is_supervised else "the recipe lacks"
+        unused = f"it goes with a setting that {lacking}, or that could not be worked out"
         return {
-            hidden(self.spelt(flag), self.launch.secrets): self.decided.get(flag)
+            redacted(self.spelt(flag), self.launch.secrets): self.decided.get(flag)
             or self._implied.get(flag)
-            or self.table.fate_of(flag, values)
-            or Fate("unmapped", unused if flag in read else "Reprise has no such setting")
+            or self.table.status_of(flag, values)
+            or FlagStatus("unmapped", unused if flag in read else "Reprise has no such setting")
             for flag, values in self.launch.flags.items()
         }
 
     def spelt(self, flag: str) -> str:
+        """The flag as the script writes it."""
         is_whole = flag.startswith("--") or (self.launch.project != "slime" and "-" not in flag)
         return flag if is_whole else f"--{flag}"
 
@@ -152,7 +155,7 @@ class Translation:
         return self.table.flags_of(name, self.launch.flags)
 
     def setting(self, key: str) -> Any:
-        """What an earlier rule wrote, or the user."""
+        """A recipe key's value, from an earlier rule or an override."""
         if key not in self.draft.values:
             raise Untranslatable("", f"it follows from `{key}`")
         return self.draft.values[key]
@@ -165,7 +168,7 @@ class Translation:
             if self.launch.flags[flag] == values:
                 self._read.append(flag)
             else:
-                self._implied.setdefault(flag, Fate("unmapped", f"{self.spelt(flags[0])} takes its place"))
+                self._implied.setdefault(flag, FlagStatus("unmapped", f"{self.spelt(flags[0])} takes its place"))
         if problem := self.withheld(values):
             raise Untranslatable(name, problem)
         return values
@@ -175,9 +178,10 @@ class Translation:
         self._read += [flag for name in names for flag in self.given(name)]
 
     def withheld(self, values: list[str]) -> str | None:
+        """Why these values cannot go into the recipe, if they cannot."""
         if causes := origins(*values):
             return f"its value needs {causes[0]}"
-        return "it holds a secret" if any(hidden(each, self.launch.secrets) != each for each in values) else None
+        return "it holds a secret" if any(redacted(each, self.launch.secrets) != each for each in values) else None
 
     def text(self, name: str) -> str | None:
         text = next(iter(self.values(name)), None)
@@ -203,15 +207,15 @@ class Translation:
                 return number
         except ValueError:
             pass
-        raise Untranslatable(name, "its value is no number")
+        raise Untranslatable(name, "its value is not a number")
 
     def count(self, name: str, least: int = 1) -> int:
         if (number := self.number(name)) % 1 or number < least:
-            raise Untranslatable(name, f"its value is no whole number from {least} on")
+            raise Untranslatable(name, f"its value is not a whole number of at least {least}")
         return int(number)
 
     def positive(self, name: str) -> int | None:
-        """Where -1, 0 or nothing means off."""
+        """None for -1, 0 or no value, which all mean off."""
         return self.count(name) if self.text(name) and self.number(name) > 0 else None
 
     def is_on(self, name: str) -> bool:
@@ -226,9 +230,9 @@ class Translation:
                 return found
         except ValueError:
             pass
-        raise Untranslatable(name, "its value is no JSON object")
+        raise Untranslatable(name, "its value is not a JSON object")
 
     def choice(self, name: str, meanings: Mapping[str, T]) -> T:
         if (text := self.required(name).lower()) not in meanings:
-            raise Untranslatable(name, f"Reprise has no `{text}`, only the like of {', '.join(meanings)}")
+            raise Untranslatable(name, f"Reprise has no `{text}`. It can import {', '.join(meanings)}")
         return meanings[text]

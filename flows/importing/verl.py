@@ -1,13 +1,13 @@
-"""What verl's keys mean."""
+"""The rules for verl's RL trainers. tables/verl.yaml has the keys and their defaults."""
 
 import math
 import re
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.parsing import parse_yaml
-from reprise.flows.importing import rules as common
-from reprise.flows.importing.layout_rules import is_megatron, put_copies, put_replicas
-from reprise.flows.importing.translation import Fate, Translation, Untranslatable
+from reprise.flows.importing import rules
+from reprise.flows.importing.layout_rules import is_megatron, put_data_parallel, put_replicas
+from reprise.flows.importing.translation import FlagStatus, Translation, Untranslatable
 
 TRAINERS = {"megatron": "megatron"} | dict.fromkeys(("dp", "fsdp", "fsdp2", "veomni", "torchtitan"), "fsdp")
 _CONFIGS = re.compile(r"(fully_async_|one_step_off_)?ppo(_megatron)?_trainer")
@@ -31,14 +31,19 @@ def put_engines(job: Translation) -> None:
         else:
             has_megatron = "megatron" in config or any(".megatron." in flag for flag in job.launch.flags)
             job.put("train.backend", "megatron" if has_megatron else "fsdp")
-            job.mark("trainer", "unmapped", "Reprise has no such trainer, and takes the nearest")
+            job.mark("trainer", "unmapped", "Reprise has no such trainer, and uses the most similar one")
         job.mark("config_folder", "dropped", "the defaults are those of verl's own config")
         if not _CONFIGS.fullmatch(config):
-            job.notes.append("The script's own Hydra config is not read. verl's usual defaults stand in for it.")
-            for name in ("config", "config_folder"):
-                job.mark(name, "unmapped", "that file is not read")
+            note_unread_config(job)
     with job.rule("rollout.backend"):
         job.put("rollout.backend", job.choice("generator", {"vllm": "vllm", "sglang": "sglang"}))
+
+
+def note_unread_config(job: Translation) -> None:
+    for name in ("config", "config_folder"):
+        job.mark(name, "unmapped", "that file is not read")
+    if job.given("config"):
+        job.notes.append("The script's own Hydra config is not read, so verl's usual defaults are assumed.")
 
 
 def put_data(job: Translation) -> None:
@@ -48,7 +53,7 @@ def put_data(job: Translation) -> None:
         _put_columns(job, source)
         with job.rule(f"{source}.temperature"):
             job.consider("eval_samples_at_all")  # verl's generators go by the temperature alone
-            common.put_sampling(job, source, job.number("eval_temperature"))
+            rules.put_sampling(job, source, job.number("eval_temperature"))
     put_template_options(job)
     with job.rule("rollout.stop"):
         job.put("rollout.stop", _stop_strings(job) if job.text("stop") else None)
@@ -62,12 +67,12 @@ def put_data(job: Translation) -> None:
             raise Untranslatable("reward_model", "serve the reward model, and use the reward `http`")
         job.choice("reward_manager", dict.fromkeys(("naive", "dapo", "prime")))
         if file := job.text("reward_file"):
-            job.put("reward.name", f"{common.anchored(job, file)}:{job.required('reward_function')}")
+            job.put("reward.name", f"{rules.anchored(job, file)}:{job.required('reward_function')}")
         else:
-            common.put_reward(job, "math", "verl's reward for each `data_source`, and suits only mathematics")
+            rules.put_reward(job, "math", "verl's built-in rewards, which is right only for maths data")
     with job.rule("rollout.episode"):
         if job.is_on("multi_turn"):
-            raise Untranslatable("multi_turn", "write the tools as an episode of Reprise's, and name it")
+            raise Untranslatable("multi_turn", "rewrite the tools as an episode, as docs/how-to/tools.md shows")
     for name, key in (("eval_every", "eval.every"), ("save_every", "train.save_every")):
         with job.rule(key):
             job.put(key, job.positive(name))
@@ -79,24 +84,25 @@ def put_template_options(job: Translation) -> None:
         options = {flag.rpartition(".")[2]: job.launch.flags[flag] for flag in job.given("chat_options")}
         if problem := job.withheld([value for values in options.values() for value in values]):
             raise Untranslatable("chat_options", problem)
-        common.put_options(job, {name: " ".join(values) for name, values in options.items()})
+        rules.put_template_options(job, {name: " ".join(values) for name, values in options.items()})
 
 
 def _stop_strings(job: Translation) -> list[str]:
-    """They may hold commas and brackets, so only a parser can part them."""
+    """They may hold commas and brackets, so only a parser can split them."""
     try:
         found = parse_yaml(text := " ".join(job.values("stop")), "")
     except InputError:
-        raise Untranslatable("stop", "its value is no list of strings") from None
+        raise Untranslatable("stop", "its value is not a list of strings") from None
     if isinstance(found, list) and all(isinstance(each, str) for each in found):
         return found
     return [found if isinstance(found, str) else text]
 
 
 def put_sources(job: Translation, section: str, name: str, limit: str) -> list[str]:
+    """Writes one source for each file, and returns the sources' keys."""
     first, sources = "data.train" if section == "data.train" else f"{section}.0", []
     with job.rule(f"{first}.path"):
-        if not (paths := [common.anchored(job, each) for each in job.items(name)]):
+        if not (paths := [rules.anchored(job, each) for each in job.items(name)]):
             raise Untranslatable(name, "the script gives no file")
         paths = paths[:1] if job.draft.is_fixed(f"{section}.path") else paths  # the user's one source replaces all
         sources = [f"{section}.{index}" for index in range(len(paths))] if paths[1:] else [first]
@@ -130,12 +136,12 @@ def put_batches(job: Translation) -> None:
         if (prompts := int(job.setting("rollout.prompts"))) % (size := job.count("prompts_per_update")):
             raise Untranslatable("prompts_per_update", f"it does not divide a step's {prompts} prompts")
         job.put("train.updates_per_step", prompts // size)
-    common.put_length(job)
+    rules.put_length(job)
     return None
 
 
 def _put_streamed_batches(job: Translation) -> None:
-    """A step is what that trainer does between two updates of the generators."""
+    """For verl's fully asynchronous trainer, a step is all that it trains on between two weight syncs."""
     with job.rule("rollout.prompts", "train.updates_per_step"):
         job.consider("prompts")
         updates = job.count("streamed_batches") * job.count("rounds_per_sync")
@@ -152,7 +158,7 @@ def put_algorithm(job: Translation) -> None:
         job.put("algorithm.name", name := job.choice("estimator", _ALGORITHMS))
         job.put("algorithm.advantage", "centred" if not job.is_on("with_deviation") and name == "grpo" else None)
     for flag in job.given("critic") if "algorithm.name" in job.draft.values else ():
-        job.decided[flag] = Fate("dropped", "with this estimator, verl has no critic either")
+        job.decided[flag] = FlagStatus("dropped", "with this estimator, verl has no critic either")
     with job.rule("algorithm.loss"):
         job.put("algorithm.loss", job.choice("loss", _LOSSES))
     loss = job.draft.values.get("algorithm.loss")
@@ -165,11 +171,11 @@ def put_algorithm(job: Translation) -> None:
         job.consider("kl_loss_weight", "kl_estimator", "kl_reward_weight", "kl_reward_estimator")
         in_loss, in_reward = job.is_on("kl_in_loss"), job.is_on("kl_in_reward")
         if in_loss and job.number("kl_loss_weight"):
-            common.put_kl(job, "kl_loss_weight", "kl_estimator", "loss")
+            rules.put_kl(job, "kl_loss_weight", "kl_estimator", "loss")
             if in_reward:
                 job.mark("kl_in_reward", "unmapped", "Reprise puts the KL in the loss or in the reward, not both")
         elif in_reward:
-            common.put_kl(job, "kl_reward_weight", "kl_reward_estimator", "reward")
+            rules.put_kl(job, "kl_reward_weight", "kl_reward_estimator", "reward")
     with job.rule("algorithm.correction.mode"):
         _put_correction(job)
     with job.rule("algorithm.dynamic_sampling.enabled"):
@@ -190,7 +196,7 @@ def _put_correction(job: Translation) -> None:
     if job.is_on("generator_ratio"):
         job.put("algorithm.correction.mode", "in_ratio")
         for name in ("correction_level", "correction_bounds") if level else ():
-            job.mark(name, "unmapped", "Reprise has no weights beside a ratio to the generator")
+            job.mark(name, "unmapped", "with the ratio taken to the generator, Reprise adds no importance weights")
     elif not level:
         job.put("algorithm.correction.mode", "none")
     else:
@@ -203,6 +209,7 @@ def _put_correction(job: Translation) -> None:
 
 
 def put_trained_parts(job: Translation) -> None:
+    """LoRA, and the vision tower."""
     with job.rule("train.lora.rank"):
         if rank := job.positive("lora_rank"):
             if is_megatron(job):
@@ -222,7 +229,7 @@ def put_schedule(job: Translation) -> None:
         for key, beta in zip(("beta1", "beta2"), job.items("betas"), strict=False):
             job.put(f"train.optimizer.{key}", beta)
     with job.rule("train.optimizer.decay"):
-        job.put("train.optimizer.decay", decay := job.choice("decay", common.DECAYS))
+        job.put("train.optimizer.decay", decay := job.choice("decay", rules.DECAYS))
         job.consider("least_rate", "least_share", "decay_steps")
         if decay != "constant":
             least = job.number("least_rate") or job.number("least_share") * job.number("train.optimizer.learning_rate")
@@ -232,12 +239,12 @@ def put_schedule(job: Translation) -> None:
         if steps := job.positive("warmup_steps"):
             job.put("train.optimizer.warmup_steps", steps)
         elif job.number("warmup_share"):
-            job.put("train.optimizer.warmup_steps", int(common.share_of_steps(job, "warmup_share")))
+            job.put("train.optimizer.warmup_steps", int(rules.share_of_steps(job, "warmup_share")))
 
 
 def put_roles(job: Translation) -> None:
     with job.rule("train.parallel.data"):
-        put_copies(job, job.count("nodes") * job.count("ranks_per_node"))
+        put_data_parallel(job, job.count("nodes") * job.count("ranks_per_node"))
     with job.rule("placement.colocate", "rollout.max_staleness"):
         is_apart = bool(job.positive("rollout_nodes"))
         job.put("placement.colocate", not is_apart)

@@ -1,8 +1,7 @@
-"""What the keys of verl's SFT trainers mean: `sft_trainer`, and the earlier `fsdp_sft_trainer`."""
+"""The rules for verl's SFT trainers: `sft_trainer`, and the earlier `fsdp_sft_trainer`."""
 
 from reprise.flows.importing import rules, verl
-from reprise.flows.importing import rules as common
-from reprise.flows.importing.layout_rules import put_copies
+from reprise.flows.importing.layout_rules import put_data_parallel, put_evaluators
 from reprise.flows.importing.translation import Translation, Untranslatable
 from reprise.flows.importing.verl import put_schedule as put_schedule
 
@@ -13,11 +12,8 @@ def put_engines(job: Translation) -> None:
             job.put("train.backend", verl.TRAINERS[name])
         else:
             job.put("train.backend", "megatron" if name.startswith("m") else "fsdp")
-            job.mark("trainer", "unmapped", "Reprise has no such trainer, and takes the nearest")
-    for name in ("config", "config_folder"):
-        job.mark(name, "unmapped", "that file is not read")
-    if job.given("config"):
-        job.notes.append("The script's own Hydra config is not read. verl's usual defaults stand in for it.")
+            job.mark("trainer", "unmapped", "Reprise has no such trainer, and uses the most similar one")
+    verl.note_unread_config(job)
 
 
 def put_data(job: Translation) -> None:
@@ -37,7 +33,7 @@ def put_data(job: Translation) -> None:
         with job.rule(f"{source}.prompt_column"):
             _put_columns(job, source)
     with job.rule():
-        common.require_usual_column(job, "tools_column", "tools")
+        rules.require_usual_column(job, "tools_column", "tools")
     verl.put_template_options(job)
     with job.rule("data.max_prompt_tokens", "data.max_response_tokens"):
         # verl limits their sum. With that limit on each, every row that it takes is taken.
@@ -80,7 +76,7 @@ def put_batches(job: Translation) -> None:
         job.put("train.batch_size", job.count("batch"))
     with job.rule():
         job.put("train.save_every", _interval(job, "save_every"))
-    common.put_length(job)
+    rules.put_length(job)
 
 
 def put_algorithm(job: Translation) -> None:
@@ -90,6 +86,6 @@ def put_algorithm(job: Translation) -> None:
 
 def put_roles(job: Translation) -> None:
     with job.rule("train.parallel.data"):
-        put_copies(job, job.count("nodes") * job.count("ranks_per_node"))
+        put_data_parallel(job, job.count("nodes") * job.count("ranks_per_node"))
     with job.rule():
-        rules.put_evaluators(job, job.count("nodes") * job.count("ranks_per_node"), job.count("nodes"))
+        put_evaluators(job, job.count("nodes") * job.count("ranks_per_node"), job.count("nodes"))

@@ -1,4 +1,4 @@
-"""Which columns make the prompt, the answer and a worked solution, where the data layer alone would not tell."""
+"""Guesses which columns hold the prompt, the answer and a worked solution, where the data layer cannot tell."""
 
 import re
 import shlex
@@ -40,7 +40,7 @@ _IN_A_TEMPLATE = re.compile(r"[^\W\d][\w .-]*")
 
 
 class Table:
-    """The start of a file, as it is written."""
+    """The first rows of the data, with their columns as they are written."""
 
     def __init__(self, source: Source) -> None:
         rows = (row for _, own in rows_by_file(source, KNOWN_NAMES, notes=[]) for row in own)
@@ -51,11 +51,12 @@ class Table:
         return [value for row in self.rows if (value := value_at(row, name)) not in (None, "")]
 
     def first_of(self, names: Sequence[str]) -> str | None:
-        """Of those that most rows fill, as the file spells it."""
+        """The first of these columns that most rows fill, as the file spells it."""
         return next((self.names.get(each, each) for each in names if 2 * len(self.values(each)) > len(self.rows)), None)
 
     @property
     def meaningful(self) -> list[str]:
+        """The columns that are neither empty nor ids."""
         return [name for plain, name in self.names.items() if not _IDENTIFIER.search(plain) and self.values(name)]
 
     def is_text(self, name: str) -> bool:
@@ -66,7 +67,7 @@ class Table:
 
 
 def put_prompt(draft: Draft, source: Source, table: Table) -> None:
-    """Joins a problem that is split over columns. The user's own template stays, and so does the user's column."""
+    """Writes a template for a problem that is split over columns, unless the user has named the prompt."""
     if source.prompt_column or source.prompt_template or source.templated or {"instruction", "input"} <= {*table.names}:
         return
     question = table.first_of(USUAL_NAMES["prompt"])
@@ -90,7 +91,7 @@ def put_prompt(draft: Draft, source: Source, table: Table) -> None:
 
 
 def put_two_columns(draft: Draft, table: Table) -> bool:
-    """Of two columns of text, such as a sentence and its translation, the prompt comes first."""
+    """If there are just two columns, such as a sentence and its translation, the first is the prompt."""
     if len(names := table.meaningful) != 2 or draft.has("data.train.prompt_", "data.train.answer_"):
         return False
     prompt, answer = names
@@ -106,7 +107,7 @@ def are_named(source: Source) -> bool:
 
 
 def _option_lines(table: Table, source: Source, question: str) -> list[str]:
-    """Of a template. There are none if the questions show their options."""
+    """The template's lines for multiple-choice options. There are none if the questions already show them."""
     if len(own := sorted(name for name in table.names if _OPTION.fullmatch(name))) > 1:
         names, answers = [table.names[name] for name in own], _answers(table, source)
         texts = {str(value).strip() for name in names for value in table.values(name)}
@@ -125,7 +126,7 @@ def _option_lines(table: Table, source: Source, question: str) -> list[str]:
 
 
 def _labels(table: Table, source: Source, count: int) -> Sequence[str]:
-    """Options are numbered as the answers count them."""
+    """The options get digits if the answers are digits, and otherwise letters."""
     answers = _answers(table, source)
     for numbers in ([str(first + step) for step in range(count)] for first in (0, 1)):
         if answers and answers <= set(numbers):
@@ -139,7 +140,7 @@ def _answers(table: Table, source: Source) -> set[str]:
 
 
 def put_solution(draft: Draft, source: Source, table: Table) -> bool:
-    """Of mathematics, a column of working beside that of the results."""
+    """Makes a maths set's column of worked solutions the response for SFT. Returns whether there is one."""
     answer = source.answer_column or table.first_of(USUAL_NAMES["answer"])
     if source.response_column or source.response_template or not answer:
         return False
@@ -156,7 +157,7 @@ def put_solution(draft: Draft, source: Source, table: Table) -> bool:
     return True
 
 
-def guess_roles(table: Table) -> tuple[str, str] | None:
+def _guess_roles(table: Table) -> tuple[str, str] | None:
     """A prompt and an answer, for the user to confirm: usual names, or else the longest text and the last column."""
     names = table.meaningful
     answer = table.first_of(USUAL_NAMES["answer"]) or next((each for each in names if "solution" in each.lower()), None)
@@ -167,7 +168,7 @@ def guess_roles(table: Table) -> tuple[str, str] | None:
 
 
 def unclear_columns(problem: str, data: str, source: Source, table: Table) -> InputError:
-    if not (guess := guess_roles(table)):
+    if not (guess := _guess_roles(table)):
         return InputError(problem)
     prompt, answer = source.prompt_column or guess[0], source.answer_column or guess[1]
     own = f"prompt_template={source.prompt_template}" if source.prompt_template else f"prompt_column={prompt}"
@@ -178,10 +179,10 @@ def unclear_columns(problem: str, data: str, source: Source, table: Table) -> In
 
 
 def require_whole_prompt(unused: Sequence[str], data: str, source: Source, table: Table) -> None:
-    """Text that is left out may be half of the problem, or may give its answer away. Only the user knows."""
+    """Asks the user about unused text, which may be half of the problem, or may give its answer away."""
     responses = f"{source.response_column} {source.response_template}"
     unused = [name for name in unused if name not in responses and _IN_A_TEMPLATE.fullmatch(name)]
-    if not unused or not (guess := guess_roles(table)):
+    if not unused or not (guess := _guess_roles(table)):
         return
     prompt = source.prompt_template or f"{{{guess[0]}}}"
     whole = " ".join([*(f"{{{name}}}" for name in unused), prompt])
@@ -193,7 +194,7 @@ def require_whole_prompt(unused: Sequence[str], data: str, source: Source, table
 
 
 def _command(*words: str) -> str:
-    """A line break in a template would end the command where it is printed."""
+    """A command to copy. Line breaks are escaped, so that it stays on one line."""
     quoted = (f"${shlex.quote(word)}".replace("\n", "\\n") if "\n" in word else shlex.quote(word) for word in words)
     return f"  reprise init {' '.join(quoted)}"
 

@@ -1,4 +1,4 @@
-"""The devices that the recipe is for, who sits on them, and whether a model fits."""
+"""The devices that the recipe is for, which of them train and which generate, and whether a model fits."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,10 +9,11 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.vendor_tools import ToolError, VisibilityError
-from reprise.engines.planning.footprint import GIB
 from reprise.engines.planning.job import Job
+from reprise.engines.planning.options import Options
 from reprise.engines.planning.plan import MARGIN
-from reprise.engines.planning.search import Options
+from reprise.engines.trainers.memory.footprint import GIB
+from reprise.flows.init.training import Phases, first_phase
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 
 _LAYOUT = ("train.parallel.", "placement.", "rollout.replicas", "rollout.tensor")
@@ -23,7 +24,7 @@ class Hardware:
     accelerator: Accelerator
     device: str | None = None
     count: int = 0
-    """0 where there is nothing to share out: on a CPU, or on a cluster, whose size is the user's to choose."""
+    """0 on a CPU, and on a cluster, whose size the user chooses."""
     memory_gib: float | None = None
 
     @property
@@ -31,7 +32,7 @@ class Hardware:
         return self.accelerator.name == host_accelerator().name
 
     def fits(self, recipe: Recipe) -> bool:
-        """Every phase, by the planner's count."""
+        """Whether every phase fits in memory, by the estimate of `reprise plan`."""
         pool = recipe.pool.model_copy(update={"accelerator": self.accelerator.name, "device": self.device})
         for phase in recipe.each_phase().values():
             job = Job.of(phase.model_copy(update={"pool": pool}))
@@ -45,7 +46,7 @@ class Hardware:
 def find_hardware(draft: Draft, directory: Path) -> Hardware:
     site = read_recipe(str(SHIPPED / "parts" / "site-only.yaml"), [], directory).pool
     host, chosen, model = host_accelerator(), draft.values.get("pool.accelerator"), draft.values.get("pool.device")
-    if draft.values.get("pool.kind", site.kind) != "local":
+    if not site.model_copy(update={"kind": draft.values.get("pool.kind", site.kind)}).is_local:
         return Hardware(find_accelerator(chosen or site.accelerator), model or site.device, 0, site.memory_gib)
     for name in [chosen] if chosen else accelerator_names():
         accelerator = find_accelerator(name)
@@ -61,25 +62,26 @@ def find_hardware(draft: Draft, directory: Path) -> Hardware:
                 draft.put("pool.device", devices[0].model)
             memory = min(each.memory_gib or 0 for each in devices)
             return Hardware(accelerator, model or devices[0].model, len(devices), memory or None)
-    draft.put("pool.accelerator", host.name, "No other device was found")
+    draft.put("pool.accelerator", host.name, "No GPU or NPU was found")
     return Hardware(host)
 
 
-def put_layout(draft: Draft, hardware: Hardware, sft: str | None, has_rl: bool) -> None:
-    """`sft` starts the keys of that phase, if there is one."""
+def put_layout(draft: Draft, hardware: Hardware, phases: Phases, directory: Path) -> None:
+    """Gives every device work in each phase, unless the user has set any part of the layout."""
     if not hardware.count or draft.has(*_LAYOUT):
         return
-    if sft is not None and hardware.count > 1:
-        copies = min(hardware.count, int(draft.values[f"{sft}train.batch_size"]))
-        draft.put(f"{sft}train.parallel.data", copies, "Devices that train")
-        if not has_rl:
-            draft.put("rollout.replicas", hardware.count, "They evaluate afterwards, on the same devices")
-    if has_rl and hardware.count == 1:
+    if phases.has_sft and hardware.count > 1:
+        ranks = min(hardware.count, first_phase(draft, directory).train.batch_size)
+        draft.put(f"{phases.sft_prefix}train.parallel.data", ranks, "Devices that train")
+        if not phases.has_rl:
+            draft.put("rollout.replicas", hardware.count, "They evaluate after training, on the same devices")
+    if phases.has_rl and hardware.count == 1:
         draft.put("placement.colocate", True, "Training and generating take turns on the one device")
         if not hardware.accelerator.shared_device_backend:
             draft.put("rollout.sync", "disk")
-    elif has_rl:
-        answers = draft.values["rollout.prompts"] * draft.values["rollout.samples"]
-        copies = max(each for each in range(1, hardware.count // 2 + 1) if answers % each == 0)
-        draft.put("train.parallel.data", copies, "Devices that train in RL")
-        draft.put("rollout.replicas", hardware.count - copies, "Devices that generate")
+    elif phases.has_rl:
+        recipe = draft.recipe(directory)
+        responses = recipe.rollout.prompts * recipe.rollout.samples // recipe.train.updates_per_step
+        ranks = max(each for each in range(1, hardware.count // 2 + 1) if responses % each == 0)
+        draft.put("train.parallel.data", ranks, "Devices that train in RL")
+        draft.put("rollout.replicas", hardware.count - ranks, "Devices that generate")

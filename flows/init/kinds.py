@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from string import ascii_uppercase
 from typing import Any, Literal
 
@@ -15,15 +16,29 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.data import Source
 from reprise.artifacts.recipe.draft import Draft
 from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards.label import label_key
+from reprise.engines.rewards.builtin.label import label_key
 from reprise.flows.init import tuning
 
-# JOINED: A look at the training data: how much there is, and some prompts and responses from all over it.
+Kind = Literal["label", "json", "multiple_choice", "math", "f1"]
+"""A kind of task. Each has a built-in reward of the same name."""
+
+_REASONS: dict[Kind, str] = {
+    "label": "The answers are labels",
+    "json": "The answers are JSON, which is compared field by field",
+    "multiple_choice": "The answers name options",
+    "math": "The answers are numbers or formulas",
+    "f1": "The answers are free text, so this scores word overlap. Or give your own, as file.py:function",
+}
+_WORDS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{3,}")
+_PICK = re.compile(r"\(?([A-Z\d])[).]?")
+_NAMES_A_FORM = re.compile(r"\\boxed|Answer:|####")
 _ROWS_READ, _ROWS_KEPT = 50_000, 2_000
 
 
 @dataclass(frozen=True)
-class Sample:
+class DataSample:
+    """The training data's summary, and up to 2,000 of its rows, evenly spaced."""
+
     source: Source
     dataset: Dataset
     prompts: list[list[Message]]
@@ -32,7 +47,7 @@ class Sample:
     answers: list[str]
 
     @classmethod
-    def of(cls, source: Source, needs_gold: NeedsGold = lambda _: True) -> "Sample":
+    def of(cls, source: Source, needs_gold: NeedsGold = lambda _: True) -> "DataSample":
         first = None if source.limit else _ROWS_READ
         try:
             dataset = read_dataset(source, first, supervised=True)
@@ -77,24 +92,8 @@ def _text_of(reply: dict[str, Any]) -> str:
     return "\n".join(filter(None, [reply.get("reasoning_content"), reply["content"], calls]))
 
 
-# JOINED: The kind of task that the answers show, with its reward and its system prompt.
-Kind = Literal["label", "json", "multiple_choice", "math", "f1"]
-"""Each is the name of its reward."""
-
-_REASONS: dict[Kind, str] = {
-    "label": "The answers are labels",
-    "json": "The answers are JSON, and each field counts",
-    "multiple_choice": "The answers name options",
-    "math": "The answers are numbers or formulas",
-    "f1": "The answers are free text: the share of words in common. Or name yours, as file.py:function",
-}
-_WORDS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{3,}")
-_PICK = re.compile(r"\(?([A-Z\d])[).]?")
-_NAMES_A_FORM = re.compile(r"\\boxed|Answer:|####")
-
-
-def find_kind(draft: Draft, sample: Sample) -> Kind:
-    """A built-in reward that the user names says what it is."""
+def find_kind(draft: Draft, sample: DataSample) -> Kind:
+    """From the answers, unless the user has named one of these rewards."""
     for kind in _REASONS:
         if draft.values.get("reward.name") == kind:
             return kind
@@ -109,17 +108,19 @@ def find_kind(draft: Draft, sample: Sample) -> Kind:
     return "math" if 2 * sum(map(bool, is_formula)) > len(answers) else "f1"
 
 
-def has_working(sample: Sample) -> bool:
-    """Whether the responses say more than the answers."""
+def has_worked_solutions(sample: DataSample) -> bool:
+    """Whether the responses have reasoning besides the answer."""
     return _most(len(whole) > len(answer) + 20 for whole, answer in zip(sample.responses, sample.answers, strict=True))
 
 
-def put_task(draft: Draft, sample: Sample, kind: Kind, has_sft: bool) -> None:
+def put_task(draft: Draft, sample: DataSample, kind: Kind, has_sft: bool, directory: Path) -> None:
+    """The reward with its options, and a system prompt that asks for what the reward expects."""
     labels = _labels(sample) if kind == "label" else []
     if not draft.has("reward.name", "reward.parts"):
         draft.put("reward.name", kind, _REASONS[kind])
     if draft.values.get("reward.name") == "label":
         draft.put("reward.labels", labels)
+        labels = list(draft.recipe(directory, "data.", "reward.").reward.labels) or labels  # the user may list others
     if draft.values.get("reward.name") == "multiple_choice":
         if (options := _options(sample)).isdecimal():
             draft.put("reward.choices", options)
@@ -129,23 +130,27 @@ def put_task(draft: Draft, sample: Sample, kind: Kind, has_sft: bool) -> None:
         draft.put("data.system_prompt", prompt)
 
 
-def put_brevity(draft: Draft, sample: Sample, kind: Kind) -> None:
-    """Where the system prompt that was chosen here asks for it, once it is known whether the model thinks."""
-    thinks = sample.thinks or str(draft.values.get("data.template_options.enable_thinking")).lower() == "true"
+def put_brevity(draft: Draft, sample: DataSample, kind: Kind) -> None:
+    """Counts a response that is cut off as wrong, if our own system prompt asks for the answer alone."""
+    thinks = sample.thinks or asks_for_thinking(draft)
     if kind != "math" and not thinks and draft.has("data.system_prompt") and not draft.is_fixed("data.system_prompt"):
-        reason = "The prompt asks for the answer alone, so a response that runs on is wrong"
+        reason = "The prompt asks for the answer alone, so a response that is cut off is wrong"
         draft.put("promote.brevity_counts", True, reason)
 
 
-def _labels(sample: Sample) -> list[str]:
-    """Of spellings that the reward takes for one label, the commonest."""
+def asks_for_thinking(draft: Draft) -> bool:
+    return str(draft.values.get("data.template_options.enable_thinking")).lower() == "true"
+
+
+def _labels(sample: DataSample) -> list[str]:
+    """Each label once, in its commonest spelling."""
     spellings: dict[str, str] = {}
     for label, _ in Counter(sample.dataset.summary["answer"].to_pylist()).most_common():
         spellings.setdefault(label_key(label), label)
     return sorted(spellings.values())
 
 
-def _system_prompt(sample: Sample, kind: Kind, labels: list[str], has_sft: bool) -> str:
+def _system_prompt(sample: DataSample, kind: Kind, labels: list[str], has_sft: bool) -> str:
     if kind == "label" and len(labels) <= tuning.MOST_LABELS_IN_A_PROMPT:
         joint = "; " if any("," in each for each in labels) else ", "
         return f"Classify the text as one of: {joint.join(labels)}. Reply with the label alone."
@@ -153,7 +158,7 @@ def _system_prompt(sample: Sample, kind: Kind, labels: list[str], has_sft: bool)
         return "Classify the text. Reply with the label alone."
     if kind == "json":
         return _json_prompt([_json_in(each) for each in sample.answers])
-    if kind == "multiple_choice" and not has_working(sample):
+    if kind == "multiple_choice" and not has_worked_solutions(sample):
         return f"Reply with the {'number' if _options(sample).isdecimal() else 'letter'} of the right option alone."
     if (
         kind == "math"
@@ -174,15 +179,15 @@ def _json_prompt(values: list[Any]) -> str:
 
 
 def _json_in(answer: str) -> Any:
-    """None for other lists than those of objects: they are several right answers, or intervals."""
+    """An object or a list of objects, or else None. Other lists are several right answers, or intervals."""
     try:
         return json.loads(answer) if re.match(r"(\[\s*)?\{", answer) else None
     except (ValueError, RecursionError):
         return None
 
 
-def _options(sample: Sample) -> str:
-    """Their labels, if the answers pick among options that the prompts show. Else a letter is a label, like a grade."""
+def _options(sample: DataSample) -> str:
+    """The options' letters or digits, if the prompts show options. Otherwise a letter is a label, like a grade."""
     picks = [_PICK.fullmatch(each) for each in sample.answers]
     if not all(picks):
         return ""

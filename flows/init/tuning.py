@@ -1,8 +1,8 @@
-"""Every number that `reprise init` chooses by experience."""
+"""The rules of thumb of `reprise init`: its models, learning rates, epochs and set sizes. "Host" means the CPU."""
 
 import math
 
-from reprise.engines.models.config import ModelConfig
+from reprise.engines.models.architecture import ModelConfig
 
 HOST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEVICE_MODELS = ("Qwen/Qwen3-8B", "Qwen/Qwen3-4B", "Qwen/Qwen3-1.7B", "Qwen/Qwen3-0.6B")
@@ -21,7 +21,7 @@ _HIDDEN, _LAYERS, _TOKENS_PER_MINUTE = 576, 30, 24_000  # SmolLM2-135M's, on two
 
 
 def sft_rate(hidden: int, has_adapters: bool = False) -> float:
-    """For SmolLM2-135M, more did no better on labels and worse on maths. A width of 2,560 gets the usual 2e-5."""
+    """2e-4 for SmolLM2-135M, where more was no better. It falls to the usual 2e-5 at a hidden size of 2,560."""
     whole = _rounded(2e-4 * min(1, _HIDDEN / hidden) ** 1.5, figures=1)
     return max(2e-4, 2 * whole) if has_adapters else whole
 
@@ -66,13 +66,13 @@ def most_validation_rows(generates: bool) -> int:
 
 
 def room_for(tokens: int) -> int:
-    """A limit on the length, where the data's longest has so many tokens."""
+    """A token limit with some headroom, for data whose longest text has so many tokens."""
     step = 8 if tokens < 64 else 64
     return step * math.ceil((1.5 * tokens + 8) / step)
 
 
 def reasoning_tokens(on_host: bool, thinks: bool) -> int:
-    """Enough for the starting model to finish a problem, so that a gain is not one of brevity."""
+    """Enough for the starting model to finish a problem, so that a gain does not come from mere brevity."""
     return 4096 if thinks else 384 if on_host else 2048
 
 

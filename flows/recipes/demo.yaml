@@ -26,4 +26,4 @@ phases:
 eval:
   sets:
     - path: builtin:word-problems/held-out
-  max_new_tokens: 256  # room for the starting model to finish, so that a gain is not one of brevity
+  max_new_tokens: 256  # room for the starting model to finish, so that a gain does not come from mere brevity

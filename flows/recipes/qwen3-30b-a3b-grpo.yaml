@@ -1,4 +1,5 @@
-# Qwen3-30B-A3B with GRPO on DAPO-Math-17k: 8 devices train, and 8 generate. docs/ascend.md has the steps.
+# Qwen3-30B-A3B with GRPO on DAPO-Math-17k: 8 devices train, and 8 generate.
+# docs/how-to/ascend.md shows how to run it.
 extends: [parts/on-devices.yaml, site]
 model:
   path: Qwen/Qwen3-30B-A3B

@@ -1,4 +1,5 @@
-# Qwen3-4B on DAPO-Math-17k with 8 devices, which generate and train at once. docs/ascend.md has the steps.
+# Qwen3-4B on DAPO-Math-17k with 8 devices, which generate and train at once.
+# docs/how-to/ascend.md shows how to run it.
 # The settings are those of Relax's asynchronous recipe for Ascend.
 extends: [parts/on-devices.yaml, site]
 model:
@@ -34,7 +35,7 @@ rollout:
   concurrency: 128
   cache_tokens: 524288
 placement:
-  # There, one of these two holds a reference model whose KL has weight 0.
+  # Relax uses one of these two for a reference model, whose KL has weight 0.
   old_policy: {devices: 2}
 alarms:
   stall_seconds: 3600
@@ -46,7 +47,7 @@ eval:
 accelerators:
   npu:
     rollout:
-      # That recipe also has data-parallel attention, which no test here could run.
+      # That recipe also has data-parallel attention, which is untested in Reprise.
       raw:
         disable-radix-cache: true
         chunked-prefill-size: 32768

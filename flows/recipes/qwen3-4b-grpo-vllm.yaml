@@ -1,4 +1,5 @@
-# Qwen3-4B on DAPO-Math-17k with 4 devices: two train while two generate with vLLM. docs/ascend.md has the steps.
+# Qwen3-4B on DAPO-Math-17k with 4 devices: two train while two generate with vLLM.
+# docs/how-to/ascend.md shows how to run it.
 # The settings are those of vime's asynchronous recipe for Ascend.
 extends: [parts/on-devices.yaml, site]
 model:
@@ -22,7 +23,7 @@ rollout:
   prompts: 32
   samples: 8
   max_new_tokens: 2048
-  # That recipe has no bound, and does not correct for the age of its answers.
+  # vime's recipe has no bound on staleness, and no off-policy correction.
   max_staleness: 1
   tensor: 2
   concurrency: 256

@@ -1,4 +1,5 @@
-# Qwen3.5-27B on Geometry3K: FSDP and vLLM take turns on 16 devices. docs/ascend.md has the steps.
+# Qwen3.5-27B on Geometry3K: FSDP and vLLM take turns on 16 devices.
+# docs/how-to/ascend.md shows how to run it.
 # The settings are those of verl's recipe for MindSpeed-MM.
 extends: [parts/on-devices.yaml, parts/geo3k.yaml, site]
 model:
@@ -35,7 +36,7 @@ alarms:
 accelerators:
   npu:
     rollout:
-      sync: disk  # no collective joins two processes of one chip
+      sync: disk  # two processes on one chip cannot share a collective
       raw: {compilation-config: '{"cudagraph_mode": "FULL_DECODE_ONLY"}'}
   cuda:
     pool: {nodes: 2}  # a 910C host has 16 chips, and a GPU host 8

@@ -6,7 +6,7 @@ train:
   steps: 1310  # ten epochs
   updates_per_step: 1
 rollout:
-  # There each prompt gets one answer, which leaves GRPO no group to compare it with.
+  # verl's recipe samples one response per prompt, which leaves GRPO no group. This one keeps the dense recipe's 5.
   prompts: 16
   concurrency: 40
   cache_tokens: 122880

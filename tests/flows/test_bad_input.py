@@ -1,3 +1,5 @@
+"""Commands refuse bad input with exit code 2, before any server starts."""
+
 import socket
 import subprocess
 import sys
@@ -33,7 +35,6 @@ def assert_refused(user, ended, *messages):
         (["run", "recipe.yaml", "data.train.path=gone.jsonl"], ["gone.jsonl does not exist", "Give the path"]),
         (["run", "recipe.yaml", "eval.sets.0.path=empty.jsonl"], ["empty.jsonl is empty", "It needs rows"]),
         (["run", "recipe.yaml", "model.path=./gone"], ["gone is not a folder", "Set `model.path`"]),
-        (["run", "recipe.yaml", "model.path=no/such-model"], ["Cannot find the model no/such-model", "HF_TOKEN"]),
         (["run", "recipe.yaml", "train.parallel.tensor=3"], ["The nearest that does is 2"]),
         (["run", "recipe.yaml", "pool.accelerator=abacus"], ["Use one of: cpu"]),
         (["deploy", "recipe.yaml", "data.train.path=empty.jsonl"], ["is empty"]),
@@ -44,19 +45,24 @@ def assert_refused(user, ended, *messages):
         (["run", "recipe.yaml", "eval.sets.0.max_drop=0.1"], ["every set is a guard set"]),
         (["rollback"], ["Give the model's name"]),
         (["retry", "abc"], ["There is no run `abc`", "reprise status"]),
-        (["status", "a", "b"], ["unknown argument b"]),
+        (["status", "a", "b"], ["Unknown argument b", "reprise status --help"]),
+        (["rnu"], ["Did you mean `run`"]),
         ([], ["--help"]),
     ],
     ids=" ".join,
 )
 def test_is_refused_before_anything_starts(user, arguments, messages):
-    assert_refused(user, user.reprise(*arguments, HF_HUB_OFFLINE="1"), *messages)
+    assert_refused(user, user.call(*arguments), *messages)
 
 
-@pytest.mark.parametrize("command", [["run", "recipe.yaml"], ["up"]], ids=" ".join)
-def test_a_port_in_use(user, command):
+def test_a_model_that_is_not_on_the_hub(user):
+    ended = user.reprise("run", "recipe.yaml", "model.path=no/such-model", HF_HUB_OFFLINE="1")
+    assert_refused(user, ended, "Cannot find the model no/such-model", "HF_TOKEN")
+
+
+def test_a_port_in_use(user):
     with socket.create_server(("127.0.0.1", user.mlflow_port)):
-        ended = user.reprise(*command, "--json")
+        ended = user.reprise("run", "recipe.yaml", "--json")
     assert_refused(user, ended, f"Port {user.mlflow_port}", "in use", "REPRISE_MLFLOW_PORT")
     assert ended.json["state"] == "failed"
 
@@ -81,18 +87,18 @@ class TestAnEarlierRun:
         [(["--from", "training"], "The stages are check,"), (["seed=1", "data.train.path=empty.jsonl"], "is empty")],
     )
     def test_is_not_changed_by_a_bad_retry(self, user, run, arguments, message):
-        assert_refused(user, user.reprise("retry", "abc", *arguments), message)
+        assert_refused(user, user.call("retry", "abc", *arguments), message)
         assert Run.open(run.folder).record == run.record
 
     @pytest.mark.parametrize(("replicas", "message"), [("0", "at least one"), ("1", "not training now")])
     def test_is_scaled_only_while_it_trains(self, user, run, replicas, message):
-        assert_refused(user, user.reprise("scale", "abc", replicas), message)
+        assert_refused(user, user.call("scale", "abc", replicas), message)
 
     def test_has_one_writer_and_counts_as_failed_once_that_has_gone(self, user, run):
         with sole_writer(run.folder):
-            assert_refused(user, user.reprise("retry", "abc"), "going on in another process")
-            assert user.succeeds("status", "abc")["state"] == "running"
-        (summary,) = user.succeeds("status")["runs"]
+            assert_refused(user, user.call("retry", "abc"), "going on in another process")
+            assert user.call("status", "abc", "--json").json["state"] == "running"
+        (summary,) = user.call("status", "--json").json["runs"]
         assert (summary["state"], summary["stages"]["train"]["state"]) == ("failed", "failed")
 
 
@@ -100,7 +106,7 @@ class TestAnEarlierRun:
     ("arguments", "unwanted"),
     [(["--help"], {"pydantic", "httpx"}), (["run", "demo", "trian.steps=1"], {"transformers", "huggingface_hub"})],
 )
-def test_quick_answers_import_nothing_slow(arguments, unwanted):
+def test_help_and_typos_import_nothing_slow(arguments, unwanted):
     command = [sys.executable, "-X", "importtime", "-c", "from reprise.flows.cli import main; main()", *arguments]
     lines = subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     imported = {line.rpartition("|")[2].strip() for line in lines}

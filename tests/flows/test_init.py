@@ -1,11 +1,12 @@
 """`reprise init`, which writes only what passes preflight."""
 
 import json
+import math
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.files import model_files
@@ -24,22 +25,30 @@ QWEN3 = {
     "4B": (36, 2560, 9728, 32),
     "8B": (36, 4096, 12288, 32),
 }
+TEMPLATE = "{% for each in messages %}{{ each.role }}: {{ each.content }}</s>{% endfor %}"
 
 
 @pytest.fixture(scope="module")
-def hub(tmp_path_factory, smollm):
-    """Qwen3's shapes, with SmolLM2's tokenizer and a template that can think."""
-    folders = {tuning.HOST_MODEL: smollm}
+def hub(tmp_path_factory):
+    """The models' shapes, with a tokenizer that has a token for each word. Qwen3's template can think."""
+    words = Tokenizer(models.WordLevel({"?": 0, "</s>": 1}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    folders = {}
+
+    def add(name, shape, template, **config):
+        folder = folders[name] = tmp_path_factory.mktemp("model")
+        keys = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
+        config |= dict(zip(keys, shape, strict=True), max_position_embeddings=8192, tie_word_embeddings=True)
+        (folder / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e-6, "rope_theta": 1e6}))
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template, "eos_token": "</s>"}))
+        words.save(str(folder / "tokenizer.json"))
+
+    llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_key_value_heads": 3}
+    add(tuning.HOST_MODEL, (30, 576, 1536, 9), TEMPLATE, **llama, vocab_size=49152)
+    qwen3 = {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_key_value_heads": 8, "head_dim": 128}
     for size, shape in QWEN3.items():
-        folder = folders[f"Qwen/Qwen3-{size}"] = tmp_path_factory.mktemp("qwen")
-        names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
-        config = json.loads((smollm / "config.json").read_text()) | dict(zip(names, shape, strict=True))
-        config |= {"model_type": "qwen3", "architectures": ["Qwen3ForCausalLM"], "num_key_value_heads": 8}
-        (folder / "config.json").write_text(json.dumps(config | {"vocab_size": 151936, "head_dim": 128}))
-        shutil.copy(smollm / "tokenizer.json", folder)
-        settings = json.loads((smollm / "tokenizer_config.json").read_text())
-        settings["chat_template"] += "{% if enable_thinking %}<think>{% endif %}"
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        thinking = "{% if enable_thinking %}<think>{% endif %}"
+        add(f"Qwen/Qwen3-{size}", shape, TEMPLATE + thinking, **qwen3, vocab_size=151936)
     return folders
 
 
@@ -203,7 +212,7 @@ def test_files_beside_the_data_are_held_out_and_each_has_one_use(init):
 
 
 @pytest.mark.parametrize("data", ["shop/rows.jsonl", "shop", "shop/*.jsonl"])
-def test_without_them_shares_are(init, data):
+def test_without_such_files_shares_are_held_out(init, data):
     write("shop/rows.jsonl", tickets, count=200)
     recipe = init(data, "-o", "elsewhere/recipe.yaml")
     sizes = [read_dataset(each).rows for each in (*recipe.eval.sets, *recipe.validation.sets)]
@@ -226,6 +235,54 @@ def test_a_cpu_gets_a_time_budget_only_for_much_data(init):
 def test_overrides_hold(init):
     recipe = init(write("rows.jsonl", worked), "algorithm.name=sft", "train.steps=3", "reward.name=exact")
     assert (algorithms(recipe), recipe.steps_for(40), recipe.reward.name) == (["sft"], 3, "exact")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "validations"),
+    [
+        ("train.epochs=2", 2),
+        ("train.epochs=2.5 train.batch_size=8", 3),
+        ("train.epochs=3 train.steps=4", None),
+        ("train.epochs=2 validation.every=null", None),
+        ("train.epochs=8", None),
+    ],
+)
+def test_a_cpu_validates_once_per_epoch_where_that_is_less_often(init, overrides, validations):
+    write("rows-train.jsonl", tickets, count=128)
+    write("rows-test.jsonl", tickets, start=128)
+    write("rows-dev.jsonl", tickets, start=168)
+    recipe = init(*overrides.split())
+    every = recipe.validation.every
+    assert (every and math.ceil(recipe.steps_for(128) / every)) == validations
+
+
+def test_the_held_out_sets_follow_the_overrides(init):
+    recipe = init(write("rows.jsonl", tickets, count=80), "eval.sets.0.share=0.3", "validation.sets.0.share=0.2")
+    assert [each.share for each in (*recipe.eval.sets, *recipe.validation.sets)] == [0.3, 0.2]
+
+
+def test_the_prompt_lists_the_users_labels(init):
+    recipe = init(write("rows.jsonl", lambda n: tickets(n) | {"intent": "ab"[n % 2] * 2}), "reward.labels=[aa,bb,cc]")
+    assert "aa, bb, cc" in recipe.data.system_prompt
+
+
+def test_the_cache_holds_the_longest_response_of_the_evaluation(init):
+    overrides = ["eval.max_new_tokens=4000", "data.max_prompt_tokens=4000", "rollout.max_new_tokens=null"]
+    assert init(write("rows.jsonl", tickets), *overrides).rollout.cache_tokens > 8000
+
+
+@pytest.mark.parametrize(
+    ("override", "backend"),
+    [("train.lora.rank=8", "fsdp"), ("train.lora.rank=0", "megatron"), ("train.offload_weights=true", "fsdp")],
+)
+def test_the_trainer_follows_the_overrides(init, override, backend):
+    assert init(write("rows.jsonl", tickets), override).train.backend == backend
+
+
+def test_the_ranks_divide_an_updates_responses(init, monkeypatch):
+    npus(monkeypatch, 8)
+    recipe = init(write("rows.jsonl", sums), "pool.accelerator=npu", "rollout.samples=3", "train.updates_per_step=4")
+    assert (recipe.train.parallel.data, recipe.rollout.replicas) == (3, 5)
 
 
 def npus(monkeypatch, count, gib=64):

@@ -1,12 +1,12 @@
 """`reprise plan`, with nothing but a config."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 
+from reprise.flows.cli import _execute
 from tests.engines.planning.jobs import write_configs
 
 _SHOWING_IMPORTS = """
@@ -19,19 +19,15 @@ sys.exit(code)
 
 
 @pytest.fixture
-def plan(tmp_path):
-    write_configs(tmp_path)
-
-    def plan(*arguments):
-        command, variables = [sys.executable, "-c", _SHOWING_IMPORTS, "plan", *arguments], dict(os.environ)
-        variables["REPRISE_HOME"] = str(tmp_path / "workspace")
-        return subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
-
-    return plan
+def plan(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_configs(tmp_path))
+    monkeypatch.setenv("REPRISE_HOME", str(tmp_path / "workspace"))
+    return lambda *arguments: _execute(["plan", *arguments])
 
 
 def test_a_shipped_recipe_needs_no_data_no_workspace_and_no_large_library(plan, tmp_path):
-    ended = plan("qwen3-4b-dapo", "model.path=4b", "--json")
+    command = [sys.executable, "-c", _SHOWING_IMPORTS, "plan", "qwen3-4b-dapo", "model.path=4b", "--json"]
+    ended = subprocess.run(command, capture_output=True, text=True)
     result = json.loads(ended.stdout)
     assert (ended.returncode, result["parameters"], result["devices"], result["fits"]) == (0, 4_022_468_096, 8, True)
     assert {name: role["devices"] for name, role in result["roles"].items()} == {
@@ -46,22 +42,22 @@ def test_a_shipped_recipe_needs_no_data_no_workspace_and_no_large_library(plan, 
 
 def test_what_does_not_fit_fails_and_names_a_change(plan):
     ended = plan("qwen3-30b-a3b-grpo", "model.path=30b", "train.offload_optimizer=false")
-    assert ended.returncode == 1 and "not calibrated on devices" in ended.stdout
-    assert "node 0: devices 0-7" in ended.stdout and ended.stdout.endswith(": train.offload_optimizer=true\n")
+    assert ended.exit_code == 1 and "not calibrated on devices" in ended.text
+    assert "node 0: devices 0-7" in ended.text and ended.text.endswith(": train.offload_optimizer=true")
 
 
 def test_proposes_a_layout(plan):
-    result = json.loads(plan("qwen3-4b-dapo", "model.path=4b", "--devices", "32", "--json").stdout)
+    result = plan("qwen3-4b-dapo", "model.path=4b", "--devices", "32").data
     assert (result["devices"], result["fits"], len(result["placement"])) == (32, True, 32)
     assert "pool.nodes=2" in result["overrides"]
 
 
 def test_an_unknown_architecture_gets_no_guess(plan):
-    ended = plan("demo", "model.path=unknown", "train.backend=fsdp", "--json")
-    result = json.loads(ended.stdout)
-    assert (ended.returncode, result["parameters"], result["fits"]) == (0, None, None) and "gpt2" in result["notes"][0]
-    assert result.keys() == json.loads(plan("qwen3-4b-dapo", "model.path=4b", "--json").stdout).keys()
-    assert plan("demo", "model.path=unknown", "train.backend=fsdp", "--devices=4").returncode == 2
+    ended = plan("demo", "model.path=unknown", "train.backend=fsdp")
+    result = ended.data
+    assert (ended.exit_code, result["parameters"], result["fits"]) == (0, None, None) and "gpt2" in result["notes"][0]
+    assert result.keys() == plan("qwen3-4b-dapo", "model.path=4b").data.keys()
+    assert plan("demo", "model.path=unknown", "train.backend=fsdp", "--devices=4").exit_code == 2
 
 
 @pytest.mark.parametrize(
@@ -74,9 +70,9 @@ def test_an_unknown_architecture_gets_no_guess(plan):
         ("rollout.replicas=30", 0, "A node has 64 devices, and a usual host 16"),
     ],
 )
-def test_says_what_a_run_would_stumble_on(plan, override, code, said):
+def test_says_what_a_run_would_fail_on(plan, override, code, said):
     ended = plan("qwen3-4b-dapo", "model.path=4b", override)
-    assert ended.returncode == code and said in ended.stdout + ended.stderr
+    assert ended.exit_code == code and said in ended.text + ended.problem
 
 
 @pytest.fixture
@@ -90,13 +86,13 @@ def phased(tmp_path):
 
 @pytest.mark.parametrize("question", [[], ["--devices=32"]])
 def test_every_phase_is_planned_and_the_overrides_make_all_of_them_fit(plan, phased, question):
-    ended = plan(phased, *question, "--json")
-    result = json.loads(ended.stdout)
+    ended = plan(phased, *question)
+    result = ended.data
     sft, rl = result["phases"]
     assert (sft["name"], set(sft["roles"]), rl["roles"]) == ("sft", {"trainer", "generator"}, result["roles"])
     if not question:
-        assert (sft["fits"], rl["fits"], result["fits"], ended.returncode) == (False, True, False, 1)
+        assert (sft["fits"], rl["fits"], result["fits"], ended.exit_code) == (False, True, False, 1)
 
-    changed = json.loads(plan(phased, *result["overrides"], "--json").stdout)
+    changed = plan(phased, *result["overrides"]).data
     assert changed["fits"] and changed["phases"][1] == rl
     assert not question or [each["devices"] for each in changed["phases"]] == [32, 32]

@@ -1,130 +1,51 @@
-"""From words as they are written to the arguments that bash would pass. Globs and braces stay as they are."""
+"""Expands words as they are written into the arguments that bash would pass. Globs and braces stay as they are.
 
-import ast
-import operator
+The words are split here, since tree-sitter splits some, such as `a=[1,2]` or `$A/$B`, differently from bash.
+"""
+
 import re
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from reprise.flows.importing.shell.gaps import Budget, as_tested, first_gap, unknown, unset
+from reprise.artifacts.errors import InputError
+from reprise.flows.importing.shell.arithmetic import calculate
+from reprise.flows.importing.shell.gaps import as_tested, first_gap, unknown, unset
 
-# JOINED: Where bash's words, quotes and expansions end.
-# JOINED: tree-sitter gives the statements. It cuts words such as `a=[1,2]` or `$A/$B` in ways of its own, so they are cut here.
-_CLOSERS = {"$(": ")", "${": "}", "$[": "]"}
-
-
-def parts(text: str, quoted: bool = False) -> Iterator[str]:
-    """Each is a character, an escape, a quoted text, or an expansion in brackets."""
-    start = 0
-    while start < len(text):
-        end = _end_of(text, start, quoted)
-        yield text[start:end]
-        start = end
-
-
-def split_words(text: str, *, one_line: bool = False) -> tuple[list[str], str]:
-    """The words as they are written, without comments, and with `one_line` what follows the first line."""
-    words, word, start = [], "", 0
-    while start < len(text):
-        if text[start] == "#" and not word:
-            start += len(text[start:].partition("\n")[0])
-            continue
-        end = _end_of(text, start, False)
-        part, start = text[start:end], end
-        if part in (" ", "\t", "\n"):
-            words.append(word)
-            word = ""
-            if part == "\n" and one_line:
-                break
-        elif part != "\\\n":
-            word += part
-    return [each for each in (*words, word) if each], text[start:]
-
-
-def _end_of(text: str, start: int, quoted: bool) -> int:
-    first, pair = text[start], text[start : start + 2]
-    if first == "\\":
-        return start + 2
-    if first == "`" or (first == "'" and not quoted):
-        return text.find(first, start + 1) + 1 or len(text)
-    if first == '"':
-        return _after(text, start + 1, '"', quoted=True)
-    if pair in _CLOSERS:
-        return _after(text, start + 2, _CLOSERS[pair], quoted and pair == "${")
-    return start + 1
-
-
-def _after(text: str, place: int, closer: str, quoted: bool) -> int:
-    while place < len(text) and text[place] != closer:
-        is_nested = text[place] + closer in ("()", "[]")
-        place = _after(text, place + 1, closer, quoted) if is_nested else _end_of(text, place, quoted)
-    return place + 1
-
-
-# JOINED: Bash's whole-number arithmetic, by way of Python's parser. Nothing is evaluated but the operators listed here.
-def _quotient(left: int, right: int) -> int:
-    return abs(left) // abs(right) * (1 if (left < 0) == (right < 0) else -1)
-
-
-def _wrapped(number: int) -> int:
-    """Bash's numbers have 64 bits."""
-    return (number + 2**63) % 2**64 - 2**63
-
-
-_OPERATORS: dict[type, Callable[..., int]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: _quotient,
-    ast.Mod: lambda left, right: left - right * _quotient(left, right),
-    ast.Pow: lambda left, right: pow(left, right, 2**64),
-    ast.LShift: lambda left, right: left << right % 64,
-    ast.RShift: operator.rshift,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-    ast.Invert: operator.not_,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-}
-
-
-def calculate(expression: str) -> int | None:
-    """Of numbers alone. None for what is not understood."""
-    # Python's `~` binds as bash's `!` does.
-    spelt = re.sub(r"!(?!=)", "~", expression).replace("&&", " and ").replace("||", " or ")
-    if choice := re.fullmatch(r"([^?:]+)\?([^?:]+):([^?:]+)", expression):
-        holds = calculate(choice[1])
-        return None if holds is None else calculate(choice[2 if holds else 3])
-    try:
-        return None if "~" in expression else _value(ast.parse(" ".join(spelt.split()), mode="eval").body)
-    except (SyntaxError, ValueError, KeyError, ZeroDivisionError, MemoryError):  # the last is the parser's own limit
-        return None
-
-
-def _value(node: ast.expr) -> int:
-    match node:
-        case ast.Constant(value=int(number)):
-            return _wrapped(number)
-        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-            return _wrapped(_OPERATORS[type(sign)](_value(left), _value(right)))
-        case ast.UnaryOp(unary, operand):
-            return int(_OPERATORS[type(unary)](_value(operand)))
-        case ast.BoolOp(joint, values):
-            return int((all if isinstance(joint, ast.And) else any)(map(_value, values)))
-    raise ValueError(node)
-
-
-# JOINED: From words as they are written to the arguments that bash would pass. Globs and braces stay as they are.
 Variables = dict[str, list[str]]
 """Each is an array, as in bash, where `$A` is `${A[0]}`. The arguments are under `@`."""
 
 _BARE = re.compile(r"[A-Za-z_]\w*|[\d@*#?$!]", re.ASCII)
 _BRACED = re.compile(r"([#!](?=[\w@]))?(\w+|[@*#?$!])(?:\[(.*?)\])?(:?[-=+?]|##?|%%?|//?|\^\^|,,|:|$)(.*)", re.DOTALL)
+_CLOSERS = {"$(": ")", "${": "}", "$[": "]"}
+_MOST_STATEMENTS = 100_000
+_MOST_CHARACTERS = 2_000_000
+
+
+class OverBudget(InputError):
+    """Ends the import, even from inside a sourced file or a command whose other errors are ignored."""
+
+
+class Budget:
+    """Limits the work of following a script, since a few lines of bash can ask for any amount."""
+
+    def __init__(self) -> None:
+        self._statements = self._characters = 0
+        self._place = ""
+
+    def begin_statement(self, place: str) -> None:
+        self._statements, self._place = self._statements + 1, place
+        if self._statements > _MOST_STATEMENTS:
+            raise OverBudget(f"{place}: the script repeats too much to follow. Import a copy without that loop.")
+
+    def spend(self, characters: int) -> None:
+        """Called before they are read or made."""
+        self._characters += characters
+        if self._characters > _MOST_CHARACTERS:
+            raise OverBudget(
+                f"{self._place}: the script expands to more than {_MOST_CHARACTERS:,} characters. "
+                "Import a copy without the loop or the variable that grows."
+            )
 
 
 class _Piece(NamedTuple):
@@ -136,6 +57,8 @@ _NEXT_WORD = _Piece(" ", splits=True)
 
 
 class Expander:
+    """Expands variables, arithmetic and `$(...)`, whose text it gets from `output_of`."""
+
     def __init__(self, variables: Variables, output_of: Callable[[str], str], budget: Budget) -> None:
         self.variables, self._output_of, self._budget = variables, output_of, budget
 
@@ -166,7 +89,7 @@ class Expander:
     def _pieces(self, written: str, quoted: bool) -> Iterator[_Piece]:
         self._budget.spend(len(written))
         place, skipped_to = 0, 0
-        for part in parts(written, quoted):
+        for part in _parts(written, quoted):
             start, place = place, place + len(part)
             if start < skipped_to or part == "\\\n":
                 continue
@@ -258,6 +181,54 @@ class Expander:
             if fnmatchcase(removed, pattern):
                 return kept
         return first_gap(pattern) or value
+
+
+def _parts(text: str, quoted: bool = False) -> Iterator[str]:
+    """Each is a character, an escape, a quoted text, or an expansion in brackets."""
+    start = 0
+    while start < len(text):
+        end = _end_of(text, start, quoted)
+        yield text[start:end]
+        start = end
+
+
+def split_words(text: str, *, one_line: bool = False) -> tuple[list[str], str]:
+    """The words as they are written, without comments, and with `one_line` what follows the first line."""
+    words, word, start = [], "", 0
+    while start < len(text):
+        if text[start] == "#" and not word:
+            start += len(text[start:].partition("\n")[0])
+            continue
+        end = _end_of(text, start, False)
+        part, start = text[start:end], end
+        if part in (" ", "\t", "\n"):
+            words.append(word)
+            word = ""
+            if part == "\n" and one_line:
+                break
+        elif part != "\\\n":
+            word += part
+    return [each for each in (*words, word) if each], text[start:]
+
+
+def _end_of(text: str, start: int, quoted: bool) -> int:
+    first, pair = text[start], text[start : start + 2]
+    if first == "\\":
+        return start + 2
+    if first == "`" or (first == "'" and not quoted):
+        return text.find(first, start + 1) + 1 or len(text)
+    if first == '"':
+        return _after(text, start + 1, '"', quoted=True)
+    if pair in _CLOSERS:
+        return _after(text, start + 2, _CLOSERS[pair], quoted and pair == "${")
+    return start + 1
+
+
+def _after(text: str, place: int, closer: str, quoted: bool) -> int:
+    while place < len(text) and text[place] != closer:
+        is_nested = text[place] + closer in ("()", "[]")
+        place = _after(text, place + 1, closer, quoted) if is_nested else _end_of(text, place, quoted)
+    return place + 1
 
 
 def _only_a_gap(text: str) -> str:

@@ -10,10 +10,8 @@ from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text
-from reprise.flows.importing.shell.expansion import Variables, split_words
+from reprise.flows.importing.shell.expansion import OverBudget, Variables, split_words
 from reprise.flows.importing.shell.gaps import (
-    MOST_FILE_BYTES,
-    OverBudget,
     as_tested,
     first_gap,
     origins,
@@ -21,8 +19,9 @@ from reprise.flows.importing.shell.gaps import (
     unknown,
     without_gaps,
 )
-from reprise.flows.importing.shell.statements import Leaving, Statements, Truth, holds
+from reprise.flows.importing.shell.statements import Jump, Statements, Truth, holds
 
+_MOST_FILE_BYTES = 1_000_000
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=(.*)", re.DOTALL)
 _NAME = re.compile(r"[A-Za-z_]\w*")
 _SMALL_COUNT = re.compile(r"[1-9][0-9]{0,3}")
@@ -45,15 +44,15 @@ class Reader(Statements):
         self.secrets: set[str] = set()
         self._given, self._printed = given, list[str]()
         for name, value in given.items():
-            self.reconcile(name, [value])
+            self.set_variable(name, [value])
 
     def read(self, script: Path) -> None:
         try:
-            self.apart(partial(self._source, script.absolute(), [], is_own_process=True))
+            self.in_subshell(partial(self._source, script.absolute(), [], is_own_process=True))
         except RecursionError:
             raise InputError(f"{script} calls itself, or nests too deep to follow.") from None
 
-    def reconcile(self, name: str, values: list[str]) -> None:
+    def set_variable(self, name: str, values: list[str]) -> None:
         self.budget.spend(len(values) + sum(map(len, values)) // 20)
         is_replaced = name in self._given and len(values) == 1 and first_gap(*values)
         self.variables[name] = [self._given[name]] if is_replaced else values
@@ -65,20 +64,20 @@ class Reader(Statements):
         name, index, appends, value = found.groups()
         old = self.variables.get(name, [])
         if value.startswith("("):
-            return self.reconcile(name, [*(old if appends else []), *self.expand.words(value[1:-1])])
+            return self.set_variable(name, [*(old if appends else []), *self.expand.words(value[1:-1])])
         text, position = self.expand.text(value), self.expand.number(index[1:-1]) if index else "0"
         if (causes := origins(as_tested(text))) and not without_gaps(text):
             text = unknown(f"${name}, from {causes[0].rpartition(', from ')[2]}")
         if first_gap(position):
-            return self.reconcile(name, [position])
+            return self.set_variable(name, [position])
         before, after = old[: int(position)], old[int(position) :]
-        return self.reconcile(name, [*before, "".join(after[:1] if appends else []) + text, *after[1:]])
+        return self.set_variable(name, [*before, "".join(after[:1] if appends else []) + text, *after[1:]])
 
     def output_of(self, script: str) -> str:
         """Known only where the script does no more than count or work on paths, as when it finds its own folder."""
         outer, line, self._printed = self._printed, self.line, []
         try:
-            self.apart(partial(self.follow, script, line))
+            self.in_subshell(partial(self.follow, script, line))
         except OverBudget:
             raise
         except InputError:
@@ -113,24 +112,26 @@ class Reader(Statements):
             case ["test", *arguments]:
                 return holds(arguments, with_patterns=False)
             case ["exit", *_] if not self.open_conditions:
-                self.notes.append(f"{self.place}: with these variables, the script would stop here. It was read on.")
+                self.notes.append(
+                    f"{self.place}: with these variables, the script would exit here. The rest was read anyway."
+                )
             case ["exit" | "return" | "break" | "continue" as word, *_]:
-                raise Leaving(word)
+                raise Jump(word)
             case ["exec" | "nohup" | "time", *arguments]:
                 return self._call(arguments)
             case ["shift", *count]:
                 self.variables["@"] = self.variables["@"][int(count[0]) if count and count[0].isdecimal() else 1 :]
             case ["read" | "mapfile" | "readarray" | "getopts" | "let", *arguments] | ["printf", "-v", *arguments]:
                 for name in {found[0] for found in map(_NAME.match, arguments) if found}:
-                    self.reconcile(name, [unknown(f"${name}, from `{words[0]}`")])
+                    self.set_variable(name, [unknown(f"${name}, from `{words[0]}`")])
             case ["eval", *arguments]:
                 return self.follow(" ".join(arguments), self.line)
             case ["bash" | "sh", "-c", script, *_]:
-                return self.apart(partial(self.follow, script, self.line))
+                return self.in_subshell(partial(self.follow, script, self.line))
             case ["source" | ".", file, *arguments]:
                 return self._include(file, arguments, is_own_process=False)
             case ["bash" | "sh", file, *arguments] if file.endswith(".sh"):
-                return self.apart(partial(self._include, file, arguments, is_own_process=True))
+                return self.in_subshell(partial(self._include, file, arguments, is_own_process=True))
             case ["cd" | "pwd" | "dirname" | "basename" | "realpath" | "readlink" | "echo" as name, *arguments]:
                 return self._on_paths(name, [each for each in arguments if not re.fullmatch(r"--|-[a-zA-Z]", each)])
             case ["seq", *numbers] if 0 < len(numbers) < 4 and all(map(_SMALL_COUNT.fullmatch, numbers)):
@@ -176,8 +177,8 @@ class Reader(Statements):
             return None
 
     def _source(self, file: Path, arguments: Sequence[str], is_own_process: bool) -> Truth:
-        if file.is_file() and (size := file.stat().st_size) > MOST_FILE_BYTES:
-            raise InputError(f"{file} has {size:,} bytes, and a script may have {MOST_FILE_BYTES:,}.")
+        if file.is_file() and (size := file.stat().st_size) > _MOST_FILE_BYTES:
+            raise InputError(f"{file} has {size:,} bytes, and a script may have {_MOST_FILE_BYTES:,}.")
         script, outer = read_text(file), (self.file, self.variables.get("BASH_SOURCE", []))
         self.file, self.variables["BASH_SOURCE"] = file.name, [str(file)]
         if is_own_process:
@@ -192,8 +193,8 @@ class Reader(Statements):
         outer, self.variables["@"] = self.variables.get("@", []), list(arguments)
         try:
             return work()
-        except Leaving as leaving:
-            if leaving.args[0] != "return":
+        except Jump as jump:
+            if jump.args[0] != "return":
                 raise
             return None
         finally:

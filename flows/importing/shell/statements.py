@@ -12,82 +12,28 @@ import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from reprise.artifacts.errors import InputError
-from reprise.flows.importing.shell.expansion import Expander, Variables, split_words
-from reprise.flows.importing.shell.gaps import Budget, as_tested, either, first_gap, origins, unknown, without_gaps
+from reprise.flows.importing.shell.expansion import Budget, Expander, Variables, split_words
+from reprise.flows.importing.shell.gaps import as_tested, either, first_gap, origins, unknown, without_gaps
 
-# JOINED: `test`, `[ ]` and `[[ ]]`. None is an answer that only the machine where the script runs could give.
 Truth = bool | None
+"""The result of a condition. None if only the machine where the script runs could tell."""
+
+_BASH = Language(tree_sitter_bash.language())
 _OF_NUMBERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 _OF_FILES = {"-e": os.path.exists, "-f": os.path.isfile, "-d": os.path.isdir, "-r": os.path.exists}
 
 
-def negated(truth: Truth) -> Truth:
-    return None if truth is None else not truth
-
-
-def any_holds(truths: Iterable[Truth]) -> Truth:
-    found = set(truths)
-    return True if True in found else None if None in found else False
-
-
-def matches(text: str, pattern: str) -> Truth:
-    text, pattern = as_tested(text), as_tested(pattern)
-    return None if first_gap(text, pattern) and pattern != "*" else fnmatchcase(text, pattern)
-
-
-def holds(words: Sequence[str], with_patterns: bool) -> Truth:
-    words = [as_tested(word) for word in words]
-    if sides := _sides(words, ("||", "-o")):
-        return any_holds(holds(side, with_patterns) for side in sides)
-    if sides := _sides(words, ("&&", "-a")):
-        return negated(any_holds(negated(holds(side, with_patterns)) for side in sides))
-    match words:
-        case ["!", _, *_]:
-            return negated(holds(words[1:], with_patterns))
-        case ["(", *inner, ")"]:
-            return holds(inner, with_patterns)
-        case [text] | ["-n", text]:
-            return True if without_gaps(text) else None if text else False
-        case ["-z", text]:
-            return negated(holds([text], with_patterns))
-        case [test, path] if test in _OF_FILES:
-            return _OF_FILES[test](path) or (None if path else False)  # what is not here may be on the cluster
-        case [left, sign, right] if not first_gap(left, right):
-            return _compared(left, sign, right, with_patterns)
-    return None if words else False
-
-
-def _sides(words: Sequence[str], joints: tuple[str, ...]) -> tuple[Sequence[str], ...]:
-    for place, word in enumerate(words):
-        if word in joints and place and words[:place].count("(") == words[:place].count(")"):
-            return words[:place], words[place + 1 :]
-    return ()
-
-
-def _compared(left: str, sign: str, right: str, with_patterns: bool) -> Truth:
-    if sign in ("=", "==", "!="):
-        return (fnmatchcase(left, right) if with_patterns else left == right) == (sign != "!=")
-    try:
-        if sign == "=~" and "[:" not in right:
-            return bool(re.search(right, left))
-        return _OF_NUMBERS[sign](int(left), int(right))
-    except (KeyError, ValueError, re.error):
-        return None
-
-
-# JOINED: Walks a script's statements. Where a condition cannot be decided, it takes each branch and keeps what they share.
-_BASH = Language(tree_sitter_bash.language())
-
-
-class Leaving(Exception):
+class Jump(Exception):
     """`exit`, `return`, `break` or `continue`, which is its argument."""
 
 
-def text_of(node: Node | None) -> str:
+def _text_of(node: Node | None) -> str:
     return (node.text or b"").decode() if node else ""
 
 
 class Statements(ABC):
+    """The control flow of bash. A subclass handles commands and assignments."""
+
     def __init__(self, variables: Variables) -> None:
         self.variables = variables
         self.budget = Budget()
@@ -123,7 +69,7 @@ class Statements(ABC):
         self.budget.spend(len(self.variables) // 20 + (node.end_byte - node.start_byte) // 20 + node.child_count)
         if node.type == "ERROR" or any(child.is_missing for child in node.children):
             raise InputError(f"{self.place}: this cannot be read as bash. Look for a quote or bracket left open.")
-        written, children = text_of(node), [each for each in node.named_children if each.type != "comment"]
+        written, children = _text_of(node), [each for each in node.named_children if each.type != "comment"]
         match node.type:
             case "command":
                 return self.command(written)
@@ -135,25 +81,25 @@ class Statements(ABC):
                     self.variables.pop(name, None)
                 return True
             case "function_definition":
-                self.functions[text_of(children[0])] = children[1]
+                self.functions[_text_of(children[0])] = children[1]
                 return True
             case "test_command" | "compound_statement" if written.startswith(("[", "((")):
                 return self._test(written)
             case "negated_command":
-                return negated(self._all(children))
+                return _negated(self._all(children))
             case "list":
                 return self._joined(children[0], children[-1], any(each.type == "&&" for each in node.children))
             case "if_statement":
                 return self._if(node)
             case "case_statement":
-                return self._case(self.expand.text(text_of(children[0])), children[1:])
+                return self._case(self.expand.text(_text_of(children[0])), children[1:])
             case "for_statement" | "while_statement" | "c_style_for_statement":
                 return self._loop(node, children[-1])
             case "subshell":
-                return self.apart(partial(self._all, children))
+                return self.in_subshell(partial(self._all, children))
             case "pipeline":
                 for child in children:
-                    self.apart(partial(self.run, child))
+                    self.in_subshell(partial(self.run, child))
                 return None
             case "redirected_statement":
                 return self.run(children[0])
@@ -161,12 +107,11 @@ class Statements(ABC):
                 return self._all(children)
         return None
 
-    def apart(self, work: Callable[[], Truth]) -> Truth:
-        """As in a subshell."""
+    def in_subshell(self, work: Callable[[], Truth]) -> Truth:
         before = dict(self.variables)
         try:
             return work()
-        except Leaving:
+        except Jump:
             return None
         finally:
             self._restore(before)
@@ -190,8 +135,8 @@ class Statements(ABC):
 
     def _joined(self, left: Node, right: Node, is_and: bool) -> Truth:
         first = self.run(left)
-        second = self._choose(first if is_and else negated(first), partial(self.run, right), lambda: not is_and)
-        return negated(any_holds([negated(first), negated(second)])) if is_and else any_holds([first, second])
+        second = self._choose(first if is_and else _negated(first), partial(self.run, right), lambda: not is_and)
+        return _negated(_any_holds([_negated(first), _negated(second)])) if is_and else _any_holds([first, second])
 
     def _if(self, clause: Node, later: Sequence[Node] = ()) -> Truth:
         own = [each for each in clause.children if each.type not in ("elif_clause", "else_clause")]
@@ -207,14 +152,14 @@ class Statements(ABC):
         if not items:
             return True
         patterns, self._tested = items[0].children_by_field_name("value"), [value]
-        fits = any_holds(matches(value, self.expand.text(text_of(each))) for each in patterns)
+        fits = _any_holds(_matches(value, self.expand.text(_text_of(each))) for each in patterns)
         body = [each for each in items[0].children if each not in patterns]
         return self._choose(fits, partial(self._all, body), partial(self._case, value, items[1:]))
 
     def _loop(self, node: Node, body: Node) -> Truth:
-        name = text_of(node.child_by_field_name("variable"))
+        name = _text_of(node.child_by_field_name("variable"))
         if not name:
-            entered = node.type == "c_style_for_statement" or text_of(node).startswith("until")
+            entered = node.type == "c_style_for_statement" or _text_of(node).startswith("until")
             is_skipped = not entered and self._all(node.children_by_field_name("condition")) is False
             return self._choose(False if is_skipped else None, partial(self.run, body), lambda: True)
         listed = node.children_by_field_name("value")
@@ -223,10 +168,10 @@ class Statements(ABC):
             self.variables[name] = [value]
             try:
                 self.run(body)
-            except Leaving as leaving:
-                if leaving.args[0] == "break":
+            except Jump as jump:
+                if jump.args[0] == "break":
                     break
-                if leaving.args[0] != "continue":
+                if jump.args[0] != "continue":
                     raise
         return True
 
@@ -241,7 +186,7 @@ class Statements(ABC):
             try:
                 truths.append(branch())
                 outcomes.append(dict(self.variables))
-            except Leaving:
+            except Jump:
                 truths.append(None)  # a script that is worth importing gets past this
             finally:
                 self.open_conditions -= 1
@@ -251,11 +196,66 @@ class Statements(ABC):
                 continue
             how = "--env can give" if f"${name}" in tested else f"depends on {cause}"
             gap = unknown(f"${name}, which {how}")
-            self.reconcile(name, _merged([outcome.get(name, []) for outcome in outcomes], gap))
+            self.set_variable(name, _merged([outcome.get(name, []) for outcome in outcomes], gap))
         return truths[0]
 
-    def reconcile(self, name: str, values: list[str]) -> None:
+    def set_variable(self, name: str, values: list[str]) -> None:
         self.variables[name] = values
+
+
+def _negated(truth: Truth) -> Truth:
+    return None if truth is None else not truth
+
+
+def _any_holds(truths: Iterable[Truth]) -> Truth:
+    found = set(truths)
+    return True if True in found else None if None in found else False
+
+
+def _matches(text: str, pattern: str) -> Truth:
+    text, pattern = as_tested(text), as_tested(pattern)
+    return None if first_gap(text, pattern) and pattern != "*" else fnmatchcase(text, pattern)
+
+
+def holds(words: Sequence[str], with_patterns: bool) -> Truth:
+    """Evaluates `test` or `[ ]`, or `[[ ]]` with `with_patterns`."""
+    words = [as_tested(word) for word in words]
+    if sides := _sides(words, ("||", "-o")):
+        return _any_holds(holds(side, with_patterns) for side in sides)
+    if sides := _sides(words, ("&&", "-a")):
+        return _negated(_any_holds(_negated(holds(side, with_patterns)) for side in sides))
+    match words:
+        case ["!", _, *_]:
+            return _negated(holds(words[1:], with_patterns))
+        case ["(", *inner, ")"]:
+            return holds(inner, with_patterns)
+        case [text] | ["-n", text]:
+            return True if without_gaps(text) else None if text else False
+        case ["-z", text]:
+            return _negated(holds([text], with_patterns))
+        case [test, path] if test in _OF_FILES:
+            return _OF_FILES[test](path) or (None if path else False)  # what is not here may be on the cluster
+        case [left, sign, right] if not first_gap(left, right):
+            return _compared(left, sign, right, with_patterns)
+    return None if words else False
+
+
+def _sides(words: Sequence[str], joints: tuple[str, ...]) -> tuple[Sequence[str], ...]:
+    for place, word in enumerate(words):
+        if word in joints and place and words[:place].count("(") == words[:place].count(")"):
+            return words[:place], words[place + 1 :]
+    return ()
+
+
+def _compared(left: str, sign: str, right: str, with_patterns: bool) -> Truth:
+    if sign in ("=", "==", "!="):
+        return (fnmatchcase(left, right) if with_patterns else left == right) == (sign != "!=")
+    try:
+        if sign == "=~" and "[:" not in right:
+            return bool(re.search(right, left))
+        return _OF_NUMBERS[sign](int(left), int(right))
+    except (KeyError, ValueError, re.error):
+        return None
 
 
 def _merged(outcomes: list[list[str]], gap: str) -> list[str]:

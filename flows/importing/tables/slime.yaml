@@ -1,5 +1,6 @@
 # The flags of slime, and of Relax and vime, which add to them. Defaults are theirs, or Megatron-LM's.
-# `read` has NAME: FLAG... = DEFAULT. A name with a dot is a recipe key, which gets the value as it is.
+# Each line of `read` is NAME: FLAG... = DEFAULT. The rules in slime.py ask for a value by its NAME.
+# A NAME with a dot is a recipe key, which gets the value as it is.
 read:
   algorithm.entropy_bonus: entropy-coef = 0
   data.max_image_tokens: image-max-token-num
@@ -33,7 +34,7 @@ read:
   system_prompt: system-prompt
   shuffle: rollout-shuffle
   prompt_tokens: rollout-max-prompt-len
-  answer_tokens: rollout-max-response-len
+  response_tokens: rollout-max-response-len
   top_k: rollout-top-k = -1
   stop: rollout-stop
   eval_data: eval-prompt-data
@@ -49,7 +50,7 @@ read:
   own_rollout: rollout-function-path
 
   prompts: rollout-batch-size
-  answers_per_update: global-batch-size
+  responses_per_update: global-batch-size
   updates: num-steps-per-rollout
   steps: num-rollout
   epochs: num-epoch
@@ -95,7 +96,7 @@ read:
   rollout_devices: rollout-num-gpus
   replica_size: rollout-num-gpus-per-engine = 1
   resources: resource
-  scorer_settings: ref-actor-config
+  ref_worker_settings: ref-actor-config
   colocate: colocate
   hybrid: hybrid
   fully_async: fully-async
@@ -111,7 +112,7 @@ read:
   last_stage: decoder-last-pipeline-num-layers
   token_budget_is_on: use-dynamic-batch-size
   token_budget: max-tokens-per-gpu
-  micro_batch_answers: micro-batch-size = 1
+  micro_batch_responses: micro-batch-size = 1
   recompute: recompute-granularity
   recompute_method: recompute-method = uniform
   recompute_layers: recompute-num-layers = 1
@@ -140,7 +141,7 @@ unmapped:
   Reprise does not train multi-token prediction: "*mtp-*"
   "`rollout.stop` takes strings, not token ids": rollout-stop-token-ids
   "`data.max_prompt_tokens` and `max_new_tokens` bound the lengths instead": "*-max-context-len eval-max-prompt-len"
-  with `rollout.max_staleness` above 0, answers go on across updates: "*partial-rollout"
+  with `rollout.max_staleness` above 0, Reprise always uses partial rollouts: "*partial-rollout"
   Reprise finds the teacher by `algorithm.teacher.path`: opd-*
   Reprise has no such kernel or schedule: >-
     moe-enable-deepep moe-deepep-* *virtual-pipeline* pipeline-model-parallel-layout deterministic-mode
@@ -170,7 +171,7 @@ dropped:
     distributed-backend
   Reprise's reward gives the score itself: reward-key eval-reward-key
   Reprise always scores the starting model, as the baseline: skip-eval-before-train
-  it tunes a part of that project which Reprise does in its own way: >-
+  it tunes that project's internals: >-
     over-sampling-batch-size update-weight-buffer-size update-weight-disk-dir num-data-storage-units
     num-iters-per-train-update log-probs-* overlap-cpu-optimizer-d2h-h2d use-precision-aware-optimizer
     rollout-health-check-* train-memory-margin-bytes use-slime-router slime-router-* router-* *-router-ip *-router-port

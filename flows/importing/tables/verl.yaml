@@ -100,7 +100,7 @@ read:
   last_stage: "*.actor.*.num_layers_in_last_pipeline_stage"
   token_budget_is_on: "*.actor.use_dynamic_bsz = false"
   token_budget: "*.actor.ppo_max_token_len_per_gpu = 16384"
-  micro_batch_answers: "*.actor.ppo_micro_batch_size_per_gpu = 1"
+  micro_batch_responses: "*.actor.ppo_micro_batch_size_per_gpu = 1"
   recompute: "*.actor.*.recompute_granularity"
   recompute_method: "*.actor.*.recompute_method = uniform"
   recompute_layers: "*.actor.*.recompute_num_layers = 1"
@@ -131,13 +131,13 @@ unmapped:
   it names code or settings that are written for that project: >-
     data.custom_cls.* *.multi_turn.* *.rollout.agent.* *.external_lib *.mindspeed.*_kwargs.*
   the reference is the starting model: actor_rollout_ref.ref.model.*
-  Reprise trains on each answer once: "*.actor.ppo_epochs"
+  Reprise trains on each response once: "*.actor.ppo_epochs"
   a replica is divided by `rollout.tensor` alone: "*.rollout.*_parallel_size"
   Reprise does not train multi-token prediction: "*.mtp.*"
   Reprise trains in bfloat16 or float32: "*.dtype *.qat.* *.quantization* *.fp8*"
   Reprise has no such kernel or schedule: "*deepep* *.virtual_pipeline_model_parallel_size"
-  Reprise has no profiler's settings: "*profiler*"
-  "`rollout.max_staleness` alone says how the two sides overlap": async_training.* trainer.v1.*
+  Reprise has no settings for a profiler: "*profiler*"
+  "only `rollout.max_staleness` controls how training and generation overlap": async_training.* trainer.v1.*
   Reprise distils by `algorithm.teacher`, with a loss of its own: distillation.*
 dropped:
   Reprise logs to MLflow and the run's folder: >-
@@ -150,14 +150,14 @@ dropped:
   Reprise does this anyway: >-
     *.use_remove_padding data.return_raw_chat trainer.balance_batch *.calculate_log_probs *.sequence_parallel
     *.use_distributed_optimizer *.moe_grouped_gemm *.rollout.mode data.shuffle actor_rollout_ref.hybrid_engine
-  with `placement.colocate`, each side gives up its memory for the other's turn: >-
+  with `placement.colocate`, the trainer and the generators offload by themselves: >-
     *.param_offload *.grad_offload *.optimizer_offload *.free_cache_engine
   the reference runs on the trainer's ranks, with its settings: actor_rollout_ref.ref.*
   Reprise chooses the kernels for each accelerator: >-
-    *.use_torch_compile *.use_fused_kernels *.use_liger *.attention_backend *.use_flash_attn *_fusion
-    *.moe_token_dispatcher_type
+    *.use_torch_compile *.use_fused_kernels *.use_liger *.use_flash_attn *_fusion *.moe_token_dispatcher_type
+    *.actor.*attention_backend *.model.*attention_backend
   "`rollout.cache_tokens` sizes the cache": "*.gpu_memory_utilization *.max_model_len *.max_resp_len"
-  it tunes a part of that project which Reprise does in its own way: >-
+  it tunes that project's internals: >-
     *.log_prob_* *.checkpoint_engine.* *.entropy_from_logits_* *.entropy_checkpointing *.layered_summon *.use_shm
     data.dataloader_num_workers data.filter_overlong_prompts_workers data.val_batch_size data.gen_batch_size
     algorithm.filter_groups.max_* ray_kwargs.ray_init.num_cpus *.py_executable transfer_queue.* trainer.use_v1

@@ -56,7 +56,7 @@ read:
   last_stage: engine.*num_layers_in_last_pipeline_stage
   token_budget_is_on: data.use_dynamic_bsz = true
   token_budget: data.max_token_len_per_gpu = 8192
-  micro_batch_answers: data.micro_batch_size_per_gpu = 4
+  micro_batch_responses: data.micro_batch_size_per_gpu = 4
   recompute: engine.*recompute_granularity
   recompute_method: engine.*recompute_method = uniform
   recompute_layers: engine.*recompute_num_layers = 1
@@ -87,7 +87,7 @@ unmapped:
   Reprise does not train multi-token prediction: model.mtp.*
   Reprise trains in bfloat16 or float32: engine.dtype *.fp8* optim.exp_avg*_dtype
   Reprise has no such kernel or schedule: "*deepep* engine.virtual_pipeline_model_parallel_size engine.vpp"
-  Reprise has no profiler's settings: "*profile*"
+  Reprise has no settings for a profiler: "*profile*"
 dropped:
   Reprise logs to MLflow and the run's folder: trainer.logger trainer.project_name trainer.experiment_name
   Reprise keeps, resumes and exports checkpoints in the run's folder: >-
@@ -100,7 +100,7 @@ dropped:
   Reprise chooses the kernels for each accelerator: >-
     *.use_torch_compile *.use_fused_kernels *.use_liger *.attention_backend* *.use_flash_attn *_fusion
     *.moe_token_dispatcher_type *.attn_implementation engine.backend_config.* optim.optimizer_impl
-  it tunes a part of that project which Reprise does in its own way: >-
+  it tunes that project's internals: >-
     optim model data.num_workers data.micro_batch_size *.use_shm *.param_offload *.grad_offload *.optimizer_offload
     *.overlap_cpu_optimizer_d2h_h2d *.use_precision_aware_optimizer *.reshard_after_forward *.forward_prefetch
     engine.distributed_strategy

@@ -1,4 +1,5 @@
-# Geometry3K: 2,101 problems with a figure each, as verl prepares them. docs/data.md has the published files' settings.
+# Geometry3K: 2,101 problems with a figure each, as verl prepares them.
+# docs/reference/data-formats.md has the settings for the published files.
 data:
   train:
     path: ~/data/geo3k/train.parquet

@@ -125,6 +125,10 @@ def named(result, state):
             VERL + "actor_rollout_ref.rollout.name=vllm actor_rollout_ref.rollout.enable_prefix_caching=False",
             {"rollout.backend": "vllm", "rollout.raw.enable-prefix-caching": "false"},
         ),
+        (
+            VERL + "+actor_rollout_ref.rollout.engine_kwargs.sglang.attention_backend=triton",
+            {"rollout.raw.attention-backend": "triton"},
+        ),
         (VERL + f"{ACTOR}.use_kl_loss=True", {"kl_coefficient": 0.001, "kl_estimator": "k3"}),
         (
             VERL + f"{ACTOR}.policy_loss.loss_mode=gspo",
@@ -159,7 +163,8 @@ def named(result, state):
 def test_the_recipe_means_what_the_script_meant(script, expected):
     result = imported(script)
     assert (result["fill_in"], result["problems"]) == ([], [])
-    assert {key: settings()[key] for key in expected} == expected
+    found = settings()
+    assert {key: found[key] for key in expected} == expected
 
 
 def test_each_flag_is_in_one_list():
@@ -238,6 +243,7 @@ def test_a_share_of_the_epochs_becomes_steps_where_the_data_is_here():
 )
 def test_what_reprise_would_refuse_is_reported(script, problem):
     assert problem in imported(script)["problems"][0]
+    assert "# Fix: " in Path("run.yaml").read_text()
 
 
 @pytest.mark.parametrize(

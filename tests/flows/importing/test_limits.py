@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.flows.importing.shell import gaps
+from reprise.flows.importing.shell import expansion
 from reprise.flows.importing.shell.reader import Reader
 
 QUADRUPLING = 'A=xxxx\nfor i in $(seq 40); do A="$A$A$A$A"; done\n'
@@ -31,7 +31,7 @@ def read(tmp_path, script):
 
 @pytest.mark.parametrize("script", GROWING.values(), ids=GROWING)
 def test_a_script_that_keeps_growing_is_refused(tmp_path, monkeypatch, script):
-    monkeypatch.setattr(gaps, "_MOST_CHARACTERS", 200_000)
+    monkeypatch.setattr(expansion, "_MOST_CHARACTERS", 50_000)
     (tmp_path / "other.sh").write_text(QUADRUPLING)
     with pytest.raises(InputError, match=r"\.sh, line \d+: the script expands to more than"):
         read(tmp_path, script)

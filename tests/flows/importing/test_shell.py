@@ -108,8 +108,8 @@ def test_random_words_are_those_that_bash_passes(tmp_path):
         " ",
         " ",
     ]
-    draw = random.Random(0)
-    lines = [f"show x{''.join(draw.choices(pieces, k=6))} end" for _ in range(300)]
+    rng = random.Random(0)
+    lines = [f"show x{''.join(rng.choices(pieces, k=6))} end" for _ in range(300)]
     require_as_in_bash(tmp_path, "\n".join(['S=" s  t "; E=; A=(1 "2 3" ""); N=()', *lines]))
 
 
