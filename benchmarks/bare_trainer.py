@@ -60,12 +60,12 @@ class Sample:
     prompt_ids: list[int]
     response_ids: list[int]
     logprobs: list[float]
-    inserted: list[int] = field(default_factory=list)
+    masked_positions: list[int] = field(default_factory=list)
     images: tuple[()] = ()
     experts: None = None
 
 
-def random_batch(vocabulary: int, prompts: int, samples: int, prompt_tokens: int, answer_tokens: int) -> list[Sample]:
+def random_batch(vocabulary: int, prompts: int, samples: int, prompt_tokens: int, response_tokens: int) -> list[Sample]:
     """Every group has differing rewards."""
     source = random.Random(0)
 
@@ -73,7 +73,7 @@ def random_batch(vocabulary: int, prompts: int, samples: int, prompt_tokens: int
         return [source.randrange(vocabulary) for _ in range(count)]
 
     return [
-        Sample(group, float(number % 2), prompt, tokens(answer_tokens), [0.0] * answer_tokens)
+        Sample(group, float(number % 2), prompt, tokens(response_tokens), [0.0] * response_tokens)
         for group, prompt in enumerate([tokens(prompt_tokens) for _ in range(prompts)])
         for number in range(samples)
     ]

@@ -32,4 +32,4 @@ if __name__ == "__main__":
         times = {recipe: seconds(recipe, Path(folder).absolute(), question) for recipe, _, folder in jobs}
         print(json.dumps({"question": question, "seconds": times}), flush=True)
         slowest = max(slowest, *times.values())
-    sys.exit(0 if slowest <= LIMIT_SECONDS else f"An answer took {slowest} s.")
+    sys.exit(0 if slowest <= LIMIT_SECONDS else f"A plan took {slowest} s.")

@@ -49,7 +49,7 @@ def measured_peaks(recipe: Recipe, role: str, processes: BaseContext) -> list[in
 
 
 def longest_batch(recipe: Recipe) -> list[Any]:
-    """Every prompt and answer is as long as the recipe allows, and every group has differing rewards."""
+    """Every prompt and response is as long as the recipe allows, and every group has differing rewards."""
     source, vocabulary, rollout = (
         random.Random(0),
         read_model_config(Path(recipe.model.path)).vocabulary,

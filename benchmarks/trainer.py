@@ -25,10 +25,10 @@ from reprise.engines.trainers.micro_batches import prompt_groups
 
 # For a log-probability on average, and for the gradient's norm, relatively.
 TOLERANCES = {"float32": (1e-4, 1e-3), "bfloat16": (0.05, 0.1)}
-GAINS = ("no_prompt_logits", "shared_prompts", "no_idle_answers", "no_old_pass")
+GAINS = ("no_prompt_logits", "shared_prompts", "no_idle_responses", "no_old_pass")
 
 
-class _EveryAnswer(Method):
+class _EveryResponse(Method):
     needs_every_answer = True
 
 
@@ -38,14 +38,14 @@ def step(trainer: BareTrainer, batch: list[Sample], gains: set[str]) -> dict[str
 
     trainer.train.share_prompts = "shared_prompts" in gains
     if "no_prompt_logits" not in gains:
-        batch = list(map(_all_as_answer, batch))
+        batch = list(map(_all_as_response, batch))
     if "no_old_pass" not in gains:
         trainer.engine.score(prompt_groups(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
-    method = GRPO if "no_idle_answers" in gains else _EveryAnswer(**vars(GRPO))
+    method = GRPO if "no_idle_responses" in gains else _EveryResponse(**vars(GRPO))
     return Learner(trainer.engine, method, trainer.train).step(batch)
 
 
-def _all_as_answer(sample: Sample) -> Sample:
+def _all_as_response(sample: Sample) -> Sample:
     first, *rest = sample.prompt_ids + sample.response_ids
     return replace(sample, prompt_ids=[first], response_ids=rest, logprobs=[0.0] * len(rest))
 
@@ -92,7 +92,7 @@ def ways_of(arguments: argparse.Namespace) -> dict[str, set[str]]:
     if not arguments.each_gain:
         return {"unshared": set(GAINS) - {"shared_prompts"}, "all": set(GAINS)}
     alone = {gain: {gain} for gain in GAINS}
-    alone["shared_prompts"].add("no_prompt_logits")  # a shared prompt has no logits of each answer's own
+    alone["shared_prompts"].add("no_prompt_logits")  # a shared prompt has no logits of each response's own
     return {"plain": set(), **alone, "all": set(GAINS)}
 
 
@@ -104,7 +104,7 @@ def main(arguments: argparse.Namespace, model: Path) -> bool:
     layers = "the vendor's" if trainer.accelerator.has_transformer_engine else "Megatron's own"
     print(json.dumps({"precision": trainer.precision, "layers": layers, "parity": parities}), flush=True)
 
-    sizes = arguments.prompts, arguments.samples, arguments.prompt_tokens, arguments.answer_tokens
+    sizes = arguments.prompts, arguments.samples, arguments.prompt_tokens, arguments.response_tokens
     batch = [
         replace(each, reward=0.0) if arguments.each_gain and each.group % 2 else each
         for each in random_batch(trainer.model_config.vocabulary, *sizes)
@@ -139,7 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("--prompts", type=int, default=4)
     parser.add_argument("--samples", type=int, default=8)
     parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--answer-tokens", type=int, default=48)
+    parser.add_argument("--response-tokens", type=int, default=48)
     parser.add_argument("--micro-batch-tokens", type=int, default=2048)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument(

@@ -26,6 +26,3 @@ def transformers_logprobs(folder: Path, token_ids: Sequence[int]) -> list[float]
     model = model_class(AutoConfig.from_pretrained(folder)).from_pretrained(folder, dtype="auto")
     logits = model(ids[None]).logits[0, :-1]
     return logits.float().log_softmax(dim=1).gather(1, ids[1:, None])[:, 0].tolist()
-
-
-require_saved_weights = __import__("reprise.engines.trainers.megatron.conversion", fromlist=["x"]).verify_export  # TEMP

@@ -112,6 +112,3 @@ def _with_feed_forward(model: ModelConfig, linears: dict[str, Shape], rest: int,
         linears |= {"gate_proj": (inner, hidden), "up_proj": (inner, hidden), "down_proj": (hidden, inner)}
         linears |= {"shared_expert_gate": (1, hidden)} if experts else {}
     return Layer(linears, experts * 3 * hidden * model.intermediate, rest + (2 + experts) * hidden, has_state=has_state)
-
-
-ParamCount.model_config = property(lambda self: self.config)  # TEMP

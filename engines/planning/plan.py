@@ -33,7 +33,7 @@ class DeviceGroup:
     devices: Sequence[int]
     """Numbered node after node."""
     footprint: Footprint
-    """Of each device. Only a trainer's first has the sync's buffer."""
+    """What each of them holds. Of a trainer's, only the first really has the buffer for weight sync."""
 
 
 @dataclass(frozen=True)
@@ -81,10 +81,8 @@ class Plan:
         """The load on the fullest host's own memory, if its devices have theirs."""
         if self.job.on_host or not self.job.trains:
             return None
-        needed, limit = (
-            max(map(self._on_the_host, self._by_host(self.devices.per_node))),
-            pod_limit_gib(self.job.recipe.pool),
-        )
+        needed = max(map(self._host_bytes, self._by_host(self.devices.per_node)))
+        limit = pod_limit_gib(self.job.recipe.pool)
         return Load("host", "a host's own memory, during a save", needed, limit and limit * GIB)
 
     @property
@@ -119,24 +117,24 @@ class Plan:
                 )
                 yield Load("sync", "a device of both, during a sync", round(both), job.memory)
 
-    def _on_the_host(self, on_host: list[DeviceGroup]) -> int:
-        trainers = [group.footprint for group in on_host if group.role == TRAINER]
+    def _host_bytes(self, groups: list[DeviceGroup]) -> int:
+        trainers = [group.footprint for group in groups if group.role == TRAINER]
         offloaded = _offloaded(trainers) * self.job.colocates
-        return sum(group.footprint.host for group in on_host) + offloaded + self._copy_to_save(trainers)
+        return sum(group.footprint.host for group in groups) + offloaded + self._copy_to_save(trainers)
 
     def _shared_hosts(self) -> Iterator[Load]:
         job, pool = self.job, self.job.recipe.pool
-        for on_host in self._by_host(self.devices.per_node * (pool.nodes if pool.is_local else 1)):
-            trainers = [group.footprint for group in on_host if group.role == TRAINER]
+        for groups in self._by_host(self.devices.per_node * (pool.nodes if pool.is_local else 1)):
+            trainers = [group.footprint for group in groups if group.role == TRAINER]
             training = sum(each.peak for each in trainers)
-            generating = sum(group.footprint.peak for group in on_host if group.role == GENERATOR)
-            servers = len({group.title for group in on_host if group.role == GENERATOR})  # beside each replica's ranks
+            generating = sum(group.footprint.peak for group in groups if group.role == GENERATOR)
+            servers = len({group.title for group in groups if group.role == GENERATOR})  # beside each replica's ranks
             if job.is_supervised:
                 # The evaluation's processes start when the trainer's have ended.
-                others = len(on_host) - len(trainers) + servers
+                others = len(groups) - len(trainers) + servers
                 evaluating = generating + (others + len(_SERVICES)) * PROCESS_BYTES
                 yield Load("host", _WHOLE_HOST, round(evaluating), job.memory)
-                on_host, generating, servers = [group for group in on_host if group.role == TRAINER], 0, 0
+                groups, generating, servers = [group for group in groups if group.role == TRAINER], 0, 0
             # An offloaded trainer's copy is in the same memory.
             busy = max(training, _offloaded(trainers) + generating) if job.colocates else training + generating
             if checkpoints_at_once(job) > 1:  # training goes on during a save
@@ -144,9 +142,9 @@ class Plan:
             else:
                 resting = _offloaded(trainers) + generating * (not job.colocates)
                 busy = max(busy, resting + self._copy_to_save(trainers))
-            scoring = sum(group.footprint.peak for group in on_host if group.role not in (TRAINER, GENERATOR))
-            processes = len(on_host) + servers + len(_SERVICES)
-            needed = busy + scoring + sum(group.footprint.host for group in on_host) + processes * PROCESS_BYTES
+            scoring = sum(group.footprint.peak for group in groups if group.role not in (TRAINER, GENERATOR))
+            processes = len(groups) + servers + len(_SERVICES)
+            needed = busy + scoring + sum(group.footprint.host for group in groups) + processes * PROCESS_BYTES
             yield Load("host", _WHOLE_HOST, round(needed), job.memory)
 
     def _by_host(self, devices: int) -> list[list[DeviceGroup]]:
@@ -220,7 +218,3 @@ def disk_bytes(job: Job) -> dict[str, int]:
 
 def _offloaded(trainers: Sequence[Footprint]) -> int:
     return round(sum(size for each in trainers for part, size in each.held.items() if part != "gradients"))
-
-
-one_checkpoint = lambda job: job.trainer_memory.checkpoint()  # noqa: E731 # TEMP
-Plan.teams = property(lambda self: self.device_groups)  # TEMP

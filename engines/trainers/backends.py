@@ -44,6 +44,3 @@ def prepare_backend(settings: TrainerSettings) -> None:
 def start_rank(settings: TrainerSettings, trains: bool) -> Trainer | RefWorker:
     backend = TRAINERS[settings.train.backend]
     return backend.start_trainer(settings) if trains else backend.start_ref_worker(settings)
-
-
-TITLES = {name: each.title for name, each in TRAINERS.items()}  # TEMP

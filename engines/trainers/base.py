@@ -83,9 +83,6 @@ class Trainer(Protocol):
     def checksums(self) -> dict[str, int]:
         """The checksum of each weight, by its label, and of the optimizer's state."""
 
-    def part_checksums(self, parts: Sequence[str]) -> list[int]:
-        """The checksums of these parts of the weights, as they are sent to the generators."""
-
     def begin_save(self, folder: Path) -> None:
         """Returns when training can go on without changing what is saved."""
 

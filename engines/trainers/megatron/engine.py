@@ -34,11 +34,7 @@ class MegatronEngine(Engine):
     ) -> None:
         """`read` gives Hugging Face tensors by name, in place of the model's folder."""
         super().__init__(settings, device)
-        model_config, train, dtype = (
-            read_family_config(settings.model),
-            settings.train,
-            getattr(torch, settings.precision),
-        )
+        model_config, train = read_family_config(settings.model), settings.train
 
         self.policy = build_policy(model_config, settings).to(device)
         buffers = DistributedDataParallelConfig(
@@ -55,7 +51,7 @@ class MegatronEngine(Engine):
             self.weights.take(self.weights.weights, read)
         else:
             self.weights.load(settings.model)
-        self.optimizer = ShardedOptimizer(self._model, train, dtype)
+        self.optimizer = ShardedOptimizer(self._model, train, getattr(torch, settings.precision))
         self.forward_backward = MegatronForwardBackward(self._model, self._output_weight, settings, device)
         if settings.method.needs_reference and settings.holds_reference:
             self.reference, _ = load_frozen(settings.of_reference(), device)

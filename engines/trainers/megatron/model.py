@@ -44,10 +44,9 @@ class Policy(GPTModel):
     def __init__(self, rope: Rope, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, position_embedding_type="none", **options)
         # In float32 and in this order, to round as transformers and SGLang do.
-        frequencies = 1 / rope.base ** (torch.arange(len(rope.frequency_scales)) / len(rope.frequency_scales))
-        self.register_buffer(
-            "frequencies", (frequencies * torch.tensor(rope.frequency_scales)).repeat(2), persistent=False
-        )
+        scales = torch.tensor(rope.frequency_scales)
+        frequencies = 1 / rope.base ** (torch.arange(len(scales)) / len(scales))
+        self.register_buffer("frequencies", (frequencies * scales).repeat(2), persistent=False)
 
     def _preprocess(self, input_ids: torch.Tensor, position_ids: torch.Tensor, **options: Any) -> tuple[Any, ...]:
         embedded, _, *rest = super()._preprocess(input_ids, position_ids, **options)

@@ -137,6 +137,3 @@ def _unknown(name: str, known: Mapping[str, RawSetting], accelerator: Accelerato
     if nearest := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
         return f"{problem} Did you mean `{nearest[0]}`?"
     return f"{problem} Those are: {', '.join(sorted(known))}."
-
-
-under_layout = with_layout  # TEMP

@@ -72,9 +72,6 @@ class TrainerRank:
     def checksums(self) -> dict[str, int]:
         return self._checkpointer.checksums()
 
-    def part_checksums(self, parts: Sequence[str]) -> list[int]:
-        return self.engine.weights.part_checksums(parts)
-
     def begin_save(self, folder: Path) -> None:
         self._accelerator.release_memory()
         self._checkpointer.begin_save(folder, self._learner.progress)

@@ -1,1 +1,0 @@
-from reprise.engines.trainers.memory.activations import longest_row  # noqa

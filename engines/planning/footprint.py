@@ -1,1 +1,0 @@
-from reprise.engines.trainers.memory.footprint import GIB, Footprint, Part  # noqa
