@@ -85,7 +85,6 @@ WITHOUT_A_WEIGHT_MAP = {
     ),
     "qwen3-vl": transformers.Qwen3VLConfig(text_config=OF_VL, **DEEP_STACK),
     "qwen3-vl-moe": transformers.Qwen3VLMoeConfig(text_config=OF_VL | EXPERTS, **DEEP_STACK),
-    "mistral": transformers.MistralConfig(**SHAPE, sliding_window=None),
     "mixtral": transformers.MixtralConfig(**SHAPE, num_local_experts=4),
     "gemma2": transformers.Gemma2Config(**SHAPE, head_dim=16, sliding_window=5, final_logit_softcapping=2.0),
     "gpt2": transformers.GPT2Config(

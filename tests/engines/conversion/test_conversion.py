@@ -21,6 +21,7 @@ from reprise.engines.models.probes import require_agreement
 from reprise.engines.trainers.megatron import conversion
 from tests import reference
 from tests.engines.trainers.batches import TEXT, make_batches
+from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import Ranks
 from tests.engines.trainers.saving import Saves
 
@@ -52,11 +53,10 @@ def assert_same_bits(ours, theirs):
 @pytest.mark.parametrize(
     ("model", "written_for", "loaded_by"),
     [
-        ("llama", {}, {"tensor": 2, "pipeline": 2}),
         ("qwen2", {"tensor": 2, "pipeline": 4}, {"tensor": 2}),
-        ("qwen3", {"tensor": 2}, {"pipeline": 2}),
+        slow("qwen3", {"tensor": 2}, {"pipeline": 2}),
         ("moe", {"tensor": 2, "expert": 2}, {"tensor": 2, "expert": 2}),
-        ("moe-raw", {"tensor": 2}, {"expert": 4}),
+        slow("moe-raw", {"tensor": 2}, {"expert": 4}),
     ],
     ids=str,
 )
@@ -175,7 +175,7 @@ def leave_the_padding(tensors):
     tensors["lm_head.weight"] = torch.nn.functional.pad(tensors["lm_head.weight"], (0, 0, 0, 27))
 
 
-@pytest.fixture(scope="module", params=["float32", "bfloat16"])
+@pytest.fixture(scope="module", params=[slow("float32"), "bfloat16"])
 def trained(request, tiny_models, tmp_path_factory):
     folder = tiny_models / "moe"
     with Ranks(folder, request.param, tensor=2, pipeline=2, expert=2) as ranks:

@@ -11,15 +11,16 @@ from reprise.engines.models.hugging_face import model_class
 from reprise.engines.models.lora import Adapters
 from reprise.engines.models.param_count import UncountableError, count_parameters
 from tests.engines.trainers import ranks  # noqa: F401 (it has forked processes start with the engines imported)
-from tests.tiny_models import CONFIGS, WITHOUT_A_WEIGHT_MAP
+from tests.tiny_models import WITHOUT_A_WEIGHT_MAP
 
 SFT = "algorithm.name=sft train.batch_size=4 data.max_response_tokens=96"
 UNKNOWN = ("gemma2", "gpt2")
-KNOWN = {name: config for name, config in (CONFIGS | WITHOUT_A_WEIGHT_MAP).items() if name not in UNKNOWN}
+KNOWN = {name: config for name, config in WITHOUT_A_WEIGHT_MAP.items() if name not in UNKNOWN}
 
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_counts_what_transformers_builds(name, tmp_path):
+    """The families are counted in test_families.py."""
     KNOWN[name].save_pretrained(tmp_path)
     with torch.device("meta"):
         model = model_class(KNOWN[name]).from_config(KNOWN[name])

@@ -14,6 +14,8 @@ from tests.tiny_models import VOCABULARY
 FSDP = {"backend": "fsdp"}
 TEXT = list(range(3, 40, 2))
 EQUAL_REWARDS = 1
+# With so large an epsilon, AdamW's first update is the gradient times a constant.
+READS_GRADIENTS = Optimizer(learning_rate=1e12, epsilon=1e8, max_grad_norm=1e8)
 _REWARDS = [[1, 0, 0, 0], [1, 1, 1, 1], [0, 1, 1, 0], [1, 1, 0, 1]]
 
 
@@ -40,14 +42,16 @@ def make_batches(folder, count):
     ]
 
 
-def trainers_gradients(folder, batch, **options):
-    """Read off the first update. With so large an epsilon, AdamW's is the gradient times a constant."""
-    plain = Optimizer(learning_rate=1e12, epsilon=1e8, max_grad_norm=1e8)
-    with Ranks(folder, optimizer=plain, **options) as ranks:
-        (metrics,) = ranks.train([batch])
-        after = ranks("weights")
-    before = load_file(folder / "model.safetensors")
+def gradients_of(ranks, folder, batch):
+    """Read off the first update of ranks that have the optimizer READS_GRADIENTS. Also gives the step's metrics."""
+    (metrics,) = ranks.train([batch])
+    before, after = load_file(folder / "model.safetensors"), ranks("weights")
     return {name: (before[name] - after[name]) / 1e4 for name in after}, metrics
+
+
+def trainers_gradients(folder, batch, **options):
+    with Ranks(folder, optimizer=READS_GRADIENTS, **options) as ranks:
+        return gradients_of(ranks, folder, batch)
 
 
 def worst_error(ours, theirs):

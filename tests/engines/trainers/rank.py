@@ -1,5 +1,6 @@
 """One rank of a real trainer, which makes the calls that it is sent."""
 
+import gc
 import json
 import os
 import sys
@@ -12,19 +13,22 @@ if "MINDSPEED_SETTINGS" in os.environ:
 
     make_the_cpu_an_npu(json.loads(os.environ["MINDSPEED_SETTINGS"]))
 elif "megatron.core" not in sys.modules:  # else a device's rank has prepared it
+    gc.set_threshold(50_000)  # the default takes a quarter of the time of the imports
     os.environ.update(find_accelerator("cpu").environment(busy_processes=1024))
     find_accelerator("cpu").prepare_megatron({})
 
-import gc
+import multiprocessing
 import pickle
 import traceback
 import warnings
 from datetime import timedelta
+from functools import cache
 from importlib import import_module
 
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
+from megatron.core.dist_checkpointing.strategies import filesystem_async
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reprise.artifacts.errors import RepriseError
@@ -44,6 +48,8 @@ for module in ("auto", "llama", "qwen3_5", "qwen3_5_moe"):
 gc.freeze()
 # So that tiny models have several chunks too.
 logprobs.LOGITS_PER_CHUNK = 2048
+# Megatron would spawn this queue's server, which then takes seconds to import torch. Whole runs still do that.
+filesystem_async._get_write_results_queue = cache(lambda: multiprocessing.get_context("fork").Manager().Queue())
 
 
 class Inspected(TrainerRank):
@@ -104,7 +110,7 @@ class Inspected(TrainerRank):
         hidden, weight = torch.randn(tokens, 7, requires_grad=True), torch.randn(128, 7, requires_grad=True)
         made, kept = set(), []
 
-        class AlertMonitor(TorchDispatchMode):
+        class RecordingShapes(TorchDispatchMode):
             def __torch_dispatch__(self, function, _, arguments=(), options=None):
                 result = function(*arguments, **options or {})
                 made.add(tuple(getattr(result, "shape", ())))
@@ -114,9 +120,16 @@ class Inspected(TrainerRank):
             kept.append(tuple(tensor.shape))
             return tensor
 
-        with AlertMonitor(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        with RecordingShapes(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             sum(logprobs.score_targets(hidden, weight, torch.arange(tokens) % 101, 101, 0.7)).sum().backward()
         return [[shape for shape in shapes if len(shape) == 2] for shapes in (made, kept)]
+
+
+def _start(settings, role):
+    worker = start_rank(settings, trains=role != "reference worker")
+    if isinstance(worker, TrainerRank):
+        worker.__class__ = Inspected
+    return worker
 
 
 def serve(connection, settings, store, rank, role):
@@ -128,13 +141,18 @@ def serve(connection, settings, store, rank, role):
     )
     if role.startswith("MindSpeed-MM"):
         import_module("tests.engines.accelerators.without_ascend_mm").build_as_an_npu_does(fused="fused" in role)
-    trainer = start_rank(settings, trains=role != "scorer")
-    if role != "scorer":
-        trainer.__class__ = Inspected
+    # A restart keeps the process groups.
+    backend = import_module(f"reprise.engines.trainers.{settings.train.backend}.ranks")
+    parallel = backend.init_parallel(settings)
+    backend.init_parallel = lambda _: parallel
+    worker = _start(settings, role)
     while True:
         method, arguments = pickle.loads(connection.recv_bytes())
         try:
-            result = getattr(trainer, method)(*arguments)
+            if method == "restart":
+                worker, result = _start(*arguments, role), None
+            else:
+                result = getattr(worker, method)(*arguments)
         except RepriseError as error:
             result = error
         except Exception:

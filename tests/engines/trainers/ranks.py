@@ -52,24 +52,15 @@ class Ranks:
         # A device cannot be used after a fork.
         processes = multiprocessing.get_context("spawn") if accelerator else _PROCESSES
         devices = {"on": find_accelerator(accelerator).detect()} if accelerator else {}
-        parallel = Parallel(**{key: options.pop(key) for key in list(options) if key in Parallel.model_fields})
-        if (
-            options.get("overlap_reduce", True) and "backend" not in options
-        ):  # so that tiny models have several buckets too
-            options["raw"] = {"bucket_size": "5000", **options.get("raw", {})}
-        train = self.settings = Train(optimizer=optimizer, parallel=parallel, **options)
-        method = Method.of(Algorithm(**algorithm or {}), Rollout(max_new_tokens=MAX_NEW_TOKENS))
-        temperature = 1.0 if algorithm == SFT else TEMPERATURE
-        settings = TrainerSettings(
-            model, accelerator or "cpu", precision, train, method, temperature, 0, DEADLINE_SECONDS
-        )
-        teacher = (algorithm or {}).get("teacher", {}).get("path")
-        settings = replace(
-            settings, holds_reference=role != "trainer without reference", teacher=teacher and Path(teacher)
-        )
+        layout = Parallel(**{key: options.pop(key) for key in list(options) if key in Parallel.model_fields})
+        if options.get("overlap_reduce", True) and "backend" not in options:
+            options["raw"] = {"bucket_size": "5000", **options.get("raw", {})}  # so that there are several buckets
+        self._fixed, self._options = (model, accelerator or "cpu", precision), {"parallel": layout, **options}
+        self._holds_reference = role != "trainer without reference"
+        settings = self._settings(algorithm, optimizer)
         self._scratch = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
-        for rank in range(parallel.ranks):
+        for rank in range(layout.ranks):
             ours, theirs = _PROCESSES.Pipe()
             process = processes.Process(
                 target=_serve, args=(theirs, settings, f"{self._scratch.name}/store", rank, role), kwargs=devices
@@ -78,6 +69,18 @@ class Ranks:
             theirs.close()
             self._pipes.append(ours)
             self.processes.append(process)
+
+    def restart(self, algorithm=None, optimizer=OPTIMIZER):
+        """A new trainer, from the starting model, in the same processes. That is far quicker than new ranks."""
+        self("restart", self._settings(algorithm, optimizer))
+
+    def _settings(self, algorithm, optimizer):
+        train = self.settings = Train(optimizer=optimizer, **self._options)
+        method = Method.of(Algorithm(**algorithm or {}), Rollout(max_new_tokens=MAX_NEW_TOKENS))
+        temperature = 1.0 if algorithm == SFT else TEMPERATURE
+        settings = TrainerSettings(*self._fixed, train, method, temperature, 0, DEADLINE_SECONDS)
+        teacher = (algorithm or {}).get("teacher", {}).get("path")
+        return replace(settings, holds_reference=self._holds_reference, teacher=teacher and Path(teacher))
 
     def __enter__(self):
         return self

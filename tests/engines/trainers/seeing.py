@@ -48,16 +48,14 @@ class Seeing:
         text, sizes = ROWS[row]
         text = f"<user> {text} <end> <assistant>".replace("<image>", "<|vision_start|><|image_pad|><|vision_end|>")
         images = [Image.open(self._scratch / f"{row}-{n}.png") for n in range(len(sizes))]
-        inputs, answer = (
-            self._processor(text=text, images=images or None, return_tensors="pt"),
-            torch.tensor([[*response]]),
-        )
+        inputs = self._processor(text=text, images=images or None, return_tensors="pt")
+        targets = torch.tensor([[*response]])
         assert inputs.input_ids[0].tolist() == self.prompts[row].token_ids
         whole = {
-            "input_ids": torch.cat([inputs.input_ids, answer[:, :-1]], dim=1),
-            "mm_token_type_ids": torch.cat([inputs.mm_token_type_ids, 0 * answer[:, :-1]], dim=1),
+            "input_ids": torch.cat([inputs.input_ids, targets[:, :-1]], dim=1),
+            "mm_token_type_ids": torch.cat([inputs.mm_token_type_ids, 0 * targets[:, :-1]], dim=1),
             "attention_mask": None,
         }
         self.model.model.rope_deltas = None  # it would keep those of the last prompt with images
         logits = self.model(**{**inputs, **whole}, use_cache=False).logits[0, -len(response) :]
-        return (logits / temperature).log_softmax(dim=1).gather(1, answer.T)[:, 0]
+        return (logits / temperature).log_softmax(dim=1).gather(1, targets.T)[:, 0]

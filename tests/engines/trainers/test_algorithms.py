@@ -10,10 +10,18 @@ import torch
 from reprise.artifacts.errors import EngineError
 from tests import reference
 from tests.engines.trainers import papers
-from tests.engines.trainers.batches import assert_same_gradients, assert_same_update, make_batches, trainers_gradients
+from tests.engines.trainers.batches import (
+    READS_GRADIENTS,
+    assert_same_gradients,
+    assert_same_update,
+    gradients_of,
+    make_batches,
+    trainers_gradients,
+)
+from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
 
-# Answers are spread over copies and micro-batches, and each is cut between two ranks.
+# Responses are spread over copies and micro-batches, and each is cut between two ranks.
 SPREAD = {"data": 2, "context": 2, "micro_batch_tokens": 16}
 
 
@@ -25,6 +33,13 @@ def folder(tiny_models):
 @pytest.fixture(scope="module")
 def batches(folder):
     return make_batches(folder, 3)
+
+
+@pytest.fixture(scope="module")
+def spread(folder):
+    """Each test restarts these ranks with its own algorithm."""
+    with Ranks(folder, **SPREAD) as ranks:
+        yield ranks
 
 
 def dual_clipped(model, batch):
@@ -80,10 +95,14 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_gradient_is_the_papers(folder, batches, case):
+def test_the_gradient_is_the_papers(folder, batches, spread, case):
     algorithm, paper = CASES[case]
-    model, layout = reference.load(folder), {"tensor": 2, "context": 2} if case == "entropy" else SPREAD
-    ours, _ = trainers_gradients(folder, batches[0], algorithm=algorithm, **layout)
+    model = reference.load(folder)
+    if case == "entropy":  # it needs the whole vocabulary, which tensor ranks divide
+        ours, _ = trainers_gradients(folder, batches[0], algorithm=algorithm, tensor=2)
+    else:
+        spread.restart(algorithm, READS_GRADIENTS)
+        ours, _ = gradients_of(spread, folder, batches[0])
     assert_same_gradients(ours, reference.gradients(model, paper(model, batches[0])))
 
 
@@ -91,8 +110,8 @@ def test_the_gradient_is_the_papers(folder, batches, case):
     ("estimator", "formula", "layout"),
     [
         ("k1", lambda ratio: -ratio.log(), {}),
-        ("k2", lambda ratio: ratio.log() ** 2 / 2, {"pipeline": 2, "micro_batch_tokens": 40}),
-        ("k3", lambda ratio: ratio - ratio.log() - 1, {"tensor": 2, "data": 2, "overlap_gather": True}),
+        slow("k2", lambda ratio: ratio.log() ** 2 / 2, {"pipeline": 2, "micro_batch_tokens": 40}),
+        ("k3", lambda ratio: ratio - ratio.log() - 1, {"tensor": 2, "overlap_gather": True}),
     ],
 )
 def test_the_divergence_is_from_the_starting_model(folder, batches, estimator, formula, layout):
@@ -112,18 +131,18 @@ def test_the_divergence_is_from_the_starting_model(folder, batches, estimator, f
     assert metrics["kl"] == pytest.approx(torch.cat(divergences(model, batches[0])).mean().item(), rel=1e-3)
 
 
-def test_no_reference_is_loaded_without_a_divergence(folder, batches):
-    with Ranks(folder) as ranks:
-        assert not ranks("has_reference")
-        assert "kl" not in ranks.train(batches[:1])[0]
+def test_no_reference_is_loaded_without_a_divergence(batches, spread):
+    spread.restart()
+    assert not spread("has_reference")
+    assert "kl" not in spread.train(batches[:1])[0]
 
 
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("qwen3", {"micro_batch_tokens": 1}),
+        slow("qwen3", {"micro_batch_tokens": 1}),
         ("llama", {"data": 2, "overlap_gather": True}),
-        ("moe", {"expert": 2, "pipeline": 2, "overlap_gather": True, "micro_batch_tokens": 30}),
+        slow("moe", {"expert": 2, "pipeline": 2, "overlap_gather": True, "micro_batch_tokens": 30}),
     ],
     ids=str,
 )
@@ -149,12 +168,14 @@ def test_a_later_updates_ratio_is_to_the_weights_that_the_step_began_with(folder
         return papers.over_sequences(list(map(papers.surrogate, ratios, advantages)))
 
     reference.train(model, [partial(loss, part=part) for part in (batch[:8], batch[8:])], OPTIMIZER)
-    with Ranks(folder, algorithm={"correction": {"mode": "none"}}, updates_per_step=2, **SPREAD) as ranks:
+    with Ranks(
+        folder, algorithm={"correction": {"mode": "none"}}, updates_per_step=2, data=2, micro_batch_tokens=16
+    ) as ranks:
         assert ranks.train([batch])[0]["clip_share"] > 0
         assert_same_update(ranks("weights"), reference.as_stored(model.named_parameters()), folder)
 
 
-def test_a_users_loss_and_advantage_are_used_and_see_every_answer(folder, batches, tmp_path):
+def test_a_users_loss_and_advantage_are_used_and_see_every_response(folder, batches, spread, tmp_path):
     (tmp_path / "mine.py").write_text(
         "def advantage(outcomes): return outcomes.rewards\n"
         "def loss(tokens, method): return -(tokens.advantages - 0.25) * tokens.logprobs\n"
@@ -162,11 +183,14 @@ def test_a_users_loss_and_advantage_are_used_and_see_every_answer(folder, batche
     algorithm = {key: f"{tmp_path}/mine.py:{key}" for key in ("advantage", "loss")}
     model = reference.load(folder)
     expected = papers.over_sequences([(each.reward - 0.25) * papers.scores(model, each) for each in batches[0]])
-    ours, _ = trainers_gradients(folder, batches[0], algorithm=algorithm, **SPREAD)
+    spread.restart(algorithm, READS_GRADIENTS)
+    ours, _ = gradients_of(spread, folder, batches[0])
     assert_same_gradients(ours, reference.gradients(model, expected))
 
 
-@pytest.mark.parametrize("layout", [{}, {"data": 2, "pipeline": 2, "overlap_gather": True}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{"data": 2, "overlap_gather": True}, slow({"data": 2, "pipeline": 2, "overlap_gather": True})], ids=str
+)
 def test_a_gradient_that_is_not_finite_is_skipped_and_counted_until_it_is_too_often(folder, batches, layout, tmp_path):
     # Its value is finite. Its slope is not, at a log-probability of the generator's that is exactly 0.
     (tmp_path / "steep.py").write_text(

@@ -14,6 +14,7 @@ from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER, Checkpoin
 from reprise.engines.models.param_count import count_parameters
 from reprise.engines.orchestrator import checkpoints
 from tests.engines.trainers.batches import FSDP, assert_same_update, make_batches
+from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
 from tests.engines.trainers.saving import LINEAGE, Saves
 
@@ -31,9 +32,10 @@ def loss(tokens, method):
 @pytest.mark.parametrize(
     ("model", "precision", "layout"),
     [
-        pytest.param("llama", "float32", {"data": 3}, marks=pytest.mark.slow),
-        ("qwen3", "bfloat16", {"data": 2, "pipeline": 2, "overlap_gather": True, "offload_optimizer": True}),
-        pytest.param("moe", "bfloat16", {"tensor": 2, "context": 2, "expert": 2}, marks=pytest.mark.slow),
+        slow("llama", "float32", {"data": 3}),
+        ("qwen3", "bfloat16", {"data": 2, "overlap_gather": True, "offload_optimizer": True}),
+        slow("qwen3", "bfloat16", {"data": 2, "pipeline": 2, "overlap_gather": True, "offload_optimizer": True}),
+        slow("moe", "bfloat16", {"tensor": 2, "context": 2, "expert": 2}),
         ("moe", "bfloat16", FSDP | {"expert": 2}),
         ("qwen3", "float32", FSDP | {"lora": {"rank": 3}}),
     ],
@@ -47,8 +49,7 @@ def test_a_run_that_is_killed_goes_on_bit_for_bit(tiny_models, tmp_path, model, 
     options = DEMANDING | layout | {"algorithm": {**DEMANDING["algorithm"], "loss": f"{tmp_path}/noisy.py:loss"}}
     with Ranks(folder, precision, **options) as ranks:
         unbroken, expected = ranks.train(batches), ranks("weights")
-
-    with Ranks(folder, precision, **options) as ranks:
+        ranks.restart(options["algorithm"], SCHEDULE)
         saves = Saves(ranks, folder, tmp_path, precision)
         ranks.train(batches[:2])
         saves.begin(2)
@@ -67,13 +68,14 @@ def test_a_run_that_is_killed_goes_on_bit_for_bit(tiny_models, tmp_path, model, 
 @pytest.mark.parametrize(
     ("model", "saved", "others"),
     [
-        ("qwen2", {"tensor": 2, "data": 2}, [{}, {"pipeline": 2, "data": 3}]),
-        pytest.param("qwen2", {"pipeline": 2}, [{"tensor": 2, "context": 2}], marks=pytest.mark.slow),
-        pytest.param(
-            "moe", {"expert": 2, "data": 4}, [{}, {"tensor": 2}, {"expert": 4, "tensor": 2}], marks=pytest.mark.slow
-        ),
-        ("moe-raw", {"tensor": 2}, [{"expert": 2, "pipeline": 2}]),
-        ("moe", FSDP | {"expert": 2, "data": 6}, [FSDP | {"context": 2}]),
+        ("qwen2", {"tensor": 2}, [{"data": 3}]),
+        slow("qwen2", {"tensor": 2, "data": 2}, [{}, {"pipeline": 2, "data": 3}]),
+        slow("qwen2", {"pipeline": 2}, [{"tensor": 2, "context": 2}]),
+        slow("moe", {"expert": 2, "data": 4}, [{}, {"tensor": 2}, {"expert": 4, "tensor": 2}]),
+        ("moe-raw", {"expert": 2}, [{"pipeline": 2}]),
+        slow("moe-raw", {"tensor": 2}, [{"expert": 2, "pipeline": 2}]),
+        ("moe", FSDP | {"expert": 2}, [FSDP | {"data": 3}]),
+        slow("moe", FSDP | {"expert": 2, "data": 6}, [FSDP | {"context": 2}]),
     ],
     ids=str,
 )
@@ -92,18 +94,31 @@ def test_a_checkpoint_goes_on_under_another_layout(tiny_models, tmp_path, model,
             assert_same_update(ranks("weights"), expected, folder)
 
 
+@pytest.fixture(scope="module")
+def folder(tiny_models):
+    return tiny_models / "llama"
+
+
+@pytest.fixture(scope="module")
+def two_ranks(folder):
+    with Ranks(folder, data=2) as ranks:
+        yield ranks
+
+
 class TestOnTwoRanks:
     @pytest.fixture
-    def folder(self, tiny_models):
-        return tiny_models / "llama"
+    def ranks(self, two_ranks):
+        two_ranks.restart()
+        return two_ranks
 
     @pytest.fixture
-    def ranks(self, folder):
+    def own_ranks(self, folder):
+        """For a test that leaves a save unfinished."""
         with Ranks(folder, data=2) as ranks:
             yield ranks
 
-    def test_training_goes_on_while_the_writers_are_held_up(self, ranks, folder, tmp_path):
-        before = ranks("checksums")
+    def test_training_goes_on_while_the_writers_are_held_up(self, own_ranks, folder, tmp_path):
+        ranks, before = own_ranks, own_ranks("checksums")
         os.mkfifo(tmp_path / "__0_0.distcp")  # its writer waits for a reader
         ranks("begin_save", tmp_path)
         ranks.train(make_batches(folder, 1))
@@ -112,10 +127,10 @@ class TestOnTwoRanks:
 
     @pytest.mark.parametrize(
         "file",
-        ["__1_0.distcp", *(pytest.param(each, marks=pytest.mark.slow) for each in ("common.pt", ".metadata.tmp"))],
+        ["__1_0.distcp", slow("common.pt"), slow(".metadata.tmp")],
     )
-    def test_a_disk_that_fills_up_keeps_the_only_checkpoint(self, ranks, folder, tmp_path, monkeypatch, file):
-        saves = Saves(ranks, folder, tmp_path, keep=1)
+    def test_a_disk_that_fills_up_keeps_the_only_checkpoint(self, own_ranks, folder, tmp_path, monkeypatch, file):
+        saves = Saves(own_ranks, folder, tmp_path, keep=1)
         first, begin = saves.save(1), Checkpoints.begin
 
         def begin_on_a_full_disk(checkpoints):

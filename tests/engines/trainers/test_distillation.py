@@ -5,11 +5,15 @@ import torch
 
 from tests import reference
 from tests.engines.trainers import papers
-from tests.engines.trainers.batches import FSDP, assert_same_gradients, make_batches, trainers_gradients
+from tests.engines.trainers.batches import (
+    FSDP,
+    assert_same_gradients,
+    make_batches,
+    trainers_gradients,
+)
 
 
-@pytest.mark.parametrize("backend", [{"pipeline": 2}, FSDP | {"data": 2}], ids=str)
-@pytest.mark.parametrize("name", ["distil", "grpo"])
+@pytest.mark.parametrize(("name", "backend"), [("distil", {"pipeline": 2}), ("grpo", FSDP | {"data": 2})], ids=str)
 def test_a_tokens_advantage_gains_the_teachers_lead(tiny_models, backend, name):
     """Lu and Thinking Machines Lab, 2025. The teacher has another architecture, and more layers."""
     folder, teacher = tiny_models / "llama", reference.load(tiny_models / "qwen2")

@@ -18,6 +18,7 @@ from reprise.engines.trainers.fsdp.weights import RowShard
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches, worst_error
+from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
 from tests.engines.trainers.saving import Saves
 
@@ -55,11 +56,10 @@ def assert_trains_as_with_plain_autograd(folder, scratch, **options):
     ("name", "options"),
     [
         ("qwen3.5", {"context": 2, "recompute": "selective"}),
-        ("qwen3.5-moe", {"expert": 2, "micro_batch_tokens": 60, "recompute": "full"}),
-        ("mistral", {}),
+        slow("qwen3.5-moe", {"expert": 2, "micro_batch_tokens": 60, "recompute": "full"}),
         ("mixtral", {"expert": 2}),
         ("gemma2", {"data": 2, "recompute": "full"}),
-        ("gpt2", {}),
+        slow("gpt2", {}),
     ],
     ids=str,
 )
@@ -67,12 +67,12 @@ def test_a_model_without_a_weight_map_trains_as_with_plain_autograd(unmapped_mod
     assert_trains_as_with_plain_autograd(unmapped_models / name, tmp_path, **options)
 
 
-def test_linear_attention_carries_no_state_from_one_packed_answer_to_the_next(unmapped_models):
+def test_linear_attention_carries_no_state_from_one_packed_sequence_to_the_next(unmapped_models):
     folder = unmapped_models / "qwen3.5"
     (batch,), model = make_batches(folder, 1), reference.load(folder)
     alone = torch.cat([papers.scores(model, each) for each in batch])
-    with Ranks(folder, role="scorer", **FSDP) as scorer:
-        assert reference.largest_difference(scorer("score", to_table(batch), False), alone) < 1e-4
+    with Ranks(folder, role="reference worker", **FSDP) as worker:
+        assert reference.largest_difference(worker("score", to_table(batch), False), alone) < 1e-4
 
     # transformers, given the same row with positions that start anew, does leak. So this test can fail.
     texts = [each.prompt_ids + each.response_ids for each in batch[:2]]

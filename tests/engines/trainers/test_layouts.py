@@ -14,49 +14,15 @@ from tests.engines.trainers import papers
 from tests.engines.trainers.batches import (
     EQUAL_REWARDS,
     FSDP,
+    READS_GRADIENTS,
     TEXT,
     assert_same_gradients,
     assert_same_update,
+    gradients_of,
     make_batches,
-    trainers_gradients,
 )
+from tests.engines.trainers.layouts import PAIRWISE, layouts, slow
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
-
-EVERYTHING = {"recompute": "full", "overlap_gather": True, "offload_optimizer": True, "micro_batch_tokens": 24}
-LAYOUTS = [
-    ("llama", {}),
-    ("qwen2", {"micro_batch_tokens": 20, "recompute": "selective"}),
-    ("qwen3", {"micro_batch_tokens": 1}),
-    ("llama", {"share_prompts": False, "micro_batch_tokens": 60}),
-    ("moe", {}),
-    ("moe-raw", {"micro_batch_tokens": 30}),
-    ("qwen3", {"data": 2, "micro_batch_tokens": 40}),
-    ("llama", {"data": 3, "overlap_reduce": False}),
-    ("llama", {"data": 2, **EVERYTHING}),
-    ("llama", {"tensor": 2}),
-    ("qwen2", {"tensor": 2, "recompute": "full"}),
-    ("moe", {"tensor": 2}),
-    ("llama", {"pipeline": 2, "micro_batch_tokens": 30}),
-    ("qwen2", {"pipeline": 4, "micro_batch_tokens": 24}),
-    ("llama", {"context": 2, "recompute": "selective"}),
-    ("qwen3", {"context": 4, "micro_batch_tokens": 8}),
-    ("moe", {"expert": 2, "micro_batch_tokens": 24}),
-    ("moe-raw", {"expert": 4}),
-    ("moe", {"expert": 2, "data": 4, **EVERYTHING}),
-    ("moe", {"expert": 2, "tensor": 2}),
-    ("moe-raw", {"expert": 2, "context": 2}),
-    ("moe-raw", {"expert": 2, "pipeline": 2, "micro_batch_tokens": 24}),
-    ("qwen3", {"tensor": 2, "pipeline": 2, "micro_batch_tokens": 40}),
-    ("qwen3", {"tensor": 2, "context": 2}),
-    ("qwen2", {"data": 2, "pipeline": 2, **EVERYTHING}),
-    ("moe", {"data": 2, "tensor": 2, "pipeline": 2, "context": 2, "expert": 4, **EVERYTHING}),
-    ("llama", FSDP),
-    ("moe", FSDP | {"micro_batch_tokens": 30, "prefetch_layers": 0, "offload_optimizer": True}),
-    ("qwen2", FSDP | {"data": 3, "micro_batch_tokens": 24, "recompute": "full", "prefetch_layers": 2}),
-    ("qwen3", FSDP | {"context": 4, "micro_batch_tokens": 8, "recompute": "selective", "offload_weights": True}),
-    ("moe-raw", FSDP | {"expert": 4, "micro_batch_tokens": 24}),
-    ("moe", FSDP | {"expert": 2, "context": 2, "data": 3, "recompute": "full"}),
-]
 
 
 @cache
@@ -69,13 +35,14 @@ def expected_of(folder):
     return batches, logprobs, entropy.item(), gradients, updates, reference.as_stored(model.named_parameters())
 
 
-@pytest.mark.parametrize(("model", "options"), LAYOUTS, ids=str)
+@pytest.mark.parametrize(("model", "options"), layouts(quick=PAIRWISE), ids=str)
 def test_logprobs_gradients_and_updates_equal_plain_autograd(tiny_models, model, options):
     folder = tiny_models / model
     batches, logprobs, entropy, gradients, updates, weights = expected_of(folder)
 
-    assert_same_gradients(trainers_gradients(folder, batches[0], **options)[0], gradients)
-    with Ranks(folder, **options) as ranks:
+    with Ranks(folder, optimizer=READS_GRADIENTS, **options) as ranks:
+        assert_same_gradients(gradients_of(ranks, folder, batches[0])[0], gradients)
+        ranks.restart()
         error = reference.largest_difference(ranks("logprobs", TEXT), logprobs)
         metrics = ranks.train(batches)
         assert_same_update(ranks("weights"), weights, folder)
@@ -90,30 +57,22 @@ def test_logprobs_gradients_and_updates_equal_plain_autograd(tiny_models, model,
         assert 0 < ours["clip_share"] < 1
 
 
-def test_both_back_ends_make_the_same_update(tiny_models):
-    folder, weights = tiny_models / "moe", []
-    for options in ({}, FSDP):
-        with Ranks(folder, **options) as ranks:
-            ranks.train(expected_of(folder)[0])
-            weights.append(ranks("weights"))
-    assert_same_update(*weights, folder)
-
-
-@pytest.mark.parametrize("options", [{}, {"share_prompts": False}, {"tensor": 2, "pipeline": 2}, FSDP], ids=str)
+@pytest.mark.parametrize("options", [{}, {"share_prompts": False}, slow({"tensor": 2, "pipeline": 2}), FSDP], ids=str)
 def test_a_step_computes_each_prompt_once_and_nothing_without_an_advantage(tiny_models, options):
     folder = tiny_models / "qwen3"
     (batch,) = make_batches(folder, 1)
     useful = [each for each in batch if each.group != EQUAL_REWARDS]
     read = {each.group: each for each in useful}.values() if options.get("share_prompts", True) else useful
     prompts = [Work.of(len(each.prompt_ids) - 1) for each in read]
-    answers = [Work.of(len(each.logprobs), len(each.prompt_ids) - 1, len(each.logprobs)) for each in useful]
-    work = sum(prompts + answers, Work())
+    responses = [Work.of(len(each.logprobs), len(each.prompt_ids) - 1, len(each.logprobs)) for each in useful]
+    work = sum(prompts + responses, Work())
     with Ranks(folder, **options) as ranks:
         metrics, tokens = ranks("step_with_tokens_seen", to_table(batch))
     assert metrics["operations/trainer"] == 3 * work.operations(read_family_config(folder))
     assert tokens == work.tokens + work.tokens % options.get("tensor", 1)
 
 
+@pytest.mark.slow
 def test_smollm_agrees_with_transformers(smollm):
     tokenizer, model = Tokenizer(smollm), reference.load(smollm)
     (prompt,) = tokenizer.encode([tokenizer.render([{"role": "user", "content": "Why is the sky blue?"}])])
@@ -127,7 +86,15 @@ def test_smollm_agrees_with_transformers(smollm):
 
 
 @pytest.mark.parametrize(
-    "options", [{"data": 2}, {"expert": 2, "context": 2, "data": 2}, FSDP | {"expert": 2, "data": 4}], ids=str
+    "options",
+    [
+        {"expert": 2},
+        FSDP | {"expert": 2},
+        slow({"data": 2}),
+        slow({"expert": 2, "context": 2, "data": 2}),
+        slow(FSDP | {"expert": 2, "data": 4}),
+    ],
+    ids=str,
 )
 def test_ranks_with_nothing_to_do_keep_in_step(tiny_models, options):
     folder = tiny_models / "moe"
@@ -139,7 +106,7 @@ def test_ranks_with_nothing_to_do_keep_in_step(tiny_models, options):
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [("qwen3", {"data": 2}), ("moe", {"tensor": 2, "expert": 2}), ("moe", FSDP | {"expert": 2})],
+    [slow("qwen3", {"data": 2}), ("moe", {"tensor": 2, "expert": 2}), slow("moe", FSDP | {"expert": 2})],
     ids=str,
 )
 def test_bfloat16_stays_close(tiny_models, model, options):

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reprise.engines.trainers.ops.packing import pack
-from tests.engines.trainers.forests import forests
+from tests.engines.trainers.strategies import batches_of_groups
 
 
-@given(forests, st.integers(1, 4))
-def test_each_target_is_predicted_from_its_prompt_and_the_answer_before_it(groups, multiple):
+@given(batches_of_groups, st.integers(1, 4))
+def test_each_target_is_predicted_from_its_prompt_and_the_response_before_it(groups, multiple):
     packed = pack(groups, multiple, torch.device("cpu"))
     segments = [each.tolist() for each in packed.token_ids.split(packed.lengths)]
     contexts = [
@@ -16,14 +16,17 @@ def test_each_target_is_predicted_from_its_prompt_and_the_answer_before_it(group
         for end in range(1, len(segment) + 1)
     ]
     assert [(contexts[at], target) for at, target in zip(packed.scored, packed.targets.tolist(), strict=True)] == [
-        (group.prompt + answer.token_ids[:place], token)
+        (group.prompt + response.token_ids[:place], token)
         for group in groups
-        for answer in group.responses
-        for place, token in enumerate(answer.token_ids)
+        for response in group.responses
+        for place, token in enumerate(response.token_ids)
     ]
     assert packed.positions.tolist() == [len(context) - 1 for context in contexts]
     assert len(packed.token_ids) % multiple == 0
     assert len(packed.token_ids) - sum(group.tokens for group in groups) < multiple
     assert packed.batch_indices.tolist() == [
-        answer.start + place for group in groups for answer in group.responses for place in range(len(answer.token_ids))
+        response.start + place
+        for group in groups
+        for response in group.responses
+        for place in range(len(response.token_ids))
     ]

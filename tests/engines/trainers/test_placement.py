@@ -1,4 +1,4 @@
-"""What real ranks do for episodes, for scorers on other devices, and for generators on their own."""
+"""Real ranks with loss masks, with reference workers on other devices, and with a colocated generator."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,14 +17,15 @@ from tests.engines.trainers.batches import (
     make_batches,
     trainers_gradients,
 )
+from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import OPTIMIZER, Ranks
 
 
-def with_inserted_tokens(sample):
+def with_masked_tokens(sample):
     places = range(len(sample.response_ids))
-    inserted = [place for place in places[1:-1] if place % 4 in (1, 2)]
-    logprobs = [sample.logprobs[place] for place in places if place not in inserted]
-    return replace(sample, masked_positions=inserted, logprobs=logprobs, versions=[0] * len(logprobs))
+    masked = [place for place in places[1:-1] if place % 4 in (1, 2)]
+    logprobs = [sample.logprobs[place] for place in places if place not in masked]
+    return replace(sample, masked_positions=masked, logprobs=logprobs, versions=[0] * len(logprobs))
 
 
 def written_scores(model, sample):
@@ -33,11 +34,15 @@ def written_scores(model, sample):
     ]
 
 
-@pytest.mark.parametrize("layout", [{}, {"tensor": 2, "context": 2, "micro_batch_tokens": 16}, FSDP], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [{"context": 2, "micro_batch_tokens": 16}, FSDP, slow({"tensor": 2, "context": 2, "micro_batch_tokens": 16})],
+    ids=str,
+)
 def test_tokens_that_the_model_did_not_write_are_read_and_carry_no_loss(tiny_models, layout):
     folder = tiny_models / "qwen3"
     model, whole = reference.load(folder), make_batches(folder, 1)[0]
-    batch = [with_inserted_tokens(each) for each in whole[1:]]  # and one answer's reward has failed
+    batch = [with_masked_tokens(each) for each in whole[1:]]  # and one response's reward has failed
     ratios = [(written_scores(model, each) - papers.sampled(each)).exp() for each in batch]
     expected = papers.over_sequences(
         list(map(papers.surrogate, ratios, [papers.standard_score(s, batch) for s in batch]))
@@ -46,11 +51,11 @@ def test_tokens_that_the_model_did_not_write_are_read_and_carry_no_loss(tiny_mod
     assert_same_gradients(ours, reference.gradients(model, expected))
 
 
-@pytest.mark.parametrize(("backend", "layout"), [({}, {"pipeline": 2}), (FSDP, {})], ids=str)
-def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models, backend, layout):
+@pytest.mark.parametrize(("backend", "layout"), [({}, {}), slow({}, {"pipeline": 2}), (FSDP, {})], ids=str)
+def test_reference_workers_give_the_update_that_the_trainer_would_make_alone(tiny_models, backend, layout):
     folder, algorithm = tiny_models / "qwen2", {"correction": {"mode": "none"}, "kl": {"coefficient": 0.5}}
     start, model = reference.load(folder), reference.load(folder)
-    batch = [with_inserted_tokens(each) for each in make_batches(folder, 1)[0]]
+    batch = [with_masked_tokens(each) for each in make_batches(folder, 1)[0]]
 
     def loss(model, part):
         gaps = [written_scores(model, each) - written_scores(start, each).detach() for each in part]
@@ -60,9 +65,9 @@ def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models, 
         return papers.over_sequences(gains) - 0.5 * papers.over_sequences([(-gap).exp() + gap - 1 for gap in gaps])
 
     reference.train(model, [partial(loss, part=part) for part in (batch[:8], batch[8:])], OPTIMIZER)
-    with Ranks(folder, role="scorer", updates_per_step=2, data=2, **backend, **layout) as scorer:
-        batch = [replace(each, reference_logprobs=scorer("score", to_table([each]), False)) for each in batch]
-        old_logprobs = scorer("score", to_table(batch), True)
+    with Ranks(folder, role="reference worker", updates_per_step=2, data=2, **backend, **layout) as worker:
+        batch = [replace(each, reference_logprobs=worker("score", to_table([each]), False)) for each in batch]
+        old_logprobs = worker("score", to_table(batch), True)
     with Ranks(folder, algorithm=algorithm, role="trainer without reference", updates_per_step=2, **backend) as ranks:
         assert not ranks("has_reference")
         ranks("step", to_table(batch), partial(list, old_logprobs))
@@ -73,9 +78,10 @@ def test_scorers_give_the_update_that_the_trainer_would_make_alone(tiny_models, 
     ("model", "precision", "layout"),
     [
         ("qwen3", "float32", {}),
-        ("moe", "bfloat16", {"expert": 2, "pipeline": 2}),
+        ("moe", "bfloat16", {"expert": 2}),
+        slow("moe", "bfloat16", {"expert": 2, "pipeline": 2}),
         ("qwen3", "float32", FSDP),
-        ("moe", "float32", FSDP | {"expert": 2}),
+        slow("moe", "float32", FSDP | {"expert": 2}),
     ],
     ids=str,
 )

@@ -15,12 +15,13 @@ from tests.engines.trainers.batches import (
     make_batches,
     trainers_gradients,
 )
+from tests.engines.trainers.layouts import slow
 
 LAYERS, EXPERTS, CHOSEN = 2, 4, 2
 
 
 def choices_for(sample):
-    """Unlike the model's own. They follow from the tokens so far, so the answers to a prompt agree on it."""
+    """Unlike the model's own. They follow from the tokens so far, so the responses to a prompt agree on it."""
     sums = torch.tensor(sample.prompt_ids + sample.response_ids).cumsum(0)
     first = (sums[:, None] % 7 + torch.arange(LAYERS)) % EXPERTS
     return torch.stack([first, (first + 1) % EXPERTS], dim=2)
@@ -46,7 +47,7 @@ def overruled(model, choices):
         ("moe", {"tensor": 2, "pipeline": 2, "recompute": "full", "micro_batch_tokens": 30}),
         ("moe-raw", {"share_prompts": False}),
         ("moe", FSDP | {"context": 2, "expert": 2, "recompute": "full", "micro_batch_tokens": 20}),
-        ("moe-raw", FSDP | {"share_prompts": False}),
+        slow("moe-raw", FSDP | {"share_prompts": False}),
     ],
     ids=str,
 )

@@ -6,7 +6,12 @@ import torch
 from reprise.artifacts.formats.rollouts import to_table
 from tests import reference
 from tests.engines.trainers import papers
-from tests.engines.trainers.batches import assert_same_gradients, make_batches, trainers_gradients
+from tests.engines.trainers.batches import (
+    READS_GRADIENTS,
+    assert_same_gradients,
+    gradients_of,
+    make_batches,
+)
 from tests.engines.trainers.ranks import DEADLINE_SECONDS, Ranks
 
 RAW = [
@@ -38,8 +43,8 @@ def test_raw_settings_reach_megatron_and_leave_the_gradients_right(tiny_models, 
     texts = {name: value if isinstance(value, list) else str(value).lower() for name, value in raw.items()}
     (batch,), plain = make_batches(folder, 1), reference.load(folder)
     expected = reference.gradients(plain, papers.grpo(plain, batch))
-    assert_same_gradients(trainers_gradients(folder, batch, raw=texts, **options)[0], expected)
-    with Ranks(folder, raw=texts, **options) as ranks:
+    with Ranks(folder, optimizer=READS_GRADIENTS, raw=texts, **options) as ranks:
+        assert_same_gradients(gradients_of(ranks, folder, batch)[0], expected)
         held = ranks("configs")
     assert {name: held[name.replace("-", "_")] for name in raw} == raw
 

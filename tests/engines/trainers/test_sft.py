@@ -10,15 +10,19 @@ from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.engines.models.config import read_family_config
 from reprise.engines.models.flops import Work
 from tests import reference
-from tests.engines.trainers.batches import FSDP, assert_same_gradients, assert_same_update, trainers_gradients
+from tests.engines.trainers.batches import (
+    FSDP,
+    READS_GRADIENTS,
+    assert_same_gradients,
+    assert_same_update,
+    gradients_of,
+)
+from tests.engines.trainers.layouts import PAIRWISE, layouts, slow
 from tests.engines.trainers.ranks import OPTIMIZER, SFT, Ranks
 from tests.engines.trainers.test_fsdp import assert_moved_alike, trained_and_exported
-from tests.engines.trainers.test_layouts import LAYOUTS
 from tests.tiny_models import VOCABULARY
 
 IGNORED = -100
-# One for each way of dividing the work.
-QUICK = [0, 8, 22, 19, 14, 28, 31]
 
 
 def example(prompt, response, mask=None):
@@ -26,7 +30,7 @@ def example(prompt, response, mask=None):
 
 
 def make_examples(source):
-    """Two system prompts, a prompt that starts another, twins, a prompt of one token, and later turns."""
+    """Two system prompts, a prompt that starts another, two equal prompts, one of one token, and later turns."""
 
     def tokens(length):
         return [source.randrange(VOCABULARY) for _ in range(length)]
@@ -58,15 +62,16 @@ def expected_of(folder):
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [pytest.param(*each, marks=[] if n in QUICK else pytest.mark.slow) for n, each in enumerate(LAYOUTS)],
+    layouts(quick=[PAIRWISE[4], PAIRWISE[8]]),
     ids=str,
 )
 def test_loss_gradients_and_updates_equal_transformers(tiny_models, model, options):
     folder = tiny_models / model
     batches, gradients, updates, weights = expected_of(folder)
 
-    assert_same_gradients(trainers_gradients(folder, batches[0], algorithm=SFT, **options)[0], gradients)
-    with Ranks(folder, algorithm=SFT, **options) as ranks:
+    with Ranks(folder, algorithm=SFT, optimizer=READS_GRADIENTS, **options) as ranks:
+        assert_same_gradients(gradients_of(ranks, folder, batches[0])[0], gradients)
+        ranks.restart(SFT)
         summed = ranks("summed_loss", batches[0])
         metrics = ranks.train(batches)
         assert_same_update(ranks("weights"), weights, folder)
@@ -87,6 +92,7 @@ def test_qwen3_5_which_can_share_no_prefix_trains_as_in_transformers(unmapped_mo
     )
 
 
+@pytest.mark.slow
 def test_adapters_train_as_in_peft(tiny_models, tmp_path):
     from peft import PeftModel
 
@@ -100,7 +106,7 @@ def test_adapters_train_as_in_peft(tiny_models, tmp_path):
     assert_moved_alike(export, {name: each for name, each in merged if "q_proj" in name}, folder)
 
 
-@pytest.mark.parametrize("options", [{}, FSDP], ids=str)
+@pytest.mark.parametrize("options", [{}, slow(FSDP)], ids=str)
 def test_a_shared_system_prompt_is_computed_once(tiny_models, options):
     folder, system = tiny_models / "qwen3", list(range(10, 90))
     examples = [example([*system, question, 3], [7, 1]) for question in range(8)]

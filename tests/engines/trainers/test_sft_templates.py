@@ -17,7 +17,12 @@ from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.recipe.data import Data
 from reprise.artifacts.store.workspace import Workspace
 from tests import reference, tiny_models
-from tests.engines.trainers.batches import FSDP, assert_same_gradients, trainers_gradients
+from tests.engines.trainers.batches import (
+    FSDP,
+    assert_same_gradients,
+    trainers_gradients,
+)
+from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import SFT
 from tests.files import write_rows
 
@@ -33,7 +38,7 @@ CHATS = [
 
 
 def transformers_loss(model, tokenizer):
-    """The replies are found in the text of the whole conversation, after what the generation prompt supplies."""
+    """The responses are found in the text of the whole conversation, after what the generation prompt supplies."""
     asked = tokenizer.apply_chat_template(CHATS[0][:2], tokenize=False, add_generation_prompt=True)
     reply = rf"<\|im_start\|>assistant\n(?:{re.escape(asked.rpartition('assistant' + chr(10))[2])})?(.*?<\|im_end\|>)"
     total, tokens = 0, 0
@@ -48,7 +53,7 @@ def transformers_loss(model, tokenizer):
     return total / tokens
 
 
-@pytest.mark.parametrize("options", [{}, FSDP], ids=str)
+@pytest.mark.parametrize("options", [{}, slow(FSDP)], ids=str)
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_loss_and_gradients_equal_transformers(tmp_path, smollm, name, options):
     tokenizer, folder = transformers.PreTrainedTokenizerFast.from_pretrained(smollm), tmp_path / "model"

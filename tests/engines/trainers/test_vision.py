@@ -8,7 +8,12 @@ import torch
 from reprise.artifacts.formats.rollouts import Sample
 from reprise.engines.models.probes import TOLERANCES
 from tests.engines.trainers import papers
-from tests.engines.trainers.batches import FSDP, assert_same_gradients, trainers_gradients
+from tests.engines.trainers.batches import (
+    FSDP,
+    assert_same_gradients,
+    trainers_gradients,
+)
+from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import TEMPERATURE, Ranks
 from tests.engines.trainers.seeing import Seeing
 
@@ -25,7 +30,7 @@ def scored_batch(seeing):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("qwen3.5-moe", {"lora": {"rank": 2}}), ("qwen3-vl", {"freeze_vision": False})], ids=str
+    ("name", "options"), [slow("qwen3.5-moe", {"lora": {"rank": 2}}), ("qwen3-vl", {"freeze_vision": False})], ids=str
 )
 def test_bfloat16_stays_within_the_probes_tolerance(unmapped_models, tmp_path, name, options):
     batch, _ = scored_batch(Seeing(unmapped_models / name, tmp_path))
@@ -38,7 +43,8 @@ def test_bfloat16_stays_within_the_probes_tolerance(unmapped_models, tmp_path, n
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen3-vl", {"freeze_vision": False, "data": 2, "context": 2, "micro_batch_tokens": 16}),
+        ("qwen3-vl", {"freeze_vision": False, "context": 2, "micro_batch_tokens": 16}),
+        slow("qwen3-vl", {"freeze_vision": False, "data": 2, "context": 2, "micro_batch_tokens": 16}),
         ("qwen3-vl-moe", {"expert": 2, "recompute": "full"}),
         ("qwen3.5", {"freeze_vision": False}),
     ],

@@ -11,7 +11,7 @@ from reprise.engines.trainers.micro_batches import PromptGroup, Response
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "moe"])
-def test_a_trees_operations_are_those_of_reading_it_token_by_token(tiny_models, name):
+def test_a_groups_operations_are_those_of_reading_it_token_by_token(tiny_models, name):
     """One token at a time, no product is masked away."""
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = AutoModelForCausalLM.from_pretrained(tiny_models / name, **options).requires_grad_(False)
@@ -27,9 +27,9 @@ def test_a_trees_operations_are_those_of_reading_it_token_by_token(tiny_models, 
         cache = None
         for token in group.prompt[:-1]:
             cache = read(token, cache, scored=False)
-        for answer in group.responses:
-            for place, token in enumerate(group.prompt[-1:] + answer.token_ids[:-1]):
-                read(token, cache, scored=place not in answer.masked_positions)
+        for response in group.responses:
+            for place, token in enumerate(group.prompt[-1:] + response.token_ids[:-1]):
+                read(token, cache, scored=place not in response.masked_positions)
             cache.crop(len(group.prompt) - 1)
 
     # transformers finds a token's rotary angles with a product too.

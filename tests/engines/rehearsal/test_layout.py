@@ -1,4 +1,4 @@
-"""Whatever the layout, the twin's is one that the checks accept, and has every kind of parallelism that it has."""
+"""Whatever the layout, the rehearsal's is one that the checks accept, and has every kind of parallelism that it has."""
 
 import math
 
@@ -30,7 +30,7 @@ def recipe_with(replica=1, placement=None, **parallel):
 
 
 @given(st.fixed_dictionaries(dict.fromkeys(KINDS, DEGREE)), DEGREE, DEGREE, st.booleans())
-def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocate):
+def test_every_kind_stays_and_divides_the_tiny_model(degrees, copies, replica, colocate):
     data = copies * degrees["expert"] // math.gcd(degrees["expert"], degrees["tensor"] * degrees["context"])
     recipe = recipe_with(replica, {"colocate": colocate}, data=data, **degrees)
 
@@ -41,10 +41,10 @@ def test_every_kind_stays_and_divides_the_twin(degrees, copies, replica, colocat
     assert layout.trainer.copies >= min(2, copies)
     assert min(2, replica, *[layout.trainer.ranks] * colocate) <= layout.replica <= replica
     assert layout.gib <= 16 or all(getattr(layout.trainer, kind) <= 2 for kind in KINDS)
-    twin = parse_model_config(tiny_config(MODELS["qwen3-30b-a3b-grpo"], [layout]))
-    require_layout(twin, layout.trainer)
-    require_replicas(twin, Rollout(tensor=layout.replica))
-    assert twin.heads > twin.kv_heads
+    tiny = parse_model_config(tiny_config(MODELS["qwen3-30b-a3b-grpo"], [layout]))
+    require_layout(tiny, layout.trainer)
+    require_replicas(tiny, Rollout(tensor=layout.replica))
+    assert tiny.heads > tiny.kv_heads
 
 
 def test_degrees_are_lowered_only_for_want_of_memory_or_cores():
@@ -59,7 +59,7 @@ def test_degrees_are_lowered_only_for_want_of_memory_or_cores():
         Layout.within(Room(3), recipe)
 
 
-def test_scorers_keep_devices_of_their_own():
+def test_reference_workers_keep_devices_of_their_own():
     placement = {"reference": {"devices": 8, "tensor": 2}, "old_policy": {"devices": 1}}
     placed = Layout.within(Room(64), recipe_with(placement=placement)).placement
     assert (placed.reference.devices, placed.reference.tensor, placed.old_policy.devices) == (4, 2, 1)
