@@ -41,7 +41,8 @@ _MODELS: dict[str, Model] = {
     "flat": ("qwen2", _sizes(3, 256, 1280, 4, 4, 12_000) | _TIED),
     "many experts": ("qwen3_moe", _sizes(2, 192, 128, 8, 2, 2000) | _experts(16, 4, 64) | {"head_dim": 32} | _NORMED),
     "mixtral": ("mixtral", _sizes(3, 128, 256, 4, 1, 2000) | {"num_local_experts": 4}),
-    "windowed": ("mistral", _sizes(3, 128, 448, 4, 2, 8000) | {"sliding_window": 64}),
+    "windowed": ("mixtral", _sizes(3, 128, 448, 4, 2, 8000) | {"num_local_experts": 4, "sliding_window": 64}),
+    "post-norms": ("glm4", _sizes(4, 128, 384, 4, 2, 1024) | {"head_dim": 32, "pad_token_id": None}),
     "seeing": ("qwen3_vl", _seeing(_sizes(5, 160, 512, 4, 2, 5000) | {"head_dim": 32}, **_TIED)),
     "sparse hybrid": (
         "qwen3_5_moe",
@@ -56,10 +57,10 @@ _MODELS: dict[str, Model] = {
 }
 
 
-def _batch(prompts: int, samples: int, prompt_tokens: int, answer_tokens: int, budget: int) -> str:
+def _batch(prompts: int, samples: int, prompt_tokens: int, response_tokens: int, budget: int) -> str:
     return (
         f"rollout.prompts={prompts} rollout.samples={samples} data.max_prompt_tokens={prompt_tokens} "
-        f"rollout.max_new_tokens={answer_tokens} train.micro_batch_tokens={budget}"
+        f"rollout.max_new_tokens={response_tokens} train.micro_batch_tokens={budget}"
     )
 
 
@@ -78,6 +79,7 @@ _FIXED = [
     ("sparse", f"{USUAL} {BY}expert=2"),
     ("sparse", f"{USUAL} {HALF} {BY}tensor=2"),
     ("dense", f"{USUAL} {KL} placement.reference.devices=1"),
+    ("post-norms", USUAL),
     ("dense", f"{FSDP} {USUAL} {HALF}"),
     ("dense", f"{FSDP} {USUAL} {FULL} {BY}data=2"),
     ("dense", f"{FSDP} {USUAL} train.lora.rank=8"),
@@ -142,8 +144,8 @@ def _drawn_settings(source: random.Random, kind: str, on_fsdp: bool) -> list[str
     offloads = ["train.offload_optimizer=true", *["train.offload_weights=true", "train.lora.rank=8"] * on_fsdp]
     for options in ([FULL, SELECTIVE], [KL], offloads, [_UNSHARED]):
         settings += [pick(options)] * (source.random() < 0.4)
-    samples, prompt, answer = pick([2, 4]), source.randint(16, 96), source.randint(32, 160)
-    # The plan is for a pass at the token budget, so the budget is what some of a prompt's answers fill.
+    samples, prompt, response = pick([2, 4]), source.randint(16, 96), source.randint(32, 160)
+    # The plan is for a pass at the token budget, so the budget is what some of a prompt's responses fill.
     in_a_row = pick([1, 2, samples])
-    tokens = (prompt - 1) * (in_a_row if _UNSHARED in settings or "qwen3_5" in kind else 1) + in_a_row * answer
-    return [*settings, _batch(2, samples, prompt, answer, -(-tokens // (1 + (f"{BY}context=2" in settings))))]
+    tokens = (prompt - 1) * (in_a_row if _UNSHARED in settings or "qwen3_5" in kind else 1) + in_a_row * response
+    return [*settings, _batch(2, samples, prompt, response, -(-tokens // (1 + (f"{BY}context=2" in settings))))]

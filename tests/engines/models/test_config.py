@@ -16,7 +16,7 @@ def model(tiny_models, tmp_path):
     return shutil.copytree(tiny_models / "qwen3", tmp_path / "model")
 
 
-def shape_with(model, **changes):
+def config_with(model, **changes):
     config = json.loads((model / "config.json").read_text()) | changes
     (model / "config.json").write_text(json.dumps(config))
     return read_family_config(model)
@@ -25,8 +25,14 @@ def shape_with(model, **changes):
 def test_the_rope_base_is_found_in_both_places_and_never_guessed(model):
     assert read_family_config(model).rope.base == 500
     with pytest.raises(InputError, match="has no 'rope_theta'"):
-        shape_with(model, rope_parameters=None)
-    assert shape_with(model, rope_theta=1e6).rope.base == 1e6
+        config_with(model, rope_parameters=None)
+    assert config_with(model, rope_theta=1e6).rope.base == 1e6
+
+
+@pytest.mark.parametrize(("window", "context"), [(None, 32768), (4096, 4096), (65536, 32768)])
+def test_mistrals_context_ends_at_its_sliding_window(model, window, context):
+    changes = {"model_type": "mistral", "sliding_window": window, "max_position_embeddings": 32768}
+    assert config_with(model, **changes).max_positions == context
 
 
 @pytest.mark.parametrize(
@@ -43,11 +49,13 @@ def test_the_rope_base_is_found_in_both_places_and_never_guessed(model):
         ({"num_hidden_layers": "2"}, "num_hidden_layers is '2'"),
         ({"use_sliding_window": True}, "sliding-window"),
         ({"hidden_act": "gelu"}, "gelu"),
+        ({"model_type": "mistral", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
     ],
 )
 def test_what_would_be_ignored_is_refused(model, changes, message):
     with pytest.raises(InputError, match=message):
-        shape_with(model, **changes)
+        config_with(model, **changes)
 
 
 @pytest.mark.parametrize(
