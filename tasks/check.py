@@ -57,7 +57,9 @@ class Check(Stage[Inputs]):
         # SFT can teach the model a further token that ends its response.
         stop_ids = tuple(sorted({token for each in checked.values() for token in each.output.model.stop_ids}))
         for name, result in checked.items():
-            context.results[cls.name] = context.shared.checked[name] = with_model(result, stop_ids=stop_ids)
+            if result.output.model.stop_ids != stop_ids:  # else no copy: Prefect draws edges by an object's identity
+                result = with_model(result, stop_ids=stop_ids)
+            context.results[cls.name] = context.shared.checked[name] = result
 
     @property
     def _trains(self) -> bool:

@@ -82,19 +82,19 @@ class MakeTinyModels(_BeforeThePool[TinyModelsMade]):
     output_type = TinyModelsMade
 
     def reads(self) -> dict[str, Any]:
-        return {"twins": [twin.folder.name for twin in self._rehearsal.twins]}
+        return {"twins": [model.folder.name for model in self._rehearsal.twins]}
 
     def produce(self) -> TinyModelsMade:
-        twins = self._rehearsal.twins
+        models = self._rehearsal.twins
         with ExitStack() as locks:
-            for twin in twins:
-                locks.enter_context(locked(twin.folder / LOCK))
-            missing = [twin.model_dump_json() for twin in twins if not (twin.folder / SINGLE_FILE).exists()]
+            for model in models:
+                locks.enter_context(locked(model.folder / LOCK))
+            missing = [model.model_dump_json() for model in models if not (model.folder / SINGLE_FILE).exists()]
             if missing and not self._succeeds("tiny_weights", *missing):
                 raise EngineError(
                     f"No tiny model could be made from the model's config: {last_error(self._log)}", self._log
                 )
-        sizes = [sum(math.prod(each.shape) for each in stored_tensors(twin.folder).values()) for twin in twins]
+        sizes = [sum(math.prod(each.shape) for each in stored_tensors(model.folder).values()) for model in models]
         return TinyModelsMade(parameters=tuple(sizes), are_new=bool(missing))
 
     def did_no_work(self, output: TinyModelsMade) -> bool:
@@ -114,7 +114,7 @@ class DrilledTrain(Train):
         return super().job().model_copy(update={"may_keep_the_start": False})
 
     def produce(self) -> Trained:
-        if not Training(self.folder).was_killed:  # else this is a second try, after a service gave no answer
+        if not Training(self.folder).was_killed:  # else this is a second try, after a service was down
             self._run_until_killed()
         trained, training = super().produce(), Training(self.folder)
         if not training.last_job.resume_from:
