@@ -2,17 +2,17 @@
 
 import json
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
 
-from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.errors import EngineError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.base import CONTEXT_MARGIN, GeneratorSettings
-from reprise.engines.inference.flags import Setting, is_on, raw_value
+from reprise.engines.inference.flags import is_on, raw_value
 from reprise.engines.inference.process import ServerProcess
 from reprise.engines.system.access import key_header
 from reprise.engines.system.processes import LOOPBACK
@@ -150,24 +150,3 @@ def _holds(asked: Any, used: Any) -> bool:
     if isinstance(asked, dict) and isinstance(used, dict):
         return all(_holds(value, used.get(key)) for key, value in asked.items())
     return asked in (used, "auto", None)
-
-
-def require_ranks(settings: Mapping[str, Setting], sizes: Sequence[int]) -> None:
-    """SGLang may divide a replica's ranks among itself, but not add any."""
-    data, experts = (int(settings[field].values[0]) if field in settings else 1 for field in ("dp_size", "ep_size"))
-    attention, head = (
-        field in settings and settings[field].is_on for field in ("enable_dp_attention", "enable_dp_lm_head")
-    )
-    if data > 1 and not attention:
-        raise InputError(
-            "`rollout.raw.dp-size` alone adds ranks that no weight update reaches. "
-            "Use `rollout.replicas`, or add `enable-dp-attention: true`."
-        )
-    if (attention and data == 1) or (head and not attention):
-        raise InputError(
-            "SGLang ignores `rollout.raw.enable-dp-attention` and `enable-dp-lm-head` unless the first is on and "
-            "`dp-size` is above 1. Set both of those, or remove them."
-        )
-    for name, parts in (("dp-size", data), ("ep-size", experts)):
-        if uneven := [size for size in sizes if parts < 1 or size % parts]:
-            raise InputError(f"`rollout.raw.{name}` is {parts}. It must divide `rollout.tensor`, which is {uneven[0]}.")

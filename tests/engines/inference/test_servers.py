@@ -47,7 +47,8 @@ RAW = {
     "vllm": {"block_size": "64", "max-num-batched-tokens": "1k"},
 }
 SCHEDULERS = {"sglang": "sglang::scheduler", "vllm": "VLLM::EngineCore"}
-TINY = tiny.SHAPE | {"head_dim": 32, "max_position_embeddings": 512}
+# Without an end-of-text token, at which SGLang would stop whatever the request says.
+TINY = tiny.SHAPE | {"eos_token_id": None, "head_dim": 32, "max_position_embeddings": 512}
 
 
 def settings_for(model, folder, **more):
@@ -134,7 +135,7 @@ def error_of(completion, model, prompt, temperature=1.0, start=0):
 
 def test_greedy_responses_of_an_uneven_batch_equal_transformers(wait, generator, model, prompts):
     endless = [reference.greedy(model, prompt, 24) for prompt in prompts]
-    stop_ids = (model.config.eos_token_id, next(token for token in endless[0] if token not in endless[2]))
+    stop_ids = (2, next(token for token in endless[0] if token not in endless[2]))
     completions = wait(together(generator.complete(prompt, Sampling(24, 0, stop_ids), 0) for prompt in prompts * 2))
     for prompt, tokens, completion in zip(prompts * 2, endless * 2, completions, strict=True):
         end = next((place + 1 for place, token in enumerate(tokens) if token in stop_ids), None)
