@@ -10,6 +10,8 @@ from reprise.engines.accelerators.cpu.accelerator import Cpu
 from reprise.engines.accelerators.npu import accelerator
 
 ROOT = Path(__file__).parents[3]
+MAY_NAME_DEVICES = (ROOT / "engines/accelerators", ROOT / "flows/cli/parser.py")  # the help has example commands
+SENTENCE = re.compile(r"[A-Z][a-z]+( \S+){3}")
 DEVICE_NAME = re.compile(
     r"(?<![a-z])(cuda|npus?|gpus?|nccl|hccl|ascend|nvidia|huawei|mindspeed|910[bc])(?![a-z])", re.I
 )
@@ -21,11 +23,13 @@ ENGINES_WORDS = re.compile(
 
 
 def code_of(text):
-    """Without docstrings and comments, which may give a device as an example."""
+    """Without docstrings, comments and sentences for the user, which may give a device as an example."""
     tree = ast.parse(text)
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             node.value.value = ""
+        elif isinstance(node, ast.Constant) and SENTENCE.match(str(node.value)):
+            node.value = ""
     return ast.unparse(tree)
 
 
@@ -33,9 +37,9 @@ def test_no_code_outside_the_accelerators_names_a_device():
     named = []
     for folder in ("artifacts", "engines", "tasks", "flows"):
         for file in (ROOT / folder).rglob("*.py"):
-            if not file.is_relative_to(ROOT / "engines/accelerators") and DEVICE_NAME.search(text := file.read_text()):
-                text = ENGINES_WORDS.sub("", code_of(text))
-                named += [f"{file.relative_to(ROOT)}: {line}" for line in text.splitlines() if DEVICE_NAME.search(line)]
+            if not any(map(file.is_relative_to, MAY_NAME_DEVICES)) and DEVICE_NAME.search(text := file.read_text()):
+                lines = ENGINES_WORDS.sub("", code_of(text)).splitlines()
+                named += [f"{file.relative_to(ROOT)}: {line}" for line in lines if DEVICE_NAME.search(line)]
     assert named == []
 
 
