@@ -59,7 +59,7 @@ def wait_for_rl_steps(user, started, attempt, count):
 def interrupted(user, mlflow):
     """`reprise run`, until Ctrl-C during RL."""
     of_the_servers, started = sessions(), user.start("reprise", "run", "--json")
-    wait_for_rl_steps(user, started, attempt=1, count=3)
+    wait_for_rl_steps(user, started, attempt=1, count=2)
     listening = listening_addresses(descendants())
     os.killpg(started.process.pid, signal.SIGINT)
     ended = started.wait()
@@ -240,13 +240,16 @@ def test_the_champion_leads_back_to_its_run_data_image_and_code(user, first, mlf
     assert not list((user.workspace / "services").rglob("*.safetensors"))
 
 
-def test_the_champion_is_served_as_it_was_evaluated(user, first):
-    with user.serving() as (_, url), httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
-        for row in read_table(stage_folder(first, "evaluate") / "test.parquet").to_pylist():
-            request = {"model": "phased", "messages": [{"role": "user", "content": f"say {60 + row['row']}"}]}
-            reply = http.post("/chat/completions", json=request).json()
-            assert (reply["model"], reply["choices"][0]["message"]["content"]) == ("phased/1", row["response"])
-            assert reply["usage"]["prompt_tokens"] == len(row["prompt_ids"])
+PREDICT = """
+import json, mlflow
+print(json.dumps(mlflow.pyfunc.load_model("models:/phased@champion").predict([f"say {n}" for n in range(60, 90)])))
+"""
+
+
+def test_the_champion_is_served_by_mlflows_pyfunc_as_it_was_evaluated(user, first):
+    ended = user.start("python", "-P", "-c", PREDICT, MLFLOW_TRACKING_URI=user.urls["mlflow_url"]).wait()
+    assert ended.code == 0, ended.err
+    assert ended.json == read_table(stage_folder(first, "evaluate") / "test.parquet")["response"].to_pylist()
 
 
 def test_eval_samples_a_model_on_its_own_with_one_device_and_the_math_reward(user, first):

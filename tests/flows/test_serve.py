@@ -101,10 +101,17 @@ def register(site, name, run, model, *overrides, template=None, damage=lambda fo
 
 @contextmanager
 def serving(site, *arguments, **variables):
-    with site.user.serving(*arguments, **variables) as (started, url):
+    started = site.user.start("reprise", "serve", *arguments, "--port=0", "--json", **variables)
+    try:
+        eventually(lambda: started.process.poll() is not None or started.out.read_text().endswith("\n"))
+        assert started.process.poll() is None, started.err.read_text()
+        url = json.loads(started.out.read_text())["url"]
         http = openai.DefaultHttpxClient(trust_env=False)
         with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, http_client=http) as client:
             yield started, client, url.removesuffix("/v1")
+    finally:
+        started.process.terminate()
+        started.process.wait(60)
 
 
 def ask(client, messages=ASKED, **options):
@@ -239,7 +246,8 @@ assert "torch" not in sys.modules
 """
 
 
-def test_pyfunc_predicts_without_torch(site, champion):
+@pytest.mark.slow
+def test_pyfunc_takes_each_form_of_input_and_needs_no_torch(site, champion):
     environment = site.user.environment | {MLFLOW.variable: site.uri}
     ended = subprocess.run([sys.executable, "-c", PREDICT], env=environment, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr

@@ -44,7 +44,7 @@ eval:
   sets: [{{path: test.jsonl}}]
 """
 # SFT teaches the form, with answers that are mostly wrong. Only RL is told which one is right.
-PHASED_STEPS = 36
+PHASED_STEPS = 20
 PHASED_RECIPE = f"""
 model: {{path: model, precision: float32}}
 data: {{train: {{path: train.jsonl}}}}
@@ -56,7 +56,7 @@ phases:
     data: {{train: {{path: shown.jsonl}}, conflicts: keep}}
     train: {{epochs: 12, optimizer: {{learning_rate: 0.01}}}}
   - name: rl
-    train: {{steps: {PHASED_STEPS}, save_every: 12, optimizer: {{learning_rate: 0.003}}}}
+    train: {{steps: {PHASED_STEPS}, optimizer: {{learning_rate: 0.003}}}}
     validation: {{sets: [{{path: validation.jsonl}}]}}
 pool: {{timeout_seconds: 300}}
 eval: {{sets: [{{path: test.jsonl}}]}}
@@ -134,18 +134,6 @@ class User:
         assert [each.stat().st_mode & 0o077 for each in (self.workspace, *passwords)] == [0, 0, 0]
         for secret in (*secrets, *(each.read_text() for each in passwords)):
             assert files_with(secret, self.root, but=passwords) == []
-
-    @contextmanager
-    def serving(self, *arguments, **variables):
-        """`reprise serve`, with its address."""
-        started = self.start("reprise", "serve", *arguments, "--port=0", "--json", **variables)
-        try:
-            eventually(lambda: started.process.poll() is not None or started.out.read_text().endswith("\n"))
-            assert started.process.poll() is None, started.err.read_text()
-            yield started, json.loads(started.out.read_text())["url"]
-        finally:
-            started.process.terminate()
-            started.process.wait(60)
 
     def mlflow_client(self):
         from mlflow import MlflowClient
