@@ -13,7 +13,6 @@ from typing import Any
 from aiohttp import web
 
 from reprise.artifacts.errors import EngineError
-from reprise.engines.serving.access import KEY_VARIABLE as KEY_VARIABLE
 from reprise.engines.serving.access import Access
 from reprise.engines.serving.chat import Chat, ChatResponse, Question
 from reprise.engines.serving.protocol import ApiError, ChatRequest

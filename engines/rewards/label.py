@@ -1,1 +1,0 @@
-from reprise.engines.rewards.builtin.label import label_key as label_key
