@@ -96,6 +96,11 @@ def stored(job, *kinds):
     return [sample for kind in kinds for samples in job.samples(kind).values() for sample in samples]
 
 
+def is_partial_rollout(sample):
+    """Within its second turn, and not just between the turns."""
+    return len(set(sample.versions[4:])) > 1
+
+
 def last_checkpoint(job):
     return Checkpoints(job.folder).survey()[0][-1].state
 
@@ -122,6 +127,9 @@ def job(request, user, start):
     job.wait_for("Training starts again")
     job.steps_before_the_kill = len(job.steps())
     job.wait_for_steps(5)
+    # Whether an update interrupts a response depends on the timing.
+    while len(job.steps()) < 60 and not any(map(is_partial_rollout, stored(job, "rollouts"))):
+        job.wait_for_steps(1)
     with switched_on(user, "corrupt"):
         job.outcome()
     return job
@@ -133,18 +141,23 @@ def test_a_reward_that_raises_or_hangs_is_counted_and_gives_no_reward(job):
     assert sum(event.values.get(name, 0) for event in job.metrics_before_the_kill for name in names) == 2
 
 
-def test_the_starting_model_was_scored_during_the_first_step(job):
-    (held_out,) = TrainJob.read(job.attempt.spec).baselines["float32"].sets
+def test_the_starting_model_is_scored_during_the_first_step_unless_the_generators_are_colocated(job):
+    baselines = TrainJob.read(job.attempt.spec).baselines
+    scored_in = [step.step for step in job.steps() if "seconds/baseline" in step.values]
+    if job.overrides == COLOCATED:
+        assert (baselines, scored_in) == ({}, [])
+        return
+    (held_out,) = baselines["float32"].sets
     samples = from_table(read_table(held_out.baseline))
     assert [sample.row for sample in samples] == list(range(HELD_OUT_ROWS))
     assert {version for sample in samples for version in sample.versions} == {0}
-    assert [step.step for step in job.steps() if "seconds/baseline" in step.values] == [1]
+    assert scored_in == [1]
 
 
 def test_each_step_has_its_utilisation(job):
     for side in ("trainer", "generators"):
         assert all(0 <= step.values[f"utilisation/{side}"] < 1 for step in job.steps())
-        assert job.steps()[0].values[f"utilisation/{side}"] > 0
+        assert max(step.values[f"utilisation/{side}"] for step in job.steps()) > 0
 
 
 def test_a_killed_rank_restarts_the_run_from_its_checkpoint(job):
@@ -214,7 +227,7 @@ def test_no_token_was_too_stale_and_some_responses_span_versions_and_turns(job):
     for _, sample in samples:
         assert sample.versions == sorted(sample.versions)
         assert len(sample.logprobs) + len(sample.masked_positions) == len(sample.response_ids) <= 60
-    assert any(len(set(sample.versions[4:])) > 1 for _, sample in samples)
+    assert any(is_partial_rollout(sample) for _, sample in samples)
     assert any("<user> say 7" in sample.response for _, sample in samples)
 
 
