@@ -123,7 +123,7 @@ def _train_settings(micro_batch_tokens: int) -> Any:
     optimizer = {"learning_rate": 1e-6, "beta1": 0.9, "beta2": 0.999, "epsilon": 1e-8, "weight_decay": 0.0}
     optimizer |= {"max_grad_norm": 1.0, "warmup_steps": 0, "decay": "constant", "decay_until": None}
     return SimpleNamespace(
-        steps=1,
+        last_step=1,
         updates_per_step=1,
         max_skipped_updates=1,
         micro_batch_tokens=micro_batch_tokens,

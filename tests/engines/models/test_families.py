@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import multiprocessing
 from functools import cache
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
+from benchmarks.tensor_memory import estimated_and_measured, recipe_for
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.model_files import weight_files
 from reprise.artifacts.recipe.schema import Lora, Parallel
@@ -130,6 +132,15 @@ def test_a_sliding_window_is_the_context_and_a_longer_sequence_is_refused(tmp_pa
         with pytest.raises(EngineError, match=f"{len(TEXT) + 1} tokens, but the model's sliding window is {len(TEXT)}"):
             ranks("logprobs", [*TEXT, 5])
     assert reference.largest_difference(ours, reference.logprobs(model, TEXT[:1], TEXT[1:])) < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_plan_is_within_15_percent_of_a_real_ranks_memory(models, family):
+    batch = "rollout.prompts=2 rollout.samples=2 data.max_prompt_tokens=33 rollout.max_new_tokens=112"
+    recipe = recipe_for(models / family, f"{batch} train.micro_batch_tokens=256")
+    ((estimated, measured),) = estimated_and_measured(recipe, multiprocessing.get_context("forkserver"))
+    assert estimated == pytest.approx(measured, rel=0.15)
 
 
 @pytest.mark.slow
