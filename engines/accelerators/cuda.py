@@ -104,6 +104,9 @@ class _PackedAttention:
     """Transformer Engine's attention. This is no torch module, so its extra state stays out of the state dict."""
 
     def __init__(self, scale: float) -> None:
+        from transformer_engine.pytorch import DotProductAttention
+
+        self._build = DotProductAttention
         self._scale = scale
         self._attention: torch.nn.Module | None = None
 
@@ -111,9 +114,7 @@ class _PackedAttention:
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Sequences, keys: Sequences
     ) -> torch.Tensor:
         if self._attention is None:  # the layout decides how many heads arrive
-            from transformer_engine.pytorch import DotProductAttention
-
-            self._attention = DotProductAttention(
+            self._attention = self._build(
                 num_attention_heads=query.shape[1],
                 kv_channels=query.shape[2],
                 num_gqa_groups=key.shape[1],
