@@ -14,12 +14,13 @@ from trl import GRPOConfig, GRPOTrainer
 
 from reprise.artifacts.recipe.reward import Reward
 from reprise.engines.rewards.base import Submission
-from reprise.engines.rewards.math.reward import MathReward
+from reprise.engines.rewards.builtin.math import MathReward
 
 task = json.loads(Path(sys.argv[1]).read_text())
 # AutoTokenizer would give this model other ids than its tokenizer.json does.
 tokenizer = PreTrainedTokenizerFast.from_pretrained(task["model"], padding_side="left")
 grade = MathReward(Reward())
+grade.load()
 result: dict[str, Any] = {"tokens": [], "accuracies": [], "generating_seconds": [], "seconds": []}
 
 

@@ -64,10 +64,15 @@ def split_key(key: str) -> list[str]:
     """Splits at the dots, except within a mapping's name, such as a Kubernetes label."""
     if found := _IN_A_PHASE.fullmatch(key):
         return ["phases", found[1], *split_key(found[2])]
-    for mapping, field in all_keys():
-        if get_origin(field.annotation) is dict and key.startswith(f"{mapping}."):
+    for mapping in _mapping_keys():
+        if key.startswith(f"{mapping}."):
             return [*mapping.split("."), key.removeprefix(f"{mapping}.")]
     return key.split(".")
+
+
+@cache
+def _mapping_keys() -> list[str]:
+    return [key for key, field in all_keys() if get_origin(field.annotation) is dict]
 
 
 def type_at(parts: Sequence[str]) -> Any:
