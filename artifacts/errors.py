@@ -6,6 +6,8 @@ from reprise.artifacts.redaction import without_secrets
 
 
 class RepriseError(Exception):
+    """The base of every expected failure. `log` is the file that says more, if there is one."""
+
     exit_code = 1
 
     def __init__(self, message: str, log: Path | None = None) -> None:

@@ -30,7 +30,7 @@ from reprise.artifacts.data.tokens.prompts import write_prompt_batches
 from reprise.artifacts.data.sets.row_sets import RowSet
 from reprise.artifacts.data.tokens.tokenising import Tokenising
 from reprise.artifacts.files.model_files import locate_tokenizer
-from reprise.artifacts.recipe.data import Data
+from reprise.artifacts.recipe.sections.data import Data
 from reprise.artifacts.store.workspace import Workspace
 data = Data(train={"path": sys.argv[1]})
 tokenising = Tokenising(locate_tokenizer(sys.argv[2]), data, Workspace.from_environment())

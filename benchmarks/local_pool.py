@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.images.spec import environment_spec

@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment

@@ -15,11 +15,11 @@ from typing import Any
 
 import pyarrow.parquet as pq
 
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
-from reprise.engines.rewards.golds import refused_answers
 from reprise.engines.rewards.grader import Grader
+from reprise.engines.rewards.registry import refused_answers
 
 Pair = tuple[str, str]
 TOWERS = ("9^9^9^9", "9^{9^{9^9}}", "(10^{9})!", r"\sum_{n=1}^{10^{9}} n^n")

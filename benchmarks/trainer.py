@@ -29,7 +29,7 @@ GAINS = ("no_prompt_logits", "shared_prompts", "no_idle_responses", "no_old_pass
 
 
 class _EveryResponse(Method):
-    needs_every_answer = True
+    needs_every_response = True
 
 
 def step(trainer: BareTrainer, batch: list[Sample], gains: set[str]) -> dict[str, float]:

@@ -12,7 +12,7 @@ from datasets import Dataset
 from transformers import PreTrainedTokenizerFast, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.builtin.math import MathReward
 

@@ -18,8 +18,8 @@ import yaml
 from uv import find_uv_bin
 
 from reprise.artifacts.files.documents import read_table
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.images.sources import uv_environment
 from reprise.engines.images.spec import environment_spec

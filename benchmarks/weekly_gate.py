@@ -14,7 +14,7 @@ import numpy as np
 from scipy.stats import norm
 
 from reprise.artifacts.formats.problems import Problem, ScoredResponse
-from reprise.artifacts.recipe.evaluation import HarnessTask, Promote
+from reprise.artifacts.recipe.sections.evaluation import HarnessTask, Promote
 from reprise.engines.evaluation.gate import Bounds, judge
 
 WEEKS = 52

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from reprise.artifacts.report.text import plan_markdown
 from reprise.engines.pools.backends import require_buildable
-from reprise.engines.pools.base import Demand
-from reprise.flows.runtime.starting_point import fixing_the_start, note_recipe
+from reprise.engines.pools.base import DeviceRequest
+from reprise.flows.runtime.starting_point import note_recipe, pinned_inputs
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.eval_plan import load_harness_tasks
 from reprise.tasks.base.job_stage import JobStage
@@ -100,12 +100,12 @@ def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = F
 
 def _check(context: Context, nodes: Sequence[Node], may_skip: bool) -> None:
     """The check stage on pinned inputs, and then all that later stages can check ahead."""
-    with fixing_the_start(context, may_skip=may_skip):
+    with pinned_inputs(context, may_skip=may_skip):
         Check.run_in(context)
     note_recipe(context)
     run, inputs = context.run, [each.output for each in context.shared.checked.values()]
     if run.record.kind != "evaluate":
-        plan = plan_markdown(run.id, run.recipe, inputs, Demand.of(run.recipe).devices)
+        plan = plan_markdown(run.id, run.recipe, inputs, DeviceRequest.of(run.recipe).devices)
         context.publisher.show_markdown("plan", plan)
     for node in nodes:
         node.stage.check_early(context)

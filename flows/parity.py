@@ -25,7 +25,7 @@ from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.attempts import FLOW, Ending, attempt, open_or_create
 from reprise.flows.runtime.cancellation import Cancel
 from reprise.tasks.base.finished_run import task_of
-from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.base.prefect_ui import log_info, log_warning
 from reprise.tasks.checks.preflight import preflight
 
 

@@ -68,6 +68,6 @@ def rehearse(record: str) -> Ending:
 
 
 def _retrain(context: Context, *, is_retry: bool) -> None:
-    may_skip = not is_retry and not context.run.record.essence  # a run of a series that has begun is finished
+    may_skip = not is_retry and not context.run.record.series_digests  # a run of a series that has begun is finished
     with alone_in_its_series(context.workspace, context.run, may_skip=may_skip):
         run_stages(context, may_skip=may_skip)

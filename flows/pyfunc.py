@@ -11,10 +11,9 @@ from reprise.artifacts.data.parsing.messages import PromptTemplate
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.packaging import unpack
-from reprise.engines.serving.chat import Question
-from reprise.engines.serving.loop_thread import LoopThread
+from reprise.engines.serving.chat import TokenizedRequest
 from reprise.engines.serving.protocol import ApiError, ChatRequest
-from reprise.engines.system.concurrency import together
+from reprise.engines.system.concurrency import LoopThread, together
 from reprise.flows.runtime.serving import loaded
 
 
@@ -46,7 +45,7 @@ class Policy:
     def get_raw_model(self) -> "Policy":
         return self
 
-    async def _respond(self, requests: list[Question]) -> list[str]:
+    async def _respond(self, requests: list[TokenizedRequest]) -> list[str]:
         responses = await together(self._chat.respond(each, each.seeds[0]) for each in requests)
         return [each.text for each in responses]
 

@@ -14,6 +14,7 @@ SITE_FILE = "site.yaml"
 
 
 def read_recipe(name: str, overrides: Sequence[str], directory: Path) -> Recipe:
+    """Reads and validates a recipe file, or a shipped recipe. Relative paths in the arguments start at `directory`."""
     shipped = {file.stem: file for file in sorted(SHIPPED.glob("*.yaml"))}
     file = directory / os.path.expanduser(name)  # noqa: PTH111 (Path's raises on ~nobody)
     if not file.is_file():

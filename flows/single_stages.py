@@ -13,7 +13,7 @@ from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.attempts import FLOW, Ending, attempt_own_run
 from reprise.flows.runtime.reattaching import start_or_continue
-from reprise.tasks.base.log import log_info
+from reprise.tasks.base.prefect_ui import log_info
 
 
 @flow(name=FLOW, persist_result=False)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from reprise.artifacts.data.sets.row_sets import RowSet, counted
 from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.data.tokens.prompts import RESPONSE, read_prompts, write_prompt_batches
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.digests import digest_of
@@ -22,7 +22,7 @@ from reprise.artifacts.files.model_files import declared_stop_ids, locate_model,
 from reprise.artifacts.files.table_digest import TableDigest
 from reprise.artifacts.formats.outputs import NO_TRAINING, Inputs, Part, PromptSet, StartingModel, TeacherModel
 from reprise.artifacts.formats.problems import problem_of
-from reprise.artifacts.recipe.data import HeldOutSource, Source
+from reprise.artifacts.recipe.sections.data import HeldOutSource, Source
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.evaluation.gate import Bounds, too_small
 from reprise.engines.images.spec import spec_of
@@ -128,7 +128,7 @@ class Check(Stage[Inputs]):
             require_same_ids(self._teacher.folder, self._model)
         # A response with an image's token in it could not be read again.
         stop_ids = declared_stop_ids(self._model) | {Tokenizer(self._model).end_of_turn, *image_marks(self._model)}
-        tokenising = Tokenising(self._model, recipe.data, self.context.workspace)
+        tokenising = DatasetTokenizer(self._model, recipe.data, self.context.workspace)
         teacher = self._teacher.folder if self._teacher else None
         sets, warnings = fitting_sets(recipe, data, tokenising, self._model, teacher)
         stored = {key: self._store(rows, f"{key}.parquet", tokenising) for key, rows in sets.items()}
@@ -240,7 +240,7 @@ class Check(Stage[Inputs]):
         for each, held_out in zip(output.eval, self.recipe.eval.sets, strict=True):
             yield f"eval/{each.name}", {"digest": each.digest, **_origin(held_out), "use": "evaluation"}
 
-    def _store(self, rows: RowSet, file: str, tokenising: Tokenising) -> PromptSet:
+    def _store(self, rows: RowSet, file: str, tokenising: DatasetTokenizer) -> PromptSet:
         columns = ["token_ids", "answer", "source", "columns", *RESPONSE.names * rows.is_supervised]
         digests = [TableDigest(*columns, *["images"] * each.has_images) for each in rows.datasets]
 

@@ -16,10 +16,10 @@ from reprise.artifacts.report.text import describe_sample, score_metrics, score_
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.evaluation.measures import gain_interval, score_set
 from reprise.engines.evaluation.partial_results import DRAFTS
-from reprise.engines.evaluation.requests import read_replies
+from reprise.engines.evaluation.requests import read_harness_results
 from reprise.engines.models.config import read_model_config
 from reprise.tasks.base.context import Context, JobPool, Result
-from reprise.tasks.base.eval_plan import EvalPlan, Exam, replies_file
+from reprise.tasks.base.eval_plan import EvalInputs, EvalPlan, replies_file
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.user_functions import UserFunctions
 
@@ -70,7 +70,7 @@ class Evaluate(JobStage[Scores]):
         if context.phase and context.phase.name:
             context.run.record.progress.phases += tuple(_gains_of(context.phase.name, before, scored))
 
-    def __init__(self, context: Context, pool: JobPool, inputs: Exam, model: Candidate) -> None:
+    def __init__(self, context: Context, pool: JobPool, inputs: EvalInputs, model: Candidate) -> None:
         super().__init__(context, pool)
         self.recipe = context.run.recipe  # every phase's model is evaluated as the last one's is
         self._inputs = inputs
@@ -106,11 +106,11 @@ class Evaluate(JobStage[Scores]):
         responses, baseline = self.folder / f"{name}.parquet", self.folder / f"{name}.baseline.parquet"
         labels = self.recipe.reward.all_labels
         if task:
-            task.grade(read_replies(replies_file(self.folder, name)), responses)
+            task.grade(read_harness_results(replies_file(self.folder, name)), responses)
         if not self._is_compared:
             return score_set(name, self._plan.fingerprints[name], responses, None, labels)
         if task:
-            task.grade(read_replies(self._plan.cached_baseline(name)), baseline)
+            task.grade(read_harness_results(self._plan.cached_baseline(name)), baseline)
         else:
             shutil.copyfile(self._plan.cached_baseline(name), baseline)
         return score_set(name, self._plan.fingerprints[name], responses, baseline, labels)
@@ -153,20 +153,20 @@ class EvaluateGivenModel(Evaluate):
         precision = recipe.model.precision
         if precision == "auto":
             precision = find_accelerator(recipe.pool.accelerator).fastest_precision()
-        inputs = Exam(context.result("check", Inputs), context.shared.harness_tasks, precision)
+        inputs = EvalInputs(context.result("check", Inputs), context.shared.harness_tasks, precision)
         cls(context, context.pool, inputs, Candidate.at(str(context.run.record.subject), context)).run()
 
 
-def eval_inputs(context: Context) -> Exam:
+def eval_inputs(context: Context) -> EvalInputs:
     """For a run that has trained: the last phase's sets, in the precision of training."""
     precision = context.result("train", Trained).output.precision
-    return Exam(context.result("check", Inputs), context.shared.harness_tasks, precision)
+    return EvalInputs(context.result("check", Inputs), context.shared.harness_tasks, precision)
 
 
 def _gains_of(phase: str, before: Result[Scores] | None, scored: Result[Scores]) -> Iterator[PhaseScore]:
     """What a phase has gained on each set: over the phase before, or over the starting model."""
     for index, score in enumerate(scored.output.sets):
-        earlier = before.folder / score.answers if before else scored.folder / score.baseline_answers
+        earlier = before.folder / score.answers if before else scored.folder / score.baseline_responses
         accuracy = before.output.sets[index].accuracy if before else score.baseline
         gain = gain_interval(read_problems(earlier), read_problems(scored.folder / score.answers))
         figures = {"before": accuracy, "accuracy": score.accuracy, "cut_off": score.cut_off, **gain._asdict()}

@@ -10,7 +10,7 @@ from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Cluster, Environment
 from reprise.engines.doctor.client import REPORT, doctor_job, model_on_disk, run_doctor
 from reprise.engines.pools.backends import open_pool, release_pools, require_reachable
-from reprise.engines.pools.base import Demand, Logger, RayPool
+from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.stage import Stage
@@ -30,7 +30,7 @@ class Pool(Stage[Cluster]):
     def __init__(self, context: Context, environment: Environment) -> None:
         super().__init__(context)
         self.environment = environment
-        self.devices = Demand.of(self.recipe).devices
+        self.devices = DeviceRequest.of(self.recipe).devices
         self._lease = ExitStack()
         self._taken = False
 

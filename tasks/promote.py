@@ -103,7 +103,7 @@ class Promote(Stage[Verdict]):
 
     def _compare(self, registry: Registry) -> list[Finding]:
         scores, folder, record = self._scored.output.sets, self._scored.folder, self.context.run.record
-        starting = {each.conditions: folder / each.baseline_answers for each in scores}
+        starting = {each.conditions: folder / each.baseline_responses for each in scores}
         findings = against("the starting model", starting, scores, folder, self._bounds)
         if not starting_version(record):
             guards = [each.conditions for each in scores if each.name in self._bounds.max_drops]

@@ -12,7 +12,7 @@ from reprise.artifacts.files.model_files import SINGLE_FILE
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.formats.jobs import TrainJob
 from reprise.artifacts.formats.outputs import Environment, Exported, Scores, Trained
-from reprise.artifacts.formats.rehearsals import Judged, RewardTried, SurveyedSet, TinyModelsMade
+from reprise.artifacts.formats.rehearsals import Judged, RehearsalSet, RewardCheck, TinyModelsMade
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.evaluation.gate import Bounds, against
 from reprise.engines.planning.job import in_phase
@@ -48,31 +48,31 @@ class _BeforeThePool(Stage[OutputT]):
         return not run_to_end(command, self._log, variables, pool.timeout_seconds)
 
 
-class TryReward(_BeforeThePool[RewardTried]):
+class TryReward(_BeforeThePool[RewardCheck]):
     """Tries the reward on made-up responses to real rows, which a tiny model would never write."""
 
     name = "reward"
-    output_type = RewardTried
+    output_type = RewardCheck
 
     def reads(self) -> dict[str, Any]:
         phases = self.recipe.each_phase().values()
         return {"rewards": [UserFunctions(each).reward_identity() for each in phases]}
 
-    def produce(self) -> RewardTried:
+    def produce(self) -> RewardCheck:
         trials = []
         for name, phase in self.recipe.each_phase().items():
             if sets := [each for each in self._rehearsal.sets if each.phase == name and each.trial]:
                 with in_phase(name):
                     trials.append(self._try(phase, self.folder / "phases" / name, sets))
         counts = {key: sum(getattr(each, key) for each in trials) for key in ("rows", "answers", "rows_accepted")}
-        return RewardTried(**counts, errors=tuple(error for each in trials for error in each.errors))
+        return RewardCheck(**counts, errors=tuple(error for each in trials for error in each.errors))
 
-    def _try(self, phase: Recipe, folder: Path, sets: list[SurveyedSet]) -> RewardTried:
+    def _try(self, phase: Recipe, folder: Path, sets: list[RehearsalSet]) -> RewardCheck:
         reward = UserFunctions(phase, ("reward",)).frozen(folder).reward
         words = [str(word) for each in sets for word in (each.name, each.trial)]
         if not self._succeeds("reward_check", reward.model_dump_json(), str(phase.pool.timeout_seconds), *words):
             raise InputError(last_line(self._log), self._log)
-        return RewardTried.model_validate_json(last_line(self._log))
+        return RewardCheck.model_validate_json(last_line(self._log))
 
 
 class MakeTinyModels(_BeforeThePool[TinyModelsMade]):
@@ -170,7 +170,7 @@ class Judge(Stage[Judged]):
 
     def produce(self) -> Judged:
         scores, folder = self._scored.output.sets, self._scored.folder
-        starting = {each.conditions: folder / each.baseline_answers for each in scores}
+        starting = {each.conditions: folder / each.baseline_responses for each in scores}
         findings = against("the starting model", starting, scores, folder, Bounds.of(self.recipe))
         return Judged(reasons=tuple(each.text for each in findings))
 

@@ -17,7 +17,7 @@ from reprise.artifacts.store.runs import RunRecord
 from reprise.artifacts.tracking.registry import CHAMPION, Registry, Version, weights_of
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.log import log_warning
+from reprise.tasks.base.prefect_ui import log_warning
 from reprise.tasks.base.retry import with_retries
 from reprise.tasks.evaluate import Candidate, Evaluate, eval_inputs
 
@@ -52,7 +52,7 @@ class ScoreChampion(Evaluate):
                 log_warning(cls.name, f"{rival.title} cannot be scored. {error}")
                 continue
             if model.folder == starting:
-                files = {each.conditions: scored.folder / each.baseline_answers for each in sets}
+                files = {each.conditions: scored.folder / each.baseline_responses for each in sets}
             elif mismatch := model.mismatch(starting):
                 log_warning(
                     cls.name, f"{rival.title} cannot be scored: it has another {mismatch} than this run's model"

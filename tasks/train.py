@@ -13,17 +13,17 @@ from reprise.artifacts.files.disk import describe_room, free_bytes
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.checkpoints import Checkpoints, newest_checkpoint
 from reprise.artifacts.formats.events import Event
-from reprise.artifacts.formats.jobs import Attempt, Checkup, EvaluateJob, TrainJob, ValidationJob
+from reprise.artifacts.formats.jobs import Attempt, EvaluateJob, PeriodicEval, TrainJob, ValidationJob
 from reprise.artifacts.formats.manifests import LOGS, discard_damage, verified_manifest
 from reprise.artifacts.formats.outputs import Exported, Inputs, Trained
-from reprise.artifacts.recipe.lineage import OUTSIDE_THE_LINEAGE
+from reprise.artifacts.recipe.keys import OUTSIDE_THE_LINEAGE
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Precision
 from reprise.artifacts.store.curves import is_training, steps_before
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base.context import Context, JobPool, Result
-from reprise.tasks.base.eval_plan import EvalPlan, Exam, context_needed
+from reprise.tasks.base.eval_plan import EvalInputs, EvalPlan, context_needed
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.retry import no_more_waiting
 from reprise.tasks.base.user_functions import UserFunctions
@@ -134,10 +134,13 @@ class Train(JobStage[Trained]):
 
     def job(self) -> TrainJob:
         recipe, inputs = self._functions.frozen(self.folder), self._checked.output
-        lengths, checkup = [context_needed((inputs.train, *inputs.validation), recipe.rollout.max_new_tokens)], None
+        lengths, periodic_eval = (
+            [context_needed((inputs.train, *inputs.validation), recipe.rollout.max_new_tokens)],
+            None,
+        )
         if recipe.eval.every and not recipe.algorithm.is_supervised:
             sets = {each.name: self._checked.folder / each.file for each in inputs.eval}
-            checkup = Checkup(every=recipe.eval.every, sets=sets, max_new_tokens=recipe.eval_new_tokens)
+            periodic_eval = PeriodicEval(every=recipe.eval.every, sets=sets, max_new_tokens=recipe.eval_new_tokens)
             lengths.append(context_needed(inputs.eval, recipe.eval_new_tokens))
         resume_from = self._checkpoint_to_resume()
         baselines = {} if resume_from else self._missing_baselines()
@@ -158,7 +161,7 @@ class Train(JobStage[Trained]):
             placement=recipe.placement,
             alarms=recipe.alarms,
             recovery=recipe.recovery,
-            checkup=checkup,
+            periodic_eval=periodic_eval,
             validation=self._validation(),
             may_keep_the_start=not self.phase.is_first,
             lineage=self.lineage,
@@ -176,7 +179,7 @@ class Train(JobStage[Trained]):
         if recipe.algorithm.is_supervised or not (self.phase.is_first and self.phase.is_last):
             return {}
         for precision in get_args(Precision) if recipe.model.precision == "auto" else [recipe.model.precision]:
-            inputs = Exam(self._checked, self._tasks, precision)
+            inputs = EvalInputs(self._checked, self._tasks, precision)
             plan = EvalPlan(self.context, self.pool.environment, inputs, self._functions)
             files = list(map(plan.cached_baseline, plan.fingerprints))
             if not all(file.exists() for file in files):

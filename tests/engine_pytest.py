@@ -12,8 +12,8 @@ from uv import find_uv_bin
 
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.locks import locked
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.images.sources import uv_environment
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment

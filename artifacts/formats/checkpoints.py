@@ -52,7 +52,7 @@ class DataPosition(BaseModel):
 class GroupReward(NamedTuple):
     """The rewards of one prompt's group of responses. It is stored as a list, so the order of fields is fixed."""
 
-    draw: int
+    prompt_index: int
     mean: float
     lowest: float
     right: float

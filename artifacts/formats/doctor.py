@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.formats.outputs import Output
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.pool import Pool
 
 CheckState = Literal["passed", "warning", "failed", "skipped"]
 _NAMED_PLACES = 8
@@ -48,7 +48,7 @@ class Check(Output):
         return self.model_copy(update={"node": node, "rank": rank})
 
 
-class ExaminedDevice(Output):
+class CheckedDevice(Output):
     id: str
     name: str
     model: str | None
@@ -61,7 +61,7 @@ class ExaminedDevice(Output):
 
 class Report(Document, Output):
     accelerator: str
-    devices: list[ExaminedDevice] = []
+    devices: list[CheckedDevice] = []
     checks: list[Check] = []
     bandwidth: dict[str, float] = {}
     """By collective, in GB/s: the whole buffer over the slowest rank's time."""

@@ -100,7 +100,7 @@ class EvaluateJob(Job):
     recovery: Recovery
 
 
-class Checkup(BaseModel):
+class PeriodicEval(BaseModel):
     """Held-out evaluation during training (`eval.every`)."""
 
     every: int
@@ -130,7 +130,7 @@ class TrainJob(Job):
     placement: Placement
     alarms: Alarms
     recovery: Recovery
-    checkup: Annotated[Checkup | None, Field(alias="checkup")]
+    periodic_eval: Annotated[PeriodicEval | None, Field(alias="checkup")]
     validation: ValidationJob | None = None
     may_keep_the_start: bool = False
     """Its model is an earlier phase's result, which stands if this phase adds nothing."""

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from reprise.artifacts.recipe.data import TemplateOptions
 from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.data import TemplateOptions
 
 
 class Output(BaseModel):
@@ -180,7 +180,7 @@ class SetScore(Measures):
     """The commonest first."""
 
     @property
-    def baseline_answers(self) -> str:
+    def baseline_responses(self) -> str:
         return f"{self.name}.baseline.parquet"
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.formats.outputs import Output
 from reprise.artifacts.recipe.schema import StoredRecipe
-from reprise.artifacts.recipe.section import Section
+from reprise.artifacts.recipe.sections.base import Section
 
 SIDES = ("first", "second")
 BATCH, LOGPROBS = "batch.parquet", "logprobs.parquet"

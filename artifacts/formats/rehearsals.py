@@ -18,7 +18,7 @@ class TinyModel(Output):
     """Where the original's config and tokenizer disagree."""
 
 
-class SurveyedSet(Output):
+class RehearsalSet(Output):
     """A data set as a whole, of which a rehearsal's stages take a sample."""
 
     name: str
@@ -37,12 +37,12 @@ class Rehearsal(Output):
     original: StoredRecipe
     twins: tuple[TinyModel, ...]
     """The tiny model that stands in for the policy, and one for each teacher."""
-    sets: tuple[SurveyedSet, ...]
+    sets: tuple[RehearsalSet, ...]
     """Of each phase, the training set and those for validation. The evaluation's follow the last phase's."""
     warnings: tuple[str, ...]
 
 
-class RewardTried(Output):
+class RewardCheck(Output):
     rows: int
     answers: int
     """The number of responses that were graded."""

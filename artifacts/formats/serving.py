@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import Document
-from reprise.artifacts.recipe.data import Source, TemplateOptions
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Precision, Recipe
-from reprise.artifacts.recipe.section import RawSettings
+from reprise.artifacts.recipe.sections.base import RawSettings
+from reprise.artifacts.recipe.sections.data import Source, TemplateOptions
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.redaction import without_secrets
 
 SERVING = "serving.json"

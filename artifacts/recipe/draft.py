@@ -13,7 +13,7 @@ from reprise.artifacts.recipe.keys import all_keys, flatten, split_key, type_at
 from reprise.artifacts.recipe.load import OPEN, build_recipe
 from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.recipe.section import Count
+from reprise.artifacts.recipe.sections.base import Count
 
 _PLAIN = re.compile(r"(?!null$|Null$|NULL$)(~?/|-?\w)[\w./+-]*(:[\w./-]+)?", re.ASCII)
 _SMALLEST = {"model": {"path": "none"}, "data": {"train": {"path": "none"}}, "eval": {"sets": [{"path": "none"}]}}
@@ -21,7 +21,7 @@ FIELDS = dict(all_keys())
 _ORDER = {key: place for place, key in enumerate(FIELDS)}
 
 
-class Draft:
+class RecipeDraft:
     """Dotted keys with values and comments. Open keys are left for the user to fill in, and overrides always win."""
 
     def __init__(self, overrides: Sequence[str] = ()) -> None:
@@ -57,7 +57,7 @@ class Draft:
     def recipe(self, directory: Path, *sections: str) -> Recipe:
         """Validates the values so far, or some sections, without the site file. Missing paths get a placeholder."""
         section = sections or ("",)
-        known = Draft()
+        known = RecipeDraft()
         known.values = {key: value for key, value in self.values.items() if key.startswith(section)}
         lacking = [key for key in self.open if key.startswith(section) and key.endswith(".path")]
         for key in (*lacking, "model.path", "eval.sets.0.path"):

@@ -12,9 +12,9 @@ from pathlib import Path
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text, require_utf8_name
 from reprise.artifacts.files.user_code import anchor_functions
-from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, HUB_PREFIX, format_of
 from reprise.artifacts.recipe.parsing import MOST_BYTES, parse_yaml
-from reprise.artifacts.recipe.section import Settings, mapping_at, mappings_in
+from reprise.artifacts.recipe.sections.base import Settings, mapping_at, mappings_in
+from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, HUB_PREFIX, format_of
 
 BY_ACCELERATOR = "accelerators"
 OTHERS = "*"
@@ -98,7 +98,7 @@ def flattened(layers: Sequence[Settings]) -> Settings:
     return {**variants[OTHERS], BY_ACCELERATOR: differences if len(names) > 1 else {}}
 
 
-def moved(settings: Settings, accelerator: str) -> Settings:
+def for_accelerator(settings: Settings, accelerator: str) -> Settings:
     """Applies one accelerator's entry to flattened settings."""
     result, sections = deepcopy(settings), settings[BY_ACCELERATOR]
     _apply_difference(result, sections.get(accelerator, sections.get(OTHERS, {})))

@@ -9,14 +9,13 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import TrainSource
 from reprise.artifacts.recipe.keys import all_keys, flatten, is_section, one_or_several, split_key, type_at, unknown_key
 from reprise.artifacts.recipe.layers import (
     BY_ACCELERATOR,
     OTHERS,
     anchor_paths,
     flattened,
-    moved,
+    for_accelerator,
     read_layers,
 )
 from reprise.artifacts.recipe.limits import require_limits, require_short_lists
@@ -24,7 +23,8 @@ from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS, drop_algorithms_defaults, keep_for_sft_phases
 from reprise.artifacts.recipe.retired import refuse_retired
 from reprise.artifacts.recipe.schema import Pool, Recipe, Train
-from reprise.artifacts.recipe.section import Settings, mapping_at
+from reprise.artifacts.recipe.sections.base import Settings, mapping_at
+from reprise.artifacts.recipe.sections.data import TrainSource
 
 OPEN = "FILL_IN"
 """Stands for a value that `reprise import` could not know."""
@@ -44,10 +44,10 @@ def load_recipe(
     """
     settings = flattened(read_layers(file, named or {}))
     chosen = _accelerator_after(settings, overrides)
-    recipe = _validated(moved(settings, chosen), overrides, directory)
+    recipe = _validated(for_accelerator(settings, chosen), overrides, directory)
     for name in settings[BY_ACCELERATOR].keys() - {chosen, OTHERS}:  # a retry may switch to any of them
         try:
-            _validated(moved(settings, name), overrides, directory)
+            _validated(for_accelerator(settings, name), overrides, directory)
         except InputError as error:
             raise InputError(f"In `{BY_ACCELERATOR}.{name}`: {error}") from None
     return recipe
@@ -57,7 +57,9 @@ def override_recipe(recipe: Recipe, overrides: Sequence[str], directory: Path) -
     settings = recipe.model_dump(mode="json")
     drop_algorithms_defaults(settings, _RL_DEFAULTS)
     chosen = _accelerator_after(settings, overrides)
-    return _validated(settings if chosen == recipe.pool.accelerator else moved(settings, chosen), overrides, directory)
+    return _validated(
+        settings if chosen == recipe.pool.accelerator else for_accelerator(settings, chosen), overrides, directory
+    )
 
 
 def build_recipe(settings: Settings, overrides: Sequence[str], directory: Path) -> Recipe:

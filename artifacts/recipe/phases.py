@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import reduce
 from typing import Any
 
-from reprise.artifacts.recipe.section import Settings, mapping_at, mappings_in
+from reprise.artifacts.recipe.sections.base import Settings, mapping_at, mappings_in
 
 PHASE_SECTIONS = ("data", "reward", "algorithm", "train", "rollout", "validation", "placement", "alarms")
 _NAME = re.compile(r"[A-Za-z][\w-]{0,29}", re.ASCII)

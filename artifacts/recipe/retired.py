@@ -5,7 +5,7 @@ from copy import deepcopy
 from typing import Any, NamedTuple
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.section import Settings, mappings_in
+from reprise.artifacts.recipe.sections.base import Settings, mappings_in
 
 
 class Retired(NamedTuple):

@@ -8,23 +8,23 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from reprise.artifacts.files.model_files import split_revision
-from reprise.artifacts.recipe.data import Data as Data
-from reprise.artifacts.recipe.data import Source as Source
-from reprise.artifacts.recipe.evaluation import Eval, Promote, Validation
-from reprise.artifacts.recipe.image import Image as Image
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS, require_phases, settings_of, with_sft_defaults
-from reprise.artifacts.recipe.pool import Pool as Pool
 from reprise.artifacts.recipe.retired import without_retired
-from reprise.artifacts.recipe.reward import Reward as Reward
-from reprise.artifacts.recipe.section import Count, Section
 from reprise.artifacts.recipe.sections.algorithm import Algorithm as Algorithm
 from reprise.artifacts.recipe.sections.algorithm import CorrectionMode as CorrectionMode
 from reprise.artifacts.recipe.sections.algorithm import DynamicSampling as DynamicSampling
 from reprise.artifacts.recipe.sections.algorithm import Estimator as Estimator
 from reprise.artifacts.recipe.sections.algorithm import LossAverage as LossAverage
+from reprise.artifacts.recipe.sections.base import Count, Section
+from reprise.artifacts.recipe.sections.data import Data as Data
+from reprise.artifacts.recipe.sections.data import Source as Source
+from reprise.artifacts.recipe.sections.evaluation import Eval, Promote, Validation
+from reprise.artifacts.recipe.sections.image import Image as Image
+from reprise.artifacts.recipe.sections.pool import Pool as Pool
+from reprise.artifacts.recipe.sections.reward import Reward as Reward
 from reprise.artifacts.recipe.sections.rollout import Placement as Placement
+from reprise.artifacts.recipe.sections.rollout import RefWorkerPlacement as RefWorkerPlacement
 from reprise.artifacts.recipe.sections.rollout import Rollout as Rollout
-from reprise.artifacts.recipe.sections.rollout import Scorer as Scorer
 from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT as NO_STEP_LIMIT
 from reprise.artifacts.recipe.sections.train import Lora as Lora
 from reprise.artifacts.recipe.sections.train import Optimizer as Optimizer

@@ -117,7 +117,7 @@ def _scaled(values: Sequence[float], size: int) -> list[float]:
 
 def _examples(folder: Path, score: SetScore) -> list[Examples]:
     try:
-        before, after = (_first_responses(folder / name) for name in (score.baseline_answers, score.answers))
+        before, after = (_first_responses(folder / name) for name in (score.baseline_responses, score.answers))
     except DamagedError:
         return []
     pairs = list(zip(before, after, strict=True))

@@ -103,7 +103,7 @@ class RunRecord(RunStatus):
     champion: StartingPoint | None = None
     commits: dict[str, str] = {}
     """For each model on the hub, as the recipe names it, the commit that the run reads."""
-    essence: Annotated[dict[str, str], Field(alias="essence")] = {}
+    series_digests: Annotated[dict[str, str], Field(alias="essence")] = {}
     """Digests of its inputs. A run of a series is skipped if none differs from the last run's."""
     command: str | None = None
     """A digest of the parameters with which it was started."""
@@ -310,7 +310,7 @@ def as_crashed(progress: Progress) -> Progress:
 
 
 @contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
+def run_lock(folder: Path) -> Iterator[None]:
     """Locks the run against every other flow."""
     with ExitStack() as stack:
         for tries in count(1):

@@ -18,7 +18,7 @@ class BackgroundSender:
         self._is_down = self._is_closed = False
         threading.Thread(target=copy_context().run, args=[self._run], daemon=True).start()
 
-    def hurry(self) -> int:
+    def wake(self) -> int:
         """Starts a round of delivery at once, and gives its number."""
         with self._changes:
             self._requested += 1
@@ -27,13 +27,13 @@ class BackgroundSender:
 
     def flush(self, seconds: float) -> bool:
         """Waits for one whole round. Tells whether it delivered everything."""
-        requested = self.hurry()
+        requested = self.wake()
         with self._changes:
             return self._changes.wait_for(lambda: self._finished >= requested, seconds) and not self._is_down
 
     def close(self) -> None:
         self._is_closed = True
-        self.hurry()
+        self.wake()
 
     def _run(self) -> None:
         while True:

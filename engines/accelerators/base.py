@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Accelerator(ABC):
     """A type of device, such as NVIDIA's GPUs. cuda.py is a whole example.
 
-    A subclass must give what stands under "Required": six attributes and two methods. Everything else is optional,
+    A subclass must give the first six attributes, `detect` and `fastest_precision`. Everything else is optional,
     and has a default that suits a device which torch and the engines support as they are.
 
     The control plane creates these objects too, without arguments, and has no torch. So import torch and the

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from reprise.artifacts.files.disk import amount, free_bytes
-from reprise.artifacts.formats.doctor import Check, CheckState, ExaminedDevice, KnownGood
+from reprise.artifacts.formats.doctor import Check, CheckedDevice, CheckState, KnownGood
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.devices import Device
 from reprise.engines.accelerators.vendor_tools import DegradedDevice
@@ -25,9 +25,9 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SHARED_MEMORY = Path("/dev/shm")
 
 
-def describe_device(device: Device) -> ExaminedDevice:
+def describe_device(device: Device) -> CheckedDevice:
     memory, free = (None if gib is None else round(gib, 2) for gib in (device.memory_gib, device.free_gib))
-    return ExaminedDevice(
+    return CheckedDevice(
         id=device.id, name=device.name, model=device.model, memory_gib=memory, free_gib=free, healthy=not device.problem
     )
 

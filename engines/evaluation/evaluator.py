@@ -40,9 +40,9 @@ class Evaluator:
     async def run(self) -> None:
         for questions in [*self.job.sets, *self.job.tasks]:
             await self._generate(questions, "model", self.job.export, questions.responses)
-        await self.examine_starting_model()
+        await self.run_starting_model()
 
-    async def examine_starting_model(self) -> None:
+    async def run_starting_model(self) -> None:
         for questions in [*self.job.sets, *self.job.tasks]:
             if questions.baseline:
                 await self._generate(questions, "starting model", self.job.model.folder, questions.baseline)
@@ -59,7 +59,7 @@ class Evaluator:
                 await self.serve(weights)
                 known = f", after {len(results.done)} in an earlier attempt" if results.done else ""
                 self.events.progress(f"{who} responds to {len(numbers)} prompts{known}")
-                await ask_all(sampler, numbers, ask_and_keep, self.job.pool.timeout_seconds, self.events, who)
+                await generate_all(sampler, numbers, ask_and_keep, self.job.pool.timeout_seconds, self.events, who)
             else:
                 self.events.progress(f"{who}'s responses are stored already")
             if isinstance(questions, SetToScore):
@@ -92,7 +92,7 @@ class Evaluator:
         return replace(self.sampler, samples_per_prompt=1), len(requests), ask
 
 
-async def ask_all(
+async def generate_all(
     sampler: Sampler,
     numbers: Sequence[int],
     ask: Callable[[RoutedSession, int], Coroutine[Any, Any, T]],

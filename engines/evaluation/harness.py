@@ -27,7 +27,7 @@ from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError, RepriseError, TransientError
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import write_table
-from reprise.artifacts.recipe.evaluation import HarnessTask
+from reprise.artifacts.recipe.sections.evaluation import HarnessTask
 from reprise.engines.evaluation.requests import HarnessRequest, HarnessResult
 from reprise.engines.rewards.extraction.thinking import after_thinking, with_opened_thought
 

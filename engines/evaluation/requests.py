@@ -39,7 +39,7 @@ def read_requests(path: Path) -> list[HarnessRequest]:
     return [HarnessRequest(tuple(row["context"]), tuple(row["continuation"]), row["new_tokens"]) for row in rows]
 
 
-def read_replies(path: Path) -> list[HarnessResult]:
+def read_harness_results(path: Path) -> list[HarnessResult]:
     return [HarnessResult(**row) for row in read_table(path).select(HarnessResult._fields).to_pylist()]
 
 

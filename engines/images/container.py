@@ -14,7 +14,7 @@ from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.locks import is_locked, locked
 from reprise.artifacts.formats.outputs import Environment
-from reprise.artifacts.recipe.image import Image
+from reprise.artifacts.recipe.sections.image import Image
 from reprise.engines.images.build_log import BUILD_SECONDS, build_error, scrubbed
 from reprise.engines.images.containerfile import (
     OCI_PLATFORMS,

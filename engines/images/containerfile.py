@@ -7,7 +7,7 @@ from shlex import join, quote
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.digests import digest_of
-from reprise.artifacts.recipe.image import Image, Mirror
+from reprise.artifacts.recipe.sections.image import Image, Mirror
 from reprise.engines.images.scripts import (
     ACTIVE_VARIABLE,
     Script,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from shlex import join, quote
 from typing import Literal
 
-from reprise.artifacts.recipe.image import Image
+from reprise.artifacts.recipe.sections.image import Image
 from reprise.engines.images.sources import OWN_SOURCES, git_variables, index_variables, mirrored
 from reprise.engines.images.spec import Diff, EnvironmentSpec, Step, patch_name
 

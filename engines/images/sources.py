@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.image import Image, Mirror
+from reprise.artifacts.recipe.sections.image import Image, Mirror
 from reprise.engines.images.spec import EnvironmentSpec
 
 OWN_SOURCES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_FIND_LINKS", "UV_TORCH_BACKEND")

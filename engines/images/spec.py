@@ -15,10 +15,10 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import FORMAT, require_known_format
-from reprise.artifacts.recipe.image import Image, Patch
-from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Recipe, Rollout, Train
-from reprise.artifacts.recipe.section import Section
+from reprise.artifacts.recipe.sections.base import Section
+from reprise.artifacts.recipe.sections.image import Image, Patch
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.accelerators import find_accelerator
 
 _DEFAULT_TRAINER, _DEFAULT_GENERATOR = Train().backend, Rollout().backend

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Protocol
 
 from reprise.artifacts.recipe.schema import Precision, Recipe
-from reprise.artifacts.recipe.section import RawSettings
+from reprise.artifacts.recipe.sections.base import RawSettings
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.base import CacheLayout
 from reprise.engines.inference.client import ServerClient

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import Document
-from reprise.artifacts.recipe.section import RawSettings
+from reprise.artifacts.recipe.sections.base import RawSettings
 
 # These argparse actions take the flag and do nothing with it.
 _IDLE_ACTIONS = ("DeprecatedAction", "_HelpAction")

@@ -18,7 +18,7 @@ from typing import ClassVar
 from pydantic import BaseModel
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.recipe.section import RawSettings
+from reprise.artifacts.recipe.sections.base import RawSettings
 from reprise.engines.accelerators import find_accelerator, worker_environment
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.system.access import KEY_VARIABLE, is_healthy, key_header

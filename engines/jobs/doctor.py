@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import ray
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.formats.doctor import Check, DoctorJob, ExaminedDevice, Report
+from reprise.artifacts.formats.doctor import Check, CheckedDevice, DoctorJob, Report
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor import machine, storage
@@ -47,7 +47,7 @@ class _Worker:
         ]
         return [*checks, *([storage.check_model(job.model)] if job.model else [])], installed
 
-    def check_device(self, leased: str) -> tuple[list[Check], ExaminedDevice | None]:
+    def check_device(self, leased: str) -> tuple[list[Check], CheckedDevice | None]:
         """Runs before the device is taken, so that its free memory is what the run will find."""
         try:
             devices = {device.id: device for device in self._accelerator.detect()}
@@ -103,7 +103,7 @@ class _Driver:
     def __init__(self, job: DoctorJob) -> None:
         self._job = job
         self._checks: list[Check] = []
-        self._devices: list[ExaminedDevice] = []
+        self._devices: list[CheckedDevice] = []
         self._bandwidth: dict[str, float] = {}
         self._replies: dict[str, Path] = {}
 

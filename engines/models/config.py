@@ -208,4 +208,4 @@ def _explaining(path: Path) -> Iterator[None]:
     except KeyError as missing:
         raise InputError(f"{path} has no {missing}. Add it: a guess would train another model.") from None
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
-        raise InputError(f"{path} has a value that makes no sense ({error}). Mend it.") from None
+        raise InputError(f"{path} has a value that makes no sense ({error}). Fix it.") from None

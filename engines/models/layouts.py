@@ -10,7 +10,7 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.models.architecture import ModelConfig
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Parallel, Rollout, Scorer, Train
+    from reprise.artifacts.recipe.schema import Parallel, RefWorkerPlacement, Rollout, Train
 
 _VOCABULARY_MULTIPLE = 64
 
@@ -62,7 +62,7 @@ def require_replicas(model: ModelConfig, rollout: Rollout) -> None:
             )
 
 
-def require_worker_devices(worker: Scorer, key: str) -> None:
+def require_worker_devices(worker: RefWorkerPlacement, key: str) -> None:
     """For `placement.reference` and `placement.old_policy`, whose devices must hold whole copies of the model."""
     if worker.model_dump(exclude_defaults=True):
         in_a_copy = worker.tensor * worker.pipeline

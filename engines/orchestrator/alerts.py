@@ -145,8 +145,8 @@ class Trend:
         """
         health = self.health
         arrived = sorted([*health.waiting, *groups])
-        health.waiting = [each for each in arrived if each.draw >= first_pending]
-        if not (counted := [each for each in arrived if each.draw < first_pending]):
+        health.waiting = [each for each in arrived if each.prompt_index >= first_pending]
+        if not (counted := [each for each in arrived if each.prompt_index < first_pending]):
             return None
         health.latest = _last([*health.latest, counted], 2 * WINDOW_STEPS, 2 * WINDOW_GROUPS)
         window = _last(health.latest, WINDOW_STEPS, WINDOW_GROUPS)
@@ -191,7 +191,7 @@ class Trend:
         for start in range(len(latest) - FEWEST_STEPS, 0, -1):
             since = _joined(latest[start:])
             yield _joined(_last(latest[:start], WINDOW_STEPS, WINDOW_GROUPS)), since
-            if best and best[-1].draw < since[0].draw:
+            if best and best[-1].prompt_index < since[0].prompt_index:
                 yield best, since
 
     def _has_collapsed(self, before: Sequence[GroupReward], since: Sequence[GroupReward]) -> bool:

@@ -151,5 +151,5 @@ class CheckpointManager:
             kept = f"The checkpoint of step {whole[-1].state.step} is kept. " if whole else ""
             raise EngineError(
                 f"The checkpoint of step {step} could not be saved. {cause}. "
-                f"{describe_room(self._checkpoints.root, self._bytes)} {kept}Mend that, and retry the run."
+                f"{describe_room(self._checkpoints.root, self._bytes)} {kept}Fix that, and retry the run."
             ) from None

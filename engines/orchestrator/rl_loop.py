@@ -111,7 +111,7 @@ class RlLoop(Loop):
     async def _evaluate(self) -> None:
         """Runs the evaluation (`eval.every`) and the validation that are due after the last step."""
         step = self.stopping.step
-        if (periodic := self.job.checkup) and step % periodic.every == 0:
+        if (periodic := self.job.periodic_eval) and step % periodic.every == 0:
             await evaluate_held_out(self.job, periodic, step, self.sampler, self.events)
             self.meter.read()  # its time and its tokens are not the next step's
         if self.stopping.validates:

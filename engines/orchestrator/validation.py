@@ -12,10 +12,10 @@ from typing import Any
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.formats.jobs import Checkup, EvaluateJob, TrainJob
+from reprise.artifacts.formats.jobs import EvaluateJob, PeriodicEval, TrainJob
 from reprise.artifacts.formats.problems import sample_metric, sample_score
 from reprise.artifacts.formats.rollouts import EVALUATED, Sample, SampleFiles, scored, to_table
-from reprise.engines.evaluation.evaluator import Evaluator, ask_all
+from reprise.engines.evaluation.evaluator import Evaluator, generate_all
 from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.router import RoutedSession
 from reprise.engines.rewards.grader import Failures
@@ -23,7 +23,9 @@ from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background, first_of
 
 
-async def evaluate_held_out(job: TrainJob, periodic: Checkup, version: int, sampler: Sampler, events: EventLog) -> None:
+async def evaluate_held_out(
+    job: TrainJob, periodic: PeriodicEval, version: int, sampler: Sampler, events: EventLog
+) -> None:
     files = SampleFiles(job.output)
     for name, prompts in periodic.sets.items():
         if files.path(f"{EVALUATED}/{name}", version).exists():  # from before a restart
@@ -61,7 +63,7 @@ async def _greedy_samples(
         (sample,) = await sampler.group(session, number, prompts[number], seed="greedy")
         return sample
 
-    samples = await ask_all(sampler, range(len(prompts)), ask, job.pool.timeout_seconds, events, who)
+    samples = await generate_all(sampler, range(len(prompts)), ask, job.pool.timeout_seconds, events, who)
     if others := {each for sample in samples for each in sample.versions} - {version}:
         raise EngineError(f"The evaluation of version {version} got tokens of version {min(others)}.")
     return samples
@@ -80,7 +82,7 @@ async def score_starting_model(
         return None
 
     async def unless_interrupted() -> None:
-        scoring = background.start(Evaluator(job, own, has_them_already, events).examine_starting_model())
+        scoring = background.start(Evaluator(job, own, has_them_already, events).run_starting_model())
         # A replacement gets the trainer's newest weights, and only once this is over.
         lost = [replica.failure for replica in sampler.router.open]
         await first_of(scoring, background.start(stopped()), *lost)

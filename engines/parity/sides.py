@@ -16,7 +16,7 @@ _DIFFERENCES_SHOWN = 4
 
 
 @dataclass(frozen=True)
-class Evidence:
+class RunResult:
     """What one finished run adds to a comparison."""
 
     run: str
@@ -40,7 +40,7 @@ class Evidence:
         return fmean(self.rewards[-math.ceil(len(self.rewards) / 4) :])
 
 
-Side = Sequence[Evidence]
+Side = Sequence[RunResult]
 """The runs of one set-up, one for each seed."""
 
 

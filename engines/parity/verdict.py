@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from reprise.artifacts.formats.parity import Finding, Margins, ParityVerdict, SideSummary, Terms
 from reprise.engines.evaluation.statistics import Interval
-from reprise.engines.parity.sides import Evidence, Side, own_set_up
+from reprise.engines.parity.sides import RunResult, Side, own_set_up
 
 FEWEST_SEEDS = 3
 _CONFIDENCE = 0.9  # two one-sided tests at 5% each
@@ -23,8 +23,8 @@ class BatchFigures(NamedTuple):
 
 class _Measure(NamedTuple):
     name: str
-    of: Callable[[Evidence], float]
-    at_the_start: Callable[[Evidence], float]
+    of: Callable[[RunResult], float]
+    at_the_start: Callable[[RunResult], float]
     margin: float
     least_spread: float = 0.0
 
@@ -94,7 +94,7 @@ def is_within(interval: Interval | None, margin: float) -> bool | None:
     return False if interval.low > margin or interval.high < -margin else None
 
 
-def _measures(example: Evidence, margins: Margins) -> Iterator[_Measure]:
+def _measures(example: RunResult, margins: Margins) -> Iterator[_Measure]:
     for name in ("mean", "final"):
         yield _Measure(f"reward/{name}", attrgetter(f"{name}_reward"), lambda run: run.rewards[0], margins.reward)
     for name, score in example.scores.items():
@@ -102,7 +102,7 @@ def _measures(example: Evidence, margins: Margins) -> Iterator[_Measure]:
 
 
 def _accuracy(name: str, margin: float, one_response: float) -> _Measure:
-    def before(run: Evidence) -> float:
+    def before(run: RunResult) -> float:
         score = run.scores[name]
         return score.accuracy if score.baseline is None else score.baseline
 

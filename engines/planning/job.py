@@ -11,13 +11,13 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Pool, Recipe
-from reprise.artifacts.recipe.section import Section
+from reprise.artifacts.recipe.sections.base import Section
 from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.backends import GENERATORS, Backend
 from reprise.engines.models.param_count import ParamCount, UncountableError, count_parameters
 from reprise.engines.planning.rules import precision_of, require_layouts
-from reprise.engines.pools.placement import require_useful_scorers
+from reprise.engines.pools.placement import require_useful_ref_workers
 from reprise.engines.rl.methods import Method
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.engines.trainers.memory.footprint import GIB, TrainerMemory, Workload
@@ -108,7 +108,7 @@ class Job(Workload):
     def require_layouts(self) -> None:
         recipe = self.recipe
         require_layouts(recipe, self.model.config, self.reference.config, self.accelerator, self.trains)
-        require_useful_scorers(recipe.placement, self.method, recipe.train.updates_per_step)
+        require_useful_ref_workers(recipe.placement, self.method, recipe.train.updates_per_step)
         if self.sync == "broadcast":
             self.accelerator.sync_backend(recipe.placement.colocate)
 

@@ -26,7 +26,7 @@ Saving = list[Change]
 _FEWEST_TOKENS = 256
 
 
-class Options:
+class SearchSpace:
     """The layouts that a search can choose from, and the tests that it puts them to."""
 
     def __init__(self, job: Job, share: float) -> None:

@@ -9,7 +9,7 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.planning.job import Change, Job
 from reprise.engines.planning.options import (
     MOST_DEVICES,
-    Options,
+    SearchSpace,
     fewest_savings,
     generator_savings,
     host_savings,
@@ -34,7 +34,7 @@ def propose(job: Job, devices: int) -> Change | None:
     require_settings(job.recipe.train)
     job.trainer.require_replay(job.recipe.train, job.model.config)
     for may_idle, share in product((False, True), (1 - MARGIN, 1)):
-        options = Options(job, share)
+        options = SearchSpace(job, share)
         used = Devices.of(job.recipe)
         if used.in_use == devices and (used.ranks == devices or not job.is_supervised) and options.fits(job):
             return larger_pods(job)
@@ -45,7 +45,7 @@ def propose(job: Job, devices: int) -> Change | None:
     return None
 
 
-def _ref_workers(job: Job, options: Options) -> Iterator[Change]:
+def _ref_workers(job: Job, options: SearchSpace) -> Iterator[Change]:
     """The trainer's ranks do their work, unless a teacher does not fit there."""
     none = {"devices": 0, "tensor": 1, "pipeline": 1}
     yield (
@@ -58,7 +58,7 @@ def _ref_workers(job: Job, options: Options) -> Iterator[Change]:
             yield {**apart, **layout}
 
 
-def _divide(job: Job, devices: int, may_idle: bool, options: Options) -> Change | None:
+def _divide(job: Job, devices: int, may_idle: bool, options: SearchSpace) -> Change | None:
     devices -= job.recipe.placement.reference.devices
     layouts = {ranks: each for ranks, each in options.trainer_layouts(job).items() if ranks <= devices}
     replicas = _replicas(job, options)
@@ -100,7 +100,7 @@ def _divide(job: Job, devices: int, may_idle: bool, options: Options) -> Change 
     return None
 
 
-def _replicas(job: Job, options: Options) -> list[Change]:
+def _replicas(job: Job, options: SearchSpace) -> list[Change]:
     """The smallest that holds the recipe's cache, and then the smallest that holds any."""
     sizes, thrifty = list(options.replica_sizes(job)), job.changed(strongest(generator_savings(job)))
     smallest = [
@@ -118,18 +118,18 @@ def smallest_change(job: Job) -> Change | None:
     def devices(change: Change) -> int:
         return max(Devices.of(each.recipe).in_use for each in (job, job.changed(change)))
 
-    if Options(job, 1).fits(job):
+    if SearchSpace(job, 1).fits(job):
         return larger_pods(job)
     adapters = {"train.backend": backend_for(job.model.config, ["lora"]).name, **_ADAPTERS}
     for first in ({}, job.differing(adapters)) if job.trains and not job.recipe.train.lora.rank else ({},):
-        found = (_search(job.changed(first), Options(job, share)) for share in (1 - MARGIN, 1))
+        found = (_search(job.changed(first), SearchSpace(job, share)) for share in (1 - MARGIN, 1))
         if changes := [{**first, **change} for change in found if change is not None]:
             change = job.differing(min(changes, key=devices))
             return {**change, **larger_pods(job.changed(change))}
     return None
 
 
-def _search(job: Job, options: Options) -> Change | None:
+def _search(job: Job, options: SearchSpace) -> Change | None:
     if (others := _room_for_others(job, options)) is None:
         return None
     job, own = job.changed(others), job.recipe.train.parallel.ranks
@@ -144,7 +144,7 @@ def _search(job: Job, options: Options) -> Change | None:
     return None
 
 
-def _fewest_keys(job: Job, layouts: list[Change], options: Options) -> Change | None:
+def _fewest_keys(job: Job, layouts: list[Change], options: SearchSpace) -> Change | None:
     """The layouts have the same number of ranks."""
     best: Change | None = None
     for layout in sorted(map(job.differing, layouts), key=len):
@@ -159,7 +159,7 @@ def _fewest_keys(job: Job, layouts: list[Change], options: Options) -> Change | 
     return best
 
 
-def _room_for_others(job: Job, options: Options) -> Change | None:
+def _room_for_others(job: Job, options: SearchSpace) -> Change | None:
     """More devices for a replica or a reference worker that no saving would make fit."""
     thrifty = job.changed(strongest([*trainer_savings(job), *generator_savings(job)]))
     sizes = (size for size in ({}, *options.replica_sizes(job)) if options.replica_fits(thrifty.changed(size)))

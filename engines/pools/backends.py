@@ -5,8 +5,8 @@ from pathlib import Path
 
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.formats.outputs import Environment
-from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.runs import Run
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import find_accelerator

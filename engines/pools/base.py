@@ -11,9 +11,9 @@ from typing import ClassVar, NamedTuple
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Environment
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.runs import Run
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
@@ -127,7 +127,7 @@ class RayPool(ABC):
 
 
 @dataclass(frozen=True)
-class Demand:
+class DeviceRequest:
     """The devices that a run needs: how a node declares its share to Ray, and whether a cluster has enough."""
 
     accelerator: Accelerator
@@ -136,7 +136,7 @@ class Demand:
     device_type: str | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Demand":
+    def of(cls, recipe: Recipe) -> "DeviceRequest":
         """Enough for the largest phase, since one pool serves them all."""
         pool, per_node = recipe.pool, max(Devices.of(each).per_node for each in recipe.each_phase().values())
         return cls(find_accelerator(pool.accelerator), per_node, pool.nodes, pool.device_type)

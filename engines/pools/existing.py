@@ -9,9 +9,9 @@ from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.files.atomic import read_text
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.formats.outputs import Environment
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.redaction import hide_values
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.containerfile import PYTHON

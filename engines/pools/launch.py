@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.redaction import DECLARED_NAMES, declared_names
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.system.processes import FIXED_NAMES

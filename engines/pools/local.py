@@ -17,14 +17,14 @@ from reprise.artifacts.files.atomic import files_under, write_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.formats.outputs import Environment
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.store.runs import Run, sole_writer
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.store.runs import Run, run_lock
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
 from reprise.engines.images.virtualenv import check_interpreter, ensure_environment
-from reprise.engines.pools.base import BUILD_KEYS, Demand, Logger, PoolGc, RayPool, pool_lease, require_only
+from reprise.engines.pools.base import BUILD_KEYS, DeviceRequest, Logger, PoolGc, RayPool, pool_lease, require_only
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.system.leases import end_supervisors
@@ -99,7 +99,7 @@ class LocalPool(RayPool):
         variables = variables or JobVariables()
         variables = replace(variables, defaults={"HOME": str(Path.home()), **variables.defaults})
         super().__init__(folder, python, accelerator.local_devices(devices), variables)
-        self._demand = Demand(accelerator, self.devices // nodes, nodes, device_type)
+        self._demand = DeviceRequest(accelerator, self.devices // nodes, nodes, device_type)
         self._declared = [accelerator.ray_resource, *self._demand.node_labels.values()]
         self._nodes = nodes
         self._record = folder / _RECORD
@@ -123,7 +123,7 @@ class LocalPool(RayPool):
 
     @classmethod
     def for_run(cls, run: Run, workspace: Path, environment: Environment, logger: Logger) -> "LocalPool":
-        need, variables = Demand.of(run.record.recipe), JobVariables.of(run.record.recipe.pool)
+        need, variables = DeviceRequest.of(run.record.recipe), JobVariables.of(run.record.recipe.pool)
         folder, python = run.cluster_folder, environment.python
         return cls(folder, python, need.accelerator, need.devices, need.nodes, need.device_type, variables)
 
@@ -145,7 +145,7 @@ class LocalPool(RayPool):
         for run in gc.runs:
             if (run.cluster_folder / _RECORD).exists() and not pool_lease(run.cluster_folder).is_wanted():
                 try:
-                    with suppress(InputError), sole_writer(run.folder):  # a retry may be about to take it over
+                    with suppress(InputError), run_lock(run.folder):  # a retry may be about to take it over
                         cls._collect(gc, run)
                 except RepriseError as error:
                     gc.problems.append(f"Run {run.id}: {error}")

@@ -132,7 +132,7 @@ def _largest_first(sizes: Sequence[int], nodes: Iterable[Sequence[int]]) -> list
     return [fitted[index] for index in range(len(sizes))]
 
 
-def require_useful_scorers(placement: Placement, method: Method, updates_per_step: int) -> None:
+def require_useful_ref_workers(placement: Placement, method: Method, updates_per_step: int) -> None:
     if placement.reference.devices and not method.needs_reference:
         raise InputError("`placement.reference` would have no work. Remove it, or set `algorithm.kl.coefficient`.")
     if placement.old_policy.devices and (method.correction == "in_ratio" or updates_per_step == 1):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.formats.outputs import Environment
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.runs import Run
-from reprise.engines.pools.base import Demand, Logger, RayPool
+from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 
@@ -28,7 +28,7 @@ class RemotePool(RayPool):
 
     def __init__(self, run: Run, workspace: Path, environment: Environment, logger: Logger) -> None:
         self._recipe = recipe = run.record.recipe
-        self._demand = Demand.of(recipe)
+        self._demand = DeviceRequest.of(recipe)
         super().__init__(run.cluster_folder, environment.python, self._demand.devices, JobVariables.of(recipe.pool))
         self._settings = recipe.pool
         self._run = run.id

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import psutil
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Parallel, Placement, Recipe, Scorer
+from reprise.artifacts.recipe.schema import Parallel, Placement, Recipe, RefWorkerPlacement
 
 _MOST_GIB = 16
 # Measured by benchmarks/rehearsals.py: the servers, Ray and the job, and then each rank of a trainer or a generator.
@@ -72,7 +72,7 @@ class Layout:
         trainer, is_supervised = workers.pop(_TRAINER), recipe.algorithm.is_supervised
         colocate = recipe.placement.colocate
         placed = {
-            role: Scorer(devices=each.ranks, tensor=each.tensor, pipeline=each.pipeline)
+            role: RefWorkerPlacement(devices=each.ranks, tensor=each.tensor, pipeline=each.pipeline)
             for role, each in workers.items()
         }
         replica = min(degrees[_REPLICA], trainer.ranks) if colocate and not is_supervised else degrees[_REPLICA]

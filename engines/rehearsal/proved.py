@@ -9,7 +9,7 @@ from reprise.artifacts.files.model_files import read_json
 from reprise.artifacts.formats.checkpoints import Checkpoints
 from reprise.artifacts.formats.manifests import MANIFEST, Manifest
 from reprise.artifacts.formats.outputs import Exported, Scores, Trained
-from reprise.artifacts.formats.rehearsals import Judged, Rehearsal, SurveyedSet, TinyModelsMade
+from reprise.artifacts.formats.rehearsals import Judged, Rehearsal, RehearsalSet, TinyModelsMade
 from reprise.artifacts.store.runs import Run
 from reprise.engines.rehearsal.fault_injection import DRILL, KILLED_IN_STEP
 from reprise.engines.rehearsal.results import (
@@ -46,7 +46,7 @@ def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
         yield f"Gate: it judged the export against the starting model, on {len(reasons)} set(s)."
 
 
-def _describe_set(data: SurveyedSet) -> str:
+def _describe_set(data: RehearsalSet) -> str:
     name = f"{data.name} in `{data.phase}`" if data.phase else data.name
     tokens = f"{data.longest_example or data.longest} tokens"
     return f"{name}, {data.rows} rows of up to {tokens}{' with the response' * bool(data.longest_example)}"

@@ -13,7 +13,7 @@ from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.files.tensor_files import StoredTensor, stored_tensors
 from reprise.artifacts.formats.jobs import Attempt, TrainJob
 from reprise.artifacts.formats.manifests import LOGS, MANIFEST, Manifest
-from reprise.artifacts.formats.rehearsals import RewardTried, TinyModel
+from reprise.artifacts.formats.rehearsals import RewardCheck, TinyModel
 from reprise.artifacts.formats.rollouts import FILTERED, TRAINED, joined
 from reprise.artifacts.recipe.schema import Parallel, Recipe
 from reprise.artifacts.store.curves import is_training, steps_of
@@ -102,9 +102,9 @@ def roles_of(tiny_models: Sequence[TinyModel]) -> list[str]:
     return ["model", *["teacher"] * len(tiny_models[1:])]
 
 
-def reward_check_of(run: Run) -> RewardTried | None:
+def reward_check_of(run: Run) -> RewardCheck | None:
     folder = result_of(run, "reward")
-    return RewardTried.model_validate(Manifest.read(folder / MANIFEST).output) if folder else None
+    return RewardCheck.model_validate(Manifest.read(folder / MANIFEST).output) if folder else None
 
 
 def describe_layout(layout: Parallel) -> str:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from reprise.artifacts.data.tokens.prompts import Prompt, read_prompts
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.formats.rehearsals import RewardTried
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.formats.rehearsals import RewardCheck
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.extraction.thinking import closing_of, with_opened_thought
 from reprise.engines.rewards.grader import Grader
@@ -38,7 +38,7 @@ def _submissions(prompt: Prompt) -> dict[str, Submission]:
     }
 
 
-async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str, Path]]) -> RewardTried:
+async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str, Path]]) -> RewardCheck:
     rows = [(name, prompt) for name, file in sets for prompt in read_prompts(file)]
     responses, accepted, errors = 0, 0, []
     async with Grader(reward, start_seconds) as grader:
@@ -57,7 +57,7 @@ async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str,
                     f"{len(errors)} of {responses} test responses got no reward, which is more than "
                     f"`reward.max_failure_share` allows. {errors[0]} Fix the reward or the data."
                 )
-    return RewardTried(rows=len(rows), answers=responses, rows_accepted=accepted, errors=tuple(errors))
+    return RewardCheck(rows=len(rows), answers=responses, rows_accepted=accepted, errors=tuple(errors))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.rehearsals import Rehearsal
-from reprise.artifacts.recipe.layers import moved
+from reprise.artifacts.recipe.layers import for_accelerator
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.schema import DynamicSampling, Pool, Recipe
 from reprise.engines.accelerators import find_accelerator
@@ -116,7 +116,7 @@ def _shrink_evaluation(evaluation: _Settings, limits: Sequence[int]) -> None:
 def _move_to_this_machine(settings: _Settings, recipe: Recipe, model: Path) -> None:
     """Replaces the pool, the image and the raw settings that belong to a cluster. It changes `settings` in place."""
     host, own = find_accelerator(Pool().accelerator), recipe.model_dump(mode="json")
-    here = own if recipe.pool.accelerator == host.name else moved(own, host.name)
+    here = own if recipe.pool.accelerator == host.name else for_accelerator(own, host.name)
     variables = here["pool"].get("environment", {})  # the user's functions may read them
     if (recipe.pool.kind, recipe.pool.accelerator) != (Pool().kind, host.name):
         settings["image"] = _image_here(here.get("image", {}), recipe.image.python)

@@ -11,7 +11,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reprise.artifacts.recipe.reward import Part
+from reprise.artifacts.recipe.sections.reward import Part
 from reprise.artifacts.redaction import without_secrets
 
 _LONGEST_TEXT, _LONGEST_IN_A_LOG, _LONGEST_TRACEBACK = 500, 2000, 10_000

@@ -6,7 +6,7 @@ import math
 from functools import cache, partial
 
 from reprise.artifacts.formats.problems import F1_PART
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import BaseReward, Grade, Submission, failed, graded, print_traceback, readable
 from reprise.engines.rewards.registry import Rewards, deciding, for_source, make_rewards
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 
 # With -P, a file of the user's in the working directory cannot shadow a module.

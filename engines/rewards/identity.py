@@ -8,15 +8,15 @@ from typing import Any
 
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.user_code import UserFunction
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 
 _PACKAGE = Path(__file__).parents[2]
 _GRADING_CODE = (
     "engines/rewards/**/*.py",
     "artifacts/data/parsing/boxes.py",
-    "artifacts/recipe/reward.py",  # the options' defaults, and which part grades which data source
+    "artifacts/recipe/sections/reward.py",  # the options' defaults, and which part grades which data source
 )
-_GRADES_NOTHING = [f"engines/rewards/{name}.py" for name in ("golds", "grader", "identity", "worker")]
+_GRADES_NOTHING = [f"engines/rewards/{name}.py" for name in ("grader", "identity", "worker")]
 
 
 def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None = None) -> dict[str, Any]:

@@ -1,10 +1,10 @@
-"""From the names in a recipe's `reward` section to reward objects, and which of them grade a data source."""
+"""From a recipe's `reward` section to reward objects: which of them grade a source, and which golds they accept."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import import_module
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.reward import BUILT_IN, Reward
+from reprise.artifacts.recipe.sections.reward import BUILT_IN, Reward
 from reprise.engines.rewards.base import BaseReward
 from reprise.engines.rewards.user_function import UserReward
 
@@ -54,3 +54,18 @@ def deciding(rewards: Rewards) -> Rewards:
         return by_default if reward.options.decides is None else reward.options.decides
 
     return {key: each for key, each in rewards.items() if decides(each)} or rewards
+
+
+def needs_gold(reward: Reward, source: str) -> bool:
+    """Whether the rows of a data source must have a right answer. It runs none of the user's code."""
+    rewards = [each for each in make_rewards(reward).values() if each.options.grades(source)]
+    return not rewards or any(each.needs_gold for each in rewards)
+
+
+def refused_answers(reward: Reward, source: str, answers: Collection[str]) -> set[str]:
+    """Those of a data source's distinct answers for which no response could be right.
+
+    Nothing here can hang: it works out no mathematics, and asks neither a user's function nor a service.
+    """
+    rewards = deciding(for_source(make_rewards(reward), source)).values()
+    return {answer for each in rewards for answer in answers if not each.accepts(answer)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.user_code import UserFunction
-from reprise.artifacts.recipe.reward import Part
+from reprise.artifacts.recipe.sections.reward import Part
 from reprise.engines.rewards.base import BaseReward, Submission
 
 

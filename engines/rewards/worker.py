@@ -7,7 +7,7 @@ import signal
 import sys
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission, failed, print_traceback, readable
 from reprise.engines.rewards.composite import CompositeReward
 

@@ -13,12 +13,13 @@ class Outcomes:
     """The responses of a whole batch."""
 
     rewards: torch.Tensor
-    """For each response, less its penalties for length and divergence."""
+    """For each response, less its penalties for length and KL."""
     groups: torch.Tensor
     """Responses with the same number are to the same prompt."""
     lengths: torch.Tensor
+    """How many tokens of each response carry loss."""
     penalties: torch.Tensor
-    """For each token, response after response: its part of the penalty for divergence."""
+    """For each token, response after response: its part of the KL penalty."""
 
 
 def centred(outcomes: Outcomes) -> torch.Tensor:

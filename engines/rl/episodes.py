@@ -45,7 +45,10 @@ class Transcript:
 
 
 class Episode:
-    """What the function of `rollout.episode` is given. `transcript` is not for it."""
+    """What the function of `rollout.episode` is given, to write one response in several turns.
+
+    Its row is in `prompt`, `answer`, `source` and `columns`. `out_of_tokens` says that no room is left.
+    """
 
     def __init__(
         self,

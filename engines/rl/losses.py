@@ -21,10 +21,15 @@ class Tokens:
     """The tokens of some whole responses, response after response. The first two fields have gradients."""
 
     logprobs: torch.Tensor
+    """Of each token, under the policy that is being trained."""
     entropy: torch.Tensor
+    """Of the policy's distribution at each token."""
     old_logprobs: torch.Tensor
+    """Of each token, under the old policy: the denominator of PPO's ratio."""
     advantages: torch.Tensor
+    """One for each token."""
     lengths: list[int]
+    """How many of the tokens each response has."""
 
 
 class TokenLosses(NamedTuple):

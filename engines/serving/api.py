@@ -14,7 +14,7 @@ from aiohttp import web
 
 from reprise.artifacts.errors import EngineError
 from reprise.engines.serving.access import Access
-from reprise.engines.serving.chat import Chat, ChatResponse, Question
+from reprise.engines.serving.chat import Chat, ChatResponse, TokenizedRequest
 from reprise.engines.serving.protocol import ApiError, ChatRequest
 from reprise.engines.serving.switch import Served, Switch
 from reprise.engines.system.concurrency import together
@@ -94,7 +94,7 @@ class Api:
 class _Stream:
     """A completion that is sent as server-sent events."""
 
-    def __init__(self, chat: Chat, tokenized: Question, head: dict[str, Any]) -> None:
+    def __init__(self, chat: Chat, tokenized: TokenizedRequest, head: dict[str, Any]) -> None:
         self._chat = chat
         self._tokenized = tokenized
         self._head = head | {"object": "chat.completion.chunk"}
@@ -145,7 +145,7 @@ def _message(response: ChatResponse) -> dict[str, Any]:
     return {"role": "assistant", "content": response.text}
 
 
-def _usage(tokenized: Question, responses: Sequence[ChatResponse]) -> dict[str, int]:
+def _usage(tokenized: TokenizedRequest, responses: Sequence[ChatResponse]) -> dict[str, int]:
     read, written = len(tokenized.prompt), sum(each.tokens for each in responses)
     return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 

@@ -28,7 +28,7 @@ _SEEDS = 2**62
 
 
 @dataclass(frozen=True)
-class Question:
+class TokenizedRequest:
     """A chat request as the generator needs it."""
 
     prompt: list[int]
@@ -103,7 +103,7 @@ class Chat:
         self._stop_ids = settings.stop_ids or _stop_ids_of(model, prompter.tokenizer)
         self._slots = asyncio.Semaphore(2 * settings.concurrency)  # each request to the engine takes a connection
 
-    def tokenize(self, request: ChatRequest) -> Question:
+    def tokenize(self, request: ChatRequest) -> TokenizedRequest:
         tools = request.offered_tools
         prompt = self._prompter.token_ids([each.for_a_template() for each in request.messages], tools)
         if (room := self.context_tokens - len(prompt)) < 1:
@@ -115,10 +115,12 @@ class Chat:
             temperature = 0.0
         seeds = random.Random(None if request.seed is None else str(request.seed))
         sampling = Sampling(min(wanted, room), temperature, self._stop_ids, request.top_p or 1.0)
-        return Question(prompt, sampling, [seeds.randrange(_SEEDS) for _ in range(request.n or 1)], request.stop, tools)
+        return TokenizedRequest(
+            prompt, sampling, [seeds.randrange(_SEEDS) for _ in range(request.n or 1)], request.stop, tools
+        )
 
     async def respond(
-        self, request: Question, seed: int, on_text: Callable[[str], Awaitable[None]] | None = None
+        self, request: TokenizedRequest, seed: int, on_text: Callable[[str], Awaitable[None]] | None = None
     ) -> ChatResponse:
         """`on_text` gets all of the response's text, in parts, as they become certain."""
         tokenizer, stops = self._prompter.tokenizer, (*request.stop, *self._settings.stop)

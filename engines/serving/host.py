@@ -21,25 +21,25 @@ from reprise.engines.system.processes import LOOPBACK
 ORDER, REPORT = "order.json", "report.json"
 
 
-class Order(Document):
+class HostSettings(Document):
     settings: GeneratorSettings
 
 
-class Report(Document):
+class HostStatus(Document):
     url: str = ""
     error: str = ""
 
 
 def _report(server: ServerProcess, file: Path) -> None:
     try:
-        Report(url=server.wait_until_ready()).write(file)
+        HostStatus(url=server.wait_until_ready()).write(file)
     except Exception as error:
-        Report(error=str(error) if isinstance(error, RepriseError) else repr(error)).write(file)
+        HostStatus(error=str(error) if isinstance(error, RepriseError) else repr(error)).write(file)
 
 
 def _host(folder: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    settings = replace(Order.read(folder / ORDER).settings, key=take_key())
+    settings = replace(HostSettings.read(folder / ORDER).settings, key=take_key())
     server = GENERATORS[settings.backend].server(settings, LOOPBACK)
     try:
         reporting = threading.Thread(target=_report, args=(server, folder / REPORT), daemon=True)

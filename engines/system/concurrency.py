@@ -1,6 +1,7 @@
-"""Waiting for several things at once, within the asyncio of Python 3.10."""
+"""Waiting for several things at once within the asyncio of Python 3.10, and an event loop in a thread."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
@@ -73,3 +74,25 @@ async def _cancel(tasks: "set[asyncio.Task[Any]]") -> None:
         task.cancel()
     # Some libraries swallow a cancellation, so the caller repeats it. Until then, clean-up can run.
     await asyncio.wait(tasks, timeout=20)
+
+
+class LoopThread:
+    """An event loop in a thread, for callers that block, or that have a loop of their own, as a notebook does."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._work, name="reprise-serving", daemon=True).start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _work(self) -> None:
+        self._loop.run_forever()
+        self._loop.close()

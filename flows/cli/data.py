@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from reprise.artifacts.data.parsing.messages import Reply
 from reprise.artifacts.data.parsing.roles import NoAnswersError
-from reprise.artifacts.data.sets.row_sets import Problem, RowSet, counted
+from reprise.artifacts.data.sets.row_sets import DataIssue, RowSet, counted
 from reprise.artifacts.data.tokens.loss_masks import masked_text
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.files.model_files import locate_tokenizer
 from reprise.artifacts.recipe.load import build_recipe, with_source_keys
 from reprise.artifacts.recipe.schema import Recipe
@@ -42,7 +42,7 @@ def data(arguments: Namespace) -> Outcome:
         if _is_recipe(arguments.file) or any(each.startswith("reward") for each in arguments.overrides):
             raise
         phases = _check_phases(_recipe(arguments, "reward.name=format"), arguments.show)
-        note = Problem("train", "note", 0, "keep", "the rows have no answers, so use a reward that needs none.")
+        note = DataIssue("train", "note", 0, "keep", "the rows have no answers, so use a reward that needs none.")
         phases[""].result["problems"].append(asdict(note))
         phases[""].lines.insert(1, str(note))
     result, lines, refusals = list(phases.values())[-1].result, [], []
@@ -77,7 +77,7 @@ def _check_phase(recipe: Recipe, phases: list[Recipe], show: bool) -> _Checked:
     tokenising = context = None
     if recipe.model.path != _NOT_GIVEN:
         model = locate_tokenizer(recipe.model.path)
-        tokenising = Tokenising(model, recipe.data, Workspace.from_environment())
+        tokenising = DatasetTokenizer(model, recipe.data, Workspace.from_environment())
         if (recipe.algorithm.is_supervised or len(checked.datasets) > 1) and (model / "config.json").is_file():
             context = read_model_config(model).max_positions
     sets, problems = checked.audited(recipe.reward, tokenising, context)
@@ -132,7 +132,7 @@ def _summary(rows: RowSet) -> dict[str, Any]:
     }
 
 
-def _examples(rows: RowSet, tokenising: Tokenising | None) -> list[dict[str, Any]]:
+def _examples(rows: RowSet, tokenising: DatasetTokenizer | None) -> list[dict[str, Any]]:
     """The first usable examples of each source, for `--show`."""
     examples = []
     for dataset, kept in rows.by_source(rows.kept):
@@ -176,5 +176,5 @@ def _describe_set(summary: dict[str, Any]) -> str:
     return line
 
 
-def _describe_problem(problem: Problem) -> str:
+def _describe_problem(problem: DataIssue) -> str:
     return "\n".join([f"{problem.set}: {problem.message}", *(f"  {place}" for place in problem.places)])

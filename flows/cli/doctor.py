@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.formats.doctor import Check, CheckState, ExaminedDevice, Report
+from reprise.artifacts.formats.doctor import Check, CheckedDevice, CheckState, Report
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.recipe.load import override_recipe
@@ -22,7 +22,7 @@ from reprise.engines.accelerators.vendor_tools import ToolError, VisibilityError
 from reprise.engines.doctor.client import doctor_job, model_on_disk, run_doctor
 from reprise.engines.doctor.machine import check_device, check_host, describe_device
 from reprise.engines.pools.backends import POOLS, open_pool, provide_environment, require_buildable, require_pool
-from reprise.engines.pools.base import Demand, Logger, RayPool
+from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.pools.local import LocalPool
 from reprise.flows.cli.outcome import Outcome
@@ -72,7 +72,7 @@ class _Doctor:
 
     def __init__(self, recipe: Recipe, workspace: Workspace, has_recipe: bool) -> None:
         self._recipe, self._workspace, self._has_recipe = recipe, workspace, has_recipe
-        self._demand = Demand.of(recipe)
+        self._demand = DeviceRequest.of(recipe)
         self._accelerator = self._demand.accelerator
         self._accelerator.model(recipe.pool.device)
         self._run = Run(workspace.logs / f"doctor-{secrets.token_hex(4)}", RunRecord(recipe=recipe))
@@ -152,7 +152,7 @@ class _Doctor:
             report = report.model_copy(update={"checks": [*report.checks, absent]})
         return report
 
-    def _report(self, devices: list[ExaminedDevice], checks: list[Check]) -> Report:
+    def _report(self, devices: list[CheckedDevice], checks: list[Check]) -> Report:
         return Report(accelerator=self._accelerator.name, devices=devices, checks=checks)
 
 
@@ -175,7 +175,7 @@ def _outcome(report: Report) -> Outcome:
     return Outcome({"state": "failed", "error": problem, **data}, "\n".join(lines), problem, exit_code=1)
 
 
-def _device_line(device: ExaminedDevice) -> str:
+def _device_line(device: CheckedDevice) -> str:
     memory = "memory unknown" if device.memory_gib is None else f"{device.memory_gib:.1f} GiB"
     parts = [
         device.name + (f" ({device.model})" if device.model else ""),

@@ -23,12 +23,11 @@ from reprise.artifacts.data.parsing.columns import (
 )
 from reprise.artifacts.data.readers.records import Record, read_records
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.extraction.thinking import with_opened_thought
-from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rewards.grader import Grader
-from reprise.engines.rewards.registry import for_source, make_rewards
+from reprise.engines.rewards.registry import for_source, make_rewards, needs_gold
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 

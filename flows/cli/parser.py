@@ -311,7 +311,7 @@ def _use_models(add: _Add) -> None:
 
     serve = add(
         "serve",
-        "serve:serve",
+        "registry:serve",
         summary="serve a registered model through the OpenAI chat API",
         description="Serves a registered model's champion through the OpenAI chat API until Ctrl-C. When another "
         "version becomes the champion, the server switches to it.",
@@ -330,7 +330,7 @@ def _use_models(add: _Add) -> None:
 
     rollback = add(
         "rollback",
-        "rollback:rollback",
+        "registry:rollback",
         summary="make an earlier version the champion again",
         description="Moves the registry's alias `champion` back to the previous champion. A second call undoes it.",
         examples=["reprise rollback tickets", "reprise rollback tickets --to 3"],

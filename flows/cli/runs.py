@@ -9,9 +9,9 @@ from typing import Any
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.disk import keep_reserve
 from reprise.artifacts.files.model_files import locate_model_from
-from reprise.artifacts.store.runs import Run, RunRecord, sole_writer
+from reprise.artifacts.store.runs import Run, RunRecord, run_lock
 from reprise.artifacts.store.workspace import Workspace
-from reprise.artifacts.tracking.notices import webhook_url
+from reprise.artifacts.tracking.webhook import webhook_url
 from reprise.flows.cli.outcome import INTERRUPTED, Outcome
 from reprise.flows.cli.services import describe_interfaces, interface_urls, running_flows
 from reprise.flows.recipe_files import SHIPPED, read_recipe
@@ -34,7 +34,7 @@ def retry(arguments: Namespace) -> Outcome:
     workspace = Workspace.from_environment()
     earlier = workspace.find_run(arguments.run)
     # Tried on a copy that is never saved, so that a mistake changes nothing.
-    with sole_writer(earlier.folder):
+    with run_lock(earlier.folder):
         earlier.revise(arguments.overrides, Path.cwd(), arguments.from_stage)
     if earlier.record.kind != "image" and all(path.exists() for path in earlier.record.snapshots.values()):
         preflight(earlier.recipe, trains=earlier.record.kind == "pipeline")
@@ -61,12 +61,12 @@ def evaluate(arguments: Namespace) -> Outcome:
 def rehearse(arguments: Namespace) -> Outcome:
     from reprise.engines.rehearsal.layout import Room
     from reprise.flows.runtime.rehearsals import apart_from, forget_old, rehearsal_summary
-    from reprise.tasks.checks.full_size import survey
+    from reprise.tasks.checks.full_size import plan_rehearsal
 
     recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd())
     with apart_from(Workspace.from_environment()) as workspace:
         logging.getLogger("reprise").info("%-9s %s", "rehearse", "checking the real recipe and all its rows")
-        rehearsal, small = survey(recipe, workspace, Room.here(patient=arguments.keep_degrees))
+        rehearsal, small = plan_rehearsal(recipe, workspace, Room.here(patient=arguments.keep_degrees))
         record = RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal)
         summary = rehearsal_summary(_call_flow(Services(workspace), "rehearse", record=record.model_dump_json()))
         forget_old(workspace)

@@ -12,13 +12,13 @@ from subprocess import TimeoutExpired
 from typing import Any
 
 from reprise.artifacts.errors import InputError, RepriseError
-from reprise.artifacts.store.runs import SubmittedJob, sole_writer
+from reprise.artifacts.store.runs import SubmittedJob, run_lock
 from reprise.artifacts.store.workspace import Workspace
-from reprise.artifacts.tracking.notices import WEBHOOK_VARIABLE, webhook_url
+from reprise.artifacts.tracking.webhook import WEBHOOK_VARIABLE, webhook_url
 from reprise.engines.pools.backends import release_pools
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.outbox import watch_forgotten
+from reprise.flows.runtime.outbox import reconcile_pending
 from reprise.flows.runtime.summaries import command_name
 from reprise.flows.servers.declaration import Schedule, declared_deployments
 from reprise.flows.servers.local import MLFLOW, PREFECT, QUIET, Services
@@ -52,7 +52,7 @@ def down(_: Namespace) -> Outcome:
         services.end_workers_flows(max((each.recipe.recovery.cancel_seconds for each in running), default=0))
         stopped = services.stop(worker_only=True)
         for run in workspace.all_runs()[0]:
-            with suppress(InputError), sole_writer(run.folder):  # a run whose flow lives keeps its pool
+            with suppress(InputError), run_lock(run.folder):  # a run whose flow lives keeps its pool
                 if job := SubmittedJob.latest(run.folder):
                     job.let_save(run.record.recipe.recovery.cancel_seconds)
                 stopped |= release_pools(run.cluster_folder, problems.append)
@@ -136,7 +136,7 @@ def _start_worker(
         if name:
             deployment = deployments.deploy_recipe(name, {**parameters, "directory": str(Path.cwd())}, schedule)
         services.start_worker()
-        watch_forgotten(services.workspace, os.environ)
+        reconcile_pending(services.workspace, os.environ)
         if services.is_local(PREFECT):
             is_active = prefect_profile.add_profile(profiles, services.api_url(PREFECT), services.password(PREFECT))
             prefect += "" if is_active else f" --profile {prefect_profile.PROFILE}"
@@ -174,7 +174,7 @@ def _reconcile(services: Services) -> None:
     """Records how the worker's runs ended, since the processes that would do so have ended with the worker."""
     if any(services.workspace.unsettled.glob("*.json")):
         with suppress(RepriseError), services.running():
-            if watcher := watch_forgotten(services.workspace, os.environ | services.client_variables()):
+            if watcher := reconcile_pending(services.workspace, os.environ | services.client_variables()):
                 with suppress(TimeoutExpired):
                     watcher.wait(_RECONCILE_SECONDS)
                 watcher.kill()

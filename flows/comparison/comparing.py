@@ -16,20 +16,18 @@ from reprise.artifacts.formats.parity import BATCH, LOGPROBS, SIDES, ParityVerdi
 from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.report.parity import draw_verdict, finding_rows
 from reprise.artifacts.store.code import store_code
-from reprise.artifacts.store.runs import Run, sole_writer
+from reprise.artifacts.store.runs import Run, run_lock
 from reprise.artifacts.tracking.background import BackgroundSender
 from reprise.artifacts.tracking.journal import Journal, TrackedRun, Tracker
-from reprise.artifacts.tracking.journal_sender import JournalSender
-from reprise.artifacts.tracking.notices import Notices
-from reprise.artifacts.tracking.server import MlflowServer
+from reprise.artifacts.tracking.server import JournalSender, MlflowServer
+from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.engines.parity.verdict import BatchFigures, judge
 from reprise.flows.comparison.case import Case
 from reprise.flows.graph import run_stages
 from reprise.flows.runtime.cancellation import Interruptions
 from reprise.tasks.base.context import Result
 from reprise.tasks.base.finished_run import FinishedRun
-from reprise.tasks.base.log import log_info, log_warning
-from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
+from reprise.tasks.base.prefect_ui import ArtifactPublisher, log_info, log_warning
 from reprise.tasks.fixed_batch import FixedBatchContext
 
 _FLUSH_SECONDS = 30
@@ -75,9 +73,9 @@ def _score(
     workspace, record = case.workspace, finished.run.record.model_copy(deep=True)
     record.recipe = record.recipe.model_copy(update={"pool": finished.job.pool})
     run, code = _ReadOnlyRun(finished.run.folder, record), store_code(workspace)
-    with sole_writer(run.folder), _tracked(run.folder, mlflow) as tracked:
+    with run_lock(run.folder), _tracked(run.folder, mlflow) as tracked:
         context = FixedBatchContext(
-            *(workspace, run, code, mlflow, tracked, ArtifactPublisher(), Notices(workspace.notices, run.id)),
+            *(workspace, run, code, mlflow, tracked, ArtifactPublisher(), WebhookOutbox(workspace.notices, run.id)),
             finished=finished,
             model=model,
             batch=batch,
@@ -93,7 +91,7 @@ def _tracked(folder: Path, mlflow: MlflowServer) -> Iterator[TrackedRun]:
     warn = partial(log_warning, "mlflow")
     sender = BackgroundSender("MLflow", JournalSender(Journal(folder), mlflow, warn).send, warn)
     try:
-        yield Tracker(folder, sender.hurry).pipeline_run
+        yield Tracker(folder, sender.wake).pipeline_run
     finally:
         if not sender.flush(_FLUSH_SECONDS):
             warn("MLflow has not got all of the record. `reprise parity` on the same runs sends the rest")

@@ -9,7 +9,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.draft import FIELDS, Draft
+from reprise.artifacts.recipe.draft import FIELDS, RecipeDraft
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
@@ -57,7 +57,7 @@ def import_script(
     script: Path, variables: Mapping[str, str], overrides: Sequence[str], directory: Path
 ) -> ImportResult:
     launch = read_launch(script, variables, directory)
-    job = Translation(launch, directory, Draft(overrides))
+    job = Translation(launch, directory, RecipeDraft(overrides))
     job.is_supervised = is_supervised(job)
     project = {"slime": slime_sft if job.is_supervised else slime, "verl": verl, "verl_sft": verl_sft}[launch.project]
     accelerator = put_accelerator(job, script.name)
@@ -89,7 +89,7 @@ def import_script(
     return ImportResult(draft.text(heading), flags, draft.open, problems, notes)
 
 
-def _problems(draft: Draft, directory: Path) -> list[str]:
+def _problems(draft: RecipeDraft, directory: Path) -> list[str]:
     """The checks that need neither the model nor a device. A check that reads a FILL_IN key is skipped."""
     try:
         recipe = draft.recipe(directory)
@@ -125,19 +125,19 @@ def _require_image(recipe: Recipe) -> None:
         TRAINERS[recipe.train.backend].require_transformers(release)
 
 
-def _absent_files(draft: Draft) -> list[str]:
+def _absent_files(draft: RecipeDraft) -> list[str]:
     paths = {key: str(path) for key, path in draft.values.items() if key.endswith(".path") and str(path)[:1] in "/~"}
     absent = [key for key, path in paths.items() if not os.path.exists(os.path.expanduser(path))]  # noqa: PTH110, PTH111
     return [f"These paths are not on this machine: {', '.join(f'`{key}`' for key in absent)}."] if absent else []
 
 
-def _lacking_arguments(draft: Draft, script: Path) -> list[str]:
+def _lacking_arguments(draft: RecipeDraft, script: Path) -> list[str]:
     if not any(re.search(r"\$\d, which is not set", reason) for reason in draft.open.values()):
         return []
     return [f"The script takes arguments. Write `bash {script.name} ARGUMENT...` to a file, and import that."]
 
 
-def _tidy(draft: Draft, accelerator: Accelerator) -> None:
+def _tidy(draft: RecipeDraft, accelerator: Accelerator) -> None:
     """Drops defaults, and moves engine flags under `accelerators`, so that the recipe also runs on other devices."""
     shown = (*_ALWAYS_SHOWN, *(_SHOWN_FOR_SFT if draft.values.get("algorithm.name") == "sft" else ()))
     for key, value in list(draft.values.items()):

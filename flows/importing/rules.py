@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.keys import type_at
-from reprise.artifacts.recipe.section import Count
+from reprise.artifacts.recipe.sections.base import Count
 from reprise.flows.importing.translation import Translation, Untranslatable
 
 _KL_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3"}

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from reprise.artifacts.files.atomic import read_text
-from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.parsing import parse_yaml
-from reprise.artifacts.recipe.section import Section
+from reprise.artifacts.recipe.sections.base import Section
 from reprise.flows.importing.launch import Launch
 from reprise.flows.importing.shell.gaps import origins, redacted
 
@@ -93,7 +93,7 @@ class Translation:
     (`job.put("train.steps", ...)`). Where the script has no such flag, it gets the project's default.
     """
 
-    def __init__(self, launch: Launch, directory: Path, draft: Draft) -> None:
+    def __init__(self, launch: Launch, directory: Path, draft: RecipeDraft) -> None:
         self.launch, self.directory, self.draft, self.table = launch, directory, draft, FlagRules.of(launch.project)
         self.notes = list(launch.notes)
         self.problems: list[str] = []

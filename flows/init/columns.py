@@ -19,11 +19,11 @@ from reprise.artifacts.data.parsing.columns import (
     value_at,
 )
 from reprise.artifacts.data.parsing.options import Options, option_columns
-from reprise.artifacts.data.parsing.prompting import CONTEXTS
+from reprise.artifacts.data.parsing.prompt_builder import CONTEXTS
 from reprise.artifacts.data.readers.records import rows_by_file
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Source
-from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.draft import RecipeDraft
+from reprise.artifacts.recipe.sections.data import Source
 
 _ROWS = 1000
 _PAIRS = (
@@ -66,7 +66,7 @@ class Table:
         return mean([len(str(each)) for each in self.values(name)] or [0])
 
 
-def put_prompt(draft: Draft, source: Source, table: Table) -> None:
+def put_prompt(draft: RecipeDraft, source: Source, table: Table) -> None:
     """Writes a template for a problem that is split over columns, unless the user has named the prompt."""
     if source.prompt_column or source.prompt_template or source.templated or {"instruction", "input"} <= {*table.names}:
         return
@@ -90,7 +90,7 @@ def put_prompt(draft: Draft, source: Source, table: Table) -> None:
         draft.put("data.train.prompt_template", "\n".join(lines), "The problem is in several columns")
 
 
-def put_two_columns(draft: Draft, table: Table) -> bool:
+def put_two_columns(draft: RecipeDraft, table: Table) -> bool:
     """If there are just two columns, such as a sentence and its translation, the first is the prompt."""
     if len(names := table.meaningful) != 2 or draft.has("data.train.prompt_", "data.train.answer_"):
         return False
@@ -139,7 +139,7 @@ def _answers(table: Table, source: Source) -> set[str]:
     return {str(each).strip() for each in table.values(column)}
 
 
-def put_solution(draft: Draft, source: Source, table: Table) -> bool:
+def put_solution(draft: RecipeDraft, source: Source, table: Table) -> bool:
     """Makes a maths set's column of worked solutions the response for SFT. Returns whether there is one."""
     answer = source.answer_column or table.first_of(USUAL_NAMES["answer"])
     if source.response_column or source.response_template or not answer:

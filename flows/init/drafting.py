@@ -7,11 +7,11 @@ from pathlib import Path
 from reprise.artifacts.data.parsing.roles import NoAnswersError
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_description, locate_model
-from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, Source
-from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.schema import Train
+from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, Source
 from reprise.engines.models.config import read_model_config
-from reprise.engines.rewards.golds import needs_gold
+from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.trainers.backends import TRAINERS, backend_for
 from reprise.flows.init import columns, training, tuning
 from reprise.flows.init.hardware import Hardware, find_hardware, put_layout
@@ -21,9 +21,9 @@ from reprise.flows.init.kinds import DataSample, find_kind, has_worked_solutions
 _BUILT_IN = f"{BUILT_IN_PREFIX}word-problems"
 
 
-def draft_recipe(data: str | None, overrides: Sequence[str], directory: Path) -> Draft:
+def draft_recipe(data: str | None, overrides: Sequence[str], directory: Path) -> RecipeDraft:
     """Each `put_` function writes some keys, and leaves alone those that the user has overridden."""
-    draft = Draft(overrides)
+    draft = RecipeDraft(overrides)
     _put_data(draft, data, directory)
     table = columns.Table(_source(draft, directory))
     sample = _read(draft, table, directory)
@@ -56,7 +56,7 @@ def draft_recipe(data: str | None, overrides: Sequence[str], directory: Path) ->
     return draft
 
 
-def _put_data(draft: Draft, data: str | None, directory: Path) -> None:
+def _put_data(draft: RecipeDraft, data: str | None, directory: Path) -> None:
     if draft.has("data.train.0.", "phases."):
         raise InputError(
             "`reprise init` takes one data source, and chooses the phases itself. "
@@ -68,11 +68,11 @@ def _put_data(draft: Draft, data: str | None, directory: Path) -> None:
     return draft.put("eval.sets.0.path", f"{_BUILT_IN}/held-out")
 
 
-def _source(draft: Draft, directory: Path) -> Source:
+def _source(draft: RecipeDraft, directory: Path) -> Source:
     return draft.recipe(directory, "data.").data.sources[0]
 
 
-def _read(draft: Draft, table: columns.Table, directory: Path) -> DataSample:
+def _read(draft: RecipeDraft, table: columns.Table, directory: Path) -> DataSample:
     """Names the columns in the draft where the data layer cannot find them by itself."""
     columns.put_prompt(draft, _source(draft, directory), table)
     source = _source(draft, directory)
@@ -90,7 +90,7 @@ def _read(draft: Draft, table: columns.Table, directory: Path) -> DataSample:
     return DataSample.of(_source(draft, directory))
 
 
-def _put_trainer(draft: Draft, sample: DataSample, model: Path, directory: Path) -> None:
+def _put_trainer(draft: RecipeDraft, sample: DataSample, model: Path, directory: Path) -> None:
     """The default back end, unless the model, the data's images or an override such as LoRA needs another."""
     default = TRAINERS[Train().backend]
     of_others = {key for each in TRAINERS.values() if each is not default for key in each.own_keys}
@@ -101,7 +101,7 @@ def _put_trainer(draft: Draft, sample: DataSample, model: Path, directory: Path)
         draft.put("train.backend", trainer.name, f"{default.title} does not support this model, data or settings")
 
 
-def _put_model(draft: Draft, hardware: Hardware, directory: Path) -> None:
+def _put_model(draft: RecipeDraft, hardware: Hardware, directory: Path) -> None:
     if hardware.is_host or draft.is_fixed("model.path"):
         return draft.put("model.path", tuning.HOST_MODEL, "Small enough for a CPU. Or give a folder or a Hub name")
     for name in tuning.DEVICE_MODELS:

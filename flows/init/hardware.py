@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.vendor_tools import ToolError, VisibilityError
 from reprise.engines.planning.job import Job
-from reprise.engines.planning.options import Options
+from reprise.engines.planning.options import SearchSpace
 from reprise.engines.planning.plan import MARGIN
 from reprise.engines.trainers.memory.footprint import GIB
 from reprise.flows.init.training import Phases, first_phase
@@ -38,12 +38,12 @@ class Hardware:
             job = Job.of(phase.model_copy(update={"pool": pool}))
             if self.memory_gib and not pool.memory_gib:
                 job = replace(job, memory=int(self.memory_gib * GIB))
-            if not job.memory or not Options(job, 1 - MARGIN).fits(job):
+            if not job.memory or not SearchSpace(job, 1 - MARGIN).fits(job):
                 return False
         return True
 
 
-def find_hardware(draft: Draft, directory: Path) -> Hardware:
+def find_hardware(draft: RecipeDraft, directory: Path) -> Hardware:
     site = read_recipe(str(SHIPPED / "parts" / "site-only.yaml"), [], directory).pool
     host, chosen, model = host_accelerator(), draft.values.get("pool.accelerator"), draft.values.get("pool.device")
     if not site.model_copy(update={"kind": draft.values.get("pool.kind", site.kind)}).is_local:
@@ -66,7 +66,7 @@ def find_hardware(draft: Draft, directory: Path) -> Hardware:
     return Hardware(host)
 
 
-def put_layout(draft: Draft, hardware: Hardware, phases: Phases, directory: Path) -> None:
+def put_layout(draft: RecipeDraft, hardware: Hardware, phases: Phases, directory: Path) -> None:
     """Gives every device work in each phase, unless the user has set any part of the layout."""
     if not hardware.count or draft.has(*_LAYOUT):
         return

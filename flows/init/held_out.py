@@ -7,9 +7,9 @@ from reprise.artifacts.data.readers.locating import locate_files, once_each
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import require_utf8_name
-from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, HUB_PREFIX, WILDCARD, Source, format_of
-from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.layers import anchor_data
+from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, HUB_PREFIX, WILDCARD, Source, format_of
 from reprise.flows.init import tuning
 
 _WORD = r"(?i)(?<![a-z])({})(?![a-z])"
@@ -22,7 +22,7 @@ _COLUMNS = {"prompt_column", "prompt_template", "answer_column", "first_option",
 _RESPONSE = {"response_column", "response_template"}
 
 
-def put_held_out(draft: Draft, source: Source, rows: int, directory: Path, generates: bool) -> int:
+def put_held_out(draft: RecipeDraft, source: Source, rows: int, directory: Path, generates: bool) -> int:
     """Returns about how many rows are left for training. `generates`: validation samples responses, as in RL."""
     written = str(draft.values["data.train.path"])
     _put_found(draft, _EVAL, source, _TEST_NAME, "test", directory)
@@ -96,7 +96,9 @@ def _data_files(folder: Path) -> list[Path]:
     return sorted(each for each in folder.glob("*") if format_of(each.name) and each.is_file())
 
 
-def _put_found(draft: Draft, key: str, source: Source, role: re.Pattern[str], split: str, directory: Path) -> None:
+def _put_found(
+    draft: RecipeDraft, key: str, source: Source, role: re.Pattern[str], split: str, directory: Path
+) -> None:
     if f"{key}.path" in draft.values or draft.is_fixed(f"{key}.path"):
         return
     written = str(draft.values["data.train.path"])
@@ -120,7 +122,7 @@ def _has_split(source: Source, split: str) -> bool:
         return False
 
 
-def _put_share(draft: Draft, key: str, source: Source, name: str, share: float) -> None:
+def _put_share(draft: RecipeDraft, key: str, source: Source, name: str, share: float) -> None:
     draft.put(f"{key}.path", draft.values["data.train.path"])
     draft.put(f"{key}.name", name)
     draft.put(f"{key}.share", share, "This share of the rows is held out, and never trained on")
@@ -128,7 +130,7 @@ def _put_share(draft: Draft, key: str, source: Source, name: str, share: float) 
         draft.put(f"{key}.split", source.split or "train")
 
 
-def _put_columns(draft: Draft, key: str, source: Source, names: set[str]) -> None:
+def _put_columns(draft: RecipeDraft, key: str, source: Source, names: set[str]) -> None:
     """Copies these keys of the training source to a held-out set."""
     for name, value in source.model_dump(include=names, exclude_defaults=True).items():
         role = name.partition("_")[0]  # a column and a template exclude each other

@@ -13,9 +13,9 @@ from reprise.artifacts.data.parsing.examples import NeedsGold
 from reprise.artifacts.data.parsing.messages import Message
 from reprise.artifacts.data.sets.datasets import Dataset, read_dataset
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Source
-from reprise.artifacts.recipe.draft import Draft
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.draft import RecipeDraft
+from reprise.artifacts.recipe.sections.data import Source
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.builtin.label import label_key
 from reprise.flows.init import tuning
 
@@ -92,7 +92,7 @@ def _text_of(reply: dict[str, Any]) -> str:
     return "\n".join(filter(None, [reply.get("reasoning_content"), reply["content"], calls]))
 
 
-def find_kind(draft: Draft, sample: DataSample) -> Kind:
+def find_kind(draft: RecipeDraft, sample: DataSample) -> Kind:
     """From the answers, unless the user has named one of these rewards."""
     for kind in _REASONS:
         if draft.values.get("reward.name") == kind:
@@ -113,7 +113,7 @@ def has_worked_solutions(sample: DataSample) -> bool:
     return _most(len(whole) > len(answer) + 20 for whole, answer in zip(sample.responses, sample.answers, strict=True))
 
 
-def put_task(draft: Draft, sample: DataSample, kind: Kind, has_sft: bool, directory: Path) -> None:
+def put_task(draft: RecipeDraft, sample: DataSample, kind: Kind, has_sft: bool, directory: Path) -> None:
     """The reward with its options, and a system prompt that asks for what the reward expects."""
     labels = _labels(sample) if kind == "label" else []
     if not draft.has("reward.name", "reward.parts"):
@@ -130,7 +130,7 @@ def put_task(draft: Draft, sample: DataSample, kind: Kind, has_sft: bool, direct
         draft.put("data.system_prompt", prompt)
 
 
-def put_brevity(draft: Draft, sample: DataSample, kind: Kind) -> None:
+def put_brevity(draft: RecipeDraft, sample: DataSample, kind: Kind) -> None:
     """Counts a response that is cut off as wrong, if our own system prompt asks for the answer alone."""
     thinks = sample.thinks or asks_for_thinking(draft)
     if kind != "math" and not thinks and draft.has("data.system_prompt") and not draft.is_fixed("data.system_prompt"):
@@ -138,7 +138,7 @@ def put_brevity(draft: Draft, sample: DataSample, kind: Kind) -> None:
         draft.put("promote.brevity_counts", True, reason)
 
 
-def asks_for_thinking(draft: Draft) -> bool:
+def asks_for_thinking(draft: RecipeDraft) -> bool:
     return str(draft.values.get("data.template_options.enable_thinking")).lower() == "true"
 
 

@@ -10,9 +10,9 @@ from statistics import mean
 from typing import NamedTuple
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
-from reprise.artifacts.recipe.data import Data
-from reprise.artifacts.recipe.draft import Draft
+from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe, Rollout
+from reprise.artifacts.recipe.sections.data import Data
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.config import read_model_config
@@ -32,7 +32,7 @@ class Phases(NamedTuple):
     has_rl: bool
 
     @classmethod
-    def of(cls, draft: Draft, needs_rl: bool, has_solutions: bool) -> "Phases":
+    def of(cls, draft: RecipeDraft, needs_rl: bool, has_solutions: bool) -> "Phases":
         if name := draft.values.get("algorithm.name"):
             return cls(name == "sft", name != "sft")
         return cls(has_solutions or not needs_rl, needs_rl)
@@ -43,12 +43,12 @@ class Phases(NamedTuple):
         return "phases.0." if self.has_rl else ""
 
 
-def first_phase(draft: Draft, directory: Path) -> Recipe:
+def first_phase(draft: RecipeDraft, directory: Path) -> Recipe:
     """That is SFT, if the recipe has any."""
     return next(iter(draft.recipe(directory).each_phase().values()))
 
 
-def put_algorithms(draft: Draft, phases: Phases) -> None:
+def put_algorithms(draft: RecipeDraft, phases: Phases) -> None:
     """Called early, since an override such as train.batch_size is valid only beside its algorithm."""
     if phases.has_rl:
         draft.put("algorithm.name", "grpo", "RL: the model learns from the rewards of its own responses")
@@ -60,7 +60,7 @@ def put_algorithms(draft: Draft, phases: Phases) -> None:
         draft.put("phases.1.name", "rl", "It uses the settings above")
 
 
-def put_steps(draft: Draft, phases: Phases, rows: int, on_host: bool, directory: Path) -> None:
+def put_steps(draft: RecipeDraft, phases: Phases, rows: int, on_host: bool, directory: Path) -> None:
     """The size of a step, and how many there are."""
     is_length_given = draft.has("train.steps", "train.epochs", "train.max_minutes")
     if phases.has_rl:
@@ -81,7 +81,7 @@ def put_steps(draft: Draft, phases: Phases, rows: int, on_host: bool, directory:
 
 
 def put_token_limits(
-    draft: Draft, sample: DataSample, kind: Kind, model: Path, on_host: bool, directory: Path
+    draft: RecipeDraft, sample: DataSample, kind: Kind, model: Path, on_host: bool, directory: Path
 ) -> float:
     """Returns the mean tokens of a row. The system prompt is not counted, since a step computes it only once."""
     tokenizer, context = Tokenizer(model), read_model_config(model).max_positions
@@ -129,7 +129,7 @@ def put_token_limits(
     return mean(prompts) + mean(responses)
 
 
-def put_learning_rates(draft: Draft, phases: Phases, model: ModelConfig) -> None:
+def put_learning_rates(draft: RecipeDraft, phases: Phases, model: ModelConfig) -> None:
     reason = "Chosen for the model's size"
     if phases.has_sft:
         rate = tuning.sft_rate(model.hidden, has_adapters=bool(draft.values.get("train.lora.rank")))
@@ -139,7 +139,7 @@ def put_learning_rates(draft: Draft, phases: Phases, model: ModelConfig) -> None
 
 
 def shorten_sft_for_a_cpu(
-    draft: Draft, phases: Phases, rows: int, row_tokens: float, model: ModelConfig, directory: Path
+    draft: RecipeDraft, phases: Phases, rows: int, row_tokens: float, model: ModelConfig, directory: Path
 ) -> None:
     """Adds a time budget, and validates less often: on a CPU, a validation and its checkpoint cost ten steps."""
     sft, recipe = phases.sft_prefix, first_phase(draft, directory)

@@ -17,10 +17,10 @@ from reprise.artifacts.files.disk import keep_reserve
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.report.page import write_report
 from reprise.artifacts.store.code import store_code
-from reprise.artifacts.store.runs import RECORD, Progress, Run, RunRecord, as_crashed, sole_writer
+from reprise.artifacts.store.runs import RECORD, Progress, Run, RunRecord, as_crashed, run_lock
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import Tracker
-from reprise.artifacts.tracking.notices import Notices
+from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.engines.pools.backends import release_pools
 from reprise.flows.runtime.cancellation import Interruptions
 from reprise.flows.runtime.full_disk import explain_full_disk
@@ -28,7 +28,7 @@ from reprise.flows.runtime.outbox import outbox_entry
 from reprise.flows.runtime.reporters import Reporters
 from reprise.flows.runtime.series import Skipped
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.base.prefect_ui import log_info, log_warning
 from reprise.tasks.base.stage import describe_failure, state_after
 
 FLOW = "reprise"
@@ -74,9 +74,9 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
         Reporters(workspace, folder, entry, interruptions) as reporters,
     ):
         try:
-            with sole_writer(folder):
+            with run_lock(folder):
                 run = open_run(folder)
-                tracker = Tracker(folder, reporters.hurry)
+                tracker = Tracker(folder, reporters.wake)
                 if run.record.progress.attempt:
                     close_record(run, tracker, reporters.notices)  # if its flow has died, and nobody has yet
                 run.record.progress = Progress(attempt=entry.attempt)
@@ -100,7 +100,7 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
     return _ending(run)
 
 
-def close_record(run: Run, tracker: Tracker, notices: Notices) -> None:
+def close_record(run: Run, tracker: Tracker, notices: WebhookOutbox) -> None:
     """Writes the report and the final state, once. The flow calls this, or else the reconciler, with the run's lock."""
     progress = run.record.progress
     if progress.ended:

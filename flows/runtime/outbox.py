@@ -58,7 +58,7 @@ class OutboxEntry(Document):
 @contextmanager
 def outbox_entry(workspace: Workspace, run: str, flow_run: UUID, run_count: int) -> Iterator[OutboxEntry]:
     """Unless the block sets `is_delivered`, the reconciler takes over when it ends or its process dies."""
-    watch_forgotten(workspace, os.environ)
+    reconcile_pending(workspace, os.environ)
     entry = OutboxEntry(run=run, flow_run=flow_run, run_count=run_count)
     file = entry.file = workspace.unsettled / f"{entry.attempt}.json"
     with locked(lock_of(file)):
@@ -73,7 +73,7 @@ def outbox_entry(workspace: Workspace, run: str, flow_run: UUID, run_count: int)
                 remove_entry(file)
 
 
-def watch_forgotten(workspace: Workspace, environment: Mapping[str, str]) -> "subprocess.Popen[bytes] | None":
+def reconcile_pending(workspace: Workspace, environment: Mapping[str, str]) -> "subprocess.Popen[bytes] | None":
     """For the entries whose reconciler has gone too, as when the machine was restarted."""
     is_needed = pending_entries(workspace) and not is_locked(collector_lock(workspace))
     return _start_reconciler(workspace, environment) if is_needed else None

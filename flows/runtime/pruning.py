@@ -14,7 +14,7 @@ from reprise.artifacts.store.retention import (
     size_of,
     unused_copies,
 )
-from reprise.artifacts.store.runs import Run, sole_writer
+from reprise.artifacts.store.runs import Run, run_lock
 from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.servers.registry_access import registry_held
 
@@ -85,7 +85,7 @@ class Pruning:
     def _prune(self, run: Run) -> str | None:
         """Gives the reason if it stays."""
         try:
-            with sole_writer(run.folder):
+            with run_lock(run.folder):
                 if Run.open(run.folder).record.progress != run.record.progress:
                     return "it has just been retried"
                 self._remove_files_of(run)

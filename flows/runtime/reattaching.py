@@ -19,7 +19,7 @@ from reprise.flows.runtime.attempts import Ending, attempt, run_id_of
 from reprise.flows.runtime.starting_point import DATA, input_digests
 from reprise.flows.runtime.summaries import command_name
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.log import log_info
+from reprise.tasks.base.prefect_ui import log_info
 
 
 def start_or_continue(record: Callable[[], RunRecord], command: object, work: Callable[[Context], None]) -> Ending:

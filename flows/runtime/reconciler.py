@@ -14,18 +14,17 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.redaction import without_secrets
-from reprise.artifacts.store.runs import RECORD, Run, sole_writer
+from reprise.artifacts.store.runs import RECORD, Run, run_lock
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import Journal, Tracker
-from reprise.artifacts.tracking.journal_sender import JournalSender
-from reprise.artifacts.tracking.notices import Notices
-from reprise.artifacts.tracking.server import MlflowServer
+from reprise.artifacts.tracking.server import JournalSender, MlflowServer
+from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.engines.pools.backends import release_pools
 from reprise.engines.pools.base import pool_lease
 from reprise.flows.runtime.attempts import close_record, describe_ending
 from reprise.flows.runtime.cancellation import CANCELS
 from reprise.flows.runtime.outbox import OutboxEntry, collector_lock, lock_of, pending_entries, remove_entry
-from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
+from reprise.tasks.base.prefect_ui import ArtifactPublisher
 
 _GIVE_UP_SECONDS = 7 * 24 * 3600
 _LONGEST_WAIT_SECONDS = 60
@@ -56,7 +55,7 @@ def _try_to_deliver(workspace: Workspace, file: Path) -> None:
             entry = OutboxEntry.read(file)
         except (FileNotFoundError, DamagedError):
             return remove_entry(file)
-        entry.file, folder, notices = file, workspace.runs / entry.run, Notices(workspace.notices, entry.run)
+        entry.file, folder, notices = file, workspace.runs / entry.run, WebhookOutbox(workspace.notices, entry.run)
         mlflow = MlflowServer.from_environment()
         deliveries: list[Callable[[], None]] = [
             partial(_close, folder, entry, notices),
@@ -69,7 +68,7 @@ def _try_to_deliver(workspace: Workspace, file: Path) -> None:
             remove_entry(file)
 
 
-def _close(folder: Path, entry: OutboxEntry, notices: Notices) -> None:
+def _close(folder: Path, entry: OutboxEntry, notices: WebhookOutbox) -> None:
     if entry.ending or not (folder / RECORD).exists():
         return
     run = Run.open(folder)
@@ -81,7 +80,7 @@ def _close(folder: Path, entry: OutboxEntry, notices: Notices) -> None:
     ):
         time.sleep(1)  # the job writes its last checkpoint
     is_cancelled = run.record.progress.is_stopping or _was_cancelled(entry)
-    with suppress(InputError), sole_writer(folder):  # a retry that has begun closes the record itself
+    with suppress(InputError), run_lock(folder):  # a retry that has begun closes the record itself
         run = Run.open(folder)
         if (progress := run.record.progress).attempt == entry.attempt:
             progress.is_stopping = is_cancelled

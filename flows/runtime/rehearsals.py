@@ -10,9 +10,9 @@ from reprise.artifacts.recipe.keys import flatten
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.schema import Retention
 from reprise.artifacts.store.retention import remove, unused_copies
-from reprise.artifacts.store.runs import Run, sole_writer
+from reprise.artifacts.store.runs import Run, run_lock
 from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
-from reprise.artifacts.tracking.notices import WEBHOOK_VARIABLE
+from reprise.artifacts.tracking.webhook import WEBHOOK_VARIABLE
 from reprise.engines.pools.backends import release_pools
 from reprise.engines.rehearsal.proved import proved
 from reprise.engines.rehearsal.unproved import unproved
@@ -53,7 +53,7 @@ def forget_old(rehearsals: Workspace) -> None:
     """`gc` does not look here."""
     runs, problems = rehearsals.all_runs()[0], list[str]()
     for run in runs[_RUNS_KEPT:]:
-        with suppress(InputError, OSError), sole_writer(run.folder):
+        with suppress(InputError, OSError), run_lock(run.folder):
             release_pools(run.cluster_folder, problems.append)
             remove(run.folder)
 

@@ -9,13 +9,11 @@ from prefect import get_client
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.background import BackgroundSender
 from reprise.artifacts.tracking.journal import Journal
-from reprise.artifacts.tracking.journal_sender import JournalSender
-from reprise.artifacts.tracking.notices import Notices
-from reprise.artifacts.tracking.server import MlflowServer
+from reprise.artifacts.tracking.server import JournalSender, MlflowServer
+from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.flows.runtime.cancellation import CANCELS, Interruptions
 from reprise.flows.runtime.outbox import OutboxEntry
-from reprise.tasks.base.log import log_warning
-from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
+from reprise.tasks.base.prefect_ui import ArtifactPublisher, log_warning
 
 _FLUSH_SECONDS = 30
 
@@ -25,8 +23,8 @@ class Reporters:
         self, workspace: Workspace, run_folder: Path, entry: OutboxEntry, interruptions: Interruptions
     ) -> None:
         self.mlflow = MlflowServer.from_environment()
-        self.notices = Notices(workspace.notices, run_folder.name)
-        self.publisher = ArtifactPublisher(lambda: self._to_prefect.hurry())
+        self.notices = WebhookOutbox(workspace.notices, run_folder.name)
+        self.publisher = ArtifactPublisher(lambda: self._to_prefect.wake())
         self._entry = entry
         self._interruptions = interruptions
         self._sender = JournalSender(Journal(run_folder), self.mlflow, partial(log_warning, "mlflow"))
@@ -42,7 +40,7 @@ class Reporters:
     def __exit__(self, *_: object) -> None:
         # MLflow first, since the page links to its run.
         senders, deadline = [self._to_mlflow, self._to_webhook, self._to_prefect], time.monotonic() + _FLUSH_SECONDS
-        self._to_webhook.hurry()
+        self._to_webhook.wake()
         delivered = [sender.flush(deadline - time.monotonic()) for sender in senders]
         for sender in senders:
             sender.close()
@@ -55,8 +53,8 @@ class Reporters:
                 "run", "MLflow, Prefect or the webhook is not up to date yet. A background process keeps trying"
             )
 
-    def hurry(self) -> None:
-        self._to_mlflow.hurry()
+    def wake(self) -> None:
+        self._to_mlflow.wake()
 
     def _sync_with_prefect(self) -> None:
         if self._prefect.read_flow_run(self._entry.flow_run).state_type in CANCELS:

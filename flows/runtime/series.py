@@ -57,7 +57,9 @@ def require_changes(workspace: Workspace, run: Run) -> str:
     last = next((each for each in _others(workspace, run) if each.record.progress.state == "completed"), None)
     if last is None:
         return "no run of the series has completed yet"
-    changed = [name for name, digest in run.record.essence.items() if last.record.essence.get(name) != digest]
+    changed = [
+        name for name, digest in run.record.series_digests.items() if last.record.series_digests.get(name) != digest
+    ]
     if champion := run.record.champion:
         # The last run's own champion is no change, or a series would retrain on the same data for ever.
         started, verdict = last.record.champion, last.record.progress.verdict

@@ -16,9 +16,9 @@ from reprise.artifacts.tracking.registry import CHAMPION, SETTINGS, Registry, Ve
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.engines.serving.chat import Chat, Prompter
 from reprise.engines.serving.engine import running_engine
-from reprise.engines.serving.loop_thread import LoopThread
 from reprise.engines.serving.protocol import ChatRequest
 from reprise.engines.serving.switch import Served, Switch
+from reprise.engines.system.concurrency import LoopThread
 from reprise.flows.runtime.full_disk import explain_full_disk
 
 _TRIAL = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}

@@ -14,8 +14,8 @@ from reprise.artifacts.files.atomic import files_under, write_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.model_files import current_commit, locate_model, model_digest
-from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, HUB_PREFIX, Source
 from reprise.artifacts.recipe.keys import flatten
+from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, HUB_PREFIX, Source
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.store.runs import RunRecord, StartingPoint
 from reprise.artifacts.store.workspace import Workspace
@@ -23,24 +23,27 @@ from reprise.artifacts.tracking.registry import CHAMPION, Registry, weights_of
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.flows.runtime.series import require_changes, series_digests_of
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.base.prefect_ui import log_info, log_warning
 from reprise.tasks.base.user_functions import UserFunctions, functions_digest
 
 DATA = "the data"
 
 
 @contextmanager
-def fixing_the_start(context: Context, *, may_skip: bool) -> Iterator[None]:
+def pinned_inputs(context: Context, *, may_skip: bool) -> Iterator[None]:
     """Pins the inputs. If the block raises, they are unpinned, so that a retry reads the file that the user fixed."""
     run, record = context.run, context.run.record
-    before, copies = (dict(record.snapshots), record.champion, record.essence, dict(record.commits)), record.snapshots
+    before, copies = (
+        (dict(record.snapshots), record.champion, record.series_digests, dict(record.commits)),
+        record.snapshots,
+    )
     try:
         context.with_retries("run", partial(_pin, context))
         if record.series and may_skip:
             log_info("run", require_changes(context.workspace, run))
         yield
     except BaseException:
-        record.snapshots, record.champion, record.essence, record.commits = before
+        record.snapshots, record.champion, record.series_digests, record.commits = before
         if failure := record.progress.failure:
             for source in record.recipe.sources:
                 if snapshot := copies.get(source.selection):
@@ -97,7 +100,7 @@ def _pin(context: Context) -> None:
         for source in recipe.sources:
             if not source.path.startswith(BUILT_IN_PREFIX):
                 record.snapshots[source.selection] = _snapshot(context, source)
-        record.essence = record.essence or series_digests_of(context.workspace, context.run)
+        record.series_digests = record.series_digests or series_digests_of(context.workspace, context.run)
 
 
 def _champion(context: Context) -> StartingPoint:

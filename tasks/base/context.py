@@ -13,11 +13,10 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.runs import Run
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import TrackedRun
-from reprise.artifacts.tracking.notices import Notices
 from reprise.artifacts.tracking.server import MlflowServer
+from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.engines.pools.jobs_api import JobsApi
-from reprise.tasks.base.log import log_warning
-from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
+from reprise.tasks.base.prefect_ui import ArtifactPublisher, log_warning
 from reprise.tasks.base.retry import with_retries
 
 if TYPE_CHECKING:
@@ -81,7 +80,7 @@ class Context:
     mlflow: MlflowServer
     pipeline_run: TrackedRun
     publisher: ArtifactPublisher
-    notices: Notices
+    notices: WebhookOutbox
     results: dict[str, Result[Any]] = field(default_factory=dict)
     """Of the stages so far, by name. For a stage that each phase has, the latest."""
     shared: Shared = field(default_factory=Shared)

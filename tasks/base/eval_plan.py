@@ -16,7 +16,7 @@ from reprise.engines.evaluation.requests import write_requests
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.config import read_model_config
 from reprise.tasks.base.context import Context, Result
-from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.base.prefect_ui import log_info, log_warning
 from reprise.tasks.base.retry import with_retries
 from reprise.tasks.base.user_functions import UserFunctions
 
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
     from reprise.engines.evaluation.harness import Harness
 
 
-class Exam(NamedTuple):
+class EvalInputs(NamedTuple):
     """What every model of a run is evaluated on: the checked sets and the harness's tasks, in one precision."""
 
     checked: Result[Inputs]
     tasks: "Sequence[Harness]"
     precision: Precision
 
-    def of_guards(self, recipe: Recipe) -> "Exam":
+    def of_guards(self, recipe: Recipe) -> "EvalInputs":
         """With only the guard sets, which are those that have a `max_drop`."""
         inputs = self.checked.output
         guards = tuple(each for each in inputs.eval if each.name in recipe.eval.max_drops)
@@ -39,7 +39,9 @@ class Exam(NamedTuple):
 
 
 class EvalPlan:
-    def __init__(self, context: Context, environment: Environment, inputs: Exam, functions: UserFunctions) -> None:
+    def __init__(
+        self, context: Context, environment: Environment, inputs: EvalInputs, functions: UserFunctions
+    ) -> None:
         self._context = context
         self._recipe = context.run.recipe
         self._environment = environment

@@ -14,13 +14,12 @@ from reprise.artifacts.formats.jobs import Attempt, TrainJob
 from reprise.artifacts.formats.manifests import LOGS, MANIFEST, Manifest, verified_manifest
 from reprise.artifacts.formats.outputs import Scores, SetScore, Trained
 from reprise.artifacts.formats.rollouts import TRAINED, SampleFiles, scored_rows
-from reprise.artifacts.recipe.keys import flatten
-from reprise.artifacts.recipe.lineage import OUTSIDE_THE_LINEAGE
+from reprise.artifacts.recipe.keys import OUTSIDE_THE_LINEAGE, flatten
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.curves import is_training, steps_of
 from reprise.artifacts.store.runs import Run
 from reprise.artifacts.store.workspace import Workspace
-from reprise.engines.parity.sides import Evidence, require_comparable_training
+from reprise.engines.parity.sides import RunResult, require_comparable_training
 
 # A retry can change these and go on from its checkpoint, but they decide which model it ends with.
 _LENGTH_AND_CHOICE = ("train.steps", "train.epochs", "train.max_minutes", "validation.")
@@ -100,7 +99,7 @@ class FinishedRun:
         """Its last one then started from weights that no other run has."""
         return len(self._phases) > 1
 
-    def evidence(self) -> Evidence:
+    def evidence(self) -> RunResult:
         self._require_whole_curve()
         steps = [event for event in steps_of(self._folder) if is_training(event)]
         if [event.step for event in steps] != list(range(1, self.job.train.last_step + 1)):
@@ -118,7 +117,7 @@ class FinishedRun:
         }
         # A run that was given more steps later keeps its first schedule, under the same settings.
         task["the sum of the learning rates"] = f"{sum(event.values['learning_rate'] for event in steps):.6g}"
-        return Evidence(
+        return RunResult(
             run=self.run.id,
             seed=self.job.seed,
             created=self.run.record.created,

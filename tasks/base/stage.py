@@ -28,7 +28,7 @@ from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.store.runs import Failure, StageStatus, State
 from reprise.artifacts.tracking.journal import TrackedRun
 from reprise.tasks.base.context import Context, OutputT, Phase, Result
-from reprise.tasks.base.log import log_info, log_warning
+from reprise.tasks.base.prefect_ui import log_info, log_warning
 
 _DIFFERENCES_SHOWN = 4
 

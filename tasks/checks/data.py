@@ -10,19 +10,19 @@ from typing import TypeVar
 
 from reprise.artifacts.data.sets.audit import audit
 from reprise.artifacts.data.sets.datasets import Dataset, read_dataset
-from reprise.artifacts.data.sets.row_sets import Problem, RowSet
+from reprise.artifacts.data.sets.row_sets import DataIssue, RowSet
 from reprise.artifacts.data.tokens.image_processor import ImageProcessor, image_marks
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Data, Source
-from reprise.artifacts.recipe.evaluation import EvalSet, ValidationSet
 from reprise.artifacts.recipe.schema import Recipe, Reward
+from reprise.artifacts.recipe.sections.data import Data, Source
+from reprise.artifacts.recipe.sections.evaluation import EvalSet, ValidationSet
 from reprise.engines.images.spec import spec_of
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.config import read_model_config
-from reprise.engines.rewards.golds import needs_gold, refused_answers
+from reprise.engines.rewards.registry import needs_gold, refused_answers
 
 T = TypeVar("T")
 
@@ -85,8 +85,8 @@ class RecipeData:
         )
 
     def audited(
-        self, reward: Reward, tokenising: Tokenising | None, context: int | None = None
-    ) -> tuple[dict[str, RowSet], list[Problem]]:
+        self, reward: Reward, tokenising: DatasetTokenizer | None, context: int | None = None
+    ) -> tuple[dict[str, RowSet], list[DataIssue]]:
         """The sets are under `train`, `validation/NAME` and `eval/NAME`. `context` is the model's."""
         sets = {key: RowSet(key.rpartition("/")[2], datasets) for key, datasets in self.datasets.items()}
         validation, held_out = under("validation", sets), under("eval", sets)
@@ -100,7 +100,7 @@ def under(use: str, sets: Mapping[str, T]) -> tuple[T, ...]:
 
 
 def fitting_sets(
-    recipe: Recipe, data: RecipeData, tokenising: Tokenising, model: Path, teacher: Path | None
+    recipe: Recipe, data: RecipeData, tokenising: DatasetTokenizer, model: Path, teacher: Path | None
 ) -> tuple[dict[str, RowSet], tuple[str, ...]]:
     """The audited sets, and the warnings about them. Raises InputError."""
     sets, problems = data.audited(recipe.reward, tokenising, read_model_config(model).max_positions)
@@ -115,9 +115,9 @@ def fitting_sets(
     return sets, tuple(dict.fromkeys(map(str, problems)))
 
 
-def unfit_held_out(recipe: Recipe, sets: Mapping[str, RowSet], model: Path) -> list[Problem]:
+def unfit_held_out(recipe: Recipe, sets: Mapping[str, RowSet], model: Path) -> list[DataIssue]:
     """Rows of validation and evaluation that could not be scored. The sets have been tokenised."""
-    context, problems = read_model_config(model).max_positions, list[Problem]()
+    context, problems = read_model_config(model).max_positions, list[DataIssue]()
     for key, rows in sets.items():
         if key == "train" or rows.lengths is None:
             continue

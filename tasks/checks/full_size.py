@@ -10,11 +10,11 @@ import numpy as np
 
 from reprise.artifacts.data.sets.row_sets import RowSet, sources_in
 from reprise.artifacts.data.tokens.prompts import Prompt, write_prompts
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_description
-from reprise.artifacts.formats.rehearsals import Rehearsal, SurveyedSet, TinyModel
+from reprise.artifacts.formats.rehearsals import Rehearsal, RehearsalSet, TinyModel
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.models.param_count import UncountableError
@@ -31,7 +31,7 @@ _QUESTION = "REPRISE-QUESTION"
 _SPREAD_ROWS, _MOST_SOURCES = 8, 32
 
 
-def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal, Recipe]:
+def plan_rehearsal(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal, Recipe]:
     """Gives the rehearsal and its small recipe, or raises InputError. It reads no weights, and asks no pool."""
     preflight(recipe, from_afar=True)
     phases, layouts = recipe.each_phase(), dict[str, Layout]()
@@ -46,14 +46,14 @@ def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal,
         for seed, original in enumerate([model, *teachers])
     ]
 
-    summaries, warnings = list[SurveyedSet](), list[str]()
+    summaries, warnings = list[RehearsalSet](), list[str]()
     for number, (name, phase) in enumerate(phases.items()):
         path = phase.algorithm.teacher.path
         places = [0, 1 + recipe.teachers.index(path)] if path else [0]
         originals = [[model, *teachers][place] for place in places]
         with in_phase(name):
             # A tiny model has its original's context, and its image tokens are sure to be in its tokenizer.
-            tokenising = Tokenising(tiny_models[0].folder, phase.data, workspace)
+            tokenising = DatasetTokenizer(tiny_models[0].folder, phase.data, workspace)
             sets, found = _fitting(
                 phase, list(phases.values()), tokenising, [tiny_models[place] for place in places], model
             )
@@ -69,7 +69,7 @@ def survey(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal,
 
 
 def _fitting(
-    phase: Recipe, phases: list[Recipe], tokenising: Tokenising, tiny_models: list[TinyModel], original: Path
+    phase: Recipe, phases: list[Recipe], tokenising: DatasetTokenizer, tiny_models: list[TinyModel], original: Path
 ) -> tuple[dict[str, RowSet], tuple[str, ...]]:
     """The tiny models are the model's and the teacher's. An error names the original."""
     model, teacher = tiny_models[0].folder, tiny_models[1].folder if tiny_models[1:] else None
@@ -79,11 +79,11 @@ def _fitting(
         raise InputError(str(error).replace(str(model), str(original))) from None
 
 
-def _summarise(phase: str, key: str, rows: RowSet, tokenising: Tokenising, workspace: Workspace) -> SurveyedSet:
+def _summarise(phase: str, key: str, rows: RowSet, tokenising: DatasetTokenizer, workspace: Workspace) -> RehearsalSet:
     trial = None if rows.is_supervised else workspace.tokens / f"trial-{secrets.token_hex(8)}.parquet"
     if trial:
         write_prompts(list(_spread_over(rows, tokenising)), trial)
-    return SurveyedSet(
+    return RehearsalSet(
         phase=phase,
         name=rows.name,
         rows=int(rows.kept.sum()),
@@ -127,7 +127,7 @@ def _limits_for(wanted: int, rows: RowSet) -> Iterator[int]:
         yield int(np.unique(dataset.ranks[kept])[:wanted][-1]) + 1
 
 
-def _spread_over(rows: RowSet, tokenising: Tokenising) -> Iterator[Prompt]:
+def _spread_over(rows: RowSet, tokenising: DatasetTokenizer) -> Iterator[Prompt]:
     """Of each source, rows from its first to its last, and the first of each `data_source`."""
     first_row = 0
     for dataset, kept in rows.by_source(rows.kept):

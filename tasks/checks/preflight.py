@@ -18,8 +18,8 @@ from reprise.engines.models.config import read_model_config
 from reprise.engines.planning.job import in_phase
 from reprise.engines.planning.rules import require_layouts
 from reprise.engines.pools.backends import require_buildable, require_pool, require_pool_settings
-from reprise.engines.pools.placement import Devices, require_useful_scorers
-from reprise.engines.rewards.golds import needs_gold
+from reprise.engines.pools.placement import Devices, require_useful_ref_workers
+from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.backends import TRAINERS
@@ -63,7 +63,9 @@ def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool)
     if recipe.eval.lm_eval and not find_spec("lm_eval"):
         raise InputError('`eval.lm_eval` needs lm-evaluation-harness. Install Reprise as "reprise[lm-eval]".')
     UserFunctions(recipe)
-    require_useful_scorers(recipe.placement, Method.of(recipe.algorithm, recipe.rollout), recipe.train.updates_per_step)
+    require_useful_ref_workers(
+        recipe.placement, Method.of(recipe.algorithm, recipe.rollout), recipe.train.updates_per_step
+    )
     if 2 * recipe.recovery.generator_seconds(recipe.pool.timeout_seconds) > recipe.pool.timeout_seconds:
         raise InputError(
             "`recovery.generator_timeout_seconds` leaves no time to replace a frozen replica before a batch's "

@@ -7,7 +7,7 @@ import pytest
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.tracking.background import BackgroundSender
-from reprise.artifacts.tracking.notices import WEBHOOK_VARIABLE, Notices
+from reprise.artifacts.tracking.webhook import WEBHOOK_VARIABLE, WebhookOutbox
 from tests.webhook import TOKEN, webhook
 
 
@@ -15,7 +15,7 @@ def test_notices_wait_out_an_outage_in_order_and_stay_text(tmp_path, monkeypatch
     warnings = []
     with webhook() as hook:
         monkeypatch.setenv(WEBHOOK_VARIABLE, hook.url)
-        notices = Notices(tmp_path, "abc")
+        notices = WebhookOutbox(tmp_path, "abc")
         notices.add("alarm", "refused for good")
         notices.add("failure", f"<!channel> & {hook.url}", stage="train")
         notices.add("verdict", "promoted")
@@ -31,7 +31,7 @@ def test_notices_wait_out_an_outage_in_order_and_stay_text(tmp_path, monkeypatch
 def test_a_webhook_that_is_no_url_is_refused_without_showing_it(tmp_path, monkeypatch):
     monkeypatch.setenv(WEBHOOK_VARIABLE, "hooks.invalid/hunter2")
     with pytest.raises(InputError, match=f"{WEBHOOK_VARIABLE} is not a URL") as raised:
-        Notices(tmp_path, "abc")
+        WebhookOutbox(tmp_path, "abc")
     assert "hunter2" not in str(raised.value)
 
 

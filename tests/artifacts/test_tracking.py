@@ -10,9 +10,8 @@ from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import PERMISSION_DENIED
 
 from reprise.artifacts.tracking.journal import Tracker
-from reprise.artifacts.tracking.journal_sender import JournalSender
 from reprise.artifacts.tracking.registry import CHAMPION, PREVIOUS, Registry, aliased_versions
-from reprise.artifacts.tracking.server import MlflowServer
+from reprise.artifacts.tracking.server import JournalSender, MlflowServer
 from tests.mlflow_server import mlflow_uri as uri  # noqa: F401
 from tests.watching import free_ports
 

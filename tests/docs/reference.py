@@ -6,8 +6,8 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
-from reprise.artifacts.recipe.data import Source
 from reprise.artifacts.recipe.keys import all_keys, description_of, is_section, one_or_several
+from reprise.artifacts.recipe.sections.data import Source
 from reprise.engines.rewards.registry import descriptions
 from reprise.flows.cli.parser import build_parser
 

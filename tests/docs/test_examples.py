@@ -12,7 +12,7 @@ from unittest.mock import patch
 import psutil
 import pytest
 
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus, sole_writer
+from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus, run_lock
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 from tests.flows.user import User
 from tests.watching import free_ports
@@ -95,7 +95,7 @@ class TestAnEarlierRun:
         assert_refused(user, user.call("scale", "abc", replicas), message)
 
     def test_has_one_writer_and_counts_as_failed_once_that_has_gone(self, user, run):
-        with sole_writer(run.folder):
+        with run_lock(run.folder):
             assert_refused(user, user.call("retry", "abc"), "going on in another process")
             assert user.call("status", "abc", "--json").json["state"] == "running"
         (summary,) = user.call("status", "--json").json["runs"]

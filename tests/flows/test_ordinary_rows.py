@@ -9,9 +9,9 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from reprise.artifacts.data.sets.row_sets import RowSet
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Data
+from reprise.artifacts.recipe.sections.data import Data
 from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import dataset, pairs
 from tests.artifacts.data.test_supervised import THINKING, call, said
@@ -148,7 +148,7 @@ def test_a_started_turn_is_told_from_a_finished_reply(column, last, is_continued
 
 def stored(model, started, supervised=False):
     file = write_rows(Path("rows.jsonl"), [{"prompt": [ASKED, said("assistant", started)], "answer": "42"}])
-    tokenising = Tokenising(model, Data(train={"path": str(file)}), Workspace(Path.cwd()))
+    tokenising = DatasetTokenizer(model, Data(train={"path": str(file)}), Workspace(Path.cwd()))
     ((_, batch),) = RowSet("train", [dataset(file, supervised=supervised)]).prompts(tokenising, Path.cwd())
     return batch.to_pylist()[0], tokenising.tokenizer
 

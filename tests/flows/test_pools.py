@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.pool import Kubernetes, Mount
+from reprise.artifacts.recipe.sections.pool import Kubernetes, Mount
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.backends import require_pool
 from reprise.engines.pools.kuberay.pool import require_mounted

@@ -11,7 +11,7 @@ from reprise.artifacts.data.sets.snapshots import take_snapshot
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.jobs import Attempt
-from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus, SubmittedJob, as_crashed, sole_writer
+from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus, SubmittedJob, as_crashed, run_lock
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.pools.base import pool_lease
 from reprise.engines.system.processes import end_processes
@@ -116,7 +116,7 @@ def test_after_a_change_a_live_job_is_neither_ended_nor_doubled(user, what):
 
 def test_a_live_flow_is_not_doubled_unless_the_data_is_new(user):
     run, _ = killed_at_step_9(user)
-    with sole_writer(run.folder):
+    with run_lock(run.folder):
         with pytest.raises(InputError, match="Run first is going on in another process"):
             chosen(user, request(user))
         change_the_data(user)

@@ -1,6 +1,6 @@
 from reprise.artifacts.tracking.journal import Tracker
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.prefect_artifacts import ArtifactPublisher
+from reprise.tasks.base.prefect_ui import ArtifactPublisher
 from tests.engine_pytest import ROOT
 
 

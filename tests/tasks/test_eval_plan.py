@@ -6,7 +6,7 @@ import pytest
 
 from reprise.artifacts.formats.outputs import Environment
 from reprise.tasks.base.context import Result
-from reprise.tasks.base.eval_plan import EvalPlan, Exam
+from reprise.tasks.base.eval_plan import EvalInputs, EvalPlan
 from reprise.tasks.base.user_functions import UserFunctions
 from tests.files import write_rows
 from tests.tasks.test_stages import check, new_project
@@ -22,7 +22,7 @@ def folder(tmp_path, tiny_models):
 def plan(folder, *overrides, attempt="first", guards_only=False):
     stage = check(folder, *overrides)
     stage.context.run.record.progress.attempt = attempt
-    inputs = Exam(Result(stage.produce(), stage.folder, ""), (), "float32")
+    inputs = EvalInputs(Result(stage.produce(), stage.folder, ""), (), "float32")
     environment = Environment(digest="image", python=Path("python"), built=False)
     functions = UserFunctions(stage.recipe, sections=("reward", "rollout"))
     return EvalPlan(stage.context, environment, inputs.of_guards(stage.recipe) if guards_only else inputs, functions)

@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 
 from reprise.artifacts.data.tokens.prompts import read_prompts
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.outputs import Inputs, Output
 from reprise.artifacts.store.runs import RECORD, STAGES, Progress, Run, RunRecord
@@ -51,7 +51,7 @@ class CountTokens(Stage[Counted]):
 @pytest.fixture
 def user(tmp_path, tiny_models, monkeypatch):
     monkeypatch.setattr("reprise.tasks.base.stage.task", lambda **_: lambda function: function)
-    monkeypatch.setattr("reprise.tasks.base.log.get_run_logger", lambda: logging.getLogger("flow"))
+    monkeypatch.setattr("reprise.tasks.base.prefect_ui.get_run_logger", lambda: logging.getLogger("flow"))
     return User(tmp_path, tiny_models / "llama")
 
 
@@ -131,7 +131,7 @@ def test_phases_run_in_turn_and_the_pool_is_released_after_the_last_job(user, af
 @pytest.mark.integration
 def test_an_end_token_that_sft_teaches_stops_every_later_stage(user, after_the_check, monkeypatch):
     after_the_check()
-    monkeypatch.setattr(Tokenising, "end_of_reply", 9)
+    monkeypatch.setattr(DatasetTokenizer, "end_of_reply", 9)
     context = attempt(user, PHASES)
     assert context.shared.checked["rl"].output.model.stop_ids == (1, 9)
     assert context.result("check", Inputs).output.model.stop_ids == (1, 9)  # which evaluation and serving read

@@ -9,7 +9,7 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.tasks import check as check_module
-from reprise.tasks.base import log
+from reprise.tasks.base import prefect_ui
 from tests.flows.user import User
 from tests.tasks.test_stages import check, train
 
@@ -20,7 +20,7 @@ LONG_PROMPTS = "data.max_prompt_tokens=2000000"
 
 @pytest.fixture
 def folder(tmp_path, tiny_models, monkeypatch):
-    monkeypatch.setattr(log, "get_run_logger", lambda: logging.getLogger("flow"))
+    monkeypatch.setattr(prefect_ui, "get_run_logger", lambda: logging.getLogger("flow"))
     return User(tmp_path, shutil.copytree(tiny_models / "llama", tmp_path / "model")).folder
 
 

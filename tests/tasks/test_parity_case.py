@@ -21,7 +21,7 @@ from reprise.flows.comparison.case import Case
 from reprise.flows.parity import side_recipes
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.base.context import Result
-from reprise.tasks.base.eval_plan import Exam
+from reprise.tasks.base.eval_plan import EvalInputs
 from reprise.tasks.check import Check
 from reprise.tasks.convert import Convert
 from reprise.tasks.evaluate import Candidate, Evaluate
@@ -55,7 +55,7 @@ class Runs:
             train = Train(own, pool, checked)
             attempt = Attempt.numbered(train.logs, 1)
             attempt.folder.mkdir(parents=True)
-            with patch("reprise.tasks.base.log.get_run_logger"):
+            with patch("reprise.tasks.base.prefect_ui.get_run_logger"):
                 train.job().model_copy(update={"resume_from": resume_from}).write(attempt.spec)
             for step, rewards in REWARDS.items():
                 attempt.events.metrics(step, {"reward": 0.5, "reward_with_filtered": step / 10, "learning_rate": rate})
@@ -67,7 +67,7 @@ class Runs:
             (export := convert.folder / "model").mkdir(parents=True, exist_ok=True)
             (export / "weights").write_text(name)
             model = Candidate(export, self._complete(convert, trained).digest)
-            self._complete(Evaluate(own, pool, Exam(checked, [], "float32"), model), scores_of(0.6 + number / 10))
+            self._complete(Evaluate(own, pool, EvalInputs(checked, [], "float32"), model), scores_of(0.6 + number / 10))
             start = checked.output.model.model_copy(update=model._asdict())
             checked = replace(checked, output=checked.output.model_copy(update={"model": start}))
         run.save()

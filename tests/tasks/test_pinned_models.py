@@ -11,7 +11,7 @@ from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
-from reprise.flows.runtime.starting_point import fixing_the_start
+from reprise.flows.runtime.starting_point import pinned_inputs
 from tests.tasks.contexts import without_servers
 
 OLD, NEW = "a" * 40, "b" * 40
@@ -45,8 +45,8 @@ def new_run(folder, model):
 
 def commits_read(run):
     with (
-        patch("reprise.tasks.base.log.get_run_logger"),
-        fixing_the_start(without_servers(Workspace(run.folder.parent), run), may_skip=False),
+        patch("reprise.tasks.base.prefect_ui.get_run_logger"),
+        pinned_inputs(without_servers(Workspace(run.folder.parent), run), may_skip=False),
     ):
         first, last = run.recipe.each_phase().values()
         return [locate_model(path).name for path in (first.model.path, last.model.path, first.algorithm.teacher.path)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.store.runs import Run, RunRecord
@@ -16,7 +16,7 @@ from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.rehearsals import rehearsal_summary
 from reprise.tasks.base.context import Result
 from reprise.tasks.checks.data import RecipeData
-from reprise.tasks.checks.full_size import survey
+from reprise.tasks.checks.full_size import plan_rehearsal
 from reprise.tasks.checks.preflight import preflight
 from reprise.tasks.rehearsal import TryReward
 from tests.descriptions import STOP, WORDS, describe
@@ -34,9 +34,9 @@ class Project:
         self.train = write_rows(folder / "train.jsonl", ROWS[:200])
         write_rows(folder / "test.jsonl", ROWS[200:])
 
-    def survey(self, *overrides, name="qwen3-4b-dapo"):
+    def plan_rehearsal(self, *overrides, name="qwen3-4b-dapo"):
         files = ["model.path=./model", "data.train.path=train.jsonl", "eval.sets.0.path=test.jsonl"]
-        return survey(read_recipe(name, [*files, *overrides], self.folder), self.workspace, Room(free_gib=64))
+        return plan_rehearsal(read_recipe(name, [*files, *overrides], self.folder), self.workspace, Room(free_gib=64))
 
     def try_reward(self, source, *overrides):
         (self.folder / "mine.py").write_text(source)
@@ -139,7 +139,7 @@ def test_rows_that_are_left_out_do_not_count_among_those_that_train(project):
     too_long = [{"question": f"{'say ' * 50}{number}", "answer": 1} for number in range(100)]
     write_rows(project.train, [*ROWS[:10], *[{"question": "say"}] * 70, *too_long, *ROWS[10:200]])
     _, small = project.survey("data.broken_rows=drop", "data.max_prompt_tokens=40")
-    tokenising = Tokenising(Path(small.model.path), small.data, project.workspace)
+    tokenising = DatasetTokenizer(Path(small.model.path), small.data, project.workspace)
     sets, _ = RecipeData.of(small).audited(small.reward, tokenising)
     assert sets["train"].kept.sum() == 64 < small.data.train.limit
 

@@ -17,7 +17,7 @@ from reprise.engines.pools.jobs_api import JobsApi
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime import starting_point
 from reprise.flows.runtime.series import Skipped, alone_in_its_series, require_changes
-from reprise.flows.runtime.starting_point import fixing_the_start
+from reprise.flows.runtime.starting_point import pinned_inputs
 from reprise.tasks.base import retry
 from reprise.tasks.base.job_stage import EngineLogs
 from tests.engines.images.fixtures import serving
@@ -40,7 +40,7 @@ def new_run(user, *overrides, series="weekly"):
 
 
 def start(user, run, state="completed"):
-    with fixing_the_start(without_servers(Workspace(user.workspace), run), may_skip=not run.record.essence):
+    with pinned_inputs(without_servers(Workspace(user.workspace), run), may_skip=not run.record.series_digests):
         run.record.progress.state = state
     return run
 
@@ -70,7 +70,7 @@ def test_only_a_champion_from_elsewhere_is_a_change(user, champion, is_change):
     last.record.champion, run.record.champion = StartingPoint(version="4"), StartingPoint(version=champion)
     last.record.progress.verdict = Verdict(name="m", version="5", promoted=True, reasons=())
     last.save()
-    run.record.essence = last.record.essence
+    run.record.series_digests = last.record.series_digests
     if is_change:
         assert require_changes(Workspace(user.workspace), run).endswith("the champion")
     else:
@@ -81,7 +81,7 @@ def test_only_a_champion_from_elsewhere_is_a_change(user, champion, is_change):
 @pytest.mark.integration
 def test_a_retry_reads_the_snapshot_unless_the_check_refused_it(user):
     run, live = new_run(user), user.folder / "train.jsonl"
-    with pytest.raises(InputError), fixing_the_start(without_servers(Workspace(user.workspace), run), may_skip=True):
+    with pytest.raises(InputError), pinned_inputs(without_servers(Workspace(user.workspace), run), may_skip=True):
         raise InputError("a broken row")
     live.write_text("mended")
     start(user, run, state="failed")

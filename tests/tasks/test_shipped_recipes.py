@@ -7,7 +7,7 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.pools.base import Demand
+from reprise.engines.pools.base import DeviceRequest
 from reprise.engines.pools.local import inherited_variables
 from reprise.flows.cli.grade import grade
 from reprise.flows.recipe_files import read_recipe
@@ -72,7 +72,7 @@ def checked(tmp_path, monkeypatch):
         files = ["model.path=./model", "data.train.path=rows.jsonl", "eval.sets.0.path=rows.jsonl"]
         recipe = read_recipe(name, [*files, *overrides], tmp_path)
         preflight(recipe)
-        demand = Demand.of(recipe)
+        demand = DeviceRequest.of(recipe)
         return demand.nodes, demand.per_node
 
     return checked

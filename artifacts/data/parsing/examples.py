@@ -21,10 +21,10 @@ from reprise.artifacts.data.parsing.columns import (
 from reprise.artifacts.data.parsing.images import ImageReader
 from reprise.artifacts.data.parsing.messages import Message as Message
 from reprise.artifacts.data.parsing.messages import PromptTemplate, Reply, answer_of, roles_in, split_at_reply, turns_in
-from reprise.artifacts.data.parsing.prompting import PromptBuilder
+from reprise.artifacts.data.parsing.prompt_builder import PromptBuilder
 from reprise.artifacts.data.parsing.roles import find_roles
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import NO_ANSWERS, Source
+from reprise.artifacts.recipe.sections.data import NO_ANSWERS, Source
 
 _RECORDS = ("extra_info", "reward_model", "metadata")
 _NEVER_PROMPT = {SOLUTION, "explanation", "rationale", "response", "extra_info", "reward_model", "metadata"}

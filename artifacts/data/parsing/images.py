@@ -11,7 +11,7 @@ from typing import Any
 from reprise.artifacts.data.parsing.columns import BrokenRow, Columns, find_columns, listed, unpacked, value_at
 from reprise.artifacts.data.parsing.messages import IMAGE, Message
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import NO_IMAGES, Source
+from reprise.artifacts.recipe.sections.data import NO_IMAGES, Source
 
 # Pillow knows more formats, but runs other programs to read some of them.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")

@@ -22,7 +22,7 @@ from reprise.artifacts.data.parsing.messages import roles_in
 from reprise.artifacts.data.parsing.options import OPTION_LISTS
 from reprise.artifacts.data.readers.rows import MOST_WORDS_OF_A_NAME
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import NO_ANSWERS, Source
+from reprise.artifacts.recipe.sections.data import NO_ANSWERS, Source
 
 _TEXTS = ("text", "sentence", "utterance")
 _LABELS = ("intent", "category", "class", "sentiment")

@@ -18,7 +18,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.model_files import lasting_cause
-from reprise.artifacts.recipe.data import Source, format_of
+from reprise.artifacts.recipe.sections.data import Source, format_of
 
 Splits = dict[str, list[str]]
 

@@ -14,7 +14,7 @@ import yaml
 from reprise.artifacts.data.readers.hub import HubDataset, choose_files, data_files
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text, require_utf8_name
-from reprise.artifacts.recipe.data import HUB_PREFIX, WILDCARD, Source, format_of
+from reprise.artifacts.recipe.sections.data import HUB_PREFIX, WILDCARD, Source, format_of
 
 MOST_FOLDERS = 100_000
 _FORMATS = ".parquet, .jsonl, .json, .csv or .tsv, with or without .gz"

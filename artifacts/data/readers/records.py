@@ -18,7 +18,7 @@ from reprise.artifacts.data.readers.parquet import parquet_rows
 from reprise.artifacts.data.readers.rows import Row, UnpackLimit, place_of
 from reprise.artifacts.data.readers.word_problems import word_problems
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import BUILT_IN_PREFIX, Source, format_of
+from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, Source, format_of
 
 _BLOCK_BYTES = 1 << 20
 # UnpackLimit is far quicker than parsing, so a small file that is beyond the limit is refused before its first row.

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import BUILT_IN_PREFIX
+from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX
 
 TRAIN = f"{BUILT_IN_PREFIX}word-problems/train"
 HELD_OUT = f"{BUILT_IN_PREFIX}word-problems/held-out"

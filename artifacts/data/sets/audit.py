@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from reprise.artifacts.data.sets.datasets import OVERLAP_KEYS, Dataset
 from reprise.artifacts.data.sets.dedup import Mask, Numbers
 from reprise.artifacts.data.sets.labels import is_free_text
-from reprise.artifacts.data.sets.row_sets import Kind, Problem, RowSet, counted, sources_in
-from reprise.artifacts.data.tokens.tokenising import Tokenising
-from reprise.artifacts.recipe.data import Action, Data
+from reprise.artifacts.data.sets.row_sets import DataIssue, Kind, RowSet, counted, sources_in
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
+from reprise.artifacts.recipe.sections.data import Action, Data
 
 _LABELS_SHOWN = 5
 
@@ -26,10 +26,10 @@ def audit(
     validation: Sequence[RowSet],
     held_out: Sequence[RowSet],
     refused: RefusedAnswers,
-    tokenising: Tokenising | None,
+    tokenising: DatasetTokenizer | None,
     context: int | None,
     other_validation: Sequence[RowSet] = (),
-) -> list[Problem]:
+) -> list[DataIssue]:
     """Checks all sets, marks the rows that are left out, and gives the problems that were found.
 
     Only training loses rows to the recipe's limits. A held-out set is scored whole, or refused. `context` is the
@@ -127,7 +127,7 @@ def _note_reading(rows: RowSet, data: Data) -> None:
             subject = counted(dataset.broken, "row is", "rows are")
             action, outcome = data.on_broken_rows(dataset.source)
             message, places = f"{subject} broken. {outcome}", tuple(dataset.first_broken)
-            rows.problems.append(Problem(rows.name, "broken", dataset.broken, action, message, places))
+            rows.problems.append(DataIssue(rows.name, "broken", dataset.broken, action, message, places))
         if dataset.joined:
             message = (
                 f"in {dataset.source.path}, the prompt has the question with `{'`, `'.join(dataset.joined)}`. "
@@ -139,7 +139,7 @@ def _note_reading(rows: RowSet, data: Data) -> None:
                 f"in {dataset.source.path}, the text in column `{column}` is not used in the prompt. "
                 f"If the model needs it, write {{{column}}} in a `prompt_template`, beside `path`."
             )
-            rows.problems.append(Problem(rows.name, "unused_column", dataset.rows, "keep", message))
+            rows.problems.append(DataIssue(rows.name, "unused_column", dataset.rows, "keep", message))
         for note in dataset.notes:
             rows.remark(note)
 
@@ -158,7 +158,7 @@ def _note_missing_answers(rows: RowSet, data: Data) -> None:
     rows.note("broken", marked & rows.kept, ("row has", "rows have"), message, action)
 
 
-def _measure(rows: RowSet, tokenising: Tokenising) -> None:
+def _measure(rows: RowSet, tokenising: DatasetTokenizer) -> None:
     columns = ["token_ids", *["response_ids"] * rows.is_supervised]
     tables = (tokens for dataset in rows.datasets for _, tokens in tokenising.of(dataset))
     lengths = np.hstack([[pc.list_value_length(each[name]).to_numpy() for name in columns] for each in tables])
@@ -180,7 +180,7 @@ def _note_lengths(rows: RowSet, data: Data, context: int | None) -> None:
             note(prompts + responses > context, f"more tokens than the model's context of {context}")
 
 
-def _note_lost_parts(rows: RowSet, tokenising: Tokenising) -> None:
+def _note_lost_parts(rows: RowSet, tokenising: DatasetTokenizer) -> None:
     if any(each.has_tool_calls for each in rows.datasets) and "tool_calls" not in tokenising.tokenizer.template:
         message = "the model's chat template leaves out the prompts' tool calls. Use a model whose template has them."
         rows.remark(message)
@@ -276,4 +276,4 @@ def _note_emptiness(rows: RowSet) -> None:
             if overlapping >= len(kept) > 0:
                 remedy = ", since a held-out set has them all. Give that set a `share`, such as 0.1, or other rows."
             message = f"no row of {dataset.source.path} is left{remedy}"
-            rows.problems.append(Problem(rows.name, "empty", dataset.rows, "refuse", message))
+            rows.problems.append(DataIssue(rows.name, "empty", dataset.rows, "refuse", message))

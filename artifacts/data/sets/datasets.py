@@ -40,8 +40,8 @@ from reprise.artifacts.data.sets.dedup import (
 from reprise.artifacts.data.sets.labels import label_counts
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.table_digest import TableDigest
-from reprise.artifacts.recipe.data import HeldOutSource, Source
-from reprise.artifacts.recipe.evaluation import ValidationSet
+from reprise.artifacts.recipe.sections.data import HeldOutSource, Source
+from reprise.artifacts.recipe.sections.evaluation import ValidationSet
 
 _TEXTS = ("messages", "tools", "columns", "answer", "source", "image_digests", "reply")
 _NUMBERS = ("row", "line", "number", "prompt_key", "wording_key", "problem_key", "answer_key", "system_key")

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from reprise.artifacts.data.sets.datasets import Dataset
 from reprise.artifacts.data.sets.dedup import Mask
 from reprise.artifacts.data.tokens.prompts import RESPONSE, SCHEMA, stored_images
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.formats.outputs import TokenLengths
-from reprise.artifacts.recipe.data import Action
+from reprise.artifacts.recipe.sections.data import Action
 
 Kind = Literal[
     "broken",
@@ -40,7 +40,7 @@ def counted(count: int, one: str, several: str) -> str:
 
 
 @dataclass(frozen=True)
-class Problem:
+class DataIssue:
     """Something that the data check found, and what is done about it."""
 
     set: str
@@ -69,7 +69,7 @@ class RowSet:
         self.response_lengths: NDArray[np.int32] | None = None
         self.held_out = 0
         """Rows that are left out because the `share` of another set takes them."""
-        self.problems: list[Problem] = []
+        self.problems: list[DataIssue] = []
 
     @property
     def is_supervised(self) -> bool:
@@ -135,15 +135,17 @@ class RowSet:
         """
         if count := int(rows.sum()):
             places = tuple(self.place(int(index)) for index in np.flatnonzero(rows)[:_PLACES_SHOWN])
-            self.problems.append(Problem(self.name, kind, count, action, f"{counted(count, *subject)} {rest}", places))
+            self.problems.append(
+                DataIssue(self.name, kind, count, action, f"{counted(count, *subject)} {rest}", places)
+            )
             if action != "keep":
                 self.kept &= ~rows
 
     def remark(self, message: str) -> None:
         """Reports something that concerns no particular row."""
-        self.problems.append(Problem(self.name, "note", 0, "keep", message))
+        self.problems.append(DataIssue(self.name, "note", 0, "keep", message))
 
-    def prompts(self, tokenising: Tokenising, folder: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
+    def prompts(self, tokenising: DatasetTokenizer, folder: Path) -> Iterator[tuple[int, pa.RecordBatch]]:
         """The rows that stay, each batch with the index of its source. Images go to their file's `folder`."""
         first_row = 0
         for source, (dataset, kept) in enumerate(self.by_source(self.kept)):

@@ -8,7 +8,7 @@ from reprise.artifacts.data.readers.locating import locate_files
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import files_under, flush
 from reprise.artifacts.files.digests import digest_of
-from reprise.artifacts.recipe.data import Source
+from reprise.artifacts.recipe.sections.data import Source
 from reprise.artifacts.store.workspace import Workspace
 
 

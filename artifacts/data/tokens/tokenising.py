@@ -30,7 +30,7 @@ from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import DamagedError, read_table, write_table
 from reprise.artifacts.files.model_files import side_files
 from reprise.artifacts.files.table_digest import TableDigest
-from reprise.artifacts.recipe.data import Data, Source
+from reprise.artifacts.recipe.sections.data import Data, Source
 from reprise.artifacts.store.workspace import Workspace
 
 _INPUTS = ["messages", "tools", "reply", "image_digests"]
@@ -158,7 +158,7 @@ def _image_processor_of(renderer: _Renderer) -> ImageProcessor:
     return ImageProcessor.of(renderer.model)
 
 
-class Tokenising:
+class DatasetTokenizer:
     """Tokenises data sets with one model's tokenizer and a recipe's settings, through the workspace's cache."""
 
     def __init__(self, model: Path, data: Data, workspace: Workspace) -> None:

@@ -12,7 +12,7 @@ import tokenizers
 from reprise.artifacts.data.parsing.messages import Message
 from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import TemplateOptions
+from reprise.artifacts.recipe.sections.data import TemplateOptions
 
 _REPLY = "REPRISE-REPLY"
 _SET_BY_REPRISE = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "tokenize")

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from reprise.artifacts.recipe.section import Count, Section
+from reprise.artifacts.recipe.sections.base import Count, Section
 
 Estimator = Literal["k1", "k2", "k3"]
 LossAverage = Literal["sequence", "token", "constant"]

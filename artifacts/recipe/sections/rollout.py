@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from reprise.artifacts.recipe.section import Count, RawSettings, Section
+from reprise.artifacts.recipe.sections.base import Count, RawSettings, Section
 from reprise.artifacts.recipe.sections.train import Parallel
 
 
@@ -72,7 +72,7 @@ class Rollout(Section):
         return sum(self.tensor[:replicas]) + self.tensor[-1] * max(0, replicas - len(self.tensor))
 
 
-class Scorer(Section):
+class RefWorkerPlacement(Section):
     """Devices for a model that only computes log-probabilities: the reference model, or a copy of the old policy."""
 
     devices: int = Field(default=0, ge=0)
@@ -93,8 +93,8 @@ class Placement(Section):
     colocate: bool = False
     """Colocation: the generators use the trainer's devices, and each side is offloaded while the other works. Otherwise
     the two sides have separate devices (disaggregated)."""
-    reference: Scorer = Scorer()
+    reference: RefWorkerPlacement = RefWorkerPlacement()
     """Separate devices for the KL reference model or the teacher, which then scores each group as it finishes."""
-    old_policy: Scorer = Scorer()
+    old_policy: RefWorkerPlacement = RefWorkerPlacement()
     """Separate devices for a copy of the policy. It computes the old log-probabilities of a step's later updates while
     the trainer makes the first."""

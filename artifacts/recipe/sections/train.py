@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from reprise.artifacts.recipe.section import Count, RawSettings, Section, Share
+from reprise.artifacts.recipe.sections.base import Count, RawSettings, Section, Share
 
 NO_STEP_LIMIT = 10**9
 """The steps of a run that only its time budget ends."""

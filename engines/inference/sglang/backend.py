@@ -9,7 +9,7 @@ from pathlib import Path
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_model, read_json
 from reprise.artifacts.recipe.schema import Precision, Recipe
-from reprise.artifacts.recipe.section import RawSettings
+from reprise.artifacts.recipe.sections.base import RawSettings
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.base import CacheLayout
 from reprise.engines.inference.client import ServerClient

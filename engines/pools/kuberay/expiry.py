@@ -13,7 +13,7 @@ from pathlib import Path
 
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.documents import Document
-from reprise.artifacts.store.runs import sole_writer
+from reprise.artifacts.store.runs import run_lock
 from reprise.engines.pools.base import PoolGc, pool_lease
 from reprise.engines.pools.kuberay.manifest import RUN_LABEL, expiring_in, has_expired, owned_by
 from reprise.engines.pools.kuberay.namespace import Access, Namespace, Resource
@@ -80,7 +80,7 @@ def collect_namespace(gc: PoolGc, access: Access) -> None:
             gc.removed.append(entry)
     for run in gc.runs:
         if not gc.is_dry and (file := run.cluster_folder / RECORD).exists():
-            with suppress(InputError), sole_writer(run.folder):
+            with suppress(InputError), run_lock(run.folder):
                 record = ClusterRecord.read(file)
                 if record.access == access and namespace.cluster(record.name) is None:
                     record.stop_watcher()

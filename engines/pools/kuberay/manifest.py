@@ -13,10 +13,10 @@ from typing import Any
 
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.files.locks import locked
-from reprise.artifacts.recipe.pool import Kubernetes, Mount
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.pool import Kubernetes, Mount
 from reprise.engines.images.spec import spec_of
-from reprise.engines.pools.base import Demand
+from reprise.engines.pools.base import DeviceRequest
 
 _MANAGED_BY = {"app.kubernetes.io/managed-by": "reprise"}
 _OWNER_LABEL, RUN_LABEL, _EXPIRY_LABEL = "reprise/owner", "reprise/run", "reprise/expires"
@@ -123,7 +123,7 @@ class _Pods:
 
     def __init__(self, recipe: Recipe, workspace: Path, cluster: str, image: str) -> None:
         self._site = site = recipe.pool.kubernetes
-        self._demand = Demand.of(recipe)
+        self._demand = DeviceRequest.of(recipe)
         accelerator = self._demand.accelerator
         self._device_resource = site.device_resource.get(accelerator.name, accelerator.kubernetes_resource)
         usual = accelerator.driver_mounts

@@ -12,7 +12,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from reprise.artifacts.errors import EngineError, InputError, TransientError
-from reprise.artifacts.recipe.pool import Kubernetes
+from reprise.artifacts.recipe.sections.pool import Kubernetes
 from reprise.engines.pools.kuberay.manifest import GROUP, VERSION
 
 _REQUEST_SECONDS = 20

@@ -13,9 +13,9 @@ from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.formats.outputs import Environment
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Kubernetes, Pool
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Kubernetes, Pool
 from reprise.artifacts.redaction import declare_secret, hide_values
 from reprise.engines.accelerators import accelerator_names
 from reprise.engines.accelerators.base import Accelerator

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
-from reprise.artifacts.recipe.reward import Part
+from reprise.artifacts.recipe.sections.reward import Part
 from reprise.engines.rewards.base import BaseReward, RewardResult, Submission, alternatives, verdict
 from reprise.engines.rewards.extraction.chinese import UNSPACED
 from reprise.engines.rewards.extraction.markers import is_supposed

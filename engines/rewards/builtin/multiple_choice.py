@@ -2,7 +2,7 @@
 
 import re
 
-from reprise.artifacts.recipe.reward import Part
+from reprise.artifacts.recipe.sections.reward import Part
 from reprise.engines.rewards.base import PerGoldReward, RewardResult, Submission, verdict
 from reprise.engines.rewards.extraction.markers import HEDGE, Marked, boxes, finished, given, is_supposed, statements
 from reprise.engines.rewards.extraction.thinking import after_thinking

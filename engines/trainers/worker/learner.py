@@ -73,7 +73,7 @@ class Learner:
         weights = torch.cat([token_weights(lengths[part], method) for part in parts]).repeat_interleave(lengths)
 
         # A response that cannot change the gradient gets no pass. It still counts in the weights.
-        useful = [method.needs_every_answer or bool(own.any()) for own in advantages.split(lengths.tolist())]
+        useful = [method.needs_every_response or bool(own.any()) for own in advantages.split(lengths.tolist())]
         first, *later = (prompt_groups(samples, [i for i in part if useful[i]] or part[:1]) for part in parts)
         generated = generated.to(device)
         inputs = later_inputs = LossInputs(generated, advantages.to(device), weights.to(device), reference, generated)

@@ -6,7 +6,7 @@ import tokenizers
 
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import TrainSource
+from reprise.artifacts.recipe.sections.data import TrainSource
 
 WORDS = ["<unk>", "<s>", "<end>", "<user>", "<assistant>", "<system>", "<tools>", "<calm>", "say", *map(str, range(50))]
 TEMPLATE = (

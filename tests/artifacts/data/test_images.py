@@ -10,10 +10,10 @@ import pytest
 import tokenizers
 from PIL import Image
 
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Data, TrainSource
 from reprise.artifacts.recipe.schema import Reward
+from reprise.artifacts.recipe.sections.data import Data, TrainSource
 from reprise.artifacts.store.workspace import Workspace
 from reprise.tasks.checks.data import RecipeData
 from tests.artifacts.data.sets import WORDS, dataset, examples, save_tokenizer
@@ -43,7 +43,7 @@ def prepared(folder, model, content, text="say <image> 1", **settings):
         train={"path": str(write_rows(folder / "a.jsonl", [{"prompt": text, "answer": 1, "image": "a.png"}]))},
         **settings,
     )
-    ((_, tokens),) = Tokenising(model, data, Workspace(folder)).of(dataset(data.train.path))
+    ((_, tokens),) = DatasetTokenizer(model, data, Workspace(folder)).of(dataset(data.train.path))
     (row,) = tokens.to_pylist()
     return row["token_ids"], Image.open(io.BytesIO(row["images"][0]))
 
@@ -146,7 +146,7 @@ def test_in_a_conversation_images_belong_before_the_first_reply_that_carries_los
         turns = zip(["human", "gpt"] * 2, ["1", "2", later, "4"], strict=True)
         row = {"conversations": [{"from": speaker, "value": text} for speaker, text in turns], "image": "a.png"}
         read = dataset(write_rows(tmp_path / "a.jsonl", [row]), supervised=True)
-        ((_, table),) = Tokenising(model, Data(train=read.source), Workspace(tmp_path)).of(read)
+        ((_, table),) = DatasetTokenizer(model, Data(train=read.source), Workspace(tmp_path)).of(read)
         return table.to_pylist()[0]
 
     (tmp_path / "a.png").write_bytes(FIGURE)

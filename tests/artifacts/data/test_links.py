@@ -6,8 +6,8 @@ import pytest
 
 from reprise.artifacts.data.sets.snapshots import take_snapshot
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Source, TrainSource
 from reprise.artifacts.recipe.layers import anchor_data
+from reprise.artifacts.recipe.sections.data import Source, TrainSource
 from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.init.held_out import training_file
 from tests.artifacts.data.test_locating import files_read, fill

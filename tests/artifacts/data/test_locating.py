@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from reprise.artifacts.data.readers.locating import locate_files
 from reprise.artifacts.data.sets.snapshots import is_intact, take_snapshot
 from reprise.artifacts.errors import InputError, TransientError
-from reprise.artifacts.recipe.data import Source, TrainSource
+from reprise.artifacts.recipe.sections.data import Source, TrainSource
 from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import dataset, pairs
 from tests.engines.images.fixtures import serving

@@ -6,7 +6,7 @@ from reprise.artifacts.data.parsing.answers import answer_in
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.data.sets.dedup import answer_key
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Source, TrainSource
+from reprise.artifacts.recipe.sections.data import Source, TrainSource
 from tests.files import write_rows
 
 

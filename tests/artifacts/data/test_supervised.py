@@ -13,9 +13,9 @@ from transformers import PreTrainedTokenizerFast
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.data.sets.row_sets import RowSet
 from reprise.artifacts.data.tokens.prompts import read_prompts, write_prompt_batches
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Data
+from reprise.artifacts.recipe.sections.data import Data
 from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import WORDS, examples, save_tokenizer
 from tests.files import write_rows
@@ -77,7 +77,7 @@ def stored(tmp_path, smollm):
             (model / "chat_template.jinja").write_text(template)
         data = Data(train={"path": str(write_rows(tmp_path / "rows.jsonl", rows)), **dict(source)}, **settings)
         own = RowSet("train", [read_dataset(data.train, supervised=supervised)])
-        batches = own.prompts(Tokenising(model or smollm, data, Workspace(tmp_path)), tmp_path)
+        batches = own.prompts(DatasetTokenizer(model or smollm, data, Workspace(tmp_path)), tmp_path)
         write_prompt_batches((batch for _, batch in batches), tmp_path / "prompts.parquet")
         return list(read_prompts(tmp_path / "prompts.parquet"))
 

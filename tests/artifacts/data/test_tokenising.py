@@ -8,7 +8,7 @@ from reprise.artifacts.data.tokens import tokenising
 from reprise.artifacts.data.tokens.prompts import Prompt, read_prompts, write_prompts
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.data import Data
+from reprise.artifacts.recipe.sections.data import Data
 from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import TEMPLATE, WORDS, save_tokenizer
 from tests.files import write_rows
@@ -24,7 +24,7 @@ def tokenise(tmp_path, model):
     def tokenise(prompts, model=model, templated=False, more=(), **settings):
         file = write_rows(tmp_path / "rows.jsonl", [{"prompt": each, "answer": 1, **dict(more)} for each in prompts])
         data = Data(train={"path": str(file), "templated": templated}, **settings)
-        batches = tokenising.Tokenising(model, data, Workspace(tmp_path)).of(datasets.read_dataset(data.train))
+        batches = tokenising.DatasetTokenizer(model, data, Workspace(tmp_path)).of(datasets.read_dataset(data.train))
         return [row for _, tokens in batches for row in tokens.to_pylist()]
 
     return tokenise

@@ -3,7 +3,7 @@ import pytest
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import read_table
-from reprise.artifacts.recipe.evaluation import HarnessTask
+from reprise.artifacts.recipe.sections.evaluation import HarnessTask
 from reprise.engines.evaluation.harness import Harness
 from reprise.engines.evaluation.requests import HarnessResult
 from tests.engines.evaluation.harness_tasks import ROWS, write_task

@@ -6,7 +6,7 @@ from reprise.artifacts.files.documents import write_table
 from reprise.artifacts.formats.outputs import PhaseScore
 from reprise.artifacts.formats.problems import read_problems, sample_metric, sample_score
 from reprise.artifacts.formats.rollouts import Sample, to_table
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.report.page import write_report
 from reprise.artifacts.report.text import score_metrics, score_rows
 from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus
@@ -82,7 +82,7 @@ def test_a_gain_in_f1_passes_the_gate_though_no_response_is_exact(tmp_path):
     golds, folder = ["one two three four"] * 50, tmp_path / "evaluate/f"
     score = scored(folder, Reward(name="f1"), golds, ["one x y z"] * 50, ["one two three x"] * 50)
     assert (score.baseline, score.accuracy) == (0.25, 0.75) and 0 < score.low < 0.5 < score.high
-    before, after = (read_problems(folder / name) for name in (score.baseline_answers, score.answers))
+    before, after = (read_problems(folder / name) for name in (score.baseline_responses, score.answers))
     finding = judge("test", "the starting model", before, after, Bounds(0, 0.05))
     assert finding.passed and "gain in F1" in finding.text
     assert score_rows(score)[0]["measure"] == "F1" and score_metrics(score)["test/f1"] == 0.75

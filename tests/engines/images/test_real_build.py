@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from reprise.artifacts.recipe.image import Image
+from reprise.artifacts.recipe.sections.image import Image
 from reprise.engines.images.container import ensure_image
 from reprise.engines.images.spec import EnvironmentSpec
 from tests.engines.images.fixtures import BASIC, PASSWORD, private_files, write_patch, write_wheel

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.image import Image
-from reprise.artifacts.recipe.pool import Pool
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.containerfile import render
 from reprise.engines.images.spec import environment_spec, read_spec

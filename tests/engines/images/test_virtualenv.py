@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.recipe.image import Image, Patch
+from reprise.artifacts.recipe.sections.image import Image, Patch
 from reprise.engines.images.sources import uv_environment
 from reprise.engines.images.spec import Diff, EnvironmentSpec
 from reprise.engines.images.virtualenv import ensure_environment

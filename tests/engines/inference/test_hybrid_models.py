@@ -12,8 +12,8 @@ from reprise.engines.orchestrator.weight_sync import WeightSync
 from tests import reference
 from tests.engines.inference.serving import serving
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches
+from tests.engines.trainers.image_prompts import ImagePrompts
 from tests.engines.trainers.ranks import Ranks
-from tests.engines.trainers.seeing import Seeing
 from tests.tiny_models import VOCABULARY
 
 PROMPTS = [TEXT[:2], TEXT, list(range(5, 95))]  # shorter than the convolution, and longer than a chunk of the rule
@@ -36,13 +36,15 @@ async def assert_generates_as(generator, model):
             assert torch.equal(ours.sort().values.long(), theirs.sort().values)
 
 
-async def assert_sees_as_transformers(generator, seeing):
+async def assert_sees_as_transformers(generator, image_prompts):
     sampling = Sampling(9, 0.8, tuple(range(VOCABULARY, VOCABULARY + 4)))
-    for prompt in seeing.prompts:
+    for prompt in image_prompts.prompts:
         await generator.prefill(prompt.token_ids, *prompt.images)
-    asking = (generator.complete(each.token_ids, sampling, 0, *each.images) for each in seeing.prompts)
+    asking = (generator.complete(each.token_ids, sampling, 0, *each.images) for each in image_prompts.prompts)
     for row, response in enumerate(await asyncio.gather(*asking)):
-        assert reference.largest_difference(response.logprobs, seeing.logprobs(row, response.token_ids, 0.8)) < 1e-4
+        assert (
+            reference.largest_difference(response.logprobs, image_prompts.logprobs(row, response.token_ids, 0.8)) < 1e-4
+        )
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         await sync.admit(replica := Replica("SGLang", 1, generator))
         assert not replica.is_lost, replica.failure.result()
         await assert_generates_as(generator, reference.load(folder))
-        await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
+        await assert_sees_as_transformers(generator, ImagePrompts(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
         await sync.update_weights(version=1)
         ranks("write_weights", tmp_path / "trained")

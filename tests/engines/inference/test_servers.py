@@ -25,7 +25,7 @@ from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import GeneratorSettings, Sampling
 from reprise.engines.inference.stop_strings import StopStrings
 from reprise.engines.models.flops import Work
-from reprise.engines.serving.host import Order
+from reprise.engines.serving.host import HostSettings
 from reprise.engines.system.concurrency import together
 from reprise.engines.system.process_groups import host_store, join_group
 from reprise.engines.system.transfer import Bucket
@@ -321,7 +321,7 @@ def test_every_route_demands_the_key_which_is_in_no_command_line_or_log(wait, ba
             assert {stranger.request(*each, headers=headers).status_code for each in asked} == {401}
     wait(generator.ping())
     assert not with_command(key) and key not in generator._settings.log.read_text() + repr(generator._settings)
-    assert key not in Order(settings=generator._settings).model_dump_json()
+    assert key not in HostSettings(settings=generator._settings).model_dump_json()
     if backend == "vllm":
         with pytest.raises(EngineError, match="The ranks take only join_trainer"):
             wait(generator.post("/ranks", method="check_health", arguments={}))

@@ -13,8 +13,8 @@ from tests import reference, tiny_models
 from tests.engines.inference.serving import serving
 from tests.engines.inference.test_hybrid_models import PROMPTS, assert_sees_as_transformers
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches
+from tests.engines.trainers.image_prompts import ImagePrompts
 from tests.engines.trainers.ranks import Ranks
-from tests.engines.trainers.seeing import Seeing
 
 pytestmark = pytest.mark.slow
 
@@ -84,7 +84,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(
         assert not replica.is_lost, replica.failure.result()
         await assert_generates_as(generator, folder, precision)
         if name == "qwen3-vl":
-            await assert_sees_as_transformers(generator, Seeing(folder, tmp_path))
+            await assert_sees_as_transformers(generator, ImagePrompts(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
         await sync.update_weights(version=1)
         ranks("write_weights", tmp_path / "trained")

@@ -10,7 +10,7 @@ from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.formats.rollouts import from_table
-from reprise.artifacts.store.runs import Run, RunRecord, StageStatus, sole_writer
+from reprise.artifacts.store.runs import Run, RunRecord, StageStatus, run_lock
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.local import LocalPool
@@ -41,7 +41,7 @@ class Job:
         run.record.progress.stages[stage.name] = StageStatus(state="running", fingerprint=stage.fingerprint)
         run.save()
         self.folder, self.attempt = stage.folder, Attempt.numbered(stage.logs, Attempt.count(stage.logs) + 1)
-        with patch("reprise.tasks.base.log.get_run_logger"):
+        with patch("reprise.tasks.base.prefect_ui.get_run_logger"):
             stage.job().write(self.attempt.spec)
         self._api, self._id, self._events = api, f"{stage.fingerprint}-{self.attempt.folder.name}", []
         arguments = ["-m", f"reprise.engines.jobs.{stage.module}", str(self.attempt.folder), str(pool.lease.path)]
@@ -99,7 +99,7 @@ def running_pool(user, devices, nodes=1, kind=Job):
         return kind(user, pool, api, *overrides)
 
     try:
-        with pool.running() as api, sole_writer(user.workspace / "runs" / RUN):
+        with pool.running() as api, run_lock(user.workspace / "runs" / RUN):
             yield start
         assert descendants() == []
     finally:

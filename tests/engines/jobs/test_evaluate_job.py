@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.documents import read_table
-from reprise.tasks.base.eval_plan import Exam, load_harness_tasks
+from reprise.tasks.base.eval_plan import EvalInputs, load_harness_tasks
 from reprise.tasks.evaluate import Candidate, Evaluate
 from tests.engine_pytest import engine_python, engine_variables
 from tests.engines.evaluation.harness_tasks import ROWS, write_task
@@ -68,9 +68,12 @@ def start(user):
     class EvaluateJob(Job):
         def make_stage(self, context, pool, checked):
             self.tasks = load_harness_tasks(context.run.recipe, checked.output)
-            return Evaluate(context, pool, Exam(checked, self.tasks, "float32"), Candidate(user.export, "export"))
+            return Evaluate(context, pool, EvalInputs(checked, self.tasks, "float32"), Candidate(user.export, "export"))
 
-    with running_pool(user, devices=1, kind=EvaluateJob) as start, patch("reprise.tasks.base.log.get_run_logger"):
+    with (
+        running_pool(user, devices=1, kind=EvaluateJob) as start,
+        patch("reprise.tasks.base.prefect_ui.get_run_logger"),
+    ):
         yield start
 
 

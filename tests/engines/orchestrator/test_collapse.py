@@ -57,7 +57,7 @@ def test_easy_prompts_that_finish_first_set_no_mark():
     def stops(in_order_of_prompts):
         trend = Trend(Health(), 0.5)
         for end in range(128, 641, 128):
-            still_open = [each.draw for each in by_finish[end:] if in_order_of_prompts]
+            still_open = [each.prompt_index for each in by_finish[end:] if in_order_of_prompts]
             yield trend.note_rewards(by_finish[end - 128 : end], min(still_open, default=640))
 
     assert (any(stops(True)), any(stops(False))) == (False, True)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from reprise.artifacts.formats.parity import Margins, Terms
 from reprise.artifacts.report.parity import describe_verdict, draw_verdict
-from reprise.engines.parity.sides import Evidence
+from reprise.engines.parity.sides import RunResult
 from reprise.engines.parity.verdict import BatchFigures, judge
 
 RISING = (0.1, 0.3, 0.6, 0.9)
@@ -16,7 +16,7 @@ BATCH = BatchFigures([-1.0, -2.0], 2.0)
 
 def side(name, rewards=RISING, accuracy=0.9, offsets=(-0.005, 0, 0.005), rows=1000):
     return [
-        Evidence(
+        RunResult(
             run=f"{name}{seed}",
             seed=seed,
             created=10,

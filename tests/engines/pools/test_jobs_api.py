@@ -7,7 +7,7 @@ from reprise.artifacts.errors import EngineError, TransientError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import DEVICE_TYPE_LABEL
 from reprise.engines.pools import jobs_api
-from reprise.engines.pools.base import Demand
+from reprise.engines.pools.base import DeviceRequest
 from reprise.engines.pools.jobs_api import Node
 
 NO_AGENT = httpx.Response(500, text="No available agent to submit job, please try again later.")
@@ -49,4 +49,4 @@ def test_a_get_is_retried_through_an_outage_of_the_gateway_and_a_post_is_not():
 )
 def test_each_nodes_share_must_be_on_one_node(counts, is_full):
     nodes = [Node({"NPU": count, "CPU": 64}, {DEVICE_TYPE_LABEL: "any"}) for count in counts]
-    assert (Demand(find_accelerator("npu"), per_node=8, nodes=2).shortage(nodes) is None) == is_full
+    assert (DeviceRequest(find_accelerator("npu"), per_node=8, nodes=2).shortage(nodes) is None) == is_full

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reprise.artifacts.recipe.reward import BUILT_IN, Reward
+from reprise.artifacts.recipe.sections.reward import BUILT_IN, Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
 

@@ -3,10 +3,10 @@ import time
 
 import pytest
 
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
-from reprise.engines.rewards.golds import refused_answers
+from reprise.engines.rewards.registry import refused_answers
 
 GOLD = '{"name": "a}b", "size": 3, "more": {"new": true, "tags": ["x"]}}'
 

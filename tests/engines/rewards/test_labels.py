@@ -2,10 +2,10 @@ import time
 
 import pytest
 
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
-from reprise.engines.rewards.golds import refused_answers
+from reprise.engines.rewards.registry import refused_answers
 
 BANK = ["balance", "bill_balance", "bill_due", "due_date"]
 SPAM, CODE, NUMBERS = ["spam", "ham"], ["C", "C++", "C#", ".NET"], ["-1", "1", "2", "10"]

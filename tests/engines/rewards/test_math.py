@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.extraction.thinking import with_opened_thought
-from reprise.engines.rewards.golds import refused_answers
+from reprise.engines.rewards.registry import refused_answers
 
 MATH = CompositeReward(Reward())
 QUICK = settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import reprise
-from reprise.artifacts.recipe.reward import BUILT_IN, Part, Reward
+from reprise.artifacts.recipe.sections.reward import BUILT_IN, Part, Reward
 from reprise.engines.rewards import identity
 from reprise.engines.rewards.registry import descriptions
 from tests.files import write_rows
@@ -33,8 +33,8 @@ class ContainsReward(PerGoldReward):
 '''
 KNOWN_WITHOUT_GRADING = """
 import json
-from reprise.artifacts.recipe.reward import Reward
-from reprise.engines.rewards.golds import needs_gold, refused_answers
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.engines.rewards.registry import needs_gold, refused_answers
 from reprise.engines.rewards.registry import descriptions
 
 reward = Reward(name="contains")
@@ -52,7 +52,7 @@ def copy_of_the_package(folder):
 def test_a_new_reward_needs_only_its_file_and_its_registration(tmp_path):
     package = copy_of_the_package(tmp_path / "code")
     (package / "engines/rewards/builtin/contains.py").write_text(CONTAINS)
-    section = package / "artifacts/recipe/reward.py"
+    section = package / "artifacts/recipe/sections/reward.py"
     registered = section.read_text().replace('    "exact": (),\n', '    "exact": (),\n    "contains": ("times",),\n')
     section.write_text(registered.replace("    right_from: float", "    times: Count = 1\n    right_from: float"))
     rows = [("Paris, yes Paris", "Paris"), ("Paris", "Paris"), ("Roma, Roma", ["Rome", "Roma"])]
@@ -83,7 +83,7 @@ def test_the_registered_names_are_the_files_and_each_has_a_description_and_real_
         ("engines/rewards/math/numbers.py", True),
         ("engines/rewards/builtin/identity.py", True),
         ("artifacts/data/parsing/boxes.py", True),
-        ("artifacts/recipe/reward.py", True),
+        ("artifacts/recipe/sections/reward.py", True),
         ("engines/rewards/grader.py", False),
     ],
 )
@@ -104,7 +104,7 @@ def test_the_identity_covers_all_grading_code_that_the_rewards_import():
     grades_nothing = {
         "artifacts/errors.py",
         "artifacts/redaction.py",
-        "artifacts/recipe/section.py",
+        "artifacts/recipe/sections/base.py",
         "artifacts/files/user_code.py",  # it loads a user's function, whose source has its own digest
         "artifacts/formats/problems.py",  # for the name of a part
     }

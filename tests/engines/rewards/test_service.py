@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.system.processes import reserved_ports

@@ -2,7 +2,7 @@
 
 import pytest
 
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
 from tests.engines.rewards.test_choices import pick

@@ -7,11 +7,11 @@ import pytest
 from pydantic import ValidationError
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.reward import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.composite import CompositeReward
-from reprise.engines.rewards.golds import refused_answers
 from reprise.engines.rewards.identity import reward_identity
+from reprise.engines.rewards.registry import refused_answers
 
 BY_SOURCE = Reward(
     parts=[

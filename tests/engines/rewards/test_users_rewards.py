@@ -5,8 +5,8 @@ import pytest
 from reprise.artifacts.recipe.schema import Recipe, Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
-from reprise.engines.rewards.golds import needs_gold
 from reprise.engines.rewards.identity import reward_identity
+from reprise.engines.rewards.registry import needs_gold
 from reprise.tasks.base.user_functions import UserFunctions
 
 SERVICE = {"name": "http", "url": "http://127.0.0.1:1/score"}

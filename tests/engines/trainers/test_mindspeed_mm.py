@@ -17,9 +17,9 @@ from tests import reference
 from tests.engines.accelerators.without_ascend_mm import SOURCES
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import FSDP, TEXT, assert_same_gradients, make_batches, trainers_gradients
+from tests.engines.trainers.image_prompts import ImagePrompts
 from tests.engines.trainers.ranks import Ranks
 from tests.engines.trainers.saving import Saves
-from tests.engines.trainers.seeing import Seeing
 from tests.engines.trainers.test_fsdp import (
     assert_moved_alike,
     assert_trains_as_with_plain_autograd,
@@ -55,13 +55,13 @@ def test_packed_rows_train_and_export_as_with_plain_autograd(unmapped_models, tm
 
 @pytest.mark.parametrize("name", ["qwen3.5", "qwen3.5-moe"])
 def test_rows_with_images_give_the_gradients_of_transformers(unmapped_models, tmp_path, name):
-    batch, scores = scored_batch(seeing := Seeing(unmapped_models / name, tmp_path))
+    batch, scores = scored_batch(image_prompts := ImagePrompts(unmapped_models / name, tmp_path))
     ratios = [(own - own.detach()).exp() for own in scores]
     loss = papers.over_sequences(
         [r * papers.standard_score(each, batch) for r, each in zip(ratios, batch, strict=True)]
     )
     ours, _ = trainers_gradients(unmapped_models / name, batch, freeze_vision=False, **FSDP, **FUSED)
-    assert_same_gradients(ours, gradients_of(seeing.model, loss, ours))
+    assert_same_gradients(ours, gradients_of(image_prompts.model, loss, ours))
 
 
 def test_tokens_go_to_the_generators_experts(unmapped_models):

@@ -13,8 +13,8 @@ import transformers
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.data.sets.row_sets import RowSet
 from reprise.artifacts.data.tokens.prompts import read_prompts, write_prompt_batches
-from reprise.artifacts.data.tokens.tokenising import Tokenising
-from reprise.artifacts.recipe.data import Data
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
+from reprise.artifacts.recipe.sections.data import Data
 from reprise.artifacts.store.workspace import Workspace
 from tests import reference, tiny_models
 from tests.engines.trainers.batches import (
@@ -65,7 +65,7 @@ def test_loss_and_gradients_equal_transformers(tmp_path, smollm, name, options):
 
     data = Data(train={"path": str(write_rows(tmp_path / "chats.jsonl", [{"messages": each} for each in CHATS]))})
     rows = RowSet("train", [read_dataset(data.train, supervised=True)])
-    batches = rows.prompts(Tokenising(folder, data, Workspace(tmp_path)), tmp_path)
+    batches = rows.prompts(DatasetTokenizer(folder, data, Workspace(tmp_path)), tmp_path)
     write_prompt_batches((batch for _, batch in batches), tmp_path / "train.parquet")
     gradients, metrics = trainers_gradients(
         folder, list(read_prompts(tmp_path / "train.parquet")), algorithm=SFT, **options

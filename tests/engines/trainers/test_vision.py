@@ -13,17 +13,17 @@ from tests.engines.trainers.batches import (
     assert_same_gradients,
     trainers_gradients,
 )
+from tests.engines.trainers.image_prompts import ImagePrompts
 from tests.engines.trainers.layouts import slow
 from tests.engines.trainers.ranks import TEMPERATURE, Ranks
-from tests.engines.trainers.seeing import Seeing
 
 
-def scored_batch(seeing):
+def scored_batch(image_prompts):
     source, batch, scores = random.Random(0), [], []
-    for prompt in seeing.prompts:
+    for prompt in image_prompts.prompts:
         for reward in (0, 1):
             ids = source.choices(range(100), k=source.randint(1, 9))
-            scores.append(seeing.logprobs(prompt.row, ids, TEMPERATURE))
+            scores.append(image_prompts.logprobs(prompt.row, ids, TEMPERATURE))
             recorded = prompt.token_ids, ids, scores[-1].tolist(), [0] * len(ids)
             batch.append(Sample(prompt.row, prompt.row, "", "", "", reward, False, *recorded, images=prompt.images))
     return batch, scores
@@ -33,7 +33,7 @@ def scored_batch(seeing):
     ("name", "options"), [slow("qwen3.5-moe", {"lora": {"rank": 2}}), ("qwen3-vl", {"freeze_vision": False})], ids=str
 )
 def test_bfloat16_stays_within_the_probes_tolerance(unmapped_models, tmp_path, name, options):
-    batch, _ = scored_batch(Seeing(unmapped_models / name, tmp_path))
+    batch, _ = scored_batch(ImagePrompts(unmapped_models / name, tmp_path))
     with Ranks(unmapped_models / name, "bfloat16", **FSDP, **options) as ranks:
         (metrics,) = ranks.train([batch])
     assert 0 < metrics["logprob_gap"] < TOLERANCES["bfloat16"]
@@ -51,7 +51,7 @@ def test_bfloat16_stays_within_the_probes_tolerance(unmapped_models, tmp_path, n
     ids=str,
 )
 def test_gradients_are_those_of_transformers(unmapped_models, tmp_path, name, options):
-    batch, scores = scored_batch(seeing := Seeing(unmapped_models / name, tmp_path))
+    batch, scores = scored_batch(image_prompts := ImagePrompts(unmapped_models / name, tmp_path))
     terms = [
         (own - own.detach()).exp() * papers.standard_score(each, batch) for own, each in zip(scores, batch, strict=True)
     ]
@@ -63,6 +63,6 @@ def test_gradients_are_those_of_transformers(unmapped_models, tmp_path, name, op
     if options.get("freeze_vision", True):
         assert all(torch.all(ours[name] == 0) for name in tower)
         compared -= tower
-    theirs = {name: each.grad for name, each in seeing.model.named_parameters() if name in compared}
+    theirs = {name: each.grad for name, each in image_prompts.model.named_parameters() if name in compared}
     assert_same_gradients({name: ours[name].mT if ".experts." in name else ours[name] for name in compared}, theirs)
     assert metrics["logprob_gap"] < 1e-5

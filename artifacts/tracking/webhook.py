@@ -22,7 +22,7 @@ WEBHOOK_VARIABLE = "REPRISE_WEBHOOK_URL"
 _BUSY = (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS)
 
 
-class Notice(Document):
+class WebhookMessage(Document):
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     time: float = Field(default_factory=time.time)
     event: Literal["failure", "alarm", "verdict"]
@@ -39,7 +39,7 @@ def webhook_url() -> str | None:
     raise InputError(f"{WEBHOOK_VARIABLE} is not a URL. Give one that starts with https://, or unset it.")
 
 
-class Notices:
+class WebhookOutbox:
     def __init__(self, folder: Path, run: str) -> None:
         self._folder = folder
         self._run = run
@@ -50,7 +50,7 @@ class Notices:
             # Chat services show `text`, and would read <...> in it as a link or a call to everyone.
             shown = html.escape(without_secrets(f"Reprise run {self._run}: {text}"), quote=False)
             details = {name: without_secrets(each) if isinstance(each, str) else each for name, each in details.items()}
-            notice = Notice(event=event, run=self._run, text=shown, details=details)
+            notice = WebhookMessage(event=event, run=self._run, text=shown, details=details)
             notice.write(self._folder / f"{self._run}-{time.time_ns()}.json")
 
     def send(self, log_warning: Callable[[str], None]) -> None:
@@ -60,7 +60,7 @@ class Notices:
         with locked(self._folder / "lock"):
             for file in self._waiting():
                 with suppress(DamagedError):
-                    if not (reply := _post(self._url, Notice.read(file))).is_success:
+                    if not (reply := _post(self._url, WebhookMessage.read(file))).is_success:
                         log_warning(f"the webhook refused a message, with HTTP {reply.status_code}")
                 file.unlink()
 
@@ -68,7 +68,7 @@ class Notices:
         return sorted(self._folder.glob(f"{self._run}-*.json"))
 
 
-def _post(url: str, notice: Notice) -> httpx.Response:
+def _post(url: str, notice: WebhookMessage) -> httpx.Response:
     try:
         reply = httpx.post(url, json=notice.model_dump(mode="json"), timeout=10)
     except httpx.HTTPError as error:

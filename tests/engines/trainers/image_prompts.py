@@ -9,8 +9,8 @@ from transformers import AutoProcessor, Qwen2VLImageProcessorPil
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.data.sets.row_sets import RowSet
 from reprise.artifacts.data.tokens.prompts import read_prompts, write_prompt_batches
-from reprise.artifacts.data.tokens.tokenising import Tokenising
-from reprise.artifacts.recipe.data import Data, TrainSource
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
+from reprise.artifacts.recipe.sections.data import Data, TrainSource
 from reprise.artifacts.store.workspace import Workspace
 from tests import reference
 from tests.pictures import noise
@@ -24,7 +24,7 @@ ROWS = [
 ]
 
 
-class Seeing:
+class ImagePrompts:
     def __init__(self, folder, scratch):
         self.model = reference.load(folder)
         self._processor, self._scratch = AutoProcessor.from_pretrained(folder), scratch
@@ -38,7 +38,7 @@ class Seeing:
                 (scratch / name).write_bytes(noise(size, name))
         (scratch / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
         source = TrainSource(path=str(scratch / "rows.jsonl"))
-        tokenising = Tokenising(folder, Data(train=source), Workspace(scratch / "workspace"))
+        tokenising = DatasetTokenizer(folder, Data(train=source), Workspace(scratch / "workspace"))
         batches = RowSet("train", [read_dataset(source)]).prompts(tokenising, scratch)
         write_prompt_batches((batch for _, batch in batches), scratch / "prompts.parquet")
         self.prompts = list(read_prompts(scratch / "prompts.parquet"))

@@ -5,8 +5,8 @@ from pathlib import PurePath
 
 from pydantic import Field, model_validator
 
-from reprise.artifacts.recipe.data import HeldOutSource
-from reprise.artifacts.recipe.section import Count, Section
+from reprise.artifacts.recipe.sections.base import Count, Section
+from reprise.artifacts.recipe.sections.data import HeldOutSource
 
 _DEFAULT_GAIN = 0.05
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, Field, field_validator
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.section import Count, Section
+from reprise.artifacts.recipe.sections.base import Count, Section
 from reprise.artifacts.redaction import hide_values, is_secret, without_credentials
 
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"

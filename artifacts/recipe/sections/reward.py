@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from reprise.artifacts.recipe.section import Count, Section, Share
+from reprise.artifacts.recipe.sections.base import Count, Section, Share
 from reprise.artifacts.redaction import declare_secret, without_credentials, without_secrets
 
 BUILT_IN: dict[str, tuple[str, ...]] = {

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator
 
-from reprise.artifacts.recipe.section import Section
+from reprise.artifacts.recipe.sections.base import Section
 from reprise.artifacts.redaction import has_token
 
 _PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"

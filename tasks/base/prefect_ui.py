@@ -1,15 +1,30 @@
-"""The artifacts on a flow run's page in Prefect. A retry changes them in place."""
+"""What a run shows on its page in Prefect: log lines, which the console gets too, and artifacts."""
 
 import json
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from uuid import UUID
 
+from prefect import get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 
 from reprise.artifacts.redaction import without_secrets
+
+
+def log_info(stage: str, message: str, level: int = logging.INFO) -> None:
+    message = without_secrets(message)
+    get_run_logger().log(level, "%s: %s", stage, message)
+    logger = logging.getLogger("reprise")
+    if logger.handlers:
+        logger.log(level, "%-9s %s%s", stage, "warning: " if level >= logging.WARNING else "", message)
+
+
+def log_warning(stage: str, message: str) -> None:
+    log_info(stage, message, logging.WARNING)
+
 
 Artifacts = dict[str, tuple[str, Any, str | None]]
 """By its key, each artifact's type, data and description."""
@@ -18,8 +33,8 @@ Artifacts = dict[str, tuple[str, Any, str | None]]
 class ArtifactPublisher:
     """The `show_` methods only note what is wanted. A background thread calls `send`."""
 
-    def __init__(self, hurry: Callable[[], object] = lambda: None) -> None:
-        self._hurry = hurry
+    def __init__(self, wake: Callable[[], object] = lambda: None) -> None:
+        self._hurry = wake
         self.wanted: Artifacts = {}
         self._sent: Artifacts = {}
         self._ids: dict[str | None, UUID] | None = None

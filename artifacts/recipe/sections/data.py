@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
-from reprise.artifacts.recipe.section import Count, Section
+from reprise.artifacts.recipe.sections.base import Count, Section
 
 BUILT_IN_PREFIX = "builtin:"
 HUB_PREFIX = "hf:"

@@ -35,7 +35,7 @@ from reprise.artifacts.data.parsing.options import (
     options_in,
 )
 from reprise.artifacts.data.parsing.roles import ColumnRoles
-from reprise.artifacts.recipe.data import Source
+from reprise.artifacts.recipe.sections.data import Source
 
 CONTEXTS = ("body", "context", "passage", "paragraph", "story", "article", "background")
 _OTHER_FORMS = ("from", "tool_calls", "function_call")
