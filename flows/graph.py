@@ -25,7 +25,11 @@ from reprise.tasks.image import Image
 from reprise.tasks.pool import Pool
 from reprise.tasks.promote import Promote
 from reprise.tasks.publish import Publish
-from reprise.tasks.rehearsal import ComparedConvert, DrilledTrain, Judge, MakeTinyModels, TryReward
+from reprise.tasks.rehearsal.convert import RehearsalConvert
+from reprise.tasks.rehearsal.promote import RehearsalPromote
+from reprise.tasks.rehearsal.reward import CheckReward
+from reprise.tasks.rehearsal.tiny_models import MakeTinyModels
+from reprise.tasks.rehearsal.train import RehearsalTrain
 from reprise.tasks.rivals import ScoreChampion, ScoreReference
 from reprise.tasks.train import Train
 
@@ -45,7 +49,7 @@ class Node(NamedTuple):
 GRAPH = (
     # A rehearsal builds the image first, since it takes torch to make the tiny model that the check reads.
     Node(Image, ["rehearsal"]),
-    Node(TryReward, ["rehearsal"], needs=("image",)),
+    Node(CheckReward, ["rehearsal"], needs=("image",)),
     Node(MakeTinyModels, ["rehearsal"], needs=("image",)),
     # Before any device is taken.
     Node(Check, ["pipeline", "rehearsal", "parity", "evaluate"], needs=("twin",)),
@@ -53,9 +57,9 @@ GRAPH = (
     # On the pool's devices.
     Node(Pool, ["pipeline", "rehearsal", "parity", "comparison", "evaluate"], needs=("image",)),
     Node(Train, ["pipeline", "parity"], needs=("check", "pool"), each_phase=True),
-    Node(DrilledTrain, ["rehearsal"], needs=("check", "pool"), each_phase=True),
+    Node(RehearsalTrain, ["rehearsal"], needs=("check", "pool"), each_phase=True),
     Node(Convert, ["pipeline", "parity"], needs=("train",), each_phase=True),
-    Node(ComparedConvert, ["rehearsal"], needs=("train",), each_phase=True),
+    Node(RehearsalConvert, ["rehearsal"], needs=("train",), each_phase=True),
     Node(Evaluate, ["pipeline", "rehearsal", "parity"], needs=("convert", "pool"), each_phase=True),
     Node(EvaluateGivenModel, ["evaluate"], needs=("check", "pool")),
     Node(FixedBatch, ["comparison"], needs=("pool",)),
@@ -64,7 +68,7 @@ GRAPH = (
     # The pool is released after the last stage that runs a job.
     Node(Publish, ["pipeline"], needs=("evaluate",)),
     Node(Promote, ["pipeline"], needs=("evaluate", "champion", "reference", "publish")),
-    Node(Judge, ["rehearsal"], needs=("evaluate",)),
+    Node(RehearsalPromote, ["rehearsal"], needs=("evaluate",)),
 )
 
 

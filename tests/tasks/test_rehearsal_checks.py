@@ -18,7 +18,7 @@ from reprise.tasks.base.context import Result
 from reprise.tasks.checks.data import RecipeData
 from reprise.tasks.checks.full_size import plan_rehearsal
 from reprise.tasks.checks.preflight import preflight
-from reprise.tasks.rehearsal import TryReward
+from reprise.tasks.rehearsal.reward import CheckReward
 from tests.descriptions import STOP, WORDS, describe
 from tests.files import write_rows
 from tests.tasks.contexts import without_servers
@@ -40,12 +40,12 @@ class Project:
 
     def try_reward(self, source, *overrides):
         (self.folder / "mine.py").write_text(source)
-        rehearsal, small = self.survey(*overrides or ["reward.name=mine.py:score"])
+        rehearsal, small = self.plan_rehearsal(*overrides or ["reward.name=mine.py:score"])
         run = Run(self.workspace.runs / "one", RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal))
         environment = Environment(digest="", python=Path(sys.executable), built=False)
         context = without_servers(self.workspace, run)
         context.results["image"] = Result(environment, run.folder, "")
-        return TryReward(context).produce()
+        return CheckReward(context).produce()
 
 
 @pytest.fixture
@@ -86,15 +86,15 @@ def test_a_sound_reward_is_told_by_the_right_answers_that_it_accepts(project):
 def test_a_broken_chat_template_is_caught(project, template, problem):
     (project.model / "chat_template.jinja").write_text(template)
     with pytest.raises(InputError, match=problem):
-        project.survey()
+        project.plan_rehearsal()
 
 
 def test_a_missing_column_is_caught(project):
     with pytest.raises(InputError, match=r"train\.jsonl, line 1: no answer under solution"):
-        project.survey("data.train.answer_column=solution")
+        project.plan_rehearsal("data.train.answer_column=solution")
     write_rows(project.train, [*ROWS[:150], {"question": "say 1"}])
     with pytest.raises(InputError, match=r"train\.jsonl, line 151.*answer"):
-        project.survey()
+        project.plan_rehearsal()
 
 
 @pytest.mark.parametrize(
@@ -109,13 +109,13 @@ def test_a_missing_column_is_caught(project):
 )
 def test_what_the_small_recipe_would_hide_is_checked_at_full_size(project, overrides, problem):
     with pytest.raises(InputError, match=problem):
-        project.survey(*overrides)
+        project.plan_rehearsal(*overrides)
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_shipped_recipe_shrinks_to_one_that_this_host_can_run(project, name):
     describe(project.model, MODELS[name] | {"rms_norm_eps": 1e-6})
-    rehearsal, small = project.survey(name=name)
+    rehearsal, small = project.plan_rehearsal(name=name)
     original = rehearsal.original
 
     (Path(small.model.path) / "model.safetensors").touch()
@@ -129,7 +129,7 @@ def test_a_shipped_recipe_shrinks_to_one_that_this_host_can_run(project, name):
 
 
 def test_the_vocabulary_and_the_stop_ids_follow_the_tokenizer(project):
-    (twin,) = project.survey()[0].twins
+    (twin,) = project.plan_rehearsal()[0].twins
     config = json.loads((twin.folder / "config.json").read_text())
     assert (config["vocab_size"], config["eos_token_id"]) == (len(WORDS), STOP)
     assert twin.notes == ("its config has the stop id 151645, which is no special token of its tokenizer",)
@@ -138,7 +138,7 @@ def test_the_vocabulary_and_the_stop_ids_follow_the_tokenizer(project):
 def test_rows_that_are_left_out_do_not_count_among_those_that_train(project):
     too_long = [{"question": f"{'say ' * 50}{number}", "answer": 1} for number in range(100)]
     write_rows(project.train, [*ROWS[:10], *[{"question": "say"}] * 70, *too_long, *ROWS[10:200]])
-    _, small = project.survey("data.broken_rows=drop", "data.max_prompt_tokens=40")
+    _, small = project.plan_rehearsal("data.broken_rows=drop", "data.max_prompt_tokens=40")
     tokenising = DatasetTokenizer(Path(small.model.path), small.data, project.workspace)
     sets, _ = RecipeData.of(small).audited(small.reward, tokenising)
     assert sets["train"].kept.sum() == 64 < small.data.train.limit
@@ -152,13 +152,13 @@ def test_nothing_of_the_sites_comes_along_but_what_the_users_functions_need(proj
         "storage": {"uri": "s3://models/runs"},
     }
     (project.workspace.root / "site.yaml").write_text(json.dumps(site))
-    _, small = project.survey()
+    _, small = project.plan_rehearsal()
     assert (small.pool.kind, small.pool.environment, small.storage.uri) == ("local", {"JUDGE": "strict"}, None)
     assert small.image.model_dump(exclude_defaults=True) == {"packages": ("sympy",)}
 
     site["accelerators"] = {"cpu": {"image": {"python": sys.executable}}}
     (project.workspace.root / "site.yaml").write_text(json.dumps(site))
-    assert project.survey()[1].image.model_dump(exclude_defaults=True) == {"python": sys.executable}
+    assert project.plan_rehearsal()[1].image.model_dump(exclude_defaults=True) == {"python": sys.executable}
 
 
 def phases(sft="", rl=""):
@@ -169,10 +169,10 @@ def test_every_phase_shrinks_with_its_own_data_length_and_layout(project):
     write_rows(project.folder / "shown.jsonl", ROWS[:30])
     sft = "data: {train: {path: shown.jsonl}}, train: {epochs: 50, parallel: {tensor: 4, data: 1, pipeline: 3}}"
     validation = "validation={sets: [{path: train.jsonl, share: 0.2}], patience: 1}"
-    rehearsal, small = project.survey(phases(sft, "train: {max_minutes: 600}"), validation)
+    rehearsal, small = project.plan_rehearsal(phases(sft, "train: {max_minutes: 600}"), validation)
 
     (Path(small.model.path) / "model.safetensors").touch()
-    preflight(small)  # one twin suits both layouts
+    preflight(small)  # one tiny model suits both layouts
     first, second = small.each_phase().values()
     assert (first.algorithm.name, first.train.parallel.pipeline, second.algorithm.name) == ("sft", 3, "dapo")
     assert first.data.train.path.endswith("shown.jsonl") and first.train.batch_size == 4
@@ -198,7 +198,7 @@ def test_every_phase_shrinks_with_its_own_data_length_and_layout(project):
 )
 def test_an_earlier_phase_is_checked_at_full_size(project, sft, problem):
     with pytest.raises(InputError, match=f"In the phase `sft`: .*{problem}"):
-        project.survey(phases(sft))
+        project.plan_rehearsal(phases(sft))
 
 
 @pytest.mark.integration
