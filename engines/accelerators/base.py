@@ -1,5 +1,7 @@
 """The interface of an accelerator: everything that the rest of Reprise may ask about a type of device."""
 
+# ruff: noqa: B027 (an empty method is an optional hook)
+
 from __future__ import annotations
 
 import os
@@ -62,7 +64,6 @@ class Accelerator(ABC):
 
         It is needed unless Ray shows each rank only its own device. `ordinal_of` gives torch's index for the id.
         """
-        return None
 
     def synchronize(self) -> None:
         """Waits for the work that this process has queued on its device."""
@@ -100,7 +101,6 @@ class Accelerator(ABC):
 
     def prepare_driver(self) -> None:
         """Runs at the start of a job's driver, whose node may have no device."""
-        return None
 
     # Optional: the trainers
 
@@ -111,11 +111,9 @@ class Accelerator(ABC):
 
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         """Runs in each Megatron rank before Megatron-core is imported. `settings` will go to its TransformerConfig."""
-        return None
 
     def prepare_transformers(self) -> None:
         """Runs before transformers' models are imported: in an FSDP rank, a conversion job and a vLLM server."""
-        return None
 
     def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:
         """The vendor's own implementation of the model in `folder`, for an FSDP rank. None uses transformers'.
@@ -140,11 +138,9 @@ class Accelerator(ABC):
 
     def prepare_sglang(self) -> None:
         """Runs in every process of a server, before SGLang is imported."""
-        return None
 
     def verify_sglang(self) -> None:
         """Runs once SGLang has loaded its plug-ins. Raises if `prepare_sglang` did not take effect."""
-        return None
 
     # Optional: vLLM
 
@@ -158,19 +154,15 @@ class Accelerator(ABC):
 
     def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
         """Raises InputError, before a run starts, for settings that vLLM cannot serve on this accelerator."""
-        return None
 
     def prepare_vllm(self, arguments: Any, config: Mapping[str, Any]) -> None:
         """Runs in a server's first process, with the model's config.json. It may change vLLM's parsed `arguments`."""
-        return None
 
     def prepare_vllm_rank(self, model_runner: Any) -> None:
         """Runs in each rank of a server, before the first request."""
-        return None
 
     def before_vllm_update(self, model: Any) -> None:
         """Runs in each rank of a server, before the first tensor of a weight update."""
-        return None
 
     # Optional: hardware that several ranks share, as they do a CPU's cores
 

@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 # Sites turn this on for training, but neither SGLang's memory saver nor vLLM's sleep mode works with it.
 _RELEASABLE_MEMORY = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"}
+# Each `pool.device`, with its GiB of memory and a pattern for its name in nvidia-smi.
+_MODELS = {
+    "a100-80g": (80, r"A100\b.*80 ?GB"),
+    "a100-40g": (40, r"A100\b.*40 ?GB"),
+    "h100": (80, "H100"),
+    "h200": (140, "H200"),
+    "l40s": (45, "L40S"),
+}
 
 _ID_ADVICE = "Give indices, or UUIDs as `nvidia-smi -L` lists them."
 _IDENTITY = ("index", "uuid", "name", "memory.total", "memory.used", "memory.free", "mig.mode.current")
@@ -36,13 +44,6 @@ _FAULTS = {
 }
 _UNREACHABLE = re.compile(r"requires reset|is lost|Unknown Error|ERR!", re.IGNORECASE)
 _REFUSED_FIELD = re.compile(r'Field "([^"]+)" is not a valid field')
-_MODEL_PATTERNS = {
-    "a100-80g": r"A100\b.*80 ?GB",
-    "a100-40g": r"A100\b.*40 ?GB",
-    "h100": "H100",
-    "h200": "H200",
-    "l40s": "L40S",
-}
 _INSTANCE = re.compile(r"MIG +(?P<profile>\S*?(?P<size>\d+)gb\S*) +Device +\d+: \(UUID: (?P<uuid>[^)]+)\)")
 
 
@@ -50,7 +51,7 @@ class Cuda(Accelerator):
     name = "cuda"
     models = {
         name: DeviceModel(SPECS / "cuda.yaml", memory_gib, with_vllm(SPECS / "cuda-vllm.yaml"))
-        for name, memory_gib in {"a100-80g": 80, "a100-40g": 40, "h100": 80, "h200": 140, "l40s": 45}.items()
+        for name, (memory_gib, _) in _MODELS.items()
     }
     torch_device = "cuda"
     ray_resource = "GPU"
@@ -197,9 +198,7 @@ def _gpu(fields: dict[str, str], position: int) -> Device:
         memory_gib=total,
         free_gib=free,
         problem=f"nvidia-smi gives {reported}" if reported else None,
-        model=next(
-            (model for model, name in _MODEL_PATTERNS.items() if re.search(rf"\b{name}\b", fields["name"])), None
-        ),
+        model=next((model for model, (_, name) in _MODELS.items() if re.search(rf"\b{name}\b", fields["name"])), None),
     )
 
 

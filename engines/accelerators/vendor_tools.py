@@ -52,7 +52,7 @@ def find_tool(name: str, devices: str) -> str:
 
 
 def run_tool(tool: str, *arguments: str) -> ToolOutput:
-    from reprise.engines.system.processes import run_to_end  # here, so that a trainer can run without psutil
+    from reprise.engines.system.processes import run_to_end  # late, so that this module loads without psutil
 
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch) / "output"

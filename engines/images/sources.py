@@ -10,6 +10,7 @@ from reprise.artifacts.recipe.sections.image import Image, Mirror
 from reprise.engines.images.spec import EnvironmentSpec
 
 OWN_SOURCES = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_INDEX", "UV_FIND_LINKS", "UV_TORCH_BACKEND")
+"""The variables by which a user chooses where packages come from."""
 
 
 def uv_environment(environment: Mapping[str, str]) -> dict[str, str]:

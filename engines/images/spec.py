@@ -118,7 +118,7 @@ class EnvironmentSpec(Section):
     """The distributions whose releases a finished build and the doctor check."""
     container: Container
     extra: tuple[str, ...]
-    """The user's `image.packages`."""
+    """The user's `image.packages`. Giving it a default would change every digest, which leaves defaults out."""
     patches: tuple[Diff, ...] = ()
 
     @property

@@ -1,5 +1,7 @@
 """The interface that every kind of pool implements. A pool is the Ray cluster on which a run's jobs run."""
 
+# ruff: noqa: B027 (an empty method is an optional hook)
+
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
@@ -25,6 +27,13 @@ from reprise.engines.system.leases import Lease
 
 BUILD_KEYS = ("packages", "patches", "indexes", "mirrors")
 """The keys of `image` that every build uses, of a virtual environment or of a container image."""
+RAY_VARIABLES = {
+    # With statistics off, Ray still sends one report that says so.
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_DEDUP_LOGS": "0",
+}
+"""The environment variables of every Ray node that Reprise starts."""
 
 
 class Logger(NamedTuple):
@@ -67,17 +76,14 @@ class RayPool(ABC):
     @classmethod
     def require_settings(cls, pool: Pool, accelerator: Accelerator) -> None:
         """Raises InputError for values of `own_keys` that cannot work."""
-        return None
 
     @classmethod
     def require_credentials(cls, pool: Pool) -> None:
         """Raises InputError if this machine lacks the credentials for the cluster. It asks no server."""
-        return None
 
     @classmethod
     def require_storage(cls, pool: Pool, workspace: Path, model: str | None) -> None:
         """Raises InputError if the nodes could not use the workspace, or would not see this `model.path`."""
-        return None
 
     @classmethod
     @abstractmethod
@@ -102,7 +108,6 @@ class RayPool(ABC):
     @classmethod
     def collect_garbage(cls, gc: PoolGc, named: Pool | None) -> None:
         """Removes this kind's expired pools, but none with a live flow or job. `named` is one more place to look."""
-        return None
 
     @abstractmethod
     def running(self) -> AbstractContextManager[JobsApi]:

@@ -24,7 +24,16 @@ from reprise.artifacts.store.runs import Run, run_lock
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
 from reprise.engines.images.virtualenv import check_interpreter, ensure_environment
-from reprise.engines.pools.base import BUILD_KEYS, DeviceRequest, Logger, PoolGc, RayPool, pool_lease, require_only
+from reprise.engines.pools.base import (
+    BUILD_KEYS,
+    RAY_VARIABLES,
+    DeviceRequest,
+    Logger,
+    PoolGc,
+    RayPool,
+    pool_lease,
+    require_only,
+)
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.system.leases import end_supervisors
@@ -43,16 +52,13 @@ _RECORD = "head.json"
 _TOKEN = "token"
 _OBJECT_STORE_BYTES = 256 << 20
 
-_PRIVATE = {
+_NODE_VARIABLES = {
+    **RAY_VARIABLES,
     "RAY_USAGE_STATS_ENABLED": "0",
-    # With statistics off, Ray still sends one report that says so.
-    "RAY_USAGE_STATS_REPORT_URL": "",
     # Otherwise Ray replaces a loopback address with a routable one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_AUTH_MODE": "token",
     "GLOO_SOCKET_IFNAME": "lo",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_DEDUP_LOGS": "0",
     # Told to stop, the head would first let a cancelled job go on for half a minute.
     "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
 }
@@ -79,6 +85,11 @@ class _Head(Document):
     """The supervisors of the other nodes."""
     declared: list[str] = []
     """The Ray resource of the devices, and their `pool.device_type` if there is one."""
+
+    @property
+    def supervisors(self) -> list[ProcessId]:
+        """One for each node, with the head's last."""
+        return [*self.others, self.supervisor]
 
 
 class LocalPool(RayPool):
@@ -133,7 +144,7 @@ class LocalPool(RayPool):
         if (folder / _RECORD).exists():
             head = _Head.read(folder / _RECORD)
             was_running = head.supervisor.find() is not None
-            end_supervisors([*head.others, head.supervisor])
+            end_supervisors(head.supervisors)
             end_processes(_orphans(head), patience=0)
             shutil.rmtree(head.scratch, ignore_errors=True)
             (folder / _RECORD).unlink()
@@ -191,12 +202,9 @@ class LocalPool(RayPool):
         """The cluster that a crashed flow has left, if this run can use it. One that it cannot use is stopped."""
         if self._record.exists():
             head = _Head.read(self._record)
-            is_alike = (head.python, head.devices, 1 + len(head.others)) == (self.python, self.devices, self._nodes)
-            if (
-                is_alike
-                and head.declared == self._declared
-                and all(map(self.lease.is_kept_by, [head.supervisor, *head.others]))
-            ):
+            found = (head.python, head.devices, len(head.supervisors), head.declared)
+            is_alike = found == (self.python, self.devices, self._nodes, self._declared)
+            if is_alike and all(map(self.lease.is_kept_by, head.supervisors)):
                 return head
             self.release(self._folder)
         return None
@@ -231,9 +239,9 @@ class LocalPool(RayPool):
         return head
 
     def _add_nodes(self, head: _Head, port: int) -> None:
-        while 1 + len(head.others) < self._nodes:
+        while len(head.supervisors) < self._nodes:
             flags = f"--address={LOOPBACK}:{port}", "--dashboard-agent-listen-port=0"
-            head.others.append(self._start_node(1 + len(head.others), *flags))
+            head.others.append(self._start_node(len(head.supervisors), *flags))
             head.write(self._record)
             wait_until_ready(
                 "A node of Ray",
@@ -258,7 +266,7 @@ class LocalPool(RayPool):
             f"--object-store-memory={_OBJECT_STORE_BYTES}",
             "--disable-usage-stats",
         ]
-        variables = {**inherited, **_PRIVATE, **own, **self._share_of_devices(number)}
+        variables = {**inherited, **_NODE_VARIABLES, **own, **self._share_of_devices(number)}
         return self.lease.start(command, self._log, variables, _GRACE_SECONDS)
 
     def _share_of_devices(self, node: int) -> dict[str, str]:
@@ -281,7 +289,7 @@ def inherited_variables(accelerator: Accelerator) -> dict[str, str]:
 
 def _orphans(head: _Head) -> list[psutil.Process]:
     """The processes that killed supervisors have left. Pids are reused, so their TMPDIR must be this cluster's too."""
-    sessions, found = {supervisor.pid for supervisor in (head.supervisor, *head.others)}, []
+    sessions, found = {supervisor.pid for supervisor in head.supervisors}, []
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
             if os.getsid(process.pid) in sessions and process.environ().get("TMPDIR") == str(head.scratch):

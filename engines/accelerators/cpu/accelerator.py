@@ -86,9 +86,6 @@ class Cpu(Accelerator):
         finally:
             torch.set_num_threads(own)
 
-    def synchronize(self) -> None:
-        """A CPU has done its work when a call returns."""
-
     def release_memory(self) -> None:
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -103,7 +103,7 @@ def _gather(cache: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 @dataclass
 class _Plan:
     single_places: torch.Tensor
-    """Among the batch's new tokens."""
+    """Where the requests with one new token have it, among the batch's new tokens."""
     single_slots: torch.Tensor
     single_lengths: torch.Tensor
     runs: list[tuple[slice, torch.Tensor]]
@@ -112,6 +112,7 @@ class _Plan:
 
 
 def plan_pass(_: None, backend: Any, batch: Any) -> None:
+    """Runs once before each forward pass, and works out what `attend` needs in every layer."""
     if batch.forward_mode.is_idle():
         return
     lengths = batch.seq_lens.long()
@@ -135,13 +136,14 @@ def attend(
     *batch: Any,
     **options: Any,
 ) -> torch.Tensor:
-    """For decoding and for extending."""
+    """Replaces SGLang's attention, in both decoding and prefill (which SGLang calls extending)."""
     plan, scale = backend.plan, options["scaling"]
     is_plain = options["sliding_window_size"] is None and not options["is_cross_attn"] and keys.dtype == query.dtype
     if not is_plain or (plan.runs and not options["causal"]):
         return original(backend, query, output, keys, values, *batch, **options)
     if len(plan.single_places):
-        plan.singles = plan.singles or SingleTokens(plan.single_slots, plan.single_lengths, *_heads(query, keys))
+        if plan.singles is None:
+            plan.singles = SingleTokens(plan.single_slots, plan.single_lengths, query.shape[1], keys.shape[1])
         if not plan.runs:
             return output.copy_(plan.singles(query, keys, values, scale))
         output[plan.single_places] = plan.singles(query[plan.single_places], keys, values, scale)
@@ -150,7 +152,3 @@ def attend(
         visible = causal_lower_right(q.shape[2], k.shape[2])
         output[places] = scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)[0].transpose(0, 1)
     return output
-
-
-def _heads(query: torch.Tensor, keys: torch.Tensor) -> tuple[int, int]:
-    return query.shape[1], keys.shape[1]

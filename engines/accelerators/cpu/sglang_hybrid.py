@@ -11,7 +11,7 @@ from torch.nn.functional import conv1d, rms_norm, silu, softplus
 
 
 def supply_kernels() -> ModuleType:
-    """SGLang looks some up in `torch.ops` as it is imported. Gives `sgl_kernel.mamba`, which has the others."""
+    """Puts some kernels in `torch.ops`, where SGLang's imports look. Returns the rest, as `sgl_kernel.mamba`."""
     operators: dict[str, Callable[..., Any]] = {
         "fused_sigmoid_mul_cpu": lambda x, gate: x.mul_(gate.reshape(x.shape).sigmoid()),
         "fused_qk_gemma_rmsnorm_cpu": _norms,

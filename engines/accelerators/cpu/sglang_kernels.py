@@ -108,7 +108,7 @@ def from_probabilities(probs: torch.Tensor, sampling_seed: torch.Tensor, positio
 
 
 def from_logprobs(logprobs: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """For what top-p and top-k have left."""
+    """The same, for the log-probabilities that remain after top-p and top-k."""
     return from_probabilities(logprobs.exp(), seeds, positions).long()[:, None]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -52,7 +53,7 @@ class Npu(Accelerator):
     ray_resource = "NPU"
     collective_backend = "hccl"
     shared_device_backend = None  # gloo takes no NPU's tensor
-    visible_devices_variable = "ASCEND_RT_VISIBLE_DEVICES"
+    visible_devices_variable = detection.VARIABLE
     interface_variables = ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
     kubernetes_resource = "huawei.com/Ascend910"
     driver_mounts = {
@@ -92,7 +93,7 @@ class Npu(Accelerator):
         sys.modules["torch_npu"] = None  # type: ignore[assignment]
 
     def take_device(self, device: str) -> None:
-        from reprise.engines.system.processes import unless_fixed  # here, so that a trainer can run without psutil
+        from reprise.engines.system.processes import unless_fixed  # late, so that this module loads without psutil
 
         os.environ.update(unless_fixed(port_ranges(device, generates=False)))
         import torch_npu
@@ -127,9 +128,8 @@ class Npu(Accelerator):
         return self._generator_environment() | {"SGLANG_NPU_DISABLE_ACL_FORMAT_WEIGHT": "1"}
 
     def vllm_environment(self, ranks: int) -> dict[str, str]:
-        return self._generator_environment() | {
-            "VLLM_ASCEND_ENABLE_NZ": "0"
-        }  # it refuses to update weights in that format
+        # vllm-ascend refuses to update weights that are in the NZ format.
+        return self._generator_environment() | {"VLLM_ASCEND_ENABLE_NZ": "0"}
 
     def require_for_vllm(self, recipe: Recipe, linear_attention: bool, precision: Precision) -> None:
         for key in recipe.rollout.raw:
@@ -169,9 +169,9 @@ class Npu(Accelerator):
         repatch({**_MINDSPEED_SETTINGS, **settings})
 
     def attention_kernel(self, scale: float) -> AttentionKernel:
-        from reprise.engines.accelerators.npu.attention import PackedAttention
+        from reprise.engines.accelerators.npu.attention import packed_attention
 
-        return PackedAttention(scale)
+        return partial(packed_attention, scale)
 
 
 def port_ranges(device: str, generates: bool) -> dict[str, str]:

@@ -17,23 +17,19 @@ def causal_mask(device: torch.device) -> torch.Tensor:
     return torch.ones(_MASK_SIZE, _MASK_SIZE, dtype=torch.bool, device=device).triu(diagonal=1)
 
 
-class PackedAttention:
-    def __init__(self, scale: float) -> None:
-        self._scale = scale
-
-    def __call__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Sequences, keys: Sequences
-    ) -> torch.Tensor:
-        return torch_npu.npu_fusion_attention(
-            query,
-            key,
-            value,
-            query.shape[1],
-            "TND",
-            atten_mask=causal_mask(query.device),
-            scale=self._scale,
-            keep_prob=1.0,
-            sparse_mode=_ALIGNED_BOTTOM_RIGHT,
-            actual_seq_qlen=queries.ends,
-            actual_seq_kvlen=keys.ends,
-        )[0]
+def packed_attention(
+    scale: float, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Sequences, keys: Sequences
+) -> torch.Tensor:
+    return torch_npu.npu_fusion_attention(
+        query,
+        key,
+        value,
+        query.shape[1],
+        "TND",
+        atten_mask=causal_mask(query.device),
+        scale=scale,
+        keep_prob=1.0,
+        sparse_mode=_ALIGNED_BOTTOM_RIGHT,
+        actual_seq_qlen=queries.ends,
+        actual_seq_kvlen=keys.ends,
+    )[0]

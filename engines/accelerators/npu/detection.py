@@ -12,7 +12,7 @@ from reprise.engines.accelerators.vendor_tools import (
     visible_devices,
 )
 
-_VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
+VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 _NUMBERING = "The runtime counts chips from 0 in the order of `npu-smi info`, whatever ids that shows."
 # No tool prints "910C". A `910B` with no digit after it is of the first generation.
 _MODELS = {"910b": re.compile(r"(Ascend)?910B\d.*"), "910c": re.compile(r"Ascend910|(Ascend)?910(C|_93\d*)")}
@@ -24,11 +24,11 @@ def detect() -> list[Device]:
     output = run_tool(find_tool("npu-smi", "Ascend NPU"), "info")
     if output.exit_code or not (chips := _read_chips(output.text)):
         raise output.unusable()
-    chosen = visible_devices(chips, _VARIABLE, {chip.id: chip for chip in chips}.get, _NUMBERING)
+    chosen = visible_devices(chips, VARIABLE, {chip.id: chip for chip in chips}.get, _NUMBERING)
     ids = [chip.id for chip in chosen]
     if ids != (ascending := sorted(ids, key=int)):
         raise VisibilityError(
-            f"{_VARIABLE}={os.environ[_VARIABLE]} is not in ascending order, "
+            f"{VARIABLE}={os.environ[VARIABLE]} is not in ascending order, "
             f"which the runtime refuses. Write {','.join(ascending)}."
         )
     return chosen

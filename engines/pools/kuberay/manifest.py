@@ -16,7 +16,7 @@ from reprise.artifacts.files.locks import locked
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.pool import Kubernetes, Mount
 from reprise.engines.images.spec import spec_of
-from reprise.engines.pools.base import DeviceRequest
+from reprise.engines.pools.base import RAY_VARIABLES, DeviceRequest
 
 _MANAGED_BY = {"app.kubernetes.io/managed-by": "reprise"}
 _OWNER_LABEL, RUN_LABEL, _EXPIRY_LABEL = "reprise/owner", "reprise/run", "reprise/expires"
@@ -114,7 +114,6 @@ def shared_mounts(site: Kubernetes, workspace: Path) -> list[Mount]:
 
 
 def _non_empty(**fields: Any) -> dict[str, Any]:
-    """Leaves out the empty fields."""
     return {name: value for name, value in fields.items() if value}
 
 
@@ -172,7 +171,7 @@ class _Pods:
         site, (volumes, mounts) = self._site, self._storage()
         devices = {name: str(count) for name, count in counted.items()}
         requests = {"cpu": str(cores), "memory": f"{memory_gib}Gi", **devices}
-        variables = {"RAY_USAGE_STATS_REPORT_URL": "", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_DEDUP_LOGS": "0"}
+        variables = dict(RAY_VARIABLES)
         user = {}
         if site.user:
             user = dict(zip(("runAsUser", "runAsGroup"), map(int, site.user.split(":")), strict=True))

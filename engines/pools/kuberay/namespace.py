@@ -18,7 +18,7 @@ from reprise.engines.pools.kuberay.manifest import GROUP, VERSION
 _REQUEST_SECONDS = 20
 _SERVICE_ACCOUNTS_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _SECRETS_KEY = "auth_token"
-_NEEDS = "The namespace must exist and allow that, and the cluster needs KubeRay 1.5.1 or later."
+_USUAL_ADVICE = "The namespace must exist and allow that, and the cluster needs KubeRay 1.5.1 or later."
 
 Resource = dict[str, Any]
 
@@ -106,12 +106,9 @@ class Namespace:
 
     def ensure_policy(self, manifest: Resource, *, is_dry: bool = False) -> None:
         create, options = self._networking.create_namespaced_network_policy, {"dry_run": "All"} if is_dry else {}
-        with _as_bad_input("Let the role `create` the `networkpolicies` of the group `networking.k8s.io`."):
-            try:
-                self._call("create a NetworkPolicy", create, self.name, manifest, field_validation="Strict", **options)
-            except Refused as error:
-                if error.status != HTTPStatus.CONFLICT:
-                    raise
+        advice = "Let the role `create` the `networkpolicies` of the group `networking.k8s.io`."
+        with _as_bad_input(advice), _ignoring(HTTPStatus.CONFLICT):
+            self._call("create a NetworkPolicy", create, self.name, manifest, field_validation="Strict", **options)
 
     def variables(self, secret: str) -> dict[str, str]:
         with _as_bad_input(
@@ -138,12 +135,9 @@ class Namespace:
         """Returns whether it was deleted. With a resource version, it is deleted only if it has not changed since."""
         options = {"propagationPolicy": "Background", "preconditions": {"resourceVersion": version}}
         delete = self._custom.delete_namespaced_custom_object
-        try:
+        with _ignoring(HTTPStatus.CONFLICT):
             return self._find("delete a RayCluster", delete, *self._clusters, name, body=options) is not None
-        except Refused as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-            return False
+        return False
 
     def pods(self, labels: Mapping[str, str]) -> list[Resource]:
         found = self._call("list pods", self._core.list_namespaced_pod, self.name, label_selector=_selector(labels))
@@ -158,12 +152,9 @@ class Namespace:
         return base64.b64decode(secret["data"][_SECRETS_KEY]).decode() if secret else None
 
     def _find(self, purpose: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Resource | None:
-        try:
+        with _ignoring(HTTPStatus.NOT_FOUND):
             return self._call(purpose, method, *arguments, **options)
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            return None
+        return None
 
     def _call(self, purpose: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Resource:
         from kubernetes.client import ApiException
@@ -187,7 +178,16 @@ class Namespace:
 
 
 @contextmanager
-def _as_bad_input(advice: str = _NEEDS) -> Iterator[None]:
+def _ignoring(status: HTTPStatus) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if error.status != status:
+            raise
+
+
+@contextmanager
+def _as_bad_input(advice: str = _USUAL_ADVICE) -> Iterator[None]:
     try:
         yield
     except Refused as error:
