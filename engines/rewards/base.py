@@ -158,7 +158,7 @@ def print_traceback(error: BaseException) -> None:
 
 
 def _shortened(text: str, length: int) -> str:
-    """Without its middle: the cause is mostly at one end."""
+    """Cuts out the middle of a long text, since an error's cause is mostly at one end."""
     if len(text) <= length:
         return text
     kept = (length - 40) // 2

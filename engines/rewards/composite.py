@@ -35,7 +35,7 @@ class CompositeReward:
                 return grades[key]
         judges = deciding(rewards)
         if submission.cut_off and not any(_has_a_final_answer(grades[key]) for key in judges):
-            # Its form earns nothing either.
+            # A response that is cut off before its final answer earns nothing for its format either.
             grades |= {key: Grade(0.0) for key, each in rewards.items() if _weight_of_form(each) > 0}
         grade = _weighted_sum(rewards, grades) if self._is_sum else grades["name"]
         if any(each.measures_f1 for each in judges.values()):
@@ -50,7 +50,7 @@ class CompositeReward:
     def _grade_part(self, reward: BaseReward, submission: Submission) -> Grade:
         who = f"The reward `{reward.options.title}`" if self._is_sum else "The reward"
         try:
-            # Being cut off is no way round a penalty.
+            # A format penalty applies to a response that is cut off as to any other.
             result = reward(submission._replace(cut_off=False) if _weight_of_form(reward) < 0 else submission)
             if inspect.isawaitable(result):
                 # One loop for all calls, so that a reward can keep a client open.

@@ -28,7 +28,7 @@ def descriptions() -> dict[str, str]:
 
 
 def make_rewards(reward: Reward) -> Rewards:
-    """One for each part. They are not loaded yet, so none of the user's code runs."""
+    """One reward for each part of the section. They are not loaded yet, so none of the user's code runs."""
     return {
         key: UserReward(part, key) if part.is_users else built_in(part.name)(part)
         for key, part in reward.all_parts.items()
@@ -47,7 +47,7 @@ def for_source(rewards: Rewards, source: str) -> Rewards:
 
 
 def deciding(rewards: Rewards) -> Rewards:
-    """Those that a right response must satisfy. If none of them decides, all do."""
+    """The rewards that a right response must satisfy. If none of them decides, all do."""
 
     def decides(reward: BaseReward) -> bool:
         by_default = not reward.grades_only_form and reward.options.weight >= 0

@@ -14,7 +14,7 @@ from reprise.engines.rewards.base import BaseReward, Submission
 
 
 def _extra_info(submission: Submission) -> Any:
-    """Data that is not in verl's schema has no such column, and gives all its other columns."""
+    """The row's `extra_info` column. For data that is not in verl's schema, all of the row's other columns."""
     columns = json.loads(submission.columns)
     return columns["extra_info"] if columns.get("extra_info") is not None else columns
 

@@ -7,32 +7,15 @@ HAN = "\u4e00-\u9fff"
 """For a character class."""
 UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\U00020000-\U0003134f"
 """For a character class: Thai, Lao, Chinese, Japanese and Korean, where spaces do not mark off words."""
-MEASURES = {
-    spelling: spellings[0]
-    for spellings in map(
-        str.split,
-        (
-            *("degree 度 摄氏度", "radian 弧度", "yuan 元 块 块钱 元钱", "jiao 角 毛", "dollar 美元", "euro 欧元"),
-            *(
-                "millimeter 毫米 平方毫米 立方毫米",
-                "centimeter 厘米 平方厘米 立方厘米",
-                "decimeter 分米 平方分米 立方分米",
-            ),
-            *("meter 米 平方米 立方米", "kilometer 千米 公里 平方千米 平方公里", "hectare 公顷", "mu 亩"),
-            *("milligram 毫克", "gram 克", "kilogram 千克 公斤", "jin 斤", "tonne 吨", "milliliter 毫升", "liter 升"),
-            *(
-                "second 秒 秒钟",
-                "minute 分钟",
-                "hour 小时 个小时",
-                "day 天",
-                "week 周 星期 个星期",
-                "month 个月",
-                "year 年",
-            ),
-        ),
-    )
-    for spelling in spellings[1:]
-}
+# Each unit's English name, and then its Chinese spellings.
+_UNITS = """
+    degree 度 摄氏度, radian 弧度, yuan 元 块 块钱 元钱, jiao 角 毛, dollar 美元, euro 欧元,
+    millimeter 毫米 平方毫米 立方毫米, centimeter 厘米 平方厘米 立方厘米, decimeter 分米 平方分米 立方分米,
+    meter 米 平方米 立方米, kilometer 千米 公里 平方千米 平方公里, hectare 公顷, mu 亩,
+    milligram 毫克, gram 克, kilogram 千克 公斤, jin 斤, tonne 吨, milliliter 毫升, liter 升,
+    second 秒 秒钟, minute 分钟, hour 小时 个小时, day 天, week 周 星期 个星期, month 个月, year 年
+"""
+MEASURES = {each: name for name, *spellings in map(str.split, _UNITS.split(",")) for each in spellings}
 # `千` and `百` also begin units, such as 千克.
 SCALE = r"(?:[十百千]?万亿?|[十百千]?亿|千(?![克米瓦卡帕焦伏赫牛字])|百(?![分帕]))"
 CHANGES_THE_VALUE = r".*(?:以[上下内]|左右|[多余半不错非]|至[少多]|分之|次方|的?平方$|的?立方$).*|十.*"
@@ -79,7 +62,7 @@ _PIECE = re.compile(r"[\d.]+|.")
 
 
 def in_plain_words(text: str) -> str:
-    """`text` has ASCII's punctuation."""
+    """Rewrites a text whose full-width punctuation has already been made ASCII."""
     if not _HAS_HAN.search(text):
         return text
     for pattern, replacement in _WORDS:
@@ -106,7 +89,7 @@ def written_scale(text: str, *, in_a_unit: bool = False) -> int | None:
 
 
 def _digits(numeral: str) -> str:
-    """Of `三万五千`, `3万5` or `1.2亿`."""
+    """The decimal digits of a numeral such as `三万五千`, `3万5` or `1.2亿`."""
     whole, _, places = numeral.replace(",", "").replace(" ", "").partition("点")
     total = group = number = Decimal(0)
     place = 1  # of a digit that ends the numeral: the 5 of 3万5 is 5,000

@@ -42,7 +42,7 @@ class Marked(NamedTuple):
     end: int
     may_be_a_heading: bool = False
     is_closed: bool = False
-    """By a tag or a quote, so that nothing can be added to it."""
+    """A tag or a quote ends it, so that nothing can be added to it."""
 
 
 def boxes(text: str) -> list[Marked] | None:

@@ -11,7 +11,7 @@ _BLOCKS = (
 
 
 def with_opened_thought(before: str, response: str) -> str:
-    """Some chat templates open the block themselves, and a reward must see that."""
+    """Puts the opening tag before the response, if the chat template has ended the prompt (`before`) with it."""
     before = before.rstrip()
     return next((opening for opening, _ in _BLOCKS if before.endswith(opening)), "") + response
 
@@ -21,7 +21,7 @@ def closing_of(opening: str) -> str:
 
 
 def after_thinking(response: str) -> str:
-    """Empty if the thought is unfinished."""
+    """The response without its thinking block. Empty if that block is never closed."""
     for opening, closing in _BLOCKS:
         response = response.rpartition(closing)[2]
         if opening in response:

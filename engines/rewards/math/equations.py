@@ -47,7 +47,7 @@ def names_a_quantity(answer: str, prompt: str) -> bool:
 
 
 def _without_brackets(text: str) -> str:
-    r"""Those that change nothing, as in `\sin(2x)` and `x^{2}`."""
+    r"""Removes the brackets that change nothing, as in `\sin(2x)` and `x^{2}`."""
     return re.sub(r"\((\w+)\)|(?<=[_^])\{(\w)\}", r"\1\2", text)
 
 

@@ -8,21 +8,16 @@ from reprise.engines.rewards.extraction import chinese
 from reprise.engines.rewards.extraction.markers import HEDGE
 from reprise.engines.rewards.math.notation import without_text_commands
 
-_MEASURES = {
-    spelling: spellings[0]
-    for spellings in map(
-        str.split,
-        (
-            *("percent % pct", "degree deg", "radian rad", "dollar usd", "cent", "euro eur", "am", "pm"),
-            *("millimeter millimetre mm", "centimeter centimetre cm", "meter metre m", "kilometer kilometre km"),
-            *("inch inches in", "foot feet ft", "yard yd", "mile mi", "mph", "kph kmh kmph"),
-            *("milligram mg", "gram g", "kilogram kg", "ounce oz", "pound lb"),
-            *("milliliter millilitre ml", "liter litre l", "gallon gal"),
-            *("second sec s", "minute min", "hour hr h", "day", "week", "month", "year yr"),
-        ),
-    )
-    for spelling in spellings
-} | chinese.MEASURES
+# Each unit's name, and then its other spellings.
+_UNITS = """
+    percent % pct, degree deg, radian rad, dollar usd, cent, euro eur, am, pm,
+    millimeter millimetre mm, centimeter centimetre cm, meter metre m, kilometer kilometre km,
+    inch inches in, foot feet ft, yard yd, mile mi, mph, kph kmh kmph,
+    milligram mg, gram g, kilogram kg, ounce oz, pound lb,
+    milliliter millilitre ml, liter litre l, gallon gal,
+    second sec s, minute min, hour hr h, day, week, month, year yr
+"""
+_MEASURES = {each: names[0] for names in map(str.split, _UNITS.split(",")) for each in names} | chinese.MEASURES
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _CHANGES_THE_VALUE = re.compile(
     rf"{HEDGE}|and|not|than|least|most|plus|minus|point|factorial|cubed|root|sqrt|pi|[ei]|sin|cos|tan|log|half|halves"
@@ -33,9 +28,8 @@ _DEGREES = re.compile(r"\^ ?(?:\\circ|\{ ?\\circ ?\})(?: ?(?:[CF]\b|\\text\{ ?[C
 _WORDS = re.compile(r"(?:(?:[^\W\d_]|%)+(?![^\W\d_]|%)(?:\^\{?[23]\}?)?[ ./'-]*)+")
 _WORD = re.compile(r"[^\W\d_]+|%")
 _CHINESE_SCALE = re.compile(chinese.SCALE)
-_BRACKETED = re.compile(
-    rf" ?\( ?([{chinese.HAN}/]+|\\text\{{ ?[{chinese.HAN}/]+ ?\}}) ?\)"
-)  # as schools write it: 12(个)
+# A unit as schools write it: 12(个).
+_BRACKETED = re.compile(rf" ?\( ?([{chinese.HAN}/]+|\\text\{{ ?[{chinese.HAN}/]+ ?\}}) ?\)")
 _ORDINAL = re.compile(r"\^?\{?(?:\\text\{)?(?:st|nd|rd|th)\}*")
 
 DIGITS = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)"
@@ -84,7 +78,7 @@ class Number(NamedTuple):
 
 
 def read_number(answer: str) -> Number | None:
-    """`answer` is tidied."""
+    """None unless the answer, which has been through `tidied`, is one number with at most a unit."""
     match = _NUMBER.fullmatch(answer)
     unit = read_unit(match["rest"]) if match else None
     if not match or unit is None:

@@ -67,7 +67,7 @@ def _parsed(answer: str) -> Any:
 
 
 def _ratio(terms: list[Any]) -> Any:
-    """Of two terms, their quotient. The parser would divide on, so that 2:3:5 would be 4:3:10."""
+    """A ratio in a normal form. The parser would divide all the terms, and so take 2:3:5 for 4:3:10."""
     if not all(isinstance(each, sympy.Expr) and not each.is_Matrix and not _is_huge(each) for each in terms):
         return None
     if len(terms) == 2:
@@ -166,7 +166,7 @@ def _is_huge(expression: Any) -> bool:
 
 
 def _size(expression: Any) -> Any:
-    """0 for what is no number."""
+    """The absolute value, or 0 for an expression that is not a number."""
     try:
         size = abs(expression.evalf())
     except Exception:  # as in `normal_form`
@@ -276,6 +276,6 @@ def _differ(one: Any, other: Any) -> bool:
 
 
 def _rounding(decimal: Any) -> Any:
-    """As a share of its value."""
+    """How far a decimal may have been rounded, as a share of its value."""
     number = read_number(str(abs(decimal)))
     return sympy.Rational(2 * number.tolerance / number.value) if number and number.value else 0
