@@ -1,4 +1,4 @@
-"""Asynchronous training against staleness 0, on answers of very uneven length: a line of JSON for each run.
+"""Asynchronous training against staleness 0, on responses of very uneven length: a line of JSON for each run.
 
 The last line has the ratios, in generated tokens that are trained per second, since lengths change as a run learns.
 """

@@ -28,12 +28,12 @@ from pathlib import Path
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.data.tokens.prompts import write_prompt_batches
 from reprise.artifacts.data.sets.row_sets import RowSet
-from reprise.artifacts.data.tokens.tokenising import Tokenising
+from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.files.model_files import locate_tokenizer
 from reprise.artifacts.recipe.sections.data import Data
 from reprise.artifacts.store.workspace import Workspace
 data = Data(train={"path": sys.argv[1]})
-tokenising = Tokenising(locate_tokenizer(sys.argv[2]), data, Workspace.from_environment())
+tokenising = DatasetTokenizer(locate_tokenizer(sys.argv[2]), data, Workspace.from_environment())
 prompts = RowSet("train", [read_dataset(data.sources[0])]).prompts(tokenising, Path(sys.argv[3]).parent)
 write_prompt_batches((batch for _, batch in prompts), Path(sys.argv[3]))
 """

@@ -40,7 +40,7 @@ _PROCESSOR = {
 
 def figure(generator: random.Random) -> bytes:
     image, corners = Image.new("L", (320, 256), "white"), [generator.randrange(256) for _ in range(8)]
-    ImageDraw.Draw(image).polygon(corners, model_config="black")
+    ImageDraw.Draw(image).polygon(corners, outline="black")
     image.save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 

@@ -8,6 +8,7 @@ import asyncio
 import json
 import multiprocessing
 import random
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from resource import RUSAGE_SELF, getrusage
@@ -49,7 +50,8 @@ def generator(tokens: int) -> SglangGenerator:
 
     async def reply(request: httpx.Request) -> httpx.Response:
         await asyncio.sleep(source.random())
-        return httpx.Response(200, content=whole if b"return_logprob" in request.content else empty)
+        is_prefill = re.search(rb'"return_logprob": ?false', request.content)
+        return httpx.Response(200, content=empty if is_prefill else whole)
 
     settings: Any = SimpleNamespace(timeout_seconds=3600, raw={}, log=None, key="key")
     return SglangGenerator("http://replica", settings, httpx.MockTransport(reply))

@@ -110,8 +110,7 @@ async def requests_of_the_client() -> list[httpx.Request]:
             return httpx.Response(200, json=[0.0])
         return httpx.Response(200, json={"meta_info": {"finish_reason": {"type": "stop"}, "input_token_logprobs": []}})
 
-    generator = client.SglangGenerator("http://127.0.0.1", settings_on("cpu"))
-    generator._http = httpx.AsyncClient(base_url="http://127.0.0.1", transport=httpx.MockTransport(reply))
+    generator = client.SglangGenerator("http://127.0.0.1", settings_on("cpu"), httpx.MockTransport(reply))
     await asyncio.gather(generator.complete([1], Sampling(1, 1.0, (2,)), 0), generator.release_memory())
     await generator.join_sync_group(Rendezvous("127.0.0.1", 1, 2, "gloo"))
     await generator.begin_update()

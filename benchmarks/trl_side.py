@@ -43,8 +43,8 @@ def accuracy(model: Any) -> float:
     )
     written = model.eval().generate(**prompts, max_new_tokens=task["new_tokens"], do_sample=False, use_cache=True)
     model.train()
-    answers = written[:, prompts["input_ids"].shape[1] :].tolist()
-    return sum(is_right(ids, row["answer"]) for ids, row in zip(answers, rows, strict=True)) / len(rows)
+    responses = written[:, prompts["input_ids"].shape[1] :].tolist()
+    return sum(is_right(ids, row["answer"]) for ids, row in zip(responses, rows, strict=True)) / len(rows)
 
 
 class Clock(TrainerCallback):
@@ -66,7 +66,7 @@ class Clock(TrainerCallback):
 
 
 settings = dict(task["settings"])
-answers = task["prompts"] * task["samples"]
+batch_size = task["prompts"] * task["samples"]
 loading = {"dtype": settings.pop("dtype"), "attn_implementation": settings.pop("attn_implementation")}
 with tempfile.TemporaryDirectory() as scratch:
     config = GRPOConfig(
@@ -76,7 +76,7 @@ with tempfile.TemporaryDirectory() as scratch:
         max_steps=task["steps"],
         num_generations=task["samples"],
         max_completion_length=task["new_tokens"],
-        gradient_accumulation_steps=answers // settings["per_device_train_batch_size"],
+        gradient_accumulation_steps=batch_size // settings["per_device_train_batch_size"],
         learning_rate=task["learning_rate"],
         lr_scheduler_type="constant",
         loss_type="grpo",

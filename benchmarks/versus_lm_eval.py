@@ -95,7 +95,7 @@ def main() -> None:
         task = write_task(arguments.gsm8k, Path(folder))
         theirs = harness(task, arguments.rows, Path(folder))
         ours = reprise(arguments.gsm8k, task, arguments.rows)
-    compared = {name: compare(name, answers, theirs) for name, answers in ours.items()}
+    compared = {name: compare(name, rows, theirs) for name, rows in ours.items()}
     print(json.dumps({"rows": len(theirs), "harness": {"right": sum(row["reward"] for row in theirs)}, **compared}))
 
 

@@ -138,7 +138,7 @@ def run_reprise(task: Task, folder: Path, overrides: list[str]) -> Row:
 
 def run_trl(task: Task, folder: Path, settings: Row) -> Row:
     order = PromptOrder(len(task.rows), task.seed)
-    rows = [task.rows[order.row_of(draw)] for draw in range(task.steps * task.prompts)]
+    rows = [task.rows[order.row_of(index)] for index in range(task.steps * task.prompts)]
     given = asdict(task) | {"rows": rows, "model": str(locate_model(MODEL)), "settings": TRL_SETTINGS | settings}
     (folder / "task.json").write_text(json.dumps(given))
     # It gets the same threads and the same tuning of the allocator.

@@ -46,26 +46,26 @@ CHANGES: dict[str, Callable[[int], Truth]] = {
 
 class Model(NamedTuple):
     truth: Truth
-    answers: dict[str, list[Problem]]
+    responses: dict[str, list[Problem]]
 
 
 def year(name: str, rows: int, random: np.random.Generator) -> Counter[str]:
     difficulties = {each: random.normal(0, (1 - NOISE) ** 0.5, rows) for each in ("target", "guard")}
 
     def model(truth: Truth) -> Model:
-        answers = {}
+        responses = {}
         for each, difficulty in difficulties.items():
             rights = difficulty + random.normal(0, NOISE**0.5, rows) < norm.ppf(getattr(truth, each))
             cuts = random.random(rows) < truth.cut_off * (each == "target")
-            answers[each] = [_CUT_OFF if c else _RIGHT if r else _WRONG for r, c in zip(rights, cuts, strict=True)]
-        return Model(truth, answers)
+            responses[each] = [_CUT_OFF if c else _RIGHT if r else _WRONG for r, c in zip(rights, cuts, strict=True)]
+        return Model(truth, responses)
 
     champion = model(START._replace(cut_off=0.4 * (name == "briefer")))
     references, counts = [champion], Counter[str]()  # the base model, and then the first champion too
     for week in range(1, WEEKS + 1):
         candidate = model(Truth(*np.clip(np.add(champion.truth, CHANGES[name](week)), 0, 0.99)))
         rivals = [("target", champion), *(("guard", each) for each in (champion, *references))]
-        promoted = all(judge(on, "", it.answers[on], candidate.answers[on], BOUNDS).passed for on, it in rivals)
+        promoted = all(judge(on, "", it.responses[on], candidate.responses[on], BOUNDS).passed for on, it in rivals)
         is_within = START.guard - candidate.truth.guard <= BOUNDS.max_drops["guard"]
         if is_within and candidate.truth.target > champion.truth.target:
             counts.update(good=1, missed=not promoted)

@@ -12,6 +12,6 @@ def reward(response, answer):
 def loss(tokens, method):
     from reprise.engines.rl.losses import ppo
 
-    if os.environ.get("FAULTY_POOL"):  # off by one: an answer's first token gets the advantage of the answer before
+    if os.environ.get("FAULTY_POOL"):  # off by one: a response's first token gets the advantage of the one before
         tokens = replace(tokens, advantages=tokens.advantages.roll(1))
     return ppo(tokens, method)
