@@ -41,7 +41,9 @@ def flags(settings: GeneratorSettings) -> list[str]:
         f"--dtype={settings.precision}",
         f"--max-model-len={min(settings.context_tokens + CONTEXT_MARGIN, settings.cache_tokens)}",
         f"--tensor-parallel-size={settings.tensor}",
-        f"--load-format={'dummy' if settings.starts_empty else 'auto'}",
+        # With `auto`, vLLM would prefer the files in Mistral's own format, which its folders have too.
+        "--config-format=hf",
+        f"--load-format={'dummy' if settings.starts_empty else 'hf'}",
         f"--max-num-seqs={settings.concurrency + 1}",  # a probe need not wait for a response to end
         "--gpu-memory-utilization=0.01",  # only asked to be free: the cache has a size of its own
         "--logprobs-mode=processed_logprobs",
