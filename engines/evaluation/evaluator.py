@@ -33,9 +33,9 @@ class Evaluator:
 
     job: EvaluateJob
     sampler: Sampler
-    serve: Callable[[Path], Awaitable[None]]
-    """Returns when the generators have the weights of that folder."""
     events: EventLog
+    serve: Callable[[Path], Awaitable[None]] | None = None
+    """Returns when the generators have the weights of that folder. None if they have them already."""
 
     async def run(self) -> None:
         for questions in [*self.job.sets, *self.job.tasks]:
@@ -56,7 +56,8 @@ class Evaluator:
                 results.add(await ask(session, number))
 
             if numbers := [number for number in range(count) if number not in results.done]:
-                await self.serve(weights)
+                if self.serve:
+                    await self.serve(weights)
                 known = f", after {len(results.done)} in an earlier attempt" if results.done else ""
                 self.events.progress(f"{who} responds to {len(numbers)} prompts{known}")
                 await generate_all(sampler, numbers, ask_and_keep, self.job.pool.timeout_seconds, self.events, who)

@@ -172,7 +172,7 @@ class ServerClient(Generator):
             one_more = replace(_PREFILL_ONLY, max_new_tokens=1, with_experts=True)
             reply = await self._generate(Request(token_ids[:-1], images, one_more), None)
         if not reply.experts:
-            raise self._error("did not tell its experts. Remove `train.replay_experts`.")
+            raise self._error("did not return the routed experts. Remove `train.replay_experts`.")
         return reply.experts
 
     async def _generate(self, request: Request, seconds: int | None) -> Reply:

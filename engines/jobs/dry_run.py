@@ -39,7 +39,10 @@ def try_objective(method: Method, prompts: int, samples: int) -> None:
 
 def try_episode(reference: str, shares_loop: bool = False) -> None:
     function = UserFunction.parse(reference).load()
-    _require_arguments("rollout.episode", function, "episode")
+    try:
+        inspect.signature(function).bind("episode")
+    except TypeError as error:
+        raise InputError(f"The function of `rollout.episode` must take (episode): {error}.") from None
     if not inspect.iscoroutinefunction(function):
         raise InputError("`rollout.episode` must name a function that is defined with `async def`.")
     for name, value in () if shares_loop else _kept_by_the_module(function):
@@ -64,13 +67,6 @@ def _kept_by_the_module(function: Callable[..., Any]) -> Iterator[tuple[str, obj
 def _belongs_to_one_loop(value: object) -> bool:
     is_only_async = hasattr(type(value), "__aenter__") and not hasattr(type(value), "__enter__")
     return is_only_async or isinstance(value, asyncio.Queue | asyncio.Event | sqlite3.Connection)
-
-
-def _require_arguments(key: str, function: Callable[..., Any], *names: str) -> None:
-    try:
-        inspect.signature(function).bind(*names)
-    except TypeError as error:
-        raise InputError(f"The function of `{key}` must take ({', '.join(names)}): {error}.") from None
 
 
 @contextmanager

@@ -27,12 +27,9 @@ class _WeightLoader(ReplicaHooks):
 
     async def admit(self, replica: Replica[Generator]) -> None:
         with suppress(ReplicaLostError):
-            while self._loaded.get(replica.name, self._export) != self.wanted:
-                await self._load(replica, self.wanted)
-
-    async def _load(self, replica: Replica[Generator], weights: Path) -> None:
-        await replica.call(lambda generator: generator.load(weights, version=0))
-        self._loaded[replica.name] = weights
+            while self._loaded.get(replica.name, self._export) != (weights := self.wanted):
+                await replica.call(lambda generator: generator.load(weights, version=0))
+                self._loaded[replica.name] = weights
 
 
 async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
@@ -70,7 +67,7 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
         failures = Failures(job.reward.max_failure_share, events)
         tokenizer = Tokenizer(job.export, job.model.template_options)
         sampler = Sampler(replica_manager.router, tokenizer, grader, failures, rollout, greedy, samples_per_prompt=1)
-        await Evaluator(job, sampler, serve, events).run()
+        await Evaluator(job, sampler, events, serve).run()
         return Output()
 
     events.progress(f"starting {GENERATORS[rollout.backend].server.title}")

@@ -7,7 +7,7 @@ from reprise.artifacts.formats.jobs import TrainJob
 from reprise.artifacts.formats.rollouts import Sample
 from reprise.engines.inference.router import RoutedSession
 from reprise.engines.jobs.entry import run_job
-from reprise.engines.jobs.train import Parts, train
+from reprise.engines.jobs.train import Components, train
 from reprise.engines.orchestrator.rl_loop import RlLoop
 from reprise.engines.orchestrator.sft_loop import SftLoop
 from reprise.engines.rehearsal.fault_injection import die_once, with_made_up_points
@@ -34,4 +34,4 @@ class _SftLoop(SftLoop):
 
 
 if __name__ == "__main__":
-    run_job(TrainJob, partial(train, parts=Parts(_Producer, _RlLoop, _SftLoop)))
+    run_job(TrainJob, partial(train, components=Components(_Producer, _RlLoop, _SftLoop)))

@@ -52,7 +52,7 @@ from reprise.engines.trainers.base import RefWorker, Trainer
 _POLL_SECONDS = 0.5
 
 
-class Parts(NamedTuple):
+class Components(NamedTuple):
     """The classes that the job builds. Another entry point may give subclasses of them."""
 
     producer: type[Producer] = Producer
@@ -60,7 +60,7 @@ class Parts(NamedTuple):
     sft_loop: type[SftLoop] = SftLoop
 
 
-async def train(job: TrainJob, attempt: Attempt, parts: Parts) -> Trained:
+async def train(job: TrainJob, attempt: Attempt, components: Components) -> Trained:
     if not job.pool.is_local:  # the flow had no engine environment to try the user's loss in
         run_trial(Path(sys.executable), job, ["algorithm"], attempt.folder / "trial.log", {})
     checkpoint, limit = Checkpoint.open(job.resume_from) if job.resume_from else None, job.recovery.trainer_restarts
@@ -77,7 +77,7 @@ async def train(job: TrainJob, attempt: Attempt, parts: Parts) -> Trained:
                 roles.trainer, Checkpoints(job.output), job.model.folder, job.lineage, precision, job.train
             )
             try:
-                stopping = await _Start(job, attempt, parts, roles, checkpoints, checkpoint, replacements).run()
+                stopping = await _Start(job, attempt, components, roles, checkpoints, checkpoint, replacements).run()
                 break
             except CollapseError as error:
                 good = await checkpoints.fall_back(error.good_step)
@@ -109,7 +109,7 @@ class _Start:
 
     job: TrainJob
     attempt: Attempt
-    parts: Parts
+    components: Components
     roles: Roles
     checkpoints: CheckpointManager
     resume_from: Checkpoint | None
@@ -128,7 +128,8 @@ class _Start:
         step, history = await self._start_ranks()
         self.attempt.events.progress("the trainer is ready")
         stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
-        await self.parts.sft_loop(job, self.attempt, self.roles.trainer, self.checkpoints, stopping, background).run()
+        loop = self.components.sft_loop(job, self.attempt, self.roles.trainer, self.checkpoints, stopping, background)
+        await loop.run()
         return stopping
 
     async def _run_rl(self, background: Background, grader: Grader) -> Stopping:
@@ -155,12 +156,12 @@ class _Start:
         buffer = Buffer[pa.Table](position, steps, rollout.prompts, rollout.max_staleness)
         reference = roles.reference
         score = (lambda samples: reference.call(RefWorker.score, samples, False)) if reference else None
-        producer = self.parts.producer(job, prompts, sampler, score, buffer, history.has_signal)
+        producer = self.components.producer(job, prompts, sampler, score, buffer, history.has_signal)
         background.start(self._follow_stop(producer))
         meter = ThroughputMeter(job, replicas, await roles.trainer.call(Trainer.peak_rate))
         stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
         events.progress("the engines are ready")
-        await self.parts.rl_loop(
+        await self.components.rl_loop(
             job,
             self.attempt,
             roles.trainer,
@@ -230,4 +231,4 @@ class _Start:
 
 
 if __name__ == "__main__":
-    run_job(TrainJob, partial(train, parts=Parts()))
+    run_job(TrainJob, partial(train, components=Components()))

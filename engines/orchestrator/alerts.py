@@ -52,7 +52,7 @@ class AlertMonitor:
         self._limits = limits
         self._events = events
         self._background = background
-        self._raised: set[str] = set()
+        self._reported: set[str] = set()
         self._trend = Trend(health or Health(), limits.collapse_share)
 
     @property
@@ -66,7 +66,7 @@ class AlertMonitor:
         difference = f"the generators' log-probabilities differ from the trainer's by {gap:.3g}"
         problem = f"{difference}, above {limit:g} (`alarms.max_gap`)"
         if gap > limit and not metrics["max_staleness"] and updates_per_step == 1:
-            raise EngineError(self._raise("gap", step, f"{problem}, under the same weights. Check the raw settings"))
+            raise EngineError(self._report("gap", step, f"{problem}, under the same weights. Check the raw settings"))
         self._warn_once("gap", step, gap > limit, f"{problem}: the weights move fast for tokens so old")
 
     def check_rewards(self, step: int, samples: pa.Table, pending: Sequence[int]) -> None:
@@ -115,17 +115,17 @@ class AlertMonitor:
     async def _stall(self, step: int) -> None:
         seconds = self._limits.stall_seconds
         await asyncio.sleep(seconds)
-        self._raise("stall", step, f"the step has not ended after {seconds:g} s (`alarms.stall_seconds`)")
+        self._report("stall", step, f"the step has not ended after {seconds:g} s (`alarms.stall_seconds`)")
 
     def _warn_once(self, name: str, step: int, is_crossed: bool, problem: str) -> None:
-        if is_crossed and name not in self._raised:
-            self._raise(name, step, problem)
-        self._raised = self._raised | {name} if is_crossed else self._raised - {name}
+        if is_crossed and name not in self._reported:
+            self._report(name, step, problem)
+        self._reported = self._reported | {name} if is_crossed else self._reported - {name}
 
     def _collapse(self, name: str, step: int, problem: str) -> NoReturn:
-        raise CollapseError(self._raise(name, step, problem), self._trend.health.good_step)
+        raise CollapseError(self._report(name, step, problem), self._trend.health.good_step)
 
-    def _raise(self, name: str, step: int, problem: str) -> str:
+    def _report(self, name: str, step: int, problem: str) -> str:
         self._events.alarm(name, step, message := f"Alarm `{name}` at step {step}: {problem}.")
         return message
 

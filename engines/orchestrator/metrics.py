@@ -60,7 +60,7 @@ class ThroughputMeter:
         self._router = replica_manager.router
         self._replacements = replica_manager.replacements
         self._peak_rate = peak_rate
-        self._shape = read_model_config(job.model.folder)
+        self._model_config = read_model_config(job.model.folder)
         self._accelerator = find_accelerator(job.pool.accelerator)
         self._generators_operations()  # what the start computed does not count
         self._seconds: dict[str, float] = {}
@@ -97,7 +97,7 @@ class ThroughputMeter:
 
     def _generators_operations(self) -> float:
         work = sum((replica.engine.take_work() for replica in self._router.open), Work())
-        return float(work.operations(self._shape))
+        return float(work.operations(self._model_config))
 
     def _utilisation(self, operations: float, seconds: float, devices: int) -> float:
         most = seconds * self._peak_rate * self._accelerator.whole_devices(devices, self._job.pool.nodes)

@@ -78,11 +78,8 @@ async def score_starting_model(
     The weights must not change before this returns.
     """
 
-    async def has_them_already(_: Path) -> None:
-        return None
-
     async def unless_interrupted() -> None:
-        scoring = background.start(Evaluator(job, own, has_them_already, events).run_starting_model())
+        scoring = background.start(Evaluator(job, own, events).run_starting_model())
         # A replacement gets the trainer's newest weights, and only once this is over.
         lost = [replica.failure for replica in sampler.router.open]
         await first_of(scoring, background.start(stopped()), *lost)

@@ -102,8 +102,9 @@ class WeightSync(ReplicaHooks):
             if not newcomers:
                 return
             await self._take_devices()
-            for newcomer in newcomers if not self._folder else ():
-                await self._connect(newcomer)
+            if not self._folder:
+                for newcomer in newcomers:
+                    await self._connect(newcomer)
             self._members += newcomers
             probe = await self.probe()
             await self._transfer(self._members if self._colocated else newcomers, self._check.parts)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
 from statistics import fmean, stdev
 from typing import NamedTuple
 
@@ -95,8 +94,8 @@ def is_within(interval: Interval | None, margin: float) -> bool | None:
 
 
 def _measures(example: RunResult, margins: Margins) -> Iterator[_Measure]:
-    for name in ("mean", "final"):
-        yield _Measure(f"reward/{name}", attrgetter(f"{name}_reward"), lambda run: run.rewards[0], margins.reward)
+    yield _Measure("reward/mean", lambda run: run.mean_reward, lambda run: run.rewards[0], margins.reward)
+    yield _Measure("reward/final", lambda run: run.final_reward, lambda run: run.rewards[0], margins.reward)
     for name, score in example.scores.items():
         yield _accuracy(name, margins.accuracy, one_response=1 / (score.rows * score.samples))
 

@@ -1,7 +1,6 @@
 """Where the chat server listens, and which requests it lets in."""
 
 import errno
-import hmac
 import ipaddress
 import socket
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from urllib.parse import urlsplit
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.serving.protocol import ApiError
+from reprise.engines.system.access import is_same
 
 KEY_VARIABLE = "REPRISE_SERVE_KEY"
 _BACKLOG = 1024
@@ -64,8 +64,7 @@ class Access:
 
     def has_key(self, headers: Mapping[str, str]) -> bool:
         scheme, _, given = headers.get("Authorization", "").partition(" ")
-        is_right = hmac.compare_digest(given.strip().encode(errors="backslashreplace"), self.key.encode())
-        return not self.key or (is_right and scheme.lower() == "bearer")
+        return not self.key or (is_same(given.strip(), self.key) and scheme.lower() == "bearer")
 
     def _is_local(self, url: str) -> bool:
         try:

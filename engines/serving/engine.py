@@ -21,7 +21,7 @@ from reprise.engines.inference.base import CONTEXT_MARGIN, Generator, GeneratorS
 from reprise.engines.models.config import read_model_config
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.pools.local import inherited_variables
-from reprise.engines.serving.host import ORDER, REPORT, HostSettings, HostStatus
+from reprise.engines.serving.host import SETTINGS_FILE, STATUS_FILE, HostSettings, HostStatus
 from reprise.engines.system.access import KEY_VARIABLE
 from reprise.engines.system.processes import FIXED_NAMES, ProcessId, end_processes, spawn, wait_until_ready
 
@@ -66,7 +66,7 @@ def running_engine(
         raw=settings.raw,
         backend=settings.backend,
     )
-    HostSettings(settings=wanted).write(folder / ORDER)
+    HostSettings(settings=wanted).write(folder / SETTINGS_FILE)
     python = _python(settings, workspace, folder / "build.log", log_info)
     # Relative to the folder in which the processes run, since PYTHONPATH has no escape for a colon.
     variables = _variables(settings, os.path.relpath(store_code(workspace).resolve(), folder))
@@ -75,7 +75,7 @@ def running_engine(
     child = spawn(command, wanted.log, variables | {KEY_VARIABLE: wanted.key}, stdin=subprocess.PIPE)
     host = ProcessId.of(child.pid)
     try:
-        yield Engine(backend.client(_url(host, wanted, folder / REPORT), wanted), host, wanted.log)
+        yield Engine(backend.client(_url(host, wanted, folder / STATUS_FILE), wanted), host, wanted.log)
         has_failed = child.poll() is not None
     finally:
         with suppress(subprocess.TimeoutExpired):
@@ -94,9 +94,9 @@ def _url(host: ProcessId, wanted: GeneratorSettings, file: Path) -> str:
     except EngineError:
         if not file.exists():
             raise
-    if (report := HostStatus.read(file)).error:
-        raise EngineError(report.error, wanted.log)
-    return report.url
+    if (status := HostStatus.read(file)).error:
+        raise EngineError(status.error, wanted.log)
+    return status.url
 
 
 def _python(settings: ServingSettings, workspace: Workspace, log: Path, log_info: Callable[[str], None]) -> Path:

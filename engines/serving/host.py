@@ -18,7 +18,7 @@ from reprise.engines.inference.process import ServerProcess
 from reprise.engines.system.access import take_key
 from reprise.engines.system.processes import LOOPBACK
 
-ORDER, REPORT = "order.json", "report.json"
+SETTINGS_FILE, STATUS_FILE = "settings.json", "status.json"
 
 
 class HostSettings(Document):
@@ -39,10 +39,10 @@ def _report(server: ServerProcess, file: Path) -> None:
 
 def _host(folder: Path) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    settings = replace(HostSettings.read(folder / ORDER).settings, key=take_key())
+    settings = replace(HostSettings.read(folder / SETTINGS_FILE).settings, key=take_key())
     server = GENERATORS[settings.backend].server(settings, LOOPBACK)
     try:
-        reporting = threading.Thread(target=_report, args=(server, folder / REPORT), daemon=True)
+        reporting = threading.Thread(target=_report, args=(server, folder / STATUS_FILE), daemon=True)
         reporting.start()
         # Nothing is ever written to the pipe, so it is readable only once its owner has closed it or died.
         while (reporting.is_alive() or server.process.find()) and not select.select([sys.stdin], [], [], 0.2)[0]:

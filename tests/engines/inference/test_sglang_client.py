@@ -80,7 +80,7 @@ def test_the_experts_of_such_a_response_are_asked_for_afterwards():
         [5, 2],
         array("h", [3, 1]).tobytes(),
     )
-    with pytest.raises(EngineError, match="did not tell its experts"):
+    with pytest.raises(EngineError, match="did not return the routed experts"):
         generate([reply([5, 2], "stop")], pause=False, with_experts=True)
 
 

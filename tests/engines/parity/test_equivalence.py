@@ -33,6 +33,12 @@ def test_agrees_with_a_table_of_students_t():
     assert difference_interval([2] * 3, [7] * 3, least_spread=1) == pytest.approx((5 - reach, 5 + reach), abs=1e-3)
 
 
+def test_the_degrees_of_freedom_are_welchs():
+    """One side has all the variance, 2.5 over five runs. That leaves 4 degrees of freedom, where pooling gives 6."""
+    reach = 2.132 * (2.5 / 5) ** 0.5
+    assert difference_interval([1, 2, 3, 4, 5], [7] * 3) == pytest.approx((4 - reach, 4 + reach), abs=1e-3)
+
+
 def simulated(difference, spreads, correlation=0.0):
     """The verdicts for three seeds a side, and a margin of 1."""
     random = np.random.default_rng(0)
