@@ -73,7 +73,7 @@ def locate_tokenizer(path: str) -> Path:
 
 
 def locate_description(path: str) -> Path:
-    """Like `locate_tokenizer`, for a model that has its config too."""
+    """The folder with a model's config and tokenizer. It need not have weights."""
     if Path(path).is_absolute() and not Path(path).is_dir():
         raise InputError(f"The model {path} is not a folder. Give a model's folder or its name on the hub.")
     if not ((folder := locate_tokenizer(path)) / "config.json").is_file():

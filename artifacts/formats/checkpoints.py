@@ -27,14 +27,14 @@ _DRAFT_NAME = re.compile(r"unfinished-[0-9a-f]{8}")
 # float32 weights and AdamW's two moments, and in bfloat16 the working copy too.
 BYTES_PER_PARAMETER: dict[Precision, int] = {"float32": 12, "bfloat16": 14}
 FOLDER = "hugging_face"
-_RECORD = "origin.json"
 """The subfolder with the starting model's config and tokenizer, so that the checkpoint can become a model again."""
+_RECORD = "origin.json"
 WINDOW_STEPS, WINDOW_GROUPS = 10, 128
 """Rewards are averaged over the fewest steps that have both."""
 
 
 class Probe(BaseModel):
-    """What the trainer's weights make of a fixed text. Whoever receives the weights must agree."""
+    """The trainer's log-probabilities of a fixed text. A generator or an export with its weights must give the same."""
 
     token_ids: list[int]
     logprobs: list[float]
@@ -45,6 +45,7 @@ class DataPosition(BaseModel):
     """How far training has come through the prompts, which are numbered by one index that runs across epochs."""
 
     drawn: int = 0
+    """How many prompts have been started."""
     unsettled: list[int] = []
     """The indices of prompts that were started, but neither trained on nor recorded as filtered."""
 
@@ -57,6 +58,7 @@ class GroupReward(NamedTuple):
     lowest: float
     right: float
     is_flat: bool
+    """Whether all its rewards are equal."""
     version: int
     """The version of the oldest weights that generated any of it."""
 
@@ -138,7 +140,7 @@ class Checkpoint:
 
     @staticmethod
     def was_trained(folder: Path) -> bool:
-        """One that `convert` wrote has no state, damaged or whole."""
+        """False for a checkpoint that `reprise convert` wrote, which has no state."""
         return (folder / STATE).exists() or (folder / _DAMAGED_STATE).exists()
 
     def mark_damaged(self) -> None:

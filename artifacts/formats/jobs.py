@@ -133,7 +133,7 @@ class TrainJob(Job):
     periodic_eval: Annotated[PeriodicEval | None, Field(alias="checkup")]
     validation: ValidationJob | None = None
     may_keep_the_start: bool = False
-    """Its model is an earlier phase's result, which stands if this phase adds nothing."""
+    """The model is an earlier phase's result, which is kept if validation finds no better checkpoint."""
     lineage: dict[str, Any]
     resume_from: Path | None
     baselines: dict[Precision, EvaluateJob] = {}

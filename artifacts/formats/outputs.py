@@ -1,10 +1,10 @@
 """What each stage hands to the next. Names of files are relative to the stage's folder."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from reprise.artifacts.formats.problems import Metric
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.data import TemplateOptions
 
@@ -147,7 +147,7 @@ class FinishedGain(Output):
     """The part of a gain that was made where both models finished their responses, so that length cannot explain it."""
 
     share: float
-    """Of the set, on which both finished."""
+    """The share of the set on which both finished."""
     gain: float
     """As a share of the whole set, like the gain that it is a part of."""
     low: float
@@ -160,7 +160,7 @@ class SetScore(Measures):
     """Its problems. Rows that repeat one count once."""
     samples: int
     """The fewest responses that any problem has."""
-    metric: Literal["accuracy", "f1"] = "accuracy"
+    metric: Metric = "accuracy"
     """What the fields that are named for accuracy hold."""
     answers: str
     """The file with the model's responses."""

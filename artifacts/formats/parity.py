@@ -31,7 +31,7 @@ class Terms(Document):
 
 
 class ScoredBatch(Output):
-    """What one trainer made of the fixed batch, beside the files BATCH and LOGPROBS."""
+    """One trainer's results on the fixed batch. The files BATCH and LOGPROBS have the rest."""
 
     tokens: int
     grad_norm: float | None

@@ -1,4 +1,4 @@
-"""The recipe: all the settings of a run. Its larger sections are in sections/, and can be imported from here."""
+"""The recipe: all the settings of a run. Its larger sections are in sections/."""
 
 import math
 import re
@@ -11,13 +11,9 @@ from reprise.artifacts.files.model_files import split_revision
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS, require_phases, settings_of, with_sft_defaults
 from reprise.artifacts.recipe.retired import without_retired
 from reprise.artifacts.recipe.sections.algorithm import Algorithm as Algorithm
-from reprise.artifacts.recipe.sections.algorithm import CorrectionMode as CorrectionMode
 from reprise.artifacts.recipe.sections.algorithm import DynamicSampling as DynamicSampling
-from reprise.artifacts.recipe.sections.algorithm import Estimator as Estimator
-from reprise.artifacts.recipe.sections.algorithm import LossAverage as LossAverage
 from reprise.artifacts.recipe.sections.base import Count, Section
-from reprise.artifacts.recipe.sections.data import Data as Data
-from reprise.artifacts.recipe.sections.data import Source as Source
+from reprise.artifacts.recipe.sections.data import Data, Source
 from reprise.artifacts.recipe.sections.evaluation import Eval, Promote, Validation
 from reprise.artifacts.recipe.sections.image import Image as Image
 from reprise.artifacts.recipe.sections.pool import Pool as Pool
@@ -54,9 +50,11 @@ class Alarms(Section):
 
     max_gap: float = Field(default=0.5, gt=0)
     """The alarm `gap` is raised when the metric `logprob_gap` is above this. That metric is the mean difference between
-    the trainer's and the generator's log-probability of a token."""
+    the trainer's and the generator's log-probability of a token. It only warns, unless the step was fully on-policy:
+    the two engines then disagree under the same weights, and the run stops."""
     min_entropy: float = Field(default=0.01, ge=0)
-    """The alarm `low_entropy` is raised when the policy's mean entropy is below this, in nats."""
+    """The alarm `low_entropy` is raised when the policy's mean entropy is below this, in nats. It only warns, unless
+    no group's rewards differ any more and nothing has been gained: the run then stops with `entropy_collapse`."""
     collapse_share: float = Field(default=0.5, gt=0, le=1)
     """RL stops with a reward collapse when the reward has fallen from its best by this share, beyond what noise
     explains."""
@@ -79,7 +77,7 @@ class Recovery(Section):
     weights from disk. Null means a sixth of `pool.timeout_seconds`."""
     retries: int = Field(default=8, ge=0)
     """How many times a stage is retried when a service such as MLflow cannot be reached. The waits are 2, 4, 8 seconds
-    and so on. Other failures are not retried."""
+    and so on, up to 5 minutes. Other failures are not retried."""
     cancel_seconds: int = Field(default=600, ge=0)
     """How long a cancelled run may take to finish its step and save a checkpoint, in seconds. A second Ctrl-C ends the
     wait."""
@@ -108,7 +106,7 @@ class Retention(Section):
     """How long `reprise gc` keeps the checkpoints, rollouts and exports of completed runs."""
 
     runs: int = Field(default=10, ge=0)
-    """The number of newest finished runs that `reprise gc` keeps whole. A run is pruned only when it is past both this
+    """The number of newest completed runs that `reprise gc` keeps whole. A run is pruned only when it is past both this
     and `retention.days`."""
     days: float = Field(default=30, ge=0)
     """`reprise gc` also keeps every run that ended fewer than this many days ago."""

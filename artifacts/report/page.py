@@ -15,7 +15,7 @@ from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.outputs import PhaseScore, SetScore
 from reprise.artifacts.formats.problems import read_problems
 from reprise.artifacts.redaction import without_secrets
-from reprise.artifacts.report.text import confusion_row, is_f1, label_row, phase_row, score_rows
+from reprise.artifacts.report.text import confusion_row, label_row, phase_row, score_rows
 from reprise.artifacts.store.curves import steps_of
 from reprise.artifacts.store.runs import REPORT, Run
 
@@ -121,7 +121,7 @@ def _examples(folder: Path, score: SetScore) -> list[Examples]:
     except DamagedError:
         return []
     pairs = list(zip(before, after, strict=True))
-    titles, kind_of = (_F1_KINDS, _direction) if is_f1(score) else (_KINDS, _both)
+    titles, kind_of = (_F1_KINDS, _direction) if score.metric == "f1" else (_KINDS, _both)
     kinds = {
         title: [(old, new) for old, new in pairs if kind_of(old["score"], new["score"]) == kind]
         for kind, title in titles.items()

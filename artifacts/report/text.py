@@ -41,15 +41,10 @@ def _both_ends(text: str) -> str:
     return repr(text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]} … {text[-_LONGEST // 2 :]}")
 
 
-def is_f1(score: SetScore) -> bool:
-    """Whether the score's `accuracy` field holds the mean F1."""
-    return score.metric == "f1"
-
-
 def score_rows(score: SetScore) -> list[dict[str, str]]:
     """One for each measure. They have `before` and `gain` only if there is a starting model to compare with."""
     rows = []
-    title = "F1" if is_f1(score) else "accuracy" if score.samples == 1 else f"avg@{score.samples}"
+    title = "F1" if score.metric == "f1" else "accuracy" if score.samples == 1 else f"avg@{score.samples}"
     before = _figures(score.starting_model, title) if score.starting_model else None
     for measure, figure in _figures(score, title).items():
         earlier = {"before": before.get(measure, "")} if before else {}
@@ -106,7 +101,7 @@ def score_metrics(score: SetScore) -> dict[str, float]:
         values |= {f"starting_model/{name}": value for name, value in _numbers(score.starting_model).items()}
     if score.both_finished:
         values |= {f"both_finished/{name}": value for name, value in score.both_finished}
-    if is_f1(score):
+    if score.metric == "f1":
         values = {name.replace("accuracy", "f1"): value for name, value in values.items()}
     return {f"{score.name}/{name}": value for name, value in values.items()}
 

@@ -1,4 +1,4 @@
-"""A frozen copy of the package, and of its plug-ins, for the jobs. Images hold dependencies only."""
+"""A frozen copy of the package, and of its plugins, for the jobs. Images hold dependencies only."""
 
 import json
 import shutil

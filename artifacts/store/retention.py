@@ -13,8 +13,6 @@ from reprise.artifacts.store.runs import Run
 
 _HEAVY = ("train/*/checkpoints", f"train/*/{TRAINED}", f"train/*/{FILTERED}", "convert/*/model")
 _DAY_SECONDS = 24 * 3600
-# A run that is going on may read a copy that no record names.
-_FRESH_SECONDS = _DAY_SECONDS
 
 
 def expired_runs(runs: Sequence[Run], rule: Retention, *, overrules: bool) -> list[Run]:
@@ -53,7 +51,8 @@ def inputs_of(runs: Iterable[Run]) -> dict[Path, str]:
 
 def unused_copies(folder: Path, needed: Collection[Path], rule: Retention) -> list[Path]:
     """The old entries of a cache folder: snapshots, tokens, fetched models or baselines. Each use touches its entry."""
-    latest_use = time.time() - max(rule.days * _DAY_SECONDS, _FRESH_SECONDS)
+    # At least a day, since a run that is going on may read a copy that no record names.
+    latest_use = time.time() - max(rule.days, 1) * _DAY_SECONDS
     old = [copy for copy in sorted(folder.glob("*")) if copy.stat().st_mtime < latest_use]
     return [copy for copy in old if not any(path.is_relative_to(copy.resolve()) for path in needed)]
 

@@ -19,7 +19,8 @@ from reprise.artifacts.formats.manifests import LOGS
 from reprise.artifacts.formats.outputs import PhaseScore, SetScore, Verdict
 from reprise.artifacts.formats.rehearsals import Rehearsal
 from reprise.artifacts.recipe.load import override_recipe
-from reprise.artifacts.recipe.schema import Recipe, Source, StoredRecipe
+from reprise.artifacts.recipe.schema import Recipe, StoredRecipe
+from reprise.artifacts.recipe.sections.data import Source
 
 STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
 """Every summary lists these, as skipped if they did not run. flows/graph.py declares the stages."""

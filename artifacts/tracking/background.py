@@ -49,7 +49,7 @@ class BackgroundSender:
                 is_down = True
                 if not self._is_down and not self._is_closed:
                     cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-                    self._log_warning(f"{self._service} does not answer. The run goes on, and it catches up. ({cause})")
+                    self._log_warning(f"{self._service} does not respond. The run goes on and resends later. ({cause})")
             with self._changes:
                 self._finished, self._is_down = requested, is_down
                 self._changes.notify_all()

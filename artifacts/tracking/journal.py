@@ -57,7 +57,7 @@ class Tracker:
         self.pipeline_run = TrackedRun(self, run_folder.name)
         self._wake_sender = wake_sender
         self._logged: dict[tuple[str, Kind, int], dict[str, Any]] = {}
-        self._curves: dict[str, list[Entry]] = defaultdict(list)
+        self.curves: dict[str, list[Entry]] = defaultdict(list)
         self._undone: dict[str, set[float]] = defaultdict(set)
         for entry, _ in self.journal.read():
             self._note(entry)
@@ -78,16 +78,13 @@ class Tracker:
                 self._wake_sender()
         return bool(new)
 
-    def curves(self, run: str) -> list[Entry]:
-        return self._curves[run]
-
     def _note(self, entry: Entry) -> None:
         self.logged(entry.run, entry.kind, entry.step).update(entry.values)
         if entry.kind == "curve":
-            self._curves[entry.run].append(entry)
+            self.curves[entry.run].append(entry)
         elif entry.kind == "undone":
             self._undone[entry.run] |= (times := undone_times([entry]))
-            curves = self._curves.pop(entry.run, [])
+            curves = self.curves.pop(entry.run, [])
             for each in curves:
                 self.logged(each.run, "curve", each.step).clear()
             for each in curves:
@@ -133,7 +130,7 @@ class TrackedRun:
     def undo_curves(self, after: int, at: float, sparing: Collection[float] = ()) -> None:
         """Takes back the points of later steps, once for each `at`. They are known by their times, and stay out."""
         if (cause := repr(at)) not in self._tracker.logged(self.identity, "undone"):
-            times = {each.time for each in self._tracker.curves(self.identity) if each.step > after}
+            times = {each.time for each in self._tracker.curves[self.identity] if each.step > after}
             self._write("undone", {cause: sorted(times - set(sparing))})
 
     def log_datasets(self, datasets: Mapping[str, Mapping[str, str]]) -> None:

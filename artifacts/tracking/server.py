@@ -143,7 +143,7 @@ class JournalSender:
                 if error.error_code != "PERMISSION_DENIED":  # else waiting would not help
                     raise
                 self._server.client.update_run(old, "KILLED", name="undone")
-                self._server.client.delete_tag(old, "reprise.id")
+                self._server.client.delete_tag(old, _IDENTITY)
             self._server.forget_run(identity)
         kept = [(each, end) for each, end in own if each.kind != "curve" or each.time not in undone]
         for entries, _ in _batches((each, end) for each, end in kept if each.kind != "undone"):

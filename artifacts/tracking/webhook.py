@@ -50,8 +50,8 @@ class WebhookOutbox:
             # Chat services show `text`, and would read <...> in it as a link or a call to everyone.
             shown = html.escape(without_secrets(f"Reprise run {self._run}: {text}"), quote=False)
             details = {name: without_secrets(each) if isinstance(each, str) else each for name, each in details.items()}
-            notice = WebhookMessage(event=event, run=self._run, text=shown, details=details)
-            notice.write(self._folder / f"{self._run}-{time.time_ns()}.json")
+            message = WebhookMessage(event=event, run=self._run, text=shown, details=details)
+            message.write(self._folder / f"{self._run}-{time.time_ns()}.json")
 
     def send(self, log_warning: Callable[[str], None]) -> None:
         """Sends the waiting messages in order. Raises if the webhook is down."""
@@ -68,9 +68,9 @@ class WebhookOutbox:
         return sorted(self._folder.glob(f"{self._run}-*.json"))
 
 
-def _post(url: str, notice: WebhookMessage) -> httpx.Response:
+def _post(url: str, message: WebhookMessage) -> httpx.Response:
     try:
-        reply = httpx.post(url, json=notice.model_dump(mode="json"), timeout=10)
+        reply = httpx.post(url, json=message.model_dump(mode="json"), timeout=10)
     except httpx.HTTPError as error:
         raise TransientError(type(error).__name__) from None  # its text may have the URL
     if reply.is_server_error or reply.status_code in _BUSY:

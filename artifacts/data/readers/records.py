@@ -21,7 +21,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, Source, format_of
 
 _BLOCK_BYTES = 1 << 20
-# UnpackLimit is far quicker than parsing, so a small file that is beyond the limit is refused before its first row.
+# Unpacking is far quicker than parsing, so a small file that is beyond the limit is refused before its first row.
 _BYTES_UNPACKED_AHEAD = 4 << 20
 _CODECS = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd"}
 _OTHER_FILE_TYPES = {

@@ -178,10 +178,10 @@ class Dataset:
 
     def _choose(self, evaluated_share: float) -> None:
         share, limit = getattr(self.source, "share", None), self.source.limit
-        sound = self.rows - self.broken
-        if not sound or not (share or (limit and limit < sound)):
+        readable = self.rows - self.broken
+        if not readable or not (share or (limit and limit < readable)):
             return
-        positions, labels, taken = self._positions(), self._label_numbers(), np.ones(sound, bool)
+        positions, labels, taken = self._positions(), self._label_numbers(), np.ones(readable, bool)
         distance = distances(positions, self._end)
         if evaluated_share:
             taken = ~share_of(distances(positions, "low"), labels, evaluated_share, taken)
@@ -189,9 +189,9 @@ class Dataset:
             taken = share_of(distance, labels, share, taken)
             self.reserved = self.summary.select(["row", "system_key", *OVERLAP_KEYS]).filter(taken)
         if not taken.any():
-            raise InputError(f"`share` takes none of the {sound} rows of {self.source.path}. Raise it, or add rows.")
+            raise InputError(f"`share` takes none of the {readable} rows of {self.source.path}. Raise it, or add rows.")
         ranks = ranks_of(distance[taken], labels[taken], self.summary["prompt_key"].to_numpy()[taken])
-        within = ranks < (limit or sound)
+        within = ranks < (limit or readable)
         taken[np.flatnonzero(taken)[~within]] = False
         self._ranks = ranks[within]
         masks = np.split(taken, np.cumsum([len(batch) for batch in self._summaries])[:-1])

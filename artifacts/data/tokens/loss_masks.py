@@ -9,9 +9,8 @@ from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 from reprise.artifacts.data.parsing.messages import Turn
-from reprise.artifacts.data.tokens.tokenizer import Tokenizer
+from reprise.artifacts.data.tokens.tokenizer import REPLY_MARK, Tokenizer
 
-_REPLY = "REPRISE-REPLY"
 _ASKED = {"role": "user", "content": "?"}
 
 
@@ -27,9 +26,9 @@ class LossMasker:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        answered = [_ASKED, {"role": "assistant", "content": _REPLY}]
-        before, found, _ = tokenizer.render([*answered, _ASKED]).partition(_REPLY)
-        after = tokenizer.render(answered, generation_prompt=False).partition(_REPLY)[2]
+        answered = [_ASKED, {"role": "assistant", "content": REPLY_MARK}]
+        before, found, _ = tokenizer.render([*answered, _ASKED]).partition(REPLY_MARK)
+        after = tokenizer.render(answered, generation_prompt=False).partition(REPLY_MARK)[2]
         ends = [each for each in tokenizer.markers if after.lstrip().startswith(each)]
         if not (found and ends):
             raise ValueError(

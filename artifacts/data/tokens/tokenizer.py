@@ -14,7 +14,8 @@ from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.data import TemplateOptions
 
-_REPLY = "REPRISE-REPLY"
+REPLY_MARK = "REPRISE-REPLY"
+"""Stands for a reply in a rendered conversation, to show what the chat template puts around it."""
 _SET_BY_REPRISE = ("messages", "tools", "documents", "add_generation_prompt", "continue_final_message", "tokenize")
 # Some tokenizers call these special, though a model writes them and its reader needs them: <think>, [TOOL_CALLS].
 _PART_OF_A_RESPONSE = re.compile(
@@ -98,8 +99,8 @@ class Tokenizer:
 
     def render_after_reply(self, messages: list[Message]) -> str:
         """What the template puts between the model's reply and its next turn, when these messages follow the reply."""
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
-        _, found, after = self.render(before + messages).partition(_REPLY)
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": REPLY_MARK}]
+        _, found, after = self.render(before + messages).partition(REPLY_MARK)
         if not found:
             raise InputError("The model's chat template leaves out earlier replies, so it allows only one turn.")
         return after

@@ -41,7 +41,7 @@ class Source(Section):
     """The configuration (subset) to read from a hub data set or a folder. Null means its default or only one."""
     split: str | None = None
     """The split to read from a hub data set or a folder. Null means `train` for training, `validation` for validation,
-    and `test` or else `validation` for evaluation."""
+    and `test` or else `validation` for evaluation. If there is only one split, that one is read."""
     revision: str | None = None
     """The branch, tag or commit of a hub data set. Null means its main branch."""
     encoding: str | None = None

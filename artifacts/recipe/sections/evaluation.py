@@ -130,7 +130,7 @@ class Eval(Section):
     checkpoint: `validation` does that. Null scores them only after training."""
     early_baseline: bool = True
     """Has the generators score the starting model while the trainer makes its first step, which saves time in the
-    evaluate stage."""
+    evaluate stage. It has no effect with `placement.colocate`."""
 
     @model_validator(mode="after")
     def _sets_make_sense_together(self) -> "Eval":

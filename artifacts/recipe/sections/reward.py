@@ -118,7 +118,7 @@ class Part(_Options):
     """The data sources among `sources` that it does not grade."""
     decides: bool | None = None
     """Whether a response must satisfy this part to count as right. Null means yes, except for `format` and for a weight
-    below 0."""
+    below 0. If no part decides, all do."""
     label: str | None = Field(default=None, pattern=r"^[\w.-]{1,50}$")
     """Its name in metrics. Null means the reward's name."""
 

@@ -51,7 +51,7 @@ class Optimizer(Section):
     """The learning rate schedule after the warm-up. For `sft` the default is `linear`."""
     decay_until: Count | None = None
     """The step at which the learning rate reaches `min_learning_rate`. Null means the last step that was planned when
-    training first started, so a retry with more steps keeps the schedule."""
+    training first started. A retry that adds steps keeps that schedule, and is refused if their rate would be 0."""
     min_learning_rate: float = Field(default=0.0, ge=0)
     """The learning rate at the end of the decay."""
     beta1: Share = 0.9
@@ -105,7 +105,8 @@ class Train(Section):
     save_every: Count = 50
     """The number of steps between checkpoints. For `sft` the default is 500. The last step is always saved."""
     keep_checkpoints: Count = 2
-    """The number of newest checkpoints to keep. Older ones are deleted."""
+    """The number of newest checkpoints to keep. Older ones are deleted, except for the best on the validation sets and
+    up to two that the run can go back to after a collapse."""
     micro_batch_tokens: Count = 2048
     """The token budget of a micro-batch on each context-parallel rank. Sequences are packed up to it, and a longer one
     goes alone. Lower it to save activation memory."""
@@ -126,15 +127,15 @@ class Train(Section):
     prefetch_layers: int = Field(default=1, ge=0)
     """FSDP only: how many layers ahead weights are all-gathered. With 0, FSDP prefetches in the backward pass only."""
     overlap_reduce: bool = True
-    """Overlaps the reduction of gradients across ranks with the backward pass."""
+    """Megatron only: overlaps the reduction of gradients across ranks with the backward pass."""
     overlap_gather: bool = False
-    """Overlaps the all-gather of updated weights with the next forward pass. It helps only if `updates_per_step` is
-    above 1."""
+    """Megatron only: overlaps the all-gather of updated weights with the next forward pass. It helps only if
+    `updates_per_step` is above 1."""
     raw: RawSettings = Field(default={})
-    """Settings that are passed on to Megatron-core under its own names, such as `recompute_num_layers`. A setting that
+    """Megatron only: settings that are passed on under their own names, such as `recompute_num_layers`. A setting that
     would have no effect is refused."""
     freeze_vision: bool = True
-    """Keeps the vision tower of a vision-language model frozen."""
+    """Keeps the vision tower of a vision-language model frozen. Training it needs FSDP without LoRA."""
     lora: Lora = Lora()
     optimizer: Optimizer = Optimizer()
     parallel: Parallel = Parallel()
