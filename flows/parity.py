@@ -18,8 +18,8 @@ from reprise.artifacts.store.runs import RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.parity.sides import require_comparable_training, require_distinct, require_one_task
 from reprise.engines.parity.verdict import FEWEST_SEEDS
-from reprise.flows.comparison.case import Case
 from reprise.flows.comparison.comparing import compare
+from reprise.flows.comparison.inputs import ComparisonInputs
 from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.attempts import FLOW, Ending, attempt, open_or_create
@@ -61,7 +61,7 @@ def parity(
             log_warning("parity", f"with fewer than {FEWEST_SEEDS} seeds, the verdict will be inconclusive")
         if ending := _make_runs(runs, seeds, terms):
             return ending
-        verdict = compare(Case(workspace, runs, terms.margins))
+        verdict = compare(ComparisonInputs(workspace, runs, terms.margins))
     except RepriseError as error:
         return Failed(message=f"{error}\nLog: {error.log}" if error.log else str(error))
     except Cancel:
@@ -75,7 +75,7 @@ def parity(
 def parity_of_runs(first: list[str], second: list[str]) -> ParityVerdict:
     """For `reprise parity`, which has stored the margins."""
     try:
-        return compare(Case(Workspace.from_environment(), [first, second], Margins()))
+        return compare(ComparisonInputs(Workspace.from_environment(), [first, second], Margins()))
     except Cancel:
         raise KeyboardInterrupt from None
 

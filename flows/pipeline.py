@@ -11,7 +11,7 @@ from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.attempts import FLOW, Ending, attempt, attempt_own_run
 from reprise.flows.runtime.reattaching import start_or_continue
-from reprise.flows.runtime.series import alone_in_its_series
+from reprise.flows.runtime.series import series_lock
 from reprise.tasks.base.context import Context
 
 
@@ -69,5 +69,5 @@ def rehearse(record: str) -> Ending:
 
 def _retrain(context: Context, *, is_retry: bool) -> None:
     may_skip = not is_retry and not context.run.record.series_digests  # a run of a series that has begun is finished
-    with alone_in_its_series(context.workspace, context.run, may_skip=may_skip):
+    with series_lock(context.workspace, context.run, may_skip=may_skip):
         run_stages(context, may_skip=may_skip)

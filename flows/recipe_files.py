@@ -11,6 +11,8 @@ from reprise.artifacts.store.workspace import Workspace
 
 SHIPPED = Path(__file__).parent / "recipes"
 SITE_FILE = "site.yaml"
+SITE_ONLY = str(SHIPPED / "parts" / "site-only.yaml")
+"""The recipe to read for the settings of the site file alone."""
 
 
 def read_recipe(name: str, overrides: Sequence[str], directory: Path) -> Recipe:

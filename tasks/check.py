@@ -68,10 +68,9 @@ class Check(Stage[Inputs]):
     @cached_property
     def _data(self) -> RecipeData:
         preflight(self.recipe, trains=self._trains)
-        self._refuse_what_no_data_would_fit()
-        return RecipeData.of(
-            self.recipe, trains=self._trains, phases=list(self.context.run.recipe.each_phase().values())
-        )
+        self._require_model_fits()
+        phases = list(self.context.run.recipe.each_phase().values())
+        return RecipeData.of(self.recipe, trains=self._trains, phases=phases)
 
     @cached_property
     def _model(self) -> Path:
@@ -85,9 +84,8 @@ class Check(Stage[Inputs]):
     def _teacher(self) -> TeacherModel | None:
         if not (path := self.recipe.algorithm.teacher.path) or not self._trains:
             return None
-        return TeacherModel(
-            folder=(folder := locate_model(path)), digest=model_digest(folder, self.context.workspace.digests)
-        )
+        folder = locate_model(path)
+        return TeacherModel(folder=folder, digest=model_digest(folder, self.context.workspace.digests))
 
     @property
     def _phase_number(self) -> int | None:
@@ -172,11 +170,8 @@ class Check(Stage[Inputs]):
             if warning not in progress.warnings:  # an earlier phase's check may have given it
                 progress.warnings += (warning,)
                 self.log_warning(warning)
-        if (
-            output.train.rows
-            and self.recipe.train.share_prompts
-            and (model := read_model_config(self._model)).unshareable
-        ):
+        wants_sharing = output.train.rows and self.recipe.train.share_prompts
+        if wants_sharing and (model := read_model_config(self._model)).unshareable:
             what = "each response gets its own forward pass" if model.unpackable else "prompt sharing is off"
             self.log_info(f"{what}, since {model.unshareable}")
         suffix = self.title.removeprefix(self.name)
@@ -185,13 +180,12 @@ class Check(Stage[Inputs]):
             {name: facts for name, facts in datasets.items() if self.phase.is_last or facts["use"] != "evaluation"}
         )
 
-    def _refuse_what_no_data_would_fit(self) -> None:
-        """Before weights are fetched and data is read."""
+    def _require_model_fits(self) -> None:
+        """Refuses a layout that no data would fit in, before weights are fetched and data is read."""
         if self.recipe.pool.memory_check == "refuse":
             with suppress(UncountableError):
-                if is_hopeless(
-                    Plan(Job.of(self.recipe, prompt_tokens=1, example_tokens=2, rows=1, trains=self._trains))
-                ):
+                smallest = Job.of(self.recipe, prompt_tokens=1, example_tokens=2, rows=1, trains=self._trains)
+                if is_hopeless(Plan(smallest)):
                     require_memory(Job.of(self.recipe, trains=self._trains, phase=self._phase_number))
 
     def _memory_warnings(self, output: Inputs) -> Iterator[str]:

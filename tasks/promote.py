@@ -54,7 +54,7 @@ class Promote(Stage[Verdict]):
         return version
 
     def _package(self, registry: Registry, version: Version) -> None:
-        """Before it can be promoted, since a server may load it at once. A former champion keeps its settings."""
+        """Comes before promotion, since a server loads a new champion at once. A former one keeps its settings."""
         settings, workspace = None, self.context.workspace
         if version.tags.get(_WAS_PROMOTED) == "true" and SETTINGS in version.tags:
             with suppress(DamagedError):

@@ -1,11 +1,11 @@
 """The train stage: runs one phase of SFT or RL as a job, which resumes from the newest checkpoint of its lineage."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any, get_args
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.digests import digest_of
@@ -22,15 +22,12 @@ from reprise.artifacts.store.curves import is_training, steps_before
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon
 from reprise.engines.trainers.backends import TRAINERS
+from reprise.tasks.base import skip_last_checkpoint
 from reprise.tasks.base.context import Context, JobPool, Result
 from reprise.tasks.base.eval_plan import EvalInputs, EvalPlan, context_needed
 from reprise.tasks.base.job_stage import JobStage
-from reprise.tasks.base.retry import no_more_waiting
 from reprise.tasks.base.user_functions import UserFunctions
 from reprise.tasks.check import with_model
-
-if TYPE_CHECKING:
-    from reprise.engines.evaluation.harness import Harness
 
 # A step of SFT can take less than a second.
 _SECONDS_BETWEEN_LINES = 10
@@ -52,18 +49,15 @@ class Train(JobStage[Trained]):
         else:
             _try_functions_of_later_phases(context)
         context.run.record.progress.step = 0
-        if cls(context, context.pool, checked, shared.harness_tasks).run().output.checkpoint or not before:
+        if cls(context, context.pool, checked).run().output.checkpoint or not before:
             shared.trained_from = checked.output.model
         else:  # no step was better than the start, so the earlier phase's checkpoint stays the result
             context.results[cls.name] = before
 
-    def __init__(
-        self, context: Context, pool: JobPool, checked: Result[Inputs], tasks: "Sequence[Harness]" = ()
-    ) -> None:
+    def __init__(self, context: Context, pool: JobPool, checked: Result[Inputs]) -> None:
         super().__init__(context, pool)
         self.recipe = self.recipe.with_steps(checked.output.train.rows)
         self._checked = checked
-        self._tasks = tasks
         self._method = Method.of(self.recipe.algorithm, self.recipe.rollout)
         self._functions = UserFunctions(self.recipe)
         self._skipped = 0.0
@@ -134,10 +128,8 @@ class Train(JobStage[Trained]):
 
     def job(self) -> TrainJob:
         recipe, inputs = self._functions.frozen(self.folder), self._checked.output
-        lengths, periodic_eval = (
-            [context_needed((inputs.train, *inputs.validation), recipe.rollout.max_new_tokens)],
-            None,
-        )
+        lengths = [context_needed((inputs.train, *inputs.validation), recipe.rollout.max_new_tokens)]
+        periodic_eval = None
         if recipe.eval.every and not recipe.algorithm.is_supervised:
             sets = {each.name: self._checked.folder / each.file for each in inputs.eval}
             periodic_eval = PeriodicEval(every=recipe.eval.every, sets=sets, max_new_tokens=recipe.eval_new_tokens)
@@ -179,7 +171,7 @@ class Train(JobStage[Trained]):
         if recipe.algorithm.is_supervised or not (self.phase.is_first and self.phase.is_last):
             return {}
         for precision in get_args(Precision) if recipe.model.precision == "auto" else [recipe.model.precision]:
-            inputs = EvalInputs(self._checked, self._tasks, precision)
+            inputs = EvalInputs(self._checked, self.context.shared.harness_tasks, precision)
             plan = EvalPlan(self.context, self.pool.environment, inputs, self._functions)
             files = list(map(plan.cached_baseline, plan.fingerprints))
             if not all(file.exists() for file in files):
@@ -228,7 +220,7 @@ class Train(JobStage[Trained]):
         attempt.stop.touch()
         self.log_info(f"waiting up to {seconds} s for a last checkpoint. Press Ctrl-C again to stop without it")
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not no_more_waiting.is_set():
+        while time.monotonic() < deadline and not skip_last_checkpoint.is_set():
             for event in self.relay_events(attempt):
                 if event.kind == "stopped":
                     return self.log_info(f"step {event.step} is saved")
@@ -260,9 +252,8 @@ class Train(JobStage[Trained]):
         steps = self.recipe.train.last_step
         limit = "" if steps == NO_STEP_LIMIT else f" of {steps}"
         self.context.run.record.progress.step = step
-        self.context.publisher.show_progress(
-            "training", 1 if is_over else step / steps, f"Training: step {step}{limit}"
-        )
+        share = 1 if is_over else step / steps
+        self.context.publisher.show_progress("training", share, f"Training: step {step}{limit}")
         self.context.run.save()
 
     def _checkpoint_to_resume(self) -> Path | None:

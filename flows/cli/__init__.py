@@ -17,7 +17,7 @@ from typing import NoReturn
 from reprise.artifacts.errors import RepriseError
 from reprise.flows.cli.outcome import INTERRUPTED, Outcome
 from reprise.flows.cli.parser import parse_arguments
-from reprise.tasks.base.retry import no_more_waiting
+from reprise.tasks.base import skip_last_checkpoint
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # A parent process may pass on the Ctrl-C that both received. Within this time, it counts as the same one.
@@ -61,7 +61,7 @@ def _interrupt(*_: object) -> NoReturn:
 
     def again(number: int, _: object) -> None:
         if number == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
-            no_more_waiting.set()
+            skip_last_checkpoint.set()
 
     for stop_signal in _STOP_SIGNALS:
         signal.signal(stop_signal, again)

@@ -72,8 +72,8 @@ class _Doctor:
 
     def __init__(self, recipe: Recipe, workspace: Workspace, has_recipe: bool) -> None:
         self._recipe, self._workspace, self._has_recipe = recipe, workspace, has_recipe
-        self._demand = DeviceRequest.of(recipe)
-        self._accelerator = self._demand.accelerator
+        self._request = DeviceRequest.of(recipe)
+        self._accelerator = self._request.accelerator
         self._accelerator.model(recipe.pool.device)
         self._run = Run(workspace.logs / f"doctor-{secrets.token_hex(4)}", RunRecord(recipe=recipe))
 
@@ -98,7 +98,7 @@ class _Doctor:
         checks = {device.id: check_device(device, accelerator, pool.device) for device in found}
         quick_checks = [*(check for each in checks.values() for check in each), *host]
 
-        per_node = self._demand.per_node if self._has_recipe else max(1, len(found) // pool.nodes)
+        per_node = self._request.per_node if self._has_recipe else max(1, len(found) // pool.nodes)
         if not accelerator.visible_devices_variable and pool.nodes == 1:
             per_node = max(2, per_node)  # ranks can share the host, and one alone would exchange nothing
         try:

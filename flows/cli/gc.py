@@ -8,20 +8,18 @@ from reprise.artifacts.recipe.schema import Retention
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.pools.backends import collect_pools, require_pool_settings
 from reprise.flows.cli.outcome import Outcome
-from reprise.flows.recipe_files import SHIPPED, read_recipe
+from reprise.flows.recipe_files import SITE_ONLY, read_recipe
 from reprise.flows.runtime.pruning import Pruning
-
-_SITE_ONLY = str(SHIPPED / "parts" / "site-only.yaml")
 
 
 def gc(arguments: Namespace) -> Outcome:
     workspace, is_dry = Workspace.from_environment(), arguments.dry_run
-    recipe = read_recipe(arguments.recipe or _SITE_ONLY, arguments.overrides, Path.cwd())
+    recipe = read_recipe(arguments.recipe or SITE_ONLY, arguments.overrides, Path.cwd())
     require_pool_settings(recipe.pool)
     release_reserve_if_full(workspace.root)  # MLflow names the champions, and needs room to start
     # Only an override may shorten the site's retention. A recipe may have been named just for its pool.
     overrides = [each for each in arguments.overrides if each.startswith("retention")]
-    given, site = recipe.retention, read_recipe(_SITE_ONLY, overrides, Path.cwd()).retention
+    given, site = recipe.retention, read_recipe(SITE_ONLY, overrides, Path.cwd()).retention
     rule = Retention(runs=max(given.runs, site.runs), days=max(given.days, site.days))
     files = Pruning(workspace, rule, bool(overrides), is_dry)
     pools = collect_pools(workspace, recipe.pool, is_dry)

@@ -11,19 +11,19 @@ from reprise.artifacts.report.parity import describe_verdict
 from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.cli.services import describe_interfaces, interface_urls, running_flows
-from reprise.flows.comparison.case import Case
+from reprise.flows.comparison.inputs import ComparisonInputs
 from reprise.flows.servers.local import Services
 
 
 def parity(arguments: Namespace) -> Outcome:
     workspace, margins = Workspace.from_environment(), read_margins(arguments.margins)
-    case = Case(workspace, [_names(arguments.first), _names(arguments.second)], margins)
-    services, comparison = Services(workspace), case.comparison
+    inputs = ComparisonInputs(workspace, [_names(arguments.first), _names(arguments.second)], margins)
+    services, comparison = Services(workspace), inputs.comparison
     with running_flows(services, "reprise.flows.parity"):
         from reprise.flows.parity import parity_of_runs
 
         try:
-            verdict = parity_of_runs([each.run for each in case.first], [each.run for each in case.second])
+            verdict = parity_of_runs([each.run for each in inputs.first], [each.run for each in inputs.second])
         except RepriseError:
             raise
         except Exception as error:

@@ -19,7 +19,9 @@ from reprise.flows.servers.registry_access import registry_held
 
 def rollback(arguments: Namespace) -> Outcome:
     workspace = Workspace.from_environment()
-    name = arguments.name or _only_name(workspace)
+    if not (name := arguments.name):
+        registered = {each["verdict"]["name"] for each in workspace.summaries()[0] if each["verdict"]}
+        name = _only(sorted(registered), "This workspace has registered")
     with registry_held(workspace, "roll back") as server:
         from reprise.artifacts.tracking.registry import CHAMPION, PREVIOUS, Registry, weights_of
 
@@ -40,13 +42,6 @@ def rollback(arguments: Namespace) -> Outcome:
     return Outcome(data, f"Version {wanted.number} of {name} is the champion: {folder}")
 
 
-def _only_name(workspace: Workspace) -> str:
-    names = sorted({each["verdict"]["name"] for each in workspace.summaries()[0] if each["verdict"]})
-    if len(names) != 1:
-        raise InputError(f"Give the model's name. This workspace has registered: {', '.join(names) or 'none'}.")
-    return names[0]
-
-
 def serve(arguments: Namespace) -> Outcome:
     # Taken out of the environment, so that no child process has it.
     access = Access.of(arguments.host, arguments.port, os.environ.pop(KEY_VARIABLE, "").strip())
@@ -65,17 +60,17 @@ def _serve(arguments: Namespace, access: Access, listener: socket.socket, servic
     from reprise.artifacts.tracking.server import MlflowServer, mlflow_errors
     from reprise.engines.serving.api import Api
     from reprise.engines.system.concurrency import LoopThread
-    from reprise.flows.runtime.serving import Follower, log_info
+    from reprise.flows.runtime.serving import ChampionFollower, log_info
 
     for library in ("mlflow", "urllib3"):
         logging.getLogger(library).setLevel(logging.ERROR)
     server = MlflowServer(services.api_url(MLFLOW))
     with mlflow_errors("list its models"):
-        name = arguments.name or _only(model_names(server))
+        name = arguments.name or _only(model_names(server), "The registry has")
     with ExitStack() as stack:
         loop = stack.enter_context(closing(LoopThread()))
         try:
-            follower = Follower(Registry(server, name), arguments.version, services.workspace, loop)
+            follower = ChampionFollower(Registry(server, name), arguments.version, services.workspace, loop)
         except DamagedError as error:
             raise InputError(f"{error} Restore it, or give another version with --version.") from None
         stack.callback(follower.close)
@@ -94,7 +89,7 @@ def _serve(arguments: Namespace, access: Access, listener: socket.socket, servic
         log_info("stopping")
 
 
-def _only(names: list[str]) -> str:
+def _only(names: list[str], source: str) -> str:
     if len(names) != 1:
-        raise InputError(f"Give the model's name. The registry has: {', '.join(names) or 'none'}.")
+        raise InputError(f"Give the model's name. {source}: {', '.join(names) or 'none'}.")
     return names[0]

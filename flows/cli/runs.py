@@ -60,16 +60,16 @@ def evaluate(arguments: Namespace) -> Outcome:
 
 def rehearse(arguments: Namespace) -> Outcome:
     from reprise.engines.rehearsal.layout import Room
-    from reprise.flows.runtime.rehearsals import apart_from, forget_old, rehearsal_summary
+    from reprise.flows.runtime.rehearsals import isolated_workspace, rehearsal_summary, remove_old_rehearsals
     from reprise.tasks.checks.full_size import plan_rehearsal
 
     recipe = read_recipe(arguments.recipe, arguments.overrides, Path.cwd())
-    with apart_from(Workspace.from_environment()) as workspace:
+    with isolated_workspace(Workspace.from_environment()) as workspace:
         logging.getLogger("reprise").info("%-9s %s", "rehearse", "checking the real recipe and all its rows")
         rehearsal, small = plan_rehearsal(recipe, workspace, Room.here(patient=arguments.keep_degrees))
         record = RunRecord(kind="rehearsal", recipe=small, rehearsal=rehearsal)
         summary = rehearsal_summary(_call_flow(Services(workspace), "rehearse", record=record.model_dump_json()))
-        forget_old(workspace)
+        remove_old_rehearsals(workspace)
     return _unfinished(summary, "Cancelled.") or Outcome(summary, describe_run(summary))
 
 

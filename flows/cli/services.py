@@ -174,10 +174,10 @@ def _reconcile(services: Services) -> None:
     """Records how the worker's runs ended, since the processes that would do so have ended with the worker."""
     if any(services.workspace.unsettled.glob("*.json")):
         with suppress(RepriseError), services.running():
-            if watcher := reconcile_pending(services.workspace, os.environ | services.client_variables()):
+            if reconciler := reconcile_pending(services.workspace, os.environ | services.client_variables()):
                 with suppress(TimeoutExpired):
-                    watcher.wait(_RECONCILE_SECONDS)
-                watcher.kill()
+                    reconciler.wait(_RECONCILE_SECONDS)
+                reconciler.kill()
 
 
 def _users_profiles() -> Path:

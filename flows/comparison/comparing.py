@@ -22,7 +22,7 @@ from reprise.artifacts.tracking.journal import Journal, TrackedRun, Tracker
 from reprise.artifacts.tracking.server import JournalSender, MlflowServer
 from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.engines.parity.verdict import BatchFigures, judge
-from reprise.flows.comparison.case import Case
+from reprise.flows.comparison.inputs import ComparisonInputs
 from reprise.flows.graph import run_stages
 from reprise.flows.runtime.cancellation import Interruptions
 from reprise.tasks.base.context import Result
@@ -40,26 +40,27 @@ class _ReadOnlyRun(Run):
         return None
 
 
-def compare(case: Case) -> ParityVerdict:
-    comparison, mlflow = case.comparison, MlflowServer.from_environment()
+def compare(inputs: ComparisonInputs) -> ParityVerdict:
+    comparison, mlflow = inputs.comparison, MlflowServer.from_environment()
     with ExitStack() as stack:
         try:
             stack.enter_context(locked(comparison.lock, wait=False))
         except BlockingIOError:
             raise InputError("Another process is comparing these runs. Wait for it.") from None
-        batch, figures, notes = case.batch, [], []
+        batch, figures, notes = inputs.batch, [], []
         with Interruptions(UUID(runtime.flow_run.id), is_deployed=bool(runtime.deployment.id)):
-            for name, finished, model in zip(SIDES, case.scorers, case.models, strict=True):
+            for name, finished, model in zip(SIDES, inputs.scorers, inputs.models, strict=True):
                 log_info("parity", f"the {name} side scores the fixed batch, with the set-up of run {finished.run.id}")
-                scored, is_as_trained = _score(case, finished, model, batch, mlflow)
+                scored, is_as_trained = _score(inputs, finished, model, batch, mlflow)
                 logprobs = read_table(scored.folder / LOGPROBS)["logprob"].to_pylist()
                 figures.append(BatchFigures(logprobs, scored.output.grad_norm))
                 batch = scored.folder / BATCH
                 if not is_as_trained:
                     notes.append(f"Reprise or the image has changed between the {name} side's run and its fixed batch.")
-        verdict = judge(case.first, case.second, figures, case.terms, notes)
+        verdict = judge(inputs.first, inputs.second, figures, inputs.terms, notes)
         verdict.write(comparison.verdict)
-        draw_verdict(verdict, [[run.rewards for run in side] for side in (case.first, case.second)], comparison.plot)
+        curves = [[run.rewards for run in side] for side in (inputs.first, inputs.second)]
+        draw_verdict(verdict, curves, comparison.plot)
         with _tracked(comparison.folder, mlflow) as tracked:
             _log(tracked, verdict, [comparison.terms, comparison.verdict, comparison.plot])
     _show(verdict, mlflow.page_of(comparison.id))
@@ -67,10 +68,10 @@ def compare(case: Case) -> ParityVerdict:
 
 
 def _score(
-    case: Case, finished: FinishedRun, model: StartingModel, batch: Path, mlflow: MlflowServer
+    inputs: ComparisonInputs, finished: FinishedRun, model: StartingModel, batch: Path, mlflow: MlflowServer
 ) -> tuple[Result[ScoredBatch], bool]:
     """As one more stage of that run, so that it is reused, and its pool is found after a crash, as any other's."""
-    workspace, record = case.workspace, finished.run.record.model_copy(deep=True)
+    workspace, record = inputs.workspace, finished.run.record.model_copy(deep=True)
     record.recipe = record.recipe.model_copy(update={"pool": finished.job.pool})
     run, code = _ReadOnlyRun(finished.run.folder, record), store_code(workspace)
     with run_lock(run.folder), _tracked(run.folder, mlflow) as tracked:
@@ -79,7 +80,7 @@ def _score(
             finished=finished,
             model=model,
             batch=batch,
-            seed=case.first[0].seed,
+            seed=inputs.first[0].seed,
         )
         run_stages(context, "comparison")
     scored, environment = context.result("parity", ScoredBatch), context.result("image", Environment).output

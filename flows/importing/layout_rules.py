@@ -115,11 +115,8 @@ def put_memory(job: Translation) -> None:
             job.put("train.recompute", "full" if job.is_on("layer_checkpoints") else "none")
     with job.rule():
         recompute = job.draft.values.get("train.recompute") if is_megatron(job) else None
-        method, layers, modules = (
-            job.text("recompute_method"),
-            job.text("recompute_layers"),
-            job.items("recompute_modules"),
-        )
+        method, layers = job.text("recompute_method"), job.text("recompute_layers")
+        modules = job.items("recompute_modules")
         if recompute == "full" and (method, layers) != ("uniform", "1"):
             job.put("train.raw.recompute_method", method)
             job.put("train.raw.recompute_num_layers", layers)

@@ -171,9 +171,9 @@ def put_algorithm(job: Translation) -> None:
             raise Untranslatable("distils", "give the teacher as a Hugging Face model")
     with job.rule():
         job.put("algorithm.teacher.coefficient", job.number("teacher_weight") if job.given("distils") else None)
-    for name, key in (("replay", "train.replay_experts"), ("overlap_gather", "train.overlap_gather")):
+    for switch, key in (("replay", "train.replay_experts"), ("overlap_gather", "train.overlap_gather")):
         with job.rule(key):
-            job.put(key, job.is_on(name) or None)
+            job.put(key, job.is_on(switch) or None)
     note_dropout(job)
 
 

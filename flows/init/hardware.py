@@ -14,7 +14,7 @@ from reprise.engines.planning.options import SearchSpace
 from reprise.engines.planning.plan import MARGIN
 from reprise.engines.trainers.memory.footprint import GIB
 from reprise.flows.init.training import Phases, first_phase
-from reprise.flows.recipe_files import SHIPPED, read_recipe
+from reprise.flows.recipe_files import SITE_ONLY, read_recipe
 
 _LAYOUT = ("train.parallel.", "placement.", "rollout.replicas", "rollout.tensor")
 
@@ -44,7 +44,7 @@ class Hardware:
 
 
 def find_hardware(draft: RecipeDraft, directory: Path) -> Hardware:
-    site = read_recipe(str(SHIPPED / "parts" / "site-only.yaml"), [], directory).pool
+    site = read_recipe(SITE_ONLY, [], directory).pool
     host, chosen, model = host_accelerator(), draft.values.get("pool.accelerator"), draft.values.get("pool.device")
     if not site.model_copy(update={"kind": draft.values.get("pool.kind", site.kind)}).is_local:
         return Hardware(find_accelerator(chosen or site.accelerator), model or site.device, 0, site.memory_gib)

@@ -78,7 +78,7 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
                 run = open_run(folder)
                 tracker = Tracker(folder, reporters.wake)
                 if run.record.progress.attempt:
-                    close_record(run, tracker, reporters.notices)  # if its flow has died, and nobody has yet
+                    close_record(run, tracker, reporters.notices)  # the last attempt's, if it was killed
                 run.record.progress = Progress(attempt=entry.attempt)
                 run.save()
                 log_info("run", f"{run.id}, in {run.folder}")
@@ -87,7 +87,7 @@ def _attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Conte
                     _work(work, workspace, run, tracker, reporters)
                 finally:
                     interruptions.ignore()
-                    # It may not have taken over a crashed flow's pool.
+                    # A crashed attempt may have left a pool that this one never took over.
                     if run.record.progress.state in ("cancelled", "completed"):
                         release_pools(run.cluster_folder, partial(log_warning, "pool"))
                     close_record(run, tracker, reporters.notices)

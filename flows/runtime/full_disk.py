@@ -11,7 +11,7 @@ from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files.disk import DESCRIBED_DISK, amount, free_bytes, nearest_existing, release_reserve
 from reprise.artifacts.recipe.schema import Retention
 from reprise.artifacts.store.workspace import HOME_VARIABLE, Workspace
-from reprise.flows.recipe_files import SHIPPED, read_recipe
+from reprise.flows.recipe_files import SITE_ONLY, read_recipe
 from reprise.flows.runtime.pruning import Pruning
 
 _FULL_BYTES = 1 << 20
@@ -73,7 +73,7 @@ def _what_gc_frees(workspace: Workspace, folder: Path) -> str:
         return f"{_GC} nothing there, since the workspace is on another disk."
     release_reserve(workspace.root)
     with suppress(RepriseError, OSError):
-        rule = read_recipe(str(SHIPPED / "parts/site-only.yaml"), [], Path()).retention
+        rule = read_recipe(SITE_ONLY, [], Path()).retention
         due = _bytes_freed(workspace, rule, overrules=False)
         most = _bytes_freed(workspace, Retention(runs=0, days=0), overrules=True)
         freed = f"{_GC} {f'up to {amount(due)}' if due else 'nothing'}"

@@ -22,7 +22,7 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.system.processes import spawn
 from reprise.flows.servers.local import Services
 
-# Until there is work it imports nothing, and keeps the local servers, which a killed command would let go.
+# While it waits, it imports nothing, and holds the servers' lease so that they outlive a killed command.
 _WAIT_AND_RECONCILE = """
 import fcntl, sys
 workspace, lease, *own = sys.argv[1:]

@@ -41,7 +41,7 @@ def start_or_continue(record: Callable[[], RunRecord], command: object, work: Ca
             choosing.enter_context(locked(workspace.series / f"start-{new.command[:16]}"))
             earlier = run_to_continue(workspace, new)
         except RepriseError as error:
-            return attempt(own, partial(_refuse, error), work)  # which tells the webhook
+            return attempt(own, partial(_refuse, error), work)  # so that the webhook hears of it
 
         def opened(folder: Path) -> Run:
             if not earlier:

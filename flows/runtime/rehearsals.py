@@ -27,7 +27,7 @@ def rehearsals_in(workspace: Workspace) -> Workspace:
 
 
 @contextmanager
-def apart_from(workspace: Workspace) -> Iterator[Workspace]:
+def isolated_workspace(workspace: Workspace) -> Iterator[Workspace]:
     """Within the block, this process knows none of the user's servers. Only the engine environments are shared."""
     own, before = rehearsals_in(workspace), dict(os.environ)
     for folder in (workspace.images, own.root):
@@ -49,8 +49,8 @@ def apart_from(workspace: Workspace) -> Iterator[Workspace]:
             os.environ.update(before)
 
 
-def forget_old(rehearsals: Workspace) -> None:
-    """`gc` does not look here."""
+def remove_old_rehearsals(rehearsals: Workspace) -> None:
+    """Keeps the newest few, and what they need. `reprise gc` does not look here."""
     runs, problems = rehearsals.all_runs()[0], list[str]()
     for run in runs[_RUNS_KEPT:]:
         with suppress(InputError, OSError), run_lock(run.folder):
@@ -64,7 +64,7 @@ def forget_old(rehearsals: Workspace) -> None:
 
 
 def rehearsal_summary(run: Run) -> dict[str, Any]:
-    """A run's, with what it proved and could not, and what it changed in the recipe."""
+    """The summary of the run, with what it proved, what it could not prove, and what it changed in the recipe."""
     rehearsal = run.record.rehearsal
     assert rehearsal
     # Once resolved, a recipe's own sections repeat its last phase's.

@@ -18,7 +18,7 @@ class Skipped(Exception):
 
 
 @contextmanager
-def alone_in_its_series(workspace: Workspace, run: Run, *, may_skip: bool) -> Iterator[None]:
+def series_lock(workspace: Workspace, run: Run, *, may_skip: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if series := run.record.series:
             try:
@@ -34,7 +34,7 @@ def alone_in_its_series(workspace: Workspace, run: Run, *, may_skip: bool) -> It
 
 
 def series_digests_of(workspace: Workspace, run: Run) -> dict[str, str]:
-    """Of all whose change makes a series train again. Reprise's own version is not among them."""
+    """The digests of the inputs whose change makes a series train again. Reprise's own version is not among them."""
     recipe, snapshots = run.record.recipe, run.record.snapshots
     functions = [UserFunctions(each) for each in recipe.each_phase().values()]
 

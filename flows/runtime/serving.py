@@ -22,7 +22,7 @@ from reprise.engines.system.concurrency import LoopThread
 from reprise.flows.runtime.full_disk import explain_full_disk
 
 _TRIAL = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
-_SECONDS_BETWEEN_LOOKS = 2
+_POLL_SECONDS = 2
 _FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 15, 900
 
 
@@ -60,7 +60,7 @@ class _Failure:
     until: float
 
 
-class Follower:
+class ChampionFollower:
     """Polls the registry, and switches to a new champion without dropping a request."""
 
     def __init__(self, registry: Registry, pinned: int | None, workspace: Workspace, loop: LoopThread) -> None:
@@ -76,10 +76,10 @@ class Follower:
 
     def follow(self) -> NoReturn:
         while True:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-            self.look()
+            time.sleep(_POLL_SECONDS)
+            self.poll()
 
-    def look(self) -> None:
+    def poll(self) -> None:
         for each in [each for each in self._finishing if not each.served.requests]:
             each.resources.close()
             self._finishing.remove(each)

@@ -33,10 +33,8 @@ DATA = "the data"
 def pinned_inputs(context: Context, *, may_skip: bool) -> Iterator[None]:
     """Pins the inputs. If the block raises, they are unpinned, so that a retry reads the file that the user fixed."""
     run, record = context.run, context.run.record
-    before, copies = (
-        (dict(record.snapshots), record.champion, record.series_digests, dict(record.commits)),
-        record.snapshots,
-    )
+    before = dict(record.snapshots), record.champion, record.series_digests, dict(record.commits)
+    copies = record.snapshots
     try:
         context.with_retries("run", partial(_pin, context))
         if record.series and may_skip:
@@ -66,7 +64,7 @@ def note_recipe(context: Context) -> None:
 
 
 def input_digests(workspace: Workspace, record: RunRecord) -> dict[str, str]:
-    """Of the user's files, so that a later command can tell whether it asks for the same. The hub's go by name."""
+    """Digests of the user's local files, so that a later command can tell whether it asks for the same run."""
     recipe, digests = record.recipe, workspace.digests
     sources = [each for each in recipe.sources if not each.path.startswith((BUILT_IN_PREFIX, HUB_PREFIX))]
     if record.kind == "evaluate":

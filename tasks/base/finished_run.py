@@ -43,7 +43,7 @@ _OF_THE_EVALUATION = ("sets.", "lm_eval.", "max_new_tokens")
 
 
 def task_of(recipe: Recipe) -> dict[str, Any]:
-    """The settings that define what is learnt, as in `Evidence.task`, for a run that has not been made yet."""
+    """The settings that define what is learnt, as in `RunResult.task`, for a run that has not been made yet."""
     wanted = {"model", "data", "reward", "algorithm", "train", "rollout", "validation", "eval"}
     phases = recipe.each_phase().values()
     return _merge_phases([_split_settings(flatten(each.model_dump(mode="json", include=wanted)))[0] for each in phases])
@@ -99,7 +99,7 @@ class FinishedRun:
         """Its last one then started from weights that no other run has."""
         return len(self._phases) > 1
 
-    def evidence(self) -> RunResult:
+    def result(self) -> RunResult:
         self._require_whole_curve()
         steps = [event for event in steps_of(self._folder) if is_training(event)]
         if [event.step for event in steps] != list(range(1, self.job.train.last_step + 1)):

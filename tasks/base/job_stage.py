@@ -17,7 +17,7 @@ from reprise.tasks.base.context import Context, JobPool, OutputT
 from reprise.tasks.base.stage import Stage, state_after
 
 _POLL_SECONDS = 0.5
-_SECONDS_BETWEEN_LOOKS = 10
+_RELAY_SECONDS = 10
 # Prefect keeps logs in its database, and an engine can write megabytes in a minute.
 _MOST_BYTES = 4000
 
@@ -28,11 +28,11 @@ class EngineLogs:
     def __init__(self, folder: Path, *, from_start: bool) -> None:
         self._folder = folder
         self._cursors = {} if from_start else {log: log.stat().st_size for log in folder.glob("*.log")}
-        self._next_look = 0.0
+        self._next_relay = 0.0
 
     def relay(self, *, now: bool = False) -> None:
-        if now or time.monotonic() >= self._next_look:
-            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        if now or time.monotonic() >= self._next_relay:
+            self._next_relay = time.monotonic() + _RELAY_SECONDS
             for log in sorted(self._folder.glob("*.log")):
                 if text := self.read_new(log):
                     get_run_logger().info("%s:\n%s", log.name, text)
@@ -158,7 +158,7 @@ class JobStage(Stage[OutputT]):
         return self.output_of(outcome.values)
 
     def relay_events(self, attempt: Attempt) -> list[Event]:
-        list(attempt.folder.iterdir())  # NFS would remember that the events were missing, and hide a short job's
+        list(attempt.folder.iterdir())  # refreshes NFS's cache, which would hide a new events file
         for event in (events := attempt.events.read_new()):
             self._track(event)
             if event.kind == "progress":

@@ -22,7 +22,7 @@ from reprise.tasks.base.context import Context
 
 _SYSTEM, _USER = "REPRISE-SYSTEM", "REPRISE-USER"
 _TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {"properties": {}}}}
-_ROWS_LOOKED_AT = 500
+_ROWS_SAMPLED = 500
 
 
 def version_tags(context: Context) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def serving_settings(context: Context) -> ServingSettings:
     settings = ServingSettings.of(recipe, context.result("train", Trained).output.precision, inputs.model.stop_ids)
     evaluated = next((own for own, each in zip(inputs.eval, recipe.eval.sets, strict=True) if each is source), None)
     if evaluated and not settings.templated:
-        texts = [each.text for each in islice(read_prompts(checked.folder / evaluated.file), _ROWS_LOOKED_AT)]
+        texts = [each.text for each in islice(read_prompts(checked.folder / evaluated.file), _ROWS_SAMPLED)]
         tokenizer = Tokenizer(inputs.model.folder, settings.template_options)
         settings.system_prompt = common_system_prompt(texts, tokenizer, settings.system_prompt)
     return settings
@@ -88,7 +88,7 @@ def common_system_prompt(texts: list[str], tokenizer: Tokenizer, of_the_recipe: 
         start = opening(system)
         return all(text.startswith(start) for text in texts)
 
-    with suppress(jinja2.TemplateError, TypeError):  # some have no system role
+    with suppress(jinja2.TemplateError, TypeError):  # some templates have no system role
         before, _, after = opening(_SYSTEM).partition(_SYSTEM)
         if after and not opens_all(of_the_recipe):
             own = texts[0].removeprefix(before).partition(after)[0]

@@ -34,14 +34,14 @@ class ArtifactPublisher:
     """The `show_` methods only note what is wanted. A background thread calls `send`."""
 
     def __init__(self, wake: Callable[[], object] = lambda: None) -> None:
-        self._hurry = wake
+        self._wake = wake
         self.wanted: Artifacts = {}
         self._sent: Artifacts = {}
         self._ids: dict[str | None, UUID] | None = None
 
     def show_markdown(self, key: str, text: str) -> None:
         self.wanted[key] = "markdown", without_secrets(text), None
-        self._hurry()
+        self._wake()
 
     def show_table(self, key: str, rows: Sequence[Mapping[str, Any]]) -> None:
         self.wanted[key] = "table", json.dumps(rows), None

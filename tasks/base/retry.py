@@ -1,6 +1,5 @@
 """Retries with exponential back-off when a service is down or busy. Any other error is raised at once."""
 
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,8 +9,6 @@ from reprise.artifacts.errors import TransientError
 
 T = TypeVar("T")
 _LONGEST_WAIT_SECONDS = 300
-no_more_waiting = threading.Event()
-"""Set by a second Ctrl-C, which ends the wait for a last checkpoint."""
 
 
 def with_retries(work: Callable[[], T], retries: int, before_waiting: Callable[[str], None]) -> T:

@@ -162,7 +162,7 @@ class Stage(ABC, Generic[OutputT]):
             status.seconds = round(status.seconds + time.monotonic() - start, 2)
             run.save()
         if status.state == "running":
-            del run.record.progress.stages[self.title]  # it has yet to start, and the pool may come first
+            del run.record.progress.stages[self.title]  # not started yet: the pool stage may run first
 
     def _earlier_result(self) -> tuple[Manifest | None, str | None]:
         """The manifest to reuse, if there is one, and the reason to show to the user."""

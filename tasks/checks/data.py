@@ -60,7 +60,7 @@ class RecipeData:
             for source, phase in others.items()
             if trains
         ]
-        """Of other phases. No phase trains on these either."""
+        """The validation sets of other phases, which this phase must not train on either."""
         self._data = data
         self.datasets: dict[str, list[Dataset]] = {}
         if trains:
@@ -72,7 +72,6 @@ class RecipeData:
 
     @classmethod
     def of(cls, recipe: Recipe, *, trains: bool = True, phases: Sequence[Recipe] = ()) -> "RecipeData":
-        """Of one phase."""
         supervised = recipe.algorithm.is_supervised
         return cls(
             recipe.data,
@@ -167,10 +166,11 @@ def _require_room(recipe: Recipe, rows: RowSet, model: Path, teacher: Path | Non
 def require_same_ids(teacher: Path, student: Path) -> None:
     """In distillation, the teacher scores the student's token ids."""
     theirs, ours = Tokenizer(teacher).ids, Tokenizer(student).ids
-    for token in (token for token, number in ours.items() if theirs.get(token) != number):
-        raise InputError(
-            f"The teacher's tokenizer does not give {token!r} the id {ours[token]}, as the student's does. "
-            "Set `algorithm.teacher.path` to a model of the same family."
-        )
+    for token, number in ours.items():
+        if theirs.get(token) != number:
+            raise InputError(
+                f"The teacher's tokenizer does not give {token!r} the id {number}, as the student's does. "
+                "Set `algorithm.teacher.path` to a model of the same family."
+            )
     if (fewer := read_model_config(teacher).vocabulary) < (more := read_model_config(student).vocabulary):
         raise InputError(f"The teacher scores {fewer} ids, but the student can write {more}. Use a larger teacher.")

@@ -27,13 +27,13 @@ from reprise.engines.rl.schedules import require_schedule
 from reprise.tasks.checks.data import RecipeData, fitting_sets, require_same_ids
 from reprise.tasks.checks.preflight import preflight
 
-_QUESTION = "REPRISE-QUESTION"
+_USER_MESSAGE = "REPRISE-USER"
 _SPREAD_ROWS, _MOST_SOURCES = 8, 32
 
 
 def plan_rehearsal(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Rehearsal, Recipe]:
     """Gives the rehearsal and its small recipe, or raises InputError. It reads no weights, and asks no pool."""
-    preflight(recipe, from_afar=True)
+    preflight(recipe, rehearsing=True)
     phases, layouts = recipe.each_phase(), dict[str, Layout]()
     model, *teachers = map(locate_description, (recipe.model.path, *recipe.teachers))
     for teacher in teachers:
@@ -57,7 +57,7 @@ def plan_rehearsal(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Re
             sets, found = _fitting(
                 phase, list(phases.values()), tokenising, [tiny_models[place] for place in places], model
             )
-            _require_the_question(phase, model)
+            _require_user_message(phase, model)
             require_schedule(phase.with_steps(int(sets["train"].kept.sum())).train)
             warnings += [*found, *_memory_warnings(phase, number if name else None, originals, sets)]
         # Every phase's export is evaluated as the last one's is.
@@ -95,7 +95,7 @@ def _summarise(phase: str, key: str, rows: RowSet, tokenising: DatasetTokenizer,
 
 
 def _memory_warnings(recipe: Recipe, phase: int | None, models: list[Path], sets: dict[str, RowSet]) -> Iterator[str]:
-    """As the real run's check stage would find."""
+    """The warnings that the check stage of the real run would give."""
     train = sets["train"]
     if recipe.pool.memory_check != "skip":
         with suppress(UncountableError):
@@ -111,13 +111,13 @@ def _memory_warnings(recipe: Recipe, phase: int | None, models: list[Path], sets
             yield from filter(None, [require_memory(job)])
 
 
-def _require_the_question(recipe: Recipe, model: Path) -> None:
+def _require_user_message(recipe: Recipe, model: Path) -> None:
     """A real model's responses would show this fault, and a tiny model's cannot."""
     if all(source.templated for source in (*recipe.data.sources, *recipe.eval.sets)):
         return
     with suppress(jinja2.TemplateError, TypeError, ValueError):  # it may insist on something that the rows have
-        prompt = Tokenizer(model, recipe.data.template_options).render([{"role": "user", "content": _QUESTION}])
-        if _QUESTION not in prompt:
+        prompt = Tokenizer(model, recipe.data.template_options).render([{"role": "user", "content": _USER_MESSAGE}])
+        if _USER_MESSAGE not in prompt:
             raise InputError(f"The chat template of {model} leaves out the user's message. Fix the template.")
 
 

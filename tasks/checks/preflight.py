@@ -25,19 +25,19 @@ from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base.user_functions import UserFunctions
 
-# Of each data source. The check stage reads them all.
+# For each data source. The check stage reads all rows.
 _ROWS_TRIED = 10_000
 
 
-def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -> None:
+def preflight(recipe: Recipe, *, trains: bool = True, rehearsing: bool = False) -> None:
     """Raises InputError for what cannot work. A run that only evaluates needs no training data.
 
-    With `from_afar`, as in a rehearsal, it needs no weights, and none of the pool's devices or credentials.
+    When `rehearsing`, it needs no weights, and none of the pool's devices or credentials.
     """
     grading = list(recipe.each_phase().values())[-1].reward
     for name, phase in recipe.each_phase().items():
         with in_phase(name):
-            _check_phase(phase, grading, trains, from_afar)
+            _check_phase(phase, grading, trains, rehearsing)
     if len({spec_of(phase).digest for phase in recipe.each_phase().values()}) > 1:
         raise InputError(
             "The phases need different engine environments, and a run has one. "
@@ -45,20 +45,20 @@ def preflight(recipe: Recipe, *, trains: bool = True, from_afar: bool = False) -
         )
 
 
-def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool) -> None:
+def _check_phase(recipe: Recipe, grading: Reward, trains: bool, rehearsing: bool) -> None:
     """`grading` is the evaluation's reward."""
     accelerator = find_accelerator(recipe.pool.accelerator)
     for name in recipe.accelerators.keys() - {OTHERS, *accelerator_names()}:
         raise InputError(f"`accelerators.{name}` names no accelerator. Use one of: {', '.join(accelerator_names())}.")
-    if from_afar:
+    if rehearsing:
         require_pool_settings(recipe.pool)
     else:
         require_pool(recipe)
-    if recipe.pool.is_local and not from_afar:
+    if recipe.pool.is_local and not rehearsing:
         _require_devices(recipe, accelerator)
     if trains and not recipe.algorithm.is_supervised and recipe.rollout.sync == "broadcast":
         accelerator.sync_backend(recipe.placement.colocate)
-    if not (from_afar and recipe.pool.is_local and recipe.image.python):  # that is a program of its host
+    if not (rehearsing and recipe.pool.is_local and recipe.image.python):  # that is a program of its host
         require_buildable(recipe)
     if recipe.eval.lm_eval and not find_spec("lm_eval"):
         raise InputError('`eval.lm_eval` needs lm-evaluation-harness. Install Reprise as "reprise[lm-eval]".')
@@ -83,7 +83,7 @@ def _check_phase(recipe: Recipe, grading: Reward, trains: bool, from_afar: bool)
         action, outcome = recipe.data.on_broken_rows(source)
         if start.broken and action == "refuse":
             raise InputError(f"{start.first_broken[0]} {outcome}")
-    locate: Callable[[str], Path] = locate_description if from_afar else partial(locate_model, config_only=True)
+    locate: Callable[[str], Path] = locate_description if rehearsing else partial(locate_model, config_only=True)
     folder, trainer = locate(recipe.model.path), TRAINERS[recipe.train.backend]
     model = reference = trainer.read_model(folder) if trains else read_model_config(folder)
     if trains and recipe.algorithm.teacher.path:

@@ -17,7 +17,7 @@ from reprise.artifacts.store.runs import Run, RunRecord, StageStatus
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.parity.sides import own_set_up
 from reprise.flows.cli.parity import read_margins
-from reprise.flows.comparison.case import Case
+from reprise.flows.comparison.inputs import ComparisonInputs
 from reprise.flows.parity import side_recipes
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.base.context import Result
@@ -84,7 +84,7 @@ class Runs:
         return manifest
 
     def case(self, first, second, **margins):
-        return Case(self.workspace, [first.split(), second.split()], Margins(**margins))
+        return ComparisonInputs(self.workspace, [first.split(), second.split()], Margins(**margins))
 
 
 @pytest.fixture

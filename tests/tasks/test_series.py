@@ -16,7 +16,7 @@ from reprise.engines.pools.base import pool_lease
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime import starting_point
-from reprise.flows.runtime.series import Skipped, alone_in_its_series, require_changes
+from reprise.flows.runtime.series import Skipped, require_changes, series_lock
 from reprise.flows.runtime.starting_point import pinned_inputs
 from reprise.tasks.base import retry
 from reprise.tasks.base.job_stage import EngineLogs
@@ -113,10 +113,10 @@ def test_runs_overlap_neither_with_a_flow_nor_with_the_job_of_one_that_was_kille
     workspace, first = Workspace(user.workspace), start(user, new_run(user), state="running")
 
     def enter(run, may_skip=True):
-        with alone_in_its_series(workspace, run, may_skip=may_skip):
+        with series_lock(workspace, run, may_skip=may_skip):
             pass
 
-    with alone_in_its_series(workspace, first, may_skip=True):
+    with series_lock(workspace, first, may_skip=True):
         with pytest.raises(Skipped):
             enter(new_run(user))
         with pytest.raises(InputError):

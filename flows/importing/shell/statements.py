@@ -52,6 +52,9 @@ class Statements(ABC):
     @abstractmethod
     def assign(self, written: str) -> None: ...
 
+    @abstractmethod
+    def set_variable(self, name: str, values: list[str]) -> None: ...
+
     @property
     def place(self) -> str:
         return f"{self.file}, line {self.line}"
@@ -198,9 +201,6 @@ class Statements(ABC):
             gap = unknown(f"${name}, which {how}")
             self.set_variable(name, _merged([outcome.get(name, []) for outcome in outcomes], gap))
         return truths[0]
-
-    def set_variable(self, name: str, values: list[str]) -> None:
-        self.variables[name] = values
 
 
 def _negated(truth: Truth) -> Truth:

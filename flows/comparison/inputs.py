@@ -11,7 +11,7 @@ from reprise.engines.parity.sides import require_comparable
 from reprise.tasks.base.finished_run import FinishedRun
 
 
-class Case:
+class ComparisonInputs:
     """Two sides of finished runs, their margins, and the fixed batch that both sides' trainers will score."""
 
     def __init__(self, workspace: Workspace, sides: Sequence[Sequence[str]], margins: Margins) -> None:
@@ -21,7 +21,7 @@ class Case:
             sorted((FinishedRun(workspace.find_run(name), workspace) for name in side), key=lambda each: each.job.seed)
             for side in sides
         ]
-        self.first, self.second = ([each.evidence() for each in side] for side in runs)
+        self.first, self.second = ([each.result() for each in side] for side in runs)
         require_comparable(self.first, self.second)
         self.scorers = [side[0] for side in runs]
         """The run of each side whose trainer and pool take the fixed batch."""
