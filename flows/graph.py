@@ -80,7 +80,8 @@ def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = F
     """Runs the stages of that kind, by default the run's own. With `may_skip`, a run of a series may raise Skipped."""
     run = context.run
     nodes = nodes_of(kind := kind or run.record.kind)
-    run.record.stage_names = tuple(node.stage.name for node in nodes)
+    # For `--from`. A retry of a parity run has the whole pipeline.
+    run.record.stage_names = tuple(node.stage.name for node in nodes_of(run.record.kind))
     if kind == "image":  # in other runs, `_check` does this
         require_buildable(run.recipe)
         note_recipe(context)

@@ -137,6 +137,16 @@ def test_an_end_token_that_sft_teaches_stops_every_later_stage(user, after_the_c
     assert context.result("check", Inputs).output.model.stop_ids == (1, 9)  # which evaluation and serving read
 
 
+@pytest.mark.integration
+def test_a_parity_run_can_be_retried_from_a_stage_that_only_the_retry_has(user, monkeypatch):
+    monkeypatch.setattr(graph, "GRAPH", (Node(Check, ["pipeline", "parity"]), Node(CountTokens, ["pipeline"])))
+    run = Run(user.workspace / "runs/one", RunRecord(recipe=read_recipe("recipe.yaml", [], user.folder)))
+    run_stages(without_servers(Workspace(user.workspace), run), "parity")
+    assert list(run.record.progress.stages) == ["check"]
+    run.revise([], user.folder, "count")
+    assert run.record.forced == {"count": 1}
+
+
 @pytest.mark.parametrize("kind", get_args(Kind))
 def test_each_kind_has_a_stage_once_and_after_those_that_it_needs(kind):
     names = [node.stage.name for node in nodes_of(kind)]
