@@ -42,5 +42,4 @@ def prepare_backend(settings: TrainerSettings) -> None:
 
 
 def start_rank(settings: TrainerSettings, trains: bool) -> Trainer | RefWorker:
-    backend = TRAINERS[settings.train.backend]
-    return backend.start_trainer(settings) if trains else backend.start_ref_worker(settings)
+    return TRAINERS[settings.train.backend].start_rank(settings, trains)

@@ -78,13 +78,11 @@ class TrainerBackend(ABC):
 
     @abstractmethod
     def prepare(self, settings: TrainerSettings, accelerator: Accelerator) -> None:
-        """Called on a rank after it has taken its device, and before its first process group."""
+        """Has the accelerator adapt the engine, before anything imports that."""
 
-    def start_trainer(self, settings: TrainerSettings) -> Trainer:
-        return self._module("ranks").start_trainer(settings)
-
-    def start_ref_worker(self, settings: TrainerSettings) -> RefWorker:
-        return self._module("ranks").start_ref_worker(settings)
+    def start_rank(self, settings: TrainerSettings, trains: bool) -> Trainer | RefWorker:
+        ranks = self._module("ranks")
+        return ranks.start_trainer(settings) if trains else ranks.start_ref_worker(settings)
 
     @abstractmethod
     def wrote(self, checkpoint: Path) -> bool: ...

@@ -11,7 +11,6 @@ import torch.distributed as dist
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.rollouts import from_table
-from reprise.engines.accelerators import find_accelerator
 from reprise.engines.system.process_groups import join_group, reach_store
 from reprise.engines.system.transfer import Bucket, Rendezvous
 from reprise.engines.trainers.base import OldLogprobs, Progress, TrainerSettings
@@ -24,12 +23,11 @@ from reprise.engines.trainers.worker.learner import Learner, mini_batches
 from reprise.engines.trainers.worker.sender import WeightSender
 
 
-class TrainerRank:
+class TrainerRank(WeightSender):
     """Implements Trainer."""
 
     def __init__(self, settings: TrainerSettings, engine: Engine, checkpointer: Checkpointer) -> None:
-        self._accelerator = find_accelerator(settings.accelerator)
-        self._dtype = getattr(torch, settings.precision)
+        super().__init__(engine.weights, settings)
         # Alike on all ranks, since those that share a row must compute the same loss.
         random.seed(settings.seed)
         torch.manual_seed(settings.seed)
@@ -37,7 +35,6 @@ class TrainerRank:
         self.engine = engine
         self._learner = Learner(engine, settings.method, settings.train)
         self._checkpointer = checkpointer
-        self._sender = WeightSender(engine.weights, settings)
 
     def step(
         self, batch: pa.Table, old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
@@ -65,7 +62,7 @@ class TrainerRank:
     def peak_rate(self) -> float:
         if dist.get_rank():  # ranks may share a device
             return 0.0
-        rate = peak_rate(self._accelerator, self._dtype)
+        rate = peak_rate(self._accelerator, getattr(torch, self._settings.precision))
         self._accelerator.release_memory()
         return rate
 
@@ -82,30 +79,6 @@ class TrainerRank:
     def load(self, folder: Path) -> Progress:
         self._learner.progress = self._checkpointer.load(folder)
         return self._learner.progress
-
-    def open_sync_group(self, receiver: str, host: str, ranks: int) -> Rendezvous | None:
-        return self._sender.open_group(receiver, host, ranks)
-
-    def join_sync_group(self, receiver: str) -> str | None:
-        return self._sender.join_group(receiver)
-
-    def close_sync_group(self, receiver: str) -> None:
-        self._sender.close_group(receiver)
-
-    def buckets(self) -> list[Bucket]:
-        return self._sender.buckets
-
-    def begin_sync(self, checked: Sequence[str]) -> None:
-        self._sender.checksums = dict.fromkeys(checked, 0)
-
-    def sent_checksums(self) -> dict[str, int]:
-        return self._sender.checksums
-
-    def send(self, bucket: int, receivers: Sequence[str]) -> dict[str, str]:
-        return self._sender.send(bucket, receivers)
-
-    def write_weights(self, folder: Path) -> None:
-        self._sender.write(folder)
 
     def release_memory(self, keep_weights: bool) -> None:
         self.engine.offload(keep_weights)
@@ -130,9 +103,8 @@ class RefWorkerRank:
         samples = from_table(batch)
         first = len(mini_batches(len(samples), self._settings.train)[0]) if after_first_update else 0
         tokens = sum(len(sample.logprobs) for sample in samples)
-        return self._model.score(
-            prompt_groups(samples, range(first, len(samples)), replays=after_first_update), tokens
-        ).tolist()
+        groups = prompt_groups(samples, range(first, len(samples)), replays=after_first_update)
+        return self._model.score(groups, tokens).tolist()
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self._model.score_text(token_ids)

@@ -22,30 +22,28 @@ from reprise.engines.trainers.worker.engine import Weights
 
 
 class WeightSender:
+    """Implements Trainer's methods for weight sync."""
+
     def __init__(self, sharded: Weights, settings: TrainerSettings) -> None:
         self._sharded = sharded
         self._settings = settings
+        self._accelerator = find_accelerator(settings.accelerator)
         self._timeout = timedelta(seconds=settings.sync_timeout_seconds)
         capacity = BUCKET_BYTES // getattr(torch, settings.precision).itemsize
         self._buckets = in_batches(sharded.weights, lambda weight: weight.size, capacity)
-        self.buckets = [
-            Bucket({name: shape for weight in bucket for name, shape in weight.parts.items()}, settings.precision)
-            for bucket in self._buckets
-        ]
-        self.checksums: dict[str, int] = {}
-        """By part, of what has been sent since they were set to 0. Only rank 0 has them."""
+        self._sent_checksums: dict[str, int] = {}
+        """By part, of what has been sent since `begin_sync`. Only rank 0 has them."""
         self._stores: dict[str, tuple[dist.Store, Rendezvous]] = {}
         self._groups: dict[str, dist.ProcessGroup] = {}
 
-    def open_group(self, receiver: str, host: str, ranks: int) -> Rendezvous | None:
+    def open_sync_group(self, receiver: str, host: str, ranks: int) -> Rendezvous | None:
         if dist.get_rank() != 0:
             return None
-        accelerator = find_accelerator(self._settings.accelerator)
-        backend = accelerator.sync_backend(self._settings.colocated)
+        backend = self._accelerator.sync_backend(self._settings.colocated)
         _, rendezvous = self._stores[receiver] = host_store(host, 1 + ranks, backend, self._timeout)
         return rendezvous
 
-    def join_group(self, receiver: str) -> str | None:
+    def join_sync_group(self, receiver: str) -> str | None:
         if dist.get_rank() == 0:
             try:
                 self._groups[receiver] = join_group(*self._stores[receiver], 0, self._timeout)
@@ -53,10 +51,22 @@ class WeightSender:
                 return _first_line(error)
         return None
 
-    def close_group(self, receiver: str) -> None:
+    def close_sync_group(self, receiver: str) -> None:
         self._stores.pop(receiver, None)
         if group := self._groups.pop(receiver, None):
             dist.destroy_process_group(group)
+
+    def buckets(self) -> list[Bucket]:
+        return [
+            Bucket({name: shape for weight in bucket for name, shape in weight.parts.items()}, self._settings.precision)
+            for bucket in self._buckets
+        ]
+
+    def begin_sync(self, checked: Sequence[str]) -> None:
+        self._sent_checksums = dict.fromkeys(checked, 0)
+
+    def sent_checksums(self) -> dict[str, int]:
+        return self._sent_checksums
 
     def send(self, bucket: int, receivers: Sequence[str]) -> dict[str, str]:
         tensors = list(self._gather(self._buckets[bucket]))
@@ -77,10 +87,10 @@ class WeightSender:
                 failures[receiver] = _first_line(error)
         return failures
 
-    def write(self, folder: Path) -> None:
+    def write_weights(self, folder: Path) -> None:
         tensors = (tensor.cpu() for tensor in self._gather(self._sharded.weights))
         types = {
-            name: TensorType(shape, each.precision) for each in self.buckets for name, shape in each.shapes.items()
+            name: TensorType(shape, each.precision) for each in self.buckets() for name, shape in each.shapes.items()
         }
         try:
             if dist.get_rank() == 0:
@@ -97,8 +107,8 @@ class WeightSender:
     def _gather(self, weights: Sequence[Weight]) -> Iterator[torch.Tensor]:
         for weight in weights:
             for name, tensor in self._sharded.gather(weight).items():
-                if (part := part_of(name)) in self.checksums and tensor.is_floating_point():
-                    self.checksums[part] += checksum(tensor.detach())
+                if (part := part_of(name)) in self._sent_checksums and tensor.is_floating_point():
+                    self._sent_checksums[part] += checksum(tensor.detach())
                 yield tensor
 
 
