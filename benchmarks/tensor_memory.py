@@ -50,11 +50,8 @@ def measured_peaks(recipe: Recipe, role: str, processes: BaseContext) -> list[in
 
 def longest_batch(recipe: Recipe) -> list[Any]:
     """Every prompt and response is as long as the recipe allows, and every group has differing rewards."""
-    source, vocabulary, rollout = (
-        random.Random(0),
-        read_model_config(Path(recipe.model.path)).vocabulary,
-        recipe.rollout,
-    )
+    source, rollout = random.Random(0), recipe.rollout
+    vocabulary = read_model_config(Path(recipe.model.path)).vocabulary
 
     def tokens(count: int) -> list[int]:
         return [source.randrange(vocabulary) for _ in range(count)]

@@ -5,7 +5,7 @@ from collections import Counter
 
 from reprise.engines.inference.flags import raw_value
 from reprise.engines.planning.job import Job
-from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, Moment
+from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, Usage
 
 _FEED_FORWARD = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 
@@ -19,7 +19,7 @@ def generator_footprint(job: Job, ranks: int) -> Footprint:
     tokens = min(rollout.cache_tokens, _setting(job, flag) or default)
     chosen = model.experts.per_token if model.experts else 1
     of_a_token = (3 + chosen) * model.hidden + 3 * (chosen * model.intermediate + model.shared_intermediate) / ranks
-    generating: Moment = {
+    generating: Usage = {
         "activations": tokens * of_a_token * itemsize,
         # The logits, their probabilities and their logarithms.
         "logits": _sequences(job) * model.vocabulary * 3 * FLOAT,
@@ -53,7 +53,7 @@ def _parameters(job: Job, ranks: int, attending: int) -> float:
     return total
 
 
-def _caches(job: Job, ranks: int) -> Moment:
+def _caches(job: Job, ranks: int) -> Usage:
     model, tokens = job.model.config, job.recipe.rollout.cache_tokens
     stateful = model.linear.layers if model.linear else 0
     # Both are of one layer.

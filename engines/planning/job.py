@@ -105,6 +105,10 @@ class Job(Workload):
     def per_host(self) -> int:
         return self.accelerator.model(self.recipe.pool.device).per_host
 
+    def model_of(self, worker: str) -> ParamCount:
+        """The model that `placement.reference` or `placement.old_policy` holds."""
+        return self.reference if worker == "reference" else self.model
+
     def require_layouts(self) -> None:
         recipe = self.recipe
         require_layouts(recipe, self.model.config, self.reference.config, self.accelerator, self.trains)
@@ -176,7 +180,7 @@ def is_shared(key: str) -> bool:
 
 
 def _memory_of(pool: Pool, accelerator: Accelerator) -> int | None:
-    listed = accelerator.model(pool.device).memory_gib
+    listed = accelerator.model(pool.device).memory_gib  # also refuses a device that is not known
     gib = pool.memory_gib or listed
     if not gib and accelerator.torch_device == host_accelerator().torch_device:
         gib = host_accelerator().detect()[0].memory_gib if pool.is_local else pod_limit_gib(pool)

@@ -7,6 +7,7 @@ from itertools import combinations, product
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Parallel
+from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.layouts import require_replicas
 from reprise.engines.planning.generator import fewest_ranks, generator_footprint, static_share
 from reprise.engines.planning.job import Change, Job
@@ -15,12 +16,13 @@ from reprise.engines.planning.rules import longest_response
 from reprise.engines.pools.placement import Devices
 from reprise.engines.trainers.memory.footprint import GIB, Footprint
 
+# A search goes no further, though a recipe may.
 MOST_DEVICES = 1024
 _MOST_STAGES = 16
 _CONTEXTS = (1, 2, 4, 8)
 Goal = Callable[[Job], bool]
 Saving = list[Change]
-"""One setting's values, from the mildest to the strongest."""
+"""The values of one setting that save memory, from the mildest to the strongest."""
 
 # Below this, a pass is too small to be worth its overhead.
 _FEWEST_TOKENS = 256
@@ -60,8 +62,7 @@ class SearchSpace:
     def ref_worker_layouts(self, job: Job, key: str) -> Iterator[Change]:
         """Those that fit: the recipe's, and then others from the fewest devices on."""
         own = getattr(job.recipe.placement, key)
-        model = (job.reference if key == "reference" else job.model).config
-        cuts = sorted(self._cuts(job, model.kv_heads, model.layers), key=math.prod)
+        cuts = sorted(self._cuts(job, job.model_of(key).config), key=math.prod)
         shapes = [(max(own.devices - own.devices % (t * p), t * p), t, p) for t, p in cuts]
         if not job.trainer.has_model_parallelism:  # it then shards the weights over all its ranks
             shapes += [(own.devices << doubling, own.tensor, own.pipeline) for doubling in range(1, 7)]
@@ -83,7 +84,7 @@ class SearchSpace:
             else _divisors(responses, MOST_DEVICES)
         )
         contexts = [each for each in _CONTEXTS if each == 1 or not model.unpackable]
-        ways = product(self._cuts(job, model.kv_heads, model.layers), contexts)
+        ways = product(self._cuts(job, model), contexts)
         layouts: dict[int, list[Change]] = defaultdict(list)
         for (tensor, pipeline), context in sorted(
             ways, key=lambda way: (math.prod(way[0]) * way[1], way[0][1], way[1])
@@ -101,16 +102,15 @@ class SearchSpace:
         devices, pool = Devices.of(job.recipe), job.recipe.pool
         return {} if job.on_host else {"pool.nodes": math.ceil((devices.in_use + pool.spare_devices) / self.node)}
 
-    def _cuts(self, job: Job, kv_heads: int, layers: int) -> list[tuple[int, int]]:
+    def _cuts(self, job: Job, model: ModelConfig) -> list[tuple[int, int]]:
         """The possible pairs of tensor and pipeline ranks."""
         if not job.trainer.has_model_parallelism:
             return [(1, 1)]
-        return list(product(_divisors(kv_heads, self.node), _divisors(layers, _MOST_STAGES)))
+        return list(product(_divisors(model.kv_heads, self.node), _divisors(model.layers, _MOST_STAGES)))
 
     def _ref_worker_fits(self, job: Job, key: str) -> bool:
         layout: Parallel = getattr(job.recipe.placement, key).layout
-        model = (job.reference if key == "reference" else job.model).config
-        is_allowed = _is_accepted(job.trainer.require_layout, job.recipe.train, model, layout)
+        is_allowed = _is_accepted(job.trainer.require_layout, job.recipe.train, job.model_of(key).config, layout)
         return is_allowed and self._hold(lambda: ref_worker_footprints(job, key))
 
     def _hold(self, footprints: Callable[[], list[Footprint]]) -> bool:

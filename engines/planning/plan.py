@@ -186,10 +186,10 @@ def ref_workers_of(job: Job) -> list[str]:
 
 
 def ref_worker_footprints(job: Job, key: str) -> list[Footprint]:
-    model, layout = job.reference if key == "reference" else job.model, getattr(job.recipe.placement, key).layout
+    model, layout = job.model_of(key), getattr(job.recipe.placement, key).layout
     stages = job.trainer_memory.ref_worker(model, layout)
     sync = job.trainer_memory.receiving() * (key == "old_policy")
-    return [Footprint(each.held, [*each.moments, {"sync": sync}], each.offloaded) for each in stages]
+    return [Footprint(each.held, [*each.peaks, {"sync": sync}], each.offloaded) for each in stages]
 
 
 def checkpoints_at_once(job: Job) -> int:

@@ -16,11 +16,11 @@ from reprise.engines.rehearsal.results import (
     CHANGED,
     Training,
     describe_layout,
-    endings_of,
     of_phase,
     result_of,
     reward_check_of,
     roles_of,
+    suffixes_of,
 )
 from reprise.engines.rl.methods import Method
 
@@ -39,8 +39,8 @@ def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
         for role, tiny, parameters in zip(roles_of(rehearsal.twins), rehearsal.twins, made.parameters, strict=True):
             kind = read_json(tiny.folder / "config.json")["model_type"]
             yield f"{role.title()}: transformers builds it as a tiny `{kind}` model of {parameters:,} parameters."
-    for name, ending in endings_of(rehearsal.original).items():
-        yield from of_phase(name, _of_a_phase(run, ending))
+    for name, suffix in suffixes_of(rehearsal.original).items():
+        yield from of_phase(name, _of_a_phase(run, suffix))
     if folder := result_of(run, "promote"):
         reasons = Judged.model_validate(Manifest.read(folder / MANIFEST).output).reasons
         yield f"Gate: it judged the export against the starting model, on {len(reasons)} set(s)."
@@ -52,8 +52,8 @@ def _describe_set(data: RehearsalSet) -> str:
     return f"{name}, {data.rows} rows of up to {tokens}{' with the response' * bool(data.longest_example)}"
 
 
-def _of_a_phase(run: Run, ending: str) -> Iterator[str]:
-    if folder := result_of(run, f"train{ending}"):
+def _of_a_phase(run: Run, suffix: str) -> Iterator[str]:
+    if folder := result_of(run, f"train{suffix}"):
         training, trained = Training(folder), Trained.model_validate(Manifest.read(folder / MANIFEST).output)
         if not training.last_job.algorithm.is_supervised:
             yield from _of_responses(training)
@@ -64,7 +64,7 @@ def _of_a_phase(run: Run, ending: str) -> Iterator[str]:
                 f"step {trained.step} was kept as the best."
             )
         yield from _of_the_resume(training)
-    if folder := result_of(run, f"convert{ending}"):
+    if folder := result_of(run, f"convert{suffix}"):
         manifest = Manifest.read(folder / MANIFEST)
         export = Exported.model_validate(manifest.output)
         checker = "the generator" if export.checked_with == "generator" else export.checked_with
@@ -73,7 +73,7 @@ def _of_a_phase(run: Run, ending: str) -> Iterator[str]:
             f"started from. In {checker}, its log-probabilities are within {export.logprob_error:.1e} of the "
             "trainer's, on average."
         )
-    if folder := result_of(run, f"evaluate{ending}"):
+    if folder := result_of(run, f"evaluate{suffix}"):
         scores = Scores.model_validate(Manifest.read(folder / MANIFEST).output).sets
         sets = ", ".join(f"{each.rows} rows of {each.name}" for each in scores)
         yield f"Evaluation: the export and the starting model were scored on {sets}."

@@ -88,7 +88,7 @@ def result_of(run: Run, stage: str) -> Path | None:
     return folder / str(status.fingerprint) if status and status.state == "completed" else None
 
 
-def endings_of(recipe: Recipe) -> dict[str, str]:
+def suffixes_of(recipe: Recipe) -> dict[str, str]:
     """For each phase, what the titles of its stages end with."""
     *earlier, last = recipe.each_phase()
     return {name: f".{name}" for name in earlier} | {last: ""}

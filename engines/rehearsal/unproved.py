@@ -11,11 +11,11 @@ from reprise.engines.rehearsal.fault_injection import DRILL
 from reprise.engines.rehearsal.results import (
     Training,
     describe_layout,
-    endings_of,
     of_phase,
     result_of,
     reward_check_of,
     roles_of,
+    suffixes_of,
 )
 
 _OF_EACH_PHASE = ("check", "train", "convert", "evaluate")
@@ -23,16 +23,16 @@ _OF_EACH_PHASE = ("check", "train", "convert", "evaluate")
 
 def unproved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     original, small = rehearsal.original, run.recipe
-    endings = endings_of(original)
-    earlier = [f"{stage}{ending}" for ending in endings.values() if ending for stage in _OF_EACH_PHASE]
+    suffixes = suffixes_of(original)
+    earlier = [f"{stage}{suffix}" for suffix in suffixes.values() if suffix for stage in _OF_EACH_PHASE]
     if unfinished := [stage for stage in (*earlier, *STAGES) if not result_of(run, stage)]:
         yield f"The stages that did not complete: {', '.join(unfinished)}."
     yield "The real weights: that they load, and that the model learns. The tiny model's scores mean nothing."
     for role, tiny in zip(roles_of(rehearsal.twins), rehearsal.twins, strict=True):
         yield from (f"That the {role}'s files belong together: {note}." for note in tiny.notes)
-    phases = zip(endings.items(), original.each_phase().values(), small.each_phase().values(), strict=True)
-    for number, ((name, ending), whole, shrunk) in enumerate(phases):
-        yield from of_phase(name, _of_a_phase(whole, shrunk, result_of(run, f"train{ending}"), is_first=not number))
+    phases = zip(suffixes.items(), original.each_phase().values(), small.each_phase().values(), strict=True)
+    for number, ((name, suffix), whole, shrunk) in enumerate(phases):
+        yield from of_phase(name, _of_a_phase(whole, shrunk, result_of(run, f"train{suffix}"), is_first=not number))
     if checked := reward_check_of(run):
         if checked.errors:
             yield f"That the reward never fails: it did for {len(checked.errors)} test response(s). {checked.errors[0]}"
@@ -80,12 +80,12 @@ def _of_a_phase(original: Recipe, small: Recipe, trained: Path | None, *, is_fir
 
 def _lowered(original: Recipe, small: Recipe) -> Iterator[str]:
     def parts(recipe: Recipe) -> dict[str, str]:
-        scorers = {"reference": recipe.placement.reference, "old policy": recipe.placement.old_policy}
+        workers = {"reference": recipe.placement.reference, "old policy": recipe.placement.old_policy}
         rollout = recipe.rollout
         return {
             "trainer": describe_layout(recipe.train.parallel),
             "generators": f"{rollout.replicas} replica(s) on {rollout.devices(rollout.replicas)} device(s)",
-            **{role: describe_layout(scorer.layout) for role, scorer in scorers.items() if scorer.devices},
+            **{role: describe_layout(worker.layout) for role, worker in workers.items() if worker.devices},
             "pool": f"{recipe.pool.nodes} node(s)",
         }
 

@@ -68,7 +68,7 @@ async def in_own_thread(work: Callable[[], Awaitable[T]]) -> T:
     ended.set_running_or_notify_cancel()
 
     async def report() -> None:
-        _separate_streams()
+        _OF_THE_EPISODE.set({})  # for this task, and for all that it starts
         try:
             ended.set_result(await work())
         except BaseException as error:
@@ -103,11 +103,6 @@ def _interrupt(thread: threading.Thread, ended: "Future[Any]") -> None:
     """An endless loop would take the interpreter's time from all others for the rest of the job."""
     if thread.is_alive() and thread.ident and not ended.done():
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit))
-
-
-def _separate_streams() -> None:
-    """For the current task, and for all that it starts."""
-    _OF_THE_EPISODE.set({})
 
 
 def _allow_separate_streams() -> None:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from reprise.artifacts.data.parsing.examples import Message
+from reprise.artifacts.data.parsing.messages import Message
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.engines.inference.base import Complete, Sampling
@@ -130,12 +130,8 @@ class Episode:
         transcript.token_ids.extend(completion.token_ids)
         transcript.logprobs.extend(completion.logprobs)
         transcript.versions.extend(completion.versions)
-        transcript.cut_off, transcript.experts, transcript.before_reply = (
-            completion.cut_off,
-            completion.experts,
-            between,
-        )
-        transcript.reply = reply
+        transcript.cut_off, transcript.experts = completion.cut_off, completion.experts
+        transcript.before_reply, transcript.reply = between, reply
         return reply
 
     async def _empty_reply(self) -> str:

@@ -44,7 +44,8 @@ class FsdpBackend(TrainerBackend):
     def require_layout(
         self, train: Train, model: ModelConfig, layout: Parallel, prefix: str = "train.parallel."
     ) -> None:
-        for key in (key for key in ("tensor", "pipeline") if getattr(layout, key) > 1):
+        if layout.tensor > 1 or layout.pipeline > 1:
+            key = "tensor" if layout.tensor > 1 else "pipeline"
             nearest = f", and set train.parallel.data={layout.ranks // layout.context}" * prefix.startswith("train")
             raise InputError(
                 f"`{prefix}{key}` is for Megatron: FSDP shards the weights over all ranks. Remove it{nearest}."

@@ -9,7 +9,7 @@ from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER
 from reprise.artifacts.recipe.schema import Parallel
 from reprise.engines.models.param_count import Layer, ParamCount
 from reprise.engines.trainers.memory.activations import Activations, longest_row, scoring, scoring_at_once
-from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, Moment, TrainerMemory, Workload, beside
+from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, TrainerMemory, Usage, Workload, beside
 
 
 class FsdpMemory(TrainerMemory):
@@ -19,27 +19,27 @@ class FsdpMemory(TrainerMemory):
         frozen = job.model.parameters - (0 if train.lora.rank else trained)
         # Under adapters, the model itself is the reference.
         has_reference = job.holds_reference and bool(job.recipe.algorithm.teacher.path or not train.lora.rank)
-        state: Moment = {
+        state: Usage = {
             "weights": (FLOAT * trained + job.itemsize * frozen) / layout.ranks,
             "optimizer": 2 * FLOAT * trained / layout.ranks,
             "reference": job.itemsize * job.reference.parameters / layout.ranks * has_reference,
         }
         gradients = FLOAT * trained / layout.ranks
-        moments = _ForwardBackward(job, job.model, layout).both_ways(gradients * (not train.offload_weights))
-        moments += _ForwardBackward(job, job.reference, layout).forward_only() if has_reference else []
-        moments += [{"sync": self._sync()}]
+        peaks = _ForwardBackward(job, job.model, layout).both_ways(gradients * (not train.offload_weights))
+        peaks += _ForwardBackward(job, job.reference, layout).forward_only() if has_reference else []
+        peaks += [{"sync": self._sync()}]
         if train.offload_weights:
-            return [Footprint({}, moments, {**state, "gradients": gradients})]
+            return [Footprint({}, peaks, {**state, "gradients": gradients})]
         if train.offload_optimizer:
-            moments += [
+            peaks += [
                 {"gradients": gradients, "optimizer": 2 * FLOAT * min(trained, self.largest_tensor()) / layout.ranks}
             ]
-            return [Footprint({**state, "optimizer": 0}, moments, {"optimizer": state["optimizer"]})]
-        return [Footprint(state, moments)]
+            return [Footprint({**state, "optimizer": 0}, peaks, {"optimizer": state["optimizer"]})]
+        return [Footprint(state, peaks)]
 
     def ref_worker(self, model: ParamCount, layout: Parallel) -> list[Footprint]:
         job = self.job
-        weights: Moment = {"weights": job.itemsize * model.parameters / layout.ranks}
+        weights: Usage = {"weights": job.itemsize * model.parameters / layout.ranks}
         held, offloaded = ({}, weights) if job.recipe.train.offload_weights else (weights, {})
         return [Footprint(held, _ForwardBackward(job, model, layout).forward_only(), offloaded)]
 
@@ -98,17 +98,17 @@ class _ForwardBackward:
         ahead = min(max(1, self.job.recipe.train.prefetch_layers), len(self.param_count.layers) - 1)
         return self.job.itemsize * self._layer_size * (1 + ahead * self._is_sharded)
 
-    def forward_only(self) -> list[Moment]:
+    def forward_only(self) -> list[Usage]:
         # A gathered message is copied out, and stays until the next has arrived.
         arrived = self.job.itemsize * self._layer_size * self._is_sharded
-        moments: list[Moment] = [
+        peaks: list[Usage] = [
             {"buffers": self._outside if self._is_sharded else 0},
             {"buffers": self._gathered + arrived, "activations": self._kept.forward_only()},
             *beside({"activations": 2 * self._kept.states}, self._scoring(0, backward=False)),
         ]
-        return beside({"buffers": self._outside}, moments)
+        return beside({"buffers": self._outside}, peaks)
 
-    def both_ways(self, gradients: float) -> list[Moment]:
+    def both_ways(self, gradients: float) -> list[Usage]:
         job, param_count, kept, lora = self.job, self.param_count, self._kept, self.job.recipe.train.lora
         table = 0 if lora.rank else job.itemsize * param_count.embedding
         layer = max(each.adapters(lora) for each in self._layers) if lora.rank else self._layer_size
@@ -119,7 +119,7 @@ class _ForwardBackward:
         of_layers = earlier or max(0, gradients - FLOAT * outside / self.layout.ranks)
         total, again = self._activations()
         at_work = self._gathered + table + (job.itemsize + FLOAT) * layer
-        moments: list[Moment] = [
+        peaks: list[Usage] = [
             *beside({"gradients": earlier, "activations": total}, self._scoring(table, backward=True)),
             {"gradients": earlier, "activations": total + again + kept.working(), "buffers": at_work},
             {"gradients": of_layers, "activations": total / len(param_count.layers) + again, "buffers": at_work},
@@ -133,8 +133,8 @@ class _ForwardBackward:
         # Only a device has a kernel that pads the tables' gradients without copying them.
         is_padded = job.on_host and param_count.config.vocabulary % self.layout.ranks > 0
         padding = (job.itemsize + FLOAT) * outside + table * (2 - param_count.config.tied) if is_padded else 0
-        last: Moment = {"gradients": of_layers, "buffers": max(self._sum(outside), padding)}
-        return [*beside({"buffers": self._outside}, moments), last]
+        last: Usage = {"gradients": of_layers, "buffers": max(self._sum(outside), padding)}
+        return [*beside({"buffers": self._outside}, peaks), last]
 
     def _sum(self, parameters: float) -> float:
         """Gradients are copied into one float32 message, of which a part comes back. A rank alone copies it again."""
@@ -154,7 +154,7 @@ class _ForwardBackward:
         again = max(0, max(spared.values()) - kept.feed_forward() * (recompute == "selective"))
         return total + kept.norm() + kept.states + kept.tower(), again
 
-    def _scoring(self, gradient: float, backward: bool) -> list[Moment]:
+    def _scoring(self, gradient: float, backward: bool) -> list[Usage]:
         model, row = self.param_count.config, self._kept.row
         if model.unpackable:
             return scoring_at_once(self.job, row.tokens, row.scored, model.vocabulary)

@@ -53,8 +53,8 @@ class Policy(torch.nn.Module):
         for number, layer in enumerate(self._layers()):
             if self._packs and model_config.experts:
                 connect_router(layer, number, self.routing, model_config.experts)
-        for layer in self._layers() if train.recompute == "full" else ():
-            layer.forward = recomputed(layer.forward)
+            if train.recompute == "full":
+                layer.forward = recomputed(layer.forward)
         self._shard(settings, world)
 
     def forward(self, packed: Packed, temperature: float) -> Scores:

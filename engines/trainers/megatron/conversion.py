@@ -65,7 +65,7 @@ def export(checkpoint: Path, folder: Path, _starting_model: Path | None) -> None
         fused = _read_ahead(reader.read, reader.weights)
         for weight in reader.weights:
             parts = unfuse(weight, next(fused))
-            # What an earlier release converted has none.
+            # A checkpoint that an earlier release converted has no checksums.
             if saved and sum(map(checksum, parts.values())) != saved.get(weight.label):
                 raise DamagedError(f"The checkpoint {checkpoint} is damaged: {weight.label} is not what was saved.")
             for part in weight.parts:

@@ -11,7 +11,7 @@ from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabular
 from reprise.engines.models.param_count import ParamCount
 from reprise.engines.trainers.megatron.raw import raw_settings, with_layout
 from reprise.engines.trainers.memory.activations import Activations, longest_row, scoring
-from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, Moment, TrainerMemory, Workload, beside
+from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, TrainerMemory, Usage, Workload, beside
 
 
 class MegatronMemory(TrainerMemory):
@@ -120,16 +120,16 @@ class _Stage:
     def expert_parts(self) -> int:
         return self.kept.layout.expert * expert_tensor_ranks(self.kept.layout)
 
-    def scoring(self, backward: bool = False) -> list[Moment]:
+    def scoring(self, backward: bool = False) -> list[Usage]:
         kept, layout = self.kept, self.kept.layout
-        in_a_layer: list[Moment] = [] if backward else [{"activations": kept.forward_only()}]
+        in_a_layer: list[Usage] = [] if backward else [{"activations": kept.forward_only()}]
         if not self.is_last:
             return in_a_layer
         # The row's last states are gathered, and the scored ones copied out.
         states = kept.states * layout.tensor * (1 + kept.row.scored / kept.row.tokens)
         scored, gradient = kept.row.scored / layout.context, backward * self.job.itemsize * self.table
-        moments = scoring(self.job, scored, self.vocabulary, gradient, backward)
-        return [*in_a_layer, *beside({"activations": states}, moments)]
+        peaks = scoring(self.job, scored, self.vocabulary, gradient, backward)
+        return [*in_a_layer, *beside({"activations": states}, peaks)]
 
     def activations(self) -> tuple[float, float]:
         """The activations of all rows in flight, and those that come on top while layers go backward."""
@@ -163,27 +163,27 @@ def _trainer(stage: _Stage, sending: float) -> Footprint:
     own = (stage.size - stage.experts) / copies + stage.experts / of_experts
     gradient_width = FLOAT if stage.raw.get("grad_reduce_in_fp32", True) else itemsize
     offloaded = 2 * FLOAT * own * job.recipe.train.offload_optimizer
-    held: Moment = {
+    held: Usage = {
         "weights": itemsize * stage.size,
         "gradients": gradient_width * stage.size + FLOAT * own * (gradient_width < FLOAT),
         "optimizer": (2 + (itemsize < FLOAT)) * FLOAT * own - offloaded,
     }
-    moments: list[Moment] = []
+    peaks: list[Usage] = []
     if job.holds_reference:
         reference = _stages(job, job.reference, layout)[stage.number]
-        held, moments = {**held, "reference": itemsize * reference.size}, reference.scoring()
+        held, peaks = {**held, "reference": itemsize * reference.size}, reference.scoring()
 
     kept, on_top = stage.activations()
     is_first, table = stage.number == 0, itemsize * stage.table
     # A tied table's gradient waits for the embedding's, and their sum is a third tensor. Others are added at once.
     waits = param_count.config.tied and layout.pipeline == 1
     matrix = 2 * param_count.config.intermediate * param_count.config.hidden / layout.tensor
-    moments += beside({"activations": kept}, stage.scoring(backward=True))
-    moments += [{"activations": kept + on_top, "buffers": table * waits + itemsize * matrix}]
-    moments += [{"buffers": table * (3 if waits else is_first)}]
+    peaks += beside({"activations": kept}, stage.scoring(backward=True))
+    peaks += [{"activations": kept + on_top, "buffers": table * waits + itemsize * matrix}]
+    peaks += [{"buffers": table * (3 if waits else is_first)}]
     if job.copies_to_reduce:
         reduced = (stage.size - stage.experts) * (copies > 1) + stage.experts * (of_experts > 1)
-        moments += [{"buffers": gradient_width * reduced + table * is_first}]
+        peaks += [{"buffers": gradient_width * reduced + table * is_first}]
     if offloaded:
-        moments += [{"optimizer": 2 * FLOAT * min(own, max(matrix, stage.table * (is_first or stage.is_last)))}]
-    return Footprint(held, [*moments, {"sync": sending * is_first}], {"optimizer": offloaded})
+        peaks += [{"optimizer": 2 * FLOAT * min(own, max(matrix, stage.table * (is_first or stage.is_last)))}]
+    return Footprint(held, [*peaks, {"sync": sending * is_first}], {"optimizer": offloaded})

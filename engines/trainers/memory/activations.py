@@ -8,7 +8,7 @@ from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.layouts import expert_tensor_ranks
 from reprise.engines.models.param_count import Layer
 from reprise.engines.trainers.base import LOGITS_PER_CHUNK
-from reprise.engines.trainers.memory.footprint import FLOAT, Moment, Workload
+from reprise.engines.trainers.memory.footprint import FLOAT, Usage, Workload
 
 # transformers' delta rule works on so many tokens at a time.
 _CHUNK = 64
@@ -235,12 +235,12 @@ class Activations:
         return not self.job.recipe.train.lora.rank
 
 
-def scoring(job: Workload, scored: float, vocabulary: int, gradient: float, backward: bool) -> list[Moment]:
+def scoring(job: Workload, scored: float, vocabulary: int, gradient: float, backward: bool) -> list[Usage]:
     """As `ops/logprobs.py` does it. `gradient` is the bytes of the output layer's, if that is trained."""
     rows = max(1, LOGITS_PER_CHUNK // vocabulary)
     chunk, has_several = min(scored, rows) * vocabulary, scored > rows
     # The product, its shifted copy and the exponentials. Earlier chunks are computed again beside the gradient.
-    forward: Moment = {"logits": chunk * (job.itemsize + 2 * FLOAT), "buffers": gradient * has_several}
+    forward: Usage = {"logits": chunk * (job.itemsize + 2 * FLOAT), "buffers": gradient * has_several}
     if not backward:
         return [forward]
     return [
@@ -252,6 +252,6 @@ def scoring(job: Workload, scored: float, vocabulary: int, gradient: float, back
     ]
 
 
-def scoring_at_once(job: Workload, tokens: int, scored: float, vocabulary: int) -> list[Moment]:
+def scoring_at_once(job: Workload, tokens: int, scored: float, vocabulary: int) -> list[Usage]:
     """A model whose rows are not packed gives the logits of every token, and the scored ones are copied out."""
     return [{"logits": vocabulary * (tokens * job.itemsize + scored * (job.itemsize + 2 * FLOAT))}]

@@ -20,22 +20,22 @@ FLOAT = 4
 Part = Literal[
     "weights", "gradients", "optimizer", "reference", "activations", "logits", "buffers", "kv_cache", "states", "sync"
 ]
-Moment = Mapping[Part, float]
-"""Bytes that are held at the same time."""
+Usage = Mapping[Part, float]
+"""The bytes of each part that are held at the same time."""
 
 
 @dataclass(frozen=True)
 class Footprint:
-    held: Moment
+    held: Usage
     """What is held all the time."""
-    moments: Sequence[Moment]
+    peaks: Sequence[Usage]
     """What comes on top of that, at each time when the total could be at its highest."""
-    offloaded: Moment = field(default_factory=dict)
+    offloaded: Usage = field(default_factory=dict)
     """What is held in the host's memory."""
 
     @cached_property
     def peak(self) -> int:
-        return round(sum(self.held.values()) + max(sum(moment.values()) for moment in self.moments))
+        return round(sum(self.held.values()) + max(sum(each.values()) for each in self.peaks))
 
     @property
     def host(self) -> int:
@@ -47,12 +47,12 @@ class Footprint:
         return {part: size for part in get_args(Part) if (size := self.most(part))}
 
     def most(self, *parts: Part) -> int:
-        return round(sum(self.held.get(part, 0) + max(each.get(part, 0) for each in self.moments) for part in parts))
+        return round(sum(self.held.get(part, 0) + max(each.get(part, 0) for each in self.peaks) for part in parts))
 
 
-def beside(more: Moment, moments: Sequence[Moment]) -> list[Moment]:
-    """Adds `more` to each moment."""
-    return [{part: each.get(part, 0) + more.get(part, 0) for part in {*each, *more}} for each in moments]
+def beside(more: Usage, peaks: Sequence[Usage]) -> list[Usage]:
+    """Adds `more` to each of them."""
+    return [{part: each.get(part, 0) + more.get(part, 0) for part in {*each, *more}} for each in peaks]
 
 
 @dataclass(frozen=True)
