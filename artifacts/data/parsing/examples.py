@@ -19,8 +19,15 @@ from reprise.artifacts.data.parsing.columns import (
     without_nulls,
 )
 from reprise.artifacts.data.parsing.images import ImageReader
-from reprise.artifacts.data.parsing.messages import Message as Message
-from reprise.artifacts.data.parsing.messages import PromptTemplate, Reply, answer_of, roles_in, split_at_reply, turns_in
+from reprise.artifacts.data.parsing.messages import (
+    Message,
+    PromptTemplate,
+    Reply,
+    answer_of,
+    roles_in,
+    split_at_reply,
+    turns_in,
+)
 from reprise.artifacts.data.parsing.prompt_builder import PromptBuilder
 from reprise.artifacts.data.parsing.roles import find_roles
 from reprise.artifacts.errors import InputError
