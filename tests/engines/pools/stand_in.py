@@ -138,7 +138,7 @@ class _Operator:
         variables = {
             **{each["name"]: each.get("value", "") for each in container["env"]},
             **{name: value for each in container.get("envFrom", []) for name, value in self._secret(each).items()},
-            **local._PRIVATE,
+            **local._NODE_VARIABLES,
             **dict.fromkeys(("HOME", "TMPDIR"), str(made.scratch)),
             "PATH": os.environ["PATH"],
             "PYTHONPATH": NODES_PYTHON_PATH,
