@@ -18,7 +18,7 @@ from bare_trainer import GRPO, random_batch
 
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.formats.rollouts import Sample, to_table
-from reprise.artifacts.recipe.schema import Parallel, Train
+from reprise.artifacts.recipe.sections.train import Parallel, Train
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.trainers.backends import prepare_backend, start_rank
 from reprise.engines.trainers.base import TrainerSettings

@@ -23,7 +23,10 @@ from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.rollouts import joined
-from reprise.artifacts.recipe.schema import Alarms, Algorithm, Pool, Rollout
+from reprise.artifacts.recipe.schema import Alarms
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.router import Replica, Router
 from reprise.engines.inference.sglang.client import SglangGenerator

@@ -17,7 +17,8 @@ from reprise.artifacts.formats.jobs import Attempt, EvaluateJob, PeriodicEval, T
 from reprise.artifacts.formats.manifests import LOGS, discard_damage, verified_manifest
 from reprise.artifacts.formats.outputs import Exported, Inputs, Trained
 from reprise.artifacts.recipe.keys import OUTSIDE_THE_LINEAGE
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Precision
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.artifacts.store.curves import is_training, steps_before
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon

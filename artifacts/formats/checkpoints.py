@@ -16,7 +16,8 @@ from reprise.artifacts.files.digests import differences
 from reprise.artifacts.files.documents import DamagedError, Document
 from reprise.artifacts.files.model_files import copy_all_but_weights
 from reprise.artifacts.files.tensor_files import stored_tensors
-from reprise.artifacts.recipe.schema import Lora, Precision
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.train import Lora
 
 STATE = "state.json"
 _DAMAGED_STATE = f"{STATE}.damaged"

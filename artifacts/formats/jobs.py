@@ -12,18 +12,12 @@ from reprise.artifacts.files.documents import Document
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.outputs import Part, StartingModel
 from reprise.artifacts.recipe.retired import without_retired
-from reprise.artifacts.recipe.schema import (
-    Alarms,
-    Algorithm,
-    Convert,
-    Placement,
-    Pool,
-    Precision,
-    Recovery,
-    Reward,
-    Rollout,
-    Train,
-)
+from reprise.artifacts.recipe.schema import Alarms, Convert, Precision, Recovery
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.artifacts.recipe.sections.rollout import Placement, Rollout
+from reprise.artifacts.recipe.sections.train import Train
 
 
 class Attempt:

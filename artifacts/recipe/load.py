@@ -22,9 +22,11 @@ from reprise.artifacts.recipe.limits import require_limits, require_short_lists
 from reprise.artifacts.recipe.parsing import parse_yaml
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS, drop_algorithms_defaults, keep_for_sft_phases
 from reprise.artifacts.recipe.retired import refuse_retired
-from reprise.artifacts.recipe.schema import Pool, Recipe, Train
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.base import Settings, mapping_at
 from reprise.artifacts.recipe.sections.data import TrainSource
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.train import Train
 
 OPEN = "FILL_IN"
 """Stands for a value that `reprise import` could not know."""

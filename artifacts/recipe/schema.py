@@ -10,22 +10,15 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from reprise.artifacts.files.model_files import split_revision
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS, require_phases, settings_of, with_sft_defaults
 from reprise.artifacts.recipe.retired import without_retired
-from reprise.artifacts.recipe.sections.algorithm import Algorithm as Algorithm
-from reprise.artifacts.recipe.sections.algorithm import DynamicSampling as DynamicSampling
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
 from reprise.artifacts.recipe.sections.base import Count, Section
 from reprise.artifacts.recipe.sections.data import Data, Source
 from reprise.artifacts.recipe.sections.evaluation import Eval, Promote, Validation
-from reprise.artifacts.recipe.sections.image import Image as Image
-from reprise.artifacts.recipe.sections.pool import Pool as Pool
-from reprise.artifacts.recipe.sections.reward import Reward as Reward
-from reprise.artifacts.recipe.sections.rollout import Placement as Placement
-from reprise.artifacts.recipe.sections.rollout import RefWorkerPlacement as RefWorkerPlacement
-from reprise.artifacts.recipe.sections.rollout import Rollout as Rollout
-from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT as NO_STEP_LIMIT
-from reprise.artifacts.recipe.sections.train import Lora as Lora
-from reprise.artifacts.recipe.sections.train import Optimizer as Optimizer
-from reprise.artifacts.recipe.sections.train import Parallel as Parallel
-from reprise.artifacts.recipe.sections.train import Train as Train
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.artifacts.recipe.sections.rollout import Placement, Rollout
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT, Parallel, Train
 
 Precision = Literal["float32", "bfloat16"]
 _DEFAULT_RL_STEPS, _DEFAULT_SFT_EPOCHS = 100, 3

@@ -14,7 +14,8 @@ from reprise.artifacts.formats.outputs import (
     SetScore,
     Verdict,
 )
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 
 _LONGEST = 160
 

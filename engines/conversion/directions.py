@@ -9,7 +9,7 @@ from pathlib import Path
 
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files.atomic import flush_folder
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.trainers.backends import backend_that_wrote
 from reprise.engines.trainers.megatron.conversion import to_megatron

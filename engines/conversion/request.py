@@ -17,8 +17,9 @@ from reprise.artifacts.files.tensor_files import TensorType, stored_tensors
 from reprise.artifacts.formats import checkpoints
 from reprise.artifacts.formats.checkpoints import Checkpoint
 from reprise.artifacts.recipe.limits import MOST_DEVICES, require_at_most
-from reprise.artifacts.recipe.schema import Image, Parallel
+from reprise.artifacts.recipe.sections.image import Image
 from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.artifacts.store.code import store_code
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import host_accelerator

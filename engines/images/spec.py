@@ -15,10 +15,12 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import FORMAT, require_known_format
-from reprise.artifacts.recipe.schema import Recipe, Rollout, Train
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.base import Section
 from reprise.artifacts.recipe.sections.image import Image, Patch
 from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.accelerators import find_accelerator
 
 _DEFAULT_TRAINER, _DEFAULT_GENERATOR = Train().backend, Rollout().backend

@@ -7,8 +7,9 @@ from typing import Annotated, NamedTuple, Protocol
 
 from pydantic import Field
 
-from reprise.artifacts.recipe.schema import Precision, Rollout
+from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.base import RawSettings
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.models.flops import Work
 from reprise.engines.system.access import new_key
 from reprise.engines.system.transfer import Bucket, Rendezvous

@@ -8,7 +8,7 @@ from itertools import count
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.recipe.schema import Rollout
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Generator
 from reprise.engines.inference.router import Replica, ReplicaLostError, Router
 from reprise.engines.system.concurrency import Background

@@ -13,7 +13,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from reprise.artifacts.errors import EngineError, RepriseError
-from reprise.artifacts.recipe.schema import Pool
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import DEVICE_TYPE_LABEL
 from reprise.engines.inference.backends import GENERATORS

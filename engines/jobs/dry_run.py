@@ -15,7 +15,9 @@ from typing import Any
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.user_code import UserFunction
-from reprise.artifacts.recipe.schema import Algorithm, Reward, Rollout
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.rewards.base import print_traceback, readable
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rl.methods import Method

@@ -8,7 +8,8 @@ from typing import Any
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.jobs import TrainJob
-from reprise.artifacts.recipe.schema import Parallel, Precision
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.accelerators import find_accelerator, worker_environment
 from reprise.engines.inference.base import Generator, GeneratorSettings
 from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reserved, running_generator

@@ -10,7 +10,8 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.models.architecture import ModelConfig
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Parallel, RefWorkerPlacement, Rollout, Train
+    from reprise.artifacts.recipe.sections.rollout import RefWorkerPlacement, Rollout
+    from reprise.artifacts.recipe.sections.train import Parallel, Train
 
 _VOCABULARY_MULTIPLE = 64
 

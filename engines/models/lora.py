@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from reprise.artifacts.errors import InputError
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Lora
+    from reprise.artifacts.recipe.sections.train import Lora
 
 
 class Adapters:

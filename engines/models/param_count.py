@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from reprise.artifacts.recipe.schema import Lora
+from reprise.artifacts.recipe.sections.train import Lora
 from reprise.engines.models.architecture import LinearAttention, ModelConfig
 from reprise.engines.models.config import read_model_config
 from reprise.engines.models.families.base import FamilyConfig

@@ -19,7 +19,8 @@ from reprise.artifacts.formats.checkpoints import (
     Probe,
     keep_origin,
 )
-from reprise.artifacts.recipe.schema import Precision, Train
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.models.checksums import require_checksums
 from reprise.engines.orchestrator.ranks import Ranks
 from reprise.engines.trainers.backends import TRAINERS

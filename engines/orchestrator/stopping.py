@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from reprise.artifacts.formats.checkpoints import History
 from reprise.artifacts.formats.jobs import ValidationJob
-from reprise.artifacts.recipe.schema import Train
+from reprise.artifacts.recipe.sections.train import Train
 
 VALIDATIONS_IN_A_RUN = 5
 _WORST_SCORE = -1e30

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Pool, Recipe
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.base import Section
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.backends import GENERATORS, Backend

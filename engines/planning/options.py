@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import combinations, product
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.layouts import require_replicas
 from reprise.engines.planning.generator import fewest_ranks, generator_footprint, static_share

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain, islice
 
 from reprise.artifacts.formats.checkpoints import WINDOW_STEPS
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.orchestrator.stopping import VALIDATIONS_IN_A_RUN
 from reprise.engines.planning.generator import generator_footprint, static_share
 from reprise.engines.planning.job import Job, pod_limit_gib

@@ -7,7 +7,10 @@ from typing import TypeVar
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.jobs import TrainJob
-from reprise.artifacts.recipe.schema import Parallel, Placement, Pool, Recipe, Rollout
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.rollout import Placement, Rollout
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.rl.methods import Method
 
 DeviceT = TypeVar("DeviceT")

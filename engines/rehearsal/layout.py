@@ -7,7 +7,9 @@ from dataclasses import dataclass
 import psutil
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Parallel, Placement, Recipe, RefWorkerPlacement
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.rollout import Placement, RefWorkerPlacement
+from reprise.artifacts.recipe.sections.train import Parallel
 
 _MOST_GIB = 16
 # Measured by benchmarks/rehearsals.py: the servers, Ray and the job, and then each rank of a trainer or a generator.

@@ -15,7 +15,8 @@ from reprise.artifacts.formats.jobs import Attempt, TrainJob
 from reprise.artifacts.formats.manifests import LOGS, MANIFEST, Manifest
 from reprise.artifacts.formats.rehearsals import RewardCheck, TinyModel
 from reprise.artifacts.formats.rollouts import FILTERED, TRAINED, joined
-from reprise.artifacts.recipe.schema import Parallel, Recipe
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.artifacts.store.curves import is_training, steps_of
 from reprise.artifacts.store.runs import Run
 from reprise.engines.rehearsal.fault_injection import LAST_WORDS

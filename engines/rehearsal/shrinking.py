@@ -9,7 +9,9 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.rehearsals import Rehearsal
 from reprise.artifacts.recipe.layers import for_accelerator
 from reprise.artifacts.recipe.phases import PHASE_SECTIONS
-from reprise.artifacts.recipe.schema import DynamicSampling, Pool, Recipe
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.algorithm import DynamicSampling
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.backends import GENERATORS

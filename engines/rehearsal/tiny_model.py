@@ -19,7 +19,7 @@ from reprise.artifacts.files.digests import FileDigests, digest_of
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.files.model_files import copy_all_but_weights, declared_stop_ids, read_json, side_files
 from reprise.artifacts.formats.rehearsals import TinyModel
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.config import (
     EXPERTS,

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from reprise.artifacts.files.atomic import replacing
 from reprise.artifacts.files.model_files import SINGLE_FILE
 from reprise.artifacts.formats.rehearsals import TinyModel
-from reprise.artifacts.recipe.schema import Pool
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.hugging_face import model_class
 

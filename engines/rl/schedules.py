@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from reprise.artifacts.errors import InputError
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Optimizer, Train
+    from reprise.artifacts.recipe.sections.train import Optimizer, Train
 
 
 def learning_rate(

@@ -6,7 +6,7 @@ from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.formats.rollouts import Sample
-from reprise.artifacts.recipe.schema import Rollout
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.artifacts.redaction import without_secrets
 from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.router import RoutedSession, Router

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Train
+from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.trainers.base import RefWorker, Trainer, TrainerSettings

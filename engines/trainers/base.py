@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from reprise.artifacts.data.tokens.prompts import Prompt
-    from reprise.artifacts.recipe.schema import Precision, Train
+    from reprise.artifacts.recipe.schema import Precision
+    from reprise.artifacts.recipe.sections.train import Train
 
 # Rank 0 and each receiver hold one bucket beside their model.
 BUCKET_BYTES = 128 << 20

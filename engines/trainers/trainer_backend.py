@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.checkpoints import CheckpointState
-from reprise.artifacts.recipe.schema import Parallel, Precision, Train
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.train import Parallel, Train
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.config import read_model_config

@@ -10,7 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.draft import FIELDS, RecipeDraft
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
 from reprise.engines.models.layouts import require_batch

@@ -3,7 +3,8 @@
 import re
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Parallel, Pool
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.base import CONTEXT_MARGIN

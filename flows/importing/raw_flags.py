@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Image, Pool, Train
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import environment_spec
 from reprise.engines.inference.backends import GENERATORS, Backend

@@ -8,8 +8,8 @@ from reprise.artifacts.data.parsing.roles import NoAnswersError
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_description, locate_model
 from reprise.artifacts.recipe.draft import RecipeDraft
-from reprise.artifacts.recipe.schema import Train
 from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, Source
+from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.models.config import read_model_config
 from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.trainers.backends import TRAINERS, backend_for

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.recipe.draft import RecipeDraft
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe, Rollout
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.data import Data
+from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.config import read_model_config

@@ -15,9 +15,10 @@ from reprise.artifacts.data.tokens.image_processor import ImageProcessor, image_
 from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Recipe, Reward
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.data import Data, Source
 from reprise.artifacts.recipe.sections.evaluation import EvalSet, ValidationSet
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.images.spec import spec_of
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import CONTEXT_MARGIN

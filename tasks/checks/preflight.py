@@ -9,7 +9,9 @@ from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import locate_description, locate_model
 from reprise.artifacts.recipe.layers import OTHERS
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT, Recipe, Reward
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.engines.accelerators import accelerator_names, find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of

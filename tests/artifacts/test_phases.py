@@ -2,7 +2,7 @@ import pytest
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.load import override_recipe
-from reprise.artifacts.recipe.schema import NO_STEP_LIMIT
+from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.flows.recipe_files import read_recipe
 

@@ -7,7 +7,8 @@ from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER, FsdpRecord
-from reprise.artifacts.recipe.schema import Lora, Parallel, Precision, Train
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.train import Lora, Parallel, Train
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.trainers.base import TrainerSettings

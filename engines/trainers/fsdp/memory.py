@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.param_count import Layer, ParamCount
 from reprise.engines.trainers.memory.activations import Activations, longest_row, scoring, scoring_at_once
 from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, TrainerMemory, Usage, Workload, beside

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.tensor_files import stored_tensors
-from reprise.artifacts.recipe.schema import Lora
+from reprise.artifacts.recipe.sections.train import Lora
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.config import read_model_config
 from reprise.engines.models.lora import Adapters

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from reprise.artifacts.recipe.schema import Train
+from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.trainers.fsdp.weights import RowShard
 from reprise.engines.trainers.ops.adamw import MOMENTS, AdamW
 

@@ -6,7 +6,8 @@ from typing import Any
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats import checkpoints
 from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER, CheckpointState, FsdpRecord
-from reprise.artifacts.recipe.schema import Parallel, Precision, Train
+from reprise.artifacts.recipe.schema import Precision
+from reprise.artifacts.recipe.sections.train import Parallel, Train
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.config import read_family_config

@@ -13,7 +13,7 @@ from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQu
 from torch.distributed.checkpoint import CheckpointException
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.checksums import checksum
 from reprise.engines.models.weight_map import label
 from reprise.engines.trainers.base import Progress

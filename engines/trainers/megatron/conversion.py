@@ -22,7 +22,7 @@ from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.tensor_files import TensorType, stored_tensors
 from reprise.artifacts.formats import checkpoints
 from reprise.artifacts.formats.checkpoints import Checkpoint, CheckpointState
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.checksums import OPTIMIZER_PREFIX, checksum, require_checksums
 from reprise.engines.models.config import read_family_config, require_tensors
 from reprise.engines.models.families.base import FamilyConfig

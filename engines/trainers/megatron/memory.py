@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from reprise.artifacts.formats.checkpoints import BYTES_PER_PARAMETER
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.layouts import expert_tensor_ranks, padded_vocabulary
 from reprise.engines.models.param_count import ParamCount
 from reprise.engines.trainers.megatron.raw import raw_settings, with_layout

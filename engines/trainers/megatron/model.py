@@ -26,7 +26,7 @@ from reprise.engines.trainers.ops.packing import Packed
 from reprise.engines.trainers.worker.forward_backward import own_part
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Train
+    from reprise.artifacts.recipe.sections.train import Train
 
 # The router looks for this name, which Megatron defines only where Transformer Engine is installed.
 vars(moe_utils).setdefault("te_general_gemm", None)

@@ -15,7 +15,7 @@ from reprise.engines.trainers.megatron.weights import Shard
 from reprise.engines.trainers.ops.adamw import MOMENTS, AdamW
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Train
+    from reprise.artifacts.recipe.sections.train import Train
 
 
 class ShardedOptimizer:

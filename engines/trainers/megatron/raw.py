@@ -18,7 +18,7 @@ from reprise.engines.models.config import read_family_config
 from reprise.engines.trainers.base import TrainerSettings
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Parallel, Train
+    from reprise.artifacts.recipe.sections.train import Parallel, Train
 
 EVERYWHERE = {
     "recompute_method": RawSetting(Literal["uniform", "block"], "full recompute"),

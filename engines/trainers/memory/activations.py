@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.layouts import expert_tensor_ranks
 from reprise.engines.models.param_count import Layer

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, get_args
 
-from reprise.artifacts.recipe.schema import Parallel, Precision, Recipe
+from reprise.artifacts.recipe.schema import Precision, Recipe
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.accelerators import host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.param_count import ParamCount

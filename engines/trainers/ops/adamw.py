@@ -8,7 +8,7 @@ import torch
 from torch.optim.adamw import adamw
 
 if TYPE_CHECKING:
-    from reprise.artifacts.recipe.schema import Optimizer
+    from reprise.artifacts.recipe.sections.train import Optimizer
 
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -22,7 +22,7 @@ from reprise.engines.trainers.worker.engine import Engine, Loss
 if TYPE_CHECKING:
     from reprise.artifacts.data.tokens.prompts import Prompt
     from reprise.artifacts.formats.rollouts import Sample
-    from reprise.artifacts.recipe.schema import Train
+    from reprise.artifacts.recipe.sections.train import Train
 
 
 class Learner:

@@ -12,8 +12,8 @@ from PIL import Image
 
 from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Reward
 from reprise.artifacts.recipe.sections.data import Data, TrainSource
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.store.workspace import Workspace
 from reprise.tasks.checks.data import RecipeData
 from tests.artifacts.data.sets import WORDS, dataset, examples, save_tokenizer

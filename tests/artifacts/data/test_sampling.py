@@ -8,9 +8,10 @@ import pytest
 
 from reprise.artifacts.data.sets.labels import label_counts
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Recipe, Reward
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.data import Data
 from reprise.artifacts.recipe.sections.evaluation import EvalSet, ValidationSet
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.tasks.checks.data import RecipeData
 from tests.artifacts.data.sets import dataset, pairs
 from tests.files import write_rows

@@ -13,7 +13,7 @@ from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.model_files import INDEX, side_files, weight_files
 from reprise.artifacts.formats.checkpoints import Checkpoint
-from reprise.artifacts.recipe.schema import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.conversion.directions import to_hugging_face, to_megatron
 from reprise.engines.conversion.proof import fits_in_memory, transformers_logprobs
 from reprise.engines.models import hugging_face

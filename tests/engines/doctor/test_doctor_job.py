@@ -9,7 +9,7 @@ import pytest
 
 from reprise.artifacts.formats.doctor import Report
 from reprise.artifacts.formats.jobs import Attempt
-from reprise.artifacts.recipe.schema import Pool
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor.client import doctor_job, run_doctor
 from reprise.engines.pools.local import LocalPool

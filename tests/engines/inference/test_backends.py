@@ -3,7 +3,7 @@
 import ast
 from typing import get_args
 
-from reprise.artifacts.recipe.schema import Rollout
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.backends import GENERATORS
 from tests.engine_pytest import ROOT
 

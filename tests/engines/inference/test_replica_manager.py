@@ -7,7 +7,7 @@ import pytest
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.recipe.schema import Rollout
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.replica_manager import Replacements, ReplicaHooks, ReplicaManager
 from reprise.engines.system.concurrency import Background
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.recipe.schema import Optimizer
+from reprise.artifacts.recipe.sections.train import Optimizer
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.inference.router import Replica
 from reprise.engines.orchestrator.weight_sync import WeightSync

@@ -8,7 +8,8 @@ import psutil
 import ray
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.recipe.schema import Parallel, Pool, Train
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.train import Parallel, Train
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.jobs.actors import RayRanks, own_place, reserved
 from reprise.engines.trainers.base import TrainerSettings

@@ -6,7 +6,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Parallel, Rollout, Train
+from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.artifacts.recipe.sections.train import Parallel, Train
 from reprise.engines.models.config import read_family_config, require_tensors
 from reprise.engines.models.layouts import require_batch, require_layout
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from benchmarks.tensor_memory import estimated_and_measured, recipe_for
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.model_files import weight_files
-from reprise.artifacts.recipe.schema import Lora, Parallel
+from reprise.artifacts.recipe.sections.train import Lora, Parallel
 from reprise.engines.conversion.directions import to_hugging_face
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.inference.router import Replica

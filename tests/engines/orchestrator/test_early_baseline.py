@@ -10,7 +10,9 @@ from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.jobs import SetToScore
-from reprise.artifacts.recipe.schema import Pool, Reward, Rollout
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Completion
 from reprise.engines.inference.router import Replica, Router
 from reprise.engines.orchestrator.validation import score_starting_model

@@ -2,7 +2,7 @@ import pytest
 
 from reprise.artifacts.formats.checkpoints import History
 from reprise.artifacts.formats.jobs import ValidationJob
-from reprise.artifacts.recipe.schema import Optimizer, Train
+from reprise.artifacts.recipe.sections.train import Optimizer, Train
 from reprise.engines.orchestrator.stopping import Stopping
 from reprise.engines.rl.schedules import learning_rate
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.tensor_memory import estimated_and_measured, recipe_for
-from reprise.artifacts.recipe.schema import Lora
+from reprise.artifacts.recipe.sections.train import Lora
 from reprise.engines.models.hugging_face import model_class
 from reprise.engines.models.lora import Adapters
 from reprise.engines.models.param_count import UncountableError, count_parameters

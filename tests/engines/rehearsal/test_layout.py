@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Recipe, Rollout
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.models.config import parse_model_config
 from reprise.engines.models.layouts import require_layout, require_replicas
 from reprise.engines.rehearsal.layout import Layout, Room

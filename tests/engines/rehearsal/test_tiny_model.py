@@ -6,7 +6,8 @@ import transformers
 
 from reprise.artifacts.files.digests import FileDigests
 from reprise.artifacts.files.model_files import copy_all_but_weights
-from reprise.artifacts.recipe.schema import Parallel, Placement
+from reprise.artifacts.recipe.sections.rollout import Placement
+from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.config import require_tensors
 from reprise.engines.models.families import FAMILIES
 from reprise.engines.rehearsal.layout import Layout

@@ -6,7 +6,7 @@ import pytest
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.recipe.schema import Reward
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.grader import Failures, Grader
 from tests.watching import descendants, eventually

@@ -2,7 +2,8 @@
 
 import pytest
 
-from reprise.artifacts.recipe.schema import Recipe, Reward
+from reprise.artifacts.recipe.schema import Recipe
+from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rewards.identity import reward_identity

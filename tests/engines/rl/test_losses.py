@@ -5,7 +5,8 @@ import math
 import pytest
 import torch
 
-from reprise.artifacts.recipe.schema import Algorithm, Rollout
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.rl import losses
 from reprise.engines.rl.methods import Method
 

@@ -1,7 +1,9 @@
 import pytest
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Algorithm, Rollout, Train
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import require_schedule
 

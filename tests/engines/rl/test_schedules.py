@@ -3,7 +3,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.recipe.schema import Optimizer, Train
+from reprise.artifacts.recipe.sections.train import Optimizer, Train
 from reprise.engines.rl.schedules import horizon_warning, learning_rate
 
 

@@ -9,7 +9,10 @@ import pytest
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.rollouts import Sample
-from reprise.artifacts.recipe.schema import Alarms, Algorithm, Pool, Rollout
+from reprise.artifacts.recipe.schema import Alarms
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.rollout.buffer import Buffer
 from reprise.engines.rollout.producer import NothingToLearnError, Producer
 from reprise.engines.rollout.reward_signal import NoSignalError

@@ -8,7 +8,8 @@ import tokenizers
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
-from reprise.artifacts.recipe.schema import Reward, Rollout
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Completion, Sampling
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rollout.sampler import Sampler

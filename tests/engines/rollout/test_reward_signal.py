@@ -1,7 +1,8 @@
 import pytest
 
 from reprise.artifacts.formats.rollouts import Sample
-from reprise.artifacts.recipe.schema import Algorithm, Rollout
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.rl.methods import Method
 from reprise.engines.rollout.reward_signal import NoSignalError, SignalMonitor
 

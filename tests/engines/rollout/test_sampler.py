@@ -6,7 +6,8 @@ from types import SimpleNamespace
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.rollouts import from_table, to_table
-from reprise.artifacts.recipe.schema import Reward, Rollout
+from reprise.artifacts.recipe.sections.reward import Reward
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Completion, Sampling
 from reprise.engines.orchestrator.metrics import batch_metrics
 from reprise.engines.rewards.grader import Failures, Grader

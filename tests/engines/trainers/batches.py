@@ -6,7 +6,7 @@ import random
 from safetensors.torch import load_file
 
 from reprise.artifacts.formats.rollouts import Sample
-from reprise.artifacts.recipe.schema import Optimizer
+from reprise.artifacts.recipe.sections.train import Optimizer
 from tests import reference
 from tests.engines.trainers.ranks import MAX_NEW_TOKENS, TEMPERATURE, Ranks
 from tests.tiny_models import VOCABULARY

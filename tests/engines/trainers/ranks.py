@@ -13,7 +13,9 @@ from pathlib import Path
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.rollouts import to_table
-from reprise.artifacts.recipe.schema import Algorithm, Optimizer, Parallel, Rollout, Train
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.artifacts.recipe.sections.train import Optimizer, Parallel, Train
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.rl.methods import Method
 from reprise.engines.trainers.backends import prepare_backend
