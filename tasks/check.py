@@ -162,9 +162,10 @@ class Check(Stage[Inputs]):
         return metrics
 
     def report(self, output: Inputs) -> None:
-        self.log_info(", ".join(map(_describe, output.sets)))
+        for each in output.sets:
+            self.log_info(_describe(each))
         if held_out := output.train.problems.get(_HELD_OUT):
-            self.log_info(f"`share` holds {counted(held_out, 'row', 'rows')} out of training")
+            self.log_info(f"training leaves out {counted(held_out, 'row', 'rows')}, which other sets take by `share`")
         progress = self.context.run.record.progress
         for warning in (*output.warnings, *self._small_set_warnings(output), *self._memory_warnings(output)):
             if warning not in progress.warnings:  # an earlier phase's check may have given it
@@ -280,7 +281,8 @@ def with_model(checked: Result[Inputs], **changes: object) -> Result[Inputs]:
 
 def _describe(prompts: PromptSet) -> str:
     labels = f" with {len(prompts.labels)} labels" if len(prompts.labels) > 1 else ""
-    name = f"validation on {prompts.name}" if prompts.file.startswith("validation/") else prompts.name
+    is_unclear = prompts.file.startswith("validation/") and prompts.name != "validation"
+    name = f"{prompts.name} (validation)" if is_unclear else prompts.name
     repeats = f" that repeat {prompts.distinct} problems" if (prompts.distinct or prompts.rows) < prompts.rows else ""
     return f"{name}: {prompts.rows} rows of up to {prompts.longest_example or prompts.longest} tokens{labels}{repeats}"
 

@@ -130,9 +130,11 @@ class Evaluate(JobStage[Scores]):
             for model, measures in [("model", score), ("starting model", score.starting_model)]:
                 if measures and measures.failed:
                     self.log_warning(f"{score.name}: {measures.failed} of the {model}'s responses got no reward")
-                if measures and measures.cut_off > _MANY_CUT_OFF:
+                # A recipe that asks for brevity expects the starting model to run on.
+                is_expected = measures is not score and self.recipe.promote.brevity_counts
+                if measures and measures.cut_off > _MANY_CUT_OFF and not is_expected:
                     share = f"{measures.cut_off:.0%} of the {model}'s responses"
-                    self.log_warning(f"{score.name}: {share} are cut off (`eval.max_new_tokens`)")
+                    self.log_warning(f"{score.name}: {share} are cut off. To allow more, set `eval.max_new_tokens`")
         for file in self.folder.glob("*.parquet"):
             self.tracked.log_file(file)
 

@@ -145,6 +145,6 @@ class Promote(Stage[Verdict]):
         context.run.record.progress.verdict = output
         context.publisher.show_markdown("verdict", verdict_markdown(output))
         text = f"version {output.version} of {output.name} is {'' if output.promoted else 'not '}promoted."
-        self.log_info(text := " ".join([text, *output.reasons]))
+        self.log_info(text)  # the run's summary and the verdict's artifact have the reasons
         if context.pipeline_run.set_tags({"reprise.verdict": f"version {output.version}, promoted: {output.promoted}"}):
-            context.notices.add("verdict", text, **output.model_dump(mode="json"))
+            context.notices.add("verdict", " ".join([text, *output.reasons]), **output.model_dump(mode="json"))

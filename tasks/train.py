@@ -64,6 +64,7 @@ class Train(JobStage[Trained]):
         self._skipped = 0.0
         self._losses: list[float] = []
         self._last_line = 0.0
+        self._first_step: Event | None = None
 
     def reads(self) -> dict[str, Any]:
         """Time-outs and alarms' thresholds are left out, so that a retry can change them and keep its result."""
@@ -186,12 +187,13 @@ class Train(JobStage[Trained]):
         if not is_training(event):
             return
         self._note_step(event.step)
+        self._first_step = self._first_step or event
         if self.recipe.algorithm.is_supervised:
             self._log_loss(event)
         else:
             self.log_info(
                 f"step {self._out_of(event.step)}: reward {values['reward']:.2f}, "
-                f"response length {values['length']:.0f}, {values['cut_off']:.0%} cut off"
+                f"response length {values['length']:.0f}, {values['cut_off']:.0%} cut off{self._time_left(event)}"
             )
         if values["skipped_updates"] > self._skipped:
             self._skipped = values["skipped_updates"]
@@ -202,10 +204,17 @@ class Train(JobStage[Trained]):
         self._losses += [event.values["loss"]] if "loss" in event.values else []
         is_due = event.time - self._last_line >= _SECONDS_BETWEEN_LINES or event.step == self.recipe.train.last_step
         if self._losses and is_due:
-            self.log_info(
-                f"step {self._out_of(event.step)}: loss {fmean(self._losses):.4f}, epoch {event.values['epoch']:.2f}"
-            )
+            figures = f"loss {fmean(self._losses):.4f}, epoch {event.values['epoch']:.1f}"
+            self.log_info(f"step {self._out_of(event.step)}: {figures}{self._time_left(event)}")
             self._losses, self._last_line = [], event.time
+
+    def _time_left(self, event: Event) -> str:
+        """At this attempt's pace so far. Nothing is said where a time budget may end the run sooner."""
+        first, train = self._first_step or event, self.recipe.train
+        if train.max_minutes or event.step <= first.step:
+            return ""
+        minutes = (event.time - first.time) / (event.step - first.step) * (train.last_step - event.step) / 60
+        return f", about {minutes:.0f} min left" if minutes >= 1 else ""
 
     def _out_of(self, step: int) -> str:
         last = self.recipe.train.last_step

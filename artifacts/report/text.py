@@ -54,8 +54,8 @@ def score_rows(score: SetScore) -> list[dict[str, str]]:
         gain = _gain(score.accuracy - score.baseline, score)
         rows = [row | {"gain": "" if number else gain} for number, row in enumerate(rows)]
     if part := score.both_finished:
-        gain = _gain(part.gain, part)
-        rows.append(rows[0] | {"measure": "both finished", "before": "", "score": f"{part.share:.1%}", "gain": gain})
+        measure = f"where both finished ({part.share:.0%})"
+        rows.append(rows[0] | {"measure": measure, "before": "", "score": "", "gain": _gain(part.gain, part)})
     return rows
 
 

@@ -119,11 +119,11 @@ class _Comparison:
         if not (cut_off := _unfinished_share(self._before)) or not (part := finished_gain(self._before, self._after)):
             return None
         text = (
-            f"That model is cut off in {cut_off:.1%} of its responses. The {part.share:.0%} of the set where both "
-            f"finished accounts for {part.gain:+.1%} ({part.low:+.1%} to {part.high:+.1%})"
+            f"Of the responses of {self._rival}, {cut_off:.1%} were cut off. The {part.share:.0%} of the set where "
+            f"both finished accounts for {part.gain:+.1%} ({part.low:+.1%} to {part.high:+.1%})"
         )
         if self._bounds.brevity_counts:
-            return Finding(True, f"{text}. The rest counts too, by `promote.brevity_counts`.")
+            return Finding(True, f"{text}. The whole gain counts, since `promote.brevity_counts` is set.")
         passed, outcome = self._outcome(part.gain, part.low)
         advice = (
             " The rest may be length alone. Raise `eval.max_new_tokens`, or set `promote.brevity_counts=true` if "

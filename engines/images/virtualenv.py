@@ -58,7 +58,7 @@ def ensure_environment(
         must_build = not ((folder / _FINISHED).exists() and python.exists() and (folder / "bin" / "python").exists())
         if must_build:
             require_wheels(spec, "virtualenv")
-            log_info("building the engine environment, which later runs reuse")
+            log_info("installing the engines, which takes a few minutes. Later runs reuse them")
             # A virtual environment cannot be moved, so it is built in place and marked last.
             shutil.rmtree(folder, ignore_errors=True)
             with scrubbed(log):

@@ -126,7 +126,7 @@ class ReplicaManager:
         router.note_change()
         self._served.add(slot)
         self.replacements.one_has_worked = True
-        self._events.progress(f"{replica.name} is ready, with {len(router.open)} of {self._wanted} at work")
+        self._events.progress(f"{replica.name} is ready ({len(router.open)} of {self._wanted} replicas)")
         await router.changes.until(lambda: replica.is_lost or slot >= self._wanted)
         router.open.remove(replica)
         router.note_change()

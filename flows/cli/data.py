@@ -86,7 +86,10 @@ def _check_phase(recipe: Recipe, phases: list[Recipe], show: bool) -> _Checked:
         problems += unfit_held_out(recipe, sets, model)
     result = summaries["train"] | {"problems": [asdict(each) for each in problems]}
     result |= {use: list(under(use, summaries)) for use in ("validation", "eval")}
-    lines = ["validation on " * key.startswith("validation/") + _describe_set(each) for key, each in summaries.items()]
+    lines = [
+        "validation set " * (key.startswith("validation/") and each["name"] != "validation") + _describe_set(each)
+        for key, each in summaries.items()
+    ]
     lines += map(_describe_problem, problems)
     if show:
         result["examples"] = _examples(sets["train"], tokenising)

@@ -153,4 +153,4 @@ def shorten_sft_for_a_cpu(
     epoch = math.ceil(rows / recipe.train.batch_size)
     is_less_often = epoch < recipe.steps_for(rows) <= (_DEFAULT_VALIDATIONS - 1) * epoch
     if recipe.validation.sets and is_less_often and not draft.is_fixed("validation.every"):
-        draft.put(f"{sft}validation.every", epoch, "Once per epoch. The best checkpoint is kept")
+        draft.put(f"{sft}validation.every", epoch, "About once per epoch. The best checkpoint is kept")

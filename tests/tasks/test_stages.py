@@ -7,6 +7,7 @@ import pytest
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
@@ -59,6 +60,17 @@ def train(folder, *overrides, from_stage=None):
     checking = check(folder, *overrides, from_stage=from_stage)
     pool = Pool(checking.context, Environment(digest="image", python=engine_python(), built=False))
     return Train(checking.context, pool, Result(checking.produce(), checking.folder, digest=""))
+
+
+@pytest.mark.parametrize(("budget", "left"), [("null", ", about 29 min left"), ("5", "")])
+def test_a_step_says_how_long_is_left_unless_a_time_budget_may_end_the_run(unchanged, budget, left):
+    stage, lines = train(unchanged, f"train.max_minutes={budget}"), []
+    stage.log_info = lines.append
+    values = {"reward": 0.5, "length": 3, "cut_off": 0, "skipped_updates": 0, "loss": 0.1, "grad_norm": 1}
+    for step in (1, 2):
+        stage.on_metrics(Event(kind="metrics", step=step, time=30 * step, values=values))
+    figures = "reward 0.50, response length 3, 0% cut off"
+    assert lines == [f"step 1/60: {figures}", f"step 2/60: {figures}{left}"]
 
 
 def test_clean_data_gets_no_warning(folder):

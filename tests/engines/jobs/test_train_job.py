@@ -256,7 +256,7 @@ def test_replicas_are_added_replaced_and_removed_and_no_prompt_is_lost(user, sta
         refused = user.reprise("scale", RUN, "3")
         assert (refused.code, "lacks 1 devices" in refused.err) == (2, True)
         assert user.succeeds("scale", RUN, "2") == {"run": RUN, "replicas": 2}
-        job.wait_for("generator-2 is ready, with 2 of 2")
+        job.wait_for("generator-2 is ready (2 of 2")
         added = job.generator("generator-2")
         assert sum("scheduler" in each.cmdline()[0] for each in added) == 2
         assert node_of(added[0]) != node_of(ranks()[0])

@@ -50,8 +50,11 @@ CASES = [
 ]
 
 
-def test_every_built_in_reward_has_a_case():
-    assert {case[0]["name"] for case in CASES} == set(BUILT_IN) - {"http"}
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "http"])
+@pytest.mark.parametrize("gold", ["12", "B", "Paris"])
+def test_no_reward_pays_for_a_bare_gold_that_is_cut_off(name, gold):
+    grade = CompositeReward(Reward(name=name)).grade(Submission(gold, gold, cut_off=True))
+    assert not grade.reward, "the model might have gone on, so return 0 if `submission.cut_off`"
 
 
 @pytest.mark.parametrize(("settings", "gold", "unfinished", "stated"), CASES, ids=[case[0]["name"] for case in CASES])
