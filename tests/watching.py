@@ -1,18 +1,35 @@
 """Looks at the processes that the tests started, and at nothing else."""
 
 import os
+import socket
 import sys
 import time
 from contextlib import suppress
+from itertools import islice
 
 import psutil
 
-from reprise.engines.system.processes import reserved_ports
+# Above the ports of Ray's workers, and below those that the kernel hands out, which anyone might get meanwhile.
+_PORTS = iter(range(21000, 32768))
+_CLAIMS = []
 
 
 def free_ports(count):
-    with reserved_ports(count) as ports:
-        return ports
+    """For servers that start later. No other test gets them, in this process or another."""
+    return list(islice(filter(_claim, _PORTS), count))
+
+
+def _claim(port):
+    claim = socket.socket(socket.AF_UNIX)
+    try:
+        claim.bind(f"\0reprise-test-port-{port}")  # the kernel frees the name when this process ends
+        with socket.socket() as trial:
+            trial.bind(("127.0.0.1", port))
+    except OSError:
+        claim.close()
+        return False
+    _CLAIMS.append(claim)
+    return True
 
 
 def _own_trackers():
