@@ -118,9 +118,11 @@ class _Comparison:
         """None if the rival has lost nothing to the limit on length."""
         if not (cut_off := _unfinished_share(self._before)) or not (part := finished_gain(self._before, self._after)):
             return None
-        text = (
-            f"Of the responses of {self._rival}, {cut_off:.1%} were cut off. The {part.share:.0%} of the set where "
-            f"both finished accounts for {part.gain:+.1%} ({part.low:+.1%} to {part.high:+.1%})"
+        text = f"Of the responses of {self._rival}, {cut_off:.1%} were cut off. " + (
+            f"The {part.share:.0%} of the set where both finished accounts for {part.gain:+.1%} "
+            f"({part.low:+.1%} to {part.high:+.1%})"
+            if part.share
+            else "There is no row that both finished"
         )
         if self._bounds.brevity_counts:
             return Finding(True, f"{text}. The whole gain counts, since `promote.brevity_counts` is set.")
@@ -129,7 +131,7 @@ class _Comparison:
             " The rest may be length alone. Raise `eval.max_new_tokens`, or set `promote.brevity_counts=true` if "
             "shorter responses are what you want."
         )
-        return Finding(passed, f"{text}: {outcome}.{'' if passed else advice}")
+        return Finding(passed, f"{text}{f': {outcome}' if part.share else ''}.{'' if passed else advice}")
 
     def _outcome(self, change: float, low: float) -> tuple[bool, str]:
         if self._is_guard:

@@ -274,7 +274,7 @@ def test_the_run_outlasts_its_worker_and_both_servers_and_its_record_is_whole(us
 def scheduled(user, finished):
     """Two runs of a schedule that starts from the champion: its first, and the one after the data has changed."""
     settings = ["train.steps=2", "model.start_from=champion", "promote.min_gain=-1"]
-    settings += ["train.optimizer.weight_decay=0.1"]  # the champion is always right, so no gradient would change it
+    settings += ["algorithm.entropy_bonus=0.001"]  # the champion is always right, so its rewards give no gradient
     deployed = user.succeeds("deploy", "recipe.yaml", *settings, "--cron", "* * * * *", "--timezone", "Asia/Kolkata")
     assert deployed["next_run"].endswith("+05:30")
 
