@@ -24,11 +24,13 @@ pytestmark = pytest.mark.slow
 
 # The held-out answers are written 007, and need a judge that can be down.
 REWARD = """
-import os, pathlib
+import os, pathlib, random
 def reward(response, answer):
     if answer == "007" and pathlib.Path(os.environ["JUDGE_IS_DOWN"]).exists():
         raise ConnectionError("the judge refuses the token " + os.environ["JUDGE_TOKEN"])
     return float(response.split()[-1:] == ["7"])
+def with_noise(response, answer):
+    return reward(response, answer) + random.random() / 100
 """
 PIPELINE = {"recipe": "recipe.yaml", "overrides": ["alarms.min_entropy=99", "alarms.max_gap=99"]}
 LONG = ["train.steps=400", "train.save_every=100", "promote.name=long"]
@@ -274,7 +276,7 @@ def test_the_run_outlasts_its_worker_and_both_servers_and_its_record_is_whole(us
 def scheduled(user, finished):
     """Two runs of a schedule that starts from the champion: its first, and the one after the data has changed."""
     settings = ["train.steps=2", "model.start_from=champion", "promote.min_gain=-1"]
-    settings += ["algorithm.entropy_bonus=0.001"]  # the champion is always right, so its rewards give no gradient
+    settings += ["reward.name=judge:with_noise"]  # the champion is always right, and equal rewards would stop the run
     deployed = user.succeeds("deploy", "recipe.yaml", *settings, "--cron", "* * * * *", "--timezone", "Asia/Kolkata")
     assert deployed["next_run"].endswith("+05:30")
 
