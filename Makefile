@@ -42,13 +42,13 @@ lint: setup
 test-pure: setup
 	$(PYTEST) -m "not integration and not slow" --numprocesses=auto --maxprocesses=8 --dist=loadfile
 
-# Three parts at a time, since each leaves a core idle while it waits for servers.
+# All parts at once, since each leaves a core idle while it waits for servers.
 test: setup
-	@$(MAKE) --jobs=3 $(SIDE_BY_SIDE) $(TEST_PARTS)
+	@$(MAKE) --jobs=4 $(SIDE_BY_SIDE) $(TEST_PARTS)
 
 # Lint runs while the first part installs the engine environment.
 ci: setup
-	@$(MAKE) --jobs=3 $(SIDE_BY_SIDE) lint $(TEST_PARTS)
+	@$(MAKE) --jobs=4 $(SIDE_BY_SIDE) lint $(TEST_PARTS)
 
 # This part cannot be divided, so the others give way to it.
 test-end-to-end: setup
