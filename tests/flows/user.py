@@ -44,6 +44,7 @@ eval:
   sets: [{{path: test.jsonl}}]
 """
 # SFT teaches the form, with answers that are mostly wrong. Only RL is told which one is right.
+# At three times its learning rate, RL now and then overshoots and collapses.
 PHASED_STEPS = 20
 PHASED_RECIPE = f"""
 model: {{path: model, precision: float32}}
@@ -56,7 +57,7 @@ phases:
     data: {{train: {{path: shown.jsonl}}, conflicts: keep}}
     train: {{epochs: 12, optimizer: {{learning_rate: 0.01}}}}
   - name: rl
-    train: {{steps: {PHASED_STEPS}, optimizer: {{learning_rate: 0.003}}}}
+    train: {{steps: {PHASED_STEPS}, optimizer: {{learning_rate: 0.001}}}}
     validation: {{sets: [{{path: validation.jsonl}}]}}
 pool: {{timeout_seconds: 300}}
 eval: {{sets: [{{path: test.jsonl}}]}}
