@@ -32,6 +32,12 @@ class Submission(NamedTuple):
     """The row's other columns, as a JSON object."""
     cut_off: bool = False
     """The response ran out of tokens. It should then earn nothing, unless it has stated its final answer."""
+    conversation: str = "[]"
+    """All of an episode's messages, as a JSON list in OpenAI's form. Empty for a single turn."""
+
+    def as_values(self) -> dict[str, Any]:
+        """The fields by name, with the JSON ones parsed."""
+        return self._asdict() | {"columns": json.loads(self.columns), "conversation": json.loads(self.conversation)}
 
 
 RewardResult = dict[str, Any]

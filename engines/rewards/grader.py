@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+import re
 import signal
 import sys
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,12 +15,14 @@ from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
+from reprise.engines.system.concurrency import together
 
 # With -P, a file of the user's in the working directory cannot shadow a module.
 _COMMAND = [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", "reprise.engines.rewards.worker"]
 _WINDOW = 1000
 # A share is taken of at least this many responses, so that one unlucky group does not end a run at its start.
 _FEWEST = 200
+_CAUSES_SHOWN = 3
 
 
 class Grader:
@@ -40,6 +44,14 @@ class Grader:
         for worker in self._workers:
             await worker.stop()
 
+    @property
+    def ranks_groups(self) -> bool:
+        """Whether training must give a group's responses to `grade_group`, since a judge compares them."""
+        return False
+
+    async def grade_group(self, submissions: Sequence[Submission], seed: str) -> list[Grade]:
+        return await together(map(self.grade, submissions))
+
     async def grade(self, submission: Submission) -> Grade:
         worker, seconds = await self._idle.get(), self._reward.timeout_seconds
         try:
@@ -56,30 +68,48 @@ class Grader:
 class Failures:
     """Counts the responses that got no reward, warns of them, and stops the stage if they are too many."""
 
-    def __init__(self, max_share: float, events: EventLog) -> None:
+    def __init__(
+        self, max_share: float, events: EventLog, key: str = "reward.max_failure_share", noun: str = "responses"
+    ) -> None:
+        """For messages, `key` is the recipe key that holds `max_share`, and `noun` is what is counted, as a plural."""
         self._max_share = max_share
         self._events = events
+        self._key = key
+        self._noun = noun
         self._latest: deque[bool] = deque(maxlen=_WINDOW)
+        self._errors: deque[tuple[str, int]] = deque(maxlen=_WINDOW)
         self._total = 0
-        self._last = ""
 
     def note(self, grade: Grade, row: int) -> None:
         self._latest.append(grade.error is not None)
         if grade.error is None:
             return
         self._total += 1
-        self._last = f"The last was for row {row + 1}: {grade.error.rstrip('.')}."
+        self._errors.append((error := grade.error.rstrip("."), row))
         if self._total.bit_count() == 1:  # at 1, 2, 4, 8 and so on
-            self._events.warning(f"Responses without a reward so far: {self._total}. {self._last}")
+            self._events.warning(
+                f"{self._noun.capitalize()} without a reward so far: {self._total}. "
+                f"The last was for row {row + 1}: {error}."
+            )
         if sum(self._latest) > self._max_share * max(_FEWEST, len(self._latest)):
             self.require_few(sum(self._latest), len(self._latest))
 
     def require_few(self, failed: int, responses: int) -> None:
         if failed > self._max_share * responses:
             raise EngineError(
-                f"{failed} of {responses} responses got no reward, which is more than `reward.max_failure_share` "
-                f"allows. {self._last} Fix that, and retry the run."
+                f"{failed} of {responses} {self._noun} got no reward, which is more than `{self._key}` allows. "
+                f"{_most_frequent(list(self._errors)[-failed:])}Fix that, and retry the run."
             )
+
+
+def _most_frequent(errors: Sequence[tuple[str, int]]) -> str:
+    """Errors that differ only in their numbers have one cause, and the last of them stands for it."""
+    causes = [re.sub(r"\d+", "", error) for error, _ in errors]
+    last = dict(zip(causes, errors, strict=True))
+    return "".join(
+        f"{count} failed like row {last[cause][1] + 1}: {last[cause][0]}. "
+        for cause, count in Counter(causes).most_common(_CAUSES_SHOWN)
+    )
 
 
 class _Worker:

@@ -29,6 +29,7 @@ def _ground_truth(submission: Submission) -> Any:
 _OURS: dict[str, Callable[[Submission], Any]] = {
     **{name: attrgetter(name) for name in Submission._fields},
     "columns": lambda submission: json.loads(submission.columns),
+    "conversation": lambda submission: json.loads(submission.conversation),
 }
 _VERLS: dict[str, Callable[[Submission], Any]] = {
     "data_source": attrgetter("source"),

@@ -33,7 +33,7 @@ class HttpReward(BaseReward):
         self._client = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS))
 
     def __call__(self, submission: Submission) -> Any:
-        reply = self._post(json.dumps({**submission._asdict(), "columns": json.loads(submission.columns)}))
+        reply = self._post(json.dumps(submission.as_values()))
         text = reply.text.replace(self._token, HIDDEN) if self._token else reply.text
         if not reply.is_success:
             raise EngineError(f"{self._url} answered {reply.status_code}: {text[:_SHOWN_CHARACTERS]}")

@@ -56,7 +56,7 @@ def test_sends_the_row_with_the_token_and_outlasts_a_busy_service(service):
     grade = CompositeReward(service.reward).grade(Submission("é\ud800", "7", "P", "S", '{"level": 5}'))
     body = {"response": "é\ud800", "answer": "7", "prompt": "P", "source": "S", "columns": {"level": 5}}
     assert grade == Grade(0.5, right=True)
-    assert service.received == [(f"Bearer {TOKEN}", body | {"cut_off": False})] * 4
+    assert service.received == [(f"Bearer {TOKEN}", body | {"cut_off": False, "conversation": []})] * 4
 
 
 @pytest.mark.parametrize(
