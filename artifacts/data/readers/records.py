@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from reprise.artifacts.data.readers.built_in import built_in_rows
 from reprise.artifacts.data.readers.delimited import delimited_rows
 from reprise.artifacts.data.readers.json_rows import json_rows
 from reprise.artifacts.data.readers.locating import locate_files
 from reprise.artifacts.data.readers.parquet import parquet_rows
 from reprise.artifacts.data.readers.rows import Row, UnpackLimit, place_of
-from reprise.artifacts.data.readers.word_problems import word_problems
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, Source, format_of
 
@@ -48,7 +48,7 @@ def read_records(path: str, known: Collection[str]) -> Iterator[Record]:
 def rows_by_file(source: Source, known: Collection[str], notes: list[str]) -> Iterator[tuple[str, Iterator[Row]]]:
     """`known` are the column names that mark a header. `notes` is given what the user should be told."""
     if source.path.startswith(BUILT_IN_PREFIX):
-        yield source.path, (Row(0, number, each) for number, each in enumerate(word_problems(source.path), 1))
+        yield source.path, (Row(0, number, each) for number, each in enumerate(built_in_rows(source.path), 1))
         return
     found = locate_files(source)
     notes += found.notes

@@ -3,7 +3,6 @@
 import random
 from typing import NamedTuple
 
-from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX
 
 TRAIN = f"{BUILT_IN_PREFIX}word-problems/train"
@@ -54,8 +53,6 @@ class Sum(NamedTuple):
 
 def word_problems(name: str) -> list[dict[str, str]]:
     """One of the two sets. They share no sum, so a held-out row is never a training row reworded."""
-    if name not in _ROWS:
-        raise InputError(f"There is no data set {name}. The built-in ones are {' and '.join(_ROWS)}.")
     sums = _sums_of(name)
     generator = random.Random(f"{_SEED} {name}")
     answers: dict[str, str] = {}
