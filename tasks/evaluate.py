@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.chat_template import with_chat_template
 from reprise.artifacts.files.documents import read_table
 from reprise.artifacts.files.model_files import declared_stop_ids, locate_model, model_digest, read_json
 from reprise.artifacts.formats.jobs import EvaluateJob
@@ -17,6 +18,7 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.evaluation.measures import gain_interval, score_set
 from reprise.engines.evaluation.partial_results import DRAFTS
 from reprise.engines.evaluation.requests import read_harness_results
+from reprise.engines.evaluation.score_range import stored_out_of_range
 from reprise.engines.models.config import read_model_config
 from reprise.tasks.base.context import Context, JobPool, Result
 from reprise.tasks.base.eval_plan import EvalInputs, EvalPlan, replies_file
@@ -37,7 +39,8 @@ class Candidate(NamedTuple):
 
     @classmethod
     def at(cls, path: str, context: Context) -> "Candidate":
-        folder = locate_model(path)
+        template = context.run.recipe.model.chat_template
+        folder = with_chat_template(locate_model(path), template, context.workspace.templates)
         return cls(folder, model_digest(folder, context.workspace.digests))
 
     @classmethod
@@ -127,6 +130,9 @@ class Evaluate(JobStage[Scores]):
         for sample in responses.take(sorted({0, len(responses) - 1})).to_pylist():
             self.log_info(f"example: {describe_sample(sample)}")
         for score in output.sets:
+            if reason := stored_out_of_range(self.folder / score.answers):
+                self.context.run.record.progress.warnings += (warning := f"On {score.name}, {reason}",)
+                self.log_warning(warning)
             for model, measures in [("model", score), ("starting model", score.starting_model)]:
                 if measures and measures.failed:
                     self.log_warning(f"{score.name}: {measures.failed} of the {model}'s responses got no reward")

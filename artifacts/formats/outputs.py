@@ -118,7 +118,7 @@ class Measures(Output):
     """The results of one model on one set."""
 
     accuracy: float
-    """The mean over the problems of each one's share of right responses."""
+    """The mean over the problems of each one's mean score, which is from 0 to 1."""
     accuracy_low: float
     accuracy_high: float
     pass_at: dict[str, float]
@@ -126,7 +126,7 @@ class Measures(Output):
     majority: float | None
     cut_off: float
     failed: int
-    """Responses whose reward or episode failed. They count as neither right nor wrong."""
+    """Responses without a reward. They score 0 if the agent failed, and otherwise are left out of the mean."""
 
 
 class LabelScore(Output):
@@ -161,7 +161,7 @@ class SetScore(Measures):
     samples: int
     """The fewest responses that any problem has."""
     metric: Metric = "accuracy"
-    """What the fields that are named for accuracy hold."""
+    """`accuracy` if neither model got partial credit. Otherwise the fields of that name hold mean scores."""
     answers: str
     """The file with the model's responses."""
     conditions: str

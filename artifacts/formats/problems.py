@@ -3,29 +3,30 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from reprise.artifacts.files.documents import read_table
 
-if TYPE_CHECKING:
-    from reprise.artifacts.formats.rollouts import Sample
-
-Metric = Literal["accuracy", "f1"]
-F1_PART = "measure/f1"
-"""In a sample's `reward_parts`: the F1 that counts in place of `right`. No part of a sum can have this name."""
+Metric = Literal["accuracy", "score", "f1"]
+"""Only stored evaluations have `f1`, which is a mean score."""
+_F1_PART = "measure/f1"
+"""Where those evaluations have a response's `credit`, in its `reward_parts`."""
+AGENT = "The agent"
+"""How the error of an episode begins if its agent failed, and not its reward."""
 EPISODE_COLUMNS = "episode_columns"
 """In the table of an evaluation by episodes: each row's other columns, as JSON."""
 _OF_A_PROBLEM = ("group", "prompt", "images", "answer", "task", EPISODE_COLUMNS)
-_READ = (*_OF_A_PROBLEM, "reward", "right", "reward_parts", "final_answer", "cut_off")
+_READ = (*_OF_A_PROBLEM, "reward", "error", "right", "credit", "reward_parts", "final_answer", "cut_off")
 
 
 class ScoredResponse(NamedTuple):
     score: float | None
-    """1 is right and 0 is wrong, or it is the F1. None if the reward or the episode failed."""
+    """From 0 (wrong) to 1 (right). None if the reward failed, so that the score is unknown."""
     final_answer: str | None = None
     cut_off: bool = False
     gold: str = ""
-    is_f1: bool = False
+    agent_failed: bool = False
+    """The agent crashed or hung. The task was not done, so the score is 0."""
     place: int = 0
     """Its row in the stored table."""
 
@@ -39,17 +40,15 @@ Problem = Sequence[ScoredResponse]
 """All the responses to one prompt."""
 
 
-def sample_score(sample: "Sample") -> float:
-    """What the evaluation averages. It is 0 for a sample without a reward, which the evaluation leaves out."""
-    return _score(sample.right, sample.reward_parts)
+def score_of(right: float, credit: float | None) -> float:
+    """What evaluation averages. It depends on this response alone, so every model is measured alike."""
+    return float(right) if credit is None else min(1.0, max(0.0, credit))
 
 
-def sample_metric(samples: Iterable["Sample"]) -> Metric:
-    return "f1" if any(F1_PART in sample.reward_parts for sample in samples) else "accuracy"
-
-
-def metric_of(problems: Sequence[Problem]) -> Metric:
-    return "f1" if any(each.is_f1 for problem in problems for each in problem) else "accuracy"
+def metric_of(*models: Sequence[Problem]) -> Metric:
+    """The name of the mean of these models' scores. A mean of only 0s and 1s is an accuracy."""
+    scores = {response.score for problems in models for problem in problems for response in problem}
+    return "accuracy" if scores <= {0, 1, None} else "score"
 
 
 def problem_of(prompt: str, images: Iterable[str], gold: str, episode_columns: str = "") -> Hashable:
@@ -68,21 +67,21 @@ def read_problems(path: Path) -> list[Problem]:
         key = row["group"]
         if "prompt" in row and "task" not in row:
             key = problem_of(row["prompt"], row.get("images") or (), row["answer"], row.get(EPISODE_COLUMNS, ""))
-        problems.setdefault(key, []).append(_scored_response(row, place))
+        problems.setdefault(key, []).append(scored_response(row, place))
     return list(problems.values())
 
 
 def mean_scores(problems: Sequence[Problem], *, if_failed: float) -> list[float]:
-    """Of each problem. A response without a reward counts as `if_failed`."""
+    """Of each problem. A response whose reward failed counts as `if_failed`."""
     return [fmean(if_failed if each.score is None else each.score for each in problem) for problem in problems]
 
 
-def _scored_response(row: dict[str, Any], place: int) -> ScoredResponse:
-    parts = dict(row.get("reward_parts") or ())
-    # A task of lm-evaluation-harness has only its metric, which may give partial credit.
-    score = None if row["reward"] is None else _score(row.get("right", row["reward"]), parts)
-    return ScoredResponse(score, row["final_answer"], row["cut_off"], row.get("answer") or "", F1_PART in parts, place)
-
-
-def _score(right: float, parts: Mapping[str, float]) -> float:
-    return float(parts.get(F1_PART, right))
+def scored_response(row: Mapping[str, Any], place: int = 0) -> ScoredResponse:
+    """`row` has the fields of a `Sample`."""
+    agent_failed = (row.get("error") or "").startswith(AGENT)
+    score = 0.0 if agent_failed else None
+    if row["reward"] is not None:
+        credit = row.get("credit", dict(row.get("reward_parts") or ()).get(_F1_PART))
+        # A task of lm-evaluation-harness has only its metric, which may give partial credit.
+        score = score_of(row.get("right", row["reward"]), credit)
+    return ScoredResponse(score, row["final_answer"], row["cut_off"], row.get("answer") or "", agent_failed, place)

@@ -2,19 +2,20 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jinja2
 import yaml
 
 from reprise.artifacts.files.atomic import write_text
-from reprise.artifacts.files.documents import DamagedError, read_table
 from reprise.artifacts.formats.events import Event
-from reprise.artifacts.formats.outputs import PhaseScore, SetScore
-from reprise.artifacts.formats.problems import read_problems
+from reprise.artifacts.formats.outputs import PhaseScore
+from reprise.artifacts.formats.problems import Metric
 from reprise.artifacts.redaction import without_secrets
+from reprise.artifacts.report import examples
 from reprise.artifacts.report.text import confusion_row, label_row, phase_row, score_rows
 from reprise.artifacts.store.curves import steps_of
 from reprise.artifacts.store.runs import REPORT, Run
@@ -24,15 +25,7 @@ _CURVES = (
     *("learning_rate", "grad_norm", "staleness", "seconds/step"),
 )
 _WIDTH, _HEIGHT = 300, 100
-_EXAMPLES_OF_A_KIND = 5
 _LONGEST_TEXT = 3000
-_KINDS: dict[object, str] = {
-    (False, True): "Now right",
-    (True, False): "Now wrong",
-    (False, False): "Still wrong",
-    (True, True): "Still right",
-}
-_F1_KINDS: dict[object, str] = {1: "Higher F1", -1: "Lower F1", 0: "The same F1"}
 
 
 class Chart(NamedTuple):
@@ -40,14 +33,6 @@ class Chart(NamedTuple):
     points: list[tuple[float, float]]
     steps: tuple[int, int]
     values: tuple[float, float]
-
-
-class Examples(NamedTuple):
-    """The rows of one kind of change, such as "Now right", with a few of their responses before and after."""
-
-    title: str
-    rows: int
-    examples: list[tuple[dict[str, Any], dict[str, Any]]]
 
 
 def lasting_report(run: Run) -> Path:
@@ -65,6 +50,15 @@ def write_report(run: Run) -> list[Path]:
     # The last phase's stage has the plain name.
     stages = {f"Training: {name}": "train" if name == phases[-1] else f"train.{name}" for name in phases}
     trained = {title: folder_of(stage) for title, stage in (stages or {"Training": "train"}).items()}
+    samples = {title: examples.training_files(folder) for title, folder in trained.items() if folder}
+    episodes = {title: examples.training_episodes(folder) for title, folder in trained.items() if folder}
+    for score in scores:
+        if scored and score.starting_model:
+            samples[f"{score.name}, before"] = [scored / score.baseline_responses]
+            samples[f"{score.name}, after"] = [scored / score.answers]
+        elif scored:
+            samples[score.name] = [scored / score.answers]
+            episodes[score.name] = examples.best_and_worst(scored / score.answers)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -85,11 +79,14 @@ def write_report(run: Run) -> list[Path]:
             for score in scores
             if score.labels
         },
-        responses={each.name: _examples(scored, each) for each in scores if each.starting_model} if scored else {},
+        responses={each.name: examples.changes(scored, each) for each in scores if scored and each.starting_model},
+        episodes=episodes,
+        failures={title: examples.failures(files) for title, files in samples.items()},
+        transcript=examples.transcript,
+        shortened=_shortened,
         recipe=yaml.safe_dump(run.recipe.model_dump(mode="json", exclude_defaults=True), allow_unicode=True),
         width=_WIDTH,
         height=_HEIGHT,
-        longest=_LONGEST_TEXT,
     )
     for file in (files := [run.folder / REPORT, lasting_report(run)]):
         write_text(file, page)
@@ -100,9 +97,21 @@ def _shown(value: Any) -> Any:
     return without_secrets(value).encode(errors="replace").decode() if type(value) is str else value  # not markup
 
 
+def _shortened(text: str) -> str:
+    """Secrets go first, since half of one would not be recognised."""
+    text, half = without_secrets(text), _LONGEST_TEXT // 2
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} […] {text[-half:]}"
+
+
+def _held_out_curves(events: Sequence[Event]) -> list[str]:
+    """For each set, its accuracy if that was logged every time, and otherwise its mean score."""
+    logged = Counter(name for event in events for name in event.values if name.startswith("eval/"))
+    sets = sorted({name.rpartition("/")[0] for name in logged})
+    return [max((f"{each}/{metric}" for metric in get_args(Metric)), key=logged.__getitem__) for each in sets]
+
+
 def _charts(events: Sequence[Event]) -> Iterator[Chart]:
-    held_out = {name for event in events for name in event.values if name.endswith(("/accuracy", "/f1"))}
-    for name in (*_CURVES, *sorted(held_out)):
+    for name in (*_CURVES, *_held_out_curves(events)):
         found = [(event.step, event.values.get(name)) for event in events]
         if points := [(step, value) for step, value in found if value is not None and math.isfinite(value)]:
             steps, values = zip(*points, strict=True)
@@ -113,31 +122,3 @@ def _charts(events: Sequence[Event]) -> Iterator[Chart]:
 def _scaled(values: Sequence[float], size: int) -> list[float]:
     low, high = min(values), max(values)
     return [round(size * ((value - low) / (high - low) if high > low else 0.5), 1) for value in values]
-
-
-def _examples(folder: Path, score: SetScore) -> list[Examples]:
-    try:
-        before, after = (_first_responses(folder / name) for name in (score.baseline_responses, score.answers))
-    except DamagedError:
-        return []
-    pairs = list(zip(before, after, strict=True))
-    titles, kind_of = (_F1_KINDS, _direction) if score.metric == "f1" else (_KINDS, _both)
-    kinds = {
-        title: [(old, new) for old, new in pairs if kind_of(old["score"], new["score"]) == kind]
-        for kind, title in titles.items()
-    }
-    return [Examples(title, len(found), found[:_EXAMPLES_OF_A_KIND]) for title, found in kinds.items() if found]
-
-
-def _both(old: float | None, new: float | None) -> object:
-    return old, new
-
-
-def _direction(old: float | None, new: float | None) -> object:
-    return None if old is None or new is None else (new > old) - (new < old)
-
-
-def _first_responses(file: Path) -> list[dict[str, Any]]:
-    problems, table = read_problems(file), read_table(file).select(["prompt", "answer", "response", "reward"])
-    firsts = table.take([problem[0].place for problem in problems]).to_pylist()
-    return [row | {"score": problem[0].score} for row, problem in zip(firsts, problems, strict=True)]

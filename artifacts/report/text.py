@@ -45,9 +45,10 @@ def _both_ends(text: str) -> str:
 def score_rows(score: SetScore) -> list[dict[str, str]]:
     """One for each measure. They have `before` and `gain` only if there is a starting model to compare with."""
     rows = []
-    title = "F1" if score.metric == "f1" else "accuracy" if score.samples == 1 else f"avg@{score.samples}"
-    before = _figures(score.starting_model, title) if score.starting_model else None
-    for measure, figure in _figures(score, title).items():
+    title = "mean score" if score.metric != "accuracy" else "accuracy" if score.samples == 1 else f"avg@{score.samples}"
+    has_failures = any(each and each.failed for each in (score, score.starting_model))
+    before = _figures(score.starting_model, title, has_failures) if score.starting_model else None
+    for measure, figure in _figures(score, title, has_failures).items():
         earlier = {"before": before.get(measure, "")} if before else {}
         rows.append({"set": f"{score.name}, {score.rows} rows", "measure": measure, **earlier, "score": figure})
     if score.baseline is not None:
@@ -85,13 +86,14 @@ def _gain(gain: float, interval: SetScore | PhaseScore | FinishedGain) -> str:
     return f"{gain:+.1%} ({interval.low:+.1%} to {interval.high:+.1%})"
 
 
-def _figures(measures: Measures, title: str) -> dict[str, str]:
+def _figures(measures: Measures, title: str, has_failures: bool) -> dict[str, str]:
     accuracy = f"{measures.accuracy:.1%} ({measures.accuracy_low:.1%} to {measures.accuracy_high:.1%})"
     shares = {f"pass@{k}": share for k, share in measures.pass_at.items()}
     others = {**shares, "majority": measures.majority, "cut off": measures.cut_off}
     return {
         title: accuracy,
         **{name: f"{share:.1%}" for name, share in others.items() if share is not None},
+        **({"failed": str(measures.failed)} if has_failures else {}),
     }
 
 
@@ -102,8 +104,9 @@ def score_metrics(score: SetScore) -> dict[str, float]:
         values |= {f"starting_model/{name}": value for name, value in _numbers(score.starting_model).items()}
     if score.both_finished:
         values |= {f"both_finished/{name}": value for name, value in score.both_finished}
-    if score.metric == "f1":
-        values = {name.replace("accuracy", "f1"): value for name, value in values.items()}
+    # Every set has `score`, since the same reward may give only 0s and 1s in one run, and partial credit in the next.
+    renamed = {name.replace("accuracy", "score"): value for name, value in values.items()}
+    values = values | renamed if score.metric == "accuracy" else renamed
     return {f"{score.name}/{name}": value for name, value in values.items()}
 
 

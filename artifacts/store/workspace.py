@@ -16,7 +16,7 @@ HOME_VARIABLE = "REPRISE_HOME"
 RecordT = TypeVar("RecordT", bound=RunStatus)
 _PRIVATE = (
     *("runs", "baselines", "services", "logs", "snapshots", "tokens", "fetched", "series", "notices", "unsettled"),
-    *("digests", "served", "comparisons", "twins", "rehearsals"),
+    *("digests", "served", "comparisons", "twins", "rehearsals", "templates"),
 )
 # Several workspaces may link to one folder of engine environments.
 _HARMLESS = ("images", "code", "site.yaml", "owner.json", "owner.lock", "registry.lock", "reserve")
@@ -34,6 +34,7 @@ class Workspace:
         self.logs = root / "logs"
         self.snapshots = root / "snapshots"
         self.tokens = root / "tokens"
+        self.templates = root / "templates"
         self.fetched = root / "fetched"
         self.series = root / "series"
         self.notices = root / "notices"

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.outputs import SetScore
-from reprise.artifacts.formats.problems import Problem, mean_scores, metric_of, read_problems
+from reprise.artifacts.formats.problems import Problem, metric_of, read_problems
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.engines.evaluation.measures import finished_gain, gain_interval
+from reprise.engines.evaluation.measures import finished_gain, gain_interval, worst_case
+from reprise.engines.evaluation.score_range import stored_out_of_range
 from reprise.engines.evaluation.statistics import fewest_problems, problems_needed
 
 # Up to this score, a model may owe its score to luck.
@@ -39,6 +40,10 @@ class Bounds(NamedTuple):
         promote = recipe.promote
         return cls(promote.min_gain, promote.gain_to_show, recipe.eval.max_drops, promote.brevity_counts)
 
+    def allowed_drop(self, name: str) -> float:
+        """Below 0 for a set that must gain. At 1, the set is only reported."""
+        return self.max_drops.get(name, -self.min_gain)
+
 
 def against(
     rival: str,
@@ -58,6 +63,10 @@ def against(
                 f"On {score.name}, {rival} has no responses to the same prompts under the same settings. {if_unscored}"
             )
             findings.append(Finding(False, text))
+            continue
+        reason = stored_out_of_range(rivals_responses[score.conditions], folder / score.answers)
+        if reason and bounds.allowed_drop(score.name) < 1:
+            findings.append(Finding(False, f"On {score.name}, nothing was measured: {reason}"))
         else:
             findings.append(judge(score.name, rival, before, read_problems(folder / score.answers), bounds))
     return findings
@@ -79,9 +88,10 @@ class _Comparison:
         self, name: str, rival: str, before: Sequence[Problem], after: Sequence[Problem], bounds: Bounds
     ) -> None:
         self._name, self._rival, self._before, self._after, self._bounds = name, rival, before, after, bounds
-        self._old, self._new = mean_scores(before, if_failed=1), mean_scores(after, if_failed=0)
+        self._old, self._new = worst_case(before, after)
+        self._tied = fmean(fmean(response.agent_failed for response in problem) for problem in before)
         self._is_guard = name in bounds.max_drops
-        self._allowed_drop = bounds.max_drops.get(name, -bounds.min_gain)
+        self._allowed_drop = bounds.allowed_drop(name)
 
     def unmeasured(self) -> str | None:
         """For a set that passes without a gain: the reason why no drop could have shown, if there is one."""
@@ -99,39 +109,55 @@ class _Comparison:
 
     def on_the_whole(self) -> Finding:
         name, rival, bounds, gain = self._name, self._rival, self._bounds, gain_interval(self._before, self._after)
-        change, interval = fmean(self._new) - fmean(self._old), f"{gain.low:+.1%} to {gain.high:+.1%}"
-        failed = sum(response.score is None for problem in (*self._before, *self._after) for response in problem)
-        worst_case = f" That takes the worst case for {failed} responses without a reward." if failed else ""
-        in_what = " in F1" if metric_of(self._after) == "f1" else ""
-        passed, outcome = self._outcome(change, gain.low)
+        change, low = map(self._undiluted, (fmean(self._new) - fmean(self._old), gain.low))
+        interval = f"{low:+.1%} to {gain.high:+.1%}"
+        in_what = "" if metric_of(self._before, self._after) == "accuracy" else " in mean score"
+        passed, outcome = self._outcome(change, low)
         if self._is_guard:
             text = f"On the guard set {name}, the change{in_what} from {rival} is {change:+.1%} ({interval})"
-            return Finding(passed, f"{text}: {outcome}.{worst_case}")
-        text = f"On {name}, the gain{in_what} over {rival} is {interval}: {outcome}.{worst_case}"
+            return Finding(passed, f"{text}: {outcome}.{self._failures()}")
+        text = f"On {name}, the gain{in_what} over {rival} is {interval}: {outcome}.{self._failures()}"
         if not passed and bounds.min_gain < (wanted := max(change, bounds.wanted_gain)) <= gain.high:
             rows, needed = len(self._after), problems_needed(self._old, self._new, wanted, bounds.min_gain)
             if needed > rows:
                 text += f" Its {rows} rows are too few to show a gain of {wanted:.1%}, which takes about {needed}."
         return Finding(passed, text)
 
+    def _undiluted(self, change: float) -> float:
+        """Ties must not hide a part of a drop, so a drop is taken as a share of the other episodes."""
+        return change / (1 - self._tied) if change < 0 and self._tied < 1 else change
+
+    def _failures(self) -> str:
+        unknown = sum(response.score is None for problem in (*self._before, *self._after) for response in problem)
+        text = f" That takes the worst case for {unknown} responses without a reward." if unknown else ""
+        theirs, ours = (sum(each.agent_failed for row in side for each in row) for side in (self._before, self._after))
+        if ours:
+            text += f" The agent failed in {ours} episodes with the new model, which score 0."
+        if theirs:
+            text += f" The agent failed in {theirs} episodes with {self._rival}, which count as ties."
+        return text
+
     def where_both_finished(self) -> Finding | None:
         """None if the rival has lost nothing to the limit on length."""
         if not (cut_off := _unfinished_share(self._before)) or not (part := finished_gain(self._before, self._after)):
             return None
-        text = f"Of the responses of {self._rival}, {cut_off:.1%} were cut off. " + (
-            f"The {part.share:.0%} of the set where both finished accounts for {part.gain:+.1%} "
-            f"({part.low:+.1%} to {part.high:+.1%})"
-            if part.share
-            else "There is no row that both finished"
-        )
+        text = f"Of the responses of {self._rival}, {cut_off:.1%} were cut off."
+        if part.share:
+            gain, low = map(self._undiluted, (part.gain, part.low))
+            passed, outcome = self._outcome(gain, low)
+            text += (
+                f" The {part.share:.0%} of the set where both finished accounts for {gain:+.1%} "
+                f"({low:+.1%} to {part.high:+.1%}): {outcome}."
+            )
+        else:
+            passed, text = self._allowed_drop >= 1, f"{text} There is no row that both finished."
         if self._bounds.brevity_counts:
-            return Finding(True, f"{text}. The whole gain counts, since `promote.brevity_counts` is set.")
-        passed, outcome = self._outcome(part.gain, part.low)
+            return Finding(True, f"{text} The whole gain counts, since `promote.brevity_counts` is set.")
         advice = (
-            " The rest may be length alone. Raise `eval.max_new_tokens`, or set `promote.brevity_counts=true` if "
-            "shorter responses are what you want."
+            " The gain may come from length alone. Raise `eval.max_new_tokens`, or set `promote.brevity_counts=true` "
+            "if shorter responses are what you want."
         )
-        return Finding(passed, f"{text}{f': {outcome}' if part.share else ''}.{'' if passed else advice}")
+        return Finding(passed, text if passed else text + advice)
 
     def _outcome(self, change: float, low: float) -> tuple[bool, str]:
         if self._is_guard:

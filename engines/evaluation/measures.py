@@ -1,5 +1,6 @@
-"""From stored responses to the reported figures: accuracy, pass@k, majority vote, the gain, and results by label."""
+"""From stored responses to the reported figures: the mean score, pass@k, majority vote, the gain, and results by label."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from statistics import fmean
 
 from reprise.artifacts.data.sets.labels import label_counts
 from reprise.artifacts.formats.outputs import Confusion, FinishedGain, LabelScore, Measures, SetScore
-from reprise.artifacts.formats.problems import Problem, mean_scores, metric_of, read_problems
+from reprise.artifacts.formats.problems import Metric, Problem, mean_scores, metric_of, read_problems
 from reprise.engines.evaluation.statistics import Interval, mean_interval, paired_gain, pass_at
 from reprise.engines.rewards.builtin.label import label_key
 
@@ -17,25 +18,26 @@ _MOST_CONFUSIONS = 100
 def score_set(name: str, conditions: str, file: Path, baseline: Path | None, labels: Collection[str] = ()) -> SetScore:
     """`labels` are the reward's, since a response may name one that no row of the set has."""
     after, before = read_problems(file), read_problems(baseline) if baseline else []
-    facts = {"name": name, "rows": len(after), "samples": min(map(len, after)), "answers": file.name}
-    score = SetScore.model_validate({**dict(measure(after)), **facts, "conditions": conditions})
-    score = score.model_copy(update={"metric": metric_of(after)})
-    if metric_of(after) == "accuracy" and (by_label := _label_scores(after, before)):
+    metric = metric_of(before, after)
+    facts = {"name": name, "rows": len(after), "samples": min(map(len, after)), "answers": file.name, "metric": metric}
+    score = SetScore.model_validate({**dict(measure(after, metric)), **facts, "conditions": conditions})
+    if metric == "accuracy" and (by_label := _label_scores(after, before)):
         score = score.model_copy(update={"labels": by_label, "confusions": _confusions(after, labels)})
     if baseline is None:
         return score
-    starting = measure(before)
+    starting = measure(before, metric)
     compared = {"starting_model": starting, "baseline": starting.accuracy, **gain_interval(before, after)._asdict()}
     return score.model_copy(update=compared | {"both_finished": finished_gain(before, after)})
 
 
-def measure(problems: Sequence[Problem]) -> Measures:
+def measure(problems: Sequence[Problem], metric: Metric = "accuracy") -> Measures:
     responses, samples = [response for problem in problems for response in problem], min(map(len, problems))
     graded = [scores for problem in problems if (scores := [each.score for each in problem if each.score is not None])]
     means, count = list(map(fmean, graded)), sum(map(len, graded))
-    interval = mean_interval(means, count)
+    # Responses that are right or wrong vary at least like tosses of a coin. Partial scores can vary far less.
+    interval = mean_interval(means, count if metric == "accuracy" else math.inf)
     ks = sorted({samples, *(2**power for power in range(1, samples.bit_length()))} - {1})
-    if metric_of(problems) == "f1":  # pass@k counts right responses
+    if metric != "accuracy":  # pass@k counts right responses
         ks = []
     has_votes = samples > 1 and any(response.final_answer is not None for response in responses)
     return Measures(
@@ -45,15 +47,27 @@ def measure(problems: Sequence[Problem]) -> Measures:
         pass_at={str(k): fmean(pass_at(min(k, len(each)), each.count(1), len(each)) for each in graded) for k in ks},
         majority=fmean(vote for each in problems if (vote := _majority_vote(each)) is not None) if has_votes else None,
         cut_off=fmean(response.cut_off for response in responses),
-        failed=len(responses) - count,
+        failed=sum(response.score is None or response.agent_failed for response in responses),
     )
 
 
 def gain_interval(before: Sequence[Problem], after: Sequence[Problem]) -> Interval:
     """It holds whichever way the responses without a reward would have been graded."""
-    worst = paired_gain(mean_scores(before, if_failed=1), mean_scores(after, if_failed=0))
-    best = paired_gain(mean_scores(before, if_failed=0), mean_scores(after, if_failed=1))
-    return Interval(worst.low, best.high)
+    return Interval(paired_gain(*worst_case(before, after)).low, -paired_gain(*worst_case(after, before)).low)
+
+
+def worst_case(before: Sequence[Problem], after: Sequence[Problem]) -> tuple[list[float], list[float]]:
+    """Both models' mean scores on each problem, such that no failure helps the second model.
+
+    A response whose reward failed counts as 1 for the first, and as 0 for the second. Where the first one's agent
+    failed, an outage may be to blame, so that episode gets the second model's score: it is a tie.
+    """
+    new = mean_scores(after, if_failed=0)
+    tied = [
+        [each._replace(score=other) if each.agent_failed else each for each in problem]
+        for problem, other in zip(before, new, strict=True)
+    ]
+    return mean_scores(tied, if_failed=1), new
 
 
 def finished_gain(before: Sequence[Problem], after: Sequence[Problem]) -> FinishedGain | None:
@@ -67,8 +81,9 @@ def finished_gain(before: Sequence[Problem], after: Sequence[Problem]) -> Finish
     for sides in zip(before, after, strict=True):
         theirs, ours = ([each for each in problem if not each.is_unfinished] for problem in sides)
         shares.append(share := min(len(theirs) / len(sides[0]), len(ours) / len(sides[1])))
-        old.append(share and share * mean_scores([theirs], if_failed=1)[0])
-        new.append(share and share * mean_scores([ours], if_failed=0)[0])
+        (their_mean,), (our_mean,) = worst_case([theirs], [ours]) if share else ([0.0], [0.0])
+        old.append(share * their_mean)
+        new.append(share * our_mean)
     return FinishedGain(share=fmean(shares), gain=fmean(new) - fmean(old), **paired_gain(old, new)._asdict())
 
 

@@ -39,7 +39,8 @@ class PartialResults:
         self._new.append(responses)
 
     def table(self) -> pa.Table:
-        return pa.concat_tables([*self._saved, *self._new]).sort_by("group")
+        # Responses that an earlier release stored have fewer columns.
+        return pa.concat_tables([*self._saved, *self._new], promote_options="default").sort_by("group")
 
     def finish(self) -> None:
         write_table(self.table(), self._target)

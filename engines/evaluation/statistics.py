@@ -19,8 +19,11 @@ def pass_at(k: int, right: int, responses: int) -> float:
     return 1 - math.comb(responses - right, k) / math.comb(responses, k)
 
 
-def mean_interval(scores: Sequence[float], responses: int) -> Interval:
-    """Wilson's 95% interval, for as many independent responses as would vary as much (Korn and Graubard, 1998)."""
+def mean_interval(scores: Sequence[float], responses: float) -> Interval:
+    """Wilson's 95% interval, for as many independent responses as would vary as much (Korn and Graubard, 1998).
+
+    `responses` is the most that this number may be.
+    """
     return Interval(_wilson(_with_unseen(scores, 0), responses).low, _wilson(_with_unseen(scores, 1), responses).high)
 
 
@@ -53,7 +56,7 @@ def _with_unseen(values: Sequence[float], extreme: float) -> Sequence[float]:
     return [*values, extreme] if any(value % 1 for value in values) else values
 
 
-def _wilson(scores: Sequence[float], responses: int) -> Interval:
+def _wilson(scores: Sequence[float], responses: float) -> Interval:
     mean, variance = fmean(scores), pvariance(scores)
     size = min(responses, len(scores) * mean * (1 - mean) / variance) if variance else len(scores)
     pull = _Z_95**2 / size

@@ -13,6 +13,7 @@ from reprise.artifacts.formats.checkpoints import Probe
 from reprise.artifacts.formats.jobs import EvaluateJob
 from reprise.artifacts.formats.rollouts import FILTERED, TRAINED, SampleFiles, joined, scored_rows
 from reprise.artifacts.report.text import describe_sample
+from reprise.engines.evaluation.score_range import out_of_range
 from reprise.engines.orchestrator.loop import Loop
 from reprise.engines.orchestrator.metrics import ThroughputMeter, batch_metrics
 from reprise.engines.orchestrator.ranks import Ranks
@@ -58,6 +59,8 @@ class RlLoop(Loop):
         timed, stopping = self.meter.timed, self.stopping
         with timed("wait"):
             batch = await self.producer.next_batch()
+        if step == 1 and (reason := out_of_range(joined([batch.samples, batch.filtered])["credit"].to_pylist())):
+            raise EngineError(f"Training has not begun, since {reason}")
         async with self.sync.using_trainer():
             baseline = self._begin_baseline(step)
             with timed("save"):

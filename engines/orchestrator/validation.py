@@ -13,7 +13,7 @@ from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.jobs import EvaluateJob, PeriodicEval, TrainJob
-from reprise.artifacts.formats.problems import sample_metric, sample_score
+from reprise.artifacts.formats.problems import metric_of, scored_response
 from reprise.artifacts.formats.rollouts import EVALUATED, Sample, SampleFiles, scored, to_table
 from reprise.engines.evaluation.evaluator import Evaluator, generate_all
 from reprise.engines.inference.base import Sampling
@@ -31,24 +31,25 @@ async def evaluate_held_out(
         if files.path(f"{EVALUATED}/{name}", version).exists():  # from before a restart
             continue
         samples = await _greedy_samples(job, sampler, prompts, periodic.max_new_tokens, version, events, name)
-        graded = scored(samples)
-        scores = {"cut_off": fmean(sample.cut_off for sample in samples), "failed": len(samples) - len(graded)}
-        if graded:
-            scores[metric := sample_metric(graded)] = fmean(map(sample_score, graded))
+        responses = [scored_response(vars(sample)) for sample in samples]
+        scores = {"cut_off": fmean(each.cut_off for each in samples), "failed": len(samples) - len(scored(samples))}
+        if known := [each.score for each in responses if each.score is not None]:
+            # Early responses may all score 0 or 1 by chance, so `score` is the curve that has no gaps.
+            scores["score"] = scores[metric := metric_of([responses])] = fmean(known)
             events.progress(f"{name}: {metric} {scores[metric]:.1%} after step {version}")
         events.metrics(version, {f"eval/{name}/{key}": value for key, value in scores.items()})
         files.write(f"{EVALUATED}/{name}", version, to_table(samples))
 
 
 async def validation_score(job: TrainJob, version: int, sampler: Sampler, events: EventLog) -> float:
-    """The mean over the rows of all validation sets, with greedy responses. One without a reward counts as wrong."""
+    """The mean over the rows of all validation sets, with greedy responses. One without a reward counts as 0."""
     assert job.validation
     samples: list[Sample] = []
     for name, prompts in job.validation.sets.items():
         own = await _greedy_samples(job, sampler, prompts, job.rollout.max_new_tokens, version, events, name)
         SampleFiles(job.output).write(f"{EVALUATED}/validation/{name}", version, to_table(own))
         samples += own
-    score = fmean(map(sample_score, samples))
+    score = fmean(scored_response(vars(sample)).score or 0 for sample in samples)
     events.metrics(version, {"validation/score": score, "validation/cut_off": fmean(each.cut_off for each in samples)})
     return score
 

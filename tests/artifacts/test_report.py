@@ -11,6 +11,7 @@ from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.documents import write_table
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Verdict
+from reprise.artifacts.formats.rollouts import Sample, to_table
 from reprise.artifacts.report.page import write_report
 from reprise.artifacts.report.text import verdict_markdown
 from reprise.artifacts.store.curves import steps_of
@@ -116,3 +117,65 @@ def test_each_phase_has_its_own_curves(tmp_path):
     first, last = shown.partition("Training: sft")[2].partition("Stages")[0].split("Training: rl")
     assert {"loss", "learning_rate", "validation/loss", "validation/score"} <= set(first.split())
     assert "reward" in last and "reward" not in first
+
+
+def episodes(file, model, outcomes):
+    """An outcome is a reward or an error."""
+    samples = []
+    for row, outcome in enumerate(outcomes):
+        call = {"id": "c", "type": "function", "function": {"name": "<b>search", "arguments": '{"q": "capital"}'}}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": f"Question {row}?"}]},
+            {"role": "assistant", "content": None, "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "c", "content": f"{HOSTILE} hunter2"},
+            {"role": "assistant", "content": f"{model} says {row}"},
+        ]
+        branches = [messages, [{"role": "user", "content": f"turn {turn}."} for turn in range(50)]][: 1 + (row == 1)]
+        reward, error = (None, outcome) if isinstance(outcome, str) else (outcome, None)
+        more = {"error": error, "credit": reward, "conversations": json.dumps(branches)}
+        samples.append(Sample(row, row, f"Question {row}?", "", "", reward, False, [1], [2], [0.0], [0], **more))
+    write_table(to_table(samples), file)
+    return file
+
+
+def test_transcripts_of_both_models_and_of_training_are_shown_with_failures_by_cause(tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_TOKEN", "hunter2")
+    crash, hang = "The agent raised KeyError: ", "The agent took more than 600 s"
+    before = episodes(tmp_path / "evaluate/f/test.baseline.parquet", "old", [0.2, 0.9, hang])
+    after = episodes(tmp_path / "evaluate/f/test.parquet", "new", [0.8, f"{crash}'city'", 0.5])
+    episodes(tmp_path / "train/f/rollouts/step-000001.parquet", "first", [0.1, 0.4, f"{crash}'a'", hang])
+    episodes(tmp_path / "train/f/filtered/step-000002.parquet", "filtered", [f"{crash}'b'"])
+    episodes(tmp_path / "train/f/rollouts/step-000010.parquet", "last", [0.7, 0.5, 0.3])
+    (tmp_path / "train/f/rollouts/step-000005.parquet").write_text("damaged")
+    stages = {name: StageStatus(state="completed", fingerprint="f") for name in ("train", "evaluate")}
+
+    def shown(score):
+        progress = Progress(state="completed", stages=stages, eval=(score,))
+        run = Run(tmp_path, RunRecord(recipe=read_recipe("demo", [], tmp_path), progress=progress))
+        page = Page(write_report(run)[0].read_text())
+        assert not {tag for tag, _ in page.tags} & {"script", "img", "b"} and "hunter2" not in page.text
+        return " ".join(page.text.split())
+
+    assert all(f"new says {row}" in shown(score_set("test", "", after, None)) for row in range(3))
+    text = shown(score_set("test", "", after, before))
+    for part in (
+        *("A higher score: 2 rows", "old says 0", "new says 0", HOSTILE, 'assistant calls <b>search{"q": "capital"}'),
+        *("Conversation 2 of 2", "turn 19. 10 messages are left out userturn 30."),
+        *("Step 1: the best episode", "first says 1", "Step 10: the worst episode", "last says 2"),
+        *("3 of 8 responses got no reward 2 \u00d7 The agent raised KeyError", f"{crash}'b'", "filtered says 0"),
+        *(f"Failures (test, before): 1 of 3 responses got no reward 1 \u00d7 {hang}", f"{crash}'city'"),
+    ):
+        assert part in text
+    assert "last says 1" not in text
+
+
+def test_a_held_out_set_has_one_curve_though_its_first_scores_were_all_0(tmp_path):
+    progress = Progress(state="completed", stages={"train": StageStatus(state="completed", fingerprint="f")})
+    run = Run(tmp_path, RunRecord(recipe=read_recipe("demo", [], tmp_path), progress=progress))
+    train(tmp_path / "train/f", {})
+    events = Attempt.numbered(tmp_path / "train/f/logs", 1).events
+    for step, score in enumerate([0, 0.4]):
+        events.metrics(step, {"eval/sums/accuracy": score, "eval/sums/score": score})
+        events.metrics(step, {"eval/essays/score": score} | ({} if score else {"eval/essays/accuracy": 0}))
+    charts = [word for word in Page(write_report(run)[0].read_text()).text.split() if word.startswith("eval/")]
+    assert charts == ["eval/essays/score", "eval/sums/accuracy"]

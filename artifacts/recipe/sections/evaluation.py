@@ -36,8 +36,8 @@ class Validation(Section):
     """Validation during training, which picks the checkpoint to export and can stop training early."""
 
     sets: tuple[ValidationSet, ...] = ()
-    """Held-out sets that are scored during training, by loss in `sft` and by greedy accuracy in RL. The checkpoint with
-    the best score is exported. With an empty list, the last one is."""
+    """Held-out sets that are scored during training, by loss in `sft` and by the mean score of greedy responses in RL.
+    The checkpoint with the best score is exported. With an empty list, the last one is."""
     every: Count | None = None
     """The number of steps between validations. Null means five times in a run. The last step is always validated."""
     patience: Count | None = None
@@ -59,7 +59,7 @@ class EvalSet(HeldOutSource):
     """The set's name in reports and metrics, and the `data_source` of rows that have no such column. Null means the
     name of the file or data set."""
     max_drop: float | None = Field(default=None, ge=0, le=1)
-    """Makes this a guard set against regressions: its accuracy need not improve, but may fall by at most this much
+    """Makes this a guard set against regressions: its score need not improve, but may fall by at most this much
     (0.02 is 2 points). With null, the set must show a gain."""
     samples: Count = 1
     """The number of responses to each row. Accuracy is their mean (avg@n), and pass@k is reported too."""
@@ -153,8 +153,8 @@ class Promote(Section):
     """The name of the registered model. Give each task its own. Null means the starting model's name followed by
     `-rl`."""
     min_gain: float = Field(default=0.0, ge=-1, le=1)
-    """The gain in accuracy that promotion needs (0.01 is 1 point). On every set but the guard sets, the 95% confidence
-    interval of the gain must lie above it."""
+    """The gain in accuracy or mean score that promotion needs (0.01 is 1 point). On every set but the guard sets, the
+    95% confidence interval of the gain must lie above it."""
     wanted_gain: float | None = Field(default=None, ge=-1, le=1)
     """The gain that you hope to detect. Reprise warns if a set has too few rows to show it. Null means 0.05 above
     `min_gain`."""

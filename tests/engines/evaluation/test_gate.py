@@ -222,3 +222,44 @@ def test_a_guard_set_is_measured_only_if_a_drop_could_show():
     assert not passes(greedy(2, 100), greedy(0, 100), guard)
     assert not passes(*[responses((30, "right"), (70, "cut"))] * 2, guard)
     assert passes(greedy(0, 100), greedy(40, 100), guard)
+
+
+@pytest.mark.parametrize("bounds", [BOUNDS, Bounds(0, 0.05, {"a": 0.02})], ids=["ordinary", "guard"])
+def test_without_a_row_that_both_finished_only_brevity_can_count(bounds):
+    before, after = responses((40, "cut"), (60, "wrong")), responses((40, "right"), (60, "cut"))
+    refusal = judge("a", "it", before, after, bounds)
+    assert not refusal.passed and "There is no row that both finished." in refusal.text
+    assert "accounts for" not in refusal.text and "`eval.max_new_tokens`" in refusal.text
+    assert passes(before, after, bounds._replace(brevity_counts=True))
+    assert passes(before, after, Bounds(0, 0.05, {"a": 1}))
+
+
+CRASHED = ScoredResponse(0.0, agent_failed=True)
+
+
+def crashing(problems, rows):
+    return [[CRASHED] if row in rows else problem for row, problem in enumerate(problems)]
+
+
+def test_an_agent_that_crashes_on_hard_problems_gains_nothing(tmp_path):
+    for name, error in [("before", None), ("after", "The agent raised KeyError: 'x'")]:
+        hard = {"reward": None if error else 0.0, "error": error}
+        rows = [{"reward": 1.0, "error": None} if row < 60 else hard for row in range(100)]
+        rows = [each | {"group": row, "final_answer": None, "cut_off": False} for row, each in enumerate(rows)]
+        write_table(pa.Table.from_pylist(rows), tmp_path / f"{name}.parquet")
+    score = score_set("a", "", tmp_path / "after.parquet", tmp_path / "before.parquet")
+    assert (score.baseline, score.accuracy, score.failed) == (0.6, 0.6, 40)
+    (finding,) = against("it", {"": tmp_path / "before.parquet"}, [score], tmp_path, BOUNDS)
+    assert not finding.passed and "failed in 40 episodes with the new model" in finding.text
+
+
+def test_an_outage_of_the_rivals_agent_is_no_gain_and_hides_no_drop():
+    outage, guard = range(0, 1000, 2), Bounds(0, 0.05, {"a": 0.02})
+    assert not passes(crashing(greedy(600, 1000), outage), greedy(600, 1000))
+    assert passes(crashing(greedy(600, 1000), outage), greedy(600, 1000), guard)
+    finding = judge("a", "it", crashing(greedy(600, 1000), outage), greedy(570, 1000), guard)
+    assert not finding.passed and "is -3.0%" in finding.text
+
+
+def test_a_better_model_passes_though_both_agents_often_fail():
+    assert passes(crashing(greedy(60, 200), range(140, 200)), crashing(greedy(80, 200), range(150, 200)))

@@ -1,17 +1,19 @@
 """From responses, through the real rewards and the stored answers, to what is shown."""
 
+import pyarrow as pa
 import pytest
 
 from reprise.artifacts.files.documents import write_table
-from reprise.artifacts.formats.outputs import PhaseScore
-from reprise.artifacts.formats.problems import read_problems, sample_metric, sample_score
+from reprise.artifacts.formats.outputs import PhaseScore, SetScore
+from reprise.artifacts.formats.problems import read_problems, scored_response
 from reprise.artifacts.formats.rollouts import Sample, to_table
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.report.page import write_report
 from reprise.artifacts.report.text import score_metrics, score_rows
 from reprise.artifacts.store.runs import Progress, Run, RunRecord, StageStatus
-from reprise.engines.evaluation.gate import Bounds, judge
+from reprise.engines.evaluation.gate import Bounds, against, judge
 from reprise.engines.evaluation.measures import score_set
+from reprise.engines.evaluation.score_range import out_of_range
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.flows.recipe_files import read_recipe
@@ -26,7 +28,7 @@ def samples_of(reward, golds, responses):
     scorer, samples = CompositeReward(reward), []
     for row, (gold, response) in enumerate(zip(golds, responses, strict=True)):
         grade = scorer.grade(Submission(response, gold))
-        graded = {"right": grade.right, "final_answer": grade.final_answer, "reward_parts": grade.parts or {}}
+        graded = {"right": grade.right, "final_answer": grade.final_answer, "credit": grade.credit}
         samples.append(Sample(row, row, f"{row}?", response, gold, grade.reward, False, [1], [2], [0.0], [0], **graded))
     return samples
 
@@ -84,24 +86,94 @@ def test_a_gain_in_f1_passes_the_gate_though_no_response_is_exact(tmp_path):
     assert (score.baseline, score.accuracy) == (0.25, 0.75) and 0 < score.low < 0.5 < score.high
     before, after = (read_problems(folder / name) for name in (score.baseline_responses, score.answers))
     finding = judge("test", "the starting model", before, after, Bounds(0, 0.05))
-    assert finding.passed and "gain in F1" in finding.text
-    assert score_rows(score)[0]["measure"] == "F1" and score_metrics(score)["test/f1"] == 0.75
+    assert finding.passed and "gain in mean score" in finding.text
+    assert score_rows(score)[0]["measure"] == "mean score" and score_metrics(score)["test/score"] == 0.75
+    assert not any("accuracy" in name for name in score_metrics(score))
     page = shown(tmp_path, score)[1]
-    assert "Higher F1: 50 rows" in page and "accuracy" not in page.lower()
+    assert "A higher score: 50 rows" in page and "accuracy" not in page.lower()
+
+
+@pytest.fixture(scope="module")
+def echo(tmp_path_factory):
+    """A user's function that returns what the response spells."""
+    file = tmp_path_factory.mktemp("reward") / "echoing.py"
+    file.write_text("def score(response, answer): return eval(response)")
+    return f"{file}:score"
 
 
 @pytest.mark.parametrize(
-    ("reward", "metric", "score"),
+    ("reward", "score"),
     [
-        (Reward(name="f1", right_from=0.1), "f1", 0.5),
-        (Reward(parts=[{"name": "f1", "weight": 3}, {"name": "format", "pattern": "one"}]), "f1", 0.5),
-        (Reward(parts=[{"name": "f1"}, {"name": "format", "decides": True}]), "f1", 0),
-        (Reward(parts=[{"name": "f1", "decides": False}, {"name": "exact"}]), "accuracy", 0),
+        (Reward(name="f1"), 0.5),
+        (Reward(name="f1", right_from=0.1), 1),
+        (Reward(parts=[{"name": "f1", "weight": 3}, {"name": "format", "pattern": "one"}]), 0.5),
+        (Reward(parts=[{"name": "f1"}, {"name": "f1"}]), 0.25),
+        (Reward(parts=[{"name": "f1"}, {"name": "format", "decides": True}]), 0),
+        (Reward(parts=[{"name": "f1", "decides": False}, {"name": "exact"}]), 0),
     ],
 )
-def test_f1_is_the_measure_where_it_decides(reward, metric, score):
-    samples = samples_of(reward, ["one two"], ["one three"])
-    assert (sample_metric(samples), sample_score(samples[0])) == (metric, score)
+def test_the_parts_that_decide_give_the_score_whatever_their_weights(reward, score):
+    (sample,) = samples_of(reward, ["one two"], ["one three"])
+    assert scored_response(vars(sample)).score == score
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "metric", "means"),
+    [
+        (["0.25", "0.75"], ["0.75", "1"], "score", (0.5, 0.875)),
+        (["0", "1"], ["0.75", "0.75"], "score", (0.5, 0.75)),
+        (["0.75", "0.75"], ["0", "1"], "score", (0.75, 0.5)),
+        (["False", "0"], ["True", "0"], "accuracy", (0, 0.5)),
+        (["-1", "1"], ["1", "1"], "accuracy", (0.5, 1)),
+        (["0", "0"], ["10", "0"], "accuracy", (0, 0.5)),
+        (["dict(score=0.9, right=False)"] * 2, ["dict(score=0.2, acc=1)"] * 2, "accuracy", (0, 1)),
+    ],
+)
+def test_both_models_are_measured_alike_and_as_each_is_alone(tmp_path, echo, before, after, metric, means):
+    score = scored(tmp_path, Reward(name=echo), ["a", "b"], before, after)
+    assert (score.metric, (score.baseline, score.accuracy)) == (metric, means)
+    assert -1 <= score.low < means[1] - means[0] <= score.high <= 1
+    assert score_set("test", "", tmp_path / "test.baseline.parquet", None).accuracy == means[0]
+    logged = score_metrics(score)
+    assert (logged["test/score"], logged.get("test/accuracy")) == (means[1], means[1] if metric == "accuracy" else None)
+
+
+def test_a_stored_evaluation_by_f1_opens_with_its_scores(tmp_path):
+    same = {"reward": 0.5, "right": False, "final_answer": None, "cut_off": False}
+    table = pa.Table.from_pylist([{"group": 0, **same}])
+    parts = pa.array([{"measure/f1": 0.5}], pa.map_(pa.string(), pa.float32()))
+    write_table(table.append_column("reward_parts", parts), tmp_path / "test.parquet")
+    score = score_set("test", "", tmp_path / "test.parquet", None)
+    (row, _) = score_rows(SetScore.model_validate(score.model_dump() | {"metric": "f1"}))
+    assert (row["measure"], row["score"][:5]) == ("mean score", "50.0%")
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_refused"),
+    [
+        (range(11), True),
+        (range(1, 6), True),
+        ([-4.2, -3.1, -0.5, 0.3, 2.6], True),
+        ([-1, 1, -1.3, -2, 0.7], False),
+        ([0, 1.01, 1.02, 1.5], False),
+        ([-5, 5], False),
+        ([0.5] * 20 + [3, 4, 5], False),
+        ([None], False),
+    ],
+)
+def test_scores_on_another_scale_are_told_from_right_and_wrong_with_a_bonus(scores, is_refused):
+    assert bool(out_of_range(scores)) == is_refused
+
+
+def test_a_drop_on_a_scale_to_10_does_not_pass_as_no_change(tmp_path, echo):
+    def finding(reward):
+        score = scored(tmp_path, reward, ["a"] * 60, list("789") * 20, list("345") * 20)
+        rival = {score.conditions: tmp_path / score.baseline_responses}
+        return against("it", rival, [score], tmp_path, Bounds(0, 0.05, {"test": 0.02}))[0]
+
+    refusal, measured = finding(Reward(name=echo)), finding(Reward(name=echo, right_from=5))
+    assert not refusal.passed and "scores from 7 to 9" in refusal.text and "`right_from`" in refusal.text
+    assert not measured.passed and "is -66.7%" in measured.text
 
 
 def test_what_each_phase_added_is_shown(tmp_path):
