@@ -1,5 +1,5 @@
 """Rewards: a score for a response, and whether it is right.
 
-`Grader` sends each response to a worker process. There, `CompositeReward` calls the rewards that the recipe names:
-those in `builtin/`, or a user's function.
+A recipe's reward has one part or several: those in `builtin/`, or a user's function. `Grader` asks the parts that are
+services itself, sends the response to a worker process for the others, and has `composite.py` sum their scores.
 """

@@ -4,15 +4,18 @@ import json
 import sys
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from fractions import Fraction
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from reprise.artifacts.recipe.sections.reward import Part
+from reprise.artifacts.recipe.sections.reward import Part, Reward
 from reprise.artifacts.redaction import without_secrets
+
+if TYPE_CHECKING:  # a worker starts sooner without httpx
+    from reprise.engines.rewards.services.client import Client
 
 _LONGEST_TEXT, _LONGEST_IN_A_LOG, _LONGEST_TRACEBACK = 500, 2000, 10_000
 _LARGEST_FLOAT32 = 3.4e38
@@ -50,12 +53,12 @@ class BaseReward(ABC):
     The control plane makes one to check the golds, and never loads or calls it. So keep `__init__` cheap.
     """
 
-    needs_gold = True
-    """Rows without a right answer are refused before training."""
+    needs_gold: bool | Literal["tests"] = True
+    """Rows without a right answer are refused before training. With `tests`, the gold is the row's tests."""
+    fills_a_core = False
+    """Its score depends on how fast it runs, so no more calls run at once than there are cores."""
     grades_only_form = False
     """In a sum it does not decide what is right, and earns nothing for a response that is cut off with no answer."""
-    measures_f1 = False
-    """Evaluation reports its mean score as F1, in place of accuracy."""
     is_external = False
     """Code that is not Reprise's does the grading, so secrets are removed from the final answers that it returns."""
 
@@ -66,7 +69,7 @@ class BaseReward(ABC):
         """Runs once in each process that grades, before the first response. Slow imports belong here."""
 
     def check_reachable(self) -> None:  # noqa: B027
-        """Runs once after `load`, before any engine starts. It raises `InputError` if a service is down."""
+        """Runs once after `load`, before any engine starts. It raises `InputError` if the reward cannot work here."""
 
     @abstractmethod
     def __call__(self, submission: Submission) -> Any:
@@ -96,6 +99,31 @@ class PerGoldReward(BaseReward):
         return any(map(self.accepts_gold, alternatives(answer)))
 
 
+class ServiceReward(BaseReward):
+    """It runs on the job's own event loop and not in a worker process, so it must never block."""
+
+    needs_gold = False
+    is_external = True
+    is_checked_by_each_job = True
+    """`check_service` runs whenever grading starts, and not only before a stage."""
+    client: "Client"
+
+    @abstractmethod
+    def connect(self, section: Reward) -> None:
+        """Makes `client`. It is called in place of `load`."""
+
+    @abstractmethod
+    async def check_service(self) -> None:
+        """Raises `InputError` if the server is down, or cannot grade."""
+
+    @abstractmethod
+    async def __call__(self, submission: Submission) -> Any: ...
+
+    async def rank(self, submissions: Sequence[Submission], seed: str) -> list[Any]:
+        """Under `rank_groups`: the result for each response to one prompt, or a `GradingError`."""
+        raise NotImplementedError
+
+
 class Grade(NamedTuple):
     """The outcome of grading one response. It has a reward or an error, never both."""
 
@@ -105,7 +133,9 @@ class Grade(NamedTuple):
     final_answer: str | None = None
     """In a normal form, so that equal answers compare equal."""
     parts: dict[str, float] | None = None
-    """Of a sum: each part's score, before its weight. If `f1` decides, it has `problems.F1_PART` too."""
+    """Of a sum: each part's score, before its weight."""
+    credit: float | None = None
+    """What evaluation averages, once it is clipped to 0..1. None if `right` says it all."""
 
 
 def verdict(right: bool, final_answer: str | None = None) -> RewardResult:
@@ -133,7 +163,9 @@ def graded(who: str, result: Any, right_from: float = 1) -> Grade:
     if accuracy is None:
         return Grade(None, readable(f"{who} returned {result!r}, where `right` or `acc` must be true or false"))
     final_answer = fields.get("final_answer")
-    return Grade(score, None, accuracy >= 1, None if final_answer is None else _storable(str(final_answer)))
+    final_answer = None if final_answer is None else _storable(str(final_answer))
+    # A reward that says what is right, or has a threshold for it, is measured by accuracy.
+    return Grade(score, None, accuracy >= 1, final_answer, credit=score if stated is None and right_from == 1 else None)
 
 
 def failed(who: str, error: BaseException) -> Grade:

@@ -3,66 +3,105 @@
 import asyncio
 import inspect
 import math
-from functools import cache, partial
+from collections.abc import Awaitable, Coroutine
+from functools import cache, cached_property, partial
+from typing import Any
 
-from reprise.artifacts.formats.problems import F1_PART
+from reprise.artifacts.formats.problems import score_of
 from reprise.artifacts.recipe.sections.reward import Reward
-from reprise.engines.rewards.base import BaseReward, Grade, Submission, failed, graded, print_traceback, readable
+from reprise.engines.rewards.base import (
+    BaseReward,
+    Grade,
+    ServiceReward,
+    Submission,
+    failed,
+    graded,
+    print_traceback,
+    readable,
+)
+from reprise.engines.rewards.errors import GradingError
 from reprise.engines.rewards.registry import Rewards, deciding, for_source, make_rewards
+
+_ALONE = "name"
+"""The key of a reward that is no part of a sum."""
 
 
 class CompositeReward:
-    """Runs the user's code in this process, with no timeout. `Grader` puts it in a process that can be killed."""
+    """Runs the user's code in this process, one response at a time and with no timeout. Jobs use `Grader`."""
 
     def __init__(self, reward: Reward) -> None:
-        self._is_sum = bool(reward.parts)
         self._rewards = make_rewards(reward)
         for each in self._rewards.values():
-            each.load()
+            if isinstance(each, ServiceReward):
+                each.connect(reward)
+            else:
+                each.load()
         self._for_source = cache(partial(for_source, self._rewards))
-        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.new_event_loop()
 
     def check_reachable(self) -> None:
         for each in self._rewards.values():
-            each.check_reachable()
+            if isinstance(each, ServiceReward):
+                self._loop.run_until_complete(each.check_service())
+            else:
+                each.check_reachable()
 
     def grade(self, submission: Submission) -> Grade:
-        rewards = self._for_source(submission.source)
-        grades = {}
+        rewards, grades = self._for_source(submission.source), {}
         for key, reward in rewards.items():
-            grades[key] = self._grade_part(reward, submission)
-            if grades[key].error:
-                return grades[key]
-        judges = deciding(rewards)
-        if submission.cut_off and not any(_has_a_final_answer(grades[key]) for key in judges):
-            # A response that is cut off before its final answer earns nothing for its format either.
-            grades |= {key: Grade(0.0) for key, each in rewards.items() if _weight_of_form(each) > 0}
-        grade = _weighted_sum(rewards, grades) if self._is_sum else grades["name"]
-        if any(each.measures_f1 for each in judges.values()):
-            # Any other part that decides must be satisfied, as for accuracy.
-            measure = math.prod(
-                grades[key].reward or 0.0 if each.measures_f1 else float(grades[key].right)
-                for key, each in judges.items()
-            )
-            return grade._replace(parts={**(grade.parts or {}), F1_PART: measure})
-        return grade
+            begun = begin_part(key, reward, submission)
+            grades[key] = begun if isinstance(begun, Grade) else self._loop.run_until_complete(begun)
+        return combined(rewards, grades, submission.cut_off)
 
-    def _grade_part(self, reward: BaseReward, submission: Submission) -> Grade:
-        who = f"The reward `{reward.options.title}`" if self._is_sum else "The reward"
-        try:
-            # A format penalty applies to a response that is cut off as to any other.
-            result = reward(submission._replace(cut_off=False) if _weight_of_form(reward) < 0 else submission)
-            if inspect.isawaitable(result):
-                # One loop for all calls, so that a reward can keep a client open.
-                self._loop = self._loop or asyncio.new_event_loop()
-                result = self._loop.run_until_complete(result)
-            grade = graded(who, result, reward.options.right_from)
-            if reward.is_external and grade.final_answer:
-                return grade._replace(final_answer=readable(grade.final_answer))
-            return grade
-        except Exception as error:
-            print_traceback(error)
-            return failed(who, error)
+
+def begin_part(key: str, reward: BaseReward, submission: Submission) -> Grade | Coroutine[Any, Any, Grade]:
+    """Calls one part. If that is asynchronous, its grade is still to be awaited."""
+    try:
+        # A format penalty applies to a response that is cut off as to any other.
+        result = reward(submission._replace(cut_off=False) if _weight_of_form(reward) < 0 else submission)
+        return awaited_part(key, reward, result) if inspect.isawaitable(result) else part_grade(key, reward, result)
+    except Exception as error:
+        return _failure(key, reward, error)
+
+
+async def awaited_part(key: str, reward: BaseReward, result: Awaitable[Any]) -> Grade:
+    try:
+        return part_grade(key, reward, await result)
+    except Exception as error:
+        return _failure(key, reward, error)
+
+
+def part_grade(key: str, reward: BaseReward, result: Any) -> Grade:
+    if isinstance(result, GradingError):
+        return _failure(key, reward, result)
+    grade = graded(_who(key, reward), result, reward.options.right_from)
+    if reward.is_external and grade.final_answer:
+        return grade._replace(final_answer=readable(grade.final_answer))
+    return grade
+
+
+def _failure(key: str, reward: BaseReward, error: Exception) -> Grade:
+    if isinstance(error, GradingError):
+        return Grade(None, readable(f"{_who(key, reward)} failed: {error}"))
+    print_traceback(error)
+    return failed(_who(key, reward), error)
+
+
+def _who(key: str, reward: BaseReward) -> str:
+    return "The reward" if key == _ALONE else f"The reward `{reward.options.title}`"
+
+
+def combined(rewards: Rewards, grades: dict[str, Grade], cut_off: bool) -> Grade:
+    """A response's grade, from that of each part that applies to it."""
+    if failure := next((grades[key] for key in rewards if grades[key].error), None):
+        return failure
+    if cut_off and not any(_has_a_final_answer(grades[key]) for key in deciding(rewards)):
+        # A response that is cut off before its final answer earns nothing for its format either.
+        grades = grades | {key: Grade(0.0) for key, each in rewards.items() if _weight_of_form(each) > 0}
+    return grades[_ALONE] if _ALONE in rewards else _weighted_sum(rewards, grades)
 
 
 def _weighted_sum(rewards: Rewards, grades: dict[str, Grade]) -> Grade:
@@ -74,7 +113,14 @@ def _weighted_sum(rewards: Rewards, grades: dict[str, Grade]) -> Grade:
     total = math.fsum(reward.options.weight * (grades[key].reward or 0.0) for key, reward in rewards.items())
     final_answer = next((each.final_answer for each in judges if each.final_answer is not None), None)
     result = {"score": total, "right": all(each.right for each in judges), "final_answer": final_answer}
-    return graded("The sum", result)._replace(parts=scores)
+    return graded("The sum", result)._replace(parts=scores, credit=_credit(judges))
+
+
+def _credit(judges: list[Grade]) -> float | None:
+    """Every part that decides must be satisfied, so their scores are multiplied."""
+    if len(judges) == 1 or all(each.credit is None for each in judges):
+        return judges[0].credit
+    return math.prod(score_of(each.right, each.credit) for each in judges)
 
 
 def _weight_of_form(reward: BaseReward) -> float:

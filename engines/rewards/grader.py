@@ -1,24 +1,22 @@
-"""Grades responses in worker processes, since only a process can be stopped whatever it does."""
+"""Grades a job's responses, many at a time, and counts those that get no reward."""
 
 import asyncio
-import json
 import os
 import re
-import signal
-import sys
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any
+from contextlib import AsyncExitStack, nullcontext
+from functools import cache, partial
 
-from reprise.artifacts.errors import EngineError
+from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.sections.reward import Reward
-from reprise.engines.rewards.base import Grade, Submission
+from reprise.engines.rewards.base import Grade, ServiceReward, Submission, readable
+from reprise.engines.rewards.composite import awaited_part, combined, part_grade
+from reprise.engines.rewards.registry import for_source, make_rewards
+from reprise.engines.rewards.workers import Workers
 from reprise.engines.system.concurrency import together
 
-# With -P, a file of the user's in the working directory cannot shadow a module.
-_COMMAND = [sys.executable, *(["-P"] if sys.version_info >= (3, 11) else []), "-m", "reprise.engines.rewards.worker"]
 _WINDOW = 1000
 # A share is taken of at least this many responses, so that one unlucky group does not end a run at its start.
 _FEWEST = 200
@@ -26,43 +24,92 @@ _CAUSES_SHOWN = 3
 
 
 class Grader:
-    """Up to `reward.workers` processes. One that times out or dies is replaced, and only its response is lost."""
+    """Asks services from this process, so that their limits and caches are the job's. Other parts go to `Workers`."""
 
-    def __init__(self, reward: Reward, start_seconds: float) -> None:
+    def __init__(self, reward: Reward, start_seconds: float, events: EventLog | None = None) -> None:
+        """With `events`, it logs what it has used of each service when it closes."""
         self._reward = reward
-        self._workers = [_Worker(reward, start_seconds) for _ in range(reward.workers)]
-        # Last in, first out, so that a worker starts only if the others are ever all busy.
-        self._idle: asyncio.LifoQueue[_Worker] = asyncio.LifoQueue()
-        for worker in self._workers:
-            self._idle.put_nowait(worker)
+        self._events = events
+        rewards = make_rewards(reward)
+        self._for_source = cache(partial(for_source, rewards))
+        self._services = {key: each for key, each in rewards.items() if isinstance(each, ServiceReward)}
+        self._in_workers = [key for key in rewards if key not in self._services]
+        self._workers = Workers(reward, self._in_workers, start_seconds)
+        self._cores = asyncio.Semaphore(len(os.sched_getaffinity(0)))
+        self._taken = Counter[str]()
 
     async def __aenter__(self) -> "Grader":
-        await self._workers[-1].start()  # a reward that cannot be loaded fails before anything is generated
+        """A reward that cannot work fails here, before anything is generated."""
+        async with AsyncExitStack() as stack:
+            try:
+                for each in self._services.values():
+                    each.connect(self._reward)
+                    stack.push_async_callback(each.client.close)
+                    if each.is_checked_by_each_job:
+                        await each.check_service()
+            except InputError as error:
+                raise EngineError(str(error)) from None
+            stack.push_async_callback(self._workers.stop)
+            if self._in_workers:
+                await self._workers.start()
+            self._stack = stack.pop_all()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for worker in self._workers:
-            await worker.stop()
+        await self._stack.aclose()
+        if self._events and self._services:
+            self._events.progress(self.describe_usage())
 
     @property
     def ranks_groups(self) -> bool:
         """Whether training must give a group's responses to `grade_group`, since a judge compares them."""
-        return False
-
-    async def grade_group(self, submissions: Sequence[Submission], seed: str) -> list[Grade]:
-        return await together(map(self.grade, submissions))
+        return any(each.options.rank_groups for each in self._services.values())
 
     async def grade(self, submission: Submission) -> Grade:
-        worker, seconds = await self._idle.get(), self._reward.timeout_seconds
+        """Its own score, which no other response bears on."""
+        return await self._grade(submission, {})
+
+    async def grade_group(self, submissions: Sequence[Submission], seed: str) -> list[Grade]:
+        """For responses to one prompt, in training. Their scores may be comparable only with each other."""
+        ranked: list[dict[str, Grade]] = [{} for _ in submissions]
+        for key, each in self._services.items():
+            if submissions and each.options.rank_groups and each.options.grades(submissions[0].source):
+                for known, result in zip(ranked, await each.rank(submissions, seed), strict=True):
+                    known[key] = part_grade(key, each, result)
+        return await together(map(self._grade, submissions, ranked))
+
+    async def _grade(self, submission: Submission, known: dict[str, Grade]) -> Grade:
         try:
-            await worker.start()
-            return Grade(*await worker.ask(submission, seconds))
-        except asyncio.TimeoutError:
-            return Grade(None, f"The reward took more than {seconds:g} s (`reward.timeout_seconds`)")
-        except (EOFError, ConnectionError):
-            return Grade(None, "The reward's process died")
-        finally:
-            self._idle.put_nowait(worker)
+            rewards = self._for_source(submission.source)
+        except InputError as error:
+            return Grade(None, readable(str(error)))
+        grades = dict(known)
+        if keys := [key for key in self._in_workers if key in rewards]:
+            async with self._cores if any(rewards[key].fills_a_core for key in keys) else nullcontext():
+                grades.update(zip(keys, await self._workers.grade(keys, submission), strict=True))
+        # No service is paid for a response that has lost its score already.
+        if failure := next((each for each in grades.values() if each.error), None):
+            return failure
+        if asked := {key: each for key, each in self._services.items() if key in rewards and key not in known}:
+            answers = await together(awaited_part(key, each, each(submission)) for key, each in asked.items())
+            grades.update(zip(asked, answers, strict=True))
+        return combined(rewards, grades, submission.cut_off)
+
+    def take_usage(self) -> dict[str, float]:
+        """Metrics: each service's requests and tokens since the last call."""
+        totals = Counter[str]()
+        for each in self._services.values():
+            totals.update({f"usage/{each.options.title}/{name}": count for name, count in each.client.usage.items()})
+        before, self._taken = self._taken, totals
+        return {name: count - before[name] for name, count in totals.items()}
+
+    def describe_usage(self) -> str:
+        """The totals, with a line for each service."""
+        return "\n".join(
+            f"{each.options.title}: "
+            + ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in each.client.usage.items())
+            for each in self._services.values()
+        )
 
 
 class Failures:
@@ -110,43 +157,3 @@ def _most_frequent(errors: Sequence[tuple[str, int]]) -> str:
         f"{count} failed like row {last[cause][1] + 1}: {last[cause][0]}. "
         for cause, count in Counter(causes).most_common(_CAUSES_SHOWN)
     )
-
-
-class _Worker:
-    def __init__(self, reward: Reward, start_seconds: float) -> None:
-        self._settings = reward.model_dump(mode="json")
-        self._start_seconds = start_seconds
-        self._process: asyncio.subprocess.Process | None = None
-
-    async def start(self) -> None:
-        if self._process:
-            return
-        pipe = asyncio.subprocess.PIPE
-        self._process = await asyncio.create_subprocess_exec(*_COMMAND, stdin=pipe, stdout=pipe, start_new_session=True)
-        try:
-            problem = await self.ask(self._settings, self._start_seconds)
-        except asyncio.TimeoutError:
-            problem = f"Importing the reward took more than {self._start_seconds:g} s (`pool.timeout_seconds`)."
-        except (EOFError, ConnectionError):
-            problem = "Importing the reward ended its process."
-        if problem:
-            await self.stop()
-            raise EngineError(problem)
-
-    async def ask(self, request: object, seconds: float) -> Any:
-        assert self._process and self._process.stdin and self._process.stdout
-        try:
-            self._process.stdin.write(json.dumps(request).encode() + b"\n")
-            return json.loads(await asyncio.wait_for(self._process.stdout.readuntil(), seconds))
-        except BaseException:
-            await self.stop()  # a late reply would be taken for the next one's
-            raise
-
-    async def stop(self) -> None:
-        process, self._process = self._process, None
-        if process:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            # A child of the reward's, in a session of its own, could hold a pipe open for ever.
-            with suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(process.wait(), 5)

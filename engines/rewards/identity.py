@@ -14,9 +14,12 @@ _PACKAGE = Path(__file__).parents[2]
 _GRADING_CODE = (
     "engines/rewards/**/*.py",
     "artifacts/data/parsing/boxes.py",
+    "artifacts/data/parsing/code_tests.py",
+    "artifacts/data/parsing/unit_tests.py",
     "artifacts/recipe/sections/reward.py",  # the options' defaults, and which part grades which data source
 )
-_GRADES_NOTHING = [f"engines/rewards/{name}.py" for name in ("grader", "identity", "worker")]
+_GRADES_NOTHING = [f"engines/rewards/{name}.py" for name in ("grader", "identity", "worker", "workers")]
+_DECIDES_NOTHING = {"label", "token_variable", "requests_per_minute"}
 
 
 def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None = None) -> dict[str, Any]:
@@ -26,7 +29,7 @@ def reward_identity(reward: Reward, functions: Mapping[str, UserFunction] | None
     """
     parts = []
     for part in reward.all_parts.values():
-        settings = part.model_dump(mode="json", exclude={"label", "token_variable"}, exclude_defaults=True)
+        settings = part.model_dump(mode="json", exclude=_DECIDES_NOTHING, exclude_defaults=True)
         if part.is_users:
             settings["name"] = ((functions or {}).get(part.name) or UserFunction.parse(part.name)).identity
         parts.append(settings)

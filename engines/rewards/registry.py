@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from importlib import import_module
+from typing import Literal
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.reward import BUILT_IN, Reward
@@ -56,10 +57,10 @@ def deciding(rewards: Rewards) -> Rewards:
     return {key: each for key, each in rewards.items() if decides(each)} or rewards
 
 
-def needs_gold(reward: Reward, source: str) -> bool:
+def needs_gold(reward: Reward, source: str) -> bool | Literal["tests"]:
     """Whether the rows of a data source must have a right answer. It runs none of the user's code."""
-    rewards = [each for each in make_rewards(reward).values() if each.options.grades(source)]
-    return not rewards or any(each.needs_gold for each in rewards)
+    needs = [each.needs_gold for each in make_rewards(reward).values() if each.options.grades(source)]
+    return "tests" if "tests" in needs else not needs or any(needs)
 
 
 def refused_answers(reward: Reward, source: str, answers: Collection[str]) -> set[str]:

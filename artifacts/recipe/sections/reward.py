@@ -1,5 +1,6 @@
 """The recipe's `reward` section, with the names and the options of the built-in rewards."""
 
+import json
 import re
 from fnmatch import fnmatchcase
 from typing import Any, Literal
@@ -7,9 +8,10 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from reprise.artifacts.recipe.sections.base import Count, Section, Share
+from reprise.artifacts.recipe.sections.base import Count, Section, Share, mappings_in
 from reprise.artifacts.redaction import declare_secret, without_credentials, without_secrets
 
+_OF_A_SERVICE = ("url", "token_variable", "version", "requests_per_minute")
 BUILT_IN: dict[str, tuple[str, ...]] = {
     "math": ("last_number",),
     "exact": (),
@@ -18,7 +20,10 @@ BUILT_IN: dict[str, tuple[str, ...]] = {
     "json": (),
     "f1": (),
     "format": ("pattern",),
-    "http": ("url", "token_variable", "version"),
+    "code": ("program_seconds", "program_memory_mib", "libraries", "url", "token_variable"),
+    "http": _OF_A_SERVICE,
+    "judge": (*_OF_A_SERVICE, "model", "rubric", "max_score", "rank_groups", "show_columns", "extra_body"),
+    "reward_model": (*_OF_A_SERVICE, "model", "sigmoid_temperature"),
 }
 """Each built-in reward, with the keys of `_Options` that are its own. Its code is `engines/rewards/builtin/NAME.py`.
 
@@ -26,6 +31,12 @@ They are registered here so that whatever reads or overrides a recipe refuses a 
 """
 _OPTIONS_OF_A_FUNCTION = ("version",)
 _SUM = "sum"
+_REQUIRED = {
+    "http": {"url": "the service's address"},
+    "judge": {"url": "the server's address, such as http://HOST:PORT/v1", "rubric": "what a good response is like"},
+    "reward_model": {"url": "the server's address", "model": "its name on the hub, or the full path of its folder"},
+}
+_JUDGES_SECONDS = 120.0
 
 
 class _Options(Section):
@@ -33,22 +44,51 @@ class _Options(Section):
 
     name: str
     right_from: float = 1.0
-    """The lowest score at which a response counts as right, unless the reward itself returns `right` or `acc`."""
+    """The lowest score at which a response counts as right, unless the reward itself returns `right` or `acc`. At 1,
+    evaluation gives partial credit for scores between 0 and 1. With any other value, it measures accuracy."""
     last_number: Literal["unless_cut_off", "never"] = "unless_cut_off"
     """For `math`: when a response that marks no final answer is graded by its last number."""
     version: str | None = None
-    """For `http` or your own function: any text, which you change when the grading changes. Without it, the grades of
-    a service or of an installed function are never reused."""
+    """For `http`, `judge`, `reward_model` or your own function: any text, which you change when the grading changes.
+    Without it, the grades of a service or of an installed function are never reused."""
     choices: str = Field(default="ABCDEFGHIJ", pattern=r"^[A-Z0-9]{2,}$")
     """For `multiple_choice`: the labels of the options, one character each."""
     labels: tuple[str, ...] = ()
     """For `label`: all the labels. With them, a label is also found within a sentence."""
     pattern: str | None = None
     """For `format`: a regular expression that the response must contain. Null asks for one marked final answer."""
+    program_seconds: float = Field(default=10.0, gt=0)
+    """For `code`: the time in which a response's program must pass all its tests. A slower one scores 0."""
+    program_memory_mib: int = Field(default=1024, ge=64)
+    """For `code`: the memory that each process of a program may take, in MiB."""
+    libraries: str | None = Field(default=None, pattern=r"^/")
+    """For `code`: the absolute path of a folder of Python packages that programs and tests may import. Null allows only
+    the standard library."""
     url: str | None = None
-    """For `http`: the address to which each response is posted."""
+    """For `http`: the address to which each response is posted. For `judge` or `reward_model`: the server's address.
+    For `code`: a SandboxFusion server, where null runs programs in bubblewrap."""
     token_variable: str | None = None
-    """For `http`: the name of the environment variable that holds the service's bearer token."""
+    """With `url`: the name of the environment variable that holds the service's bearer token or API key."""
+    requests_per_minute: float | None = Field(default=None, gt=0)
+    """For `http`, `judge` or `reward_model`: the most requests that a job sends in a minute, evenly spaced.
+    Null sets no limit."""
+    model: str | None = None
+    """For `judge`: the model's name on the server. For `reward_model`: its name on the hub or the full path of its
+    folder, from which the tokenizer and the chat template are read."""
+    rubric: str | None = None
+    """For `judge`: what makes a response good or bad, in your words."""
+    max_score: Count = 10
+    """For `judge`: it grades from 0 to this, and the reward is its grade divided by this. 1 asks for pass or fail."""
+    rank_groups: bool = False
+    """For `judge`: in training, it compares all responses to a prompt in one request, in shuffled order. Evaluation and
+    validation still score each response alone."""
+    show_columns: tuple[str, ...] = ()
+    """For `judge`: the row's columns that it is shown too, such as criteria for that row."""
+    extra_body: str | None = None
+    """For `judge`: more fields of the request, as a JSON object in quotes, such as `'{"max_tokens": 2000}'`. A null in
+    it removes that field."""
+    sigmoid_temperature: float = Field(default=1.0, gt=0)
+    """For `reward_model`: its score is divided by this before the sigmoid. Raise it if rewards crowd at 0 and 1."""
 
     @field_validator("labels")
     @classmethod
@@ -65,6 +105,19 @@ class _Options(Section):
         except re.error as error:
             raise ValueError(f"this is no regular expression ({error}). Fix it") from None
         return pattern
+
+    @field_validator("extra_body", mode="before")
+    @classmethod
+    def _be_a_json_object(cls, text: Any) -> Any:
+        try:
+            fields = json.loads(text) if text is not None else {}
+        except (ValueError, TypeError):
+            fields = None
+        if not isinstance(fields, dict):
+            raise ValueError("""write a JSON object within single quotes, such as '{"max_tokens": 2000}'""")
+        if ours := {"messages", "stream"}.intersection(fields):
+            raise ValueError(f"Reprise sets `{min(ours)}` itself. Remove it")
+        return text
 
     @field_validator("url")
     @classmethod
@@ -100,8 +153,9 @@ class _Options(Section):
                 raise ValueError(
                     f"`{key}` is a setting of {' or '.join(owners)}, not of `{self.name}`. Remove or move it"
                 )
-        if self.name == "http" and not self.url:
-            raise ValueError("`http` needs a `url`. Add the service's address")
+        for key, what in _REQUIRED.get(self.name, {}).items():
+            if not (getattr(self, key) or "").strip():
+                raise ValueError(f"`{self.name}` needs a `{key}`. Add {what}")
         return self
 
 
@@ -127,6 +181,10 @@ class Part(_Options):
         return self.name not in BUILT_IN
 
     @property
+    def is_a_service(self) -> bool:
+        return "version" in BUILT_IN.get(self.name, ())
+
+    @property
     def title(self) -> str:
         return self.label or self.name.rpartition(":")[2]
 
@@ -148,9 +206,12 @@ class Reward(_Options):
     parts: tuple[Part, ...] = ()
     """The rewards of a weighted sum. Each can be limited to some data sources."""
     timeout_seconds: float = Field(default=30.0, gt=0)
-    """The longest that grading one response may take. A response that takes longer gets no reward."""
+    """The longest that grading one response may take. A response that takes longer gets no reward. For a
+    service it bounds each request. With a `judge`, the default is 120."""
     workers: Count = 2
-    """The number of processes that grade, each one response at a time."""
+    """The number of processes that grade. Each runs one plain function at a time. Services need none."""
+    concurrency: Count = 32
+    """The most responses that an `async` function, or each service, grades at a time. It is at least `workers`."""
     max_failure_share: Share = 0.1
     """The stage fails once the reward or the episode has failed for a larger share of the responses."""
 
@@ -158,6 +219,13 @@ class Reward(_Options):
     @classmethod
     def _name_a_sum(cls, settings: Any) -> Any:
         return {"name": _SUM, **settings} if isinstance(settings, dict) and settings.get("parts") else settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _give_a_judge_time_to_think(cls, settings: Any) -> Any:
+        parts = [settings, *mappings_in(settings.get("parts"))] if isinstance(settings, dict) else []
+        has_a_judge = any(part.get("name") == "judge" for part in parts)
+        return {"timeout_seconds": _JUDGES_SECONDS, **settings} if has_a_judge else settings
 
     @model_validator(mode="after")
     def _be_one_reward_or_a_sum(self) -> "Reward":
@@ -169,6 +237,12 @@ class Reward(_Options):
             raise ValueError("a sum needs `parts`. Add them, or set `reward.name`")
         if self.parts and self.right_from != 1:
             raise ValueError("in a sum, each part says what is right. Move `right_from` to a part")
+        # A slow program must score 0, and not become a failed reward.
+        least = max((each.program_seconds + 10 for each in self.all_parts.values() if each.name == "code"), default=0)
+        if self.timeout_seconds < least:
+            raise ValueError(
+                f"`timeout_seconds` must be at least 10 more than `program_seconds`. Raise it to {least:g}"
+            )
         return self
 
     @property
@@ -177,6 +251,10 @@ class Reward(_Options):
         if self.parts:
             return {f"parts.{index}.name": part for index, part in enumerate(self.parts)}
         return {"name": Part(**self.model_dump(include=set(_Options.model_fields)))}
+
+    @property
+    def at_a_time(self) -> int:
+        return max(self.concurrency, self.workers)
 
     @property
     def all_labels(self) -> list[str]:

@@ -16,8 +16,6 @@ _ARTICLES = frozenset(("a", "an", "the"))
 class F1Reward(PerGoldReward):
     """The F1 score, from 0 to 1, of the words that the response shares with the right answer."""
 
-    measures_f1 = True
-
     def grade(self, submission: Submission) -> RewardResult:
         # The whole response is compared, so one that was cut off has stated nothing.
         said, gold = "" if submission.cut_off else after_thinking(submission.response), submission.answer

@@ -50,7 +50,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "http"])
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name not in ("http", "judge", "reward_model")])
 @pytest.mark.parametrize("gold", ["12", "B", "Paris"])
 def test_no_reward_pays_for_a_bare_gold_that_is_cut_off(name, gold):
     grade = CompositeReward(Reward(name=name)).grade(Submission(gold, gold, cut_off=True))

@@ -59,7 +59,7 @@ def test_each_fault_is_an_error_of_its_own_response_and_never_a_zero(tmp_path):
     }
     sound = {"0": 0, "True": 1, "-0.5": -0.5, "numpy.float32(2)": 2, "numpy.bool_(1)": 1}
     results = grades(tmp_path, "evaluates", *faults, *sound)
-    assert results[len(faults) :] == [Grade(reward, right=reward >= 1) for reward in sound.values()]
+    assert results[len(faults) :] == [Grade(reward, right=reward >= 1, credit=reward) for reward in sound.values()]
     for result, message in zip(results, faults.values(), strict=False):
         assert (result.reward, message in result.error, "hunter2" in result.error) == (None, True, False), result
 
@@ -77,7 +77,7 @@ def test_mathematics_that_never_ends_costs_its_own_response_only():
 def test_an_async_reward_gets_any_text(tmp_path):
     responses = ["", "a\nb\r\u2028é\0", "x" * 500_000]
     assert grades(tmp_path, "waits", *responses) == [
-        Grade(len(response), right=bool(response)) for response in responses
+        Grade(len(response), right=bool(response), credit=len(response)) for response in responses
     ]
 
 

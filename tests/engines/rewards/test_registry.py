@@ -106,7 +106,9 @@ def test_the_identity_covers_all_grading_code_that_the_rewards_import():
         "artifacts/redaction.py",
         "artifacts/recipe/sections/base.py",
         "artifacts/files/user_code.py",  # it loads a user's function, whose source has its own digest
-        "artifacts/formats/problems.py",  # for the name of a part
+        "artifacts/formats/problems.py",  # for what evaluation averages
+        "artifacts/data/tokens/tokenizer.py",  # a reward model's, which `version` stands for
+        "artifacts/files/model_files.py",
     }
     files, imported = identity.grading_files(), set()
     for name in files:

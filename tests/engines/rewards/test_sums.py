@@ -89,7 +89,10 @@ COLUMNS = {"extra_info": {"index": 3}, "level": 5}
         ("response, gold, *, columns, cut_off", ["R", "A", COLUMNS, True]),
         ("prompt, response, answer", ["P", "R", "A"]),
         ("prompt, completion, answer", ["P", "R", "A"]),
-        ("response, answer, **rest", ["R", "A", {"prompt": "P", "source": "S", "columns": COLUMNS, "cut_off": True}]),
+        (
+            "response, answer, **rest",
+            ["R", "A", {"prompt": "P", "source": "S", "columns": COLUMNS, "cut_off": True, "conversation": []}],
+        ),
         ("data_source, solution_str, ground_truth, extra_info=None", ["S", "R", "A", {"index": 3}]),
         ("data_source, text, gold, info", ["S", "R", "A", {"index": 3}]),
         ("solution_str, ground_truth, method='strict'", ["R", "A", "strict"]),
@@ -130,7 +133,7 @@ def test_a_parameter_that_nothing_fills_is_refused(mine):
 )
 def test_what_a_function_may_return(mine, result, reward, right):
     scorer = CompositeReward(Reward(name=mine(f"def score(a, b): return {result}")))
-    assert scorer.grade(Submission("", "")) == Grade(reward, right=right)
+    assert scorer.grade(Submission("", ""))._replace(credit=None) == Grade(reward, right=right)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +145,7 @@ def test_what_a_function_may_return(mine, result, reward, right):
         ({"name": "sum"}, "needs `parts`"),
         ({"right_from": 0.5, "parts": [{"name": "exact"}]}, "Move `right_from`"),
         ({"pattern": "a"}, "a setting of `format`, not of `math`"),
-        ({"version": "2"}, "a setting of `http` or a function, not of `math`"),
+        ({"version": "2"}, "a setting of `http` or .* or a function, not of `math`"),
         ({"name": "mine.py:score", "labels": ["a"]}, "a setting of `label`, not of `mine.py:score`"),
         ({"name": "format", "pattern": "("}, "no regular expression"),
         ({"name": "http"}, "needs a `url`"),

@@ -1,0 +1,1 @@
+"""What the rewards that ask a server are built from: `http`, `judge` and `reward_model`."""
