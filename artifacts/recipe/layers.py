@@ -11,7 +11,7 @@ from pathlib import Path
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import read_text, require_utf8_name
-from reprise.artifacts.files.user_code import anchor_functions
+from reprise.artifacts.files.user_code import anchor_function, anchor_functions
 from reprise.artifacts.recipe.parsing import MOST_BYTES, parse_yaml
 from reprise.artifacts.recipe.sections.base import Settings, mapping_at, mappings_in
 from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, HUB_PREFIX, format_of
@@ -155,10 +155,22 @@ def anchor_paths(settings: Settings, directory: Path) -> None:
             absolute = _absolute(path, directory)
             if path.startswith((".", "~")) or Path(absolute).exists():
                 model["path"] = absolute
+    if (template := mapping_at(settings, "model").get("chat_template")) and isinstance(template, str):
+        settings["model"]["chat_template"] = _absolute(template, directory)
     for patch in mappings_in(mapping_at(settings, "image").get("patches")):
         if (file := patch.get("file")) and isinstance(file, str):
             patch["file"] = _absolute(file, directory)
     anchor_functions(settings, directory)
+    _anchor_agent(mapping_at(settings, "rollout", "agent"), directory)
+
+
+def _anchor_agent(agent: Settings, directory: Path) -> None:
+    if isinstance(function := agent.get("function"), str):
+        agent["function"] = anchor_function(function, directory)
+    if isinstance(python := agent.get("python"), str) and "/" in python:  # or else it is looked for on the PATH
+        agent["python"] = _absolute(python, directory)
+    if isinstance(own := agent.get("directory"), str) or function or agent.get("command"):
+        agent["directory"] = os.path.normpath(_absolute(own or ".", directory))
 
 
 def anchor_data(path: str, directory: Path) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.chat_template import read_chat_template
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.files.model_files import locate_model, model_digest
@@ -41,10 +42,12 @@ def series_digests_of(workspace: Workspace, run: Run) -> dict[str, str]:
     def digest(model: str) -> str:
         return model_digest(locate_model(run.pinned(model)), workspace.digests)
 
+    template = recipe.model.chat_template
     is_unversioned = any(own.has_unversioned_reward for own in functions)
     return {
         "the recipe": digest_of(recipe.model_dump(mode="json", exclude={"retention"}, exclude_defaults=True)),
         "the base model": digest(recipe.model.path),
+        **({"the chat template": digest_of(read_chat_template(template))} if template else {}),
         **{f"the teacher {each}": digest(each) for each in recipe.teachers},
         **({"possibly the reward, which has no `version`": run.id} if is_unversioned else {}),
         "your own functions": functions_digest(functions),

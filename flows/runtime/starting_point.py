@@ -11,6 +11,7 @@ from reprise.artifacts.data.readers.locating import folder_of, locate_files
 from reprise.artifacts.data.sets.snapshots import is_intact, take_snapshot
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import files_under, write_text
+from reprise.artifacts.files.chat_template import read_chat_template
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.model_files import current_commit, locate_model, model_digest
@@ -71,9 +72,11 @@ def input_digests(workspace: Workspace, record: RunRecord) -> dict[str, str]:
         sources = [each for each in sources if each in recipe.eval.sets]
     folders = [str(path) for path in (recipe.model.path, record.subject) if path and Path(path).is_absolute()]
     functions = [UserFunctions(each) for each in recipe.each_phase().values()]
+    template = recipe.model.chat_template
     return {
         DATA: digest_of([sorted(map(digests.of, _files(source, record))) for source in sources]),
         "the model": digest_of([model_digest(locate_model(folder), digests) for folder in folders]),
+        **({"the chat template": digest_of(read_chat_template(template))} if template else {}),
         "your own functions": functions_digest(functions),
     }
 

@@ -13,6 +13,7 @@ from reprise.artifacts.data.tokens.prompts import Prompt, write_prompts
 from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.chat_template import with_chat_template
 from reprise.artifacts.files.model_files import locate_description
 from reprise.artifacts.formats.rehearsals import Rehearsal, RehearsalSet, TinyModel
 from reprise.artifacts.recipe.schema import Recipe
@@ -36,6 +37,7 @@ def plan_rehearsal(recipe: Recipe, workspace: Workspace, room: Room) -> tuple[Re
     preflight(recipe, rehearsing=True)
     phases, layouts = recipe.each_phase(), dict[str, Layout]()
     model, *teachers = map(locate_description, (recipe.model.path, *recipe.teachers))
+    model = with_chat_template(model, recipe.model.chat_template, workspace.templates)
     for teacher in teachers:
         require_same_ids(teacher, model)
     for name, phase in phases.items():

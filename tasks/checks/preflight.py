@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.chat_template import read_chat_template
 from reprise.artifacts.files.model_files import locate_description, locate_model
 from reprise.artifacts.recipe.layers import OTHERS
 from reprise.artifacts.recipe.schema import Recipe
@@ -36,6 +37,8 @@ def preflight(recipe: Recipe, *, trains: bool = True, rehearsing: bool = False) 
 
     When `rehearsing`, it needs no weights, and none of the pool's devices or credentials.
     """
+    if recipe.model.chat_template:
+        read_chat_template(recipe.model.chat_template)
     grading = list(recipe.each_phase().values())[-1].reward
     for name, phase in recipe.each_phase().items():
         with in_phase(name):
