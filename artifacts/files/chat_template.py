@@ -19,9 +19,7 @@ def read_chat_template(file: str) -> str:
     """Raises InputError unless the file holds a template."""
     text = read_text(Path(file))
     if "messages" not in text or "{{" not in text:
-        raise InputError(
-            f"{file} does not render `messages`. Set `model.chat_template` to a file with a Jinja template."
-        )
+        raise InputError(f"{file} does not render `messages`. Set `model.chat_template` to a Jinja template's file.")
     return text
 
 

@@ -31,8 +31,8 @@ class Model(Section):
     """A Hugging Face model: a local folder, or a hub name written as `NAME` or `NAME@REVISION`. A run pins the commit
     that it first finds."""
     chat_template: str | None = Field(default=None, min_length=1)
-    """A file with a Jinja chat template to use in place of the model's own, like TRL's `chat_template_path`. It holds for
-    training and for the evaluation of the starting model, and the exported model has it. It adds no tokens."""
+    """A file with a Jinja chat template to use in place of the model's own, like TRL's `chat_template_path`. It holds
+    for training and for the evaluation of the starting model, and the exported model has it. It adds no tokens."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The dtype that the trainer and the generators compute in. `auto` is the fastest on the accelerator. Master
     weights and optimizer state are always float32."""

@@ -1,4 +1,4 @@
-"""`model.chat_template` reaches the prompts, the fingerprints and the export, and leaves the model's own files alone."""
+"""`model.chat_template` reaches the prompts, the fingerprints and the export, and leaves the model's files alone."""
 
 import json
 
