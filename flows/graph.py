@@ -10,18 +10,17 @@ from itertools import groupby, product
 from typing import Any, Literal, NamedTuple
 
 from reprise.artifacts.report.text import plan_markdown
-from reprise.engines.pools.backends import require_buildable
 from reprise.engines.pools.base import DeviceRequest
-from reprise.flows.runtime.starting_point import note_recipe, pinned_inputs
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.eval_plan import load_harness_tasks
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.stage import Stage
+from reprise.tasks.base.starting_point import note_recipe, pinned_inputs
 from reprise.tasks.check import Check
 from reprise.tasks.convert import Convert
 from reprise.tasks.evaluate import Evaluate, EvaluateGivenModel
 from reprise.tasks.fixed_batch import FixedBatch
-from reprise.tasks.image import Image
+from reprise.tasks.image import Image, ImageAlone
 from reprise.tasks.pool import Pool
 from reprise.tasks.promote import Promote
 from reprise.tasks.publish import Publish
@@ -53,7 +52,8 @@ GRAPH = (
     Node(MakeTinyModels, ["rehearsal"], needs=("image",)),
     # Before any device is taken.
     Node(Check, ["pipeline", "rehearsal", "parity", "evaluate"], needs=("twin",)),
-    Node(Image, ["pipeline", "parity", "comparison", "evaluate", "image"], needs=("check",)),
+    Node(Image, ["pipeline", "parity", "comparison", "evaluate"], needs=("check",)),
+    Node(ImageAlone, ["image"]),
     # On the pool's devices.
     Node(Pool, ["pipeline", "rehearsal", "parity", "comparison", "evaluate"], needs=("image",)),
     Node(Train, ["pipeline", "parity"], needs=("check", "pool"), each_phase=True),
@@ -82,9 +82,6 @@ def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = F
     nodes = nodes_of(kind := kind or run.record.kind)
     # For `--from`. A retry of a parity run has the whole pipeline.
     run.record.stage_names = tuple(node.stage.name for node in nodes_of(run.record.kind))
-    if kind == "image":  # in other runs, `_check` does this
-        require_buildable(run.recipe)
-        note_recipe(context)
 
     def run_in_order(part: Sequence[Node]) -> None:
         for each_phase, group in groupby(part, key=lambda node: node.each_phase):

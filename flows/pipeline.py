@@ -11,8 +11,8 @@ from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.attempts import FLOW, Ending, attempt, attempt_own_run
 from reprise.flows.runtime.reattaching import start_or_continue
-from reprise.flows.runtime.series import series_lock
 from reprise.tasks.base.context import Context
+from reprise.tasks.base.series import series_lock
 
 
 @flow(name=FLOW, persist_result=False)

@@ -4,8 +4,10 @@ from typing import Any
 
 from reprise.artifacts.formats.outputs import Environment
 from reprise.engines.images.spec import spec_of
-from reprise.engines.pools.backends import provide_environment
+from reprise.engines.pools.backends import provide_environment, require_buildable
+from reprise.tasks.base.context import Context
 from reprise.tasks.base.stage import Stage
+from reprise.tasks.base.starting_point import note_recipe
 
 
 class Image(Stage[Environment]):
@@ -31,3 +33,13 @@ class Image(Stage[Environment]):
 
     def did_no_work(self, output: Environment) -> bool:
         return not output.built
+
+
+class ImageAlone(Image):
+    """For a run that only builds the image, and so has no check stage before it."""
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        require_buildable(context.run.recipe)
+        note_recipe(context)
+        super().run_in(context)

@@ -1,4 +1,4 @@
-"""From stored responses to the reported figures: the mean score, pass@k, majority vote, the gain, and results by label."""
+"""From stored responses to the reported figures: mean score, pass@k, majority vote, the gain, and results by label."""
 
 import math
 from collections import Counter, defaultdict

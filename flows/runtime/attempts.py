@@ -26,9 +26,9 @@ from reprise.flows.runtime.cancellation import Interruptions
 from reprise.flows.runtime.full_disk import explain_full_disk
 from reprise.flows.runtime.outbox import outbox_entry
 from reprise.flows.runtime.reporters import Reporters
-from reprise.flows.runtime.series import Skipped
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.prefect_ui import log_info, log_warning
+from reprise.tasks.base.series import Skipped
 from reprise.tasks.base.stage import describe_failure, state_after
 
 FLOW = "reprise"

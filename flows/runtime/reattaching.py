@@ -16,10 +16,10 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.registry import CHAMPION, Registry
 from reprise.artifacts.tracking.server import MlflowServer, mlflow_errors
 from reprise.flows.runtime.attempts import Ending, attempt, run_id_of
-from reprise.flows.runtime.starting_point import DATA, input_digests
 from reprise.flows.runtime.summaries import command_name
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.prefect_ui import log_info
+from reprise.tasks.base.starting_point import DATA, input_digests
 
 
 def start_or_continue(record: Callable[[], RunRecord], command: object, work: Callable[[Context], None]) -> Ending:

@@ -87,6 +87,10 @@ class Context:
     phase: Phase | None = None
     needs: tuple[str, ...] = ()
     """The stages that this one depends on, as the graph declares them."""
+    early_checks: "Sequence[Callable[[Context], None]]" = ()
+    """The `check_early` of each of the run's stages. The check stage calls them."""
+    may_skip: bool = False
+    """Whether a run of a series may end as skipped, if nothing has changed."""
 
     def result(self, stage: str, output_type: type[OutputT]) -> Result[OutputT]:
         """The result of an earlier stage, such as `context.result("convert", Exported)`."""

@@ -11,7 +11,7 @@ from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
-from reprise.flows.runtime.starting_point import pinned_inputs
+from reprise.tasks.base.starting_point import pinned_inputs
 from tests.tasks.contexts import without_servers
 
 OLD, NEW = "a" * 40, "b" * 40

@@ -15,11 +15,10 @@ from reprise.engines.images.registry import Repository
 from reprise.engines.pools.base import pool_lease
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime import starting_point
-from reprise.flows.runtime.series import Skipped, require_changes, series_lock
-from reprise.flows.runtime.starting_point import pinned_inputs
-from reprise.tasks.base import retry
+from reprise.tasks.base import retry, starting_point
 from reprise.tasks.base.job_stage import EngineLogs
+from reprise.tasks.base.series import Skipped, require_changes, series_lock
+from reprise.tasks.base.starting_point import pinned_inputs
 from tests.engines.images.fixtures import serving
 from tests.files import write_rows
 from tests.flows.user import User

@@ -22,9 +22,9 @@ from reprise.artifacts.store.runs import RunRecord, StartingPoint
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.registry import CHAMPION, Registry, weights_of
 from reprise.artifacts.tracking.server import mlflow_errors
-from reprise.flows.runtime.series import require_changes, series_digests_of
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.prefect_ui import log_info, log_warning
+from reprise.tasks.base.series import require_changes, series_digests_of
 from reprise.tasks.base.user_functions import UserFunctions, functions_digest
 
 DATA = "the data"
