@@ -34,7 +34,7 @@ SECRETS = {
 OCI_PLATFORMS = {"x86_64": "linux/amd64", "aarch64": "linux/arm64"}
 
 _UV = "uv==0.13.15"
-_TOOLS = ("ca-certificates", "patch")
+_TOOLS = ("bubblewrap", "ca-certificates", "patch")  # the first is the sandbox of the `code` reward
 
 
 def image_platform(image: Image) -> str:

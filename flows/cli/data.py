@@ -14,12 +14,14 @@ from reprise.artifacts.data.parsing.roles import NoAnswersError
 from reprise.artifacts.data.sets.row_sets import DataIssue, RowSet, counted
 from reprise.artifacts.data.tokens.loss_masks import masked_text
 from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
+from reprise.artifacts.files.chat_template import with_chat_template
 from reprise.artifacts.files.model_files import locate_tokenizer
 from reprise.artifacts.recipe.load import build_recipe, with_source_keys
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.models.config import read_model_config
 from reprise.flows.cli.outcome import Outcome
+from reprise.flows.init.columns import Table
 from reprise.flows.recipe_files import SHIPPED, read_recipe
 from reprise.tasks.base.user_functions import UserFunctions
 from reprise.tasks.checks.data import RecipeData, under, unfit_held_out
@@ -36,13 +38,19 @@ class _Checked(NamedTuple):
 
 
 def data(arguments: Namespace) -> Outcome:
+    recipe, remark = _recipe(arguments), ""
+    has_reward = _is_recipe(arguments.file) or any(each.startswith("reward") for each in arguments.overrides)
+    if not has_reward and Table(source := recipe.data.sources[0]).has_tests(source):
+        recipe, remark = _recipe(arguments, "reward.name=code"), "the rows have tests, so use reward.name=code."
     try:
-        phases = _check_phases(_recipe(arguments), arguments.show)
+        phases = _check_phases(recipe, arguments.show)
     except NoAnswersError:
-        if _is_recipe(arguments.file) or any(each.startswith("reward") for each in arguments.overrides):
+        if has_reward:
             raise
         phases = _check_phases(_recipe(arguments, "reward.name=format"), arguments.show)
-        note = DataIssue("train", "note", 0, "keep", "the rows have no answers, so use a reward that needs none.")
+        remark = "the rows have no answers, so use a reward that needs none, such as `judge`."
+    if remark:
+        note = DataIssue("train", "note", 0, "keep", remark)
         phases[""].result["problems"].append(asdict(note))
         phases[""].lines.insert(1, str(note))
     result, lines, refusals = list(phases.values())[-1].result, [], []
@@ -76,8 +84,9 @@ def _check_phase(recipe: Recipe, phases: list[Recipe], show: bool) -> _Checked:
     )
     tokenising = context = None
     if recipe.model.path != _NOT_GIVEN:
-        model = locate_tokenizer(recipe.model.path)
-        tokenising = DatasetTokenizer(model, recipe.data, Workspace.from_environment())
+        workspace = Workspace.from_environment()
+        model = with_chat_template(locate_tokenizer(recipe.model.path), recipe.model.chat_template, workspace.templates)
+        tokenising = DatasetTokenizer(model, recipe.data, workspace)
         if (recipe.algorithm.is_supervised or len(checked.datasets) > 1) and (model / "config.json").is_file():
             context = read_model_config(model).max_positions
     sets, problems = checked.audited(recipe.reward, tokenising, context)

@@ -3,13 +3,15 @@
 import asyncio
 import json
 from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from reprise.artifacts.data.parsing.answers import answer_in
+from reprise.artifacts.data.parsing.code_tests import as_gold, tests_in
 from reprise.artifacts.data.parsing.columns import (
     KNOWN_NAMES,
     SOLUTION,
@@ -19,15 +21,18 @@ from reprise.artifacts.data.parsing.columns import (
     find_columns,
     find_role,
     listed,
+    unpacked,
     value_at,
 )
+from reprise.artifacts.data.parsing.examples import NeedsGold
+from reprise.artifacts.data.parsing.messages import roles_in
 from reprise.artifacts.data.readers.records import Record, read_records
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.extraction.thinking import with_opened_thought
 from reprise.engines.rewards.grader import Grader
-from reprise.engines.rewards.registry import for_source, make_rewards, needs_gold
+from reprise.engines.rewards.registry import needs_gold, refused_answers
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 
@@ -45,14 +50,18 @@ def grade(arguments: Namespace) -> Outcome:
         submissions.append(_submission(record, Path(arguments.file).name.partition(".")[0], needs_answer))
     if not submissions:
         raise InputError(f"{arguments.file} has no rows. Give a file whose rows have a `response` and an `answer`.")
-    rewards = make_rewards(recipe.reward)
-    for source in {each.source for each in submissions}:
-        for_source(rewards, source)  # refuses a source that no part grades
+    golds = defaultdict(set)
+    for each in submissions:
+        golds[each.source].add(each.answer)
+    refused = {source: refused_answers(recipe.reward, source, answers) for source, answers in golds.items()}
     try:
-        grades = asyncio.run(_grade_all(recipe.reward, recipe.pool.timeout_seconds, submissions))
+        grades, grader = asyncio.run(_grade_all(recipe.reward, recipe.pool.timeout_seconds, submissions))
     except EngineError as error:  # the reward cannot be loaded
         raise InputError(str(error)) from None
-    return _outcome(grades, places, recipe.reward.max_failure_share)
+    for index, each in enumerate(submissions):
+        if each.answer in refused[each.source] and not grades[index].right:
+            grades[index] = Grade(None, f"The reward accepts no response for the answer `{each.answer[:40]}`")
+    return _outcome(grades, places, recipe.reward.max_failure_share, grader)
 
 
 def _overrides(arguments: Namespace) -> list[str]:
@@ -63,14 +72,16 @@ def _overrides(arguments: Namespace) -> list[str]:
     return [*reset, *([f"reward.name={arguments.reward}"] if arguments.reward else []), *arguments.overrides]
 
 
-def _submission(record: Record, file_name: str, needs_answer: Callable[[str], bool]) -> Submission:
+def _submission(record: Record, file_name: str, needs_answer: NeedsGold) -> Submission:
     others = dict(record.columns)
 
     def take(names: Sequence[str]) -> Any:
         keys = {key.strip().lower(): key for key, value in others.items() if value is not None}
         return next((others.pop(keys[name]) for name in names if name in keys), None)
 
-    response, prompt = take(_RESPONSE), _text(take(_PROMPT) or "")
+    response = take(_RESPONSE)
+    row, asked = dict(others), take(_PROMPT) or ""
+    prompt, conversation = _text(asked), _conversation(asked, response)
     if response is None and any(key.strip().lower() in _RESPONSE for key in others):
         response = ""  # an empty cell: the model said nothing
     if isinstance(response, list) and response and isinstance(response[-1], dict):
@@ -79,7 +90,7 @@ def _submission(record: Record, file_name: str, needs_answer: Callable[[str], bo
         raise InputError(f"{record.place}: the row has no `response`. Its columns are: {listed([record.columns])}.")
     source = _text(take(_SOURCE) or file_name)
     try:
-        answer = _take_answer(others, record.place)
+        answer = _tests(row, record.place) if needs_answer(source) == "tests" else _take_answer(others, record.place)
     except InputError:
         if needs_answer(source) or any(find_columns([others], name) for name in USUAL_NAMES["answer"]):
             raise
@@ -91,7 +102,18 @@ def _submission(record: Record, file_name: str, needs_answer: Callable[[str], bo
         source=source,
         cut_off=str(take(("cut_off",))).lower() == "true",
         columns=json.dumps(others, default=str),
+        conversation=json.dumps(conversation, default=str),
     )
+
+
+def _conversation(prompt: Any, response: Any) -> list[Any]:
+    """Empty unless one of the two is a list of messages."""
+
+    def messages(value: Any, role: str) -> list[Any]:
+        return unpacked(value) if roles_in(value) else [{"role": role, "content": _text(value)}] if value else []
+
+    is_chat = roles_in(prompt) or roles_in(response)
+    return messages(prompt, "user") + messages(response, "assistant") if is_chat else []
 
 
 def _take_answer(columns: Columns, place: str) -> str:
@@ -107,11 +129,21 @@ def _take_answer(columns: Columns, place: str) -> str:
     return answer
 
 
+def _tests(columns: Columns, place: str) -> str:
+    gold = next((each for name in USUAL_NAMES["answer"] for each in find_columns([columns], name)), "")
+    try:
+        return as_gold(tests_in(columns, gold))
+    except BrokenRow as problem:
+        raise InputError(f"{place}: {problem}. Fix or remove the row.") from None
+
+
 def _text(value: Any) -> str:
     return json.dumps(value, default=str, ensure_ascii=False) if isinstance(value, dict | list) else str(value)
 
 
-async def _grade_all(reward: Reward, start_seconds: float, submissions: Sequence[Submission]) -> list[Grade]:
+async def _grade_all(
+    reward: Reward, start_seconds: float, submissions: Sequence[Submission]
+) -> tuple[list[Grade], Grader]:
     grades: dict[int, Grade] = {}
     waiting = enumerate(submissions)
 
@@ -120,11 +152,11 @@ async def _grade_all(reward: Reward, start_seconds: float, submissions: Sequence
             grades[index] = await grader.grade(submission)
 
     async with Grader(reward, start_seconds) as grader:
-        await asyncio.gather(*(work(grader) for _ in range(reward.workers)))
-    return [grades[index] for index in range(len(submissions))]
+        await asyncio.gather(*(work(grader) for _ in range(reward.at_a_time)))
+    return [grades[index] for index in range(len(submissions))], grader
 
 
-def _outcome(grades: Sequence[Grade], places: Sequence[str], max_failure_share: float) -> Outcome:
+def _outcome(grades: Sequence[Grade], places: Sequence[str], max_failure_share: float, grader: Grader) -> Outcome:
     rows, correct = len(grades), sum(each.right for each in grades)
     problems = [f"{place}: {each.error}" for place, each in zip(places, grades, strict=True) if each.error]
     scores = [each.reward for each in grades if each.reward is not None]
@@ -140,5 +172,7 @@ def _outcome(grades: Sequence[Grade], places: Sequence[str], max_failure_share: 
     text = f"{correct} of {rows} right ({correct / rows:.1%})" + (
         f", mean reward {fmean(scores):.4g}" if scores else ""
     )
+    if usage := grader.take_usage():
+        data, text = data | {"usage": usage}, f"{text}\n{grader.describe_usage()}"
     problem = "\n".join([f"{len(problems)} of {rows} rows got no reward:", *problems[:_PROBLEMS_SHOWN]])
     return Outcome(data, text, problem if problems else "", int(len(problems) > max_failure_share * rows))

@@ -9,6 +9,7 @@ from statistics import mean
 from string import ascii_uppercase
 from typing import Any
 
+from reprise.artifacts.data.parsing.code_tests import has_tests
 from reprise.artifacts.data.parsing.columns import (
     KNOWN_NAMES,
     USUAL_NAMES,
@@ -58,6 +59,9 @@ class Table:
     def meaningful(self) -> list[str]:
         """The columns that are neither empty nor ids."""
         return [name for plain, name in self.names.items() if not _IDENTIFIER.search(plain) and self.values(name)]
+
+    def has_tests(self, source: Source) -> bool:
+        return has_tests(self.rows, source.answer_column)
 
     def is_text(self, name: str) -> bool:
         return bool(self.values(name)) and all(isinstance(row.get(name), str) for row in self.rows)

@@ -6,17 +6,19 @@ from pathlib import Path
 
 from reprise.artifacts.data.parsing.roles import NoAnswersError
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.chat_template import with_chat_template
 from reprise.artifacts.files.model_files import locate_description, locate_model
 from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, Source
 from reprise.artifacts.recipe.sections.train import Train
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.models.config import read_model_config
 from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.trainers.backends import TRAINERS, backend_for
 from reprise.flows.init import columns, training, tuning
 from reprise.flows.init.hardware import Hardware, find_hardware, put_layout
 from reprise.flows.init.held_out import put_held_out, task_name, training_file
-from reprise.flows.init.kinds import DataSample, find_kind, has_worked_solutions, put_brevity, put_task
+from reprise.flows.init.kinds import CODE_REASON, DataSample, find_kind, has_worked_solutions, put_brevity, put_task
 
 _BUILT_IN = f"{BUILT_IN_PREFIX}word-problems"
 
@@ -26,14 +28,16 @@ def draft_recipe(data: str | None, overrides: Sequence[str], directory: Path) ->
     draft = RecipeDraft(overrides)
     _put_data(draft, data, directory)
     table = columns.Table(_source(draft, directory))
+    if not draft.has("reward.name", "reward.parts") and table.has_tests(_source(draft, directory)):
+        draft.put("reward.name", "code", CODE_REASON)
     sample = _read(draft, table, directory)
     kind = find_kind(draft, sample)
-    has_solutions = has_worked_solutions(sample) or bool(sample.source.response_template)
+    has_solutions = (kind != "code" and has_worked_solutions(sample)) or bool(sample.source.response_template)
     if kind == "math" and not has_solutions and columns.put_solution(draft, sample.source, table):
         sample, has_solutions = DataSample.of(_source(draft, directory)), True
     if not draft.is_fixed("data.train.prompt_column") and not draft.is_fixed("data.train.prompt_template"):
         columns.require_whole_prompt(list(sample.dataset.unused), draft.values["data.train.path"], sample.source, table)
-    phases = training.Phases.of(draft, kind == "math" or not sample.has_answers, has_solutions)
+    phases = training.Phases.of(draft, kind in ("math", "code") or not sample.has_answers, has_solutions)
     training.put_algorithms(draft, phases)
     put_task(draft, sample, kind, phases.has_sft, directory)
     draft.put("promote.name", task_name(sample.source), "The model's name in the registry, and for `reprise serve`")
@@ -42,7 +46,10 @@ def draft_recipe(data: str | None, overrides: Sequence[str], directory: Path) ->
     hardware = find_hardware(draft, directory)
     # The candidates share a tokenizer, so the smallest stands for all until the lengths are known.
     draft.put("model.path", tuning.HOST_MODEL if hardware.is_host else tuning.DEVICE_MODELS[-1])
-    folder = locate_description(draft.recipe(directory, "model.", "data.").model.path)
+    named = draft.recipe(directory, "model.", "data.").model
+    folder = with_chat_template(
+        locate_description(named.path), named.chat_template, Workspace.from_environment().templates
+    )
     _put_trainer(draft, sample, folder, directory)
     row_tokens = training.put_token_limits(draft, sample, kind, folder, hardware.is_host, directory)
     put_brevity(draft, sample, kind)

@@ -1,6 +1,7 @@
 """The training, evaluation and validation sets. A held-out set is a file beside the data, a split, or a share of it."""
 
 import re
+from functools import partial
 from pathlib import Path
 
 from reprise.artifacts.data.readers.locating import locate_files, once_each
@@ -10,6 +11,7 @@ from reprise.artifacts.files.atomic import require_utf8_name
 from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.layers import anchor_data
 from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, HUB_PREFIX, WILDCARD, Source, format_of
+from reprise.engines.rewards.registry import needs_gold
 from reprise.flows.init import tuning
 
 _WORD = r"(?i)(?<![a-z])({})(?![a-z])"
@@ -48,8 +50,9 @@ def put_held_out(draft: RecipeDraft, source: Source, rows: int, directory: Path,
                 f"{own.path} cannot both choose the checkpoint and judge it. Give another file to --validation, "
                 "or leave that out."
             )
+        needs = partial(needs_gold, recipe.reward)
         most = tuning.most_validation_rows(generates)
-        size = rows * own.share if own.share else read_dataset(own, 2 * most, needs_gold=lambda _: False).rows
+        size = rows * own.share if own.share else read_dataset(own, 2 * most, needs_gold=needs).rows
         if size > 1.2 * most:
             draft.put(f"{_VALIDATION}.limit", most)
     shares = sum(each.share or 0 for each in (*recipe.eval.sets, *recipe.validation.sets) if each.path == source.path)

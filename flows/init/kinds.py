@@ -19,15 +19,17 @@ from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.builtin.label import label_key
 from reprise.flows.init import tuning
 
-Kind = Literal["label", "json", "multiple_choice", "math", "f1"]
+Kind = Literal["label", "json", "multiple_choice", "math", "f1", "code"]
 """A kind of task. Each has a built-in reward of the same name."""
 
+CODE_REASON = "The rows have tests, which each response's code must pass in a sandbox"
 _REASONS: dict[Kind, str] = {
     "label": "The answers are labels",
     "json": "The answers are JSON, which is compared field by field",
     "multiple_choice": "The answers name options",
     "math": "The answers are numbers or formulas",
     "f1": "The answers are free text, so this scores word overlap. Or give your own, as file.py:function",
+    "code": CODE_REASON,
 }
 _WORDS = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]{3,}")
 _PICK = re.compile(r"\(?([A-Z\d])[).]?")
@@ -49,12 +51,15 @@ class DataSample:
     @classmethod
     def of(cls, source: Source, needs_gold: NeedsGold = lambda _: True) -> "DataSample":
         first = None if source.limit else _ROWS_READ
-        try:
-            dataset = read_dataset(source, first, supervised=True)
-        except InputError:
-            dataset = read_dataset(source, first, needs_gold=needs_gold)  # a set for RL may have no answers
-            if any(dataset.summary["answer"].to_pylist()):
-                raise
+        if needs_gold(source.title) == "tests":  # such rows need no solutions
+            dataset = read_dataset(source, first, needs_gold=needs_gold)
+        else:
+            try:
+                dataset = read_dataset(source, first, supervised=True)
+            except InputError:
+                dataset = read_dataset(source, first, needs_gold=needs_gold)  # a set for RL may have no answers
+                if any(dataset.summary["answer"].to_pylist()):
+                    raise
         is_cut = dataset.supervised and dataset.rows == _ROWS_READ
         if is_cut and (dataset.labels or len(dataset.summary["answer"].unique()) == 1):
             dataset = read_dataset(source, supervised=True)  # the start of a sorted file lacks labels
@@ -133,7 +138,12 @@ def put_task(draft: RecipeDraft, sample: DataSample, kind: Kind, has_sft: bool, 
 def put_brevity(draft: RecipeDraft, sample: DataSample, kind: Kind) -> None:
     """Counts a response that is cut off as wrong, if our own system prompt asks for the answer alone."""
     thinks = sample.thinks or asks_for_thinking(draft)
-    if kind != "math" and not thinks and draft.has("data.system_prompt") and not draft.is_fixed("data.system_prompt"):
+    if (
+        kind not in ("math", "code")
+        and not thinks
+        and draft.has("data.system_prompt")
+        and not draft.is_fixed("data.system_prompt")
+    ):
         reason = "The prompt asks for the answer alone, so a response that is cut off is wrong"
         draft.put("promote.brevity_counts", True, reason)
 
@@ -154,6 +164,10 @@ def _system_prompt(sample: DataSample, kind: Kind, labels: list[str], has_sft: b
     if kind == "label" and len(labels) <= tuning.MOST_LABELS_IN_A_PROMPT:
         joint = "; " if any("," in each for each in labels) else ", "
         return f"Classify the text as one of: {joint.join(labels)}. Reply with the label alone."
+    if kind == "code":
+        reads = all("pairs" in json.loads(each) for each in sample.answers)
+        task = "as a program that reads standard input and writes standard output" if reads else "with whole functions"
+        return f"Solve the problem in Python, {task}. Give all the code in one ```python block."
     if kind == "label":
         return "Classify the text. Reply with the label alone."
     if kind == "json":

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from reprise.artifacts.data.parsing import code_tests
 from reprise.artifacts.data.parsing.answers import answer_in, is_blank, response_in
 from reprise.artifacts.data.parsing.columns import (
     PANDAS_INDEX,
@@ -37,8 +38,8 @@ _RECORDS = ("extra_info", "reward_model", "metadata")
 _NEVER_PROMPT = {SOLUTION, "explanation", "rationale", "response", "extra_info", "reward_model", "metadata"}
 _CHOICES = {"choices", "options", *(f"{start}{label}" for start in ("", "option_", "choice_") for label in "abcd")}
 
-NeedsGold = Callable[[str], bool]
-"""Whether the reward needs answers for a data source."""
+NeedsGold = Callable[[str], bool | Literal["tests"]]
+"""Whether the reward needs answers for a data source. With `tests`, a row's answer is its tests."""
 
 
 class Example(NamedTuple):
@@ -67,13 +68,20 @@ class RowParser:
         needs_gold: NeedsGold = lambda _: True,
     ) -> None:
         self._sample, self._supervised, self._title = sample, supervised, source.title
+        self._is_templated = source.templated
         self._needs_gold = cache(lambda name: source.answer_column != NO_ANSWERS and needs_gold(name))
         self._source = column_called(sample, "data_source") or "data_source"
         needs_answer = any(map(self._needs_answer, sample))
+        self._names_the_answer = bool(source.answer_column)
+        is_code = all(map(self._needs_tests, sample))
+        if is_code:
+            source = code_tests.with_tests_as_answers(source, sample, place)
         self.template = PromptTemplate(source.prompt_template) if source.prompt_template else None
         in_template = self._template_columns(self.template, place) if self.template else []
         roles = find_roles(source, sample, in_template, place, supervised, needs_answer)
         self._prompt, _, self._answer, self._response, self._has_replies, _ = roles
+        if is_code and not source.response_column and self._response.lower() in code_tests.NEVER_IN_A_PROMPT:
+            self._response = ""  # it is read with the tests
         self._response_template, in_response = None, [self._response]
         if source.response_template:
             self._response_template = PromptTemplate(source.response_template, "response_template")
@@ -91,6 +99,10 @@ class RowParser:
         self._taken = {self._prompt, *self.prompt_builder.taken, self._source, PANDAS_INDEX}
         if needs_answer or not roles.is_guessed:  # else the reward may look for it under its name
             self._taken.add(self._answer)
+        if is_code:
+            self._taken |= {name for row in sample for name in row if name.lower() in code_tests.TEST_COLUMNS}
+        if is_code or code_tests.has_tests(sample):
+            self._used |= {*code_tests.NEVER_IN_A_PROMPT, "starter_code"}
         if supervised or not self._answer:
             self._taken.add(self._response)
 
@@ -98,16 +110,22 @@ class RowParser:
         """Raises BrokenRow."""
         column = self._images.column_of(columns)
         images = self._images.read(columns, column) if column else []
-        answer, reply = self._answer_in(columns), None
+        tests = self._tests_in(columns)
+        answer, reply = code_tests.as_gold(tests) if tests else self._answer_in(columns), None
         asked, started = columns, list[Message]()
         if self._may_start:
             asked, started = self.prompt_builder.without_started_turn(columns, answer, bool(images))
         if self._has_replies and asked is columns and not self._awaits_reply(columns):
             messages, reply = self._conversation(columns, len(images))
         else:
-            messages = self._images.placed(self.prompt_builder.messages(asked, bool(images)), len(images)) + started
+            messages = self._images.placed(self.prompt_builder.messages(asked, bool(images)), len(images))
+            if tests and not self._is_templated:
+                last = messages[-1]["content"]
+                missing = code_tests.missing_from("\n".join(each["content"] for each in messages), tests, columns)
+                messages = [*messages[:-1], messages[-1] | {"content": last + missing}]
+            messages += started
             if self._supervised or (self._has_response and not self._answer):
-                messages, reply = self._with_response(columns, messages)
+                messages, reply = self._with_response(columns, messages, tests)
         if reply and not self._answer:
             said = answer_of(
                 reply.message | {"content": "".join(each["content"] for each in [*started, reply.message])}
@@ -126,7 +144,15 @@ class RowParser:
         )
 
     def _needs_answer(self, columns: Columns) -> bool:
-        return self._needs_gold(str(columns.get(self._source) or self._title))
+        return bool(self._needs_gold(str(columns.get(self._source) or self._title)))
+
+    def _needs_tests(self, columns: Columns) -> bool:
+        return self._needs_gold(str(columns.get(self._source) or self._title)) == "tests"
+
+    def _tests_in(self, columns: Columns) -> code_tests.Tests | None:
+        if not self._needs_tests(columns):
+            return None
+        return code_tests.tests_in(columns, self._answer, is_named=self._names_the_answer)
 
     def _answer_in(self, columns: Columns) -> str:
         value = value_at(columns, self._answer) if self._answer else None
@@ -148,11 +174,15 @@ class RowParser:
         asked = [message["role"] for message in messages].index("user")
         return self._images.placed(messages, images, at=asked), reply
 
-    def _with_response(self, columns: Columns, prompt: list[Message]) -> tuple[list[Message], Reply]:
+    def _with_response(
+        self, columns: Columns, prompt: list[Message], tests: code_tests.Tests | None
+    ) -> tuple[list[Message], Reply]:
         """Replies within the prompt carry no loss."""
         column = self._response or self._answer
         if self._response_template:
             text = self._response_template.fill(columns)[-1]["content"].strip()
+        elif tests and not self._response:
+            text = code_tests.reference_solution(tests, columns)
         elif roles := roles_in(value := value_at(columns, column)):
             if roles[0] != "assistant":
                 raise BrokenRow(f"`{column}` must start with the assistant's reply, or else be the `prompt_column`")

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from reprise.artifacts.data.parsing.code_tests import has_tests
 from reprise.artifacts.data.parsing.columns import (
     CONVERSATIONS,
     OTHER_ANSWERS,
@@ -101,7 +102,11 @@ def find_roles(
             answer = _guess_answer(sample, [prompt, *in_template]) or _empty_ground_truth(sample, needs_answer)
         if not answer and (sft or (needs_answer and not has_none)):
             kind = InputError if _could_be_answers(sample, own) else NoAnswersError
-            hint = "" if sft else " Rows without one take a reward that needs none, such as `http` or your own."
+            hint = (
+                "" if sft else " Rows without one take a reward that needs none, such as `judge`, `http` or your own."
+            )
+            if not sft and has_tests(sample):
+                raise InputError(f"{place}: the rows have tests, and no answers. To run them, set reward.name=code.")
             raise kind(
                 f"{place}: no answer under {', '.join(USUAL_NAMES['answer'])}; the columns are {listed(sample)}. "
                 f"Name the column with `answer_column`, beside `path`.{hint}"
