@@ -11,8 +11,8 @@ from reprise.artifacts.data.parsing.messages import PromptTemplate
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.packaging import unpack
+from reprise.engines.chat.openai import ApiError, ChatRequest
 from reprise.engines.serving.chat import TokenizedRequest
-from reprise.engines.serving.protocol import ApiError, ChatRequest
 from reprise.engines.system.concurrency import LoopThread, together
 from reprise.flows.runtime.serving import loaded
 

@@ -17,6 +17,7 @@ from reprise.artifacts.data.tokens.prompts import RESPONSE, read_prompts, write_
 from reprise.artifacts.data.tokens.tokenising import DatasetTokenizer
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.chat_template import with_chat_template
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.model_files import declared_stop_ids, locate_model, model_digest
 from reprise.artifacts.files.table_digest import TableDigest
@@ -74,7 +75,8 @@ class Check(Stage[Inputs]):
 
     @cached_property
     def _model(self) -> Path:
-        return locate_model(self.recipe.model.path)
+        model = self.recipe.model
+        return with_chat_template(locate_model(model.path), model.chat_template, self.context.workspace.templates)
 
     @cached_property
     def _model_digest(self) -> str:
@@ -100,7 +102,7 @@ class Check(Stage[Inputs]):
             "data": True,
             "eval": {"sets": {"__all__": set(HeldOutSource.model_fields)}, "max_new_tokens": True},
             "validation": {"sets"},
-            "rollout": {"max_new_tokens", "cache_tokens", "backend", "episode"},
+            "rollout": {"max_new_tokens", "cache_tokens", "backend", "episode", "agent"},
             "train": {"lora", "freeze_vision"},
         }
         return {
@@ -254,7 +256,7 @@ class Check(Stage[Inputs]):
         for problem in rows.problems:
             problems[problem.kind] += problem.rows
         evaluated = read_prompts(self.folder / file) if file.startswith("eval/") else ()
-        in_episodes = bool(self.context.run.recipe.rollout.episode)
+        in_episodes = self.context.run.recipe.rollout.has_episodes
         repeats = Counter(problem_of(row.text, row.images, row.answer, row.columns * in_episodes) for row in evaluated)
         return PromptSet(
             name=rows.name,

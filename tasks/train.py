@@ -95,7 +95,7 @@ class Train(JobStage[Trained]):
     def _reads_of_rl(self) -> dict[str, Any]:
         recipe, inputs, own = self.recipe, self._checked.output, self._functions.identities
         sets = {each.name: each.digest for each in inputs.eval}
-        rollout = recipe.rollout.model_dump(mode="json", exclude={"tool_timeout_seconds", "share_event_loop"})
+        rollout = recipe.rollout.model_dump(mode="json", exclude={"agent", "tool_timeout_seconds", "share_event_loop"})
         return {
             "train": recipe.train.model_dump(mode="json", exclude={"epochs", "batch_size"}),
             "placement": recipe.placement.model_dump(mode="json"),
@@ -130,12 +130,12 @@ class Train(JobStage[Trained]):
 
     def job(self) -> TrainJob:
         recipe, inputs = self._functions.frozen(self.folder), self._checked.output
-        lengths = [context_needed((inputs.train, *inputs.validation), recipe.rollout.max_new_tokens)]
+        lengths = [context_needed((inputs.train, *inputs.validation), recipe.rollout, recipe.rollout.max_new_tokens)]
         periodic_eval = None
         if recipe.eval.every and not recipe.algorithm.is_supervised:
             sets = {each.name: self._checked.folder / each.file for each in inputs.eval}
             periodic_eval = PeriodicEval(every=recipe.eval.every, sets=sets, max_new_tokens=recipe.eval_new_tokens)
-            lengths.append(context_needed(inputs.eval, recipe.eval_new_tokens))
+            lengths.append(context_needed(inputs.eval, recipe.rollout, recipe.eval_new_tokens))
         resume_from = self._checkpoint_to_resume()
         baselines = {} if resume_from else self._missing_baselines()
         return TrainJob(

@@ -27,10 +27,13 @@ SCHEMA = pa.schema(
         "reference_logprobs": pa.list_(pa.float32()),
         "error": pa.string(),
         "right": pa.bool_(),
+        "credit": pa.float32(),
         "final_answer": pa.string(),
         "reward_parts": pa.map_(pa.string(), pa.float32()),
         "images": pa.list_(pa.string()),
         "experts": pa.large_binary(),
+        "sequence_starts": pa.list_(pa.int32()),
+        "conversations": pa.large_string(),
     }
 )
 # Only the trainer needs these, and they are many times the size of the rest.
@@ -72,6 +75,18 @@ class Sample:
     """The files of the prompt's images."""
     experts: bytes | None = None
     """For each token of the prompt and the response but the last, and each layer: the generator's experts, as int16."""
+    sequence_starts: Sequence[int] = field(default_factory=list)
+    """Only for an agent, whose episode may be several token sequences. `prompt_ids` and then `response_ids` hold them
+    one after another, and each starts at one of these positions. `experts` has those of each in turn."""
+    conversations: str | None = None
+    """Only for an agent: a JSON list with the messages of each branch of its episode."""
+    credit: float | None = None
+    """What evaluation averages in place of `right`, once it is clipped to 0..1. None if `right` says it all."""
+
+    @property
+    def inserted_tokens(self) -> int:
+        """Those that count towards `rollout.max_new_tokens`, though the model did not write them."""
+        return 0 if self.sequence_starts else len(self.masked_positions)
 
 
 def scored(samples: Sequence[Sample]) -> list[Sample]:

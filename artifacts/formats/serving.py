@@ -40,10 +40,11 @@ class ServingSettings(Document):
     @classmethod
     def of(cls, recipe: Recipe, precision: Precision | None, stop_ids: tuple[int, ...] = ()) -> "ServingSettings":
         rollout, source = recipe.rollout, main_source(recipe)
+        has_agent = rollout.agent.is_set  # whose requests reached the model as they were, and must go on doing so
         return cls(
-            system_prompt=recipe.data.system_prompt,
+            system_prompt=None if has_agent else recipe.data.system_prompt,
             template_options=recipe.data.template_options,
-            prompt_template=source.prompt_template,
+            prompt_template=None if has_agent else source.prompt_template,
             templated=source.templated,
             stop=rollout.stop,
             stop_ids=stop_ids,

@@ -64,8 +64,7 @@ class Evaluator:
             else:
                 self.events.progress(f"{who}'s responses are stored already")
             if isinstance(questions, SetToScore):
-                rewards = results.table()["reward"]
-                sampler.failures.require_few(rewards.null_count, len(rewards))
+                sampler.require_few_failures(results.table()["error"].to_pylist())
             results.finish()
 
     def _set(self, held_out: SetToScore) -> tuple[Sampler, int, _Ask]:
@@ -78,7 +77,7 @@ class Evaluator:
         async def ask(session: RoutedSession, number: int) -> pa.Table:
             prompt = prompts[number]
             table = to_table(await sampler.group(session, number, prompt, seed=f"evaluation {number}"))
-            if sampler.rollout.episode:
+            if sampler.rollout.has_episodes:
                 return table.append_column(EPISODE_COLUMNS, pa.repeat(prompt.columns, len(table)))
             return table
 

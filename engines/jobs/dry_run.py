@@ -1,12 +1,13 @@
-"""Tries a user's functions before any engine starts: loss and advantage (on a made-up batch), reward and episode.
+"""Tries a user's functions before any engine starts: loss and advantage (on a made-up batch), reward, episode, agent.
 
-It runs in the engine environment. The arguments are three sections of a recipe as JSON, and the names of those to try.
+It runs in the engine environment. The arguments are sections of a recipe as JSON, and the names of those to try.
 The last line of output is the problem.
 """
 
 import asyncio
 import inspect
 import json
+import socket
 import sqlite3
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +18,8 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.recipe.sections.algorithm import Algorithm
 from reprise.artifacts.recipe.sections.reward import Reward
-from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.artifacts.recipe.sections.rollout import Agent, Rollout
+from reprise.engines.agents.processes import AgentProcesses
 from reprise.engines.rewards.base import print_traceback, readable
 from reprise.engines.rewards.composite import CompositeReward
 from reprise.engines.rl.methods import Method
@@ -54,6 +56,14 @@ def try_episode(reference: str, shares_loop: bool = False) -> None:
                 "its own. If your tools never block, set rollout.share_event_loop=true. Or make it within the "
                 "episode, or use one that is made for threads, such as threading.Semaphore or httpx.Client."
             )
+
+
+async def try_agent(agent: Agent, seconds: float) -> None:
+    """Only loads it. There is no policy to call yet, so its address is a port that refuses connections."""
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        async with AgentProcesses(agent, f"http://127.0.0.1:{unused.getsockname()[1]}", seconds):
+            pass
 
 
 def _kept_by_the_module(function: Callable[..., Any]) -> Iterator[tuple[str, object]]:
@@ -96,6 +106,9 @@ def main(settings: dict[str, Any], sections: list[str]) -> None:
     if rollout.episode:
         with _ending_with_the_problem("episode"):
             try_episode(rollout.episode, rollout.share_event_loop)
+    if rollout.agent.is_set and "rollout" in sections:
+        with _ending_with_the_problem("agent"):
+            asyncio.run(try_agent(rollout.agent, settings["pool"]["timeout_seconds"]))
 
 
 if __name__ == "__main__":

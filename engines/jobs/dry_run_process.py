@@ -13,7 +13,9 @@ from reprise.engines.system.processes import last_line, run_to_end
 def run_trial(
     python: Path, settings: Recipe | TrainJob, sections: Sequence[str], log: Path, variables: Mapping[str, str]
 ) -> None:
-    sent = settings.model_dump_json(include={"algorithm", "reward", "rollout"})
+    sent = settings.model_dump_json(
+        include={"algorithm": True, "reward": True, "rollout": True, "pool": {"timeout_seconds"}}
+    )
     command = [str(python), "-m", "reprise.engines.jobs.dry_run", sent, *sections]
     if run_to_end(command, log, {**os.environ, **variables}, settings.pool.timeout_seconds):
         raise InputError(last_line(log), log)

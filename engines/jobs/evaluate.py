@@ -6,6 +6,7 @@ from pathlib import Path
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.formats.jobs import Attempt, EvaluateJob
 from reprise.artifacts.formats.outputs import Output
+from reprise.engines.agents.runner import running_agent
 from reprise.engines.evaluation.evaluator import Evaluator
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import Generator, GeneratorSettings, Sampling
@@ -66,13 +67,13 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
         greedy = Sampling(job.max_new_tokens, 0, job.model.stop_ids)
         failures = Failures(job.reward.max_failure_share, events)
         tokenizer = Tokenizer(job.export, job.model.template_options)
-        sampler = Sampler(replica_manager.router, tokenizer, grader, failures, rollout, greedy, samples_per_prompt=1)
+        sampler = Sampler(replica_manager.router, tokenizer, grader, failures, rollout, greedy, 1, agent)
         await Evaluator(job, sampler, events, serve).run()
         return Output()
 
     events.progress(f"starting {GENERATORS[rollout.backend].server.title}")
-    with reserved(job.pool, rollout.sizes(rollout.replicas)) as slots:
-        async with Grader(job.reward, job.pool.timeout_seconds) as grader:
+    async with Grader(job.reward, job.pool.timeout_seconds, events) as grader, running_agent(job, events) as agent:
+        with reserved(job.pool, rollout.sizes(rollout.replicas)) as slots:
             return await background.run(score())
 
 

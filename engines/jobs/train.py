@@ -23,6 +23,7 @@ from reprise.artifacts.formats.jobs import Attempt, Scale, TrainJob
 from reprise.artifacts.formats.outputs import Trained
 from reprise.artifacts.formats.rollouts import SampleFiles
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.agents.runner import AgentRunner, running_agent
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.replica_manager import Replacements, ReplicaManager
@@ -120,8 +121,11 @@ class _Start:
         async with self.checkpoints.rescuing():
             if self.job.algorithm.is_supervised:
                 return await background.run(self._run_sft(background))
-            async with Grader(self.job.reward, self.job.pool.timeout_seconds) as grader:
-                return await background.run(self._run_rl(background, grader))
+            async with (
+                Grader(self.job.reward, self.job.pool.timeout_seconds, self.attempt.events) as grader,
+                running_agent(self.job, self.attempt.events) as agent,
+            ):
+                return await background.run(self._run_rl(background, grader, agent))
 
     async def _run_sft(self, background: Background) -> Stopping:
         job = self.job
@@ -132,7 +136,7 @@ class _Start:
         await loop.run()
         return stopping
 
-    async def _run_rl(self, background: Background, grader: Grader) -> Stopping:
+    async def _run_rl(self, background: Background, grader: Grader, agent: AgentRunner | None) -> Stopping:
         job, rollout, roles, events = self.job, self.job.rollout, self.roles, self.attempt.events
         prompts = read_prompts(job.prompts)
         folder, probe_ids = job.output / "sync" if rollout.sync == "disk" else None, probe_tokens([prompts.longest()])
@@ -151,7 +155,7 @@ class _Start:
             await sync.admit(old_policy)
         await replicas.wait_for_all()
 
-        sampler = self._sampler(replicas, grader)
+        sampler = self._sampler(replicas, grader, agent)
         steps = range(step + 1, job.train.last_step + 1)
         buffer = Buffer[pa.Table](position, steps, rollout.prompts, rollout.max_staleness)
         reference = roles.reference
@@ -198,7 +202,7 @@ class _Start:
         files.go_on_from(state.step, checkpoint.folder.parents[1])
         return state.position or DataPosition(drawn=state.step * job.rollout.prompts)
 
-    def _sampler(self, replicas: ReplicaManager, grader: Grader) -> Sampler:
+    def _sampler(self, replicas: ReplicaManager, grader: Grader, agent: AgentRunner | None) -> Sampler:
         job, rollout = self.job, self.job.rollout
         sampling = Sampling(
             rollout.max_new_tokens,
@@ -210,7 +214,7 @@ class _Start:
         )
         failures = Failures(job.reward.max_failure_share, self.attempt.events)
         tokenizer = Tokenizer(job.model.folder, job.model.template_options)
-        return Sampler(replicas.router, tokenizer, grader, failures, rollout, sampling, rollout.samples)
+        return Sampler(replicas.router, tokenizer, grader, failures, rollout, sampling, rollout.samples, agent)
 
     def _wanted_replicas(self) -> int:
         """What `reprise scale` has asked for, or else the recipe."""

@@ -24,7 +24,7 @@ def batch_metrics(samples: pa.Table, filtered: pa.Table, step: int) -> dict[str,
     return {
         "reward": _mean(trained["reward"]),
         "reward_with_filtered": _mean(everything["reward"]),
-        "length": _mean(pc.list_value_length(trained["response_ids"])),
+        "length": _mean(_lengths(trained)),
         "cut_off": _mean(trained["cut_off"]),
         "staleness": step - 1 - _mean(versions),
         "max_staleness": step - 1 - pc.min(versions).as_py(),
@@ -36,6 +36,14 @@ def batch_metrics(samples: pa.Table, filtered: pa.Table, step: int) -> dict[str,
         **_part_means("reward_parts", trained),
         **_part_means("reward_parts_with_filtered", everything),
     }
+
+
+def _lengths(samples: pa.Table) -> pa.ChunkedArray:
+    """What counts towards `rollout.max_new_tokens`. For an agent, that is only what the model wrote."""
+    written, whole, sequences = (
+        pc.list_value_length(samples[name]) for name in ("logprobs", "response_ids", "sequence_starts")
+    )
+    return pc.if_else(pc.greater(sequences, 0), written, whole)
 
 
 def _mean(column: pa.ChunkedArray) -> float:

@@ -51,7 +51,8 @@ class RlLoop(Loop):
                 await self._save_and_stop()
             finally:
                 if metrics:  # also those of a step that raised an alarm, which are the ones that a user wants to see
-                    self.events.metrics(step, metrics | self.meter.read(metrics.get("operations/trainer", 0)))
+                    metrics |= self.meter.read(metrics.get("operations/trainer", 0))
+                    self.events.metrics(step, metrics | self.sampler.grader.take_usage())
             await self._evaluate()
         await self._save_and_wait()
 

@@ -68,6 +68,7 @@ class Job(Workload):
         model = count_parameters(folders[0])
         prompt_tokens = prompt_tokens or recipe.data.max_prompt_tokens
         if not recipe.algorithm.is_supervised:
+            prompt_tokens = recipe.rollout.longest_prompt(prompt_tokens)
             example_tokens = prompt_tokens + recipe.rollout.max_new_tokens
         elif not example_tokens:
             example_tokens = min(prompt_tokens + recipe.data.max_response_tokens, model.config.max_positions)

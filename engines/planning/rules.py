@@ -42,9 +42,8 @@ def require_layouts(
 def longest_response(recipe: Recipe, held_out_tokens: int = 0) -> int:
     """The tokens that the longest response and its prompt take of the KV cache."""
     in_training = 0 if recipe.algorithm.is_supervised else recipe.rollout.max_new_tokens
-    return (
-        max(recipe.data.max_prompt_tokens, held_out_tokens) + max(in_training, recipe.eval_new_tokens) + CONTEXT_MARGIN
-    )
+    prompt = recipe.rollout.longest_prompt(max(recipe.data.max_prompt_tokens, held_out_tokens))
+    return prompt + max(in_training, recipe.eval_new_tokens) + CONTEXT_MARGIN
 
 
 def require_lengths(recipe: Recipe, model: ModelConfig) -> list[str]:
@@ -52,7 +51,13 @@ def require_lengths(recipe: Recipe, model: ModelConfig) -> list[str]:
     limits = {"the model's context": model.max_positions, "`rollout.cache_tokens`": recipe.rollout.cache_tokens}
     needed, warnings = longest_response(recipe), []
     for what, limit in limits.items():
-        if (for_a_prompt := limit - needed + recipe.data.max_prompt_tokens) < 1:
+        for_a_prompt = limit - needed + recipe.rollout.longest_prompt(recipe.data.max_prompt_tokens)
+        if for_a_prompt < recipe.rollout.longest_prompt(0):
+            raise InputError(
+                f"An agent's request and its reply need up to {needed} tokens, but {what} is {limit}. "
+                "Lower `rollout.agent.max_prompt_tokens` or `max_new_tokens`."
+            )
+        if for_a_prompt < 1:
             raise InputError(f"A response needs up to {needed} tokens, but {what} is {limit}. Lower `max_new_tokens`.")
         if needed > limit:
             warnings.append(f"A prompt of over {for_a_prompt} tokens would stop the run, since {what} is {limit}.")

@@ -90,7 +90,7 @@ def _of_responses(training: Training) -> Iterator[str]:
         yield f"Images: {with_images} responses to prompts with images were trained on."
     if turns := sum(map(bool, training.trained["inserted"].to_pylist())):
         yield f"Turns: {turns} episodes of several turns were trained on."
-    grader = "your episode and reward" if job.rollout.episode else "your reward"
+    grader = "your episode and reward" if job.rollout.has_episodes else "your reward"
     made_up = sum(DRILL in dict(parts) for parts in responses["reward_parts"].to_pylist())
     yield (
         f"Scoring: {grader} scored {pc.count(responses['reward'])} of them. "

@@ -12,6 +12,7 @@ from reprise.artifacts.recipe.phases import PHASE_SECTIONS
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.algorithm import DynamicSampling
 from reprise.artifacts.recipe.sections.pool import Pool
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.backends import GENERATORS
@@ -84,9 +85,10 @@ def _shrink_rollouts(settings: _Settings, layout: Layout, longest_prompt: int) -
     if max(rollout["tensor"]) != layout.replica:  # some flags divide the replica's ranks
         rollout["raw"] = {}
     rollout |= {"replicas": 1, "tensor": layout.replica}
-    new_tokens, tokens_before = _EPISODE_TOKENS if rollout["episode"] else _NEW_TOKENS, rollout["max_new_tokens"]
+    before = Rollout(**rollout)
+    new_tokens, tokens_before = _EPISODE_TOKENS if before.has_episodes else _NEW_TOKENS, before.max_new_tokens
     _lower(rollout, prompts=_PROMPTS, samples=_SAMPLES, concurrency=_PROMPTS * _SAMPLES, max_new_tokens=new_tokens)
-    _lower(rollout, cache_tokens=longest_prompt + _SPARE_CACHE_TOKENS)
+    _lower(rollout, cache_tokens=before.longest_prompt(longest_prompt) + _SPARE_CACHE_TOKENS)
     _lower(settings["eval"], max_new_tokens=new_tokens)
     parts = settings["train"]["updates_per_step"] * layout.trainer.copies
     rollout["prompts"] = next(each for each in count(rollout["prompts"]) if each * rollout["samples"] % parts == 0)

@@ -101,7 +101,7 @@ def _untried(training: Training, original: Recipe) -> Iterator[str]:
         yield f"That every response gets a reward: {len(errors)} of {len(responses)} got none. {errors[-1]}"
     if all(responses["cut_off"].to_pylist()):
         yield "That a stop token ends a response: all were cut off."
-    if original.rollout.episode and not any(responses["inserted"].to_pylist()):
+    if original.rollout.has_episodes and not any(responses["inserted"].to_pylist()):
         yield "The episode's later turns and its tools: the tiny model's responses led to none."
     if any(DRILL in dict(parts) for parts in responses["reward_parts"].to_pylist()):
         yield "That rewards differ within a group: here points were made up. A run stops if they never differ."

@@ -10,18 +10,17 @@ import operator
 import random
 from array import array
 from collections.abc import Awaitable, Callable, MutableSequence, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
-from reprise.artifacts.data.parsing.messages import Message
+from reprise.artifacts.data.parsing.messages import STARTED, Message
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.engines.inference.base import Complete, Sampling
 from reprise.engines.inference.stop_strings import StopStrings
 from reprise.engines.rl.episode_threads import JobLoop, in_own_thread
-from reprise.engines.system.concurrency import first_of
+from reprise.engines.system.concurrency import Activity, first_of
 
 _MOST_EMPTY_REPLIES = 1000
 
@@ -42,6 +41,8 @@ class Transcript:
     versions: MutableSequence[int] = field(default_factory=partial(array, "i"))
     cut_off: bool = False
     experts: bytes | None = None
+    messages: list[Message] = field(default_factory=list)
+    """The conversation, from the prompt's messages to the last reply."""
 
 
 class Episode:
@@ -62,7 +63,8 @@ class Episode:
         self.prompt = prompt.text
         self.answer = prompt.answer
         self.source = prompt.source
-        self.transcript = Transcript(before_reply=prompt.text)
+        asked = [each for each in json.loads(prompt.messages) if not each.get(STARTED)]  # the reply will have that
+        self.transcript = Transcript(before_reply=prompt.text, messages=asked)
         self._columns = prompt.columns
         self._started = prompt.started
         self._prompt_ids = prompt.token_ids
@@ -75,8 +77,7 @@ class Episode:
         self._empty_replies = 0
         self._job: JobLoop | None = None  # if the episode has a thread of its own
         self._awaits_a_reply = False  # as that thread sees it
-        self._generating = False
-        self._turn_changed = asyncio.Event()
+        self._activity = Activity()
 
     @cached_property
     def columns(self) -> dict[str, Any]:
@@ -116,14 +117,12 @@ class Episode:
             return await self._empty_reply()
         context = [*self._prompt_ids, *transcript.token_ids, *added_ids]
         sampling = replace(self._sampling, max_new_tokens=min(room, int(max_tokens or room)))
-        self._note_turn(generating=True)
-        try:
+        with self._activity.working():
             completion, reply = await self._complete(context, sampling, self._seeds.getrandbits(62), *self._images)
-        finally:
-            self._note_turn(generating=False)
 
         if self._started and not transcript.token_ids:
             between, reply = between.removesuffix(self._started), self._started + reply
+        transcript.messages += [*self._added, {"role": "assistant", "content": reply}]
         self._added = []
         transcript.masked_positions.extend(range(len(transcript.token_ids), len(transcript.token_ids) + len(added_ids)))
         transcript.token_ids.extend(added_ids)
@@ -149,16 +148,6 @@ class Episode:
         # The template ends the reply with a stop token, which the model has written unless something else ended it.
         return text, token_ids[1:] if token_ids[:1] == [self.transcript.token_ids[-1]] else token_ids
 
-    def _note_turn(self, generating: bool) -> None:
-        self._generating = generating
-        self._turn_changed.set()
-
-    async def _wait_until_idle(self, seconds: float) -> None:
-        with suppress(asyncio.TimeoutError):
-            while True:
-                await asyncio.wait_for(self._turn_changed.wait(), None if self._generating else seconds)
-                self._turn_changed.clear()
-
 
 EpisodeFunction = Callable[[Episode], Awaitable[object]]
 
@@ -179,7 +168,7 @@ async def run_episode(
     job = JobLoop()
     episode._job = None if shares_loop else job
     running = asyncio.create_task(to_the_end() if shares_loop else in_own_thread(to_the_end))
-    idle = asyncio.create_task(episode._wait_until_idle(tool_seconds))
+    idle = asyncio.create_task(episode._activity.until_idle_for(tool_seconds))
     try:
         await first_of(running, idle)
         if not running.done():

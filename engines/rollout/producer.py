@@ -143,7 +143,8 @@ class Producer:
 
     async def _sample_group(self, session: RoutedSession, prompt_index: int) -> list[Sample]:
         prompt = self._prompts[self._order.row_of(prompt_index)]
-        return await self._sampler.group(session, prompt_index, prompt, seed=f"{self._job.seed} {prompt_index}")
+        seed = f"{self._job.seed} {prompt_index}"
+        return await self._sampler.group(session, prompt_index, prompt, seed, for_training=True)
 
     def _is_usable(self, group: list[Sample]) -> bool:
         """False if too many rewards failed or, with dynamic sampling, if all are equal. Staleness is never why."""

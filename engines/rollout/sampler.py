@@ -1,13 +1,19 @@
 """How a prompt becomes a group of scored samples, in training and in evaluation: generate, then grade."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.files.user_code import UserFunction
+from reprise.artifacts.formats.problems import AGENT
 from reprise.artifacts.formats.rollouts import Sample
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.artifacts.redaction import without_secrets
+from reprise.engines.agents.runner import AgentRunner
+from reprise.engines.agents.session import AgentTranscript, Session
 from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.router import RoutedSession, Router
 from reprise.engines.rewards.base import Grade, Submission, failed, graded
@@ -27,6 +33,7 @@ class Sampler:
     rollout: Rollout
     sampling: Sampling
     samples_per_prompt: int
+    agent: AgentRunner | None = None
 
     def __post_init__(self) -> None:
         self._function = UserFunction.parse(self.rollout.episode).load() if self.rollout.episode else None
@@ -36,28 +43,44 @@ class Sampler:
     async def open_session(self) -> RoutedSession:
         return await self.router.open_session(self.samples_per_prompt)
 
-    async def group(self, session: RoutedSession, prompt_index: int, prompt: Prompt, seed: str) -> list[Sample]:
-        """`samples_per_prompt` responses, which are generated and graded side by side."""
-        if (count := self.samples_per_prompt) > 1:
-            await session.prefill(prompt.token_ids, *prompt.images)
-        return await together(self._sample(session, prompt_index, prompt, f"{seed} {n}") for n in range(count))
+    async def group(
+        self, session: RoutedSession, prompt_index: int, prompt: Prompt, seed: str, *, for_training: bool = False
+    ) -> list[Sample]:
+        """`samples_per_prompt` responses, which are generated and graded side by side.
 
-    async def _sample(self, session: RoutedSession, prompt_index: int, prompt: Prompt, seed: str) -> Sample:
-        episode = Episode(prompt, session.complete, self.tokenizer, self.sampling, seed, self.rollout.stop)
-        grade, transcript = await self._generate(episode), episode.transcript
-        session.finish_response()
-        if grade is None:
-            response = with_opened_thought(transcript.before_reply, transcript.reply)
-            submission = Submission(
-                response, prompt.answer, prompt.text, prompt.source, prompt.columns, transcript.cut_off
-            )
-            grade = await self.grader.grade(submission)
-        self.failures.note(grade, prompt.row)
-        return Sample(
+        Only training lets a judge rank them: a rank within a group says nothing of how good a model is.
+        """
+        is_ranked = for_training and self.grader.ranks_groups
+
+        async def respond(number: int) -> tuple[Transcript, Grade | None]:
+            transcript, grade = await self._generate(session, prompt, f"{seed} {number}")
+            session.finish_response()
+            if not (grade or is_ranked):
+                grade = await self.grader.grade(_submission(prompt, transcript))
+            return transcript, grade
+
+        if self.samples_per_prompt > 1 and not self.agent:
+            await session.prefill(prompt.token_ids, *prompt.images)
+        responses = await together(map(respond, range(self.samples_per_prompt)))
+        ungraded = [_submission(prompt, transcript) for transcript, grade in responses if not grade]
+        ranks = iter(await self.grader.grade_group(ungraded, seed) if ungraded else ())
+        return [self._sample(prompt_index, prompt, each, grade or next(ranks)) for each, grade in responses]
+
+    def require_few_failures(self, errors: Sequence[str | None]) -> None:
+        """`errors` are those of all the responses to a set. The agent's and the reward's have a limit each."""
+        of_agents = [error.startswith(AGENT) for error in errors if error]
+        if self.agent:
+            self.agent.failures.require_few(sum(of_agents), len(errors))
+        self.failures.require_few(of_agents.count(False), len(errors))
+
+    def _sample(self, prompt_index: int, prompt: Prompt, transcript: Transcript, grade: Grade) -> Sample:
+        if not (grade.error or "").startswith(AGENT):  # the agent's are counted apart
+            self.failures.note(grade, prompt.row)
+        sample = Sample(
             group=prompt_index,
             row=prompt.row,
             prompt=prompt.text,
-            response=self._all_turns(transcript) if transcript.masked_positions else transcript.reply,
+            response=transcript.reply,
             answer=prompt.answer,
             reward=grade.reward,
             cut_off=transcript.cut_off,
@@ -68,24 +91,61 @@ class Sampler:
             masked_positions=transcript.masked_positions,
             error=grade.error,
             right=grade.right,
+            credit=grade.credit,
             final_answer=grade.final_answer,
             reward_parts=grade.parts or {},
             images=list(prompt.images),
             experts=transcript.experts,
         )
+        if isinstance(transcript, AgentTranscript):
+            return replace(
+                sample,
+                response=without_secrets(transcript.reply),
+                prompt_ids=transcript.prompt_ids,
+                sequence_starts=transcript.sequence_starts,
+                conversations=json.dumps(_without_secrets(transcript.conversations), ensure_ascii=False),
+            )
+        return replace(sample, response=self._all_turns(transcript)) if transcript.masked_positions else sample
 
     def _all_turns(self, transcript: Transcript) -> str:
         token_ids = transcript.token_ids[: -1 if transcript.token_ids[-1] in self.sampling.stop_ids else None]
         return without_secrets(self.tokenizer.decode(token_ids))  # a tool's reply may quote one
 
-    async def _generate(self, episode: Episode) -> Grade | None:
-        """One turn, or the user's episode. Gives the episode's own grade, or None to leave that to the reward."""
+    async def _generate(self, session: RoutedSession, prompt: Prompt, seed: str) -> tuple[Transcript, Grade | None]:
+        """One turn, or the user's episode or agent. Either may grade itself, or give None for the reward to."""
+        rollout = self.rollout
+        if self.agent:
+            longest = rollout.agent.max_prompt_tokens
+            return await self.agent.run(
+                Session(session, self.tokenizer, self.sampling, seed, rollout.stop, longest), prompt
+            )
+        episode = Episode(prompt, session.complete, self.tokenizer, self.sampling, seed, rollout.stop)
         if self._function is None:
             await episode.generate()
-            return None
+            return episode.transcript, None
         try:
-            seconds, shares_loop = self.rollout.tool_timeout_seconds, self.rollout.share_event_loop
-            result = await run_episode(self._function, episode, seconds, shares_loop=shares_loop)
+            seconds = rollout.tool_timeout_seconds
+            result = await run_episode(self._function, episode, seconds, shares_loop=rollout.share_event_loop)
         except Exception as error:
-            return failed("The episode", error)
-        return None if result is None else graded("The episode", result)
+            return episode.transcript, failed("The episode", error)
+        return episode.transcript, None if result is None else graded("The episode", result)
+
+
+def _submission(prompt: Prompt, transcript: Transcript) -> Submission:
+    response = with_opened_thought(transcript.before_reply, transcript.reply)
+    *earlier, last = transcript.messages
+    conversation = json.dumps(
+        [*earlier, last | {"content": with_opened_thought(transcript.before_reply, last["content"])}]
+    )
+    return Submission(
+        response, prompt.answer, prompt.text, prompt.source, prompt.columns, transcript.cut_off, conversation
+    )
+
+
+def _without_secrets(value: Any) -> Any:
+    """A tool's reply may quote one. Each text is cleaned before JSON escapes it."""
+    if isinstance(value, dict):
+        return {name: _without_secrets(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_secrets, value))
+    return without_secrets(value) if isinstance(value, str) else value

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from reprise.artifacts.errors import InputError
-from reprise.engines.serving.protocol import ApiError
+from reprise.engines.chat.openai import ApiError
 from reprise.engines.system.access import is_same
 
 KEY_VARIABLE = "REPRISE_SERVE_KEY"

@@ -1,21 +1,18 @@
 """The HTTP routes of `reprise serve`: OpenAI's chat completions and models, and a health check."""
 
 import asyncio
-import json
 import logging
 import socket
-import time
-import uuid
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
 from aiohttp import web
 
 from reprise.artifacts.errors import EngineError
+from reprise.engines.chat.openai import END_OF_STREAM, ApiError, ChatRequest, ChatResponse, CompletionWriter, event
 from reprise.engines.serving.access import Access
-from reprise.engines.serving.chat import Chat, ChatResponse, TokenizedRequest
-from reprise.engines.serving.protocol import ApiError, ChatRequest
+from reprise.engines.serving.chat import Chat, TokenizedRequest
 from reprise.engines.serving.switch import Served, Switch
 from reprise.engines.system.concurrency import together
 
@@ -81,23 +78,20 @@ class Api:
         asked = ChatRequest.parse(await request.read())
         with self._switch.in_use() as served:
             tokenized = await asyncio.to_thread(served.chat.tokenize, asked)
-            head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": served.title}
+            writer = CompletionWriter(served.title, len(tokenized.prompt))
             if asked.stream:
-                with_usage = bool(asked.stream_options and asked.stream_options.include_usage)
-                return await _Stream(served.chat, tokenized, head).run(request, with_usage)
+                return await _Stream(served.chat, tokenized, writer).run(request, asked.wants_usage)
             responses = await together(served.chat.respond(tokenized, seed) for seed in tokenized.seeds)
-        choices = [_choice(index, each.finish_reason, message=_message(each)) for index, each in enumerate(responses)]
-        usage = _usage(tokenized, responses)
-        return web.json_response(head | {"object": "chat.completion", "choices": choices, "usage": usage})
+        return web.json_response(writer.whole(responses))
 
 
 class _Stream:
     """A completion that is sent as server-sent events."""
 
-    def __init__(self, chat: Chat, tokenized: TokenizedRequest, head: dict[str, Any]) -> None:
+    def __init__(self, chat: Chat, tokenized: TokenizedRequest, writer: CompletionWriter) -> None:
         self._chat = chat
         self._tokenized = tokenized
-        self._head = head | {"object": "chat.completion.chunk"}
+        self._writer = writer
         self._events = web.StreamResponse(headers={"Content-Type": "text/event-stream", "Cache-Control": "no-cache"})
 
     async def run(self, request: web.Request, with_usage: bool) -> web.StreamResponse:
@@ -106,48 +100,25 @@ class _Stream:
             try:
                 responses = await together(map(self._respond, range(len(self._tokenized.seeds))))
                 if with_usage:
-                    await self._send(self._head | {"choices": [], "usage": _usage(self._tokenized, responses)})
+                    await self._events.write(self._writer.usage(responses))
             except ConnectionError:
                 raise
             except Exception as error:  # too late for a status
-                await self._send(_as_api_error(error, request).body)
-            await self._events.write(b"data: [DONE]\n\n")
+                await self._events.write(event(_as_api_error(error, request).body))
+            await self._events.write(END_OF_STREAM)
         return self._events
 
     async def _respond(self, index: int) -> ChatResponse:
-        async def send(finish_reason: str | None = None, **delta: Any) -> None:
-            await self._send(self._head | {"choices": [_choice(index, finish_reason, delta=delta)]})
-
-        await send(role="assistant", content="")
-        seed = self._tokenized.seeds[index]
-        response = await self._chat.respond(self._tokenized, seed, lambda text: send(content=text))
-        if response.tool_calls:
-            await send(tool_calls=[call | {"index": number} for number, call in enumerate(response.tool_calls)])
-        await send(response.finish_reason)
+        send, writer, seed = self._events.write, self._writer, self._tokenized.seeds[index]
+        await send(writer.delta(index, role="assistant", content=""))
+        response = await self._chat.respond(self._tokenized, seed, lambda text: send(writer.delta(index, content=text)))
+        await send(b"".join(writer.ending(index, response)))
         return response
-
-    async def _send(self, event: dict[str, Any]) -> None:
-        await self._events.write(f"data: {json.dumps(event)}\n\n".encode())
 
 
 def _card(served: Served) -> dict[str, Any]:
     own = {"version": served.version, "max_model_len": served.chat.context_tokens}
     return {"id": served.name, "object": "model", "created": served.since, "owned_by": "reprise", **own}
-
-
-def _choice(index: int, finish_reason: str | None, **content: dict[str, Any]) -> dict[str, Any]:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
-
-
-def _message(response: ChatResponse) -> dict[str, Any]:
-    if response.tool_calls:
-        return {"role": "assistant", "content": response.text or None, "tool_calls": response.tool_calls}
-    return {"role": "assistant", "content": response.text}
-
-
-def _usage(tokenized: TokenizedRequest, responses: Sequence[ChatResponse]) -> dict[str, int]:
-    read, written = len(tokenized.prompt), sum(each.tokens for each in responses)
-    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
 
 
 def _as_api_error(error: Exception, request: web.Request) -> ApiError:

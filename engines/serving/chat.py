@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from reprise.artifacts.data.parsing.messages import Message, PromptTemplate
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.model_files import declared_stop_ids
 from reprise.artifacts.formats.serving import ServingSettings
+from reprise.engines.chat.openai import ApiError, ChatRequest, ChatResponse
+from reprise.engines.chat.prompts import rendered, require_text
+from reprise.engines.chat.tool_calls import split_tool_calls
 from reprise.engines.inference.base import Complete, Completion, Generator, Sampling
 from reprise.engines.inference.stop_strings import StopStrings
 from reprise.engines.serving.engine import context_tokens
-from reprise.engines.serving.protocol import ApiError, ChatRequest
-from reprise.engines.serving.tool_calls import split_tool_calls
 
 _TEXT = "REPRISE-TEXT"  # marks the place of the user's text in `prompt_template`
 # Tokens in one piece of a stream. Each piece finds the one before in the engine's cache, but still costs a request.
@@ -39,14 +38,6 @@ class TokenizedRequest:
     tools: list[dict[str, Any]] | None
 
 
-@dataclass(frozen=True)
-class ChatResponse:
-    text: str
-    tool_calls: list[dict[str, Any]]
-    finish_reason: str
-    tokens: int
-
-
 class Prompter:
     """Turns a client's messages into the token ids that training and evaluation would have made of them."""
 
@@ -62,10 +53,7 @@ class Prompter:
         if messages[-1]["role"] not in ("user", "tool"):
             raise ApiError("The last message must be the user's, or a tool's.", param="messages")
         (token_ids,) = self.tokenizer.encode([self._rendered(self._filled(messages), tools)])
-        if not token_ids:
-            raise ApiError("The prompt is empty.", param="messages")
-        if not self.tokenizer.image_marks.isdisjoint(token_ids):
-            raise ApiError("The prompt has the token of an image, and only text is served.", param="messages")
+        require_text(self.tokenizer, token_ids)
         return token_ids
 
     def _filled(self, messages: list[Message]) -> list[Message]:
@@ -82,14 +70,9 @@ class Prompter:
                 problem = "This model's data was `templated`, so it takes one message of the user's, and no tools."
                 raise ApiError(problem, param="messages")
             return messages[0]["content"]
-        if tools and "tools" not in self.tokenizer.template:
-            raise ApiError("This model's chat template has no place for tools.", param="tools")
         if self._settings.system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._settings.system_prompt}, *messages]
-        try:
-            return self.tokenizer.render(messages, tools)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise ApiError(f"The model's chat template refuses these messages: {error}", param="messages") from None
+        return rendered(self.tokenizer, messages, tools)
 
 
 class Chat:
@@ -109,7 +92,7 @@ class Chat:
         if (room := self.context_tokens - len(prompt)) < 1:
             problem = f"The prompt has {len(prompt)} tokens, and this model takes {self.context_tokens - 1} at most."
             raise ApiError(problem, code="context_length_exceeded", param="messages")
-        wanted = request.max_completion_tokens or request.max_tokens or self._settings.max_new_tokens
+        wanted = request.most_tokens or self._settings.max_new_tokens
         temperature = request.temperature or 0.0
         if temperature < _LOWEST_TEMPERATURE or request.top_p == 0:
             temperature = 0.0
@@ -132,8 +115,7 @@ class Chat:
         text, calls = split_tool_calls(text, request.tools) if request.tools else (text, [])
         if on_text and (rest := text[stream.sent if stream else 0 :]):
             await on_text(rest)
-        ending = "length" if whole.cut_off else "tool_calls" if calls else "stop"
-        return ChatResponse(text, calls, ending, len(whole.token_ids))
+        return ChatResponse(text, calls, whole.cut_off, len(whole.token_ids))
 
     async def _complete(self, token_ids: list[int], sampling: Sampling, seed: int) -> Completion:
         seconds = self._settings.pool.timeout_seconds

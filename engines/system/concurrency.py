@@ -2,7 +2,8 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,6 +23,30 @@ class Changes:
         while not (found := find()):
             await self._next.wait()
         return found
+
+
+class Activity:
+    """Notices when no work has been under way for too long."""
+
+    def __init__(self) -> None:
+        self._under_way = 0
+        self._changed = asyncio.Event()
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        self._under_way += 1
+        self._changed.set()
+        try:
+            yield
+        finally:
+            self._under_way -= 1
+            self._changed.set()
+
+    async def until_idle_for(self, seconds: float) -> None:
+        with suppress(asyncio.TimeoutError):
+            while True:
+                await asyncio.wait_for(self._changed.wait(), None if self._under_way else seconds)
+                self._changed.clear()
 
 
 class Background:

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, groupby, takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 from typing import TYPE_CHECKING, NamedTuple
 
 from reprise.engines.models.batching import in_batches
@@ -66,17 +66,31 @@ class PromptGroup:
 def prompt_groups(samples: Sequence[Sample], chosen: Iterable[int], replays: bool = True) -> list[PromptGroup]:
     """Groups the `chosen` samples. `replays` keeps the generator's choice of experts, which suits only the policy."""
     starts = [0, *accumulate(len(sample.logprobs) for sample in samples)]
+    groups: dict[tuple[int | str, ...], PromptGroup] = {}
+    for index in chosen:
+        images = samples[index].images
+        for prompt, response in _sequences(samples[index], starts[index], replays):
+            groups.setdefault((*prompt, *images), PromptGroup(prompt, [], images)).responses.append(response)
+    return list(groups.values())
 
-    def response(index: int) -> Response:
-        sample = samples[index]
-        return Response(
-            list(sample.response_ids), starts[index], sample.masked_positions, sample.experts if replays else None
-        )
 
-    return [
-        PromptGroup(prompt, list(map(response, members)), images)
-        for (prompt, images), members in groupby(chosen, key=lambda i: (samples[i].prompt_ids, samples[i].images))
-    ]
+def _sequences(sample: Sample, start: int, replays: bool) -> Iterator[tuple[list[int], Response]]:
+    """The sample's prompt and response. An agent's episode has a pair for each branch or rewritten history."""
+    prompt, experts = sample.prompt_ids, sample.experts if replays else None
+    if len(sample.sequence_starts) < 2:
+        yield prompt, Response(list(sample.response_ids), start, sample.masked_positions, experts)
+        return
+    tokens, masked = [*prompt, *sample.response_ids], set(sample.masked_positions)
+    width = len(experts or b"") // (len(tokens) - len(sample.sequence_starts))
+    for number, (first, end) in enumerate(pairwise([*sample.sequence_starts, len(tokens)])):
+        scored = {place for place in range(max(first, len(prompt)), end) if place - len(prompt) not in masked}
+        edge = min(scored)
+        if edge - first > len(prompt) and tokens[first : first + len(prompt)] == prompt:
+            edge = first + len(prompt)  # so that it shares the pass over that prompt
+        own_masked = [place - edge for place in range(edge, end) if place not in scored]
+        own_experts = experts and experts[(first - number) * width : (end - number - 1) * width]
+        yield tokens[first:edge], Response(tokens[edge:end], start, own_masked, own_experts)
+        start += len(scored)
 
 
 def tokens_in(groups: Sequence[PromptGroup]) -> int:

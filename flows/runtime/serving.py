@@ -14,9 +14,9 @@ from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.packaging import package, settings_of
 from reprise.artifacts.tracking.registry import CHAMPION, SETTINGS, Registry, Version, model_names, weights_in_use
 from reprise.artifacts.tracking.server import mlflow_errors
+from reprise.engines.chat.openai import ChatRequest
 from reprise.engines.serving.chat import Chat, Prompter
 from reprise.engines.serving.engine import running_engine
-from reprise.engines.serving.protocol import ChatRequest
 from reprise.engines.serving.switch import Served, Switch
 from reprise.engines.system.concurrency import LoopThread
 from reprise.flows.runtime.full_disk import explain_full_disk

@@ -11,6 +11,7 @@ from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.formats.jobs import EvaluateJob, Questions, SetToScore
 from reprise.artifacts.formats.outputs import Environment, Inputs, PromptSet
 from reprise.artifacts.recipe.schema import Precision, Recipe
+from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.evaluation.partial_results import DRAFTS
 from reprise.engines.evaluation.requests import write_requests
 from reprise.engines.inference.base import CONTEXT_MARGIN
@@ -121,7 +122,7 @@ class EvalPlan:
             precision=self._eval_inputs.precision,
             sets=[set_to_score(each.name, each.file) for each in self._inputs.eval],
             tasks=list(map(task_to_score, self._eval_inputs.tasks)),
-            context_tokens=max([*lengths, context_needed(self._inputs.eval, new_tokens)]),
+            context_tokens=max([*lengths, context_needed(self._inputs.eval, recipe.rollout, new_tokens)]),
             max_new_tokens=new_tokens,
             rollout=recipe.rollout,
             reward=recipe.reward,
@@ -145,9 +146,9 @@ def load_harness_tasks(recipe: Recipe, inputs: Inputs) -> "list[Harness]":
     return loaded
 
 
-def context_needed(sets: Iterable[PromptSet], new_tokens: int) -> int:
+def context_needed(sets: Iterable[PromptSet], rollout: Rollout, new_tokens: int) -> int:
     """The tokens of the longest prompt with its response."""
-    return max((each.longest + new_tokens for each in sets), default=0)
+    return max((rollout.longest_prompt(each.longest) + new_tokens for each in sets), default=0)
 
 
 def replies_file(folder: Path, task: str) -> Path:

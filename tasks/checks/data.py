@@ -3,8 +3,7 @@
 The check stage, rehearsals and `reprise data check` share this.
 """
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,6 +22,7 @@ from reprise.engines.images.spec import spec_of
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.config import read_model_config
+from reprise.engines.planning.rules import require_lengths
 from reprise.engines.rewards.registry import needs_gold, refused_answers
 
 T = TypeVar("T")
@@ -43,12 +43,17 @@ class RecipeData:
         phases: Sequence[Recipe] = (),
     ) -> None:
         """`phases` are all of the run's. The evaluation is graded by the last one's reward."""
+        self._has_agent = any(phase.rollout.agent.is_set for phase in phases)
 
         def read(source: Source, supervised: bool, reward: Reward | None, share: float = 0) -> Dataset:
-            needed = partial(needs_gold, reward or Reward())
-            episodic = any(phase.rollout.episode for phase in phases)
+            grading = reward or Reward()
             return read_dataset(
-                source, supervised=supervised, evaluated_share=share, needs_gold=needed, episodic=episodic
+                source,
+                supervised=supervised,
+                evaluated_share=share,
+                needs_gold=lambda name: not self._may_be_unused(grading) and needs_gold(grading, name),
+                episodic=any(phase.rollout.has_episodes for phase in phases),
+                whole_rows=self._has_agent and not supervised,
             )
 
         def read_validation(source: ValidationSet, supervised: bool, reward: Reward | None) -> Dataset:
@@ -90,9 +95,16 @@ class RecipeData:
         """The sets are under `train`, `validation/NAME` and `eval/NAME`. `context` is the model's."""
         sets = {key: RowSet(key.rpartition("/")[2], datasets) for key, datasets in self.datasets.items()}
         validation, held_out = under("validation", sets), under("eval", sets)
-        refused = partial(refused_answers, reward)
+
+        def refused(source: str, answers: Collection[str]) -> set[str]:
+            return set() if self._may_be_unused(reward) else refused_answers(reward, source, answers)
+
         others = [RowSet(each.source.title, [each]) for each in self.other_validation]
         return sets, audit(self._data, sets.get("train"), validation, held_out, refused, tokenising, context, others)
+
+    def _may_be_unused(self, reward: Reward) -> bool:
+        """An agent may return its own reward, so the default one makes no demands on its rows."""
+        return self._has_agent and reward == Reward()
 
 
 def under(use: str, sets: Mapping[str, T]) -> tuple[T, ...]:
@@ -110,6 +122,8 @@ def fitting_sets(
         _require_vision(recipe, model, teacher)
     if (train := sets.get("train")) and not train.is_supervised:  # else the audit has held it to the model's context
         _require_room(recipe, train, model, teacher)
+    if recipe.rollout.agent.is_set:
+        require_lengths(recipe, read_model_config(model))
     if unfit := unfit_held_out(recipe, sets, model):
         raise InputError("\n".join(map(str, unfit)))
     return sets, tuple(dict.fromkeys(map(str, problems)))
@@ -141,6 +155,8 @@ def unfit_held_out(recipe: Recipe, sets: Mapping[str, RowSet], model: Path) -> l
 
 
 def _require_vision(recipe: Recipe, model: Path, teacher: Path | None) -> None:
+    if recipe.rollout.agent.is_set:
+        raise InputError("The rows have images, and an agent can send only text. Use `rollout.episode` for images.")
     GENERATORS[recipe.rollout.backend].require_images(spec_of(recipe).versions[recipe.rollout.backend])
     if reason := read_model_config(model).unpackable:
         raise InputError(f"Images are trained in packed rows, but {reason}. Use a model without that.")

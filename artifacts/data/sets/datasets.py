@@ -67,10 +67,13 @@ _to_json = SchemaSerializer(core_schema.any_schema(), {"ser_json_bytes": "base64
 class Dataset:
     """The examples of one source, after `share` and `limit`. `read_dataset` makes one."""
 
-    def __init__(self, source: Source, supervised: bool, needs_gold: NeedsGold, episodic: bool) -> None:
+    def __init__(
+        self, source: Source, supervised: bool, needs_gold: NeedsGold, episodic: bool, whole_rows: bool
+    ) -> None:
         self.source = source
         self._needs_gold = needs_gold
         self._episodic = episodic
+        self._whole_rows = whole_rows
         self._shares_prompts = False
         """Whether its rows are episodes with the same few prompts, which their other columns tell apart."""
         self.supervised = supervised
@@ -267,6 +270,7 @@ class Dataset:
                 seen = b"".join(hashlib.sha256(each).hexdigest().encode() for each in images) if images else b""
                 wording, system = wording_of(messages), system_key(system_in(messages))
                 state = _to_json(others) if self._episodic and others and not answer else b""
+                others = row.columns if self._whole_rows else others
                 example = (
                     prompt,
                     described,
@@ -318,14 +322,16 @@ def read_dataset(
     evaluated_share: float = 0,
     needs_gold: NeedsGold = lambda _: True,
     episodic: bool = False,
+    whole_rows: bool = False,
 ) -> Dataset:
     """Reads a source. Broken rows are counted and left out, and the caller decides whether that is an error.
 
     `first` reads only so many rows from the start, whatever `share` and `limit` say. `supervised` reads responses too.
     `evaluated_share` is the share of the same rows that evaluation takes, and that a validation set must leave.
     `episodic` rows without an answer may have their problem in other columns, such as a game's hidden word.
+    `whole_rows` keeps the prompt's and the answer's columns among the others, for an agent that reads them.
     """
-    dataset = Dataset(source, supervised, needs_gold, episodic)
+    dataset = Dataset(source, supervised, needs_gold, episodic, whole_rows)
     try:
         dataset._fill(_in_batches(dataset._examples(first)))
         if first is None:

@@ -160,7 +160,9 @@ class RowSet:
                 own, kept = np.split(kept, [batch.num_rows])
                 images = stored_images(tokens.column("images").filter(own).combine_chunks(), folder)
                 prompts = pa.record_batch(columns).filter(own).append_column("images", images)
-                prompts = prompts.append_column("started", tokens["started"].filter(own).combine_chunks()).cast(SCHEMA)
+                for name in ("started", "messages"):
+                    prompts = prompts.append_column(name, tokens[name].filter(own).combine_chunks())
+                prompts = prompts.cast(SCHEMA)
                 for field in RESPONSE if dataset.supervised else ():
                     prompts = prompts.append_column(
                         field, tokens[field.name].filter(own).combine_chunks().cast(field.type)

@@ -26,6 +26,7 @@ SCHEMA = pa.schema(
         "columns": pa.string(),
         "images": pa.list_(pa.string()),
         "started": pa.string(),
+        "messages": pa.string(),
     }
 )
 _LENGTH = pa.field("length", pa.int32())
@@ -52,6 +53,8 @@ class Prompt:
     """For each of those, whether it carries loss: the assistant's tokens and their end of turn do."""
     started: str = ""
     """The start of the assistant's turn, with which `text` ends, and which the model continues."""
+    messages: str = "[]"
+    """What `text` was rendered from, as JSON, for an agent or a judge. Rows for `sft` have none."""
 
 
 class Prompts(Sequence[Prompt]):

@@ -35,7 +35,8 @@ from reprise.artifacts.store.workspace import Workspace
 
 _INPUTS = ["messages", "tools", "reply", "image_digests"]
 _SCHEMA = pa.schema(
-    {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "images": pa.list_(pa.binary()), "started": pa.string()}
+    {"text": pa.string(), "token_ids": pa.list_(pa.int32()), "images": pa.list_(pa.binary())}
+    | {"started": pa.string(), "messages": pa.string()}
 )
 # A worker process takes seconds to start, so each needs this many rows to pay off.
 _ROWS_WORTH_A_PROCESS = 20_000
@@ -69,7 +70,7 @@ class _Renderer:
 
     def tokenise(self, batch: pa.RecordBatch, templated: bool, entry: Path) -> pa.Table:
         tokenizer, texts, supervised = _tokenizer_of(self), [], []
-        started = [""] * batch.num_rows
+        started, conversations = [""] * batch.num_rows, ["[]"] * batch.num_rows
         for index, example in enumerate(batch.select(_INPUTS).to_pylist()):
             try:
                 if example["reply"]:
@@ -77,6 +78,7 @@ class _Renderer:
                     texts.append(supervised[-1][0].context)
                 else:
                     messages, tools = self._conversation(tokenizer, example, templated)
+                    conversations[index] = json.dumps(messages, ensure_ascii=False)
                     if messages[-1].get(STARTED):
                         text, started[index] = tokenizer.render_started(messages, tools)
                     else:
@@ -93,7 +95,7 @@ class _Renderer:
                 texts[index], token_ids[index], images[index] = self._with_images(texts[index], images[index])
             except (InputError, ValueError) as error:
                 raise _Unrenderable(index, str(error)) from None
-        table = pa.table([texts, token_ids, images, started], schema=_SCHEMA)
+        table = pa.table([texts, token_ids, images, started, conversations], schema=_SCHEMA)
         if supervised:
             for field, values in zip(RESPONSE, _masker_of(self).encode(supervised), strict=True):
                 table = table.append_column(field, pa.array(values, field.type))

@@ -1,11 +1,50 @@
 """The recipe's `rollout` and `placement` sections: sampling, staleness, replicas and colocation."""
 
+import shlex
 from typing import Annotated, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
-from reprise.artifacts.recipe.sections.base import Count, RawSettings, Section
+from reprise.artifacts.recipe.sections.base import Count, RawSettings, Section, Share
 from reprise.artifacts.recipe.sections.train import Parallel
+
+
+class Agent(Section):
+    """An agent of yours that calls the policy through OpenAI's chat API or Anthropic's messages API."""
+
+    function: str | None = None
+    """A function that runs one episode, as `module:function` or `file.py:function`. It may be `async`."""
+    command: tuple[str, ...] = ()
+    """In place of a function: a program with its arguments, which is started for each episode. No shell reads it."""
+    python: str | None = None
+    """The Python that runs the function, such as `.venv/bin/python`. Null means that of the engines."""
+    directory: str | None = None
+    """The agent's working directory. Null means the folder of the recipe that names the function or the command."""
+    version: str | None = None
+    """Any text, which you change when the agent or its tools change. Without it, the stored evaluations of a command or
+    of an installed function are never reused."""
+    max_prompt_tokens: Count = 4096
+    """The longest that the messages and tools of one request may be, in tokens. A longer request is refused with
+    `context_length_exceeded`."""
+    max_failure_share: Share = 0.5
+    """The stage fails once the agent has crashed or hung in a larger share of the episodes."""
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _accept_one_line(cls, command: object) -> object:
+        return shlex.split(command) if isinstance(command, str) else command
+
+    @model_validator(mode="after")
+    def _be_a_function_or_a_command(self) -> "Agent":
+        if self.function and self.command:
+            raise ValueError("it has both a `function` and a `command`. Remove one")
+        if self.python and self.command:
+            raise ValueError("`python` is for a `function`. Make it the first word of the `command`")
+        return self
+
+    @property
+    def is_set(self) -> bool:
+        return bool(self.function or self.command)
 
 
 class Rollout(Section):
@@ -18,8 +57,8 @@ class Rollout(Section):
     samples: Count = 8
     """The group size: the number of responses that are sampled for each prompt."""
     max_new_tokens: Count = 256
-    """The maximum length of a response, in tokens. A response that reaches it is cut off. In a multi-turn episode, it
-    covers all that follows the prompt."""
+    """The maximum length of a response, in tokens. A response that reaches it is cut off. With `rollout.episode`, it
+    covers all that follows the prompt. With `rollout.agent`, it covers all the model's replies in an episode."""
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Stop strings. A response ends at the first one that it contains, in training, validation and evaluation."""
     temperature: float = Field(default=1.0, ge=0.01)
@@ -35,9 +74,10 @@ class Rollout(Section):
     episode: str | None = None
     """Your async function for multi-turn episodes with tools (an agent loop), as `module:function` or
     `file.py:function`. Null means one turn for each prompt."""
+    agent: Agent = Agent()
     tool_timeout_seconds: float = Field(default=300.0, gt=0)
-    """The longest that an episode may spend between two of the model's turns, in seconds. An episode that takes longer
-    counts as a failed reward."""
+    """The longest that an episode or an agent may spend between two of the model's turns, in seconds. An episode
+    that takes longer gets no reward."""
     share_event_loop: bool = False
     """Runs all episodes on the job's event loop, so that they can share async clients but must never block. Otherwise
     each episode has its own thread and event loop."""
@@ -61,6 +101,20 @@ class Rollout(Section):
     @classmethod
     def _accept_a_single_size(cls, sizes: object) -> object:
         return [sizes] if isinstance(sizes, str | int) else sizes
+
+    @model_validator(mode="after")
+    def _have_one_kind_of_episode(self) -> "Rollout":
+        if self.episode and self.agent.is_set:
+            raise ValueError("it has both an `episode` and an `agent`. Remove one")
+        return self
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.episode) or self.agent.is_set
+
+    def longest_prompt(self, of_the_rows: int) -> int:
+        """In tokens. An agent writes its own prompts, whatever the rows have."""
+        return max(of_the_rows, self.agent.max_prompt_tokens) if self.agent.is_set else of_the_rows
 
     def size_of(self, replica: int) -> int:
         return self.tensor[min(replica, len(self.tensor) - 1)]

@@ -65,7 +65,7 @@ class Learner:
             reference = self._reference_logprobs(samples, len(generated))
             divergences = divergence(generated, reference.cpu(), method.kl_estimator)
         rewards, group_ids = (torch.tensor([getattr(each, name) for each in samples]) for name in ("reward", "group"))
-        masked = torch.tensor([len(sample.masked_positions) for sample in samples])
+        masked = torch.tensor([sample.inserted_tokens for sample in samples])
         advantages = self._objective.advantages(rewards, group_ids, lengths, divergences, masked)
         if reference is not None and method.teacher_coefficient:
             # In expectation, the gradient is then that of each next token's divergence from the teacher.

@@ -26,7 +26,7 @@ def first_batch(rewards, algorithm="dapo", seconds_a_group=0, no_signal_steps=10
     )
     job.alarms = Alarms(no_signal_steps=no_signal_steps)
 
-    async def group(session, prompt_index, prompt, seed):
+    async def group(session, prompt_index, prompt, seed, for_training):
         own = next(rewards)
         await asyncio.sleep(seconds_a_group)
         return [Sample(prompt_index, 0, "", "", "", reward, False, [1], [2], [0.0], [0]) for reward in own]

@@ -9,9 +9,9 @@ import pytest
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.formats.serving import ServingSettings
+from reprise.engines.chat.openai import ApiError, ChatRequest
 from reprise.engines.inference.base import Completion
 from reprise.engines.serving.chat import Chat, Prompter, split_tool_calls
-from reprise.engines.serving.protocol import ApiError, ChatRequest
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.base.model_version import common_system_prompt
 
