@@ -9,13 +9,9 @@ from dataclasses import replace
 from itertools import groupby, product
 from typing import Any, Literal, NamedTuple
 
-from reprise.artifacts.report.text import plan_markdown
-from reprise.engines.pools.base import DeviceRequest
 from reprise.tasks.base.context import Context
-from reprise.tasks.base.eval_plan import load_harness_tasks
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.stage import Stage
-from reprise.tasks.base.starting_point import note_recipe, pinned_inputs
 from reprise.tasks.check import Check
 from reprise.tasks.convert import Convert
 from reprise.tasks.evaluate import Evaluate, EvaluateGivenModel
@@ -79,17 +75,15 @@ def nodes_of(kind: Kind) -> list[Node]:
 def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = False) -> None:
     """Runs the stages of that kind, by default the run's own. With `may_skip`, a run of a series may raise Skipped."""
     run = context.run
-    nodes = nodes_of(kind := kind or run.record.kind)
+    nodes = nodes_of(kind or run.record.kind)
+    context = replace(context, early_checks=[node.stage.check_early for node in nodes], may_skip=may_skip)
     # For `--from`. A retry of a parity run has the whole pipeline.
     run.record.stage_names = tuple(node.stage.name for node in nodes_of(run.record.kind))
 
     def run_in_order(part: Sequence[Node]) -> None:
         for each_phase, group in groupby(part, key=lambda node: node.each_phase):
             for own, node in product(context.for_each_phase() if each_phase else [context], group):
-                if node.stage is Check:
-                    _check(replace(own, needs=node.needs), nodes, may_skip)
-                else:
-                    node.stage.run_in(replace(own, needs=node.needs))
+                node.stage.run_in(replace(own, needs=node.needs))
 
     after_jobs = max((place for place, node in enumerate(nodes, 1) if issubclass(node.stage, JobStage)), default=0)
     try:
@@ -98,17 +92,3 @@ def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = F
         if context.shared.pool:
             context.shared.pool.release()
     run_in_order(nodes[after_jobs:])
-
-
-def _check(context: Context, nodes: Sequence[Node], may_skip: bool) -> None:
-    """The check stage on pinned inputs, and then all that later stages can check ahead."""
-    with pinned_inputs(context, may_skip=may_skip):
-        Check.run_in(context)
-    note_recipe(context)
-    run, inputs = context.run, [each.output for each in context.shared.checked.values()]
-    if run.record.kind != "evaluate":
-        plan = plan_markdown(run.id, run.recipe, inputs, DeviceRequest.of(run.recipe).devices)
-        context.publisher.show_markdown("plan", plan)
-    for node in nodes:
-        node.stage.check_early(context)
-    context.shared.harness_tasks = load_harness_tasks(run.recipe, inputs[-1])

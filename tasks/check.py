@@ -35,7 +35,9 @@ from reprise.engines.planning.verdict import is_hopeless, require_memory, short_
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base.context import Context, Result
+from reprise.tasks.base.eval_plan import load_harness_tasks
 from reprise.tasks.base.stage import Stage
+from reprise.tasks.base.starting_point import note_recipe, pinned_inputs
 from reprise.tasks.base.user_functions import UserFunctions
 from reprise.tasks.checks.data import RecipeData, fitting_sets, require_same_ids, under
 from reprise.tasks.checks.preflight import preflight
@@ -49,6 +51,16 @@ class Check(Stage[Inputs]):
 
     @classmethod
     def run_in(cls, context: Context) -> None:
+        """Checks the pinned inputs, and then all that later stages can check ahead."""
+        with pinned_inputs(context, may_skip=context.may_skip):
+            cls._check_phases(context)
+        note_recipe(context)
+        for check_early in context.early_checks:
+            check_early(context)
+        context.shared.harness_tasks = load_harness_tasks(context.run.recipe, context.result(cls.name, Inputs).output)
+
+    @classmethod
+    def _check_phases(cls, context: Context) -> None:
         """Checks all phases now, so that a mistake in a later one is found before the first has trained."""
         checked = {}
         for stage in map(cls, context.for_each_phase()):

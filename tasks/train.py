@@ -19,7 +19,9 @@ from reprise.artifacts.formats.outputs import Exported, Inputs, Trained
 from reprise.artifacts.recipe.keys import OUTSIDE_THE_LINEAGE
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
+from reprise.artifacts.report.text import plan_markdown
 from reprise.artifacts.store.curves import is_training, steps_before
+from reprise.engines.pools.base import DeviceRequest
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon
 from reprise.engines.trainers.backends import TRAINERS
@@ -37,6 +39,13 @@ _SECONDS_BETWEEN_LINES = 10
 class Train(JobStage[Trained]):
     name = module = "train"
     output_type = Trained
+
+    @classmethod
+    def check_early(cls, context: Context) -> None:
+        """Shows the plan on Prefect's page, before any device is taken."""
+        run, inputs = context.run, [each.output for each in context.shared.checked.values()]
+        plan = plan_markdown(run.id, run.recipe, inputs, DeviceRequest.of(run.recipe).devices)
+        context.publisher.show_markdown("plan", plan)
 
     @classmethod
     def run_in(cls, context: Context) -> None:
