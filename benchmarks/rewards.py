@@ -1,4 +1,7 @@
-"""The math reward on published data: agreement with labels, every gold as its own answer, and speed."""
+"""The math reward on published data: agreement with labels, every gold as its own answer, and speed.
+
+Without a file: how much sooner rewards that wait are done when they run many at a time.
+"""
 
 import argparse
 import asyncio
@@ -14,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
+from aiohttp import web
 
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
@@ -23,6 +27,8 @@ from reprise.engines.rewards.registry import refused_answers
 
 Pair = tuple[str, str]
 TOWERS = ("9^9^9^9", "9^{9^{9^9}}", "(10^{9})!", r"\sum_{n=1}^{10^{9}} n^n")
+WAIT_SECONDS, WAITING_RESPONSES = 0.2, 128
+WAITS = f"import asyncio\nasync def score(response): return await asyncio.sleep({WAIT_SECONDS}, 1)"
 
 
 def graded(pairs: list[Pair], *overrides: str) -> dict[str, Any]:
@@ -106,11 +112,47 @@ def towers() -> dict[str, Any]:
     return {each: {"score": result["scores"][0], "seconds": result["seconds"]} for each, result in results.items()}
 
 
+async def waiting() -> dict[str, Any]:
+    """With one response for each of the two workers, and with the default `reward.concurrency`."""
+
+    async def reply(_: web.Request) -> web.Response:
+        await asyncio.sleep(WAIT_SECONDS)
+        return web.json_response({"score": 1, "choices": [{"message": {"content": '{"score": 10}'}}]})
+
+    async def seconds(reward: Reward) -> float:
+        async with Grader(reward, 60) as grader:
+            start = time.monotonic()
+            grades = await asyncio.gather(*(grader.grade(Submission(str(n), "")) for n in range(WAITING_RESPONSES)))
+            assert all(each.reward == 1 for each in grades)
+            return time.monotonic() - start
+
+    application, results = web.Application(), {}
+    application.router.add_post("/{route:.*}", reply)
+    await (runner := web.AppRunner(application)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    url = f"http://127.0.0.1:{runner.addresses[0][1]}"
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "waits.py").write_text(WAITS)
+        rewards: dict[str, dict[str, Any]] = {
+            "async_function": {"name": f"{folder}/waits.py:score"},
+            "http": {"name": "http", "url": url},
+            "judge": {"name": "judge", "url": url, "rubric": "Be fair."},
+        }
+        for name, settings in rewards.items():
+            few, many = await seconds(Reward(**settings, concurrency=2)), await seconds(Reward(**settings))
+            results[name] = {"two_at_a_time": round(few, 2), "default": round(many, 2), "ratio": round(few / many, 1)}
+    await runner.cleanup()
+    return results
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("solutions", type=Path, help="GSM8K's example_model_solutions.jsonl")
+    parser.add_argument("solutions", type=Path, nargs="?", help="GSM8K's example_model_solutions.jsonl")
     parser.add_argument("golds", type=Path, nargs="*", help="Parquet files in verl's schema")
     arguments = parser.parse_args()
+    if not arguments.solutions:
+        print(json.dumps(asyncio.run(waiting()), indent=1))
+        sys.exit()
     solutions, labels = labelled_solutions(arguments.solutions)
     numbers = random.Random(0).sample(range(10**7), 500_000)
     report = {

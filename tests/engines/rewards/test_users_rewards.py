@@ -43,6 +43,8 @@ def test_a_service_or_an_installed_function_is_known_by_its_version_or_not_at_al
         return UserFunctions(recipe).has_unversioned_reward
 
     assert is_unversioned(**SERVICE) and is_unversioned(name="installed:score")
+    assert is_unversioned(**SERVICE | {"name": "judge", "rubric": "Be fair."})
+    assert is_unversioned(**SERVICE | {"name": "reward_model", "model": "a/b"})
     assert is_unversioned(parts=[{"name": "math"}, SERVICE])
     assert not is_unversioned(**SERVICE, version="a") and not is_unversioned(name=f"{tmp_path}/mine.py:score")
     assert reward_identity(Reward(**SERVICE, version="a")) != reward_identity(Reward(**SERVICE, version="b"))
