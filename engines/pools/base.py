@@ -32,6 +32,8 @@ RAY_VARIABLES = {
     "RAY_USAGE_STATS_REPORT_URL": "",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_DEDUP_LOGS": "0",
+    # By default, trainers and generators would give way to every other process on their node.
+    "RAY_worker_niceness": "0",
 }
 """The environment variables of every Ray node that Reprise starts."""
 
