@@ -4,9 +4,11 @@ The check stage, rehearsals and `reprise data check` share this.
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from reprise.artifacts.data.parsing.examples import NeedsGold
 from reprise.artifacts.data.sets.audit import audit
 from reprise.artifacts.data.sets.datasets import Dataset, read_dataset
 from reprise.artifacts.data.sets.row_sets import DataIssue, RowSet
@@ -43,17 +45,16 @@ class RecipeData:
         phases: Sequence[Recipe] = (),
     ) -> None:
         """`phases` are all of the run's. The evaluation is graded by the last one's reward."""
-        self._has_agent = any(phase.rollout.agent.is_set for phase in phases)
+        self._phases = phases
 
         def read(source: Source, supervised: bool, reward: Reward | None, share: float = 0) -> Dataset:
-            grading = reward or Reward()
             return read_dataset(
                 source,
                 supervised=supervised,
                 evaluated_share=share,
-                needs_gold=lambda name: not self._may_be_unused(grading) and needs_gold(grading, name),
+                needs_gold=gold_needed(reward or Reward(), phases),
                 episodic=any(phase.rollout.has_episodes for phase in phases),
-                whole_rows=self._has_agent and not supervised,
+                whole_rows=_has_agent(phases) and not supervised,
             )
 
         def read_validation(source: ValidationSet, supervised: bool, reward: Reward | None) -> Dataset:
@@ -97,14 +98,23 @@ class RecipeData:
         validation, held_out = under("validation", sets), under("eval", sets)
 
         def refused(source: str, answers: Collection[str]) -> set[str]:
-            return set() if self._may_be_unused(reward) else refused_answers(reward, source, answers)
+            return set() if _may_be_unused(reward, self._phases) else refused_answers(reward, source, answers)
 
         others = [RowSet(each.source.title, [each]) for each in self.other_validation]
         return sets, audit(self._data, sets.get("train"), validation, held_out, refused, tokenising, context, others)
 
-    def _may_be_unused(self, reward: Reward) -> bool:
-        """An agent may return its own reward, so the default one makes no demands on its rows."""
-        return self._has_agent and reward == Reward()
+
+def gold_needed(reward: Reward, phases: Sequence[Recipe]) -> NeedsGold:
+    return (lambda _: False) if _may_be_unused(reward, phases) else partial(needs_gold, reward)
+
+
+def _may_be_unused(reward: Reward, phases: Sequence[Recipe]) -> bool:
+    """An agent may return its own reward, so the default one makes no demands on its rows."""
+    return _has_agent(phases) and not reward.parts and reward.name == Reward().name
+
+
+def _has_agent(phases: Sequence[Recipe]) -> bool:
+    return any(phase.rollout.agent.is_set for phase in phases)
 
 
 def under(use: str, sets: Mapping[str, T]) -> tuple[T, ...]:

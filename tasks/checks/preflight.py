@@ -1,6 +1,6 @@
 """The quick checks of a recipe. The command line makes them before it starts any server."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +11,6 @@ from reprise.artifacts.files.chat_template import read_chat_template
 from reprise.artifacts.files.model_files import locate_description, locate_model
 from reprise.artifacts.recipe.layers import OTHERS
 from reprise.artifacts.recipe.schema import Recipe
-from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.engines.accelerators import accelerator_names, find_accelerator
 from reprise.engines.accelerators.base import Accelerator
@@ -22,11 +21,12 @@ from reprise.engines.planning.job import in_phase
 from reprise.engines.planning.rules import require_layouts
 from reprise.engines.pools.backends import require_buildable, require_pool, require_pool_settings
 from reprise.engines.pools.placement import Devices, require_useful_ref_workers
-from reprise.engines.rewards.registry import needs_gold
+from reprise.engines.rewards.registry import built_in
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import require_schedule
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base.user_functions import UserFunctions
+from reprise.tasks.checks.data import gold_needed
 
 # For each data source. The check stage reads all rows.
 _ROWS_TRIED = 10_000
@@ -39,10 +39,10 @@ def preflight(recipe: Recipe, *, trains: bool = True, rehearsing: bool = False) 
     """
     if recipe.model.chat_template:
         read_chat_template(recipe.model.chat_template)
-    grading = list(recipe.each_phase().values())[-1].reward
+    phases = list(recipe.each_phase().values())
     for name, phase in recipe.each_phase().items():
         with in_phase(name):
-            _check_phase(phase, grading, trains, rehearsing)
+            _check_phase(phase, phases, trains, rehearsing)
     if len({spec_of(phase).digest for phase in recipe.each_phase().values()}) > 1:
         raise InputError(
             "The phases need different engine environments, and a run has one. "
@@ -50,8 +50,8 @@ def preflight(recipe: Recipe, *, trains: bool = True, rehearsing: bool = False) 
         )
 
 
-def _check_phase(recipe: Recipe, grading: Reward, trains: bool, rehearsing: bool) -> None:
-    """`grading` is the evaluation's reward."""
+def _check_phase(recipe: Recipe, phases: Sequence[Recipe], trains: bool, rehearsing: bool) -> None:
+    """`phases` are all of the run's. The evaluation is graded by the last one's reward."""
     accelerator = find_accelerator(recipe.pool.accelerator)
     for name in recipe.accelerators.keys() - {OTHERS, *accelerator_names()}:
         raise InputError(f"`accelerators.{name}` names no accelerator. Use one of: {', '.join(accelerator_names())}.")
@@ -61,6 +61,9 @@ def _check_phase(recipe: Recipe, grading: Reward, trains: bool, rehearsing: bool
         require_pool(recipe)
     if recipe.pool.is_local and not rehearsing:
         _require_devices(recipe, accelerator)
+        for part in recipe.reward.all_parts.values():
+            if part.name == "code" and not part.url:
+                built_in(part.name)(part).load()  # refuses a machine without a sandbox
     if trains and not recipe.algorithm.is_supervised and recipe.rollout.sync == "broadcast":
         accelerator.sync_backend(recipe.placement.colocate)
     if not (rehearsing and recipe.pool.is_local and recipe.image.python):  # that is a program of its host
@@ -83,7 +86,7 @@ def _check_phase(recipe: Recipe, grading: Reward, trains: bool, rehearsing: bool
             source,
             first=_ROWS_TRIED,
             supervised=recipe.algorithm.is_supervised and not is_evaluated,
-            needs_gold=partial(needs_gold, grading if is_evaluated else recipe.reward),
+            needs_gold=gold_needed((phases[-1] if is_evaluated else recipe).reward, phases),
         )
         action, outcome = recipe.data.on_broken_rows(source)
         if start.broken and action == "refuse":
