@@ -112,7 +112,7 @@ def towers() -> dict[str, Any]:
     return {each: {"score": result["scores"][0], "seconds": result["seconds"]} for each, result in results.items()}
 
 
-async def waiting() -> dict[str, Any]:
+async def waiting(function: Path) -> dict[str, Any]:
     """With one response for each of the two workers, and with the default `reward.concurrency`."""
 
     async def reply(_: web.Request) -> web.Response:
@@ -131,16 +131,14 @@ async def waiting() -> dict[str, Any]:
     await (runner := web.AppRunner(application)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     url = f"http://127.0.0.1:{runner.addresses[0][1]}"
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "waits.py").write_text(WAITS)
-        rewards: dict[str, dict[str, Any]] = {
-            "async_function": {"name": f"{folder}/waits.py:score"},
-            "http": {"name": "http", "url": url},
-            "judge": {"name": "judge", "url": url, "rubric": "Be fair."},
-        }
-        for name, settings in rewards.items():
-            few, many = await seconds(Reward(**settings, concurrency=2)), await seconds(Reward(**settings))
-            results[name] = {"two_at_a_time": round(few, 2), "default": round(many, 2), "ratio": round(few / many, 1)}
+    rewards: dict[str, dict[str, Any]] = {
+        "async_function": {"name": f"{function}:score"},
+        "http": {"name": "http", "url": url},
+        "judge": {"name": "judge", "url": url, "rubric": "Be fair."},
+    }
+    for name, settings in rewards.items():
+        few, many = await seconds(Reward(**settings, concurrency=2)), await seconds(Reward(**settings))
+        results[name] = {"two_at_a_time": round(few, 2), "default": round(many, 2), "ratio": round(few / many, 1)}
     await runner.cleanup()
     return results
 
@@ -151,7 +149,9 @@ if __name__ == "__main__":
     parser.add_argument("golds", type=Path, nargs="*", help="Parquet files in verl's schema")
     arguments = parser.parse_args()
     if not arguments.solutions:
-        print(json.dumps(asyncio.run(waiting()), indent=1))
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, "waits.py").write_text(WAITS)
+            print(json.dumps(asyncio.run(waiting(Path(scratch, "waits.py"))), indent=1))
         sys.exit()
     solutions, labels = labelled_solutions(arguments.solutions)
     numbers = random.Random(0).sample(range(10**7), 500_000)
