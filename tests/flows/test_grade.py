@@ -76,3 +76,18 @@ def test_a_reward_that_needs_no_answer_takes_rows_without_one_and_sees_what_was_
 def test_bad_input(grade, row, arguments, message):
     code, result = grade([row], *arguments)
     assert (code, message in result["error"]) == (2, True), result
+
+
+def test_an_answer_that_no_response_could_match_is_no_zero(grade):
+    code, result = grade(
+        [{"response": "B", "answer": each} for each in ("B", "C", "Paris")], "--reward", "multiple_choice"
+    )
+    assert (code, result["scores"]) == (1, [1, 0, None])
+    assert "line 3: The reward accepts no response for the answer `Paris`" in result["problems"][0]
+
+
+def test_code_is_graded_by_the_rows_own_columns(grade):
+    row = {"prompt": "def one():\n", "entry_point": "one", "test": "def check(f):\n    assert f() == 1"}
+    assert grade([row | {"response": f"    return {n}"} for n in (1, 2)], "--reward", "code")[1]["scores"] == [1, 0]
+    code, result = grade([row | {"response": "", "test": None}], "--reward", "code")
+    assert code == 2 and "line 1: it has no tests" in result["error"]

@@ -318,3 +318,31 @@ def test_nothing_is_written_that_cannot_run(init):
     assert "b.jsonl" in init("a.jsonl", "--eval", "b.jsonl")
     assert "too few rows" in init("c.jsonl")
     assert not list(Path().glob("*recipe*"))
+
+
+def coding(n):
+    return {
+        "text": f"Write a function that gives the number {n}.",
+        "code": f"# This is the one and only solution\ndef give(): return {n}",
+        "test_list": [f"assert give() == {n}"],
+    }
+
+
+def contest(n):
+    tests = json.dumps({"inputs": [""], "outputs": [str(n)]})
+    return {"prompt": [{"role": "user", "content": f"Print {n}."}], "reward_model": {"ground_truth": tests}}
+
+
+@pytest.mark.parametrize("row", [coding, contest])
+def test_rows_with_tests_get_rl_with_the_code_reward(init, row):
+    recipe = init(write("problems.jsonl", row))
+    assert (recipe.reward.name, algorithms(recipe), recipe.promote.brevity_counts) == ("code", ["grpo"], False)
+    assert ("standard input" in recipe.data.system_prompt) == (row is contest)
+    for checked in ("problems.jsonl", "recipe.yaml"):
+        outcome = _execute(["data", "check", checked])
+        assert outcome.exit_code == 0 and "prompt_template" not in outcome.text
+
+
+def test_code_is_refused_on_a_machine_without_a_sandbox(init, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "apt install bubblewrap" in init(write("problems.jsonl", coding))

@@ -92,7 +92,7 @@ def tests_in(columns: Columns, column: str = "", *, is_named: bool = False) -> T
     code: list[str] = []
     cases: list[tuple[Any, Any]] = []
     function = ""
-    for cell in (each for cell in cells for each in (cell if isinstance(cell, list) else [cell])):
+    for cell in (each for whole in cells for each in (whole if isinstance(whole, list) else [whole])):
         if isinstance(cell, str):
             code.append(cell)
         elif not isinstance(cell, dict):

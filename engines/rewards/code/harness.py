@@ -1,7 +1,7 @@
 """The script that runs inside a sandbox. It tests one program, prints `started`, and then prints the verdict.
 
 The program runs in a child process, which is forked before the tests or an expected output are read. So it cannot see
-them, and it has no way to give the verdict. Unit tests call its functions through a pipe that carries only plain values.
+them, and it has no way to give the verdict. Unit tests call its functions through a pipe, which carries plain values.
 
 Standard input has JSON documents, each after its length: the settings, and then the tests. The script needs only the
 standard library, and imports little, because it starts once for each response.
@@ -60,7 +60,7 @@ _OPERATIONS: dict[str, Any] = {
 
 
 class Channel:
-    """One end of the pipes between the tests and the program. Values are copied, and other objects stay where they are."""
+    """One end of the pipes between the tests and the program. Values are copied, and other objects are not."""
 
     def __init__(self, incoming: int, outgoing: int, *, is_tests: bool) -> None:
         self._incoming, self._outgoing = os.fdopen(incoming, "rb"), os.fdopen(outgoing, "wb")

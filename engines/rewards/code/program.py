@@ -6,9 +6,8 @@ from textwrap import dedent, indent
 
 from reprise.engines.rewards.extraction.thinking import after_thinking
 
-_FENCE = re.compile(
-    r"(?P<margin>[ \t]*)(?P<prose>[^`]*:[ \t]*)?(?P<marks>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)[^`]*"
-)
+_FENCE = re.compile(r"(?P<margin> *)(?:[^`]*(?=```py))?(?P<marks>```+|~~~+) *(?P<language>[\w+#-]*)[^`]*")
+_LONGEST_FENCE_LINE = 300
 _PYTHON = ("python", "python3", "py", "py3")
 _READS_INPUT = re.compile(r"\binput\b|\bstdin\b|\bopen\(0")
 _BODY = "    "
@@ -41,7 +40,9 @@ def _code_in(text: str, sought: re.Pattern[str], cut_off: bool) -> str:
             opening = None
         elif opening:
             lines.append(line.removeprefix(opening["margin"]))
-        elif ("```" in line or "~~~" in line) and (opening := _FENCE.fullmatch(line)):
+        elif (
+            len(line) < _LONGEST_FENCE_LINE and ("```" in line or "~~~" in line) and (opening := _FENCE.fullmatch(line))
+        ):
             before, lines = lines, []
         else:
             lines.append(line)

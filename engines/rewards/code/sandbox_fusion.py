@@ -12,7 +12,7 @@ _PAUSES = (0.2, 1.0, 3.0)
 
 
 class SandboxFusion:
-    """A worker sends one program at a time: the server queues nothing, so a flood would make right programs too slow."""
+    """A worker sends one program at a time: the server queues nothing, so many would slow each other down."""
 
     def __init__(self, options: Part) -> None:
         url = (options.url or "").rstrip("/").removesuffix(_PATH) + _PATH
