@@ -32,6 +32,9 @@ nav:
       - how-to/sft.md
       - how-to/phases.md
       - how-to/rewards.md
+      - how-to/judges.md
+      - how-to/code.md
+      - how-to/agents.md
       - how-to/tools.md
       - how-to/custom-loss.md
       - how-to/evaluate.md

@@ -13,6 +13,8 @@ pytestmark = pytest.mark.slow
 
 # The advantages depend on a reference model. On policy, timing does not choose the groups of the first step.
 OVERRIDES = ["algorithm.kl={coefficient: 0.1, applied_to: reward}", "train.steps=20", "rollout.max_staleness=0"]
+# So that a random model finds the reward in its first step.
+OVERRIDES += ["rollout.samples=48"]
 
 
 @pytest.fixture(scope="module")
