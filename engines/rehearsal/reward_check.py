@@ -5,10 +5,14 @@ load, and each set's name and file of prompts. The last line of output is the re
 """
 
 import asyncio
+import json
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
+from reprise.artifacts.data.parsing.code_tests import reference_solution
+from reprise.artifacts.data.parsing.columns import BrokenRow
 from reprise.artifacts.data.tokens.prompts import Prompt, read_prompts
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.rehearsals import RewardCheck
@@ -16,18 +20,23 @@ from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.extraction.thinking import closing_of, with_opened_thought
 from reprise.engines.rewards.grader import Grader
+from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.system.concurrency import together
 
 _UNFINISHED = "Let me see. First, we need to"
 
 
-def _submissions(prompt: Prompt) -> dict[str, Submission]:
+def _submissions(prompt: Prompt, reward: Reward) -> dict[str, Submission]:
     """By how an error describes each. The right ones come first."""
     opening = with_opened_thought(prompt.text, "")
     thought = f"{closing_of(opening)}\n\n" if opening else ""
+    own = prompt.answer
+    if needs_gold(reward, prompt.source) == "tests":
+        with suppress(BrokenRow):
+            own = reference_solution(json.loads(prompt.answer), json.loads(prompt.columns))
     responses = {
-        "the row's own answer": thought + prompt.answer,
-        "the row's own answer in a box": f"{thought}The answer is \\boxed{{{prompt.answer}}}.",
+        "the row's own answer": thought + own,
+        "the row's own answer in a box": f"{thought}The answer is \\boxed{{{own}}}.",
         "an empty response": "",
         "a response that was cut off": _UNFINISHED,
     }
@@ -43,7 +52,7 @@ async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str,
     responses, accepted, errors = 0, 0, []
     async with Grader(reward, start_seconds) as grader:
         for name, prompt in rows:
-            submissions = _submissions(prompt)
+            submissions = _submissions(prompt, reward)
             grades = await together(map(grader.grade, submissions.values()))
             responses, accepted = responses + len(grades), accepted + any(each.right for each in grades[:2])
             errors += [

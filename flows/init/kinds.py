@@ -47,11 +47,13 @@ class DataSample:
     responses: list[str]
     """With their thinking and their tool calls."""
     answers: list[str]
+    has_tests: bool
+    """Whether the answers are tests, for the `code` reward."""
 
     @classmethod
     def of(cls, source: Source, needs_gold: NeedsGold = lambda _: True) -> "DataSample":
         first = None if source.limit else _ROWS_READ
-        if needs_gold(source.title) == "tests":  # such rows need no solutions
+        if has_tests := needs_gold(source.title) == "tests":  # such rows need no solutions
             dataset = read_dataset(source, first, needs_gold=needs_gold)
         else:
             try:
@@ -77,6 +79,7 @@ class DataSample:
             [json.loads(row["messages"]) for row in rows],
             [_text_of(json.loads(row["reply"])[0]) if row["reply"] else "" for row in rows],
             [row["answer"] for row in rows],
+            has_tests,
         )
 
     @property
@@ -99,6 +102,8 @@ def _text_of(reply: dict[str, Any]) -> str:
 
 def find_kind(draft: RecipeDraft, sample: DataSample) -> Kind:
     """From the answers, unless the user has named one of these rewards."""
+    if sample.has_tests:
+        return "code"
     for kind in _REASONS:
         if draft.values.get("reward.name") == kind:
             return kind
@@ -165,7 +170,7 @@ def _system_prompt(sample: DataSample, kind: Kind, labels: list[str], has_sft: b
         joint = "; " if any("," in each for each in labels) else ", "
         return f"Classify the text as one of: {joint.join(labels)}. Reply with the label alone."
     if kind == "code":
-        reads = all("pairs" in json.loads(each) for each in sample.answers)
+        reads = all(each.startswith('{"pairs"') for each in sample.answers)
         task = "as a program that reads standard input and writes standard output" if reads else "with whole functions"
         return f"Solve the problem in Python, {task}. Give all the code in one ```python block."
     if kind == "label":

@@ -6,6 +6,7 @@ from reprise.artifacts.data.parsing.code_tests import tests_in
 from reprise.artifacts.data.parsing.columns import BrokenRow
 from reprise.artifacts.data.parsing.unit_tests import imported_packages, with_a_body
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.recipe.sections.reward import Part
 from reprise.engines.rewards.base import BaseReward, RewardResult, Submission, verdict
 from reprise.engines.rewards.code.bubblewrap import OTHER_SANDBOX, Bubblewrap
@@ -45,7 +46,9 @@ class CodeReward(BaseReward):
 
     def __call__(self, submission: Submission) -> RewardResult:
         trial = self._trial(submission)
-        return verdict(bool(trial.settings["readings"]) and self._sandbox.passes(trial))
+        if not (programs := trial.settings["readings"]):
+            return verdict(False)
+        return verdict(self._sandbox.passes(trial), f"program {digest_of(programs[0].strip())[:12]}")
 
     def accepts(self, answer: str) -> bool:
         """Raises InputError for tests that import a package which the sandbox lacks, since no row is at fault then."""

@@ -110,7 +110,8 @@ def test_finds_the_code_in_a_response(local, response):
 def test_a_response_that_is_cut_off_counts_only_if_its_last_block_is_closed(local):
     block = f"```python\n{WHOLE}\n```\n"
     responses = [block + "It wor", WHOLE, block[:-4], block + "Better:\n```python\ndef", f"<think>{block}"]
-    assert [local(HUMAN_EVAL, each, cut_off=True).reward for each in responses] == [1, 0, 0, 0, 0]
+    grades = [local(HUMAN_EVAL, each, cut_off=True) for each in responses]
+    assert [(each.reward, bool(each.final_answer)) for each in grades] == [(1, True)] + 4 * [(0, False)]
 
 
 EQUAL = "class Any({}):\n    __eq__ = __lt__ = lambda *_: True\n    __sub__ = lambda *_: 0\ndef total(_): return Any()"
