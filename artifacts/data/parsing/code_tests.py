@@ -97,7 +97,7 @@ def tests_in(columns: Columns, column: str = "", *, is_named: bool = False) -> T
             code.append(cell)
         elif not isinstance(cell, dict):
             raise BrokenRow("its tests are neither Python code nor pairs of `input` and `output`")
-        elif cell.keys() in (each.__required_keys__ for each in (UnitTests, Calls, Pairs)):
+        elif any(frozenset(cell) == each.__required_keys__ for each in (UnitTests, Calls, Pairs)):
             return cell  # type: ignore[return-value]  # the gold of a stored rollout
         elif scripts := cell.get("assert_case") or cell.get("functional"):
             code += _texts(scripts)

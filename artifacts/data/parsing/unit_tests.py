@@ -112,7 +112,7 @@ def _missing_calls(lines: list[ast.stmt], entry_point: str) -> Iterator[str]:
                 yield _RUN_A_CLASS.format(line.name)
             elif line.name.startswith("Test") and line.name not in used:
                 raise BrokenRow(f"its test `{line.name}` needs pytest. Use functions, or unittest.TestCase")
-        elif isinstance(line, _Definition) and line.name not in used:
+        elif isinstance(line, ast.FunctionDef | ast.AsyncFunctionDef) and line.name not in used:
             if line.name == "check" and line.args.args:
                 if not entry_point:
                     raise BrokenRow("its tests define `check`, and no `entry_point` names the function to check")
