@@ -109,6 +109,11 @@ def test_the_identity_covers_all_grading_code_that_the_rewards_import():
         "artifacts/formats/problems.py",  # for what evaluation averages
         "artifacts/data/tokens/tokenizer.py",  # a reward model's, which `version` stands for
         "artifacts/files/model_files.py",
+        "artifacts/files/digests.py",
+        # They turn a row's columns into its gold, which the digest of the data covers.
+        "artifacts/data/parsing/answers.py",
+        "artifacts/data/parsing/columns.py",
+        "artifacts/recipe/sections/data.py",
     }
     files, imported = identity.grading_files(), set()
     for name in files:
