@@ -19,7 +19,7 @@ MORE_SFT = {
     "name": "more_sft",
     "algorithm": {"name": "sft"},
     "data": {"train": {"path": "builtin:directory/demonstrations"}},
-    "train": {"steps": 40, "batch_size": 6, "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2}},
+    "train": {"steps": 48, "batch_size": 4, "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2}},
 }
 QUERIES = ("right_surname", "other_surname", "full_name", "other_query", "no_call")
 

@@ -7,9 +7,9 @@ data:
   train:
     path: builtin:directory/train
 train:
-  steps: 8
+  steps: 10
   micro_batch_tokens: 1024
-  optimizer: {learning_rate: 5.0e-5, decay: linear}
+  optimizer: {learning_rate: 4.0e-5, decay: linear}
 rollout:
   agent:
     function: directory.py:answer
@@ -25,8 +25,8 @@ phases:
     data:
       train: {path: builtin:directory/demonstrations}
     train:
-      steps: 20
-      batch_size: 6
+      steps: 16
+      batch_size: 4
       optimizer: {learning_rate: 2.0e-4, warmup_steps: 2}
   - name: rl  # with the settings above
 eval:

@@ -12,24 +12,23 @@ from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX
 DEMONSTRATIONS, TRAIN, VALIDATION, HELD_OUT = SETS = tuple(
     f"{BUILT_IN_PREFIX}directory/{name}" for name in ("demonstrations", "train", "validation", "held-out")
 )
-_ROWS = {DEMONSTRATIONS: 400, TRAIN: 400, VALIDATION: 60, HELD_OUT: 120}
+_ROWS = {DEMONSTRATIONS: 64, TRAIN: 400, VALIDATION: 60, HELD_OUT: 120}
 _SEED = 20260102
-_ABSENT_SHARE = 0.15
+_ABSENT_SHARE, _TITLED_SHARE = 0.15, 0.25
 
 _FIRST_NAMES = """
     Alice Amy Ana Ben Carl Clara Dan David Ella Emma Eric Felix Fred Hannah Helen Hugo Iris Ivan Jane Jon
     Julia Karen Kate Laura Leo Lucy Maria Mark Nina Oliver Omar Paul Peter Rosa Ruth Sam Sara Tina Tom Victor
 """
+# Each is one token of SmolLM2, which often misspells a name that it has to copy in pieces.
 _SURNAMES = """
-    Adams Ahmed Allen Baker Banks Bell Bishop Black Brooks Brown Burke Burns Campbell Carter Castro Chen Clark
-    Cohen Cole Collins Cook Cooper Costa Cruz Davis Diaz Dixon Dunn Edwards Ellis Evans Fischer Fisher Ford Foster
-    Fox Garcia Gibson Gomez Graham Grant Gray Green Gupta Hall Hansen Harris Hayes Hill Holmes Hughes Hunt Ito
-    Jackson Jensen Kelly Khan King Klein Kumar Lane Lewis Lopez Marsh Mason Meyer Miller Mills Moore Morgan Murphy
-    Nelson Nguyen Novak Olsen Owen Palmer Park Patel Perez Perry Porter Powell Price Reed Reyes Rivera Rogers Ross
-    Rossi Russell Santos Sato Schmidt Scott Shah Shaw Silva Singh Smith Stone Suzuki Taylor Torres Turner Wagner
-    Walker Walsh Wang Ward Watson Weber Wells West White Wilson Wong Wood Wright Young
+    Adams Ali Anderson Ball Bell Best Bird Black Brown Case Church Clark Collins Cook Cross Davis Day Field Fish
+    French Gold Grant Green Hall Han Hay Hill Ho Hope House Jackson Johnson Jones Key Kim King Lake Law Lee Lewis Li
+    Lin Lincoln Little Long Lord Love Marsh Martin Miller Moon Newton North Page Park Power Price Ray Read Rich Rose
+    Ross Scott Short Silver Small Smart Smith Snow Stone Strong Taylor Wall West White Williams Wilson Winter Wood
+    Young
 """
-_TITLES = ("", "", "", "Mr ", "Ms ", "Dr ")
+_TITLES = ("Mr ", "Ms ", "Dr ")
 _ONE_PERSON = (
     "Where is {wanted}?",
     "Which room is {wanted} in?",
@@ -87,7 +86,8 @@ def _request(generator: random.Random, first_names: list[str], surnames: list[st
 
 
 def _demonstration(generator: random.Random, _: list[str], surnames: list[str]) -> tuple[str, dict[str, Any]]:
-    question = generator.choice(_ONE_PERSON).format(wanted=generator.choice(_TITLES) + surnames[0])
+    title = generator.choice(_TITLES) if generator.random() < _TITLED_SHARE else ""
+    question = generator.choice(_ONE_PERSON).format(wanted=title + surnames[0])
     room = generator.randrange(100, 500) if generator.random() > _ABSENT_SHARE else None
     call = {"type": "function", "function": {"name": "search", "arguments": json.dumps({"query": surnames[0]})}}
     messages = [
