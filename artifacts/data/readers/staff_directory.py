@@ -14,7 +14,7 @@ DEMONSTRATIONS, TRAIN, VALIDATION, HELD_OUT = SETS = tuple(
 )
 _ROWS = {DEMONSTRATIONS: 64, TRAIN: 400, VALIDATION: 60, HELD_OUT: 120}
 _SEED = 20260102
-_ABSENT_SHARE, _TITLED_SHARE = 0.15, 0.25
+_ABSENT_SHARE, _TITLED_SHARE = 0.15, 0.2
 
 _FIRST_NAMES = """
     Alice Amy Ana Ben Carl Clara Dan David Ella Emma Eric Felix Fred Hannah Helen Hugo Iris Ivan Jane Jon
