@@ -73,10 +73,14 @@ class _Request(BaseModel):
     stream: bool | None = None
     tools: list[_Tool] | None = None
     tool_choice: _ToolChoice | None = None
+    thread: Any = None
 
 
 def parse(body: bytes) -> ChatRequest:
     request = validated(_Request, body)
+    if request.thread:  # its later requests would have only the new messages. On this code, the SDK sends them all
+        problem = "This server holds no threads. Send the whole conversation in each request."
+        raise ApiError(problem, code="thread_unsupported_request", param="thread")
     system = [_Message(role="system", content=request.system)] if request.system else []
     messages = [each for message in (*system, *request.messages) for each in message.translated()]
     if messages[-1]["role"] == "assistant":  # this API has the model continue it
@@ -136,7 +140,7 @@ def events(whole: dict[str, Any]) -> Iterator[bytes]:
 
 def error_body(error: ApiError) -> dict[str, Any]:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    return {"type": "error", "error": {"type": kind, "message": str(error), "details": {"error_code": error.code}}}
 
 
 def _event(kind: str, **fields: Any) -> bytes:

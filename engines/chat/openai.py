@@ -32,6 +32,7 @@ class ApiError(InputError):
     def __init__(self, message: str, status: int = 400, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.code = code
         kind = "server_error" if status >= 500 else "invalid_request_error"
         self.body = {"error": {"message": str(self), "type": kind, "param": param, "code": code}}
 

@@ -244,9 +244,10 @@ def solve():
     start, _, text, _, end, _ = events(post("/messages", stream=True, max_tokens=99, **body))
     assert start["message"]["usage"]["input_tokens"] == counted["input_tokens"]
     assert end["delta"] == {"stop_reason": "stop_sequence", "stop_sequence": "!"}
-    for route, key, problem in [("/responses", KEY, "chat_completions"), ("/messages", "wrong", "authentication")]:
+    refused = [("/responses", KEY, "chat_completions"), ("/messages", "wrong", "authentication")]
+    for route, key, problem in [*refused, ("/messages", KEY, "thread_unsupported_request")]:
         try:
-            return post(route, key, **body)
+            return post(route, key, thread={"type": "create"}, **body)
         except RuntimeError as error:
             assert problem in str(error)
     return text["delta"]["text"]
