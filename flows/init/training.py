@@ -3,6 +3,7 @@
 Whatever follows from another key is computed from the validated recipe, so that it follows the user's overrides too.
 """
 
+import json
 import math
 import re
 from pathlib import Path
@@ -103,6 +104,9 @@ def put_token_limits(
     new = tuning.room_for(longest)
     if kind == "math" or not sample.has_answers or (thinks and not sample.thinks):
         new = max(new, tuning.reasoning_tokens(on_host, thinks))
+    if sample.has_tests:  # a response repeats the prompt's starter code, with its docstring
+        starters = [json.loads(each)["starter"] for each in sample.answers if each.startswith('{"script"')]
+        new += max(lengths(starters), default=0)
     draft.put("rollout.max_new_tokens", min(new, context // 2), "A response is cut off after this many tokens")
 
     texts = lengths(["\n".join(message["content"] for message in prompt) for prompt in sample.prompts])

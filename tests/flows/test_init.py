@@ -346,3 +346,11 @@ def test_rows_with_tests_get_rl_with_the_code_reward(init, row):
 def test_code_is_refused_on_a_machine_without_a_sandbox(init, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "apt install bubblewrap" in init(write("problems.jsonl", coding))
+
+
+def test_a_response_has_room_to_repeat_the_starter_code(init):
+    def row(n):
+        starter = f'def give():\n    """Gives {n}.{" Really" * 500}"""\n'
+        return {"prompt": starter, "entry_point": "give", "test": f"def check(f):\n    assert f() == {n}"}
+
+    assert init(write("problems.jsonl", row)).rollout.max_new_tokens > 500 + tuning.reasoning_tokens(True, False)
