@@ -219,11 +219,14 @@ def _end(verdict: str) -> NoReturn:
 
 
 def _kill_children() -> None:
+    """It waits for them too, since a server's container may have nothing that reaps orphans."""
     while _children:
+        os.kill(child := _children.pop(), signal.SIGKILL)
         try:  # noqa: SIM105 (contextlib is slow to import)
-            os.killpg(_children.pop(), signal.SIGKILL)
-        except OSError:
+            os.killpg(child, signal.SIGKILL)
+        except OSError:  # it has made no group yet
             pass
+        os.waitpid(child, 0)
 
 
 def _call_libc(name: str, *arguments: object) -> int:
@@ -335,14 +338,14 @@ def _test_pairs(settings: dict[str, Any]) -> None:
         if not (child := _fork(settings, stdin, stdout)):
             _run_program(settings, "__main__")
             sys.exit()  # as any script ends: its threads finish, and its output is flushed
-        status = os.waitpid(child, 0)[1]
+        ended = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
         _kill_children()
         try:
             printed = os.pread(stdout, os.fstat(stdout).st_size, 0)
-            is_right = not status and _is_same_output(printed.decode(errors="replace"), _receive())
+            is_right = _is_same_output(printed.decode(errors="replace"), _receive())
         except MemoryError:
             is_right = False
-        if not is_right:
+        if not (is_right and ended and ended.si_status == 0):
             _end(FAILED)
         os.close(stdin)
         os.close(stdout)

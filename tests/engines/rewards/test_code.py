@@ -11,6 +11,7 @@ import sys
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 
+import psutil
 import pytest
 
 from reprise.artifacts.data.parsing.code_tests import as_gold
@@ -211,6 +212,12 @@ def test_the_usual_ways_of_contest_programs_work(local):
 def test_a_timeout_scores_zero(options):
     grade = grader(**options, program_seconds=1)
     assert grade(MBPP, "import time\ndef total(_): time.sleep(60)")[:2] == (0, None)
+
+
+def test_no_zombie_is_left(grade):
+    before = set(psutil.Process().children())  # pytest's process adopts orphans
+    assert grade(MBPP, WHOLE).right and grade(PAIRS, SCRIPT).right
+    assert set(psutil.Process().children()) <= before
 
 
 def test_tests_that_cannot_work_are_no_zero(local):

@@ -33,7 +33,11 @@ def is_refused(action, error="OSError", **options):
 
 
 def sandboxed():
-    return [each for each in psutil.Process().children(recursive=True) if "/harness/main.pyc" in each.cmdline()]
+    found = []
+    for each in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # a zombie raises this too
+            found += [each] * ("/harness/main.pyc" in each.cmdline())
+    return found
 
 
 def test_it_neither_reads_nor_writes_the_users_files(tmp_path, monkeypatch):
@@ -104,8 +108,7 @@ def test_no_process_outlives_a_trial_and_a_kill_from_outside_is_no_zero(is_kille
     trial.start()
     while trial.is_alive() and len(found) < 4:  # bubblewrap, the harness, the program and its child
         time.sleep(0.05)
-        with suppress(psutil.NoSuchProcess):
-            found = sandboxed()
+        found = sandboxed()
     if is_killed:
         found[0].kill()
     trial.join()
