@@ -19,7 +19,7 @@ MORE_SFT = {
     "name": "more_sft",
     "algorithm": {"name": "sft"},
     "data": {"train": {"path": "builtin:directory/demonstrations"}},
-    "train": {"steps": 48, "batch_size": 4, "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2}},
+    "train": {"steps": 32, "batch_size": 4, "optimizer": {"learning_rate": 1e-4, "warmup_steps": 2}},
 }
 QUERIES = ("right_surname", "other_surname", "full_name", "other_query", "no_call")
 
@@ -63,23 +63,24 @@ def main() -> None:
     parser.add_argument("--more-sft", action="store_true", help="adds that arm")
     arguments = parser.parse_args()
     name, results = VALIDATION if arguments.validation else HELD_OUT, dict[str, list[Settings]]()
-    rows = staff_directory(name)
+    rows, runs = staff_directory(name), dict[str, str]()
+
+    def note(seed: str, arm: str, own: Settings) -> None:
+        results.setdefault(arm, []).append(own)
+        figures = {key: round(value, 3) for key, value in own.items() if key != "scores"}
+        print(json.dumps({"seed": int(seed), "arm": arm, **figures}), flush=True)
+
     for seed in arguments.seeds.split(","):
         # Each has a name of its own in the registry, so that no champion has to be scored.
         changes = [f"seed={seed}", f"eval.sets.0.path={name}", f"promote.name=directory-{seed}", *arguments.overrides]
         summary = reprise(Path.cwd(), "run", "directory", *changes)
-        found = {
-            "start": outcome(summary, "evaluate", rows, ".baseline"),
-            "sft": outcome(summary, "evaluate.sft", rows),
-            "rl": outcome(summary, "evaluate", rows),
-        }
-        if arguments.more_sft:
-            changes = [f"phases.1={json.dumps(MORE_SFT)}", f"promote.name=directory-sft-{seed}"]
-            found["more_sft"] = outcome(reprise(Path.cwd(), "retry", summary["run"], *changes), "evaluate", rows)
-        for arm, own in found.items():
-            results.setdefault(arm, []).append(own)
-            figures = {key: round(value, 3) for key, value in own.items() if key != "scores"}
-            print(json.dumps({"seed": int(seed), "arm": arm, **figures}), flush=True)
+        runs[seed] = summary["run"]
+        note(seed, "start", outcome(summary, "evaluate", rows, ".baseline"))
+        note(seed, "sft", outcome(summary, "evaluate.sft", rows))
+        note(seed, "rl", outcome(summary, "evaluate", rows))
+    for seed, run in runs.items() if arguments.more_sft else ():
+        changes = [f"phases.1={json.dumps(MORE_SFT)}", f"promote.name=directory-sft-{seed}"]
+        note(seed, "more_sft", outcome(reprise(Path.cwd(), "retry", run, *changes), "evaluate", rows))
     print(json.dumps({f"rl_over_{arm}": gain(results["rl"], own) for arm, own in results.items() if arm != "rl"}))
 
 

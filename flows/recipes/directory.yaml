@@ -19,6 +19,8 @@ rollout:
   max_new_tokens: 96
   max_staleness: 0
   cache_tokens: 8192
+alarms:
+  min_entropy: 0.001  # all but a few tokens of an episode are fixed by the form of a call
 phases:
   - name: sft
     algorithm: {name: sft}
