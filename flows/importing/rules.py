@@ -15,6 +15,7 @@ DECAYS = {name: name for name in ("constant", "linear", "cosine")}
 # Of the evaluation that an SFT recipe gets.
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 500
 _MOST_NEW_TOKENS = 2048
+AS_AN_AGENT = "make it an agent that calls OpenAI's chat API (docs/how-to/agents.md), and give file.py:function"
 
 
 def copy_plain_keys(job: Translation) -> None:
@@ -117,6 +118,11 @@ def put_reward(job: Translation, name: str, which: str) -> None:
         f"Reprise's reward `{name}` replaces {which}. It scores 0 or 1, and may accept other forms of an answer. "
         "Try it with `reprise grade`."
     )
+
+
+def agent_key(job: Translation) -> str:
+    """The key that takes the place of a script's own loop of turns. The user may have set another kind."""
+    return next(filter(job.draft.is_fixed, ("rollout.episode", "rollout.agent.command")), "rollout.agent.function")
 
 
 def put_template_options(job: Translation, options: Mapping[str, object]) -> None:

@@ -8,7 +8,6 @@ _REWARDS = {"math": "math", "dapo": "math", "deepscaler": "math", "gpqa": "multi
 _ALGORITHMS = {"grpo": "grpo", "gspo": "gspo", "cispo": "cispo", "reinforce_plus_plus": "reinforce_pp"}
 _FOLDERS = ("hf-checkpoint", "ref-load", "load", "save")
 _PROMPT_TOKENS = 2048
-_AS_AN_EPISODE = "rewrite it as an episode (docs/how-to/tools.md), and give file.py:function"
 
 
 def put_engines(job: Translation) -> None:
@@ -53,12 +52,12 @@ def put_data(job: Translation) -> None:
         if job.given("own_reward"):
             raise Untranslatable("own_reward", "rewrite it to take `response` and `answer`, and give file.py:function")
         rules.put_reward(job, job.choice("reward", _REWARDS), f"the script's `{job.text('reward')}`")
-    with job.rule("rollout.episode"):
+    with job.rule(rules.agent_key(job)):
         if job.given("own_episode"):
-            raise Untranslatable("own_episode", _AS_AN_EPISODE)
-    with job.rule("rollout.episode"):
+            raise Untranslatable("own_episode", rules.AS_AN_AGENT)
+    with job.rule(rules.agent_key(job)):
         if job.text("own_rollout") and not _has_unbounded_staleness(job):
-            raise Untranslatable("own_rollout", _AS_AN_EPISODE)
+            raise Untranslatable("own_rollout", rules.AS_AN_AGENT)
 
 
 def put_train_data(job: Translation) -> None:

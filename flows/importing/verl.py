@@ -70,9 +70,13 @@ def put_data(job: Translation) -> None:
             job.put("reward.name", f"{rules.anchored(job, file)}:{job.required('reward_function')}")
         else:
             rules.put_reward(job, "math", "verl's built-in rewards, which is right only for maths data")
-    with job.rule("rollout.episode"):
+    with job.rule(rules.agent_key(job)):
         if job.is_on("multi_turn"):
-            raise Untranslatable("multi_turn", "rewrite the tools as an episode, as docs/how-to/tools.md shows")
+            raise Untranslatable("multi_turn", rules.AS_AN_AGENT)
+        if job.text("agent_loop") != "single_turn_agent":
+            raise Untranslatable("agent_loop", rules.AS_AN_AGENT)
+        if job.text("own_agent_loops"):
+            raise Untranslatable("own_agent_loops", rules.AS_AN_AGENT)
     for name, key in (("eval_every", "eval.every"), ("save_every", "train.save_every")):
         with job.rule(key):
             job.put(key, job.positive(name))

@@ -42,6 +42,8 @@ read:
   reward_model: "*reward_model.enable = false"
   reward_manager: "*reward_manager.name reward_model.reward_manager = naive"
   multi_turn: "*.multi_turn.enable = false"
+  agent_loop: "*.agent.default_agent_loop = single_turn_agent"
+  own_agent_loops: "*.agent.agent_loop_config_path"
 
   prompts: data.train_batch_size = 1024
   prompts_per_update: "*.actor.ppo_mini_batch_size = 256"

@@ -288,6 +288,23 @@ def test_flags_after_a_broken_continuation_are_reported():
     assert any("line 6: bash takes this line for a new command" in note for note in result["notes"])
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        SLIME + "--custom-generate-function-path search.generate",
+        VERL + "actor_rollout_ref.rollout.multi_turn.enable=True",
+        VERL + "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
+        VERL + "actor_rollout_ref.rollout.agent.agent_loop_config_path=loops.yaml",
+    ],
+    ids=range(4),
+)
+def test_a_loop_of_turns_is_left_open_for_an_agent_or_what_the_user_names(script):
+    assert "rollout.agent.function" in named(imported(script), "fill_in")
+    assert "docs/how-to/agents.md" in Path("run.yaml").read_text()
+    for key in ("rollout.agent.function", "rollout.agent.command", "rollout.episode"):
+        assert not any(each.startswith("rollout.") for each in named(imported(script, f"{key}=mine:run"), "fill_in"))
+
+
 def test_a_file_is_replaced_only_when_asked():
     Path("run.sh").write_text(SLIME)
     Path("run.yaml").write_text("mine")
