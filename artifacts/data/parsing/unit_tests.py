@@ -38,21 +38,23 @@ def unit_tests(code: str, entry_point: str, prompt: str, solution: str) -> UnitT
     start = parsed(prompt) or parsed(with_a_body(prompt))
     start_lines = start.body if start and any(isinstance(each, _Definition) for each in start.body) else []
     starter = prompt if start_lines else ""
-    wanted = _used(entry.body) or [each.name for each in start_lines if isinstance(each, _Definition)][-1:]
+    wanted = used_names(entry.body) or [each.name for each in start_lines if isinstance(each, _Definition)][-1:]
     lines = [each for each in tests.body if not _is_for_a_test_runner(each)]
     lines += ast.parse("\n".join(_missing_calls(lines, entry_point or "".join(wanted)))).body
     _require_assertions(lines)
 
     reference = parsed(whole_solution(starter, solution)) if solution else None
     known = reference.body if reference else []
-    helpers, own = _bound(start_lines, nested=False) - {*wanted}, _bound(lines, nested=True)
-    free = [name for name in _used(lines) if name not in own | helpers]
-    imports = [each for each in known if isinstance(each, ast.Import | ast.ImportFrom) and _bound([each]) & {*free}]
-    defined = {*wanted, *_bound(known)} - _bound(imports)
+    helpers, own = bound_names(start_lines, nested=False) - {*wanted}, bound_names(lines, nested=True)
+    free = [name for name in used_names(lines) if name not in own | helpers]
+    imports = [
+        each for each in known if isinstance(each, ast.Import | ast.ImportFrom) and bound_names([each]) & {*free}
+    ]
+    defined = {*wanted, *bound_names(known)} - bound_names(imports)
     owners = {
         node.value.id for node in _walk(lines) if isinstance(node, ast.Attribute) and type(node.value) is ast.Name
     }
-    others = [name for name in free if name not in defined | _bound(imports) | _GIVEN]
+    others = [name for name in free if name not in defined | bound_names(imports) | _GIVEN]
     modules = [name for name in others if name in owners and name in sys.stdlib_module_names]
     unknown = [name for name in others if name not in modules]
     if defined and "*" in own | helpers:
@@ -105,7 +107,7 @@ def _is_for_a_test_runner(line: ast.stmt) -> bool:
 
 def _missing_calls(lines: list[ast.stmt], entry_point: str) -> Iterator[str]:
     """Tests that are defined and never called would pass any response."""
-    used = _used(lines)
+    used = used_names(lines)
     for line in lines:
         if isinstance(line, ast.ClassDef):
             if any(ast.unparse(base).endswith("TestCase") for base in line.bases):
@@ -124,7 +126,7 @@ def _missing_calls(lines: list[ast.stmt], entry_point: str) -> Iterator[str]:
 
 
 def _require_assertions(lines: list[ast.stmt]) -> None:
-    used = _used(lines)
+    used = used_names(lines)
     nodes = _walk(each for each in lines if not isinstance(each, _Definition) or each.name in used)
     if not any(isinstance(each, ast.Assert | ast.Raise) or getattr(each, "attr", "")[:6] == "assert" for each in nodes):
         raise BrokenRow("its tests run no `assert`, so any response would pass")
@@ -134,12 +136,12 @@ def _walk(lines: Iterable[ast.AST]) -> Iterator[ast.AST]:
     return (node for line in lines for node in ast.walk(line))
 
 
-def _used(lines: list[ast.stmt]) -> list[str]:
+def used_names(lines: list[ast.stmt]) -> list[str]:
     names = (node.id for node in _walk(lines) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load))
     return list(dict.fromkeys(names))
 
 
-def _bound(lines: Iterable[ast.stmt], nested: bool = False) -> set[str]:
+def bound_names(lines: Iterable[ast.stmt], nested: bool = False) -> set[str]:
     """The names that these lines define. `nested` counts those within their functions and classes too."""
     names = set()
     for line in lines:

@@ -11,7 +11,7 @@ from reprise.artifacts.recipe.sections.reward import Part
 from reprise.engines.rewards.base import BaseReward, RewardResult, Submission, verdict
 from reprise.engines.rewards.code.bubblewrap import OTHER_SANDBOX, Bubblewrap
 from reprise.engines.rewards.code.program import readings
-from reprise.engines.rewards.code.protocol import Trial
+from reprise.engines.rewards.code.protocol import Trial, wall_seconds
 from reprise.engines.rewards.code.sandbox_fusion import SandboxFusion
 from reprise.engines.rewards.errors import GradingError
 
@@ -71,6 +71,7 @@ class CodeReward(BaseReward):
         names = [tests["function"]] if "function" in tests else tests.get("names", [])
         settings = {
             "seconds": self.options.program_seconds,
+            "wall_seconds": wall_seconds(self.options.program_seconds),
             "memory": self.options.program_memory_mib << 20,
             "preamble": _FOR_STARTER_CODE if "function" in tests else with_a_body(starter),
             "readings": readings(submission.response, names, starter, submission.cut_off),

@@ -70,7 +70,7 @@ class Bubblewrap:
             process = self._start(stack)
             try:
                 given = trial.as_input(**self._settings).encode()
-                output, errors = process.communicate(given, trial.settings["seconds"] + GRACE_SECONDS)
+                output, errors = process.communicate(given, trial.settings["wall_seconds"] + GRACE_SECONDS)
             except subprocess.TimeoutExpired as late:
                 return has_passed((late.output or b"").decode(errors="replace"), None, "it took too long")
         if process.returncode < 0 or process.returncode == _KILLED_FROM_OUTSIDE:  # no program can signal process 1

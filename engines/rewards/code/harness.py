@@ -12,11 +12,13 @@ from __future__ import annotations
 import _signal as signal  # type: ignore[import-not-found]  # `signal` itself takes milliseconds to import
 import builtins
 import ctypes
+import io
 import json
 import math
 import os
 import resource
 import sys
+import time
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,11 +31,15 @@ MOST_OUTPUT_BYTES = 16 << 20
 _STACK_BYTES = 256 << 20
 _OPEN_FILES = 64
 _TOLERANCE = 1e-6
+_TICK_SECONDS = 0.1
+_IDLE_SHARE = 0.02
+_STREAMS = {"/dev/stdin": 0, "/dev/stdout": 1}
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_NO_NEW_PRIVS = 1, 4, 38
 _CAPABILITIES_V3 = 0x20080522
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 _COLLECTIONS = {each.__name__: each for each in (list, tuple, set, frozenset, bytes, bytearray)}
+_TYPES = {each.__name__: each for each in (bool, int, float, complex, str, dict)} | _COLLECTIONS
 _VALUE_CLASSES: dict[str, Any] = {
     "builtins.complex": lambda value: [value.real, value.imag],
     "builtins.range": lambda value: [value.start, value.stop, value.step],
@@ -50,12 +56,12 @@ _VALUE_CLASSES: dict[str, Any] = {
 }
 """The arguments from which each is made again on the other side."""
 _OPERATIONS: dict[str, Any] = {
-    "call": lambda target, arguments, keywords: (target(*arguments, **keywords), arguments),
+    "call": lambda target, arguments, keywords: (target(*arguments, **keywords), [*arguments, *keywords.values()]),
     "is_instance": lambda kind, value: isinstance(value, kind),
     "state": lambda target: (type(target), getattr(target, "__dict__", None)),
     "getitem": lambda target, key: target[key],
     "setitem": lambda target, key, value: target.__setitem__(key, value),
-    **{each.__name__: each for each in (getattr, setattr, iter, next, len, bool, str, repr, eval)},
+    **{each.__name__: each for each in (getattr, setattr, iter, next, len, bool, str, repr)},
 }
 
 
@@ -119,6 +125,8 @@ class Channel:
             return ["yours", value._number]
         if value is None or isinstance(value, (int, float, str)):
             return value
+        if type(value) is type and value in _TYPES.values():
+            return ["type", value.__name__]
         if (name := f"{type(value).__module__}.{type(value).__name__}") in _VALUE_CLASSES:
             return [name, *map(self._encode, _VALUE_CLASSES[name](value))]
         if isinstance(value, dict):
@@ -139,6 +147,8 @@ class Channel:
             return self._own[items[0]]
         if name == "mine":
             return self._theirs.setdefault(items[0], Remote(self, items[0]))
+        if name == "type":
+            return _TYPES[items[0]]
         if name in _VALUE_CLASSES:
             module, _, maker = name.replace("ndarray", "array").partition(".")
             return getattr(__import__(module), maker)(*items)
@@ -165,8 +175,8 @@ class Remote:
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         result, afterwards = self._channel.ask("call", self, arguments, keywords)
-        for own, changed in zip(arguments, afterwards, strict=True):  # as by a function that sorts in place
-            if type(own) is type(changed) and type(own) in (list, dict, set) and own != changed:
+        for own, changed in zip([*arguments, *keywords.values()], afterwards, strict=True):
+            if type(own) is type(changed) and type(own) in (list, dict, set) and own != changed:  # changed in place
                 own.clear()
                 (own.extend if type(own) is list else own.update)(changed)
         return result
@@ -213,6 +223,7 @@ _verdicts = 1
 
 
 def _end(verdict: str) -> NoReturn:
+    signal.setitimer(signal.ITIMER_REAL, 0)
     _kill_children()
     os.write(_verdicts, f"{verdict}\n".encode(errors="replace"))
     os._exit(verdict != PASSED)
@@ -227,6 +238,36 @@ def _kill_children() -> None:
         except OSError:  # it has made no group yet
             pass
         os.waitpid(child, 0)
+
+
+def _processor_seconds() -> float:
+    """Of the tests and the program. Processes that the program has started count once it has ended."""
+    ended, clock = resource.getrusage(resource.RUSAGE_CHILDREN), ctypes.c_int()
+    seconds = time.process_time() + ended.ru_utime + ended.ru_stime
+    for child in _children:
+        if not _LIBC.clock_getcpuclockid(child, ctypes.byref(clock)):
+            seconds += time.clock_gettime(clock.value)
+    return seconds
+
+
+def _limit_time(settings: dict[str, Any]) -> None:
+    """Computing and sleeping count. Waiting for a core does not, or a busy machine would fail right programs."""
+    deadline = time.monotonic() + settings["wall_seconds"]
+    start = last = _processor_seconds()
+    slept = 0.0
+
+    def tick(*_: object) -> None:
+        nonlocal last, slept
+        before, last = last, _processor_seconds()
+        if last - before < _IDLE_SHARE * _TICK_SECONDS:
+            slept += _TICK_SECONDS
+        if last - start + slept >= settings["seconds"]:
+            _end(FAILED)
+        if time.monotonic() > deadline:
+            _end(f"{ERROR}the machine was too busy to give the program its time. Lower `reward.workers`")
+
+    signal.signal(signal.SIGALRM, tick)
+    signal.setitimer(signal.ITIMER_REAL, _TICK_SECONDS, _TICK_SECONDS)
 
 
 def _call_libc(name: str, *arguments: object) -> int:
@@ -255,7 +296,9 @@ def _confine(settings: dict[str, Any]) -> None:
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a change of user clears it
     _limit(resource.RLIMIT_AS, settings["memory"])
-    _limit(resource.RLIMIT_STACK, _STACK_BYTES)
+    # Contest programs raise this one themselves, and the limit on memory bounds it anyway.
+    hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
+    resource.setrlimit(resource.RLIMIT_STACK, (_STACK_BYTES if hard == resource.RLIM_INFINITY else hard, hard))
     _limit(resource.RLIMIT_NOFILE, _OPEN_FILES)
     _limit(resource.RLIMIT_CORE, 0)
 
@@ -283,18 +326,41 @@ def _limit_processes(settings: dict[str, Any]) -> None:
         _limit(resource.RLIMIT_NPROC, processes)
 
 
-def _run_program(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    """Runs the first of the response's readings that is valid Python."""
+def _load_program(settings: dict[str, Any], name: str) -> tuple[Any, dict[str, Any]]:
+    """The first of the response's readings that is valid Python, and the variables of the module to run it in."""
     module = sys.modules[name] = type(sys)(name)
+    module.__file__ = "solution.py"
     exec(settings["preamble"], vars(module))
     for text in settings["readings"]:
         try:
-            code = compile(text, "solution.py", "exec", dont_inherit=True)
+            return compile(text, module.__file__, "exec", dont_inherit=True), vars(module)
         except SyntaxError:
             continue
-        exec(code, vars(module))
-        return vars(module)
     os._exit(1)
+
+
+def _serve_functions(settings: dict[str, Any], channel: Channel) -> NoReturn:
+    code, defined = _load_program(settings, "solution")
+    try:  # noqa: SIM105
+        exec(code, defined)
+    except BaseException:  # the row's tests judge the functions, and not the examples that follow them
+        pass
+    _OPERATIONS["find"] = defined.__getitem__
+    _OPERATIONS["find_method"] = lambda name: (
+        getattr(defined["Solution"](), name) if "Solution" in defined else defined[name]
+    )
+    channel.serve()
+    os._exit(0)
+
+
+def _run_script(settings: dict[str, Any]) -> NoReturn:
+    def open_also_streams(file: Any, *arguments: Any, **keywords: Any) -> Any:
+        """These paths lead into /proc, which the sandbox lacks."""
+        return io.open(os.dup(_STREAMS[file]) if file in _STREAMS else file, *arguments, **keywords)  # noqa: UP020
+
+    vars(builtins).update(open=open_also_streams)
+    exec(*_load_program(settings, "__main__"))
+    sys.exit()  # as any script ends: its threads finish, and its output is flushed
 
 
 def _test_functions(settings: dict[str, Any], nowhere: int) -> None:
@@ -302,10 +368,7 @@ def _test_functions(settings: dict[str, Any], nowhere: int) -> None:
     if not _fork(settings, nowhere, nowhere):
         os.close(requests[1])
         os.close(replies[0])
-        defined = _run_program(settings, "solution")
-        _OPERATIONS["eval"] = lambda expression: eval(expression, defined)
-        Channel(requests[0], replies[1], is_tests=False).serve()
-        os._exit(0)
+        _serve_functions(settings, Channel(requests[0], replies[1], is_tests=False))
     os.close(requests[0])
     os.close(replies[1])
     _limit_processes(settings)
@@ -316,11 +379,10 @@ def _test_functions(settings: dict[str, Any], nowhere: int) -> None:
     try:
         if function := tests.get("function"):
             for arguments, right in tests["calls"]:
-                callee = channel.ask("eval", f"Solution().{function} if 'Solution' in dir() else {function}")
-                result = json.loads(json.dumps(callee(*arguments)))
+                result = json.loads(json.dumps(channel.ask("find_method", function)(*arguments)))
                 assert any(_is_same_value(result, each) for each in right)
         else:
-            known.update({name: channel.ask("eval", name) for name in tests["names"]})
+            known.update({name: channel.ask("find", name) for name in tests["names"]})
             channel.requests = 0
             exec(script, known)
     except ImportError:
@@ -336,8 +398,7 @@ def _test_pairs(settings: dict[str, Any]) -> None:
         stdin, stdout = (_call_libc("memfd_create", name, 0) for name in (b"stdin", b"stdout"))
         os.pwrite(stdin, _receive().encode(errors="replace"), 0)
         if not (child := _fork(settings, stdin, stdout)):
-            _run_program(settings, "__main__")
-            sys.exit()  # as any script ends: its threads finish, and its output is flushed
+            _run_script(settings)
         ended = os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
         _kill_children()
         try:
@@ -383,8 +444,7 @@ def main() -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)
     getattr(sys, "set_int_max_str_digits", int)(0)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    signal.signal(signal.SIGALRM, lambda *_: _end(FAILED))
-    signal.setitimer(signal.ITIMER_REAL, settings["seconds"])
+    _limit_time(settings)
     os.write(_verdicts, f"{STARTED}\n".encode())
     if settings["pairs"]:
         _test_pairs(settings)

@@ -11,6 +11,14 @@ GRACE_SECONDS = 5
 """The harness keeps the time itself. A sandbox waits so much longer for it."""
 
 
+def wall_seconds(program_seconds: float) -> float:
+    """How long the harness waits for a program to get its time on a busy machine.
+
+    With the grace, the default stays within the default of `reward.timeout_seconds`.
+    """
+    return 2 * program_seconds + 4
+
+
 class Trial(NamedTuple):
     """One program with its tests."""
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from reprise.artifacts.recipe.sections.reward import Part, Reward
-from reprise.engines.rewards.code.protocol import GRACE_SECONDS, Trial, harness_source, has_passed
+from reprise.engines.rewards.code.protocol import GRACE_SECONDS, Trial, harness_source, has_passed, wall_seconds
 from reprise.engines.rewards.errors import GradingError
 from reprise.engines.rewards.services.client import Client
 
@@ -16,7 +16,7 @@ class SandboxFusion:
 
     def __init__(self, options: Part) -> None:
         url = (options.url or "").rstrip("/").removesuffix(_PATH) + _PATH
-        limits = Reward(timeout_seconds=options.program_seconds + 2 * GRACE_SECONDS, concurrency=1)
+        limits = Reward(timeout_seconds=wall_seconds(options.program_seconds) + 2 * GRACE_SECONDS, concurrency=1)
         self._client = Client(url, options, limits, _PAUSES)
         self._loop = asyncio.new_event_loop()
         self._harness = harness_source()
@@ -27,7 +27,7 @@ class SandboxFusion:
             "language": "python",
             "code": self._harness,
             "stdin": trial.as_input(),
-            "run_timeout": trial.settings["seconds"] + GRACE_SECONDS,
+            "run_timeout": trial.settings["wall_seconds"] + GRACE_SECONDS,
         }
         match reply := self._loop.run_until_complete(self._client.post(request)):
             case {"status": "Success" | "Failed", "run_result": dict(run)}:

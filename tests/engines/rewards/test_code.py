@@ -102,10 +102,39 @@ def test_only_a_right_program_passes(grade, row, right):
         "1. The code:\n   ```\n   def total(numbers):\n       return sum(numbers)\n   ```",
         "The body is:\n```py\n    return sum(numbers)\n```",
         f"```python\n{WHOLE}",
+        f"<answer>```python\n{WHOLE}```</answer>",
+        f"```python\n{WHOLE}\n``` This sums them.",
+        '```python\ndef total(n):\n    """As in:\n    ```\n    total([1])\n    ```\n    """\n    return sum(n)\n```',
+        f"Here is the function:\n\n{WHOLE}\n\nIt sums the numbers, doesn't it?",
+        f"```python\n{WHOLE}\n\n>>> total([1])\n1\n```",
     ],
 )
 def test_finds_the_code_in_a_response(local, response):
     assert local(HUMAN_EVAL, response).right
+
+
+@pytest.mark.parametrize(
+    "example", ["assert total([1]) == 2", "print(total(None))", "total(input())", "import unittest\nunittest.main()"]
+)
+def test_a_function_is_judged_by_the_rows_tests_whatever_its_own_examples_do(local, example):
+    assert [local(MBPP, f"{each}\n{example}").reward for each in (WHOLE, WHOLE.replace("sum(", "len("))] == [1, 0]
+
+
+def test_the_code_gets_what_it_lacks_from_other_blocks_and_nothing_else(local):
+    blocks = [
+        "import math\nimport absent\ndef add(numbers): return 0\ndef total(numbers): return 0",
+        "START = 0\ndef add(numbers): return math.fsum(numbers) + START\nwhile True: pass",
+        "def total(numbers): return add(list(numbers))",
+        "list = [1, 2]\nprint(total(list))",
+    ]
+    assert local(MBPP, "\nThen:\n".join(f"```python\n{each}\n```" for each in blocks)).right
+    assert local({"test": "assert f(Node())"}, "```py\nclass Node: pass\n```\n```py\ndef f(_): return 1\n```").right
+
+
+def test_a_built_in_function_does_not_stand_in_for_the_responses(local):
+    calls = {"input_output": {"fn_name": "sum", "inputs": [[[1, 2]]], "outputs": [3]}}
+    for row in ({"test_list": ["assert sum([1, 2]) == 3"], "code": "def sum(n): return n[0] + n[1]"}, calls):
+        assert [local(row, each).reward for each in ("pass", "def sum(n): return n[0] + n[1]")] == [0, 1]
 
 
 def test_a_response_that_is_cut_off_counts_only_if_its_last_block_is_closed(local):
@@ -178,6 +207,8 @@ def test_an_exception_cannot_end_the_tests_or_skip_them(local):
         ("assert f('a') and not f('b')", "import re\ndef f(text): return re.match('a', text)"),
         ("assert list(f(2)) == [0, 1]", "def f(n): yield from range(n)"),
         ("items = [2, 1]\nf(items)\nassert items == [1, 2]", "def f(items): items.sort()"),
+        ("items = [2, 1]\nf(items=items)\nassert items == [1, 2]", "def f(items): items.sort()"),
+        ("assert f([1, 'a'], int) == [1]", "def f(items, kind): return [n for n in items if isinstance(n, kind)]"),
         ("assert f(lambda n: n + 1, iter([1])) == [2]", "def f(g, items): return [g(n) for n in items]"),
         ("try: f()\nexcept KeyError: pass\nelse: assert False", "def f(): return {}[0]"),
         ("a = Node()\na.next = Node()\nassert f(a) is a.next", "class Node: pass\ndef f(node): return node.next"),
@@ -209,9 +240,48 @@ def test_the_usual_ways_of_contest_programs_work(local):
     assert [local(*each).reward for each in ((PAIRS, threaded), (PAIRS, whole_input), (CALLS, method))] == [1, 1, 1]
 
 
-def test_a_timeout_scores_zero(options):
-    grade = grader(**options, program_seconds=1)
-    assert grade(MBPP, "import time\ndef total(_): time.sleep(60)")[:2] == (0, None)
+@pytest.mark.parametrize(
+    "script",
+    [
+        "print(sum(map(int, open('/dev/stdin').read().split())), file=open('/dev/stdout', 'w'))",
+        f"import resource as r\nr.setrlimit(r.RLIMIT_STACK, (1 << 29, r.RLIM_INFINITY))\n{SCRIPT}",
+        f"import sys\nsys.setrecursionlimit(10**6)\nf = lambda n: n and max(map(f, [n - 1]))\nf(50_000)\n{SCRIPT}",
+        f"assert __file__\n{SCRIPT}",
+    ],
+)
+def test_a_script_runs_as_it_would_outside(local, script):
+    assert local(PAIRS, script).right
+
+
+@pytest.mark.parametrize("body", ["time.sleep(60)", "while True: pass"])
+def test_a_timeout_scores_zero(options, body):
+    grade = grader(**options, program_seconds=0.3)
+    assert grade(MBPP, f"import time\ndef total(_):\n    {body}")[:2] == (0, None)
+
+
+COMPUTES = f"import time\nwhile time.process_time() < 0.2: pass\n{WHOLE}"
+
+
+def test_the_time_of_all_pairs_counts_together():
+    grade = grader(program_seconds=0.5)
+    rows = [{"inputs": ["1 2"] * count, "outputs": ["3"] * count} for count in (1, 4)]
+    assert [grade(row, f"{COMPUTES}\n{SCRIPT}").reward for row in rows] == [1, 0]
+
+
+def test_waiting_for_a_core_does_not_count_and_a_program_that_never_gets_its_time_is_no_zero(monkeypatch):
+    grade, cores = grader(program_seconds=0.4), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    command = [sys.executable, "-S", "-c", "import time\nwhile time.process_time() < 10: pass"]
+    rivals = [subprocess.Popen(command, start_new_session=True) for _ in range(2)]
+    try:
+        assert grade(MBPP, COMPUTES)[:2] == (1, None)
+        monkeypatch.setattr("reprise.engines.rewards.builtin.code.wall_seconds", lambda _: 0.2)
+        assert "too busy" in grade(MBPP, COMPUTES).error
+    finally:
+        os.sched_setaffinity(0, cores)
+        for each in rivals:
+            each.kill()
+            each.wait()
 
 
 def test_no_zombie_is_left(grade):

@@ -2,11 +2,13 @@
 
 import json
 import socket
+import subprocess
 import sys
 import sysconfig
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from textwrap import indent
 
 import psutil
@@ -115,6 +117,18 @@ def test_no_process_outlives_a_trial_and_a_kill_from_outside_is_no_zero(is_kille
     assert (len(found), grades[0].reward) == (4, None if is_killed else 0)
     _, left = psutil.wait_procs(found, timeout=5)
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in left)
+
+
+@pytest.mark.integration
+def test_no_process_outlives_a_killed_grader(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"inputs": [""], "outputs": ["1"], "response": SLEEPS}))
+    command = [Path(sys.executable).with_name("reprise"), "grade", "rows.jsonl", "--reward", "code"]
+    with subprocess.Popen(command, cwd=tmp_path) as grader:
+        while grader.poll() is None and len(found := sandboxed()) < 4:
+            time.sleep(0.05)
+        grader.kill()
+    _, left = psutil.wait_procs(found, timeout=5)
+    assert len(found) == 4 and all(each.status() == psutil.STATUS_ZOMBIE for each in left)
 
 
 def test_without_a_working_sandbox_it_refuses(tmp_path, monkeypatch):
