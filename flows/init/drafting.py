@@ -18,7 +18,15 @@ from reprise.engines.trainers.backends import TRAINERS, backend_for
 from reprise.flows.init import columns, training, tuning
 from reprise.flows.init.hardware import Hardware, find_hardware, put_layout
 from reprise.flows.init.held_out import put_held_out, task_name, training_file
-from reprise.flows.init.kinds import CODE_REASON, DataSample, find_kind, has_worked_solutions, put_brevity, put_task
+from reprise.flows.init.kinds import (
+    CODE_REASON,
+    DataSample,
+    Kind,
+    find_kind,
+    has_worked_solutions,
+    put_brevity,
+    put_task,
+)
 
 _BUILT_IN = f"{BUILT_IN_PREFIX}word-problems"
 
@@ -55,7 +63,7 @@ def draft_recipe(data: str | None, overrides: Sequence[str], directory: Path) ->
     put_brevity(draft, sample, kind)
     training.put_steps(draft, phases, rows, hardware.is_host, directory)
     put_layout(draft, hardware, phases, directory)
-    _put_model(draft, hardware, directory)
+    _put_model(draft, hardware, kind, directory)
     model = read_model_config(locate_model(draft.recipe(directory).model.path, config_only=True))
     training.put_learning_rates(draft, phases, model)
     if hardware.is_host and phases.has_sft:
@@ -108,9 +116,14 @@ def _put_trainer(draft: RecipeDraft, sample: DataSample, model: Path, directory:
         draft.put("train.backend", trainer.name, f"{default.title} does not support this model, data or settings")
 
 
-def _put_model(draft: RecipeDraft, hardware: Hardware, directory: Path) -> None:
+def _put_model(draft: RecipeDraft, hardware: Hardware, kind: Kind, directory: Path) -> None:
     if hardware.is_host or draft.is_fixed("model.path"):
-        return draft.put("model.path", tuning.HOST_MODEL, "Small enough for a CPU. Or give a folder or a Hub name")
+        advice = (
+            "For code it is likely too weak, so give a larger one"
+            if kind == "code"
+            else "Or give a folder or a Hub name"
+        )
+        return draft.put("model.path", tuning.HOST_MODEL, f"Small enough for a CPU. {advice}")
     for name in tuning.DEVICE_MODELS:
         draft.put("model.path", name, "The largest of its family that these devices can train without LoRA")
         if hardware.fits(draft.recipe(directory)):

@@ -136,7 +136,8 @@ def put_task(draft: RecipeDraft, sample: DataSample, kind: Kind, has_sft: bool, 
             draft.put("reward.choices", options)
         elif options[-1:] > Reward().choices[-1]:
             draft.put("reward.choices", ascii_uppercase)
-    if not sample.has_system_prompts and (prompt := _system_prompt(sample, kind, labels, has_sft)):
+    prompt = _code_prompt(draft, sample) if kind == "code" else _system_prompt(sample, kind, labels, has_sft)
+    if prompt and not sample.has_system_prompts:
         draft.put("data.system_prompt", prompt)
 
 
@@ -169,10 +170,6 @@ def _system_prompt(sample: DataSample, kind: Kind, labels: list[str], has_sft: b
     if kind == "label" and len(labels) <= tuning.MOST_LABELS_IN_A_PROMPT:
         joint = "; " if any("," in each for each in labels) else ", "
         return f"Classify the text as one of: {joint.join(labels)}. Reply with the label alone."
-    if kind == "code":
-        reads = all(each.startswith('{"pairs"') for each in sample.answers)
-        task = "as a program that reads standard input and writes standard output" if reads else "with whole functions"
-        return f"Solve the problem in Python, {task}. Give all the code in one ```python block."
     if kind == "label":
         return "Classify the text. Reply with the label alone."
     if kind == "json":
@@ -186,6 +183,14 @@ def _system_prompt(sample: DataSample, kind: Kind, labels: list[str], has_sft: b
     ):
         return "Solve the problem step by step, and put the final answer in \\boxed{}."
     return ""
+
+
+def _code_prompt(draft: RecipeDraft, sample: DataSample) -> str:
+    reads = {each.startswith('{"pairs"') for each in sample.answers}
+    task = "as a program that reads standard input and writes standard output" if any(reads) else "with whole functions"
+    unless = ", unless it names a function to write" if len(reads) > 1 else ""  # APPS and TACO have both kinds
+    imports = "" if draft.has("reward.libraries", "reward.url") else " Import only the standard library."
+    return f"Solve the problem in Python, {task}{unless}.{imports} Give all the code in one ```python block."
 
 
 def _json_prompt(values: list[Any]) -> str:

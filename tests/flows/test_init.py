@@ -343,6 +343,17 @@ def test_rows_with_tests_get_rl_with_the_code_reward(init, row):
         assert outcome.exit_code == 0 and "prompt_template" not in outcome.text
 
 
+def test_the_prompt_for_code_fits_rows_of_both_kinds_and_says_what_can_be_imported(init, tmp_path):
+    def row(n):
+        tests = {"inputs": [[n]], "outputs": [n]} | ({"fn_name": "same"} if n % 2 else {})
+        return {"question": f"Repeat {n}.", "input_output": json.dumps(tests)}
+
+    prompt = init(write("problems.jsonl", row)).data.system_prompt
+    assert "standard output, unless it names a function" in prompt and "only the standard library" in prompt
+    (tmp_path / "recipe.yaml").unlink()
+    assert "library" not in init("problems.jsonl", f"reward.libraries={tmp_path}").data.system_prompt
+
+
 def test_code_is_refused_on_a_machine_without_a_sandbox(init, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert "apt install bubblewrap" in init(write("problems.jsonl", coding))

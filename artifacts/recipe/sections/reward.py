@@ -37,6 +37,7 @@ _REQUIRED = {
     "reward_model": {"url": "the server's address", "model": "its name on the hub, or the full path of its folder"},
 }
 _JUDGES_SECONDS = 120.0
+_WORKERS_FOR_CODE = 16
 
 
 class _Options(Section):
@@ -58,7 +59,8 @@ class _Options(Section):
     pattern: str | None = None
     """For `format`: a regular expression that the response must contain. Null asks for one marked final answer."""
     program_seconds: float = Field(default=10.0, gt=0)
-    """For `code`: the time in which a response's program must pass all its tests. A slower one scores 0."""
+    """For `code`: the time in which a response's program must pass all its tests. A slower one scores 0.
+    Waiting for a core does not count."""
     program_memory_mib: int = Field(default=1024, ge=64)
     """For `code`: the memory that each process of a program may take, in MiB."""
     libraries: str | None = Field(default=None, pattern=r"^/")
@@ -209,7 +211,8 @@ class Reward(_Options):
     """The longest that grading one response may take. A response that takes longer gets no reward. For a
     service it bounds each request. With a `judge`, the default is 120."""
     workers: Count = 2
-    """The number of processes that grade. Each runs one plain function at a time. Services need none."""
+    """The number of processes that grade. Each runs one plain function at a time. Services need none.
+    If `code` grades all rows in bubblewrap, the default is 16, of which no more start than there are cores."""
     concurrency: Count = 32
     """The most responses that an `async` function, or each service, grades at a time. It is at least `workers`."""
     max_failure_share: Share = 0.1
@@ -226,6 +229,16 @@ class Reward(_Options):
         parts = [settings, *mappings_in(settings.get("parts"))] if isinstance(settings, dict) else []
         has_a_judge = any(part.get("name") == "judge" for part in parts)
         return {"timeout_seconds": _JUDGES_SECONDS, **settings} if has_a_judge else settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _run_programs_on_many_cores(cls, settings: Any) -> Any:
+        parts = [settings, *mappings_in(settings.get("parts"))] if isinstance(settings, dict) else []
+        is_for_code = any(
+            part.get("name") == "code" and not any(map(part.get, ("url", "sources", "except_sources")))
+            for part in parts
+        )
+        return {"workers": _WORKERS_FOR_CODE, **settings} if is_for_code else settings
 
     @model_validator(mode="after")
     def _be_one_reward_or_a_sum(self) -> "Reward":

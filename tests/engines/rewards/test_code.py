@@ -4,6 +4,7 @@ The server is a mock with SandboxFusion's schema, unless SANDBOX_FUSION_URL name
 anything, so no program here touches a file or the network.
 """
 
+import asyncio
 import json
 import os
 import subprocess
@@ -20,6 +21,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
 from reprise.engines.rewards.composite import CompositeReward
+from reprise.engines.rewards.grader import Grader
 from reprise.engines.rewards.registry import refused_answers
 from tests.engines.images.fixtures import serving
 
@@ -288,6 +290,20 @@ def test_no_zombie_is_left(grade):
     before = set(psutil.Process().children())  # pytest's process adopts orphans
     assert grade(MBPP, WHOLE).right and grade(PAIRS, SCRIPT).right
     assert set(psutil.Process().children()) <= before
+
+
+@pytest.mark.integration
+def test_by_default_a_worker_starts_for_each_core(monkeypatch):
+    async def workers_started():
+        before = set(psutil.Process().children())
+        async with Grader(Reward(name="code"), start_seconds=60) as graders:
+            submission = Submission(WHOLE, as_gold(read_tests(MBPP)))
+            assert all(each.right for each in await asyncio.gather(*map(graders.grade, 6 * [submission])))
+            return set(psutil.Process().children()) - before
+
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2})
+    assert len(asyncio.run(workers_started())) == 3
+    assert Reward(name="code", url="http://127.0.0.1:1").workers == Reward().workers
 
 
 def test_tests_that_cannot_work_are_no_zero(local):
