@@ -67,7 +67,8 @@ class Endpoint:
         if session := self._find(request):
             return session
         raise ApiError(
-            "This key is not that of an episode under way. Use the one that the agent is given, within its function.",
+            "This key is not that of an episode under way. Make the client within the agent's function, "
+            "with its `api_key` or with OPENAI_API_KEY as it is then.",
             401,
             "invalid_api_key",
         )

@@ -13,15 +13,20 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.files.atomic import read_text
 from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.recipe.sections.rollout import Agent
+from reprise.artifacts.redaction import hide_values, is_secret
 from reprise.engines.agents import host
 from reprise.engines.rewards.base import readable
 from reprise.engines.system.access import new_key
 
 _LONGEST_MESSAGE = 64 << 20
 _SECONDS_TO_END = 5
+_OPENAI_URLS, _ANTHROPIC_URL = ("OPENAI_BASE_URL", "OPENAI_API_BASE"), "ANTHROPIC_BASE_URL"
 
 
 class _Channel:
@@ -50,10 +55,11 @@ class Worker:
         self.is_reusable = False
         self._channel = channel
         self._pid = pid
+        self._may_have_children = True
 
     async def run(self, task: dict[str, Any]) -> dict[str, Any]:
         """Gives the agent's `result`, or an `error`."""
-        self.is_reusable = False
+        self.is_reusable, self._may_have_children = False, True
         try:
             self._channel.send(task)
             outcome = await self._channel.receive()
@@ -61,13 +67,28 @@ class Worker:
             return {"error": "ended its process, or was killed"}
         except asyncio.LimitOverrunError:
             return {"error": f"returned more than {_LONGEST_MESSAGE >> 20} MiB"}
-        self.is_reusable = outcome.get("is_clean", False)
+        self._may_have_children = outcome["has_children"]
+        # A task, a thread or a process that went on would put its requests into the next episode.
+        if outcome.get("is_clean") and not self._may_have_children:
+            self.is_reusable = not any(map(self._is_in_its_group, psutil.pids()))
         return outcome
 
     def kill(self) -> None:
+        started = []  # some may have a process group of their own, as MCP's servers do
+        if self._may_have_children:  # the search reads every process of the machine
+            with suppress(psutil.NoSuchProcess):
+                started = psutil.Process(self._pid).children(recursive=True)
         self._channel.close()
         with suppress(ProcessLookupError):
             os.killpg(self._pid, signal.SIGKILL)
+        for process in started:
+            with suppress(psutil.Error):
+                process.kill()
+
+    def _is_in_its_group(self, pid: int) -> bool:
+        with suppress(OSError):
+            return pid != self._pid and os.getpgid(pid) == self._pid
+        return False
 
 
 class AgentProcesses:
@@ -124,7 +145,15 @@ class AgentProcesses:
     async def _require_loaded(self) -> None:
         channel = await _Channel.over(self._control.dup())
         try:
-            problem = (await asyncio.wait_for(channel.receive(), self._start_seconds)).get("error")
+            report = await asyncio.wait_for(channel.receive(), self._start_seconds)
+            variables = report.get("variables", {})  # those that it has set, as from a .env file
+            hide_values(value for name, value in variables.items() if is_secret(name, value))
+            problem = report.get("error")
+            for name in variables.keys() & {*_OPENAI_URLS, _ANTHROPIC_URL, *host.KEY_VARIABLES}:
+                problem = (
+                    f"overwrites {name}, so its requests would not reach the policy. "
+                    "Use `os.environ.setdefault`, or `load_dotenv` without `override`"
+                )
         except asyncio.TimeoutError:
             problem = f"took more than {self._start_seconds:g} s to import (`pool.timeout_seconds`)"
         except (EOFError, ConnectionError):
@@ -158,14 +187,22 @@ def _directory(agent: Agent) -> str | None:
 def _what_to_load(agent: Agent) -> dict[str, Any]:
     if not agent.function:
         _program(agent.command[0], "command", agent)
-        return {"command": agent.command, "path": [], "own_modules": []}
+        return {"command": agent.command, "path": [], "copies": {}, "own_modules": []}
     function = UserFunction.parse(agent.function)
+    root = function.root or Path()
+    note = root / host.ORIGIN
+    origin = Path(read_text(note)) if function.root and note.exists() else root
+    copies = {
+        file.removesuffix(".py").replace("/", ".").removesuffix(".__init__"): (str(origin / file), str(root / file))
+        for file in function.sources
+    }
     return {
         "command": None,
         "module": function.module,
         "name": function.name,
-        "path": [str(function.root)] if function.root else [],
-        "own_modules": [function.module, *(file.removesuffix(".py").replace("/", ".") for file in function.sources)],
+        "path": [str(origin), str(root)] if function.root else [],
+        "copies": copies,
+        "own_modules": [function.module, *copies],
     }
 
 
@@ -182,8 +219,8 @@ def _environment(agent: Agent, url: str) -> dict[str, str]:
     return {
         "OPENAI_AGENTS_DISABLE_TRACING": "1",  # that SDK would send every transcript to OpenAI
         **{name: value for name, value in os.environ.items() if name not in dropped},
-        **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
-        "ANTHROPIC_BASE_URL": url,
+        **dict.fromkeys(_OPENAI_URLS, f"{url}/v1"),
+        _ANTHROPIC_URL: url,
         **dict.fromkeys(host.KEY_VARIABLES, "only-within-an-episode"),
         **dict.fromkeys(("no_proxy", "NO_PROXY"), direct),
     }

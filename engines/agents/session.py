@@ -77,7 +77,7 @@ class Session:
     ) -> None:
         self.activity = Activity()
         self.reached_limit = False
-        """A request was refused because the episode had grown too long."""
+        """The latest request was refused because the episode had grown too long."""
         self._generator = generator
         self._tokenizer = tokenizer
         self._sampling = sampling
@@ -146,6 +146,7 @@ class Session:
         if self._tokens_left < 1:
             tokens = self._sampling.max_new_tokens
             raise self._limit(f"The model has written all {tokens} tokens of this episode (`rollout.max_new_tokens`).")
+        self.reached_limit = False  # the agent may have shortened its history
         task = asyncio.create_task(self._generate(request, context))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.remove)

@@ -16,7 +16,12 @@ def split_tool_calls(text: str, tools: list[dict[str, Any]]) -> tuple[str, list[
     calls: list[dict[str, Any]] = []
 
     def take(found: re.Match[str]) -> str:
-        if (call := _from_json(found[1]) or _from_tags(found[1], tools)) is None:
+        try:
+            if (call := _from_json(found[1]) or _from_tags(found[1], tools)) is None:
+                return found[0]
+            # Python's JSON also reads NaN and half a surrogate pair, which no client could send back.
+            json.dumps(call, ensure_ascii=False, allow_nan=False).encode()
+        except (ValueError, RecursionError):
             return found[0]
         function = {"name": call[0], "arguments": json.dumps(call[1], ensure_ascii=False)}
         calls.append({"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function})

@@ -4,10 +4,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.user_code import UserFunction
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.base import Section
+from reprise.engines.agents.host import ORIGIN
 from reprise.engines.jobs.dry_run_process import run_trial
 from reprise.engines.rewards.identity import reward_identity
 from reprise.engines.rl.methods import Method
@@ -49,8 +51,8 @@ class UserFunctions:
     @property
     def has_unversioned_reward(self) -> bool:
         """Nothing tells when a service or an installed function changes, so its earlier grades cannot be trusted."""
-        agent, function = self._recipe.rollout.agent, self._functions.get(_AGENT)
-        if agent.is_set and agent.version is None and not (function and function.root):
+        agent = self._recipe.rollout.agent
+        if agent.is_set and agent.version is None:  # its prompts and tools may lie outside its source
             return True
         return any(
             part.version is None and (part.is_a_service or (part.is_users and not self._functions["reward", key].root))
@@ -61,11 +63,14 @@ class UserFunctions:
         """Copies them to the folder, and gives a recipe that names the copies. Those of one folder share a copy."""
         recipe, roots = self._recipe, list(dict.fromkeys(function.root for function in self._functions.values()))
         for (section, key), function in self._functions.items():
-            reference = function.copy_to(stage_folder / "code" / str(roots.index(function.root)))
+            folder = stage_folder / "code" / str(roots.index(function.root))
+            reference = function.copy_to(folder)
             settings: Section
             if section == "reward":
                 settings = recipe.reward.renamed(key, reference)
             elif (section, key) == _AGENT:
+                if function.root:
+                    write_text(folder / ORIGIN, str(function.root))
                 agent = recipe.rollout.agent.model_copy(update={"function": reference})
                 settings = recipe.rollout.model_copy(update={key: agent})
             else:

@@ -48,6 +48,13 @@ def test_a_services_grades_outlast_an_attempt_only_if_it_has_a_version(folder, v
     assert len({each.cached_baseline("test") for each in attempts}) == distinct
 
 
+@pytest.mark.parametrize(("version", "distinct"), [("", 2), (", version: a", 1)])
+def test_so_do_the_responses_of_an_agent_whose_prompts_may_be_in_any_file(folder, version, distinct):
+    (folder / "agent.py").write_text("def solve(): return open('prompt.txt').read()")
+    agent = f"rollout.agent={{function: '{folder}/agent.py:solve', max_prompt_tokens: 64{version}}}"
+    assert len({plan(folder, agent, attempt=each).cached_baseline("test") for each in ("first", "second")}) == distinct
+
+
 @pytest.mark.parametrize(
     "change", [["rollout.backend=vllm"], ["pool.accelerator=npu", "pool.device=910b", "model.precision=bfloat16"]]
 )

@@ -5,6 +5,7 @@ import json
 import sys
 import venv
 from contextlib import asynccontextmanager, suppress
+from subprocess import PIPE
 from types import SimpleNamespace
 
 import psutil
@@ -12,7 +13,9 @@ import pytest
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.formats.events import EventLog
+from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.recipe.sections.rollout import Rollout
@@ -20,9 +23,11 @@ from reprise.engines.agents.runner import running_agent
 from reprise.engines.inference.base import Sampling
 from reprise.engines.rewards.grader import Failures, Grader
 from reprise.engines.rollout.sampler import Sampler
+from reprise.tasks.base.user_functions import UserFunctions
 from tests.engines.agents.policies import END, Policy, with_template
 
 CALL = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+NODE = "Error: No disk\n    at onError (agent.js:1:7)\n\nNode.js v22.1.0"
 CLIENT = """
 import json, os, subprocess, sys, time, urllib.error, urllib.request
 
@@ -56,7 +61,7 @@ def sampling(tmp_path, tokenizer):
         (tmp_path / "client.py").write_text(CLIENT)
         (tmp_path / "mine.py").write_text(f"from client import *\n{source}")
         agent = {"directory": str(tmp_path), **(agent or {})}
-        agent |= {} if "command" in agent else {"function": f"{tmp_path}/mine.py:solve"}
+        agent = agent if "command" in agent else {"function": f"{tmp_path}/mine.py:solve", **agent}
         job = SimpleNamespace(rollout=Rollout(agent=agent, **settings), reward=Reward(name="exact"), pool=Pool())
         events, policy = EventLog(tmp_path / "events.jsonl"), Policy(tokenizer, *(replies or ["7"]))
         options = Sampling(job.rollout.max_new_tokens, 1, (END,))
@@ -104,6 +109,139 @@ def test_the_result_is_the_reward_or_the_response_or_leaves_it_to_the_last_reply
     assert samples[6].error.startswith("The agent returned no reward, and `reward` needs an answer")
 
 
+def test_an_object_that_is_returned_is_a_number_or_a_failure_and_never_the_response(sampling):
+    source = "from decimal import Decimal\ndef solve(row):\n    return ask() and eval(row['result'])"
+    results = ["Decimal('0.5')", "{'reward': 1, 'trace': object()}", "object()", "{'response': b'7'}", "float('nan')"]
+    samples = run(sampling(source), *({"result": each} for each in results))
+    assert [(each.reward, each.response) for each in samples] == [(0.5, "7"), (1, "7"), *[(None, "7")] * 3]
+    assert "'bytes'" in samples[3].error
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        "threading.Timer(0.2, ask).start()",
+        "threading.Thread(target=lambda: time.sleep(0.2) or ask(), daemon=True).start()",
+        "pool.submit(lambda: time.sleep(0.2) or ask())",
+        "asyncio.get_running_loop().create_task(later())",
+        "subprocess.Popen(LATE, start_new_session=True)",
+        "subprocess.run(['sh', '-c', '\"$@\" &', 'sh', *LATE])",
+    ],
+)
+def test_what_an_episode_leaves_running_puts_no_tokens_into_the_next(sampling, leave):
+    source = f"""
+import asyncio, concurrent.futures, threading
+pool = concurrent.futures.ThreadPoolExecutor()
+LATE = [sys.executable, "-c", "from client import *; time.sleep(0.2); ask()"]
+
+async def later():
+    await asyncio.sleep(0.2)
+    ask()
+
+async def solve(row):
+    ask()
+    if row["leaves"]:
+        {leave}
+    else:
+        await asyncio.sleep(0.6)
+    return os.getpid()
+"""
+    first, second = run(sampling(source), {"leaves": True}, {"leaves": False})
+    assert len(second.logprobs) == 2 and first.reward != second.reward and is_gone(int(first.reward))
+
+
+def test_an_idle_process_is_used_again_whatever_its_pools_and_socket_timeouts(sampling):
+    source = """
+import asyncio, socket, threading
+threading.Thread(target=threading.Event().wait, daemon=True).start()
+socket.setdefaulttimeout(0.1)
+
+async def solve():
+    socket.setdefaulttimeout(None)
+    await asyncio.to_thread(ask)
+    await asyncio.sleep(0.3)
+    return os.getpid()
+"""
+
+    async def with_a_pause():
+        async with sampling(source) as group:
+            first = await group()
+            await asyncio.sleep(0.3)
+            return first + await group()
+
+    first, second = asyncio.run(with_a_pause())
+    assert first.reward and first.reward == second.reward
+
+
+def test_an_async_client_that_is_kept_outlasts_no_loop_of_asyncio_run(sampling):
+    source = """
+import asyncio
+client = {}  # as a pool of connections, it belongs to the loop that first used it
+
+async def main():
+    await client.setdefault("loop", asyncio.get_running_loop()).run_in_executor(None, ask)
+
+def solve():
+    asyncio.run(main())
+"""
+    assert [each.error for each in run(sampling(source), {}, {})] == [None, None]
+
+
+def test_a_stages_copy_runs_in_the_place_of_the_original(sampling, tmp_path):
+    files = {
+        ".env": "SEARCH_TOKEN=from-the-env-file\nOPENAI_API_KEY=the-teams-own",
+        "team/__init__.py": "",
+        "team/prompt.txt": "Beside the source",
+        "team/tools.py": "from pathlib import Path\nPROMPT = Path(__file__).with_name('prompt.txt').read_text()",
+        "src/harness.py": CLIENT,  # as if it were installed as editable
+        "team/agent.py": """
+import os, sys, dotenv
+from . import tools
+dotenv.load_dotenv()
+sys.path.append("src")
+import harness
+
+def solve():
+    return harness.ask([{"role": "user", "content": f"{tools.PROMPT} {os.environ['SEARCH_TOKEN']}"}])
+""",
+    }
+    for name, text in files.items():
+        write_text(tmp_path / "project" / name, text)
+    agent = {"function": f"{tmp_path}/project/team/agent.py:solve", "directory": f"{tmp_path}/project"}
+    rows = {"path": "rows.jsonl"}
+    recipe = Recipe(model={"path": "model"}, data={"train": rows}, eval={"sets": [rows]}, rollout={"agent": agent})
+    frozen = UserFunctions(recipe).frozen(tmp_path / "stage").rollout.agent
+    (tmp_path / "project/team/tools.py").write_text("half an edit")
+    (sample,) = run(sampling("", agent=frozen.model_dump(exclude_defaults=True)))
+    assert sample.reward == 1 and json.loads(sample.conversations)[0][0]["content"] == "Beside the source [hidden]"
+
+
+def test_a_job_that_is_killed_leaves_no_process(tmp_path):
+    (tmp_path / "mine.py").write_text("""
+import subprocess, time
+subprocess.Popen(["sleep", "600"])
+
+def solve():
+    print("started")
+    time.sleep(600)
+""")
+    script = """
+import asyncio, sys
+from reprise.engines.agents.processes import Agent, AgentProcesses
+
+async def main():
+    async with AgentProcesses(Agent(function=sys.argv[1]), "http://127.0.0.1:1", 60) as agent, agent.worker() as worker:
+        await worker.run({})
+
+asyncio.run(main())
+"""
+    with psutil.Popen([sys.executable, "-c", script, f"{tmp_path}/mine.py:solve"], stdout=PIPE) as job:
+        assert job.stdout.readline() == b"started\n"
+        family = job.children(recursive=True)
+        job.kill()
+    assert len(family) == 4 and all(is_gone(each.pid) for each in family)
+
+
 def test_episodes_side_by_side_keep_their_own_tokens_and_count_once(sampling, tokenizer):
     source = """
 async def solve(messages, base_url, api_key, model):
@@ -126,7 +264,7 @@ def test_a_hang_or_a_crash_costs_one_episode_and_leaves_no_process(sampling, tmp
 def solve(row):
     ask()
     if row["fault"] == "hang":
-        open("pid", "w").write(str(subprocess.Popen(["sleep", "600"]).pid))
+        open("pid", "w").write(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
         eval("9**9**9**9")  # which holds the interpreter's lock
     return eval(row["fault"])
 """
@@ -185,11 +323,11 @@ print(row["prints"], file=sys.stderr if row.get("code") else sys.stdout)
 sys.exit(row.get("code"))
 """
     start = sampling(source, agent={"command": f"{sys.executable} mine.py"})
-    samples = run(start, {"prints": '{"reward": 0.5}'}, {"prints": "42"}, {"prints": "No disk", "code": 3})
+    samples = run(start, {"prints": '{"reward": 0.5}'}, {"prints": "42"}, {"prints": NODE, "code": 3})
     assert [(each.reward, each.error) for each in samples] == [
         (0.5, None),
         (1, None),  # a bare number may be the task's answer, so the last reply is graded
-        (None, "The agent ended with code 3: No disk"),
+        (None, "The agent ended with code 3: Error: No disk"),
     ]
     assert is_gone(int((tmp_path / "pid").read_text()))
 
@@ -214,6 +352,7 @@ def solve():
     ("source", "agent", "problem"),
     [
         ("import no_such_package", {}, "No module named 'no_such_package'.*Set `rollout.agent.python`"),
+        ("os.environ['OPENAI_API_KEY'] = 'mine'\ndef solve(): pass", {}, "overwrites OPENAI_API_KEY.*`override`"),
         ("def other(): pass", {}, "has no function `solve`"),
         ("def solve(task): pass", {}, "may take only row, messages, base_url, api_key, model"),
         ("", {"python": "/no/python"}, "Cannot run `/no/python`.*`rollout.agent.python`"),

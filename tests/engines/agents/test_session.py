@@ -191,6 +191,71 @@ def test_a_call_that_the_agent_has_changed_is_read_as_changed(plain):
     assert len(transcript.sequence_starts) == len(transcript.conversations) == 2
 
 
+@pytest.mark.parametrize("value", ['"\\ud83d"', "NaN", "[" * 1500], ids=["surrogate", "nan", "deep"])
+def test_a_call_that_no_client_could_send_back_stays_text(plain, value):
+    written = f'<tool_call>{{"name": "add", "arguments": {{"a": {value}}}}}</tool_call>'
+
+    async def talk():
+        return await ask(session_of(Policy(plain, written)), QUESTION, tools=TOOLS)
+
+    assert asyncio.run(talk()) == [{"role": "assistant", "content": written}]
+
+
+def test_an_agent_that_shortens_its_history_after_a_refusal_is_not_cut_off(plain):
+    async def talk():
+        session = session_of(Policy(plain, "Yes."), longest_prompt=40)
+        await ask(session, QUESTION)
+        with pytest.raises(ApiError):
+            await ask(session, QUESTION * 9)
+        await ask(session, QUESTION)
+        return session.close()
+
+    assert not asyncio.run(talk()).cut_off
+
+
+def test_a_tokenizer_that_puts_a_space_before_a_text_puts_none_after_a_reply(smollm, tmp_path):
+    with_template(smollm, tmp_path, "plain")
+    settings = json.loads((file := tmp_path / "tokenizer.json").read_text())
+    space = {"type": "Metaspace", "replacement": " ", "prepend_scheme": "first", "split": False}
+    settings["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [space, settings["pre_tokenizer"]]}
+    file.write_text(json.dumps(settings))
+
+    async def talk():
+        session = session_of(policy := Policy(tokenizer := Tokenizer(tmp_path), ""))
+        await ask(session, messages := followed_up(QUESTION, *await ask(session, QUESTION)))
+        assert [policy.sampled[-1].prompt] == tokenizer.encode([tokenizer.render(messages)])
+        assert session.close().sequence_starts == [0]
+
+    asyncio.run(talk())
+
+
+def test_the_recipes_stop_strings_apply_and_a_last_reply_may_be_cut_off(plain):
+    async def talk(**options):
+        session = Session(Policy(plain, "Yes. No."), plain, Sampling(99, 1, (END,)), "seed", ["."], 99)
+        await ask(session, QUESTION, **options)
+        return (transcript := session.close()).reply, transcript.cut_off
+
+    assert asyncio.run(talk()) == ("Yes", False)
+    assert asyncio.run(talk(max_tokens=2)) == ("Ye", True)
+
+
+def test_waiting_for_the_generator_is_no_hang_and_ends_with_the_episode(plain):
+    async def wait():
+        session = session_of(policy := Policy(plain, "Yes."))
+        policy.may_go_on.clear()
+        asking = asyncio.create_task(ask(session, QUESTION))
+        while not session._tasks:
+            await asyncio.sleep(0)
+        idle = asyncio.create_task(session.activity.until_idle_for(0.01))
+        await asyncio.sleep(0.1)
+        assert not idle.done()
+        session.close()
+        await asyncio.wait_for(idle, 10)
+        assert asking.cancelled()
+
+    asyncio.run(wait())
+
+
 def test_the_recipe_decides_the_sampling_and_the_seed_follows_the_prompt(plain):
     async def seeds(order, seed="seed"):
         session = session_of(policy := Policy(plain, "Yes."), seed=seed)
