@@ -244,8 +244,7 @@ def test_waiting_for_the_generator_is_no_hang_and_ends_with_the_episode(plain):
         session = session_of(policy := Policy(plain, "Yes."))
         policy.may_go_on.clear()
         asking = asyncio.create_task(ask(session, QUESTION))
-        while not session._tasks:
-            await asyncio.sleep(0)
+        await asyncio.sleep(0)
         idle = asyncio.create_task(session.activity.until_idle_for(0.01))
         await asyncio.sleep(0.1)
         assert not idle.done()
