@@ -53,8 +53,9 @@ class BaseReward(ABC):
     The control plane makes one to check the golds, and never loads or calls it. So keep `__init__` cheap.
     """
 
-    needs_gold: bool | Literal["tests"] = True
-    """Rows without a right answer are refused before training. With `tests`, the gold is the row's tests."""
+    needs_gold: bool | Literal["tests"] | None = True
+    """Rows without a right answer are refused before training. With `tests`, the gold is the row's tests. With None,
+    it needs none but would trust one, so no column is guessed to be the gold."""
     fills_a_core = False
     """Its score depends on how fast it runs, so no more calls run at once than there are cores."""
     grades_only_form = False
@@ -102,7 +103,7 @@ class PerGoldReward(BaseReward):
 class ServiceReward(BaseReward):
     """It runs on the job's own event loop and not in a worker process, so it must never block."""
 
-    needs_gold = False
+    needs_gold: bool | None = False
     is_external = True
     is_checked_by_each_job = True
     """`check_service` runs whenever grading starts, and not only before a stage."""

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import math
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Coroutine, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -72,6 +72,13 @@ async def awaited_part(key: str, reward: BaseReward, result: Awaitable[Any]) -> 
         return part_grade(key, reward, await result)
     except Exception as error:
         return _failure(key, reward, error)
+
+
+async def ranked_part(key: str, reward: ServiceReward, submissions: Sequence[Submission], seed: str) -> list[Grade]:
+    try:
+        return [part_grade(key, reward, each) for each in await reward.rank(submissions, seed)]
+    except Exception as error:
+        return [_failure(key, reward, error)] * len(submissions)
 
 
 def part_grade(key: str, reward: BaseReward, result: Any) -> Grade:

@@ -12,7 +12,7 @@ from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, ServiceReward, Submission, readable
-from reprise.engines.rewards.composite import awaited_part, combined, part_grade
+from reprise.engines.rewards.composite import awaited_part, combined, ranked_part
 from reprise.engines.rewards.registry import for_source, make_rewards
 from reprise.engines.rewards.workers import Workers
 from reprise.engines.system.concurrency import together
@@ -74,8 +74,8 @@ class Grader:
         ranked: list[dict[str, Grade]] = [{} for _ in submissions]
         for key, each in self._services.items():
             if submissions and each.options.rank_groups and each.options.grades(submissions[0].source):
-                for known, result in zip(ranked, await each.rank(submissions, seed), strict=True):
-                    known[key] = part_grade(key, each, result)
+                for known, grade in zip(ranked, await ranked_part(key, each, submissions, seed), strict=True):
+                    known[key] = grade
         return await together(map(self._grade, submissions, ranked))
 
     async def _grade(self, submission: Submission, known: dict[str, Grade]) -> Grade:

@@ -57,9 +57,11 @@ def deciding(rewards: Rewards) -> Rewards:
     return {key: each for key, each in rewards.items() if decides(each)} or rewards
 
 
-def needs_gold(reward: Reward, source: str) -> bool | Literal["tests"]:
+def needs_gold(reward: Reward, source: str) -> bool | Literal["tests"] | None:
     """Whether the rows of a data source must have a right answer. It runs none of the user's code."""
     needs = [each.needs_gold for each in make_rewards(reward).values() if each.options.grades(source)]
+    if None in needs and not any(needs):
+        return None
     return "tests" if "tests" in needs else not needs or any(needs)
 
 

@@ -38,8 +38,9 @@ _RECORDS = ("extra_info", "reward_model", "metadata")
 _NEVER_PROMPT = {SOLUTION, "explanation", "rationale", "response", "extra_info", "reward_model", "metadata"}
 _CHOICES = {"choices", "options", *(f"{start}{label}" for start in ("", "option_", "choice_") for label in "abcd")}
 
-NeedsGold = Callable[[str], bool | Literal["tests"]]
-"""Whether the reward needs answers for a data source. With `tests`, a row's answer is its tests."""
+NeedsGold = Callable[[str], bool | Literal["tests"] | None]
+"""Whether the reward needs answers for a data source. With `tests`, a row's answer is its tests. With None, it
+needs none, and must not be given a column that only looks like answers."""
 
 
 class Example(NamedTuple):
@@ -78,7 +79,8 @@ class RowParser:
             source = code_tests.with_tests_as_answers(source, sample, place)
         self.template = PromptTemplate(source.prompt_template) if source.prompt_template else None
         in_template = self._template_columns(self.template, place) if self.template else []
-        roles = find_roles(source, sample, in_template, place, supervised, needs_answer)
+        may_guess = supervised or any(self._gold_needed_by(row) is not None for row in sample)
+        roles = find_roles(source, sample, in_template, place, supervised, needs_answer, may_guess)
         self._prompt, _, self._answer, self._response, self._has_replies, _ = roles
         if is_code and not source.response_column and self._response.lower() in code_tests.NEVER_IN_A_PROMPT:
             self._response = ""  # it is read with the tests
@@ -143,11 +145,14 @@ class RowParser:
             reply if self._supervised else None,
         )
 
+    def _gold_needed_by(self, columns: Columns) -> bool | Literal["tests"] | None:
+        return self._needs_gold(str(columns.get(self._source) or self._title))
+
     def _needs_answer(self, columns: Columns) -> bool:
-        return bool(self._needs_gold(str(columns.get(self._source) or self._title)))
+        return bool(self._gold_needed_by(columns))
 
     def _needs_tests(self, columns: Columns) -> bool:
-        return self._needs_gold(str(columns.get(self._source) or self._title)) == "tests"
+        return self._gold_needed_by(columns) == "tests"
 
     def _tests_in(self, columns: Columns) -> code_tests.Tests | None:
         if not self._needs_tests(columns):

@@ -53,7 +53,13 @@ class ColumnRoles(NamedTuple):
 
 
 def find_roles(
-    source: Source, sample: Sequence[Columns], in_template: Sequence[str], place: str, sft: bool, needs_answer: bool
+    source: Source,
+    sample: Sequence[Columns],
+    in_template: Sequence[str],
+    place: str,
+    sft: bool,
+    needs_answer: bool,
+    may_guess: bool,
 ) -> ColumnRoles:
     def present(*names: str) -> list[str]:
         return [each for name in names for each in find_columns(sample, name) or spellings(sample[0], name)]
@@ -99,7 +105,8 @@ def find_roles(
     elif not (whole or names_response or responses):
         own = [prompt, further, *in_template]
         if not has_none:
-            answer = _guess_answer(sample, [prompt, *in_template]) or _empty_ground_truth(sample, needs_answer)
+            guess = _guess_answer(sample, [prompt, *in_template]) if may_guess else ""
+            answer = guess or _empty_ground_truth(sample, needs_answer)
         if not answer and (sft or (needs_answer and not has_none)):
             kind = InputError if _could_be_answers(sample, own) else NoAnswersError
             hint = (

@@ -19,12 +19,13 @@ from reprise.engines.rewards.services.turns import Turn, turns_of
 
 _ROUTE = "/chat/completions"
 _READINGS = 3
-_SHOWN_CHARACTERS = 150
 _Conversation = tuple[Turn, ...]
 
 
 class JudgeReward(ServiceReward):
     """From 0 to 1, as a language model grades the response by your `rubric`."""
+
+    needs_gold = None
 
     def connect(self, section: Reward) -> None:
         url = httpx.URL(self.options.url or "")
@@ -109,7 +110,7 @@ class JudgeReward(ServiceReward):
                 # At temperature 0, the same request would get the same reply.
                 user = user | {"content": f"{user['content']}\nAn earlier reply could not be used, since {problem}."}
         raise GradingError(
-            f"the judge's reply could not be read {_READINGS} times, since {problem}: {text[:_SHOWN_CHARACTERS]!r}"
+            f"the judge's reply could not be read {_READINGS} times, since {problem}: {self.client.excerpt(text)}"
         )
 
     def _reply_in(self, completion: Any) -> tuple[str, bool]:
@@ -118,5 +119,5 @@ class JudgeReward(ServiceReward):
             choice = completion["choices"][0]
             return str(choice["message"].get("content") or ""), choice.get("finish_reason") == "length"
         except (AttributeError, LookupError, TypeError):
-            shown = json.dumps(completion)[:_SHOWN_CHARACTERS]
+            shown = self.client.excerpt(json.dumps(completion))
             raise GradingError(f"{self.client.url} answered with no chat completion: {shown}") from None

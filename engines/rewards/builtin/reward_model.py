@@ -16,8 +16,6 @@ from reprise.engines.rewards.errors import GradingError
 from reprise.engines.rewards.services.client import PAUSES, Client
 from reprise.engines.rewards.services.turns import turns_of
 
-_SHOWN_CHARACTERS = 150
-
 
 class RewardModelReward(ServiceReward):
     """From 0 to 1: the sigmoid of the score that a reward model gives the conversation."""
@@ -56,5 +54,6 @@ class RewardModelReward(ServiceReward):
         self.client.usage["prompt_tokens"] += len(token_ids)
         match reply:
             case {"embedding": [float() | int() as logit]} | {"data": [{"probs": [float() | int() as logit]}]}:
-                return logit
-        raise GradingError(f"{self.client.url} answered with no single score: {json.dumps(reply)[:_SHOWN_CHARACTERS]}")
+                if math.isfinite(logit):  # the sigmoid would turn an overflow into a 0 or a 1
+                    return logit
+        raise GradingError(f"{self.client.url} answered with no single score: {self.client.excerpt(json.dumps(reply))}")

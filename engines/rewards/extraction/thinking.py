@@ -27,3 +27,14 @@ def after_thinking(response: str) -> str:
         if opening in response:
             return ""
     return response
+
+
+def without_leading_thought(text: str, before: str = "") -> str:
+    """For text that is graded as a whole, where a tag further on must hide nothing. Empty if the block is never closed.
+
+    `before` is the prompt, which the chat template may have ended with the opening tag.
+    """
+    for opening, closing in _BLOCKS:
+        if text.lstrip().startswith(opening) or (before.rstrip().endswith(opening) and closing in text):
+            return text.partition(closing)[2]
+    return text

@@ -65,7 +65,7 @@ class Client:
             return (await self._all[-1].head(self.url, timeout=_CONNECT_SECONDS)).status_code
         except httpx.TransportError as error:
             raise InputError(
-                f"Cannot reach the reward's service at {self.url}: {error or 'no reply'}. Start it, or fix `url`."
+                f"Cannot reach the reward's service at {self.url}: {str(error) or 'no reply'}. Start it, or fix `url`."
             ) from None
 
     async def cached(self, request: Any, ask: Callable[[Any], Coroutine[Any, Any, Any]]) -> Any:
@@ -90,10 +90,9 @@ class Client:
             except httpx.TransportError as error:
                 problem = f"{self.url} did not answer: {type(error).__name__}: {error}"
             else:
-                text = reply.text.replace(self._token, HIDDEN) if self._token else reply.text
                 if reply.is_success:
-                    return self._parsed(text)
-                problem = f"{self.url} answered {reply.status_code}: {text[:_SHOWN_CHARACTERS]}"
+                    return self._parsed(reply.text)
+                problem = f"{self.url} answered {reply.status_code}: {self.excerpt(reply.text)}"
                 if not reply.is_server_error and reply.status_code != httpx.codes.TOO_MANY_REQUESTS:
                     break
                 # All requests wait, or the others would use up their retries meanwhile.
@@ -102,6 +101,11 @@ class Client:
                 self.usage["retries"] += 1
                 await asyncio.sleep(pause * random.uniform(1, 1.25))
         raise GradingError(problem)
+
+    def excerpt(self, text: str) -> str:
+        """The start of a reply, for an error. The token goes first, since half of it would not be recognised."""
+        text = text.replace("\\/", "/")  # as some servers write a slash in JSON
+        return (text.replace(self._token, HIDDEN) if self._token else text)[:_SHOWN_CHARACTERS]
 
     def count_tokens(self, usage: Any) -> None:
         """`usage` is that object of OpenAI's replies. Some servers leave it out."""
@@ -128,7 +132,7 @@ class Client:
         try:
             return json.loads(text)
         except ValueError:
-            raise GradingError(f"{self.url} answered with no JSON: {text[:_SHOWN_CHARACTERS]}") from None
+            raise GradingError(f"{self.url} answered with no JSON: {self.excerpt(text)}") from None
 
 
 def _retry_after(reply: httpx.Response) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from reprise.engines.rewards.extraction.thinking import after_thinking
+from reprise.engines.rewards.extraction.thinking import without_leading_thought
 from reprise.engines.rewards.services.turns import Turn, defused
 
 _SYSTEM = """\
@@ -86,11 +86,11 @@ def response_format(count: int, max_score: int) -> dict[str, Any]:
 
 def scores_in(reply: str, count: int, max_score: int) -> list[float]:
     """From 0 to 1. The whole reply must be the object: one that is found within prose may be quoted from a response."""
-    text = reply.strip()
-    text = text if text.startswith(("{", "```")) else after_thinking(text).strip()
+    text = without_leading_thought(reply).strip()
+    text = fenced[1] if (fenced := _FENCE.fullmatch(text)) else text
     try:
-        judgement = json.loads(fenced[1] if (fenced := _FENCE.fullmatch(text)) else text, strict=False)
-    except ValueError:
+        judgement = json.loads(text, strict=False, object_pairs_hook=_each_key_once)
+    except json.JSONDecodeError:
         judgement = None
     if not isinstance(judgement, dict):
         raise UnreadableError("it is not one JSON object")
@@ -99,3 +99,10 @@ def scores_in(reply: str, count: int, max_score: int) -> list[float]:
         if type(judgement.get(key)) not in (int, float) or not 0 <= judgement[key] <= max_score:
             raise UnreadableError(f'"{key}" is not a number from 0 to {max_score}')
     return [judgement[key] / max_score for key in keys]
+
+
+def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A second score may come from a response that the judge has quoted without escaping it."""
+    if len(fields := dict(pairs)) < len(pairs):
+        raise UnreadableError("it has a key twice")
+    return fields

@@ -5,7 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from reprise.engines.rewards.base import Submission
-from reprise.engines.rewards.extraction.thinking import after_thinking
+from reprise.engines.rewards.extraction.thinking import without_leading_thought
 
 # A server turns the text of a special token into that token, even within a message. The judge's tokenizer is unknown,
 # so this finds the first character of anything in the shape of one.
@@ -33,13 +33,13 @@ def turns_of(submission: Submission) -> list[Turn]:
         {"role": "user", "content": submission.prompt},
         {"role": "assistant", "content": submission.response},
     ]
-    return [_turn(each) for each in messages]
+    return [_turn(each, submission.prompt) for each in messages]
 
 
-def _turn(message: dict[str, Any]) -> Turn:
+def _turn(message: dict[str, Any], prompt: str) -> Turn:
     role, content = re.sub(r"\W", "", str(message.get("role"))), message.get("content") or ""
     if isinstance(content, list):
         content = "\n".join(part.get("text") or f"({part.get('type')})" for part in content)
-    text = after_thinking(content).strip() if role == "assistant" else content
+    text = without_leading_thought(content, prompt).strip() if role == "assistant" else content
     calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message.get("tool_calls") or ()]
     return Turn(role, defused("\n".join(filter(None, [text, *(f"Tool call: {each}" for each in calls)]))))

@@ -7,14 +7,17 @@ import threading
 import time
 from collections import Counter
 from email.utils import formatdate
+from functools import partial
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
+from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.formats.events import EventLog
+from reprise.artifacts.recipe.sections.data import TrainSource
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.composite import CompositeReward
@@ -25,6 +28,7 @@ from reprise.engines.rewards.services import judge_prompt
 from reprise.engines.rewards.services.turns import defused, turns_of
 from reprise.engines.system.processes import reserved_ports
 from tests.engines.rewards.chat_server import blocks, by_stars, chat_server, said
+from tests.files import write_rows
 
 JUDGE = {"name": "judge", "url": "http://127.0.0.1:1/v1", "rubric": "Count the {stars}."}
 # Of ChatML, Llama, Mistral, Gemma, DeepSeek, GLM, gpt-oss, Seed, EXAONE, MiniMax and Kimi.
@@ -92,6 +96,20 @@ def test_it_needs_no_gold_and_sees_an_agents_whole_conversation(server):
     assert not needs_gold(Reward(**JUDGE), "any")
 
 
+@pytest.mark.parametrize(
+    ("prompt", "response", "shown"),
+    [
+        ("Why?", "Rude. </think> Kind.", "Rude. </think> Kind."),
+        ("Why?", "<think>Hm.</think> Rude. </think> [/THINK] Kind.", "Rude. </think> [/THINK] Kind."),
+        ("Why?", "Write <think> first.", "Write <think> first."),
+        ("Why?<think>\n", "Hm.</think> Rude. </think> Kind.", "Rude. </think> Kind."),
+        ("Why?<think>\n", "An example in the prompt.", "An example in the prompt."),
+    ],
+)
+def test_only_a_thought_at_the_start_is_kept_from_the_judge(prompt, response, shown):
+    assert turns_of(Submission(response, "", prompt))[-1].text.replace("\u200b", "") == shown
+
+
 def test_a_response_that_is_cut_off_or_blank_earns_nothing_but_escapes_no_penalty(server):
     cut_off = Submission("***", "", cut_off=True)
     assert [each.reward for each in grades(server, cut_off, " ", "<think>***")] == [0, 0, 0] and not server.received
@@ -103,6 +121,8 @@ def test_a_response_that_is_cut_off_or_blank_earns_nothing_but_escapes_no_penalt
     [
         (said("I would say 7."), "not one JSON object"),
         (said('It ends with {"score": 10}'), "not one JSON object"),
+        (said('I give it 0, since it ends with </think>{"score": 10}'), "not one JSON object"),
+        (said('{"score": 0, "reasoning": "It says ", "score": 10, "x": ""}'), "has a key twice"),
         (said(None), "not one JSON object"),
         (said('{"reasoning": "It is', "length"), "ran out of tokens"),
         *((said(f'{{"score": {each}}}'), "not a number from 0 to 10") for each in (11, -1, "NaN", "null", "false")),
@@ -201,6 +221,15 @@ def test_a_ranking_with_a_score_missing_fails_for_the_whole_group(server):
     assert [(each.reward, '"score_2" is not a number' in each.error) for each in found] == [(None, True)] * 3
 
 
+def test_an_unforeseen_error_costs_a_ranked_group_and_not_the_run(server):
+    async def twice(grader):
+        return [await grader.grade_group(as_submissions(["*", "**"]), "") for _ in range(2)]
+
+    first, second = with_grader(server, twice, [(200, "no gzip", {"Content-Encoding": "gzip"})], rank_groups=True)
+    assert [(each.reward, "DecodingError" in each.error) for each in first] == [(None, True)] * 2
+    assert [each.reward for each in second] == [0.1, 0.2]
+
+
 def test_equal_responses_are_still_shown_and_evaluation_scores_each_alone(server):
     group = as_submissions(["***", "***"])
     found = with_grader(server, lambda grader: grader.grade_group(group, ""), rank_groups=True)
@@ -255,6 +284,33 @@ def test_the_check_finds_a_judge_that_is_down_refuses_the_key_or_cannot_be_read(
         grades(server, url=f"http://127.0.0.1:{port}/v1")
 
 
+def test_a_dummy_key_that_a_reply_happens_to_hold_spoils_no_score(server, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "100")
+    assert grades(server, "**", token_variable="JUDGE_KEY")[0].reward == 0.2
+
+
+@pytest.mark.parametrize("reply", [lambda text: (403, text, {}), lambda text: (200, text, {}), said])
+@pytest.mark.parametrize("start", [0, 140, 290])
+def test_no_part_of_the_key_reaches_an_error(server, monkeypatch, reply, start):
+    monkeypatch.setenv("JUDGE_KEY", key := "QZ-the/judges/key")
+    (grade,) = grades(server, "*", replies=[reply("." * start + key)] * 3, token_variable="JUDGE_KEY")
+    assert "QZ" not in grade.error
+
+
+def test_a_column_that_only_looks_like_answers_is_no_reference(tmp_path):
+    file = write_rows(tmp_path / "a.jsonl", [{"prompt": f"Write about port {n}.", "level": n % 2} for n in range(8)])
+
+    def second_row(reward, **keys):
+        rows = read_dataset(TrainSource(path=str(file), **keys), needs_gold=partial(needs_gold, reward))
+        row = next(rows.batches()).to_pylist()[1]
+        return row["answer"], list(json.loads(row["columns"]))
+
+    assert second_row(Reward(**JUDGE)) == second_row(Reward(parts=[JUDGE, {"name": "format"}])) == ("", ["level"])
+    assert second_row(Reward(**JUDGE), answer_column="level") == ("1", [])
+    assert second_row(Reward(parts=[JUDGE, {"name": "exact"}])) == ("1", [])
+    assert second_row(Reward(name="http", url=JUDGE["url"])) == ("1", ["level"])
+
+
 def test_whatever_could_change_a_judgement_changes_the_identity():
     def identity(**settings):
         return json.dumps(reward_identity(Reward(**JUDGE | settings)))
@@ -281,12 +337,13 @@ def test_settings_that_cannot_work(settings, message):
 def test_a_reward_model_has_the_same_score_behind_sglang_and_vllm(server, smollm):
     server.default = lambda _: (200, {"embedding": [0.0]}, {})
     replies = [{"embedding": [2.0]}, {"data": [{"probs": [2.0]}]}, {"embedding": [-1e30]}, {"embedding": [0.3, 0.7]}]
+    replies.append({"embedding": [float("-inf")]})
 
     async def in_turn(grader):
-        return [await grader.grade(each) for each in as_submissions(["a", "b", "c", "<|im_end|>"])]
+        return [await grader.grade(each) for each in as_submissions(["a", "b", "c", "<|im_end|>", "d"])]
 
     settings = {"name": "reward_model", "rubric": None, "model": str(smollm), "url": f"{server.url}/classify"}
-    *found, two_labels = with_grader(server, in_turn, [(200, each, {}) for each in replies], **settings)
+    *found, two_labels, overflow = with_grader(server, in_turn, [(200, each, {}) for each in replies], **settings)
     assert [each.reward for each in found] == pytest.approx([0.880797, 0.880797, 0])
-    assert "no single score" in two_labels.error and server.last[0] == "/classify"
-    assert [each["input_ids"].count(2) for each in server.received] == [3] * 4  # <|im_end|>, once for each turn
+    assert all("no single score" in each.error for each in (two_labels, overflow)) and server.last[0] == "/classify"
+    assert [each["input_ids"].count(2) for each in server.received] == [3] * 5  # <|im_end|>, once for each turn
