@@ -47,7 +47,8 @@ class RewardCheck(Output):
     answers: int
     """The number of responses that were graded."""
     rows_accepted: int
-    """Those whose own answer was found right."""
+    """Those whose own answer scored more than half."""
+    rows_without_gold: int = 0
     errors: tuple[str, ...]
 
 

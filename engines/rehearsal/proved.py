@@ -30,9 +30,11 @@ def proved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     yield f"Data: every row was read, put through the chat template and tokenised ({sets})."
     yield "Sizes: the recipe's own layout, batch and lengths suit the real model's config and those prompts."
     if checked := reward_check_of(run):
+        has_gold = checked.rows > checked.rows_without_gold
+        accepted = f", and accepted the gold for {checked.rows_accepted} of them" * has_gold
         yield (
-            f"Reward: it scored {checked.answers - len(checked.errors)} right, empty and cut-off responses to "
-            f"{checked.rows} rows from all over the data, and accepted the gold for {checked.rows_accepted} of them."
+            f"Reward: it scored {checked.answers - len(checked.errors)} {'right' if has_gold else 'made-up'}, empty "
+            f"and cut-off responses to {checked.rows} rows from all over the data{accepted}."
         )
     if folder := result_of(run, "twin"):
         made = TinyModelsMade.model_validate(Manifest.read(folder / MANIFEST).output)

@@ -15,6 +15,7 @@ from reprise.artifacts.data.parsing.code_tests import reference_solution
 from reprise.artifacts.data.parsing.columns import BrokenRow
 from reprise.artifacts.data.tokens.prompts import Prompt, read_prompts
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.formats.problems import score_of
 from reprise.artifacts.formats.rehearsals import RewardCheck
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Submission
@@ -23,7 +24,7 @@ from reprise.engines.rewards.grader import Grader
 from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.system.concurrency import together
 
-_UNFINISHED = "Let me see. First, we need to"
+_UNFINISHED, _MADE_UP = "Let me see. First, we need to", "I do not know."
 
 
 def _submissions(prompt: Prompt, reward: Reward) -> dict[str, Submission]:
@@ -34,9 +35,12 @@ def _submissions(prompt: Prompt, reward: Reward) -> dict[str, Submission]:
     if needs_gold(reward, prompt.source) == "tests":
         with suppress(BrokenRow):
             own = reference_solution(json.loads(prompt.answer), json.loads(prompt.columns))
-    responses = {
+    right = {
         "the row's own answer": thought + own,
         "the row's own answer in a box": f"{thought}The answer is \\boxed{{{own}}}.",
+    }
+    responses = {
+        **(right if prompt.answer else {"a made-up response": thought + _MADE_UP}),
         "an empty response": "",
         "a response that was cut off": _UNFINISHED,
     }
@@ -54,7 +58,9 @@ async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str,
         for name, prompt in rows:
             submissions = _submissions(prompt, reward)
             grades = await together(map(grader.grade, submissions.values()))
-            responses, accepted = responses + len(grades), accepted + any(each.right for each in grades[:2])
+            responses += len(grades)
+            # A judge seldom gives full marks.
+            accepted += bool(prompt.answer) and any(score_of(each.right, each.credit) > 0.5 for each in grades[:2])
             errors += [
                 f"Row {prompt.row + 1} of the {name} set, with {kind}: {grade.error.rstrip('.')}."
                 for kind, grade in zip(submissions, grades, strict=True)
@@ -66,7 +72,10 @@ async def _check(reward: Reward, start_seconds: float, sets: Sequence[tuple[str,
                     f"{len(errors)} of {responses} test responses got no reward, which is more than "
                     f"`reward.max_failure_share` allows. {errors[0]} Fix the reward or the data."
                 )
-    return RewardCheck(rows=len(rows), answers=responses, rows_accepted=accepted, errors=tuple(errors))
+    without_gold = sum(not prompt.answer for _, prompt in rows)
+    return RewardCheck(
+        rows=len(rows), answers=responses, rows_accepted=accepted, rows_without_gold=without_gold, errors=tuple(errors)
+    )
 
 
 if __name__ == "__main__":

@@ -36,10 +36,15 @@ def unproved(run: Run, rehearsal: Rehearsal) -> Iterator[str]:
     if checked := reward_check_of(run):
         if checked.errors:
             yield f"That the reward never fails: it did for {len(checked.errors)} test response(s). {checked.errors[0]}"
-        if refused := checked.rows - checked.rows_accepted:
+        if refused := checked.rows - checked.rows_without_gold - checked.rows_accepted:
             yield (
                 f"That the reward accepts a right answer: for {refused} of {checked.rows} rows it refused the "
                 "row's own, bare and in a box. If it wants another form, try that with `reprise grade`."
+            )
+        if checked.rows_without_gold:
+            yield (
+                f"That the reward tells good responses from bad: {checked.rows_without_gold} of {checked.rows} rows "
+                "have no answer to try. Try responses of your own with `reprise grade`."
             )
     if original.model.precision not in ("auto", small.model.precision):
         yield f"The precision `{original.model.precision}`: here, the generator has only {small.model.precision}."

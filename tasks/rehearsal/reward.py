@@ -26,7 +26,8 @@ class CheckReward(SubprocessStage[RewardCheck]):
             if sets := [each for each in self._rehearsal.sets if each.phase == name and each.trial]:
                 with in_phase(name):
                     trials.append(self._try(phase, self.folder / "phases" / name, sets))
-        counts = {key: sum(getattr(each, key) for each in trials) for key in ("rows", "answers", "rows_accepted")}
+        keys = ("rows", "answers", "rows_accepted", "rows_without_gold")
+        counts = {key: sum(getattr(each, key) for each in trials) for key in keys}
         return RewardCheck(**counts, errors=tuple(error for each in trials for error in each.errors))
 
     def _try(self, phase: Recipe, folder: Path, sets: list[RehearsalSet]) -> RewardCheck:

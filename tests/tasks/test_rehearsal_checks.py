@@ -20,6 +20,7 @@ from reprise.tasks.checks.full_size import plan_rehearsal
 from reprise.tasks.checks.preflight import preflight
 from reprise.tasks.rehearsal.reward import CheckReward
 from tests.descriptions import STOP, WORDS, describe
+from tests.engines.rewards.chat_server import blocks, chat_server, said
 from tests.files import write_rows
 from tests.tasks.contexts import without_servers
 from tests.tasks.test_shipped_recipes import MODELS
@@ -73,6 +74,16 @@ def test_a_column_that_the_reward_needs_is_missed_far_beyond_the_rows_that_train
 def test_a_sound_reward_is_told_by_the_right_answers_that_it_accepts(project):
     tried = project.try_reward("def score(response, answer):\n    return response == answer and int(answer) < 200\n")
     assert (tried.rows, tried.answers, tried.rows_accepted, tried.errors) == (16, 64, 8, ())
+
+
+@pytest.mark.integration
+def test_a_judge_accepts_a_gold_with_less_than_full_marks_and_refuses_none_that_a_row_lacks(project):
+    write_rows(project.train, [{"question": f"say {number}", "level": number % 3} for number in range(200)])
+    with chat_server() as server:
+        server.default = lambda _: said('{"score": 9}')
+        tried = project.try_reward("", "reward={}", "reward.name=judge", f"reward.url={server.url}", "reward.rubric=Hm")
+    assert (tried.rows, tried.rows_without_gold, tried.rows_accepted, tried.errors) == (16, 8, 8, ())
+    assert all(int(gold) >= 200 for request in server.received for gold in blocks(request, "reference"))
 
 
 @pytest.mark.parametrize(
