@@ -13,6 +13,7 @@ train:
 rollout:
   agent:
     function: directory.py:answer
+    version: "1"  # lets the starting model's evaluation be reused
     max_prompt_tokens: 256
   prompts: 8
   samples: 4
