@@ -19,6 +19,7 @@ from reprise.engines.evaluation.statistics import fewest_problems, problems_need
 # Up to this score, a model may owe its score to luck.
 _FLOOR = 0.05
 _MOST_CUT_OFF = 0.5
+_ROUNDING = 1e-7  # scores are stored in float32
 
 
 class Finding(NamedTuple):
@@ -162,7 +163,7 @@ class _Comparison:
     def _outcome(self, change: float, low: float) -> tuple[bool, str]:
         if self._is_guard:
             # By the measured change: on a set of any usual size, the interval would refuse a model that is as good.
-            passed = round(-change, 9) <= self._allowed_drop
+            passed = -change <= self._allowed_drop + _ROUNDING
             return passed, f"{'within' if passed else 'more than'} the allowed drop of {self._allowed_drop * 100:g}%"
         passed = low > self._bounds.min_gain
         return passed, f"{'' if passed else 'not '}clearly above {self._bounds.min_gain * 100:g}%"

@@ -153,6 +153,10 @@ def test_a_stored_evaluation_by_f1_opens_with_its_scores(tmp_path):
     [
         (range(11), True),
         (range(1, 6), True),
+        (range(1, 5), True),
+        ([4, 5], True),
+        ([-3, -1, -0.5, 3], False),
+        ([0, 0.5, 10, 10.5], False),
         ([-4.2, -3.1, -0.5, 0.3, 2.6], True),
         ([-1, 1, -1.3, -2, 0.7], False),
         ([0, 1.01, 1.02, 1.5], False),
@@ -167,13 +171,35 @@ def test_scores_on_another_scale_are_told_from_right_and_wrong_with_a_bonus(scor
 
 def test_a_drop_on_a_scale_to_10_does_not_pass_as_no_change(tmp_path, echo):
     def finding(reward):
-        score = scored(tmp_path, reward, ["a"] * 60, list("789") * 20, list("345") * 20)
-        rival = {score.conditions: tmp_path / score.baseline_responses}
-        return against("it", rival, [score], tmp_path, Bounds(0, 0.05, {"test": 0.02}))[0]
+        return guarded(tmp_path, reward, "789" * 20, "345" * 20)
 
     refusal, measured = finding(Reward(name=echo)), finding(Reward(name=echo, right_from=5))
     assert not refusal.passed and "scores from 7 to 9" in refusal.text and "`right_from`" in refusal.text
     assert not measured.passed and "is -66.7%" in measured.text
+
+
+def guarded(folder, reward, before, after, max_drop=0.02):
+    score = scored(folder, reward, ["a"] * len(before), before, after)
+    rival = {score.conditions: folder / score.baseline_responses}
+    return against("it", rival, [score], folder, Bounds(0, 0.05, {"test": max_drop}))[0]
+
+
+def test_a_drop_from_all_5s_to_all_3s_does_not_pass_as_no_change(tmp_path, echo):
+    assert "scores from 3 to 5" in guarded(tmp_path, Reward(name=echo), "5" * 20, "3" * 20).text
+
+
+def test_a_drop_of_just_what_is_allowed_passes_though_scores_are_stored_in_float32(tmp_path, echo):
+    assert guarded(tmp_path, Reward(name=echo), ["0.8"] * 20, ["0.7"] * 20, 0.1).passed
+    assert not guarded(tmp_path, Reward(name=echo), ["0.8"] * 20, ["0.6999"] * 20, 0.1).passed
+
+
+def test_a_model_gains_nothing_by_making_the_judge_fail_where_it_is_weak(tmp_path, echo):
+    before, after = ["0.9"] * 180 + ["0.1"] * 20, ["0.9"] * 180 + ["None"] * 20
+    score = scored(tmp_path, Reward(name=echo), ["a"] * 200, before, after)
+    assert (score.baseline, score.accuracy, score.failed) == pytest.approx((0.82, 0.9, 20)) and score.low < -0.01
+    (finding,) = against("it", {"": tmp_path / score.baseline_responses}, [score], tmp_path, Bounds(0, 0.05))
+    assert not finding.passed and "worst case for 20 responses" in finding.text
+    assert "is -1.0%" in guarded(tmp_path, Reward(name=echo), before, after).text
 
 
 def test_what_each_phase_added_is_shown(tmp_path):
