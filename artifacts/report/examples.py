@@ -85,7 +85,7 @@ def best_and_worst(file: Path) -> dict[str, Row]:
 
 
 def failures(files: Sequence[Path]) -> Failures:
-    """A cause is an error up to its first colon. Numbers are ignored, so that like errors are counted together."""
+    """A cause is an error without the details after a colon. Numbers are ignored, so like errors count together."""
     places, responses = dict[str, list[tuple[Path, int]]](), 0
     for file in files:
         with suppress(DamagedError):
@@ -132,7 +132,7 @@ def _ends(items: list[Any], most: int) -> list[Any]:
 
 
 def _cause(row: Row) -> str:
-    return row["error"].partition(": ")[0]
+    return re.split(r"(?<! failed): ", row["error"], maxsplit=1)[0]
 
 
 def _first_responses(file: Path) -> list[Row]:

@@ -12,6 +12,7 @@ from reprise.artifacts.files.documents import write_table
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Verdict
 from reprise.artifacts.formats.rollouts import Sample, to_table
+from reprise.artifacts.report.examples import failures
 from reprise.artifacts.report.page import write_report
 from reprise.artifacts.report.text import verdict_markdown
 from reprise.artifacts.store.curves import steps_of
@@ -167,6 +168,13 @@ def test_transcripts_of_both_models_and_of_training_are_shown_with_failures_by_c
     ):
         assert part in text
     assert "last says 1" not in text
+
+
+def test_a_judges_failures_are_told_apart(tmp_path):
+    causes = ["The reward failed: http://a/v1 answered 400", "The reward `judge` failed: the reply could not be read"]
+    errors = [f"{causes[0]}: too long", f"{causes[0]}: far too long", "The reward failed: http://a/v1 took 9 s"]
+    found = failures([episodes(tmp_path / "a.parquet", "new", [*errors, f"{causes[1]}: Seven."])])
+    assert [(each.text, each.responses) for each in found.causes] == [(causes[0], 2), (errors[2], 1), (causes[1], 1)]
 
 
 def test_a_held_out_set_has_one_curve_though_its_first_scores_were_all_0(tmp_path):
