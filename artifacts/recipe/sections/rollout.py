@@ -21,8 +21,8 @@ class Agent(Section):
     directory: str | None = None
     """The agent's working directory. Null means the folder of the recipe that names the function or the command."""
     version: str | None = None
-    """Any text, which you change when the agent or its tools change. Without it, the stored evaluations of a command or
-    of an installed function are never reused."""
+    """Any text, which you change when the agent's prompts, tools or packages change. Without it, stored evaluations
+    are never reused."""
     max_prompt_tokens: Count = 4096
     """The longest that the messages and tools of one request may be, in tokens. A longer request is refused with
     `context_length_exceeded`."""
