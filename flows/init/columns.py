@@ -179,6 +179,16 @@ def unclear_columns(problem: str, data: str, source: Source, table: Table) -> In
     return InputError(
         f"{problem.partition(' Name the column')[0]}\nIf `{prompt}` is the prompt and `{answer}` the answer, type:\n"
         + _command(data, f"data.train.{own}", f"data.train.answer_column={answer}")
+        + f"\n{to_a_judge(data)}" * ("no answer under" in problem and not source.answer_column)
+    )
+
+
+def to_a_judge(data: str) -> str:
+    """What to type for a file of prompts alone."""
+    judge = ("reward.name=judge", "reward.url=http://HOST:PORT/v1", "reward.model=NAME", "reward.rubric=What is good")
+    return (
+        "If the rows have no answers, a language model can grade the responses by your rubric. Fill in and type:\n"
+        f"{_command(data, *judge)}\nOr name a reward function of your own, as in reward.name=mine.py:score."
     )
 
 
