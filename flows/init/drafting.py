@@ -96,7 +96,8 @@ def _read(draft: RecipeDraft, table: columns.Table, directory: Path) -> DataSamp
     try:
         return DataSample.of(source, partial(needs_gold, draft.recipe(directory, *sections).reward))
     except NoAnswersError as error:
-        raise InputError(f"{error} Name that here, as in reward.name=mine.py:score.") from None
+        problem, data = str(error).partition(" Name the column")[0], draft.values["data.train.path"]
+        raise InputError(f"{problem}\n{columns.to_a_judge(data)}") from None
     except InputError as error:
         if columns.are_named(source) or "_column" not in str(error):
             raise

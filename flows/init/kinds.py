@@ -53,14 +53,16 @@ class DataSample:
     @classmethod
     def of(cls, source: Source, needs_gold: NeedsGold = lambda _: True) -> "DataSample":
         first = None if source.limit else _ROWS_READ
-        if has_tests := needs_gold(source.title) == "tests":  # such rows need no solutions
+        has_tests = (needs := needs_gold(source.title)) == "tests"  # such rows need no solutions
+        # Read for SFT, a column such as `topic` would be guessed to hold the answers. A judge needs none.
+        if has_tests or (needs is None and not _has_any_answer(read_dataset(source, first, needs_gold=needs_gold))):
             dataset = read_dataset(source, first, needs_gold=needs_gold)
         else:
             try:
                 dataset = read_dataset(source, first, supervised=True)
             except InputError:
                 dataset = read_dataset(source, first, needs_gold=needs_gold)  # a set for RL may have no answers
-                if any(dataset.summary["answer"].to_pylist()):
+                if _has_any_answer(dataset):
                     raise
         is_cut = dataset.supervised and dataset.rows == _ROWS_READ
         if is_cut and (dataset.labels or len(dataset.summary["answer"].unique()) == 1):
@@ -93,6 +95,10 @@ class DataSample:
     @property
     def has_system_prompts(self) -> bool:
         return self.source.templated or all(prompt[0]["role"] == "system" for prompt in self.prompts)
+
+
+def _has_any_answer(dataset: Dataset) -> bool:
+    return any(dataset.summary["answer"].to_pylist())
 
 
 def _text_of(reply: dict[str, Any]) -> str:

@@ -197,6 +197,20 @@ def test_rows_without_answers_take_a_reward_that_needs_none(init):
     assert recipe.rollout.max_new_tokens == tuning.reasoning_tokens(True, False)
 
 
+@pytest.mark.parametrize("others", [{}, {"topic": "ports", "language": "en"}])
+def test_prompts_alone_lead_to_a_judge(init, others):
+    write("rows.jsonl", lambda n: {"prompt": f"Describe port {n}.", **others}, count=200)
+    (command,) = [line for line in init().splitlines() if "reward.name=judge" in line]
+    recipe = init(*shlex.split(command.replace("HOST:PORT", "127.0.0.1:1"))[2:])
+    assert (algorithms(recipe), recipe.reward.name) == (["grpo"], "judge")
+
+
+@pytest.mark.parametrize(("column", "algorithm"), [("topic", "grpo"), ("response", "sft")])
+def test_beside_a_judge_no_column_is_guessed_to_be_what_sft_teaches(init, column, algorithm):
+    write("rows.jsonl", lambda n: {"prompt": f"Describe port {n}.", column: "ab"[n % 2]}, count=200)
+    assert algorithms(init("reward.name=judge", "reward.url=http://127.0.0.1:1", "reward.rubric=Hm")) == [algorithm]
+
+
 def test_files_beside_the_data_are_held_out_and_each_has_one_use(init):
     for index, part in enumerate(["train", "test", "dev"]):
         write(f"bank-{part}.jsonl", tickets, count=120, start=120 * index)
