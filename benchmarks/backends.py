@@ -4,6 +4,7 @@ Run it with the engines' Python, and PYTHONPATH=$PWD/src. Prints a line of JSON 
 """
 
 import argparse
+import asyncio
 import gc
 import json
 import multiprocessing
@@ -15,11 +16,13 @@ from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
 from bare_trainer import GRPO, random_batch
+from tensor_memory import OwnRank, held_groups
 
 from reprise.artifacts.files.model_files import locate_model
-from reprise.artifacts.formats.rollouts import Sample, to_table
+from reprise.artifacts.formats.rollouts import Sample
 from reprise.artifacts.recipe.sections.train import Parallel, Train
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.orchestrator.batches import train_step
 from reprise.engines.trainers.backends import prepare_backend, start_rank
 from reprise.engines.trainers.base import TrainerSettings
 
@@ -43,10 +46,11 @@ def one_rank(settings: TrainerSettings, rank: int, store: str, repeats: int) -> 
     dist.init_process_group("gloo", f"file://{store}", world_size=settings.train.parallel.ranks, rank=rank)
     trainer: Any = start_rank(settings, trains=True)
     rest = dict.fromkeys(("prompt", "response", "answer"), "") | {"row": 0, "cut_off": False, "versions": []}
-    batch, seconds = to_table([Sample(**vars(each), **rest) for each in random_batch(49152, 2, 8, 128, 48)]), []
+    ranks: Any = OwnRank(trainer)
+    batch, seconds = held_groups([Sample(**vars(each), **rest) for each in random_batch(49152, 2, 8, 128, 48)]), []
     for _ in range(1 + repeats):
         start = time.perf_counter()
-        metrics = trainer.step(batch)
+        metrics = asyncio.run(train_step(ranks, batch))
         seconds.append(round(time.perf_counter() - start, 1))
     memory = {"held_mib": held_mib(), "peak_mib": getrusage(RUSAGE_SELF).ru_maxrss >> 10}
     return {"seconds": seconds[1:], **memory, "grad_norm": metrics["grad_norm"]}

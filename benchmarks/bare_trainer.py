@@ -17,6 +17,7 @@ from unittest.mock import patch
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.rl.methods import Method
 from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.shares import Outline
 
 SMOLLM2_135M = {
     "model_type": "llama",
@@ -77,6 +78,12 @@ def random_batch(vocabulary: int, prompts: int, samples: int, prompt_tokens: int
         for group, prompt in enumerate([tokens(prompt_tokens) for _ in range(prompts)])
         for number in range(samples)
     ]
+
+
+def whole_step(learner: Any, batch: list[Sample]) -> dict[str, float]:
+    """On a rank that has the whole batch."""
+    updates = learner.plan(Outline.of([(each.reward, each.group, len(each.logprobs), 0) for each in batch]))
+    return learner.step(updates, [batch[index] for update in updates for index in update])
 
 
 def write_config(folder: Path, config: Path | None) -> Path:

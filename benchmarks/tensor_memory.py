@@ -1,9 +1,11 @@
 """The most tensor memory that real ranks hold, by torch's own record of each allocation and release."""
 
+import asyncio
 import random
 import tempfile
 import time
 import warnings
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate, islice
 from multiprocessing.context import BaseContext
@@ -11,15 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from reprise.artifacts.data.tokens.prompts import Prompt
-from reprise.artifacts.formats.rollouts import Sample, to_table
+from reprise.artifacts.formats.rollouts import Sample
 from reprise.artifacts.recipe.load import build_recipe
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.engines.models.config import read_model_config
+from reprise.engines.orchestrator.batches import fine_tune, score_all, train_step
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan
 from reprise.engines.rl.methods import Method
+from reprise.engines.rollout.groups import Group, in_groups
 from reprise.engines.trainers.backends import start_rank
-from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.base import RefWorker, TrainerSettings
 
 
 def recipe_for(model: Path, overrides: str) -> Recipe:
@@ -71,6 +75,29 @@ def longest_batch(recipe: Recipe) -> list[Any]:
     ]
 
 
+def held_groups(samples: Sequence[Sample]) -> list[Group]:
+    return in_groups(samples, lambda table: lambda: table)
+
+
+class OwnRank:
+    """Lets each rank play the driver for itself, without Ray: as much of `Ranks` as a step needs."""
+
+    def __init__(self, worker: Any) -> None:
+        from reprise.engines.trainers.ops.collectives import from_all_ranks
+
+        self._worker = worker
+        self._from_all_ranks = from_all_ranks
+        self.data_ranks = from_all_ranks(worker.data_rank())
+
+    async def call(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        return self._from_all_ranks(getattr(self._worker, method.__name__)(*arguments))[0]
+
+    async def call_each(self, method: Callable[..., Any], shares: Sequence[Any], *arguments: Any) -> list[Any]:
+        result = getattr(self._worker, method.__name__)(shares[self._worker.data_rank().copy], *arguments)
+        results = zip(self.data_ranks, self._from_all_ranks(result), strict=True)
+        return [result for _, result in sorted((rank.copy, result) for rank, result in results if rank.reports)]
+
+
 def _rank(rank: int, settings: TrainerSettings, batch: list[Any], trains: bool, store: str) -> int:
     """From before the model is built, through two steps, to the gathering of the weights for RL's sync."""
     import torch
@@ -80,12 +107,15 @@ def _rank(rank: int, settings: TrainerSettings, batch: list[Any], trains: bool, 
     torch.distributed.init_process_group("gloo", f"file://{store}", world_size=settings.train.parallel.ranks, rank=rank)
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         worker: Any = start_rank(settings, trains)
+        ranks: Any = OwnRank(worker)
         is_supervised = isinstance(batch[0], Prompt)
         for _ in range(2):
             if is_supervised:
-                worker.fine_tune(batch, 0.0)
+                asyncio.run(fine_tune(ranks, batch))
+            elif trains:
+                asyncio.run(train_step(ranks, held_groups(batch)))
             else:
-                worker.step(to_table(batch)) if trains else worker.score(to_table(batch), False)
+                asyncio.run(score_all(ranks, RefWorker.score, held_groups(batch), False))
         for bucket in range(len(worker.buckets())) if trains and not is_supervised else ():
             worker.send(bucket, [])
     torch.distributed.barrier()

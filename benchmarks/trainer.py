@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from bare_trainer import GRPO, BareTrainer, Sample, random_batch, write_config
+from bare_trainer import GRPO, BareTrainer, Sample, random_batch, whole_step, write_config
 from engine_variables import restart_as_an_engine
 
 from reprise.engines.rl.methods import Method
@@ -42,7 +42,7 @@ def step(trainer: BareTrainer, batch: list[Sample], gains: set[str]) -> dict[str
     if "no_old_pass" not in gains:
         trainer.engine.score(prompt_groups(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
     method = GRPO if "no_idle_responses" in gains else _EveryResponse(**vars(GRPO))
-    return Learner(trainer.engine, method, trainer.train).step(batch)
+    return whole_step(Learner(trainer.engine, method, trainer.train), batch)
 
 
 def _all_as_response(sample: Sample) -> Sample:
@@ -55,7 +55,7 @@ def results_of(trainer: BareTrainer, shared: bool) -> tuple[list[float], float]:
     batch, optimizer = random_batch(trainer.model_config.vocabulary, 2, 4, 24, 8), trainer.train.optimizer
     trainer.train.share_prompts, rate, optimizer.learning_rate = shared, optimizer.learning_rate, 0.0
     logprobs = trainer.engine.score(prompt_groups(batch, range(len(batch))), sum(len(each.logprobs) for each in batch))
-    norm = trainer.learner.step(batch)["grad_norm"]
+    norm = whole_step(trainer.learner, batch)["grad_norm"]
     optimizer.learning_rate = rate
     return logprobs.tolist(), norm
 

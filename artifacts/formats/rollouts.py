@@ -1,14 +1,14 @@
 """`Sample`, one response with its reward, and the table of samples: the trainer's batch, and the stored record."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
 
 from reprise.artifacts.files.atomic import replacing
-from reprise.artifacts.files.documents import write_table
+from reprise.artifacts.files.documents import write_batches, write_table
 
 SCHEMA = pa.schema(
     {
@@ -38,6 +38,7 @@ SCHEMA = pa.schema(
 )
 # Only the trainer needs these, and they are many times the size of the rest.
 _NOT_STORED = ("experts",)
+_BYTES_IN_A_ROW_GROUP = 16 << 20
 TRAINED, FILTERED, EVALUATED = "rollouts", "filtered", "evaluations"
 
 
@@ -126,6 +127,11 @@ class SampleFiles:
         if len(samples):
             write_table(samples.drop_columns(_NOT_STORED), self.path(kind, step))
 
+    def write_groups(self, kind: str, step: int, groups: Iterable[pa.Table]) -> None:
+        """As `write`, with only a few megabytes of the samples in memory at a time."""
+        schema = pa.schema([field for field in SCHEMA if field.name not in _NOT_STORED])
+        write_batches(_in_row_groups(groups), schema, self.path(kind, step), rows_in_a_group=1 << 20)
+
     def go_on_from(self, step: int, stage_folder: Path) -> None:
         """Keeps just the samples that led to this step's checkpoint in `stage_folder`. Later steps are made again."""
         is_own = stage_folder == self._root
@@ -137,6 +143,18 @@ class SampleFiles:
             if number <= step and not is_own and not file.is_relative_to(stage_folder / EVALUATED):
                 with replacing(self._root / file.relative_to(stage_folder)) as copy:
                     shutil.copyfile(file, copy)
+
+
+def _in_row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+    held, size = [], 0
+    for table in tables:
+        # A copy, since a part of a table would hold all of it in the object store.
+        held.append(pa.concat_batches(table.drop_columns(_NOT_STORED).to_batches()))
+        if (size := size + held[-1].nbytes) > _BYTES_IN_A_ROW_GROUP:
+            yield pa.concat_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_batches(held)
 
 
 def _files(stage_folder: Path) -> list[tuple[int, Path]]:

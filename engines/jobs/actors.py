@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import ray
@@ -18,9 +17,12 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import DEVICE_TYPE_LABEL
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import Generator, GeneratorSettings
+from reprise.engines.jobs.object_store import stored
+from reprise.engines.orchestrator.ranks import ShareT, Started
 from reprise.engines.system.transfer import Rendezvous
 from reprise.engines.trainers.backends import prepare_backend, start_rank
 from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.shares import DataRank
 
 Role = Literal["trainer", "reference", "old policy"]
 WorkerT = TypeVar("WorkerT")
@@ -202,7 +204,7 @@ class _Rank:
         self._store, rendezvous = host_store(self.place().host, size, backend, self._timeout)
         return rendezvous
 
-    def start(self, rendezvous: Rendezvous, rank: int) -> None:
+    def start(self, rendezvous: Rendezvous, rank: int) -> DataRank:
         self._accelerator.take_device(self.place().devices[0])
         prepare_backend(self._settings)
 
@@ -210,10 +212,17 @@ class _Rank:
 
         join_world(None if rank else self._store, rendezvous, rank, self._timeout)
         self._worker = start_rank(self._settings, trains=self._role == "trainer")
+        return self._worker.data_rank()
 
     def call(self, method: str, *args: Any, **kwargs: Any) -> Any:
         with self._accelerator.computing():
             return getattr(self._worker, method)(*args, **kwargs)
+
+    @ray.method(num_returns=2)
+    def call_with_share(self, method: str, *args: Any, **kwargs: Any) -> tuple[None, Any]:
+        """The first result tells the caller of the end, without bringing it the second."""
+        result = self.call(method, *args, **kwargs)
+        return None, result if self._worker.data_rank().reports else None
 
 
 class RayRanks(Generic[WorkerT]):
@@ -228,6 +237,7 @@ class RayRanks(Generic[WorkerT]):
         self.host = ""
         self.places: list[Place] = []
         """By rank. Empty until they are arranged."""
+        self.data_ranks: list[DataRank] = []
         self._seconds = settings.timeout_seconds
         environment = {"env_vars": variables}
         self._actors = [Actor(_Rank, {**own, "runtime_env": environment}, role, settings) for own in options]
@@ -243,15 +253,32 @@ class RayRanks(Generic[WorkerT]):
         (rendezvous,) = await self._results([self._actors[0].call(_Rank.host_rendezvous)], "start")
         self.host = rendezvous.host
         starts = [actor.call(_Rank.start, rendezvous, rank) for rank, actor in enumerate(self._actors)]
-        await self._results(starts, "start")
+        self.data_ranks = await self._results(starts, "start")
 
     async def call(self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return (await self._results(self._submit(method.__name__, args, kwargs), f"`{method.__name__}`"))[0]
 
-    def start_call(
-        self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Callable[[], T]:
-        return partial(_first_result, self._submit(method.__name__, args, kwargs))
+    async def call_each(
+        self,
+        method: Callable[Concatenate[WorkerT, ShareT, P], T],
+        shares: Sequence[ShareT],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[T]:
+        ends, results = self._submit_shares(method.__name__, shares, args, kwargs)
+        return (await self._results([*ends, *results], f"`{method.__name__}`"))[len(ends) :]
+
+    def start_each(
+        self,
+        method: Callable[Concatenate[WorkerT, ShareT, P], T],
+        shares: Sequence[ShareT],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Started[T]:
+        ends, results = self._submit_shares(method.__name__, shares, args, kwargs)
+        return Started(list(map(stored, results)), self._results(ends, f"`{method.__name__}`"))
 
     async def dead_ranks(self) -> list[int]:
         async def is_dead(actor: Actor[_Rank]) -> bool:
@@ -265,12 +292,20 @@ class RayRanks(Generic[WorkerT]):
 
     def _submit(self, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Awaitable[Any]]:
         """To all ranks at once, so that all see calls in the same order. Each argument is serialised only once."""
-        stored, named = [ray.put(each) for each in args], {name: ray.put(each) for name, each in kwargs.items()}
-        return [actor.call(_Rank.call, method, *stored, **named) for actor in self._actors]
+        put, named = [ray.put(each) for each in args], {name: ray.put(each) for name, each in kwargs.items()}
+        return [actor.call(_Rank.call, method, *put, **named) for actor in self._actors]
+
+    def _submit_shares(
+        self, method: str, shares: Sequence[Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[list[Awaitable[Any]], list[Awaitable[Any]]]:
+        """Gives each rank's end, and each copy's result."""
+        put, ends, results = [ray.put(share) for share in shares], [], {}
+        for actor, rank in zip(self._actors, self.data_ranks, strict=True):
+            end, result = actor.handle.call_with_share.remote(method, put[rank.copy], *args, **kwargs)
+            ends.append(end)
+            if rank.reports:
+                results[rank.copy] = result
+        return ends, [results[copy] for copy in range(len(shares))]
 
     async def _results(self, calls: Sequence[Awaitable[T]], what: str) -> list[T]:
         return await results_of(calls, f"The {self.role}'s {what}", self._seconds)
-
-
-def _first_result(calls: list[Any]) -> Any:
-    return ray.get(calls)[0]

@@ -29,13 +29,16 @@ from reprise.engines.system.log_redaction import hide_secrets_in_output
 def try_objective(method: Method, prompts: int, samples: int) -> None:
     import torch
 
+    from reprise.engines.rl.advantages import OwnResponses
     from reprise.engines.rl.objective import LossInputs, Objective
 
     objective, responses = Objective(method), torch.arange(prompts * samples)
     lengths, rewards, groups = 2 + responses % 3, (responses % 2).float(), responses // samples
     logprobs = torch.linspace(-2, -1, int(lengths.sum()), requires_grad=True)
     ones = torch.ones_like(logprobs)
-    advantages = objective.advantages(rewards, groups, lengths, 0 * ones)
+    advantages = objective.advantages(rewards, groups, lengths).of(
+        OwnResponses(responses, lengths, lambda own: own), 0 * ones
+    )
     loss, _ = objective.loss(logprobs, -logprobs, lengths.tolist(), LossInputs(-ones, advantages, ones, None, -ones))
     if not loss.requires_grad:
         raise InputError("`algorithm.loss` has no gradient. Compute it from `tokens.logprobs`, without detaching them.")

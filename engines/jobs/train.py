@@ -1,6 +1,7 @@
 """The train job: starts the trainer and the generators, builds the loop, and runs it.
 
-If a rank dies, all processes are started again, from the newest checkpoint. The loops are in orchestrator/.
+If a rank dies, or a node that holds the step's rollouts, all processes are started again from the newest checkpoint.
+The loops are in orchestrator/.
 """
 
 import asyncio
@@ -11,8 +12,6 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple
-
-import pyarrow as pa
 
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
@@ -30,9 +29,12 @@ from reprise.engines.inference.replica_manager import Replacements, ReplicaManag
 from reprise.engines.inference.router import Replica
 from reprise.engines.jobs.dry_run_process import run_trial
 from reprise.engines.jobs.entry import run_job
+from reprise.engines.jobs.object_store import store
 from reprise.engines.jobs.roles import Roles
+from reprise.engines.jobs.sample_writer import SampleWriter
 from reprise.engines.models.probes import probe_tokens
 from reprise.engines.orchestrator.alerts import CollapseError
+from reprise.engines.orchestrator.batches import with_reference
 from reprise.engines.orchestrator.checkpoints import CheckpointManager
 from reprise.engines.orchestrator.metrics import ThroughputMeter
 from reprise.engines.orchestrator.ranks import RefReceiver
@@ -43,12 +45,14 @@ from reprise.engines.orchestrator.weight_sync import WeightSync
 from reprise.engines.rewards.grader import Failures, Grader
 from reprise.engines.rl.schedules import horizon_warning
 from reprise.engines.rollout.buffer import Buffer
+from reprise.engines.rollout.groups import Group
 from reprise.engines.rollout.producer import Producer
 from reprise.engines.rollout.reward_signal import NoSignalError
 from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background
+from reprise.engines.system.stored import LostValueError
 from reprise.engines.trainers.backends import TRAINERS
-from reprise.engines.trainers.base import RefWorker, Trainer
+from reprise.engines.trainers.base import Trainer
 
 _POLL_SECONDS = 0.5
 
@@ -88,9 +92,9 @@ async def train(job: TrainJob, attempt: Attempt, components: Components) -> Trai
                     raise
                 return Trained(checkpoint="", step=0, precision=precision, ending="every response is right already")
             except EngineError as error:
-                if not (deaths := await roles.deaths()):
+                if not (deaths := await roles.deaths()) and not isinstance(error, LostValueError):
                     raise
-                problem = f"The process of {' and '.join(deaths)} died"
+                problem = f"The process of {' and '.join(deaths)} died" if deaths else "A node with rollouts was lost"
                 if restarts == limit:
                     raise EngineError(
                         f"{problem}, and all {limit} restarts are used (`recovery.trainer_restarts`). {error}"
@@ -125,7 +129,8 @@ class _Start:
                 Grader(self.job.reward, self.job.pool.timeout_seconds, self.attempt.events) as grader,
                 running_agent(self.job, self.attempt.events) as agent,
             ):
-                return await background.run(self._run_rl(background, grader, agent))
+                with SampleWriter.running(self.job.output, self.job.pool.timeout_seconds) as writer:
+                    return await background.run(self._run_rl(background, grader, agent, writer))
 
     async def _run_sft(self, background: Background) -> Stopping:
         job = self.job
@@ -136,7 +141,9 @@ class _Start:
         await loop.run()
         return stopping
 
-    async def _run_rl(self, background: Background, grader: Grader, agent: AgentRunner | None) -> Stopping:
+    async def _run_rl(
+        self, background: Background, grader: Grader, agent: AgentRunner | None, writer: SampleWriter
+    ) -> Stopping:
         job, rollout, roles, events = self.job, self.job.rollout, self.roles, self.attempt.events
         prompts = read_prompts(job.prompts)
         folder, probe_ids = job.output / "sync" if rollout.sync == "disk" else None, probe_tokens([prompts.longest()])
@@ -157,10 +164,9 @@ class _Start:
 
         sampler = self._sampler(replicas, grader, agent)
         steps = range(step + 1, job.train.last_step + 1)
-        buffer = Buffer[pa.Table](position, steps, rollout.prompts, rollout.max_staleness)
-        reference = roles.reference
-        score = (lambda samples: reference.call(RefWorker.score, samples, False)) if reference else None
-        producer = self.components.producer(job, prompts, sampler, score, buffer, history.has_signal)
+        buffer = Buffer[Group](position, steps, rollout.prompts, rollout.max_staleness)
+        score = partial(with_reference, roles.reference) if roles.reference else None
+        producer = self.components.producer(job, prompts, sampler, store, score, buffer, history.has_signal)
         background.start(self._follow_stop(producer))
         meter = ThroughputMeter(job, replicas, await roles.trainer.call(Trainer.peak_rate))
         stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
@@ -176,6 +182,7 @@ class _Start:
             producer=producer,
             sync=sync,
             meter=meter,
+            write_samples=writer.write,
             old_policy=roles.old_policy,
             baseline=job.baselines.get(roles.precision),
         ).run()

@@ -1,5 +1,6 @@
-"""Divides items into batches of a limited size: tensors into files or buckets, and responses into micro-batches."""
+"""Divides items by their sizes: tensors into files or buckets, and responses among ranks and micro-batches."""
 
+import heapq
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -17,3 +18,14 @@ def in_batches(items: Iterable[ItemT], size_of: Callable[[ItemT], int], capacity
         batches[-1].append(item)
         room -= size_of(item)
     return batches
+
+
+def in_bins(items: Iterable[ItemT], size_of: Callable[[ItemT], int], count: int) -> list[list[ItemT]]:
+    """Loads `count` bins alike: the largest item first, each into the bin that is smallest so far."""
+    bins: list[list[ItemT]] = [[] for _ in range(count)]
+    loads = [(0, index) for index in range(count)]
+    for size, item in sorted(((size_of(item), item) for item in items), key=lambda each: -each[0]):
+        load, index = loads[0]
+        bins[index].append(item)
+        heapq.heapreplace(loads, (load + size, index))
+    return bins

@@ -12,13 +12,11 @@ from itertools import chain
 from statistics import fmean, median
 from typing import NoReturn
 
-import pyarrow as pa
-
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.checkpoints import WINDOW_GROUPS, WINDOW_STEPS, Checkpoint, GroupReward, Health
 from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.formats.rollouts import scored_rows
 from reprise.artifacts.recipe.schema import Alarms
+from reprise.engines.rollout.groups import Summary, rewarded
 from reprise.engines.system.concurrency import Background
 
 Steps = Sequence[Sequence[GroupReward]]
@@ -69,12 +67,12 @@ class AlertMonitor:
             raise EngineError(self._report("gap", step, f"{problem}, under the same weights. Check the raw settings"))
         self._warn_once("gap", step, gap > limit, f"{problem}: the weights move fast for tokens so old")
 
-    def check_rewards(self, step: int, samples: pa.Table, pending: Sequence[int]) -> None:
+    def check_rewards(self, step: int, samples: Sequence[Summary], pending: Sequence[int]) -> None:
         """`samples` must include the filtered groups, or dynamic sampling would hide a fall of the reward."""
         if problem := self._trend.note_rewards(group_rewards(samples), min(pending, default=math.inf)):
             self._collapse("reward_collapse", step, problem)
 
-    def check_filtered(self, step: int, samples: pa.Table) -> None:
+    def check_filtered(self, step: int, samples: Sequence[Summary]) -> None:
         """For a step that dynamic sampling could not fill, and that has used up the prompts of many steps."""
         groups = group_rewards(samples)
         size = max(1, len(groups) // FEWEST_STEPS)
@@ -220,12 +218,10 @@ class Trend:
         return (_mean(before) - mean) / earned if earned > 0 else 0.0
 
 
-def group_rewards(samples: pa.Table) -> list[GroupReward]:
-    rows = scored_rows(samples.select(["group", "reward", "right", "versions"]))
+def group_rewards(samples: Sequence[Summary]) -> list[GroupReward]:
     groups: dict[int, list[tuple[float, bool, int]]] = {}
-    columns = (rows[name].to_pylist() for name in ("group", "reward", "right"))
-    for prompt_index, reward, right, versions in zip(*columns, rows["versions"], strict=True):
-        groups.setdefault(prompt_index, []).append((reward, right, versions[0].as_py() if len(versions) else 0))
+    for each in rewarded(samples):
+        groups.setdefault(each.group, []).append((each.reward or 0.0, each.right, each.first_version))
     found = []
     for prompt_index, own in sorted(groups.items()):
         rewards, rights, oldest = zip(*own, strict=True)

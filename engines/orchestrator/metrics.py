@@ -2,60 +2,45 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from statistics import fmean
 
 import psutil
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from reprise.artifacts.formats.jobs import TrainJob
-from reprise.artifacts.formats.rollouts import joined, scored_rows
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.replica_manager import ReplicaManager
 from reprise.engines.models.config import read_model_config
 from reprise.engines.models.flops import Work
+from reprise.engines.rollout.groups import Summary, rewarded
 
 
-def batch_metrics(samples: pa.Table, filtered: pa.Table, step: int) -> dict[str, float]:
-    trained, everything = scored_rows(samples), joined([samples, filtered])
-    versions = pc.list_flatten(trained["versions"])
+def batch_metrics(samples: Sequence[Summary], filtered: Sequence[Summary], step: int) -> dict[str, float]:
+    trained, everything = rewarded(samples), [*samples, *filtered]
+    graded = rewarded(everything)
     return {
-        "reward": _mean(trained["reward"]),
-        "reward_with_filtered": _mean(everything["reward"]),
-        "length": _mean(_lengths(trained)),
-        "cut_off": _mean(trained["cut_off"]),
-        "staleness": step - 1 - _mean(versions),
-        "max_staleness": step - 1 - pc.min(versions).as_py(),
-        "interrupted": fmean(each[0] != each[len(each) - 1] for each in trained["versions"]),
-        "filtered_groups": len(filtered["group"].unique()),
-        "failed_answers": everything["reward"].null_count,
-        "right": _mean(trained["right"]),
-        "right_with_filtered": _mean(scored_rows(everything.select(["reward", "right"]))["right"]),
+        "reward": fmean(each.reward or 0.0 for each in trained),
+        "reward_with_filtered": fmean(each.reward or 0.0 for each in graded),
+        "length": fmean(each.written + each.inserted for each in trained),
+        "cut_off": fmean(each.cut_off for each in trained),
+        "staleness": step - 1 - sum(each.summed_versions for each in trained) / sum(each.written for each in trained),
+        "max_staleness": step - 1 - min(each.first_version for each in trained),
+        "interrupted": fmean(each.first_version != each.last_version for each in trained),
+        "filtered_groups": len({each.group for each in filtered}),
+        "failed_answers": len(everything) - len(graded),
+        "right": fmean(each.right for each in trained),
+        "right_with_filtered": fmean(each.right for each in graded),
         **_part_means("reward_parts", trained),
         **_part_means("reward_parts_with_filtered", everything),
     }
 
 
-def _lengths(samples: pa.Table) -> pa.ChunkedArray:
-    """What counts towards `rollout.max_new_tokens`. For an agent, that is only what the model wrote."""
-    written, whole, sequences = (
-        pc.list_value_length(samples[name]) for name in ("logprobs", "response_ids", "sequence_starts")
-    )
-    return pc.if_else(pc.greater(sequences, 0), written, whole)
-
-
-def _mean(column: pa.ChunkedArray) -> float:
-    """Without the nulls."""
-    return pc.mean(column).as_py()
-
-
-def _part_means(name: str, samples: pa.Table) -> dict[str, float]:
+def _part_means(name: str, samples: Sequence[Summary]) -> dict[str, float]:
     """Each over the samples that the part graded."""
     scores = defaultdict(list)
-    for parts in samples["reward_parts"].to_pylist():
-        for title, score in parts:
+    for sample in samples:
+        for title, score in sample.reward_parts.items():
             scores[title].append(score)
     return {f"{name}/{title}": fmean(each) for title, each in scores.items()}
 

@@ -1,18 +1,32 @@
-"""How the driver calls the ranks of a trainer or a reference worker: `await ranks.call(Trainer.step, batch)`.
+"""How the driver calls the ranks of a trainer or a reference worker: `await ranks.call(Trainer.load, folder)`.
 
 A call names its method by the method itself, so that the type checker sees the arguments and the result.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
+from reprise.engines.system.stored import Stored
 from reprise.engines.system.transfer import Bucket, Rendezvous
 from reprise.engines.trainers.base import RefWorker
+from reprise.engines.trainers.shares import DataRank
 
 WorkerT = TypeVar("WorkerT", covariant=True)
 P = ParamSpec("P")
 T = TypeVar("T")
+ShareT = TypeVar("ShareT")
+
+
+@dataclass(frozen=True)
+class Started(Generic[T]):
+    """A call whose results stay in the object store."""
+
+    results: list[Stored[T]]
+    """One for each data-parallel copy of the model."""
+    ended: Awaitable[object]
+    """Raises EngineError if the call failed on any rank."""
 
 
 class Ranks(Protocol[WorkerT]):
@@ -21,14 +35,30 @@ class Ranks(Protocol[WorkerT]):
     host: str
     """Rank 0's address."""
     size: int
+    data_ranks: list[DataRank]
 
     async def call(self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Calls a method on every rank, and gives rank 0's result."""
 
-    def start_call(
-        self, method: Callable[Concatenate[WorkerT, P], T], /, *args: P.args, **kwargs: P.kwargs
-    ) -> Callable[[], T]:
-        """Starts such a call, and gives a function that waits for the result. It can be sent to any process."""
+    async def call_each(
+        self,
+        method: Callable[Concatenate[WorkerT, ShareT, P], T],
+        shares: Sequence[ShareT],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[T]:
+        """Calls a method on every rank, with the share of its data-parallel copy. Gives each copy's result."""
+
+    def start_each(
+        self,
+        method: Callable[Concatenate[WorkerT, ShareT, P], T],
+        shares: Sequence[ShareT],
+        /,
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Started[T]:
+        """Starts such a call, for results that other processes are to fetch."""
 
 
 class RefReceiver:

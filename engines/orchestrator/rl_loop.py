@@ -6,22 +6,24 @@ rollout/buffer.py for why. rollout/__init__.py follows one sample from its row t
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.checkpoints import Probe
 from reprise.artifacts.formats.jobs import EvaluateJob
-from reprise.artifacts.formats.rollouts import FILTERED, TRAINED, SampleFiles, joined, scored_rows
-from reprise.artifacts.report.text import describe_sample
+from reprise.artifacts.formats.rollouts import FILTERED, TRAINED
 from reprise.engines.evaluation.score_range import out_of_range
+from reprise.engines.orchestrator.batches import train_step
 from reprise.engines.orchestrator.loop import Loop
 from reprise.engines.orchestrator.metrics import ThroughputMeter, batch_metrics
 from reprise.engines.orchestrator.ranks import Ranks
 from reprise.engines.orchestrator.validation import evaluate_held_out, score_starting_model, validation_score
 from reprise.engines.orchestrator.weight_sync import WeightSync
+from reprise.engines.rollout.groups import Group, responses_of
 from reprise.engines.rollout.producer import Batch, NothingToLearnError, Producer, StoppedError
 from reprise.engines.rollout.sampler import Sampler
-from reprise.engines.trainers.base import RefWorker, Trainer
+from reprise.engines.trainers.base import RefWorker
 
 _STEPS_BETWEEN_SAMPLES = 10
 
@@ -32,6 +34,8 @@ class RlLoop(Loop):
     producer: Producer
     sync: WeightSync
     meter: ThroughputMeter
+    write_samples: Callable[[str, int, Sequence[Group]], Awaitable[None]]
+    """Stores groups in the stage's folder, by their kind and step."""
     old_policy: Ranks[RefWorker] | None
     baseline: EvaluateJob | None
     """The starting model's evaluation, if the generators are to do it during the first step."""
@@ -60,15 +64,18 @@ class RlLoop(Loop):
         timed, stopping = self.meter.timed, self.stopping
         with timed("wait"):
             batch = await self.producer.next_batch()
-        if step == 1 and (reason := out_of_range(joined([batch.samples, batch.filtered])["credit"].to_pylist())):
+        if step == 1 and (reason := out_of_range([each.credit for each in batch.responses])):
             raise EngineError(f"Training has not begun, since {reason}")
         async with self.sync.using_trainer():
             baseline = self._begin_baseline(step)
             with timed("save"):
                 await self.checkpoints.finish(wait=False)
-            with timed("train"):
-                metrics |= await self._train(step, batch)
-            self._record(step, batch)
+            recording = asyncio.create_task(self._record(step, batch))
+            try:
+                with timed("train"):
+                    metrics |= await self._train(step, batch)
+            finally:
+                await recording  # even after a failure, so that no half of a file is left
             self._check_alarms(step, batch, metrics)  # before a save, so that no checkpoint has a ruinous update
             stopping.advance()
             self.producer.signal.require_signal(run_is_over=stopping.is_over)
@@ -85,25 +92,21 @@ class RlLoop(Loop):
                     await self.sync.verify(probe)
 
     async def _train(self, step: int, batch: Batch) -> dict[str, float]:
-        metrics = batch_metrics(batch.samples, batch.filtered, step)
+        metrics = batch_metrics(responses_of(batch.groups), responses_of(batch.filtered), step)
         # The buffer rules out stale samples, so one that is here is a fault, and is not quietly dropped.
         if metrics["max_staleness"] > self.job.rollout.max_staleness:
             raise EngineError(f"A generator gave step {step} tokens that are {metrics['max_staleness']} steps old.")
-        samples = scored_rows(batch.samples)
-        old_logprobs = self.old_policy.start_call(RefWorker.score, samples, True) if self.old_policy else None
-        return metrics | await self.trainer.call(Trainer.step, samples, old_logprobs, self.stopping.time_share)
+        return metrics | await train_step(self.trainer, batch.groups, self.old_policy, self.stopping.time_share)
 
-    def _record(self, step: int, batch: Batch) -> None:
-        files = SampleFiles(self.job.output)
-        files.write(TRAINED, step, batch.samples)
-        files.write(FILTERED, step, batch.filtered)
+    async def _record(self, step: int, batch: Batch) -> None:
+        await self.write_samples(TRAINED, step, batch.groups)
+        await self.write_samples(FILTERED, step, batch.filtered)
         if (step - 1) % _STEPS_BETWEEN_SAMPLES == 0:
-            (first,) = batch.samples.slice(0, 1).to_pylist()
-            self.events.progress(f"a sample of step {step}: {describe_sample(first)}")
+            self.events.progress(f"a sample of step {step}: {batch.groups[0].example}")
 
     def _check_alarms(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
         self.alerts.check_gap(step, metrics, self.job.train.updates_per_step)
-        self.alerts.check_rewards(step, joined([batch.samples, batch.filtered]), batch.pending)
+        self.alerts.check_rewards(step, batch.responses, batch.pending)
         self.alerts.check_entropy(step, metrics, self.producer.method.learns_from_rewards_alone)
 
     def _begin_baseline(self, step: int) -> "asyncio.Task[None] | None":
@@ -145,8 +148,8 @@ class RlLoop(Loop):
     async def _give_up(self, error: NothingToLearnError) -> EngineError:
         """Saves the last step first: the prompts may have become too easy, and then what was learnt is wanted."""
         step = self.stopping.step
-        SampleFiles(self.job.output).write(FILTERED, step + 1, self.producer.filtered)
-        self.alerts.check_filtered(step + 1, self.producer.filtered)
+        await self.write_samples(FILTERED, step + 1, filtered := self.producer.filtered)
+        self.alerts.check_filtered(step + 1, responses_of(filtered))
         await self._save_and_wait()
         saved = f" Step {step} is saved: to export it, retry with `train.steps={step}`." if step else ""
         return EngineError(f"{error}{saved}")

@@ -8,6 +8,7 @@ from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.formats.checkpoints import DataPosition, Probe
 from reprise.artifacts.report.text import describe_example
 from reprise.engines.models.probes import probe_tokens
+from reprise.engines.orchestrator.batches import fine_tune, summed_loss
 from reprise.engines.orchestrator.loop import Loop
 from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.trainers.base import Trainer
@@ -49,7 +50,7 @@ class SftLoop(Loop):
         step, start = self.stopping.step + 1, time.monotonic()
         await self.checkpoints.finish(wait=False)
         following = asyncio.create_task(asyncio.to_thread(self._batch, step + 1))
-        metrics = await self.trainer.call(Trainer.fine_tune, batch, self.stopping.time_share)
+        metrics = await fine_tune(self.trainer, batch, self.stopping.time_share)
         seconds, tokens = time.monotonic() - start, sum(len(each.token_ids) + len(each.response_ids) for each in batch)
         self.stopping.advance()
         progress = {"epoch": step * len(batch) / len(self._examples), "seconds/step": seconds}
@@ -63,7 +64,7 @@ class SftLoop(Loop):
         for rows in map(read_prompts, self.job.validation.sets.values()):
             for first in range(0, len(rows), _VALIDATION_ROWS_AT_ONCE):
                 examples = rows[first : first + _VALIDATION_ROWS_AT_ONCE]
-                total += await self.trainer.call(Trainer.summed_loss, examples)
+                total += await summed_loss(self.trainer, examples)
                 tokens += loss_tokens(examples)
         self.events.metrics(self.stopping.step, {"validation/loss": total / tokens})
         self.events.progress(self.stopping.note_score(-total / tokens, f"loss {total / tokens:.4f}"))

@@ -115,6 +115,10 @@ class Method:
         return self.kl_coefficient if self.kl_applied_to == "loss" else 0.0
 
     @property
+    def kl_in_reward(self) -> float:
+        return self.kl_coefficient - self.kl_in_loss
+
+    @property
     def needs_every_response(self) -> bool:
         """Whether a response without an advantage can still change the gradient."""
         return bool(self.entropy_bonus or self.kl_in_loss or "loss" in self.user_functions)

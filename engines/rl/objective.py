@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from reprise.artifacts.errors import InputError
@@ -38,23 +39,14 @@ class Objective:
         self._loss = self._find("loss", losses)
 
     def advantages(
-        self,
-        rewards: torch.Tensor,
-        groups: torch.Tensor,
-        lengths: torch.Tensor,
-        divergences: torch.Tensor,
-        masked: torch.Tensor | int = 0,
-    ) -> torch.Tensor:
-        """One for each token that the model wrote. `masked` counts the other tokens, for the overlong penalty."""
+        self, rewards: torch.Tensor, groups: torch.Tensor, lengths: torch.Tensor, masked: torch.Tensor | int = 0
+    ) -> "Advantages":
+        """`lengths` counts the tokens that the model wrote, and `masked` the others, for the overlong penalty."""
         method = self._method
-        penalties = (method.kl_coefficient - method.kl_in_loss) * divergences
-        rewards = rewards - torch.stack([own.sum() for own in penalties.split(lengths.tolist())])
         if method.overlong_tokens:
             overlong = advantages.overlong_penalties(lengths + masked, method.max_new_tokens, method.overlong_tokens)
             rewards = rewards - method.overlong_penalty * overlong
-        result = self._advantage(advantages.Outcomes(rewards, groups, lengths, penalties))
-        self._require_shape("advantage", result, {"response": len(lengths), "token": len(penalties)})
-        return (result.repeat_interleave(lengths) if len(result) == len(lengths) else result).float()
+        return Advantages(method, self._advantage, rewards, groups, lengths)
 
     def loss(
         self, logprobs: torch.Tensor, entropy: torch.Tensor, lengths: list[int], inputs: LossInputs
@@ -67,7 +59,7 @@ class Objective:
         result = self._loss(losses.Tokens(logprobs, entropy, old_logprobs, inputs.advantages, lengths), method)
         kl = outside = nothing = torch.zeros_like(old_logprobs)
         terms, clipped = result if isinstance(result, losses.TokenLosses) else (result, nothing)
-        self._require_shape("loss", terms, {"token": len(logprobs)})
+        _require_shape("loss", terms, {"token": len(logprobs)})
 
         if method.correction in ("truncate", "mask"):
             importance, outside = losses.importance_weights(old_logprobs, inputs.generator_logprobs, lengths, method)
@@ -87,9 +79,57 @@ class Objective:
         name = getattr(self._method, key)
         return UserFunction.parse(name).load() if key in self._method.user_functions else getattr(built_in, name)
 
-    @staticmethod
-    def _require_shape(key: str, result: Any, counts: dict[str, int]) -> None:
-        if not isinstance(result, torch.Tensor) or result.shape not in [(count,) for count in counts.values()]:
-            got = f"a tensor of shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else repr(result)
-            wanted = " or ".join(f"each {what} ({count})" for what, count in counts.items())
-            raise InputError(f"`algorithm.{key}` returned {got}. It must return a tensor with a value for {wanted}.")
+
+class Advantages:
+    """Those of one batch. Every rank has each response's reward, and the KL penalties of its own tokens only."""
+
+    def __init__(
+        self,
+        method: Method,
+        function: Callable[[advantages.Outcomes], torch.Tensor],
+        rewards: torch.Tensor,
+        groups: torch.Tensor,
+        lengths: torch.Tensor,
+    ) -> None:
+        self.lengths = lengths
+        self._method = method
+        self._function = function
+        self._rewards = rewards
+        self._groups = groups
+        self._known = None if method.kl_in_reward else self._call(rewards, self._no_penalties())
+
+    def may_be_nonzero(self) -> list[bool]:
+        """For each response, as far as that is known before a reference model has scored it."""
+        if self._known is None or self._method.teacher_coefficient:
+            return [True] * len(self.lengths)
+        if len(self._known) == len(self.lengths):
+            return (self._known != 0).tolist()
+        return [bool(each.any()) for each in self._known.split(self.lengths.tolist())]
+
+    def of(self, own: advantages.OwnResponses, divergences: torch.Tensor) -> torch.Tensor:
+        """One for each own token, as there is of `divergences`. All ranks must call it together."""
+        if (result := self._known) is None:
+            penalties = self._method.kl_in_reward * divergences
+            rewards, of_all_tokens = self._rewards - own.sums(penalties), self._no_penalties()
+            if self._function is advantages.batch_standardised:
+                return advantages.standardised_returns(rewards, penalties, own)
+            if "advantage" in self._method.user_functions:  # it is promised the whole batch's
+                of_all_tokens = own.total(of_all_tokens.index_put_((own.places(),), penalties))
+            result = self._call(rewards, of_all_tokens)
+        return (own.for_each_token(result) if len(result) == len(self.lengths) else result[own.places()]).float()
+
+    def _no_penalties(self) -> torch.Tensor:
+        """numpy's zeros take no memory until they are written to."""
+        return torch.from_numpy(np.zeros(int(self.lengths.sum()), np.float32))
+
+    def _call(self, rewards: torch.Tensor, penalties: torch.Tensor) -> torch.Tensor:
+        result = self._function(advantages.Outcomes(rewards, self._groups, self.lengths, penalties))
+        _require_shape("advantage", result, {"response": len(self.lengths), "token": len(penalties)})
+        return result
+
+
+def _require_shape(key: str, result: Any, counts: dict[str, int]) -> None:
+    if not isinstance(result, torch.Tensor) or result.shape not in [(count,) for count in counts.values()]:
+        got = f"a tensor of shape {tuple(result.shape)}" if isinstance(result, torch.Tensor) else repr(result)
+        wanted = " or ".join(f"each {what} ({count})" for what, count in counts.items())
+        raise InputError(f"`algorithm.{key}` returned {got}. It must return a tensor with a value for {wanted}.")

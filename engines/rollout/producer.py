@@ -6,8 +6,7 @@ Dynamic sampling (DAPO), which filters groups whose rewards are all equal, is in
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass
 from statistics import fmean
 
 import pyarrow as pa
@@ -16,25 +15,32 @@ from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.jobs import TrainJob
-from reprise.artifacts.formats.rollouts import Sample, joined, scored, to_table
+from reprise.artifacts.formats.rollouts import Sample, to_table
 from reprise.engines.inference.router import RoutedSession
 from reprise.engines.rl.methods import Method
 from reprise.engines.rollout.buffer import Buffer
+from reprise.engines.rollout.groups import Group, Summary, responses_of, rewarded, summarise
 from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.reward_signal import SignalMonitor
 from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background, Changes
+from reprise.engines.system.stored import Stored
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One step's rollouts, with a row for each `Sample`. Python objects would take several times the memory."""
+    """One step's rollouts."""
 
-    samples: pa.Table
-    filtered: pa.Table
+    groups: list[Group]
+    filtered: list[Group]
     """The groups that were left out since the batch before."""
     pending: list[int]
     """The indexes of the prompts that have been started, and are in no batch yet."""
+
+    @property
+    def responses(self) -> list[Summary]:
+        """With those that were left out."""
+        return responses_of([*self.groups, *self.filtered])
 
 
 class StoppedError(EngineError):
@@ -52,8 +58,9 @@ class Producer:
         job: TrainJob,
         prompts: Sequence[Prompt],
         sampler: Sampler,
-        score_by_reference: Callable[[pa.Table], Awaitable[list[float]]] | None,
-        buffer: Buffer[pa.Table],
+        store: Callable[[pa.Table], Stored[pa.Table]],
+        with_reference: Callable[[Group], Awaitable[Group]] | None,
+        buffer: Buffer[Group],
         has_signal: bool = False,
     ) -> None:
         self.method = Method.of(job.algorithm, job.rollout)
@@ -62,7 +69,8 @@ class Producer:
         self._prompts = prompts
         self._order = PromptOrder(len(prompts), job.seed, job.parts)
         self._sampler = sampler
-        self._score_by_reference = score_by_reference
+        self._store = store
+        self._with_reference = with_reference
         self._buffer = buffer
         self._changes = Changes()
         self._is_stopped = False
@@ -74,9 +82,9 @@ class Producer:
         return self._buffer.position
 
     @property
-    def filtered(self) -> pa.Table:
-        """The samples that were filtered since the last batch."""
-        return joined(self._buffer.filtered)
+    def filtered(self) -> list[Group]:
+        """The groups that were filtered since the last batch."""
+        return self._buffer.filtered
 
     async def run(self, background: Background) -> None:
         while True:
@@ -113,8 +121,7 @@ class Producer:
             raise StoppedError
         self.signal.require_signal()
         if taken := self._buffer.take():
-            groups, filtered = taken
-            return Batch(joined(groups), joined(filtered), self.position.unsettled)
+            return Batch(*taken, self.position.unsettled)
         settings, usable = self._job.algorithm.dynamic_sampling, self._latest.count(None)
         if len(self._latest) == settings.window and usable < settings.min_usable * settings.window:
             raise self._nothing_to_learn(
@@ -133,12 +140,13 @@ class Producer:
         )
 
     async def _produce(self, session: RoutedSession, prompt_index: int) -> None:
-        group = await self._sample_group(session, prompt_index)
+        samples = await self._sample_group(session, prompt_index)
+        group = Group(*summarise(samples), self._store(to_table(samples)))
         self.signal.note(group)
         if self._is_usable(group):
-            self._buffer.finish(prompt_index, to_table(await self._with_reference(group)))
+            self._buffer.finish(prompt_index, await self._with_reference(group) if self._with_reference else group)
         else:
-            self._buffer.filter(prompt_index, to_table(group))
+            self._buffer.filter(prompt_index, group)
         self._changes.notify()
 
     async def _sample_group(self, session: RoutedSession, prompt_index: int) -> list[Sample]:
@@ -146,24 +154,12 @@ class Producer:
         seed = f"{self._job.seed} {prompt_index}"
         return await self._sampler.group(session, prompt_index, prompt, seed, for_training=True)
 
-    def _is_usable(self, group: list[Sample]) -> bool:
+    def _is_usable(self, group: Group) -> bool:
         """False if too many rewards failed or, with dynamic sampling, if all are equal. Staleness is never why."""
-        rewards = [sample.reward for sample in scored(group)]
-        if len(rewards) < min(2, len(group)):  # `reward.max_failure_share` bounds how often
+        rewards = [sample.reward for sample in rewarded(group.responses)]
+        if len(rewards) < min(2, len(group.responses)):  # `reward.max_failure_share` bounds how often
             return False
         if not self.method.dynamic_sampling:
             return True
         self._latest.append(rewards[0] if len(set(rewards)) == 1 else None)
         return self._latest[-1] is None
-
-    async def _with_reference(self, group: list[Sample]) -> list[Sample]:
-        """Adds the log-probabilities of a reference model that has devices of its own."""
-        if not self._score_by_reference:
-            return group
-        logprobs = iter(await self._score_by_reference(to_table(scored(group))))
-        return [
-            each
-            if each.reward is None
-            else replace(each, reference_logprobs=list(islice(logprobs, len(each.logprobs))))
-            for each in group
-        ]

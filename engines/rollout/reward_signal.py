@@ -1,12 +1,10 @@
 """Notices a run in which no group has ever had a signal: all responses to each prompt got the same reward."""
 
-from collections.abc import Sequence
 from statistics import fmean
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.formats.rollouts import Sample, scored
-from reprise.artifacts.report.text import describe_sample
 from reprise.engines.rl.methods import Method
+from reprise.engines.rollout.groups import Group, rewarded
 
 _SAMPLES_SHOWN = 3
 
@@ -23,16 +21,16 @@ class SignalMonitor:
         self._compares_groups = method.advantage == "batch_standardised"
         self._most_groups = most_groups
         self._groups = 0
-        self._shown: list[Sample] = []
+        self._shown: list[str] = []
         self._outcomes: list[tuple[float, bool, bool]] = []
 
-    def note(self, group: Sequence[Sample]) -> None:
-        if self.has_signal or not (samples := scored(group)):
+    def note(self, group: Group) -> None:
+        if self.has_signal or not (samples := rewarded(group.responses)):
             return
-        earlier = self._shown if self._compares_groups else []
-        self.has_signal = len({each.reward for each in (*samples, *earlier)}) > 1
+        earlier = [reward for reward, *_ in self._outcomes[:1]] if self._compares_groups else []
+        self.has_signal = len({*earlier, *(each.reward for each in samples)}) > 1
         self._groups += 1
-        self._shown = [*self._shown, samples[0]][:_SAMPLES_SHOWN]
+        self._shown = [*self._shown, group.example][:_SAMPLES_SHOWN]
         self._outcomes += [(each.reward or 0.0, each.right, each.cut_off) for each in samples]
 
     def require_signal(self, *, run_is_over: bool = False) -> None:
@@ -42,7 +40,7 @@ class SignalMonitor:
         lines = [
             f"There is no signal to learn from: in each of {self._groups} groups, every response got the same reward "
             f"({reward:.2g} on average), so there was no gradient. Nothing is registered. Some of the responses:",
-            *(f"  {describe_sample(vars(each))}" for each in self._shown),
+            *(f"  {each}" for each in self._shown),
             "What to try:",
             *(f"  - {each}" for each in _advice(right, cut_off)),
         ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -11,18 +11,14 @@ from reprise.engines.rl.methods import Method
 from reprise.engines.system.transfer import Bucket, Rendezvous
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from reprise.artifacts.data.tokens.prompts import Prompt
     from reprise.artifacts.recipe.schema import Precision
     from reprise.artifacts.recipe.sections.train import Train
+    from reprise.engines.trainers.shares import DataRank, Logprobs, Outline, Rows, Share
 
 # Rank 0 and each receiver hold one bucket beside their model.
 BUCKET_BYTES = 128 << 20
 LOGITS_PER_CHUNK = 1 << 25
-
-OldLogprobs = Callable[[], list[float]]
-"""Waits for the batch's log-probabilities under the old policy, which a worker on other devices computes."""
 
 
 @dataclass(frozen=True)
@@ -59,15 +55,18 @@ class Progress:
 
 
 class Trainer(Protocol):
-    """One rank. Every rank gets every call, with the same arguments, and rank 0's result counts."""
+    """One rank. Every rank gets every call. Where one has responses or examples, they are the rank's own share."""
 
-    def step(
-        self, batch: pa.Table, old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
-    ) -> dict[str, float]:
-        """One RL step on a table of rollouts. `time_share` is the spent share of the time budget. Returns metrics."""
+    def data_rank(self) -> DataRank: ...
 
-    def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
-        """One SFT step: a single update on the examples' cross-entropy."""
+    def plan_step(self, outline: Outline) -> list[list[int]]:
+        """Begins an RL step. Rank 0 gives the responses that each of the step's updates needs."""
+
+    def step(self, share: Share, time_share: float = 0.0) -> dict[str, float]:
+        """Makes that step. `time_share` is the spent share of the time budget. Returns the whole batch's metrics."""
+
+    def fine_tune(self, examples: Sequence[Prompt], tokens: int, time_share: float = 0.0) -> dict[str, float]:
+        """One SFT step: a single update on the cross-entropy of a batch in which `tokens` carry loss."""
 
     def summed_loss(self, examples: Sequence[Prompt]) -> float:
         """The examples' cross-entropy, summed over the tokens in their loss masks."""
@@ -75,7 +74,7 @@ class Trainer(Protocol):
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         """The log-probability of each token but the first."""
 
-    def score_batch(self, batch: pa.Table, by_reference: bool) -> list[float]:
+    def score_batch(self, rows: list[Rows], by_reference: bool) -> Logprobs:
         """The log-probability of each token that the model wrote, at the sampling temperature."""
 
     def peak_rate(self) -> float:
@@ -122,11 +121,10 @@ class Trainer(Protocol):
 class RefWorker(Protocol):
     """One rank of a model that is not trained: the reference, or a copy of the policy. It is called as a Trainer is."""
 
-    def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:
-        """The log-probability of each token that the model wrote.
+    def data_rank(self) -> DataRank: ...
 
-        With `after_first_update`, the responses of a step's first update are left out, and get 0.
-        """
+    def score(self, rows: list[Rows], replays: bool) -> Logprobs:
+        """As `Trainer.score_batch`. `replays` keeps the generator's choice of experts, which suits only the policy."""
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]: ...
 

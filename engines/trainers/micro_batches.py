@@ -1,27 +1,25 @@
-"""Dynamic batching: groups a batch by shared prompts, and divides it into micro-batches by a token budget.
+"""Dynamic batching: groups a rank's share by prompts, and divides it into micro-batches by a token budget.
 
 Responses to one prompt share the pass over it (prefix sharing). Needs no torch.
 """
 
 from __future__ import annotations
 
-import heapq
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise, takewhile
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from reprise.engines.models.batching import in_batches
+from reprise.engines.models.batching import in_batches, in_bins
 from reprise.engines.models.flops import Work
+from reprise.engines.trainers.shares import Prefix
 
 if TYPE_CHECKING:
     from reprise.artifacts.data.tokens.prompts import Prompt
     from reprise.artifacts.formats.rollouts import Sample
 
-# Smaller pieces balance better, but each repeats its prompt. These fractions of a rank's share are tried.
-_PIECES_PER_RANK = (1, 2, 4, 8, 16)
 # Prompts that branch more often than this save little more.
 _MOST_BRANCHINGS = 32
 
@@ -30,7 +28,7 @@ _MOST_BRANCHINGS = 32
 class Response:
     token_ids: list[int]
     start: int
-    """The index of its first scored token among those of the whole batch."""
+    """The index of its first scored token among those of the rank's share."""
     masked_positions: Sequence[int] = ()
     """The indices of the tokens outside the loss mask, such as a tool's output. They are read, and not scored."""
     experts: bytes | None = None
@@ -97,46 +95,28 @@ def tokens_in(groups: Sequence[PromptGroup]) -> int:
     return sum(group.tokens for group in groups)
 
 
-def partition_micro_batches(groups: Sequence[PromptGroup], budget: int, ranks: int) -> list[list[list[PromptGroup]]]:
-    """Each rank's micro-batches. One is over the budget only if a single response is.
-
-    All ranks get as many, some empty if need be, because ranks that share experts must make their passes together.
-    """
-    fair = -(-tokens_in(groups) // ranks)
-    limits = dict.fromkeys(min(budget, fair // parts) for parts in _PIECES_PER_RANK)
-    candidates = [_spread([piece for group in groups for piece in _split(group, limit)], ranks) for limit in limits]
-    shares = min(candidates, key=lambda shares: max(map(tokens_in, shares)))
+def fewest_micro_batches(groups: Sequence[PromptGroup], budget: int) -> int:
+    """With that many or more, a micro-batch is over the budget only if a single response is."""
 
     def fits(count: int) -> bool:
-        return all(len(each) == 1 or tokens_in(each) <= budget for share in shares for each in _spread(share, count))
+        return all(len(each) == 1 or tokens_in(each) <= budget for each in _spread(pieces, count))
 
-    count = 1 + bisect_left(range(1, max(map(len, shares))), True, key=fits)
-    return [_spread(share, count) for share in shares]
+    pieces = [piece for group in groups for piece in _split(group, budget)]
+    return 1 + bisect_left(range(1, len(pieces)), True, key=fits)
+
+
+def micro_batches(groups: Sequence[PromptGroup], budget: int, count: int) -> list[list[PromptGroup]]:
+    """That many, some empty if need be."""
+    return _spread([piece for group in groups for piece in _split(group, budget)], count)
 
 
 def _spread(pieces: Sequence[PromptGroup], count: int) -> list[list[PromptGroup]]:
-    """The largest piece first, each into the bin that is smallest so far."""
-    bins: list[list[PromptGroup]] = [[] for _ in range(count)]
-    loads = [(0, index) for index in range(count)]
-    for piece in sorted(pieces, key=lambda piece: -piece.tokens):
-        load, index = loads[0]
-        bins[index].append(piece)
-        heapq.heapreplace(loads, (load + piece.tokens, index))
-    return bins
+    return in_bins(pieces, lambda piece: piece.tokens, count)
 
 
 def _split(group: PromptGroup, limit: int) -> list[PromptGroup]:
     pieces = in_batches(group.responses, lambda response: len(response.token_ids), limit - (len(group.prompt) - 1))
     return [PromptGroup(group.prompt, responses, group.images) for responses in pieces]
-
-
-class _Prefix(NamedTuple):
-    shared: int
-    members: list[int]
-
-    @property
-    def saved_tokens(self) -> int:
-        return (self.shared - 1) * (len(self.members) - 1)
 
 
 def loss_tokens(examples: Sequence[Prompt]) -> int:
@@ -156,23 +136,28 @@ def prefix_groups(examples: Sequence[Prompt]) -> list[PromptGroup]:
         masked = (len(own) + place for place, counts in enumerate(example.loss_mask) if not counts)
         return Response([*own, *example.response_ids], starts[index], [*range(len(own)), *masked])
 
-    # An image's tokens are the same whatever it shows.
-    prefixes = [_Prefix(len(each.token_ids), [index]) for index, each in enumerate(examples) if each.images]
-    if texts := sorted((index for index, each in enumerate(examples) if not each.images), key=prompts.__getitem__):
-        prefixes += _best_prefixes(prompts, texts, _MOST_BRANCHINGS)
     return [
         PromptGroup(
             prompts[members[0]][:shared], [response(index, shared) for index in members], examples[members[0]].images
         )
-        for shared, members in prefixes
+        for shared, members in shared_prefixes(examples)
     ]
 
 
-def _best_prefixes(prompts: Sequence[list[int]], members: list[int], branchings: int) -> list[_Prefix]:
+def shared_prefixes(examples: Sequence[Prompt]) -> list[Prefix]:
+    prompts = [each.token_ids for each in examples]
+    # An image's tokens are the same whatever it shows.
+    prefixes = [Prefix(len(each.token_ids), [index]) for index, each in enumerate(examples) if each.images]
+    if texts := sorted((index for index, each in enumerate(examples) if not each.images), key=prompts.__getitem__):
+        prefixes += _best_prefixes(prompts, texts, _MOST_BRANCHINGS)
+    return prefixes
+
+
+def _best_prefixes(prompts: Sequence[list[int]], members: list[int], branchings: int) -> list[Prefix]:
     """Puts sorted prompts all under their common prefix, or each branch under a longer one, whichever saves more."""
     first, last = prompts[members[0]], prompts[members[-1]]
     shared = sum(takewhile(bool, (ours == theirs for ours, theirs in zip(first, last, strict=False))))
-    whole = _Prefix(shared, members)
+    whole = Prefix(shared, members)
     if first == last or (shared and not branchings):
         return [whole]
     branches = groupby(members, key=lambda index: prompts[index][shared : shared + 1])

@@ -97,8 +97,8 @@ class MegatronForwardBackward(ForwardBackward):
         device: torch.device,
     ) -> None:
         # Only the last stage has results, and its tensor- and context-parallel ranks all have the same.
-        counts = not parallel_state.get_tensor_and_context_parallel_rank()
-        super().__init__(settings, device, parallel_state.get_data_parallel_rank(), counts)
+        reports = parallel_state.is_pipeline_last_stage() and not parallel_state.get_tensor_and_context_parallel_rank()
+        super().__init__(settings, device, parallel_state.get_data_parallel_rank(), reports)
         _connect_routers(model, self.routing, settings.train.replay_experts)
         self.model = model
         self._output_weight = output_weight

@@ -21,7 +21,7 @@ class Packed:
     targets: torch.Tensor
     """That token."""
     batch_indices: torch.Tensor
-    """The index of that token among the scored tokens of the whole batch."""
+    """The index of that token among the scored tokens of the rank's share."""
     response_lengths: list[int]
     groups: Sequence[PromptGroup] = ()
     experts: torch.Tensor | None = None

@@ -46,7 +46,7 @@ class Weights(ABC):
 
 
 class Engine(ABC):
-    """Every rank gets the same arguments, takes its share of the work, and gives the same result."""
+    """All ranks make the same calls, each with the groups of its own share of the batch."""
 
     weights: Weights
     forward_backward: ForwardBackward
@@ -63,7 +63,7 @@ class Engine(ABC):
         return self.forward_backward.operations + (self.reference.operations if self.reference else 0)
 
     def score(self, groups: Sequence[PromptGroup], tokens: int, reference: bool = False) -> torch.Tensor:
-        """The log-probabilities of the batch's `tokens`, with 0 for those that are not in `groups`."""
+        """The log-probabilities of the share's `tokens`, as `ForwardBackward.score` gives them."""
         model = self.reference if reference else self.forward_backward
         assert model, "the batch must bring the reference's log-probabilities"
         return model.score(groups, tokens)

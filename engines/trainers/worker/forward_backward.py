@@ -1,4 +1,4 @@
-"""The forward and backward passes over a batch, micro-batch by micro-batch: the part that back ends share."""
+"""The forward and backward passes over a rank's share, micro-batch by micro-batch: the part that back ends share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +11,10 @@ from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.config import read_model_config
 from reprise.engines.models.flops import Work
 from reprise.engines.trainers.base import TrainerSettings
-from reprise.engines.trainers.micro_batches import PromptGroup, Response, partition_micro_batches
+from reprise.engines.trainers.micro_batches import PromptGroup, Response, fewest_micro_batches, micro_batches
+from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.ops.packing import Packed, pack
+from reprise.engines.trainers.shares import DataRank
 
 Finish = Callable[[Packed, torch.Tensor, torch.Tensor], torch.Tensor]
 """From a row, its log-probabilities and its entropy, to its loss."""
@@ -55,69 +57,74 @@ class ForwardBackward(ABC):
         self,
         settings: TrainerSettings,
         device: torch.device,
-        data_rank: int,
-        counts: bool,
+        copy: int,
+        reports: bool,
         routing: Routing | None = None,
     ) -> None:
-        """`data_rank` is this rank's data-parallel index. Of the ranks with the same results, only one `counts`."""
+        """`copy` and `reports` are as in `DataRank`."""
         self._config = read_model_config(settings.model)
         self._settings = settings
         self._device = device
-        self._data_rank = data_rank
-        self._counts = counts
+        self._copy = copy
+        self._reports = reports
         self.routing = routing or Routing(self._config, device)
         self.operations = 0
         """The floating-point operations of all ranks so far."""
+
+    @property
+    def data_rank(self) -> DataRank:
+        return DataRank(self._copy, self._reports, self._settings.train.share_prompts and not self._config.unshareable)
 
     @abstractmethod
     def _run(self, rows: Iterator[Packed], count: int, finish: Finish, temperature: float) -> None: ...
 
     @torch.no_grad()
     def score(self, groups: Sequence[PromptGroup], tokens: int, temperature: float | None = None) -> torch.Tensor:
-        everything = torch.zeros(tokens, device=self._device)
+        """The log-probabilities of the share's `tokens`. Those outside `groups` are 0, as all are in earlier stages."""
+        own = torch.zeros(tokens, device=self._device)
 
         def keep(packed: Packed, logprobs: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
-            everything[packed.batch_indices] = logprobs
+            own[packed.batch_indices] = logprobs
             return logprobs.new_zeros(())
 
         self.run(groups, keep, temperature or self._settings.temperature)
-        return self.total(everything)
+        return own
 
     def score_text(self, token_ids: Sequence[int]) -> list[float]:
         first, *rest = token_ids
-        return self.score([PromptGroup([first], [Response(rest, 0)])], len(rest), temperature=1.0).tolist()
+        groups = [] if self._copy else [PromptGroup([first], [Response(rest, 0)])]
+        return self.total(self.score(groups, len(rest), temperature=1.0)).tolist()
 
     def run(self, groups: Sequence[PromptGroup], finish: Finish, temperature: float) -> None:
         """Goes backward too, if gradients are on. Only the last stage calls `finish`."""
         train, layout = self._settings.train, self._settings.train.parallel
-        self._require_within_window(groups)
-        if self._config.unshareable or not train.share_prompts:
+        if not self.data_rank.shares_prompts:
             groups = [each for group in groups for each in group.unshared()]
-        shares = partition_micro_batches(
-            groups, 0 if self._config.unpackable else train.micro_batch_tokens * layout.context, layout.copies
-        )
-        work = sum((group.work for share in shares for row in share for group in row), Work())
+        budget = 0 if self._config.unpackable else train.micro_batch_tokens * layout.context
+        fewest = fewest_micro_batches(groups, budget)
+        work = sum((group.work for row in micro_batches(groups, budget, fewest) for group in row), Work())
+        longest = max((len(own.prompt) + len(each.token_ids) for own in groups for each in own.responses), default=0)
+        counts, works, lengths = zip(*from_all_ranks((fewest, work if self._reports else Work(), longest)), strict=True)
+        self._require_within_window(max(lengths))
         # Going backward, each product has two gradients, or one if its weight is frozen.
         products = 1 if not torch.is_grad_enabled() else 2 if train.lora.rank else 3
-        self.operations += products * work.operations(self._config)
-        rows = (pack(row, layout.tensor * layout.context, self._device) for row in shares[self._data_rank])
-        self._run(rows, len(shares[self._data_rank]), finish, temperature)
+        self.operations += products * sum(works, Work()).operations(self._config)
+        # Ranks that share experts or shards must make their passes together.
+        rows = micro_batches(groups, budget, max(counts))
+        self._run(
+            (pack(row, layout.tensor * layout.context, self._device) for row in rows), len(rows), finish, temperature
+        )
 
     def total(self, values: torch.Tensor) -> torch.Tensor:
         """Sums over the data-parallel ranks."""
-        if not self._counts:
+        if not self._reports:
             values.zero_()
         dist.all_reduce(values)
         return values
 
-    def _require_within_window(self, groups: Sequence[PromptGroup]) -> None:
+    def _require_within_window(self, longest: int) -> None:
         """The check stage keeps such sequences out. One that got here would be scored without the window."""
-        if not (window := self._config.sliding_window):
-            return
-        longest = max(
-            (len(group.prompt) + len(each.token_ids) for group in groups for each in group.responses), default=0
-        )
-        if longest > window:
+        if (window := self._config.sliding_window) and longest > window:
             raise EngineError(
                 f"A prompt and its response have {longest} tokens, but the model's sliding window is {window}. "
                 "Lower `data.max_prompt_tokens` or `rollout.max_new_tokens`."

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import accumulate, chain, pairwise
 from typing import TYPE_CHECKING
 
 import torch
 
 from reprise.artifacts.errors import EngineError
+from reprise.engines.rl.advantages import OwnResponses
 from reprise.engines.rl.losses import divergence, token_weights
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.objective import SUMS, LossInputs, Objective
 from reprise.engines.rl.schedules import first_horizon, learning_rate
-from reprise.engines.trainers.base import OldLogprobs, Progress
-from reprise.engines.trainers.micro_batches import PromptGroup, loss_tokens, prefix_groups, prompt_groups
+from reprise.engines.trainers.base import Progress
+from reprise.engines.trainers.micro_batches import PromptGroup, prefix_groups, prompt_groups
 from reprise.engines.trainers.ops.packing import Packed
+from reprise.engines.trainers.shares import Outline
 from reprise.engines.trainers.worker.engine import Engine, Loss
 
 if TYPE_CHECKING:
@@ -33,9 +36,9 @@ class Learner:
         self._objective = Objective(method)
         self.progress = Progress(horizon=first_horizon(train))
 
-    def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
-        """The loss is the mean over the whole batch's tokens, however they are divided among passes and ranks."""
-        tokens, rate = loss_tokens(examples), self._learning_rate(time_share)
+    def fine_tune(self, examples: Sequence[Prompt], tokens: int, time_share: float = 0.0) -> dict[str, float]:
+        """The loss is the mean over the whole batch's `tokens`, however they are divided among passes and ranks."""
+        rate = self._learning_rate(time_share)
         operations_before = self._engine.operations
 
         def loss(_: Packed, logprobs: torch.Tensor, entropy: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,29 +55,46 @@ class Learner:
             "operations/trainer": float(self._engine.operations - operations_before),
         }
 
+    def plan(self, outline: Outline) -> list[list[int]]:
+        """Begins an RL step. Gives the responses that each of its updates passes over."""
+        columns = outline.rewards, outline.groups, outline.lengths, outline.inserted
+        self._advantages = self._objective.advantages(*map(torch.tensor, columns))
+        lengths = self._advantages.lengths
+        # If some rewards failed, the mini-batches are smaller.
+        parts = torch.arange(len(lengths)).tensor_split(min(self._train.updates_per_step, len(lengths)))
+        self._weights = torch.cat([token_weights(lengths[part], self._method) for part in parts])
+        # A response that cannot change the gradient gets no pass. It still counts in the weights.
+        useful = [True] * len(lengths) if self._method.needs_every_response else self._advantages.may_be_nonzero()
+        return [[index for index in part.tolist() if useful[index]] or part[:1].tolist() for part in parts]
+
     def step(
-        self, samples: Sequence[Sample], old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
+        self,
+        updates: Sequence[Sequence[int]],
+        samples: Sequence[Sample],
+        old_logprobs: Callable[[], list[float]] | None = None,
+        time_share: float = 0.0,
     ) -> dict[str, float]:
+        """Makes the planned step, with this rank's responses of each update, which are `samples`.
+
+        `old_logprobs` waits for those after the first update, if other devices compute them.
+        """
         method, device, operations_before = self._method, self._engine.device, self._engine.operations
-        lengths = torch.tensor([len(sample.logprobs) for sample in samples])
+        own = OwnResponses(
+            torch.tensor(list(chain(*updates)), dtype=torch.int64), self._advantages.lengths, self._total
+        )
         generated = torch.tensor([logprob for sample in samples for logprob in sample.logprobs])
-        parts = mini_batches(len(samples), self._train)
 
         reference, divergences = None, torch.zeros_like(generated)
         if method.needs_reference:
             reference = self._reference_logprobs(samples, len(generated))
             divergences = divergence(generated, reference.cpu(), method.kl_estimator)
-        rewards, group_ids = (torch.tensor([getattr(each, name) for each in samples]) for name in ("reward", "group"))
-        masked = torch.tensor([sample.inserted_tokens for sample in samples])
-        advantages = self._objective.advantages(rewards, group_ids, lengths, divergences, masked)
+        advantages, weights = self._advantages.of(own, divergences), own.for_each_token(self._weights)
         if reference is not None and method.teacher_coefficient:
             # In expectation, the gradient is then that of each next token's divergence from the teacher.
             advantages += method.teacher_coefficient * (reference.cpu() - generated)
-        weights = torch.cat([token_weights(lengths[part], method) for part in parts]).repeat_interleave(lengths)
 
-        # A response that cannot change the gradient gets no pass. It still counts in the weights.
-        useful = [method.needs_every_response or bool(own.any()) for own in advantages.split(lengths.tolist())]
-        first, *later = (prompt_groups(samples, [i for i in part if useful[i]] or part[:1]) for part in parts)
+        starts = accumulate(map(len, updates), initial=0)
+        first, *later = (prompt_groups(samples, range(start, stop)) for start, stop in pairwise(starts))
         generated = generated.to(device)
         inputs = later_inputs = LossInputs(generated, advantages.to(device), weights.to(device), reference, generated)
         if method.correction != "in_ratio":
@@ -86,16 +106,21 @@ class Learner:
         rate = self._learning_rate(time_share)
         results = [self._update(first, self._policy_loss(inputs), time_share)]
         if later and old_logprobs:
-            later_inputs = replace(inputs, old_logprobs=torch.tensor(old_logprobs(), device=device))
+            given = torch.tensor(old_logprobs(), device=device)
+            later_inputs = replace(inputs, old_logprobs=torch.cat([generated[: len(generated) - len(given)], given]))
         results += [self._update(groups, self._policy_loss(later_inputs), time_share) for groups in later]
         metrics = self._means([result for result in results if result])
         metrics["operations/trainer"] = float(self._engine.operations - operations_before)
         return {"learning_rate": rate, "skipped_updates": self.progress.skipped, **metrics}
 
     def _reference_logprobs(self, samples: Sequence[Sample], tokens: int) -> torch.Tensor:
-        if given := [logprob for sample in samples for logprob in sample.reference_logprobs or ()]:
+        given = [logprob for sample in samples for logprob in sample.reference_logprobs or ()]
+        if self._total(torch.tensor([float(bool(given))])):  # a rank without responses could not tell alone
             return torch.tensor(given, device=self._engine.device)
         return self._engine.score(prompt_groups(samples, range(len(samples)), replays=False), tokens, reference=True)
+
+    def _total(self, values: torch.Tensor) -> torch.Tensor:
+        return self._engine.forward_backward.total(values.to(self._engine.device)).cpu()
 
     def _learning_rate(self, time_share: float) -> float:
         progress, train = self.progress, self._train
@@ -137,8 +162,3 @@ class Learner:
             del totals["out_of_bounds"]
         counts = {name: tokens if name in SUMS and name != "loss" else len(updates) for name in totals}
         return {"trained_tokens": tokens, **{name: total / counts[name] for name, total in totals.items()}}
-
-
-def mini_batches(responses: int, train: Train) -> list[list[int]]:
-    """The indices of the responses in each update of a step. If some rewards failed, the mini-batches are smaller."""
-    return [part.tolist() for part in torch.arange(responses).tensor_split(min(train.updates_per_step, responses))]

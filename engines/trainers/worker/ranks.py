@@ -1,26 +1,39 @@
 """One rank of a trainer or of a reference worker, on any back end. The default process group must exist."""
 
 import random
+from array import array
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 
-import pyarrow as pa
 import torch
 import torch.distributed as dist
 
 from reprise.artifacts.data.tokens.prompts import Prompt
-from reprise.artifacts.formats.rollouts import from_table
+from reprise.artifacts.formats.rollouts import Sample, from_table
 from reprise.engines.system.process_groups import join_group, reach_store
 from reprise.engines.system.transfer import Bucket, Rendezvous
-from reprise.engines.trainers.base import OldLogprobs, Progress, TrainerSettings
+from reprise.engines.trainers.base import Progress, TrainerSettings
 from reprise.engines.trainers.micro_batches import loss_tokens, prefix_groups, prompt_groups
 from reprise.engines.trainers.ops.peak_rate import peak_rate
+from reprise.engines.trainers.shares import DataRank, Logprobs, Outline, Rows, Share
 from reprise.engines.trainers.worker.checkpointing import Checkpointer
 from reprise.engines.trainers.worker.engine import Engine, Weights
 from reprise.engines.trainers.worker.forward_backward import ForwardBackward
-from reprise.engines.trainers.worker.learner import Learner, mini_batches
+from reprise.engines.trainers.worker.learner import Learner
 from reprise.engines.trainers.worker.sender import WeightSender
+
+
+def _fetch(rows: list[Rows]) -> list[Sample]:
+    """One group at a time, and as copies, so that a share may be larger than the node's object store."""
+    return [sample for table, numbers in rows for sample in from_table(table().take(numbers))]
+
+
+def _score(model: ForwardBackward, rows: list[Rows], replays: bool) -> Logprobs:
+    samples = _fetch(rows)
+    lengths = [len(sample.logprobs) for sample in samples]
+    scores = model.score(prompt_groups(samples, range(len(samples)), replays), sum(lengths)).cpu()
+    return [array("f", own.tolist()) for own in scores.split(lengths)] if samples else []
 
 
 class TrainerRank(WeightSender):
@@ -36,15 +49,24 @@ class TrainerRank(WeightSender):
         self._learner = Learner(engine, settings.method, settings.train)
         self._checkpointer = checkpointer
 
-    def step(
-        self, batch: pa.Table, old_logprobs: OldLogprobs | None = None, time_share: float = 0.0
-    ) -> dict[str, float]:
-        metrics = self._learner.step(from_table(batch), old_logprobs, time_share)
+    def data_rank(self) -> DataRank:
+        return self.engine.forward_backward.data_rank
+
+    def plan_step(self, outline: Outline) -> list[list[int]]:
+        updates = self._learner.plan(outline)
+        return [] if dist.get_rank() else updates
+
+    def step(self, share: Share, time_share: float = 0.0) -> dict[str, float]:
+        def old_logprobs() -> list[float]:
+            return [logprob for fetch in share.old_logprobs or () for response in fetch() for logprob in response]
+
+        given = None if share.old_logprobs is None else old_logprobs
+        metrics = self._learner.step(share.updates, _fetch(share.rows), given, time_share)
         self.engine.end_step()
         return metrics
 
-    def fine_tune(self, examples: Sequence[Prompt], time_share: float = 0.0) -> dict[str, float]:
-        metrics = self._learner.fine_tune(examples, time_share)
+    def fine_tune(self, examples: Sequence[Prompt], tokens: int, time_share: float = 0.0) -> dict[str, float]:
+        metrics = self._learner.fine_tune(examples, tokens, time_share)
         self.engine.end_step()
         return metrics
 
@@ -54,10 +76,10 @@ class TrainerRank(WeightSender):
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self.engine.forward_backward.score_text(token_ids)
 
-    def score_batch(self, batch: pa.Table, by_reference: bool) -> list[float]:
-        samples = from_table(batch)
-        groups = prompt_groups(samples, range(len(samples)), replays=not by_reference)
-        return self.engine.score(groups, sum(len(sample.logprobs) for sample in samples), by_reference).tolist()
+    def score_batch(self, rows: list[Rows], by_reference: bool) -> Logprobs:
+        model = self.engine.reference if by_reference else self.engine.forward_backward
+        assert model
+        return _score(model, rows, replays=not by_reference)
 
     def peak_rate(self) -> float:
         if dist.get_rank():  # ranks may share a device
@@ -99,12 +121,11 @@ class RefWorkerRank:
         self._model = model
         self._weights = weights
 
-    def score(self, batch: pa.Table, after_first_update: bool) -> list[float]:
-        samples = from_table(batch)
-        first = len(mini_batches(len(samples), self._settings.train)[0]) if after_first_update else 0
-        tokens = sum(len(sample.logprobs) for sample in samples)
-        groups = prompt_groups(samples, range(first, len(samples)), replays=after_first_update)
-        return self._model.score(groups, tokens).tolist()
+    def data_rank(self) -> DataRank:
+        return self._model.data_rank
+
+    def score(self, rows: list[Rows], replays: bool) -> Logprobs:
+        return _score(self._model, rows, replays)
 
     def logprobs(self, token_ids: Sequence[int]) -> list[float]:
         return self._model.score_text(token_ids)

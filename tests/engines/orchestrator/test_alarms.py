@@ -1,13 +1,13 @@
 import asyncio
 
-import pyarrow as pa
 import pytest
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
-from reprise.artifacts.formats.rollouts import SCHEMA
+from reprise.artifacts.formats.rollouts import Sample
 from reprise.artifacts.recipe.schema import Alarms
 from reprise.engines.orchestrator.alerts import AlertMonitor, CollapseError
+from reprise.engines.rollout.groups import Summary
 from reprise.engines.system.concurrency import Background
 
 
@@ -36,12 +36,13 @@ def test_a_gap_under_the_same_weights_stops_the_run(events):
 
 
 def table(step, groups):
-    rows = [
-        {"group": (step - 1) * 8 + index, "reward": reward, "right": reward == 1, "versions": [step - 1]}
+    return [
+        Summary.of(
+            Sample((step - 1) * 8 + index, 0, "", "", "", reward, False, [], [], [], [step - 1], right=reward == 1)
+        )
         for index, rewards in enumerate(groups)
         for reward in rewards
     ]
-    return pa.Table.from_pylist(rows, SCHEMA)
 
 
 def train(alerts, groups_at, learns_from_rewards=True):

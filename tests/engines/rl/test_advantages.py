@@ -8,9 +8,9 @@ import torch
 from reprise.engines.rl import advantages
 
 
-def outcomes(rewards, groups, lengths=None, penalties=None):
+def outcomes(rewards, groups, lengths=None):
     lengths = lengths or [1] * len(rewards)
-    return advantages.Outcomes(*map(torch.tensor, (rewards, groups, lengths, penalties or [0.0] * sum(lengths))))
+    return advantages.Outcomes(*map(torch.tensor, (rewards, groups, lengths, [0.0] * sum(lengths))))
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,14 @@ def test_responses_are_compared_within_their_group(function, expected):
 
 def test_a_tokens_return_has_only_the_penalties_from_it_on():
     # Rewards of 4 and 1, less the penalties, so the returns are 1, 2 and 0.
-    result = advantages.batch_standardised(outcomes([1.0, 0], [0, 1], lengths=[2, 1], penalties=[1.0, 2, 1]))
+    everything = advantages.OwnResponses(torch.arange(2), torch.tensor([2, 1]), lambda own: own)
+    result = advantages.standardised_returns(torch.tensor([1.0, 0]), torch.tensor([1.0, 2, 1]), everything)
     assert result.tolist() == pytest.approx([0, 1, -1], abs=1e-5)
+
+
+def test_a_batch_is_standardised_over_its_tokens():
+    result = advantages.batch_standardised(outcomes([0.0, 1], [0, 1], lengths=[3, 1]))
+    assert result.tolist() == pytest.approx([-0.5, 1.5], abs=1e-5)
 
 
 @pytest.mark.parametrize("name", ["standardised", "centred", "leave_one_out", "batch_standardised"])

@@ -33,12 +33,12 @@ def first_batch(rewards, algorithm="dapo", seconds_a_group=0, no_signal_steps=10
 
     async def main():
         sampler, background = SimpleNamespace(open_session=lambda: asyncio.sleep(0), group=group), Background()
-        producer = Producer(job, ["prompt"], sampler, None, Buffer(DataPosition(), range(1, 9), 2, 0))
+        producer = Producer(job, ["prompt"], sampler, lambda _: None, None, Buffer(DataPosition(), range(1, 9), 2, 0))
         background.start(producer.run(background))
         return await background.run(producer.next_batch())
 
     batch = asyncio.run(main())
-    return [samples["group"].unique().to_pylist() for samples in (batch.samples, batch.filtered)]
+    return [[group.responses[0].group for group in groups] for groups in (batch.groups, batch.filtered)]
 
 
 @pytest.mark.parametrize(("algorithm", "expected"), [("dapo", [[3, 4], [0, 1, 2]]), ("grpo", [[0, 2], [1]])])

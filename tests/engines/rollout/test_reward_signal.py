@@ -4,6 +4,7 @@ from reprise.artifacts.formats.rollouts import Sample
 from reprise.artifacts.recipe.sections.algorithm import Algorithm
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.rl.methods import Method
+from reprise.engines.rollout.groups import Group, summarise
 from reprise.engines.rollout.reward_signal import NoSignalError, SignalMonitor
 
 
@@ -11,7 +12,8 @@ def monitor(*groups, cut_off=False, **algorithm):
     made = SignalMonitor(Method.of(Algorithm(**algorithm), Rollout()), most_groups=3, has_signal=False)
     for rewards in groups:
         texts = "Where is my card?", "It is \x1b[2Jlost", "card_arrival"
-        made.note([Sample(0, 0, *texts, each, cut_off, [], [], [], [], right=each == 1) for each in rewards])
+        samples = [Sample(0, 0, *texts, each, cut_off, [], [], [], [], right=each == 1) for each in rewards]
+        made.note(Group(*summarise(samples), None))
     return made
 
 

@@ -11,6 +11,7 @@ from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Completion, Sampling
 from reprise.engines.orchestrator.metrics import batch_metrics
 from reprise.engines.rewards.grader import Failures, Grader
+from reprise.engines.rollout.groups import summarise
 from reprise.engines.rollout.sampler import Sampler
 
 PROMPT = Prompt(0, "Count.<think>", [1], "7", source="sums", columns='{"bonus": 4}')
@@ -53,7 +54,7 @@ def test_the_row_reaches_the_reward_and_the_grade_reaches_the_record(tmp_path):
         (2, False, "8"),
         (2, False, None),
     ]
-    metrics = batch_metrics(to_table(stored[:2]), to_table(stored[2:]), step=1)
+    metrics = batch_metrics(summarise(stored[:2])[0], summarise(stored[2:])[0], step=1)
     assert [metrics[name] for name in ("right", "reward_parts/exact", "reward_parts/bonus")] == [0.5, 0.5, 4]
     assert (metrics["right_with_filtered"], metrics["reward_parts_with_filtered/exact"]) == (0.25, 0.25)
 

@@ -17,6 +17,7 @@ elif "megatron.core" not in sys.modules:  # else a device's rank has prepared it
     os.environ.update(find_accelerator("cpu").environment(busy_processes=1024))
     find_accelerator("cpu").prepare_megatron({})
 
+import math
 import multiprocessing
 import pickle
 import traceback
@@ -69,23 +70,28 @@ class Inspected(TrainerRank):
         groups = dist.distributed_c10d._world.pg_map
         return [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
 
-    def types_in_collectives(self, calls):
-        with torch.autograd.profiler.profile(record_shapes=True) as profile:
-            for method, *arguments in calls:
-                getattr(self, method)(*arguments)
-        events = [each for each in profile.kineto_results.events() if each.name().startswith("gloo:")]
-        return set().union(*from_all_ranks({dtype for each in events for dtype in each.dtypes()}))
+    def record_collectives(self):
+        self._profile = torch.autograd.profiler.profile(record_shapes=True).__enter__()
+
+    def collectives(self):
+        """The type and the size of each tensor that any rank has put into one since `record_collectives`."""
+        self._profile.__exit__(None, None, None)
+        events = [each for each in self._profile.kineto_results.events() if each.name().startswith("gloo:")]
+        own = {pair for each in events for pair in zip(each.dtypes(), map(math.prod, each.shapes()), strict=True)}
+        return set().union(*from_all_ranks(own))
 
     def configs(self):
         chosen = self.engine.policy.config, self.engine._model.ddp_config
         return {name: value for each in chosen for name, value in vars(each).items() if not callable(value)}
 
-    def step_with_tokens_seen(self, batch):
-        seen = []
-        with self.engine.policy.register_forward_pre_hook(
-            lambda _, inputs: seen.append(getattr(inputs[0], "token_ids", inputs[0]).numel())
-        ):
-            return self.step(batch), sum(seen)
+    def count_tokens(self):
+        self._seen = []
+        self.engine.policy.register_forward_pre_hook(
+            lambda _, inputs: self._seen.append(getattr(inputs[0], "token_ids", inputs[0]).numel())
+        )
+
+    def tokens_seen(self):
+        return sum(self._seen)
 
     def package_of_model(self):
         return type(self.engine.policy.model).__module__.partition(".")[0]

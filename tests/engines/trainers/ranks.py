@@ -6,20 +6,24 @@ import os
 import pickle
 import signal
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from multiprocessing.connection import wait
 from pathlib import Path
 
 from reprise.artifacts.data.tokens.prompts import Prompt
-from reprise.artifacts.formats.rollouts import to_table
 from reprise.artifacts.recipe.sections.algorithm import Algorithm
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.artifacts.recipe.sections.train import Optimizer, Parallel, Train
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.orchestrator.batches import fine_tune, score_all, train_step
+from reprise.engines.orchestrator.ranks import Started
 from reprise.engines.rl.methods import Method
+from reprise.engines.rollout.groups import in_groups
 from reprise.engines.trainers.backends import prepare_backend
-from reprise.engines.trainers.base import TrainerSettings
+from reprise.engines.trainers.base import RefWorker, TrainerSettings
 
 TEMPERATURE = 0.7
 MAX_NEW_TOKENS = 15
@@ -42,6 +46,17 @@ def _serve(*arguments, on=None):
     from tests.engines.trainers.rank import serve
 
     serve(*arguments)
+
+
+def pickled(value):
+    """A stored value that travels with its handle, since these ranks have no Ray."""
+    return partial(pickle.loads, pickle.dumps(value))
+
+
+def finished(work):
+    """Also from within an event loop."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, work).result()
 
 
 class Ranks:
@@ -96,7 +111,10 @@ class Ranks:
         self._scratch.cleanup()
 
     def __call__(self, method, *arguments):
-        for pipe in self._pipes:
+        return self.each(method, [arguments] * len(self._pipes))[0]
+
+    def each(self, method, arguments_of_each):
+        for pipe, arguments in zip(self._pipes, arguments_of_each, strict=True):
             pipe.send_bytes(pickle.dumps((method, arguments)))
         results = {}
         while waiting := [pipe for pipe in self._pipes if pipe not in results]:
@@ -105,13 +123,35 @@ class Ranks:
             results[ready[0]] = result = pickle.loads(ready[0].recv_bytes())
             if isinstance(result, Exception):
                 raise result  # at once, as Ray does, since the others may be waiting for that rank
-        return results[self._pipes[0]]
+        return [results[pipe] for pipe in self._pipes]
 
     async def call(self, method, *arguments):
         return await asyncio.to_thread(self, method.__name__, *arguments)
 
+    @cached_property
+    def data_ranks(self):
+        return self.each("data_rank", [()] * len(self._pipes))
+
+    async def call_each(self, method, shares, *arguments):
+        return self._of_each_copy(method, shares, arguments)
+
+    def start_each(self, method, shares, *arguments):
+        return Started(list(map(pickled, self._of_each_copy(method, shares, arguments))), asyncio.sleep(0))
+
+    def _of_each_copy(self, method, shares, arguments):
+        results = self.each(method.__name__, [(shares[rank.copy], *arguments) for rank in self.data_ranks])
+        found = {rank.copy: result for rank, result in zip(self.data_ranks, results, strict=True) if rank.reports}
+        return [found[copy] for copy in range(len(shares))]
+
     def train(self, batches):
         return [
-            self("fine_tune", batch) if isinstance(batch[0], Prompt) else self("step", to_table(batch))
-            for batch in batches
+            finished(
+                fine_tune(self, each) if isinstance(each[0], Prompt) else train_step(self, in_groups(each, pickled))
+            )
+            for each in batches
         ]
+
+    def score(self, batch):
+        """As a reference worker."""
+        scores = finished(score_all(self, RefWorker.score, in_groups(batch, pickled), False))
+        return [logprob for response in scores for logprob in response]

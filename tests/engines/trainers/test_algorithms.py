@@ -188,6 +188,41 @@ def test_a_users_loss_and_advantage_are_used_and_see_every_response(folder, batc
     assert_same_gradients(ours, reference.gradients(model, expected))
 
 
+def test_a_users_advantage_gets_the_whole_batchs_penalties_and_may_differ_by_token(folder, batches, spread, tmp_path):
+    (tmp_path / "by_token.py").write_text(
+        "def advantage(outcomes):\n"
+        "    return outcomes.rewards.repeat_interleave(outcomes.lengths) + outcomes.penalties.flip(0)\n"
+    )
+    kl = {"coefficient": 0.5, "applied_to": "reward"}
+    model, batch = reference.load(folder), batches[0]
+    penalties = [0.5 * (papers.sampled(each) - papers.scores(model, each).detach()) for each in batch]
+    flipped = torch.cat(penalties).flip(0).split([len(own) for own in penalties])
+    terms = [
+        (each.reward - own.sum() + others) * papers.scores(model, each)
+        for each, own, others in zip(batch, penalties, flipped, strict=True)
+    ]
+    algorithm = {"advantage": f"{tmp_path}/by_token.py:advantage", "kl": kl, "correction": {"mode": "none"}}
+    spread.restart(algorithm, READS_GRADIENTS)
+    ours, _ = gradients_of(spread, folder, batch)
+    assert_same_gradients(ours, reference.gradients(model, papers.over_sequences(terms)))
+
+
+def test_no_collective_carries_a_value_for_each_token_of_the_batch(batches, spread):
+    spread.restart({"name": "reinforce_pp", "kl": {"coefficient": 0.2}})
+    spread("record_collectives")
+    spread.train(batches[:1])
+    sizes = {size for dtype, size in spread("collectives") if dtype == "float"}
+    assert len(batches[0]) in sizes
+    assert sum(len(each.logprobs) for each in batches[0]) not in sizes
+
+
+def test_ranks_without_a_response_take_part(folder, batches):
+    model, batch = reference.load(folder), batches[0][:2]
+    algorithm = {"name": "reinforce_pp", "kl": {"coefficient": 0.2}}
+    ours, _ = trainers_gradients(folder, batch, algorithm=algorithm, data=3, pipeline=2)
+    assert_same_gradients(ours, reference.gradients(model, papers.reinforce_pp(model, batch, model, 0.2)))
+
+
 @pytest.mark.parametrize(
     "layout", [{"data": 2, "overlap_gather": True}, slow({"data": 2, "pipeline": 2, "overlap_gather": True})], ids=str
 )

@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import files_under
 from reprise.artifacts.files.tensor_files import stored_tensors
-from reprise.artifacts.formats.rollouts import to_table
 from reprise.engines.conversion.directions import to_hugging_face
 from reprise.engines.trainers.fsdp.weights import RowShard
 from tests import reference
@@ -72,7 +71,7 @@ def test_linear_attention_carries_no_state_from_one_packed_sequence_to_the_next(
     (batch,), model = make_batches(folder, 1), reference.load(folder)
     alone = torch.cat([papers.scores(model, each) for each in batch])
     with Ranks(folder, role="reference worker", **FSDP) as worker:
-        assert reference.largest_difference(worker("score", to_table(batch), False), alone) < 1e-4
+        assert reference.largest_difference(worker.score(batch), alone) < 1e-4
 
     # transformers, given the same row with positions that start anew, does leak. So this test can fail.
     texts = [each.prompt_ids + each.response_ids for each in batch[:2]]

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
-from reprise.artifacts.formats.rollouts import to_table
 from reprise.engines.models.config import read_family_config
 from reprise.engines.models.flops import Work
 from tests import reference
@@ -67,7 +66,8 @@ def test_a_step_computes_each_prompt_once_and_nothing_without_an_advantage(tiny_
     responses = [Work.of(len(each.logprobs), len(each.prompt_ids) - 1, len(each.logprobs)) for each in useful]
     work = sum(prompts + responses, Work())
     with Ranks(folder, **options) as ranks:
-        metrics, tokens = ranks("step_with_tokens_seen", to_table(batch))
+        ranks("count_tokens")
+        (metrics,), tokens = ranks.train([batch]), ranks("tokens_seen")
     assert metrics["operations/trainer"] == 3 * work.operations(read_family_config(folder))
     assert tokens == work.tokens + work.tokens % options.get("tensor", 1)
 

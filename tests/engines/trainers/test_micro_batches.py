@@ -1,6 +1,3 @@
-import random
-
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -8,7 +5,8 @@ from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.engines.trainers.micro_batches import (
     PromptGroup,
     Response,
-    partition_micro_batches,
+    fewest_micro_batches,
+    micro_batches,
     prefix_groups,
     tokens_in,
 )
@@ -23,31 +21,19 @@ def pairs(groups):
     )
 
 
-@given(batches_of_groups, st.integers(1, 60), st.integers(1, 5))
-def test_each_response_goes_to_one_rank_once_within_the_budget(groups, budget, ranks):
-    shares = partition_micro_batches(groups, budget, ranks)
-    assert (len(shares), len({len(share) for share in shares})) == (ranks, 1)
-    micro_batches = [micro_batch for share in shares for micro_batch in share]
-    assert pairs(group for micro_batch in micro_batches for group in micro_batch) == pairs(groups)
-    for micro_batch in micro_batches:
-        assert tokens_in(micro_batch) <= budget or len(pairs(micro_batch)) == 1
-
-
-@pytest.mark.parametrize(("prompts", "ranks"), [(3, 2), (5, 4), (32, 8)])
-def test_long_tailed_responses_load_the_ranks_alike(prompts, ranks):
-    source = random.Random(0)
-    groups = [
-        PromptGroup([1] * 50, [Response([2] * min(4000, 1 + int(source.lognormvariate(6, 1))), 0) for _ in range(16)])
-        for _ in range(prompts)
-    ]
-    busiest = max(sum(map(tokens_in, share)) for share in partition_micro_batches(groups, 8192, ranks))
-    assert busiest < 1.05 * tokens_in(groups) / ranks
+@given(batches_of_groups, st.integers(1, 60), st.integers(0, 3))
+def test_each_response_is_in_one_micro_batch_within_the_budget_even_if_other_ranks_need_more(groups, budget, more):
+    rows = micro_batches(groups, budget, count := fewest_micro_batches(groups, budget) + more)
+    assert len(rows) == count
+    assert pairs(group for row in rows for group in row) == pairs(groups)
+    for row in rows:
+        assert tokens_in(row) <= budget or len(pairs(row)) == 1
 
 
 def test_a_prompt_is_not_repeated_without_need():
     groups = [PromptGroup([1] * 50, [Response([2] * 10, 0)] * 8)] * 4
-    assert partition_micro_batches(groups, 1000, 1) == [[groups]]
-    assert partition_micro_batches(groups, 1000, 2) == [[groups[:2]]] * 2
+    assert (fewest_micro_batches(groups, 1000), fewest_micro_batches([], 1000)) == (1, 1)
+    assert micro_batches(groups, 1000, 1) == [groups]
 
 
 @st.composite

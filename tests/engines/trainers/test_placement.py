@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reprise.artifacts.formats.rollouts import to_table
+from reprise.engines.orchestrator.batches import train_step, with_reference
+from reprise.engines.rollout.groups import in_groups
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import (
@@ -18,7 +19,7 @@ from tests.engines.trainers.batches import (
     trainers_gradients,
 )
 from tests.engines.trainers.layouts import slow
-from tests.engines.trainers.ranks import OPTIMIZER, Ranks
+from tests.engines.trainers.ranks import OPTIMIZER, Ranks, finished, pickled
 
 
 def with_masked_tokens(sample):
@@ -51,8 +52,12 @@ def test_tokens_that_the_model_did_not_write_are_read_and_carry_no_loss(tiny_mod
     assert_same_gradients(ours, reference.gradients(model, expected))
 
 
-@pytest.mark.parametrize(("backend", "layout"), [({}, {}), slow({}, {"pipeline": 2}), (FSDP, {})], ids=str)
-def test_reference_workers_give_the_update_that_the_trainer_would_make_alone(tiny_models, backend, layout):
+@pytest.mark.parametrize(
+    ("backend", "layout", "copies"),
+    [({}, {"data": 2}, 1), slow({}, {"data": 2, "pipeline": 2}, 3), (FSDP, {"data": 1}, 2)],
+    ids=str,
+)
+def test_reference_workers_give_the_update_that_the_trainer_would_make_alone(tiny_models, backend, layout, copies):
     folder, algorithm = tiny_models / "qwen2", {"correction": {"mode": "none"}, "kl": {"coefficient": 0.5}}
     start, model = reference.load(folder), reference.load(folder)
     batch = [with_masked_tokens(each) for each in make_batches(folder, 1)[0]]
@@ -65,12 +70,15 @@ def test_reference_workers_give_the_update_that_the_trainer_would_make_alone(tin
         return papers.over_sequences(gains) - 0.5 * papers.over_sequences([(-gap).exp() + gap - 1 for gap in gaps])
 
     reference.train(model, [partial(loss, part=part) for part in (batch[:8], batch[8:])], OPTIMIZER)
-    with Ranks(folder, role="reference worker", updates_per_step=2, data=2, **backend, **layout) as worker:
-        batch = [replace(each, reference_logprobs=worker("score", to_table([each]), False)) for each in batch]
-        old_logprobs = worker("score", to_table(batch), True)
-    with Ranks(folder, algorithm=algorithm, role="trainer without reference", updates_per_step=2, **backend) as ranks:
+    batch.insert(5, replace(batch[5], reward=None))  # it is neither scored nor trained
+    trainer = {"algorithm": algorithm, "role": "trainer without reference", "updates_per_step": 2, "data": copies}
+    with (
+        Ranks(folder, role="reference worker", **backend, **layout) as worker,
+        Ranks(folder, **trainer, **backend) as ranks,
+    ):
         assert not ranks("has_reference")
-        ranks("step", to_table(batch), partial(list, old_logprobs))
+        groups = [finished(with_reference(worker, group)) for group in in_groups(batch, pickled)]
+        finished(train_step(ranks, groups, old_policy=worker))
         assert_same_update(ranks("weights"), reference.as_stored(model.named_parameters()), folder)
 
 

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from reprise.artifacts.formats.rollouts import to_table
 from tests import reference
 from tests.engines.trainers import papers
 from tests.engines.trainers.batches import (
@@ -55,8 +54,11 @@ def test_every_group_has_the_pools_timeout_and_no_collective_carries_float64(tin
     (batch,) = make_batches(folder, 1)
     with Ranks(folder, "bfloat16", {"kl": {"coefficient": 0.1}}, tensor=2, expert=2, pipeline=2) as ranks:
         timeouts = ranks("group_timeouts")
-        calls = [("step", to_table(batch)), ("checksums",), ("begin_save", tmp_path), ("finish_save", True)]
-        carried = ranks("types_in_collectives", [*calls, ("load", tmp_path), ("weights",)])
+        ranks("record_collectives")
+        ranks.train([batch])
+        for call in [("checksums",), ("begin_save", tmp_path), ("finish_save", True), ("load", tmp_path), ("weights",)]:
+            ranks(*call)
+        carried = {dtype for dtype, _ in ranks("collectives")}
     assert torch.distributed.default_pg_timeout.total_seconds() != DEADLINE_SECONDS
     assert len(timeouts) > 10
     assert set(timeouts) == {DEADLINE_SECONDS}

@@ -9,6 +9,7 @@ import torch
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.engines.models.config import read_family_config
 from reprise.engines.models.flops import Work
+from reprise.engines.orchestrator.batches import summed_loss
 from tests import reference
 from tests.engines.trainers.batches import (
     FSDP,
@@ -18,7 +19,7 @@ from tests.engines.trainers.batches import (
     gradients_of,
 )
 from tests.engines.trainers.layouts import PAIRWISE, layouts, slow
-from tests.engines.trainers.ranks import OPTIMIZER, SFT, Ranks
+from tests.engines.trainers.ranks import OPTIMIZER, SFT, Ranks, finished
 from tests.engines.trainers.test_fsdp import assert_moved_alike, trained_and_exported
 from tests.tiny_models import VOCABULARY
 
@@ -72,7 +73,7 @@ def test_loss_gradients_and_updates_equal_transformers(tiny_models, model, optio
     with Ranks(folder, algorithm=SFT, optimizer=READS_GRADIENTS, **options) as ranks:
         assert_same_gradients(gradients_of(ranks, folder, batches[0])[0], gradients)
         ranks.restart(SFT)
-        summed = ranks("summed_loss", batches[0])
+        summed = finished(summed_loss(ranks, batches[0]))
         metrics = ranks.train(batches)
         assert_same_update(ranks("weights"), weights, folder)
 
