@@ -102,6 +102,11 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
 
 
+def copied(table: pa.Table) -> pa.Table:
+    """For as long as any part of a table from Ray's object store is held, the store can neither free nor spill it."""
+    return pa.Table.from_batches([pa.concat_batches(table.to_batches())])
+
+
 def scored_rows(table: pa.Table) -> pa.Table:
     return table.filter(table["reward"].is_valid()) if table["reward"].null_count else table
 
@@ -148,8 +153,7 @@ class SampleFiles:
 def _in_row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
     held, size = [], 0
     for table in tables:
-        # A copy, since a part of a table would hold all of it in the object store.
-        held.append(pa.concat_batches(table.drop_columns(_NOT_STORED).to_batches()))
+        held += copied(table.drop_columns(_NOT_STORED)).to_batches()
         if (size := size + held[-1].nbytes) > _BYTES_IN_A_ROW_GROUP:
             yield pa.concat_batches(held)
             held, size = [], 0

@@ -100,7 +100,7 @@ class Accelerator(ABC):
         return {}
 
     def prepare_driver(self) -> None:
-        """Runs at the start of a job's driver, whose node may have no device."""
+        """Runs at the start of a job's driver, whose node may have no device, and of each rollout worker."""
 
     # Optional: the trainers
 

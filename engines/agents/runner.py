@@ -2,20 +2,18 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from reprise.artifacts.data.tokens.prompts import Prompt
-from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.jobs import EvaluateJob, TrainJob
 from reprise.artifacts.formats.problems import AGENT
 from reprise.engines.agents.endpoint import MODEL, Endpoint
 from reprise.engines.agents.processes import AgentProcesses, Worker
 from reprise.engines.agents.session import AgentTranscript, Session
 from reprise.engines.rewards.base import Grade, graded, readable
-from reprise.engines.rewards.grader import Failures
 from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.system.concurrency import first_of
 
@@ -25,7 +23,6 @@ class AgentRunner:
     job: TrainJob | EvaluateJob
     endpoint: Endpoint
     processes: AgentProcesses
-    failures: Failures
 
     async def run(self, session: Session, prompt: Prompt) -> tuple[AgentTranscript, Grade | None]:
         """The grade is None if the agent leaves that to the recipe's reward."""
@@ -47,7 +44,6 @@ class AgentRunner:
             grade = Grade(None, readable(f"{AGENT} {outcome['error']}"))
         if not (grade or prompt.answer) and needs_gold(self.job.reward, prompt.source):
             grade = Grade(None, f"{AGENT} returned no reward, and `reward` needs an answer, which the row lacks")
-        self.failures.note(grade or Grade(0.0), prompt.row)
         return transcript, grade
 
     async def _outcome(self, worker: Worker, session: Session, prompt: Prompt) -> dict[str, Any]:
@@ -85,12 +81,11 @@ def _grade_in(result: Any, transcript: AgentTranscript) -> Grade | None:
 
 
 @asynccontextmanager
-async def running_agent(job: TrainJob | EvaluateJob, events: EventLog) -> AsyncIterator[AgentRunner | None]:
+async def running_agent(job: TrainJob | EvaluateJob, warn: Callable[[str], None]) -> AsyncIterator[AgentRunner | None]:
     """None if the recipe has no agent."""
     if not (agent := job.rollout.agent).is_set:
         yield None
         return
-    failures = Failures(agent.max_failure_share, events, "rollout.agent.max_failure_share", "episodes")
-    endpoint = Endpoint(events.warning)
+    endpoint = Endpoint(warn)
     async with endpoint.listening(), AgentProcesses(agent, endpoint.url, job.pool.timeout_seconds) as processes:
-        yield AgentRunner(job, endpoint, processes, failures)
+        yield AgentRunner(job, endpoint, processes)

@@ -20,7 +20,7 @@ from reprise.engines.chat.openai import ApiError, ChatMessage, ChatRequest, Chat
 from reprise.engines.chat.prompts import rendered, require_text
 from reprise.engines.chat.tool_calls import split_tool_calls
 from reprise.engines.inference.base import Completion, Sampling
-from reprise.engines.inference.router import RoutedSession
+from reprise.engines.inference.sessions import LocalSession
 from reprise.engines.inference.stop_strings import StopStrings
 from reprise.engines.rl.episodes import Transcript
 from reprise.engines.system.concurrency import Activity, together
@@ -68,7 +68,7 @@ class Session:
 
     def __init__(
         self,
-        generator: RoutedSession,
+        generator: LocalSession,
         tokenizer: Tokenizer,
         sampling: Sampling,
         seed: str,

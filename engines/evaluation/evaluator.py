@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,12 +15,12 @@ from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.jobs import EvaluateJob, Questions, SetToScore
 from reprise.artifacts.formats.problems import EPISODE_COLUMNS
-from reprise.artifacts.formats.rollouts import to_table
 from reprise.engines.evaluation.partial_results import DRAFTS, PartialResults
 from reprise.engines.evaluation.requests import read_requests, run_request
 from reprise.engines.inference.base import Sampling
-from reprise.engines.inference.router import RoutedSession
-from reprise.engines.rollout.sampler import Sampler
+from reprise.engines.inference.router import RoutedSession, Router
+from reprise.engines.rollout.dispatcher import Dispatcher
+from reprise.engines.rollout.worker import GroupRequest
 from reprise.engines.system.concurrency import Background
 
 T = TypeVar("T")
@@ -32,7 +33,7 @@ class Evaluator:
     """It generates only what is not stored yet, so a job that is retried goes on where it stopped."""
 
     job: EvaluateJob
-    sampler: Sampler
+    dispatcher: Dispatcher
     events: EventLog
     serve: Callable[[Path], Awaitable[None]] | None = None
     """Returns when the generators have the weights of that folder. None if they have them already."""
@@ -48,7 +49,7 @@ class Evaluator:
                 await self._generate(questions, "starting model", self.job.model.folder, questions.baseline)
 
     async def _generate(self, questions: Questions, model: str, weights: Path, target: Path) -> None:
-        sampler, count, ask = self._set(questions) if isinstance(questions, SetToScore) else self._task(questions)
+        samples, count, ask = self._set(questions) if isinstance(questions, SetToScore) else self._task(questions)
         who = f"{questions.name}: the {model}"
         with PartialResults(self.job.output / DRAFTS / questions.name / model, target) as results:
 
@@ -60,47 +61,48 @@ class Evaluator:
                     await self.serve(weights)
                 known = f", after {len(results.done)} in an earlier attempt" if results.done else ""
                 self.events.progress(f"{who} responds to {len(numbers)} prompts{known}")
-                await generate_all(sampler, numbers, ask_and_keep, self.job.pool.timeout_seconds, self.events, who)
+                router, seconds = self.dispatcher.router, self.job.pool.timeout_seconds
+                await generate_all(router, samples, numbers, ask_and_keep, seconds, self.events, who)
             else:
                 self.events.progress(f"{who}'s responses are stored already")
             if isinstance(questions, SetToScore):
-                sampler.require_few_failures(results.table()["error"].to_pylist())
+                self.dispatcher.failures.require_few(results.table()["error"].to_pylist())
             results.finish()
 
-    def _set(self, held_out: SetToScore) -> tuple[Sampler, int, _Ask]:
+    def _set(self, held_out: SetToScore) -> tuple[int, int, _Ask]:
         job, prompts = self.job, read_prompts(held_out.file)
         sampling = Sampling(
             job.max_new_tokens, held_out.temperature, job.model.stop_ids, held_out.top_p, held_out.top_k
         )
-        sampler = replace(self.sampler, sampling=sampling, samples_per_prompt=held_out.samples)
 
         async def ask(session: RoutedSession, number: int) -> pa.Table:
-            prompt = prompts[number]
-            table = to_table(await sampler.group(session, number, prompt, seed=f"evaluation {number}"))
-            if sampler.rollout.has_episodes:
-                return table.append_column(EPISODE_COLUMNS, pa.repeat(prompt.columns, len(table)))
+            request = GroupRequest(held_out.file, number, number, f"evaluation {number}", sampling, held_out.samples)
+            table = await self.dispatcher.samples(session, request)
+            if job.rollout.has_episodes:
+                return table.append_column(EPISODE_COLUMNS, pa.repeat(prompts[number].columns, len(table)))
             return table
 
-        return sampler, len(prompts), ask
+        return held_out.samples, len(prompts), ask
 
-    def _task(self, task: Questions) -> tuple[Sampler, int, _Ask]:
+    def _task(self, task: Questions) -> tuple[int, int, _Ask]:
         requests = read_requests(task.file)
 
         async def ask(session: RoutedSession, number: int) -> pa.Table:
-            return await run_request(requests[number], number, session, self.job.model.stop_ids)
+            return await session.finish_with(partial(run_request, requests[number], number, self.job.model.stop_ids))
 
-        return replace(self.sampler, samples_per_prompt=1), len(requests), ask
+        return 1, len(requests), ask
 
 
 async def generate_all(
-    sampler: Sampler,
+    router: Router,
+    samples: int,
     numbers: Sequence[int],
     ask: Callable[[RoutedSession, int], Coroutine[Any, Any, T]],
     seconds: int,
     events: EventLog,
     who: str,
 ) -> list[T]:
-    """Calls `ask` for each number, as many at once as the generators have room for. `seconds` bounds each wait."""
+    """Calls `ask` for each number, as soon as a replica has room for `samples`. `seconds` bounds each wait."""
     background, reported = Background(), time.monotonic()
 
     async def ask_each() -> list[T]:
@@ -110,7 +112,7 @@ async def generate_all(
             if time.monotonic() - reported > min(seconds, _SECONDS_BETWEEN_REPORTS):
                 events.progress(f"{who} has started on {len(asked)} of {len(numbers)} prompts")
                 reported = time.monotonic()
-            session = await asyncio.wait_for(sampler.open_session(), seconds)
+            session = await asyncio.wait_for(router.open_session(samples), seconds)
             asked.append(background.start(ask(session, number)))
             asked[-1].add_done_callback(session.leave)  # training may go on after a failure here
         return [await asyncio.wait_for(each, seconds) for each in asked]

@@ -8,8 +8,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from reprise.artifacts.files.documents import read_table, write_table
-from reprise.engines.inference.base import Sampling
-from reprise.engines.inference.router import RoutedSession
+from reprise.engines.inference.base import Generator, Sampling
 
 _IDS = pa.list_(pa.int32())
 _REQUESTS = pa.schema({"context": _IDS, "continuation": _IDS, "new_tokens": pa.int64()})
@@ -44,14 +43,13 @@ def read_harness_results(path: Path) -> list[HarnessResult]:
 
 
 async def run_request(
-    request: HarnessRequest, number: int, session: RoutedSession, stop_ids: tuple[int, ...]
+    request: HarnessRequest, number: int, stop_ids: tuple[int, ...], generator: Generator
 ) -> pa.Table:
     result = HarnessResult()
     if request.continuation:
-        logprobs = await session.logprobs([*request.context, *request.continuation])
+        logprobs = await generator.logprobs([*request.context, *request.continuation])
         result = HarnessResult(math.fsum(logprobs[-len(request.continuation) :]))
     if request.new_tokens:
-        completion = await session.complete(request.context, Sampling(request.new_tokens, 0, stop_ids), seed=0)
+        completion = await generator.complete(request.context, Sampling(request.new_tokens, 0, stop_ids), seed=0)
         result = HarnessResult(result.logprob, completion.token_ids, completion.cut_off and not request.continuation)
-    session.finish_response()
     return pa.Table.from_pylist([{"group": number, **result._asdict()}], _RESULTS)

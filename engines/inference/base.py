@@ -121,3 +121,20 @@ class Generator(Receiver, Protocol):
 
     async def release_memory(self) -> None:
         """Stops generating, and gives up its weights and its cache. The next update brings both back."""
+
+
+class Progress(NamedTuple):
+    """What a replica has done since it last said so."""
+
+    finished: list[int]
+    """For each response that it has finished, the number of its session."""
+    tokens: int
+    work: Work
+    is_generating: bool
+
+
+class RemoteGenerator(Generator, Protocol):
+    """A replica as a job's driver sees it. Its work is counted in `progress`, and not by `take_work`."""
+
+    async def progress(self) -> Progress:
+        """Waits for news."""

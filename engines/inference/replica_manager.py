@@ -9,13 +9,14 @@ from itertools import count
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.sections.rollout import Rollout
-from reprise.engines.inference.base import Generator
+from reprise.engines.inference.base import Generator, RemoteGenerator
 from reprise.engines.inference.router import Replica, ReplicaLostError, Router
-from reprise.engines.system.concurrency import Background
+from reprise.engines.system.concurrency import Background, Changes
 
-Launch = Callable[[int, str], AbstractAsyncContextManager[Generator]]
+Launch = Callable[[int, str], AbstractAsyncContextManager[RemoteGenerator]]
 """From a slot's number and a name, to a running generator on that slot's devices."""
 
+FIRST_REPLICA = "generator-1"
 _SECONDS_BETWEEN_PINGS = 3
 
 
@@ -77,18 +78,22 @@ class ReplicaManager:
         self._slots: set[int] = set()
         self._names = (f"generator-{number}" for number in count(1))
         self._served: set[int] = set()
+        # Apart from the router's changes, at each of which the tasks of all replicas would wake.
+        self._changes = Changes()
 
     def scale(self, replicas: int) -> None:
         """Starts replicas, or removes the last ones once they have finished their groups."""
+        if replicas == self._wanted and len(self._slots) == replicas:
+            return
         self._wanted = replicas
         for slot in sorted(set(range(replicas)) - self._slots):
             self._slots.add(slot)
             self._background.start(self._keep_running(slot))
-        self.router.note_change()
+        self._changes.notify()
 
     async def wait_for_all(self) -> None:
         """Waits for the recipe's replicas. Those that `reprise scale` added may never find devices."""
-        await self.router.changes.until(lambda: len(self.router.open) >= min(self._wanted, self._rollout.replicas))
+        await self._changes.until(lambda: len(self.router.open) >= min(self._wanted, self._rollout.replicas))
 
     async def _keep_running(self, slot: int) -> None:
         while slot < self._wanted:
@@ -100,7 +105,7 @@ class ReplicaManager:
                 self._events.warning(self.replacements.use(name, failure))
             else:
                 self._events.warning(f"{name} could not be added, and the run goes on without it: {failure}")
-                await self.router.changes.until(lambda: slot >= self._wanted)
+                await self._changes.until(lambda: slot >= self._wanted)
         self._slots.remove(slot)
         self._served.discard(slot)
 
@@ -113,7 +118,9 @@ class ReplicaManager:
                 except EngineError as error:
                     return error
                 replica = Replica(name, self._rollout.size_of(slot), generator, self.router.note_change)
+                replica.failure.add_done_callback(lambda _: self._changes.notify())
                 stack.callback(self._background.start(self._ping(replica)).cancel)
+                stack.callback(self._background.start(self._follow(replica)).cancel)
                 await self._hooks.started(replica)
             await self._hooks.admit(replica)
             if not replica.is_lost:
@@ -124,16 +131,22 @@ class ReplicaManager:
         router = self.router
         router.open.append(replica)
         router.note_change()
+        self._changes.notify()
         self._served.add(slot)
         self.replacements.one_has_worked = True
         self._events.progress(f"{replica.name} is ready ({len(router.open)} of {self._wanted} replicas)")
-        await router.changes.until(lambda: replica.is_lost or slot >= self._wanted)
+        await self._changes.until(lambda: replica.is_lost or slot >= self._wanted)
         router.open.remove(replica)
         router.note_change()
-        await router.changes.until(lambda: replica.is_lost or not replica.responses)
+        await router.changes.until(lambda: replica.is_lost or not replica.sessions)
         if not replica.is_lost:
             await self._hooks.dismiss(replica)
             self._events.progress(f"{replica.name} has been removed")
+
+    async def _follow(self, replica: Replica[RemoteGenerator]) -> None:
+        with suppress(ReplicaLostError):
+            while True:
+                self.router.note_progress(replica, await replica.call(lambda generator: generator.progress()))
 
     async def _ping(self, replica: Replica[Generator]) -> None:
         seconds = self.replacements.silent_seconds

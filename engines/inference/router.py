@@ -1,16 +1,18 @@
-"""Routes each group of responses to the least loaded replica, and moves it if that replica is lost.
+"""Routes each group of responses to the least loaded replica, and to another if that one is lost.
 
 A whole group stays on one replica, so that its responses share the prompt in that replica's prefix cache.
 """
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from itertools import count
 from typing import Generic, TypeVar
 
 from reprise.artifacts.errors import EngineError
-from reprise.engines.inference.base import Completion, Generator, Receiver, Sampling
+from reprise.engines.inference.base import Generator, Progress, Receiver
+from reprise.engines.models.flops import Work
 from reprise.engines.system.concurrency import Changes, first_of
 
 T = TypeVar("T")
@@ -30,9 +32,11 @@ class Replica(Generic[EngineT]):
         self.engine = engine
         self.responses = 0
         """How many it has been given and has not finished."""
+        self.sessions = 0
+        """Its groups, with those that are only being graded."""
         self.failure: asyncio.Future[EngineError] = asyncio.get_running_loop().create_future()
         self._on_change = on_change
-        self._requests = 0
+        self._has_requests = False
         self._paused = False
 
     @property
@@ -41,7 +45,7 @@ class Replica(Generic[EngineT]):
 
     @property
     def is_generating(self) -> bool:
-        return self._requests > 0 and not self._paused
+        return self._has_requests and not self._paused
 
     def fail(self, error: EngineError) -> None:
         if not self.is_lost:
@@ -70,15 +74,9 @@ class Replica(Generic[EngineT]):
         self._paused = paused
         self._on_change()
 
-    @contextmanager
-    def generating(self) -> Iterator[None]:
-        self._requests += 1
+    def note_requests(self, has_requests: bool) -> None:
+        self._has_requests = has_requests
         self._on_change()
-        try:
-            yield
-        finally:
-            self._requests -= 1
-            self._on_change()
 
 
 class Router:
@@ -88,13 +86,17 @@ class Router:
         """The replicas that take new groups."""
         self.tokens = 0
         """How many have been generated."""
+        self.work = Work()
+        self.sessions: dict[int, RoutedSession] = {}
+        self._numbers = count()
         self._concurrency = concurrency
         self._busy_share = self._busy_seconds = 0.0
         self._counted = time.monotonic()
 
     async def open_session(self, responses: int) -> "RoutedSession":
         """Waits until a replica has room for that many responses (`rollout.concurrency`)."""
-        return RoutedSession(self, await self.changes.until(lambda: self.least_loaded(responses)), responses)
+        replica = await self.changes.until(lambda: self.least_loaded(responses))
+        return RoutedSession(self, next(self._numbers), replica, responses)
 
     def least_loaded(self, room_for: int | None = None) -> Replica[Generator] | None:
         def has_room(replica: Replica[Generator]) -> bool:
@@ -107,6 +109,14 @@ class Router:
         """The time spent generating so far, averaged over the devices."""
         return self._busy_seconds + self._busy_share * (time.monotonic() - self._counted)
 
+    def note_progress(self, replica: Replica[Generator], progress: Progress) -> None:
+        self.tokens += progress.tokens
+        self.work += progress.work
+        for number in progress.finished:
+            if (session := self.sessions.get(number)) and session.replica is replica:
+                session.finish_response()
+        replica.note_requests(progress.is_generating)
+
     def note_change(self) -> None:
         self._busy_seconds, self._counted = self.busy_seconds(), time.monotonic()
         devices = sum(each.size for each in self.open)
@@ -115,46 +125,42 @@ class Router:
 
 
 class RoutedSession:
-    """One group's share of a replica. Its calls do not fail: what a lost replica had begun starts again on another."""
+    """One group's share of a replica."""
 
-    def __init__(self, router: Router, replica: Replica[Generator], responses: int) -> None:
+    def __init__(self, router: Router, number: int, replica: Replica[Generator], responses: int) -> None:
+        self.number = number
         self._router = router
-        self._replica = replica
-        self._responses = responses
-        replica.responses += responses
+        self._size = responses
+        self._join(replica)
+        router.sessions[number] = self
 
-    async def prefill(self, prompt: Sequence[int], *images: str) -> None:
-        await self._call(lambda generator: generator.prefill(prompt, *images))
-
-    async def complete(self, prompt: Sequence[int], sampling: Sampling, seed: int, *images: str) -> Completion:
-        completion = await self._call(lambda generator: generator.complete(prompt, sampling, seed, *images))
-        self._router.tokens += len(completion.token_ids)
-        return completion
-
-    async def logprobs(self, token_ids: Sequence[int]) -> list[float]:
-        return await self._call(lambda generator: generator.logprobs(token_ids))
+    async def finish_with(self, work: Callable[[Generator], Awaitable[T]]) -> T:
+        """Does the group's work, and leaves. What a lost replica had begun starts again on another."""
+        try:
+            while True:
+                replica = await self._router.changes.until(self._live_replica)
+                with suppress(ReplicaLostError):
+                    return await replica.call(work)
+        finally:
+            self.leave()
 
     def finish_response(self) -> None:
-        self._release(min(1, self._responses))
+        self._responses -= 1
+        self.replica.responses -= 1
 
     def leave(self, *_: object) -> None:
-        """Frees the share of a group that will not be finished."""
-        if self._responses:
-            self._release(self._responses)
+        """Frees what is left of its share."""
+        if self._router.sessions.pop(self.number, None):
+            self.replica.responses -= self._responses
+            self.replica.sessions -= 1
+            self._router.note_change()
 
-    def _release(self, responses: int) -> None:
-        self._responses -= responses
-        self._replica.responses -= responses
-        self._router.note_change()
-
-    async def _call(self, request: Callable[[Generator], Awaitable[T]]) -> T:
-        while True:
-            replica = await self._router.changes.until(self._live_replica)
-            with suppress(ReplicaLostError), replica.generating():
-                return await replica.call(request)
+    def _join(self, replica: Replica[Generator]) -> None:
+        self.replica, self._responses = replica, self._size
+        replica.responses += self._size
+        replica.sessions += 1
 
     def _live_replica(self) -> Replica[Generator] | None:
-        if self._replica.is_lost and (other := self._router.least_loaded()):
-            other.responses += self._responses
-            self._replica = other
-        return None if self._replica.is_lost else self._replica
+        if self.replica.is_lost and (other := self._router.least_loaded()):
+            self._join(other)
+        return None if self.replica.is_lost else self.replica

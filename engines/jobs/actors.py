@@ -1,22 +1,19 @@
-"""The Ray actors of a job: where they are placed, typed calls to them, and the generators and ranks that they hold."""
+"""The Ray actors of a job: where they are placed, typed calls to them, and the ranks that they hold."""
 
 import asyncio
-import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from reprise.artifacts.errors import EngineError, RepriseError
 from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import DEVICE_TYPE_LABEL
-from reprise.engines.inference.backends import GENERATORS
-from reprise.engines.inference.base import Generator, GeneratorSettings
 from reprise.engines.jobs.object_store import stored
 from reprise.engines.orchestrator.ranks import ShareT, Started
 from reprise.engines.system.transfer import Rendezvous
@@ -29,7 +26,6 @@ WorkerT = TypeVar("WorkerT")
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_STOP_SECONDS = 15
 # A rank's death reaches its peers through their collective, which can be before Ray knows of it.
 _SECONDS_TO_NOTICE_A_DEATH = 5
 
@@ -128,7 +124,7 @@ def _no_room(pool: Pool, resource: str, bundles: Sequence[int]) -> str:
     )
 
 
-async def results_of(calls: Sequence[Awaitable[T]], what: str, seconds: float) -> list[T]:
+async def results_of(calls: Sequence[Awaitable[T]], what: str, seconds: float | None) -> list[T]:
     """Waits for calls to actors, and turns Ray's errors into ours."""
     try:
         return await asyncio.wait_for(asyncio.gather(*calls), seconds)
@@ -142,47 +138,6 @@ async def results_of(calls: Sequence[Awaitable[T]], what: str, seconds: float) -
         raise EngineError(
             f"{what} took more than {seconds} s. If it needs that, raise `pool.timeout_seconds`."
         ) from None
-
-
-class _GeneratorHost:
-    """Holds a replica's devices, and runs its server as a child process."""
-
-    def start(self, settings: GeneratorSettings, borrowed: Sequence[str]) -> None:
-        # Ray would set it too, but not for borrowed devices, nor on a cluster that was told not to.
-        if variable := find_accelerator(settings.accelerator).visible_devices_variable:
-            os.environ[variable] = ",".join(borrowed or own_place(settings.accelerator).devices)
-        self._server = GENERATORS[settings.backend].server(settings, ray.util.get_node_ip_address())
-
-    def wait_until_ready(self) -> str:
-        return self._server.wait_until_ready()
-
-    def stop(self) -> None:
-        self._server.stop()
-
-
-@asynccontextmanager
-async def running_generator(
-    settings: GeneratorSettings, where: dict[str, Any] | Sequence[Place]
-) -> AsyncIterator[Generator]:
-    """`where` is an actor's options, or the places of the ranks whose devices it shares."""
-    if isinstance(where, dict):
-        options, borrowed = where, []
-    else:
-        options = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(where[0].node, soft=False)}
-        borrowed = [device for place in where for device in place.devices]
-    # Two threads, so that a server can be stopped while it starts.
-    host = Actor(_GeneratorHost, {**options, "max_concurrency": 2})
-    try:
-        seconds = settings.timeout_seconds
-        await results_of([host.call(_GeneratorHost.start, settings, borrowed)], "The wait for devices", seconds)
-        # Longer than the server's own deadline, whose error can say more.
-        (url,) = await results_of([host.call(_GeneratorHost.wait_until_ready)], "Its start", seconds + 30)
-        yield GENERATORS[settings.backend].client(url, settings)
-    finally:
-        # If this fails, the server still ends with its actor, unless it is frozen.
-        with suppress(EngineError):
-            await results_of([host.call(_GeneratorHost.stop)], "Its stop", _STOP_SECONDS)
-        ray.kill(host.handle)
 
 
 class _Rank:

@@ -53,7 +53,8 @@ async def convert(job: ConvertJob, attempt: Attempt) -> Exported:
 
 
 async def _generator_logprobs(job: ConvertJob, attempt: Attempt, folder: Path, state: CheckpointState) -> list[float]:
-    from reprise.engines.jobs.actors import on_devices, running_generator
+    from reprise.engines.jobs.actors import on_devices
+    from reprise.engines.jobs.replicas import running_generator
 
     settings = GeneratorSettings(
         model=folder,

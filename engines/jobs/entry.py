@@ -29,13 +29,17 @@ class _Threads(ThreadPoolExecutor):
         super().shutdown(wait=False, cancel_futures=cancel_futures)
 
 
+def allow_many_threads() -> None:
+    asyncio.get_running_loop().set_default_executor(_Threads(_THREADS))
+
+
 def run_job(kind: type[JobT], work: Callable[[JobT, Attempt], Awaitable[Output]]) -> None:
     """The arguments are the attempt's folder and the lease. The job thus keeps its pool if the flow dies."""
     hide_secrets_in_output()
     attempt, exit_code = Attempt(Path(sys.argv[1])), 1
 
     async def with_threads() -> Output:
-        asyncio.get_running_loop().set_default_executor(_Threads(_THREADS))
+        allow_many_threads()
         job = kind.read(attempt.spec)
         find_accelerator(job.pool.accelerator).prepare_driver()
         return await work(job, attempt)

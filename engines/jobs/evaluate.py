@@ -3,19 +3,18 @@
 from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 
-from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.formats.jobs import Attempt, EvaluateJob
 from reprise.artifacts.formats.outputs import Output
-from reprise.engines.agents.runner import running_agent
 from reprise.engines.evaluation.evaluator import Evaluator
 from reprise.engines.inference.backends import GENERATORS
-from reprise.engines.inference.base import Generator, GeneratorSettings, Sampling
-from reprise.engines.inference.replica_manager import Replacements, ReplicaHooks, ReplicaManager
+from reprise.engines.inference.base import Generator, GeneratorSettings, RemoteGenerator
+from reprise.engines.inference.replica_manager import FIRST_REPLICA, Replacements, ReplicaHooks, ReplicaManager
 from reprise.engines.inference.router import Replica, ReplicaLostError
-from reprise.engines.jobs.actors import reserved, running_generator
+from reprise.engines.jobs.actors import reserved
 from reprise.engines.jobs.entry import run_job
-from reprise.engines.rewards.grader import Failures, Grader
-from reprise.engines.rollout.sampler import Sampler
+from reprise.engines.jobs.replicas import running_generator
+from reprise.engines.rollout.dispatcher import Dispatcher
+from reprise.engines.rollout.worker import WorkerSettings
 from reprise.engines.system.concurrency import Background, together
 
 
@@ -36,7 +35,7 @@ class _WeightLoader(ReplicaHooks):
 async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
     rollout, events, background = job.rollout, attempt.events, Background()
 
-    def launch(slot: int, name: str) -> AbstractAsyncContextManager[Generator]:
+    def launch(slot: int, name: str) -> AbstractAsyncContextManager[RemoteGenerator]:
         settings = GeneratorSettings(
             model=job.export,
             accelerator=job.pool.accelerator,
@@ -51,7 +50,8 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
             raw=rollout.raw,
             backend=rollout.backend,
         )
-        return running_generator(settings, slots[slot])
+        worker = WorkerSettings(job, job.export, checks_services=name == FIRST_REPLICA)
+        return running_generator(settings, slots[slot], worker)
 
     hooks, silent_seconds = _WeightLoader(job.export), job.recovery.generator_seconds(job.pool.timeout_seconds)
     replacements = Replacements(silent_seconds, job.recovery.generator_restarts)
@@ -64,17 +64,14 @@ async def _evaluate(job: EvaluateJob, attempt: Attempt) -> Output:
     async def score() -> Output:
         replica_manager.scale(rollout.replicas)
         await replica_manager.wait_for_all()
-        greedy = Sampling(job.max_new_tokens, 0, job.model.stop_ids)
-        failures = Failures(job.reward.max_failure_share, events)
-        tokenizer = Tokenizer(job.export, job.model.template_options)
-        sampler = Sampler(replica_manager.router, tokenizer, grader, failures, rollout, greedy, 1, agent)
-        await Evaluator(job, sampler, events, serve).run()
+        dispatcher = Dispatcher(replica_manager.router, job, events)
+        with dispatcher.logging_usage():
+            await Evaluator(job, dispatcher, events, serve).run()
         return Output()
 
     events.progress(f"starting {GENERATORS[rollout.backend].server.title}")
-    async with Grader(job.reward, job.pool.timeout_seconds, events) as grader, running_agent(job, events) as agent:
-        with reserved(job.pool, rollout.sizes(rollout.replicas)) as slots:
-            return await background.run(score())
+    with reserved(job.pool, rollout.sizes(rollout.replicas)) as slots:
+        return await background.run(score())
 
 
 if __name__ == "__main__":

@@ -1,22 +1,22 @@
 """The train job of a rehearsal: the real one, with rehearsal/fault_injection.py added through subclasses."""
 
+from dataclasses import replace
 from functools import partial
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.jobs import TrainJob
-from reprise.artifacts.formats.rollouts import Sample
-from reprise.engines.inference.router import RoutedSession
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.jobs.train import Components, train
 from reprise.engines.orchestrator.rl_loop import RlLoop
 from reprise.engines.orchestrator.sft_loop import SftLoop
 from reprise.engines.rehearsal.fault_injection import die_once, with_made_up_points
 from reprise.engines.rollout.producer import Batch, Producer
+from reprise.engines.rollout.worker import GroupRequest
 
 
 class _Producer(Producer):
-    async def _sample_group(self, session: RoutedSession, prompt_index: int) -> list[Sample]:
-        return with_made_up_points(prompt_index, await super()._sample_group(session, prompt_index))
+    def _request(self, prompt_index: int) -> GroupRequest:
+        return replace(super()._request(prompt_index), adjust=with_made_up_points)
 
 
 class _RlLoop(RlLoop):

@@ -11,10 +11,13 @@ from reprise.artifacts.formats.jobs import TrainJob
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.accelerators import find_accelerator, worker_environment
-from reprise.engines.inference.base import Generator, GeneratorSettings
-from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reserved, running_generator
+from reprise.engines.inference.base import GeneratorSettings, RemoteGenerator
+from reprise.engines.inference.replica_manager import FIRST_REPLICA
+from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reserved
+from reprise.engines.jobs.replicas import running_generator
 from reprise.engines.pools.placement import Devices, first_fit
 from reprise.engines.rl.methods import Method
+from reprise.engines.rollout.worker import WorkerSettings
 from reprise.engines.system.concurrency import together
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.engines.trainers.base import RefWorker, Trainer, TrainerSettings
@@ -56,7 +59,7 @@ class Roles:
             f"rank {rank} of the {each.role}" for each, ranks in zip(self._groups, found, strict=True) for rank in ranks
         ]
 
-    def launch(self, slot: int, name: str) -> AbstractAsyncContextManager[Generator]:
+    def launch(self, slot: int, name: str) -> AbstractAsyncContextManager[RemoteGenerator]:
         """Runs the generator of a replica's slot: on its own devices or, if colocated, on the trainer's."""
         job, rollout = self._job, self._job.rollout
         settings = GeneratorSettings(
@@ -77,9 +80,10 @@ class Roles:
             raw=rollout.raw,
             backend=rollout.backend,
         )
+        worker = WorkerSettings(job, job.model.folder, checks_services=name == FIRST_REPLICA)
         if job.placement.colocate:
-            return running_generator(settings, self._ranks_under(slot))
-        return running_generator(settings, self._slots.get(slot) or on_devices(job.pool, settings.tensor))
+            return running_generator(settings, self._ranks_under(slot), worker)
+        return running_generator(settings, self._slots.get(slot) or on_devices(job.pool, settings.tensor), worker)
 
     def _ranks_under(self, slot: int) -> Sequence[Place]:
         ranks = self.trainer.places

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reprise.artifacts.data.tokens.prompts import read_prompts
-from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints, DataPosition, History, newest_checkpoint
@@ -22,14 +21,11 @@ from reprise.artifacts.formats.jobs import Attempt, Scale, TrainJob
 from reprise.artifacts.formats.outputs import Trained
 from reprise.artifacts.formats.rollouts import SampleFiles
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.agents.runner import AgentRunner, running_agent
 from reprise.engines.inference.backends import GENERATORS
-from reprise.engines.inference.base import Sampling
 from reprise.engines.inference.replica_manager import Replacements, ReplicaManager
 from reprise.engines.inference.router import Replica
 from reprise.engines.jobs.dry_run_process import run_trial
 from reprise.engines.jobs.entry import run_job
-from reprise.engines.jobs.object_store import store
 from reprise.engines.jobs.roles import Roles
 from reprise.engines.jobs.sample_writer import SampleWriter
 from reprise.engines.models.probes import probe_tokens
@@ -42,13 +38,12 @@ from reprise.engines.orchestrator.rl_loop import RlLoop
 from reprise.engines.orchestrator.sft_loop import SftLoop
 from reprise.engines.orchestrator.stopping import Stopping
 from reprise.engines.orchestrator.weight_sync import WeightSync
-from reprise.engines.rewards.grader import Failures, Grader
 from reprise.engines.rl.schedules import horizon_warning
 from reprise.engines.rollout.buffer import Buffer
+from reprise.engines.rollout.dispatcher import Dispatcher
 from reprise.engines.rollout.groups import Group
 from reprise.engines.rollout.producer import Producer
 from reprise.engines.rollout.reward_signal import NoSignalError
-from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.system.concurrency import Background
 from reprise.engines.system.stored import LostValueError
 from reprise.engines.trainers.backends import TRAINERS
@@ -125,12 +120,8 @@ class _Start:
         async with self.checkpoints.rescuing():
             if self.job.algorithm.is_supervised:
                 return await background.run(self._run_sft(background))
-            async with (
-                Grader(self.job.reward, self.job.pool.timeout_seconds, self.attempt.events) as grader,
-                running_agent(self.job, self.attempt.events) as agent,
-            ):
-                with SampleWriter.running(self.job.output, self.job.pool.timeout_seconds) as writer:
-                    return await background.run(self._run_rl(background, grader, agent, writer))
+            with SampleWriter.running(self.job.output, self.job.pool.timeout_seconds) as writer:
+                return await background.run(self._run_rl(background, writer))
 
     async def _run_sft(self, background: Background) -> Stopping:
         job = self.job
@@ -141,9 +132,7 @@ class _Start:
         await loop.run()
         return stopping
 
-    async def _run_rl(
-        self, background: Background, grader: Grader, agent: AgentRunner | None, writer: SampleWriter
-    ) -> Stopping:
+    async def _run_rl(self, background: Background, writer: SampleWriter) -> Stopping:
         job, rollout, roles, events = self.job, self.job.rollout, self.roles, self.attempt.events
         prompts = read_prompts(job.prompts)
         folder, probe_ids = job.output / "sync" if rollout.sync == "disk" else None, probe_tokens([prompts.longest()])
@@ -162,30 +151,32 @@ class _Start:
             await sync.admit(old_policy)
         await replicas.wait_for_all()
 
-        sampler = self._sampler(replicas, grader, agent)
+        dispatcher = Dispatcher(replicas.router, job, events)
         steps = range(step + 1, job.train.last_step + 1)
         buffer = Buffer[Group](position, steps, rollout.prompts, rollout.max_staleness)
         score = partial(with_reference, roles.reference) if roles.reference else None
-        producer = self.components.producer(job, prompts, sampler, store, score, buffer, history.has_signal)
+        producer = self.components.producer(job, len(prompts), dispatcher, score, buffer, history.has_signal)
         background.start(self._follow_stop(producer))
         meter = ThroughputMeter(job, replicas, await roles.trainer.call(Trainer.peak_rate))
         stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
         events.progress("the engines are ready")
-        await self.components.rl_loop(
+        loop = self.components.rl_loop(
             job,
             self.attempt,
             roles.trainer,
             self.checkpoints,
             stopping,
             background,
-            sampler=sampler,
+            dispatcher=dispatcher,
             producer=producer,
             sync=sync,
             meter=meter,
             write_samples=writer.write,
             old_policy=roles.old_policy,
             baseline=job.baselines.get(roles.precision),
-        ).run()
+        )
+        with dispatcher.logging_usage():
+            await loop.run()
         return stopping
 
     async def _start_ranks(self) -> tuple[int, History]:
@@ -208,20 +199,6 @@ class _Start:
         state = checkpoint.state
         files.go_on_from(state.step, checkpoint.folder.parents[1])
         return state.position or DataPosition(drawn=state.step * job.rollout.prompts)
-
-    def _sampler(self, replicas: ReplicaManager, grader: Grader, agent: AgentRunner | None) -> Sampler:
-        job, rollout = self.job, self.job.rollout
-        sampling = Sampling(
-            rollout.max_new_tokens,
-            rollout.temperature,
-            job.model.stop_ids,
-            rollout.top_p,
-            rollout.top_k,
-            job.train.replay_experts,
-        )
-        failures = Failures(job.reward.max_failure_share, self.attempt.events)
-        tokenizer = Tokenizer(job.model.folder, job.model.template_options)
-        return Sampler(replicas.router, tokenizer, grader, failures, rollout, sampling, rollout.samples, agent)
 
     def _wanted_replicas(self) -> int:
         """What `reprise scale` has asked for, or else the recipe."""

@@ -89,7 +89,7 @@ class ThroughputMeter:
         }
 
     def _generators_operations(self) -> float:
-        work = sum((replica.engine.take_work() for replica in self._router.open), Work())
+        work, self._router.work = self._router.work, Work()
         return float(work.operations(self._model_config))
 
     def _utilisation(self, operations: float, seconds: float, devices: int) -> float:

@@ -20,9 +20,9 @@ from reprise.engines.orchestrator.metrics import ThroughputMeter, batch_metrics
 from reprise.engines.orchestrator.ranks import Ranks
 from reprise.engines.orchestrator.validation import evaluate_held_out, score_starting_model, validation_score
 from reprise.engines.orchestrator.weight_sync import WeightSync
+from reprise.engines.rollout.dispatcher import Dispatcher
 from reprise.engines.rollout.groups import Group, responses_of
 from reprise.engines.rollout.producer import Batch, NothingToLearnError, Producer, StoppedError
-from reprise.engines.rollout.sampler import Sampler
 from reprise.engines.trainers.base import RefWorker
 
 _STEPS_BETWEEN_SAMPLES = 10
@@ -30,7 +30,7 @@ _STEPS_BETWEEN_SAMPLES = 10
 
 @dataclass
 class RlLoop(Loop):
-    sampler: Sampler
+    dispatcher: Dispatcher
     producer: Producer
     sync: WeightSync
     meter: ThroughputMeter
@@ -56,7 +56,7 @@ class RlLoop(Loop):
             finally:
                 if metrics:  # also those of a step that raised an alarm, which are the ones that a user wants to see
                     metrics |= self.meter.read(metrics.get("operations/trainer", 0))
-                    self.events.metrics(step, metrics | self.sampler.grader.take_usage())
+                    self.events.metrics(step, metrics | self.dispatcher.take_usage())
             await self._evaluate()
         await self._save_and_wait()
 
@@ -112,14 +112,14 @@ class RlLoop(Loop):
     def _begin_baseline(self, step: int) -> "asyncio.Task[None] | None":
         if step > 1 or not self.baseline:
             return None
-        scoring = score_starting_model(self.baseline, self.sampler, self.events, self.producer.stopped)
+        scoring = score_starting_model(self.baseline, self.dispatcher, self.events, self.producer.stopped)
         return self.background.start(scoring)
 
     async def _evaluate(self) -> None:
         """Runs the evaluation (`eval.every`) and the validation that are due after the last step."""
         step = self.stopping.step
         if (periodic := self.job.periodic_eval) and step % periodic.every == 0:
-            await evaluate_held_out(self.job, periodic, step, self.sampler, self.events)
+            await evaluate_held_out(self.job, periodic, step, self.dispatcher, self.events)
             self.meter.read()  # its time and its tokens are not the next step's
         if self.stopping.validates:
             await self._validate(step)
@@ -127,7 +127,7 @@ class RlLoop(Loop):
 
     async def _validate(self, step: int) -> None:
         """A step that is validated is saved only here, so that its checkpoint knows its score."""
-        score = await validation_score(self.job, step, self.sampler, self.events)
+        score = await validation_score(self.job, step, self.dispatcher, self.events)
         self.events.progress(self.stopping.note_score(score, f"score {score:.1%}"))
         if step and self.stopping.saves:
             async with self.sync.using_trainer():

@@ -39,7 +39,8 @@ def runtime_env(python: str, code: Path, variables: JobVariables) -> dict[str, A
 
     Ray runs that wrapper for each actor, and for the job supervisor from which the driver inherits its variables.
     """
-    merged = {"PYTHONUNBUFFERED": "1", **variables.defaults, **variables.fixed}
+    # Episodes start processes from several threads at once, which uvloop refuses. Ray would install it in an actor.
+    merged = {"PYTHONUNBUFFERED": "1", "RAY_USE_UVLOOP": "0", **variables.defaults, **variables.fixed}
     merged.pop(_SEARCH_PATH, None)
     merged[FIXED_NAMES] = " ".join(variables.fixed)
     merged[DECLARED_NAMES] = " ".join(declared_names())

@@ -1,10 +1,10 @@
-"""Grades a job's responses, many at a time, and counts those that get no reward."""
+"""Grades responses, many at a time, and counts those that get no reward."""
 
 import asyncio
 import os
 import re
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, nullcontext
 from functools import cache, partial
 
@@ -24,12 +24,11 @@ _CAUSES_SHOWN = 3
 
 
 class Grader:
-    """Asks services from this process, so that their limits and caches are the job's. Other parts go to `Workers`."""
+    """Asks services from this process, which has their limits and caches. Other parts go to `Workers`."""
 
-    def __init__(self, reward: Reward, start_seconds: float, events: EventLog | None = None) -> None:
-        """With `events`, it logs what it has used of each service when it closes."""
+    def __init__(self, reward: Reward, start_seconds: float, checks_services: bool = True) -> None:
         self._reward = reward
-        self._events = events
+        self._checks_services = checks_services
         rewards = make_rewards(reward)
         self._for_source = cache(partial(for_source, rewards))
         self._services = {key: each for key, each in rewards.items() if isinstance(each, ServiceReward)}
@@ -45,7 +44,7 @@ class Grader:
                 for each in self._services.values():
                     each.connect(self._reward)
                     stack.push_async_callback(each.client.close)
-                    if each.is_checked_by_each_job:
+                    if each.is_checked_by_each_job and self._checks_services:
                         await each.check_service()
             except InputError as error:
                 raise EngineError(str(error)) from None
@@ -57,8 +56,11 @@ class Grader:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
-        if self._events and self._services:
-            self._events.progress(self.describe_usage())
+
+    def share_limits(self, graders: int) -> None:
+        """Keeps to its part of each service's limits, which that many graders of the job have together."""
+        for each in self._services.values():
+            each.client.sharers = graders
 
     @property
     def ranks_groups(self) -> bool:
@@ -103,13 +105,14 @@ class Grader:
         before, self._taken = self._taken, totals
         return {name: count - before[name] for name, count in totals.items()}
 
-    def describe_usage(self) -> str:
-        """The totals, with a line for each service."""
-        return "\n".join(
-            f"{each.options.title}: "
-            + ", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in each.client.usage.items())
-            for each in self._services.values()
-        )
+
+def describe_usage(usage: Mapping[str, float]) -> str:
+    """Those metrics, with a line for each service."""
+    counts: dict[str, list[str]] = {}
+    for metric, count in usage.items():
+        title, _, name = metric.removeprefix("usage/").rpartition("/")
+        counts.setdefault(title, []).append(f"{name.replace('_', ' ')} {count:,}")
+    return "\n".join(f"{title}: {', '.join(own)}" for title, own in counts.items())
 
 
 class Failures:

@@ -11,6 +11,7 @@ v + 1 + `rollout.max_staleness`. Samples are left out for other reasons only, in
 """
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from reprise.artifacts.formats.checkpoints import DataPosition
@@ -67,6 +68,16 @@ class Buffer(Generic[GroupT]):
     def filter(self, prompt_index: int, group: GroupT) -> None:
         self._open_counts -= Counter([self._deadlines.pop(prompt_index)])
         self._filtered[prompt_index] = group
+
+    def repeat(self, is_lost: Callable[[GroupT], bool]) -> None:
+        """Forgets those of the waiting groups. Their prompts start again, as after a checkpoint."""
+        for prompt_index in [index for index, group in self._finished.items() if is_lost(group)]:
+            self._finished_counts -= Counter([self._deadlines[prompt_index]])
+            self.filter(prompt_index, self._finished.pop(prompt_index))
+        lost = [index for index, group in self._filtered.items() if is_lost(group)]
+        for prompt_index in lost:
+            del self._filtered[prompt_index]
+        self._to_repeat = sorted([*self._to_repeat, *lost])
 
     def take(self) -> tuple[list[GroupT], list[GroupT]] | None:
         """The next step's groups, and those filtered since the last step.

@@ -66,6 +66,8 @@ class Group:
     """One of them as a line of a log."""
     table: Stored[pa.Table]
     """The samples, with a row for each of `responses`."""
+    replica: str = ""
+    """The name of the one that made it, whose node holds the samples."""
 
 
 def summarise(samples: Sequence[Sample]) -> tuple[list[Summary], str]:

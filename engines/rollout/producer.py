@@ -5,26 +5,23 @@ Dynamic sampling (DAPO), which filters groups whose rewards are all equal, is in
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from statistics import fmean
 
-import pyarrow as pa
-
-from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.jobs import TrainJob
-from reprise.artifacts.formats.rollouts import Sample, to_table
-from reprise.engines.inference.router import RoutedSession
+from reprise.engines.inference.base import Generator, Sampling
+from reprise.engines.inference.router import Replica, RoutedSession
 from reprise.engines.rl.methods import Method
 from reprise.engines.rollout.buffer import Buffer
-from reprise.engines.rollout.groups import Group, Summary, responses_of, rewarded, summarise
+from reprise.engines.rollout.dispatcher import Dispatcher
+from reprise.engines.rollout.groups import Group, Summary, responses_of, rewarded
 from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.reward_signal import SignalMonitor
-from reprise.engines.rollout.sampler import Sampler
+from reprise.engines.rollout.worker import GroupRequest
 from reprise.engines.system.concurrency import Background, Changes
-from reprise.engines.system.stored import Stored
 
 
 @dataclass(frozen=True)
@@ -56,9 +53,8 @@ class Producer:
     def __init__(
         self,
         job: TrainJob,
-        prompts: Sequence[Prompt],
-        sampler: Sampler,
-        store: Callable[[pa.Table], Stored[pa.Table]],
+        rows: int,
+        dispatcher: Dispatcher,
         with_reference: Callable[[Group], Awaitable[Group]] | None,
         buffer: Buffer[Group],
         has_signal: bool = False,
@@ -66,14 +62,13 @@ class Producer:
         self.method = Method.of(job.algorithm, job.rollout)
         self.signal = SignalMonitor(self.method, job.alarms.no_signal_steps * job.rollout.prompts, has_signal)
         self._job = job
-        self._prompts = prompts
-        self._order = PromptOrder(len(prompts), job.seed, job.parts)
-        self._sampler = sampler
-        self._store = store
+        self._order = PromptOrder(rows, job.seed, job.parts)
+        self._dispatcher = dispatcher
         self._with_reference = with_reference
         self._buffer = buffer
         self._changes = Changes()
         self._is_stopped = False
+        self._watched: set[str] = set()
         # For each of the latest groups, the reward that all its responses had, or None if they differed.
         self._latest: deque[float | None] = deque(maxlen=job.algorithm.dynamic_sampling.window)
 
@@ -90,7 +85,7 @@ class Producer:
         while True:
             await self._changes.until(lambda: self._buffer.has_room)
             # Room on a replica comes first, so that no prompt ages in a queue.
-            session = await self._sampler.open_session()
+            session = await self._dispatcher.router.open_session(self._job.rollout.samples)
             background.start(self._produce(session, self._buffer.start_prompt()))
 
     def advance(self, version: int) -> None:
@@ -140,19 +135,40 @@ class Producer:
         )
 
     async def _produce(self, session: RoutedSession, prompt_index: int) -> None:
-        samples = await self._sample_group(session, prompt_index)
-        group = Group(*summarise(samples), self._store(to_table(samples)))
+        group = await self._dispatcher.group(session, self._request(prompt_index))
         self.signal.note(group)
         if self._is_usable(group):
             self._buffer.finish(prompt_index, await self._with_reference(group) if self._with_reference else group)
         else:
             self._buffer.filter(prompt_index, group)
+        self._watch(session.replica)
         self._changes.notify()
 
-    async def _sample_group(self, session: RoutedSession, prompt_index: int) -> list[Sample]:
-        prompt = self._prompts[self._order.row_of(prompt_index)]
-        seed = f"{self._job.seed} {prompt_index}"
-        return await self._sampler.group(session, prompt_index, prompt, seed, for_training=True)
+    def _request(self, prompt_index: int) -> GroupRequest:
+        job, rollout = self._job, self._job.rollout
+        sampling = Sampling(
+            rollout.max_new_tokens,
+            rollout.temperature,
+            job.model.stop_ids,
+            rollout.top_p,
+            rollout.top_k,
+            job.train.replay_experts,
+        )
+        row, seed = self._order.row_of(prompt_index), f"{job.seed} {prompt_index}"
+        return GroupRequest(job.prompts, row, prompt_index, seed, sampling, rollout.samples, for_training=True)
+
+    def _watch(self, replica: Replica[Generator]) -> None:
+        """The node of a lost replica may be gone with all that it stored, and Ray would be slow to say so."""
+
+        def repeat_its_groups(_: object = None) -> None:
+            self._buffer.repeat(lambda group: group.replica == replica.name)
+            self._changes.notify()
+
+        if replica.is_lost:
+            repeat_its_groups()
+        elif replica.name not in self._watched:
+            self._watched.add(replica.name)
+            replica.failure.add_done_callback(repeat_its_groups)
 
     def _is_usable(self, group: Group) -> bool:
         """False if too many rewards failed or, with dynamic sampling, if all are equal. Staleness is never why."""

@@ -1,24 +1,22 @@
 """How a prompt becomes a group of scored samples, in training and in evaluation: generate, then grade."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.files.user_code import UserFunction
-from reprise.artifacts.formats.problems import AGENT
 from reprise.artifacts.formats.rollouts import Sample
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.artifacts.redaction import without_secrets
 from reprise.engines.agents.runner import AgentRunner
 from reprise.engines.agents.session import AgentTranscript, Session
 from reprise.engines.inference.base import Sampling
-from reprise.engines.inference.router import RoutedSession, Router
+from reprise.engines.inference.sessions import LocalSession
 from reprise.engines.rewards.base import Grade, Submission, failed, graded
 from reprise.engines.rewards.extraction.thinking import with_opened_thought
-from reprise.engines.rewards.grader import Failures, Grader
+from reprise.engines.rewards.grader import Grader
 from reprise.engines.rl.episode_threads import allow_many_loops
 from reprise.engines.rl.episodes import Episode, Transcript, run_episode
 from reprise.engines.system.concurrency import together
@@ -26,13 +24,9 @@ from reprise.engines.system.concurrency import together
 
 @dataclass
 class Sampler:
-    router: Router
     tokenizer: Tokenizer
     grader: Grader
-    failures: Failures
     rollout: Rollout
-    sampling: Sampling
-    samples_per_prompt: int
     agent: AgentRunner | None = None
 
     def __post_init__(self) -> None:
@@ -40,42 +34,40 @@ class Sampler:
         if self._function:
             allow_many_loops()
 
-    async def open_session(self) -> RoutedSession:
-        return await self.router.open_session(self.samples_per_prompt)
-
     async def group(
-        self, session: RoutedSession, prompt_index: int, prompt: Prompt, seed: str, *, for_training: bool = False
+        self,
+        session: LocalSession,
+        prompt_index: int,
+        prompt: Prompt,
+        seed: str,
+        sampling: Sampling,
+        samples: int,
+        *,
+        for_training: bool = False,
     ) -> list[Sample]:
-        """`samples_per_prompt` responses, which are generated and graded side by side.
+        """That many responses, which are generated and graded side by side.
 
         Only training lets a judge rank them: a rank within a group says nothing of how good a model is.
         """
         is_ranked = for_training and self.grader.ranks_groups
 
         async def respond(number: int) -> tuple[Transcript, Grade | None]:
-            transcript, grade = await self._generate(session, prompt, f"{seed} {number}")
+            transcript, grade = await self._generate(session, prompt, f"{seed} {number}", sampling)
             session.finish_response()
             if not (grade or is_ranked):
                 grade = await self.grader.grade(_submission(prompt, transcript))
             return transcript, grade
 
-        if self.samples_per_prompt > 1 and not self.agent:
+        if samples > 1 and not self.agent:
             await session.prefill(prompt.token_ids, *prompt.images)
-        responses = await together(map(respond, range(self.samples_per_prompt)))
+        responses = await together(map(respond, range(samples)))
         ungraded = [_submission(prompt, transcript) for transcript, grade in responses if not grade]
         ranks = iter(await self.grader.grade_group(ungraded, seed) if ungraded else ())
-        return [self._sample(prompt_index, prompt, each, grade or next(ranks)) for each, grade in responses]
+        return [self._sample(prompt_index, prompt, each, grade or next(ranks), sampling) for each, grade in responses]
 
-    def require_few_failures(self, errors: Sequence[str | None]) -> None:
-        """`errors` are those of all the responses to a set. The agent's and the reward's have a limit each."""
-        of_agents = [error.startswith(AGENT) for error in errors if error]
-        if self.agent:
-            self.agent.failures.require_few(sum(of_agents), len(errors))
-        self.failures.require_few(of_agents.count(False), len(errors))
-
-    def _sample(self, prompt_index: int, prompt: Prompt, transcript: Transcript, grade: Grade) -> Sample:
-        if not (grade.error or "").startswith(AGENT):  # the agent's are counted apart
-            self.failures.note(grade, prompt.row)
+    def _sample(
+        self, prompt_index: int, prompt: Prompt, transcript: Transcript, grade: Grade, sampling: Sampling
+    ) -> Sample:
         sample = Sample(
             group=prompt_index,
             row=prompt.row,
@@ -105,21 +97,23 @@ class Sampler:
                 sequence_starts=transcript.sequence_starts,
                 conversations=json.dumps(_without_secrets(transcript.conversations), ensure_ascii=False),
             )
-        return replace(sample, response=self._all_turns(transcript)) if transcript.masked_positions else sample
+        return (
+            replace(sample, response=self._all_turns(transcript, sampling)) if transcript.masked_positions else sample
+        )
 
-    def _all_turns(self, transcript: Transcript) -> str:
-        token_ids = transcript.token_ids[: -1 if transcript.token_ids[-1] in self.sampling.stop_ids else None]
+    def _all_turns(self, transcript: Transcript, sampling: Sampling) -> str:
+        token_ids = transcript.token_ids[: -1 if transcript.token_ids[-1] in sampling.stop_ids else None]
         return without_secrets(self.tokenizer.decode(token_ids))  # a tool's reply may quote one
 
-    async def _generate(self, session: RoutedSession, prompt: Prompt, seed: str) -> tuple[Transcript, Grade | None]:
+    async def _generate(
+        self, session: LocalSession, prompt: Prompt, seed: str, sampling: Sampling
+    ) -> tuple[Transcript, Grade | None]:
         """One turn, or the user's episode or agent. Either may grade itself, or give None for the reward to."""
         rollout = self.rollout
         if self.agent:
             longest = rollout.agent.max_prompt_tokens
-            return await self.agent.run(
-                Session(session, self.tokenizer, self.sampling, seed, rollout.stop, longest), prompt
-            )
-        episode = Episode(prompt, session.complete, self.tokenizer, self.sampling, seed, rollout.stop)
+            return await self.agent.run(Session(session, self.tokenizer, sampling, seed, rollout.stop, longest), prompt)
+        episode = Episode(prompt, session.complete, self.tokenizer, sampling, seed, rollout.stop)
         if self._function is None:
             await episode.generate()
             return episode.transcript, None

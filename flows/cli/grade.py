@@ -31,7 +31,7 @@ from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.extraction.thinking import with_opened_thought
-from reprise.engines.rewards.grader import Grader
+from reprise.engines.rewards.grader import Grader, describe_usage
 from reprise.engines.rewards.registry import needs_gold, refused_answers
 from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
@@ -173,6 +173,6 @@ def _outcome(grades: Sequence[Grade], places: Sequence[str], max_failure_share: 
         f", mean reward {fmean(scores):.4g}" if scores else ""
     )
     if usage := grader.take_usage():
-        data, text = data | {"usage": usage}, f"{text}\n{grader.describe_usage()}"
+        data, text = data | {"usage": usage}, f"{text}\n{describe_usage(usage)}"
     problem = "\n".join([f"{len(problems)} of {rows} rows got no reward:", *problems[:_PROBLEMS_SHOWN]])
     return Outcome(data, text, problem if problems else "", int(len(problems) > max_failure_share * rows))

@@ -18,6 +18,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.reward import Part, Reward
 from reprise.artifacts.redaction import HIDDEN
 from reprise.engines.rewards.errors import GradingError
+from reprise.engines.system.concurrency import Changes
 
 PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 """They add up to a minute, the window of most rate limits."""
@@ -28,7 +29,7 @@ _CACHED = 100_000
 
 
 class Client:
-    """A job has one for each part that asks a server, so its limits hold for the whole job."""
+    """A grader has one for each part that asks a server."""
 
     def __init__(self, url: str, options: Part, section: Reward, pauses: Sequence[float]) -> None:
         """`pauses` are the seconds before each retry."""
@@ -37,8 +38,9 @@ class Client:
         self._pauses = pauses
         self._seconds = section.timeout_seconds
         self._token = _token(options.token_variable) if options.token_variable else None
-        self.interval = 60 / options.requests_per_minute if options.requests_per_minute else 0.0
-        """The least seconds between two requests."""
+        self.sharers = 1
+        """How many clients of the job share the limits. Each may have at least one request under way."""
+        self._interval = 60 / options.requests_per_minute if options.requests_per_minute else 0.0
         self._not_before = 0.0
         self._turn = asyncio.Lock()
         self._cache: OrderedDict[bytes, asyncio.Task[Any]] = OrderedDict()
@@ -49,9 +51,8 @@ class Client:
         # They follow no redirects, so the token goes nowhere else.
         timeout, tls = httpx.Timeout(None, connect=_CONNECT_SECONDS), httpx.create_ssl_context()
         self._all = [httpx.AsyncClient(headers=headers, timeout=timeout, verify=tls) for _ in range(section.at_a_time)]
-        self._idle: asyncio.LifoQueue[httpx.AsyncClient] = asyncio.LifoQueue()
-        for each in self._all:
-            self._idle.put_nowait(each)
+        self._idle = list(self._all)
+        self._waiting, self._changes = asyncio.Lock(), Changes()
 
     async def close(self) -> None:
         for task in self._cache.values():
@@ -114,19 +115,22 @@ class Client:
                 self.usage[name] += usage[name]
 
     async def _send(self, body: str) -> httpx.Response:
-        connection = await self._idle.get()
+        async with self._waiting:
+            await self._changes.until(lambda: len(self._all) - len(self._idle) < max(1, len(self._all) // self.sharers))
+            connection = self._idle.pop()
         try:
             async with self._turn:
                 # A Retry-After may put the time off meanwhile.
                 while (seconds := self._not_before - time.monotonic()) > 0:  # noqa: ASYNC110
                     await asyncio.sleep(seconds)
-                self._not_before = time.monotonic() + self.interval
+                self._not_before = time.monotonic() + self._interval * self.sharers
             self.usage["requests"] += 1
             return await asyncio.wait_for(connection.post(self.url, content=body), self._seconds)
         except asyncio.TimeoutError:
             raise GradingError(f"{self.url} took more than {self._seconds:g} s (`reward.timeout_seconds`)") from None
         finally:
-            self._idle.put_nowait(connection)
+            self._idle.append(connection)
+            self._changes.notify()
 
     def _parsed(self, text: str) -> Any:
         try:

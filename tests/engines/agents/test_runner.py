@@ -21,7 +21,8 @@ from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.agents.runner import running_agent
 from reprise.engines.inference.base import Sampling
-from reprise.engines.rewards.grader import Failures, Grader
+from reprise.engines.rewards.grader import Grader
+from reprise.engines.rollout.dispatcher import FailureCounts
 from reprise.engines.rollout.sampler import Sampler
 from reprise.tasks.base.user_functions import UserFunctions
 from tests.engines.agents.policies import END, Policy, with_template
@@ -69,11 +70,15 @@ def sampling(tmp_path, tokenizer):
         async def group(size=1, answer="7", **row):
             messages = json.dumps([{"role": "user", "content": "Of the row"}])
             prompt = Prompt(0, "Of the row", [1], answer, columns=json.dumps(row), messages=messages)
-            group.sampler = Sampler(None, tokenizer, grader, Failures(0, events), job.rollout, options, size, runner)
-            return await group.sampler.group(policy, 0, prompt, "seed")
+            samples = await Sampler(tokenizer, grader, job.rollout, runner).group(
+                policy, 0, prompt, "seed", options, size
+            )
+            for sample in samples:
+                group.failures.note(sample.error, sample.row)
+            return samples
 
-        group.policy = policy
-        async with Grader(job.reward, 60) as grader, running_agent(job, events) as runner:
+        group.policy, group.failures = policy, FailureCounts(job, events)
+        async with Grader(job.reward, 60) as grader, running_agent(job, events.warning) as runner:
             yield group
 
     return start
@@ -286,8 +291,8 @@ def test_the_stage_stops_when_most_episodes_fail_and_says_why(sampling):
     async def fail():
         async with sampling("def solve(row):\n    return ask() and 1 / row['n']") as group:
             samples = [each for n in (0, 1, 0) for each in await group(n=n)]
-            group.sampler.require_few_failures([each.error for each in samples[:2]])
-            group.sampler.require_few_failures([each.error for each in samples])
+            group.failures.require_few([each.error for each in samples[:2]])
+            group.failures.require_few([each.error for each in samples])
 
     with pytest.raises(EngineError, match=r"2 of 3 episodes .*`rollout.agent.max_failure_share`.*ZeroDivisionError"):
         asyncio.run(fail())

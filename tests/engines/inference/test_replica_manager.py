@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -19,7 +20,7 @@ def with_replicas(folder, scenario, failing, limit):
     async def launch(slot, name):
         if name in failing:
             raise EngineError("No devices.")
-        yield None
+        yield SimpleNamespace(progress=asyncio.Event().wait)
 
     async def main():
         background = Background()

@@ -3,18 +3,19 @@
 import asyncio
 
 from reprise.artifacts.errors import EngineError
-from reprise.engines.inference.base import Completion
+from reprise.engines.inference.base import Progress
 from reprise.engines.inference.router import Replica, Router
+from reprise.engines.models.flops import Work
 
 
 class Noting:
     def __init__(self):
-        self.seeds, self.may_reply = [], asyncio.Event()
+        self.asked, self.may_reply = 0, asyncio.Event()
 
-    async def complete(self, prompt, sampling, seed):
-        self.seeds.append(seed)
+    async def work(self):
+        self.asked += 1
         await self.may_reply.wait()
-        return Completion([seed], [0.0], [0], False)
+        return self
 
 
 def add_replica(router, size):
@@ -34,27 +35,33 @@ def test_groups_go_to_the_least_loaded_by_device_and_wait_when_all_are_full():
         for _ in range(4):
             await asyncio.sleep(0.01)
             assert not waiting.done()
-            sessions[0].finish_response()
+            router.note_progress(sessions[0].replica, Progress([sessions[0].number], 1, Work(), is_generating=True))
         await waiting
         assert (small.responses, large.responses) == (16, 16)
 
     asyncio.run(main())
 
 
-def test_a_group_stays_on_one_replica_and_moves_whole_if_that_is_lost():
+def test_a_group_stays_on_one_replica_and_starts_again_whole_if_that_is_lost():
     async def main():
         router = Router(concurrency=2)
         first, second = add_replica(router, 1), add_replica(router, 1)
         session = await router.open_session(3)
-        responses = asyncio.gather(*(session.complete([1], None, seed) for seed in range(3)))
+        result = asyncio.create_task(session.finish_with(Noting.work))
         await asyncio.sleep(0.01)
-        assert (first.engine.seeds, second.engine.seeds) == ([0, 1, 2], [])
+        one_is_done = Progress([session.number], 1, Work(), is_generating=True)
+        router.note_progress(first, one_is_done)
+        assert (first.engine.asked, second.engine.asked, first.responses) == (1, 0, 2)
         for replica in (second, first):
             replica.fail(EngineError("gone"))
         await asyncio.sleep(0.01)
         third = add_replica(router, 1)
+        await asyncio.sleep(0.01)
+        router.note_progress(first, one_is_done)
+        assert (third.responses, third.sessions) == (3, 1)
         third.engine.may_reply.set()
-        assert [response.token_ids for response in await responses] == [[0], [1], [2]]
-        assert (third.responses, router.tokens) == (3, 3)
+        assert await result is third.engine
+        router.note_progress(third, one_is_done)  # news can arrive after the group
+        assert (third.responses, third.sessions, router.sessions) == (0, 0, {})
 
     asyncio.run(main())

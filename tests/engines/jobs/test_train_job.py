@@ -247,6 +247,18 @@ def test_a_generator_that_is_killed_is_replaced_and_the_run_goes_on_later_in_ano
 
 
 @pytest.mark.slow
+def test_the_actors_that_sample_and_write_are_replaced_and_no_prompt_is_lost(user, start):
+    job = start("seed=8", "train.steps=16")
+    job.wait_for_steps(2)
+    for actor in (*with_command("ray::ReplicaHost"), *with_command("ray::_Writer")):
+        actor.kill()
+    job.wait_for("generator-1 failed, and is replaced (1 of 5 times)")
+    assert job.result()["step"] == 16 and not job.said("starts again")
+    assert_each_prompt_was_trained_or_filtered_once(job)
+    eventually(lambda: not with_command("sglang") and not with_command("rewards.worker"), seconds=30)
+
+
+@pytest.mark.slow
 def test_replicas_are_added_replaced_and_removed_and_no_prompt_is_lost(user, start):
     job = start(*PIPELINED, "seed=4", "train.steps=48")
     job.wait_for_steps(1)

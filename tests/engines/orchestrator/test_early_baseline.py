@@ -14,10 +14,14 @@ from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Completion
-from reprise.engines.inference.router import Replica, Router
+from reprise.engines.inference.router import Router
+from reprise.engines.models.flops import Work
 from reprise.engines.orchestrator.validation import score_starting_model
 from reprise.engines.rewards.base import Grade
+from reprise.engines.rollout.dispatcher import Dispatcher
 from reprise.engines.rollout.sampler import Sampler
+from reprise.engines.system.concurrency import Background
+from tests.engines.rollout.workers import add_replica
 
 
 @pytest.mark.parametrize(
@@ -40,6 +44,7 @@ def test_it_ends_without_an_error_and_leaves_no_session_taken(tmp_path, fault, s
         model=SimpleNamespace(folder=tmp_path, stop_ids=(0,)),
         max_new_tokens=4,
         pool=Pool(),
+        rollout=Rollout(),
         reward=Reward(),
     )
 
@@ -57,9 +62,10 @@ def test_it_ends_without_an_error_and_leaves_no_session_taken(tmp_path, fault, s
 
         router, stop = Router(concurrency=8), asyncio.Event()
         parts = SimpleNamespace(complete=complete, prefill=lambda _: asyncio.sleep(0), grade=grade, decode=str)
-        router.open.append(replica := Replica("name", 1, parts, router.note_change))
-        await score_starting_model(job, Sampler(router, parts, parts, None, Rollout(), None, 1), events, stop.wait)
-        return replica.responses
+        vars(parts).update(take_work=Work, take_usage=dict, share_limits=id)
+        replica = add_replica(router, background := Background(), "name", parts, Sampler(parts, parts, Rollout()))
+        await background.run(score_starting_model(job, Dispatcher(router, job, events), events, stop.wait))
+        return replica.responses + replica.sessions
 
     assert asyncio.run(main()) == 0
     assert said in events.read_new()[-1].message

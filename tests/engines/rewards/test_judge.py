@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from email.utils import formatdate
 from functools import partial
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -16,12 +17,11 @@ from pydantic import ValidationError
 
 from reprise.artifacts.data.sets.datasets import read_dataset
 from reprise.artifacts.errors import EngineError, InputError
-from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.sections.data import TrainSource
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.engines.rewards.base import Grade, Submission
 from reprise.engines.rewards.composite import CompositeReward
-from reprise.engines.rewards.grader import Grader
+from reprise.engines.rewards.grader import Grader, describe_usage
 from reprise.engines.rewards.identity import reward_identity
 from reprise.engines.rewards.registry import needs_gold
 from reprise.engines.rewards.services import judge_prompt
@@ -46,14 +46,16 @@ def server(monkeypatch):
         yield state
 
 
-def with_grader(server, work, replies=(), events=None, **settings):
+def with_grader(server, work, replies=(), sharers=1, **settings):
     async def run():
         reward = Reward(**settings) if "parts" in settings else Reward(**JUDGE | {"url": server.url} | settings)
-        async with Grader(reward, 60, events) as grader:
+        async with Grader(reward, 60) as grader:
             grader.take_usage()
+            grader.share_limits(sharers)
             server.received, server.times, server.replies = [], [], list(replies)
             result = await work(grader)
-            server.usage = {key.rpartition("/")[2]: count for key, count in grader.take_usage().items()}
+            server.usage_line = describe_usage(usage := grader.take_usage())
+            server.usage = {key.rpartition("/")[2]: count for key, count in usage.items()}
             return result
 
     return asyncio.run(run())
@@ -153,13 +155,13 @@ def test_the_forms_that_a_reply_may_have(content):
     assert judge_prompt.scores_in(content, 1, 10) == [0.4]
 
 
-def test_every_try_is_counted_and_a_repeated_response_costs_nothing(server, tmp_path):
-    replies, events = [(500, "", {}), (None, "", {}), said("Seven.")], EventLog(tmp_path / "events.jsonl")
-    assert [each.reward for each in grades(server, "*", "*", "*", replies=replies, events=events)] == [0.1] * 3
+def test_every_try_is_counted_and_a_repeated_response_costs_nothing(server):
+    replies = [(500, "", {}), (None, "", {}), said("Seven.")]
+    assert [each.reward for each in grades(server, "*", "*", "*", replies=replies)] == [0.1] * 3
     expected = {"requests": 4, "retries": 2, "unreadable": 1, "cache_hits": 2}
     assert server.usage == expected | {"prompt_tokens": 200, "completion_tokens": 14}
     assert server.received[-1] != server.received[0], "a greedy judge would repeat itself"
-    assert "judge: requests 5, prompt tokens 300, completion tokens 21" in events.read_new()[0].message
+    assert "judge: requests 4, prompt tokens 200, completion tokens 14" in server.usage_line
 
 
 def test_the_rate_holds_for_all_workers_together_and_its_wait_is_no_timeout(server):
@@ -167,6 +169,16 @@ def test_the_rate_holds_for_all_workers_together_and_its_wait_is_no_timeout(serv
     found = grades(server, *("*" * n for n in range(1, 9)), requests_per_minute=400, workers=4, timeout_seconds=1)
     assert [each.error for each in found] == [None] * 8
     assert all(arrived - start >= 0.15 * n for n, arrived in enumerate(server.times, 1))
+
+
+def test_each_of_a_jobs_graders_keeps_to_its_part_of_the_limits(server):
+    start = time.monotonic()
+    grades(server, "*", "**", "***", requests_per_minute=1200, sharers=3)
+    assert all(arrived - start >= 0.15 * n for n, arrived in enumerate(server.times))
+
+    server.default, usual = lambda request: time.sleep(0.1) or usual(request), server.default
+    grades(server, "*", "**", "***", concurrency=4, sharers=9)
+    assert all(later - earlier >= 0.1 for earlier, later in pairwise(server.times))
 
 
 @pytest.mark.parametrize("as_a_date", [False, True])

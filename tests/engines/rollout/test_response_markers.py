@@ -39,9 +39,13 @@ def sample(tokenizer, reward, prompt, written, stop=(), started=""):
         return scorer.grade(submission)
 
     session = SimpleNamespace(complete=complete, finish_response=lambda: None)
-    grader, failures = SimpleNamespace(grade=grade), SimpleNamespace(note=lambda *_: None)
-    sampler = Sampler(None, tokenizer, grader, failures, Rollout(stop=stop), Sampling(len(script), 1, (end,)), 1)
-    return asyncio.run(sampler.group(session, 0, Prompt(0, prompt + started, [1], "7", started=started), "seed"))[0]
+    sampler, sampling = (
+        Sampler(tokenizer, SimpleNamespace(grade=grade), Rollout(stop=stop)),
+        Sampling(len(script), 1, (end,)),
+    )
+    return asyncio.run(
+        sampler.group(session, 0, Prompt(0, prompt + started, [1], "7", started=started), "seed", sampling, 1)
+    )[0]
 
 
 @pytest.mark.parametrize("stop", [(), ("Question:",)])

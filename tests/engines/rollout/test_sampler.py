@@ -4,13 +4,12 @@ import asyncio
 from types import SimpleNamespace
 
 from reprise.artifacts.data.tokens.prompts import Prompt
-from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.rollouts import from_table, to_table
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Completion, Sampling
 from reprise.engines.orchestrator.metrics import batch_metrics
-from reprise.engines.rewards.grader import Failures, Grader
+from reprise.engines.rewards.grader import Grader
 from reprise.engines.rollout.groups import summarise
 from reprise.engines.rollout.sampler import Sampler
 
@@ -36,10 +35,9 @@ def group(folder, reward, rollout, *replies):
     async def sample():
         session = SimpleNamespace(complete=complete, prefill=lambda _: asyncio.sleep(0), finish_response=lambda: None)
         tokenizer = SimpleNamespace(decode=lambda ids: bytes(list(ids)).decode(), markers=(), encode=list)
-        failures = Failures(0, EventLog(folder / "events.jsonl"))
         async with Grader(reward, 60) as grader:
-            sampler = Sampler(None, tokenizer, grader, failures, rollout, Sampling(99, 1, (0,)), len(replies))
-            return await sampler.group(session, 0, PROMPT, "seed")
+            sampler = Sampler(tokenizer, grader, rollout)
+            return await sampler.group(session, 0, PROMPT, "seed", Sampling(99, 1, (0,)), len(replies))
 
     return asyncio.run(sample())
 
