@@ -65,7 +65,8 @@ class Recovery(Section):
     """Fault tolerance: how often failed processes and stages are started again."""
 
     trainer_restarts: int = Field(default=2, ge=0)
-    """How many times training may restart from its newest checkpoint after a trainer rank dies."""
+    """How many times training may restart from its newest checkpoint after a trainer rank dies, or after a
+    node is lost with the rollouts of the step under way."""
     generator_restarts: int = Field(default=5, ge=0)
     """How many times a failed generator replica may be replaced before the stage fails."""
     generator_timeout_seconds: Count | None = None

@@ -101,7 +101,7 @@ class PerGoldReward(BaseReward):
 
 
 class ServiceReward(BaseReward):
-    """It runs on the job's own event loop and not in a worker process, so it must never block."""
+    """It runs on the grader's own event loop and not in a worker process, so it must never block."""
 
     needs_gold: bool | None = False
     is_external = True

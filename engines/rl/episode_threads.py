@@ -24,7 +24,7 @@ _SECONDS_TO_CLEAN_UP = 5.0
 
 
 class JobLoop:
-    """Lets an episode's thread run work on the job's event loop, on which this must be made."""
+    """Lets an episode's thread run work on the rollout worker's event loop, on which this must be made."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()

@@ -87,11 +87,11 @@ class Kubernetes(Section):
     user: _Owner | None = None
     """The `UID:GID` that the pods run as. Null means the image's user."""
     head_cores: Count = 4
-    """CPU cores requested for the head pod, which runs the reward workers and checks the export."""
+    """CPU cores requested for the head pod, which runs the training loop and checks the export."""
     head_memory_gib: Count = 32
     """Memory requested for the head pod, in GiB."""
     worker_cores: Count = 8
-    """CPU cores requested for each worker pod."""
+    """CPU cores requested for each worker pod, which also runs the rewards, episodes and agents of its replicas."""
     worker_memory_gib: Count = 64
     """Memory requested for each worker pod, in GiB."""
     limits: bool = False

@@ -211,10 +211,11 @@ class Reward(_Options):
     """The longest that grading one response may take. A response that takes longer gets no reward. For a
     service it bounds each request. With a `judge`, the default is 120."""
     workers: Count = 2
-    """The number of processes that grade. Each runs one plain function at a time. Services need none.
-    If `code` grades all rows in bubblewrap, the default is 16, of which no more start than there are cores."""
+    """The number of processes that grade for each replica. Each runs one plain function at a time. Services need
+    none. If `code` grades all rows in bubblewrap, the default is 16, of which no more start than there are cores."""
     concurrency: Count = 32
-    """The most responses that an `async` function, or each service, grades at a time. It is at least `workers`."""
+    """The most responses that an `async` function grades at a time for each replica, or a service for the whole job.
+    It is at least `workers`."""
     max_failure_share: Share = 0.1
     """The stage fails once the reward or the episode has failed for a larger share of the responses."""
 

@@ -79,8 +79,8 @@ class Rollout(Section):
     """The longest that an episode or an agent may spend between two of the model's turns, in seconds. An episode
     that takes longer gets no reward."""
     share_event_loop: bool = False
-    """Runs all episodes on the job's event loop, so that they can share async clients but must never block. Otherwise
-    each episode has its own thread and event loop."""
+    """Runs a replica's episodes on one event loop, so that they can share async clients but must never block.
+    Otherwise each episode has its own thread and event loop."""
     replicas: Count = 1
     """The number of generators, each with its own copy of the model. `reprise scale` changes it while a run trains."""
     tensor: tuple[Count, ...] = Field(default=(1,), min_length=1)
