@@ -16,6 +16,7 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.devices import DEVICE_TYPE_LABEL
 from reprise.engines.jobs.object_store import stored
 from reprise.engines.orchestrator.ranks import ShareT, Started
+from reprise.engines.system.concurrency import together
 from reprise.engines.system.transfer import Rendezvous
 from reprise.engines.trainers.backends import prepare_backend, start_rank
 from reprise.engines.trainers.base import TrainerSettings
@@ -127,7 +128,7 @@ def _no_room(pool: Pool, resource: str, bundles: Sequence[int]) -> str:
 async def results_of(calls: Sequence[Awaitable[T]], what: str, seconds: float | None) -> list[T]:
     """Waits for calls to actors, and turns Ray's errors into ours."""
     try:
-        return await asyncio.wait_for(asyncio.gather(*calls), seconds)
+        return await asyncio.wait_for(together(calls), seconds)
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, RepriseError):
             raise error.cause from error
