@@ -46,8 +46,11 @@ class ReplicaHost:
         self._server = GENERATORS[settings.backend].server(settings, ray.util.get_node_ip_address())
 
     async def start_worker(self, settings: WorkerSettings) -> None:
-        find_accelerator(settings.job.pool.accelerator).prepare_driver()
-        self._worker = await self._stack.enter_async_context(RolloutWorker.running(settings))
+        accelerator, here = find_accelerator(settings.job.pool.accelerator), ray.get_runtime_context().get_node_id()
+        accelerator.prepare_driver()
+        (devices,) = (node["Resources"][accelerator.ray_resource] for node in ray.nodes() if node["NodeID"] == here)
+        on_node = min(settings.job.rollout.replicas, int(devices) // self._settings.tensor)
+        self._worker = await self._stack.enter_async_context(RolloutWorker.running(settings, on_node))
 
     async def wait_until_ready(self) -> None:
         url = await asyncio.to_thread(self._server.wait_until_ready)

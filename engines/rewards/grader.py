@@ -26,7 +26,8 @@ _CAUSES_SHOWN = 3
 class Grader:
     """Asks services from this process, which has their limits and caches. Other parts go to `Workers`."""
 
-    def __init__(self, reward: Reward, start_seconds: float, checks_services: bool = True) -> None:
+    def __init__(self, reward: Reward, start_seconds: float, checks_services: bool = True, on_node: int = 1) -> None:
+        """`on_node` is the number of graders that divide this machine's cores."""
         self._reward = reward
         self._checks_services = checks_services
         rewards = make_rewards(reward)
@@ -34,7 +35,7 @@ class Grader:
         self._services = {key: each for key, each in rewards.items() if isinstance(each, ServiceReward)}
         self._in_workers = [key for key in rewards if key not in self._services]
         self._workers = Workers(reward, self._in_workers, start_seconds)
-        self._cores = asyncio.Semaphore(len(os.sched_getaffinity(0)))
+        self._cores = asyncio.Semaphore(max(1, len(os.sched_getaffinity(0)) // on_node))
         self._taken = Counter[str]()
 
     async def __aenter__(self) -> "Grader":
