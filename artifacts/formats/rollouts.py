@@ -1,14 +1,14 @@
 """`Sample`, one response with its reward, and the table of samples: the trainer's batch, and the stored record."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pyarrow as pa
 
 from reprise.artifacts.files.atomic import replacing
-from reprise.artifacts.files.documents import write_table
+from reprise.artifacts.files.documents import write_batches, write_table
 
 SCHEMA = pa.schema(
     {
@@ -38,6 +38,7 @@ SCHEMA = pa.schema(
 )
 # Only the trainer needs these, and they are many times the size of the rest.
 _NOT_STORED = ("experts",)
+_BYTES_IN_A_ROW_GROUP = 16 << 20
 TRAINED, FILTERED, EVALUATED = "rollouts", "filtered", "evaluations"
 
 
@@ -101,6 +102,11 @@ def joined(tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables) if tables else SCHEMA.empty_table()
 
 
+def copied(table: pa.Table) -> pa.Table:
+    """For as long as any part of a table from Ray's object store is held, the store can neither free nor spill it."""
+    return pa.Table.from_batches([pa.concat_batches(table.to_batches())])
+
+
 def scored_rows(table: pa.Table) -> pa.Table:
     return table.filter(table["reward"].is_valid()) if table["reward"].null_count else table
 
@@ -126,6 +132,11 @@ class SampleFiles:
         if len(samples):
             write_table(samples.drop_columns(_NOT_STORED), self.path(kind, step))
 
+    def write_groups(self, kind: str, step: int, groups: Iterable[pa.Table]) -> None:
+        """As `write`, with only a few megabytes of the samples in memory at a time."""
+        schema = pa.schema([field for field in SCHEMA if field.name not in _NOT_STORED])
+        write_batches(_in_row_groups(groups), schema, self.path(kind, step), rows_in_a_group=1 << 20)
+
     def go_on_from(self, step: int, stage_folder: Path) -> None:
         """Keeps just the samples that led to this step's checkpoint in `stage_folder`. Later steps are made again."""
         is_own = stage_folder == self._root
@@ -137,6 +148,17 @@ class SampleFiles:
             if number <= step and not is_own and not file.is_relative_to(stage_folder / EVALUATED):
                 with replacing(self._root / file.relative_to(stage_folder)) as copy:
                     shutil.copyfile(file, copy)
+
+
+def _in_row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.RecordBatch]:
+    held, size = [], 0
+    for table in tables:
+        held += copied(table.drop_columns(_NOT_STORED)).to_batches()
+        if (size := size + held[-1].nbytes) > _BYTES_IN_A_ROW_GROUP:
+            yield pa.concat_batches(held)
+            held, size = [], 0
+    if held:
+        yield pa.concat_batches(held)
 
 
 def _files(stage_folder: Path) -> list[tuple[int, Path]]:

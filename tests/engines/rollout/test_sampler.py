@@ -4,13 +4,13 @@ import asyncio
 from types import SimpleNamespace
 
 from reprise.artifacts.data.tokens.prompts import Prompt
-from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.formats.rollouts import from_table, to_table
 from reprise.artifacts.recipe.sections.reward import Reward
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.base import Completion, Sampling
 from reprise.engines.orchestrator.metrics import batch_metrics
-from reprise.engines.rewards.grader import Failures, Grader
+from reprise.engines.rewards.grader import Grader
+from reprise.engines.rollout.groups import summarise
 from reprise.engines.rollout.sampler import Sampler
 
 PROMPT = Prompt(0, "Count.<think>", [1], "7", source="sums", columns='{"bonus": 4}')
@@ -35,10 +35,9 @@ def group(folder, reward, rollout, *replies):
     async def sample():
         session = SimpleNamespace(complete=complete, prefill=lambda _: asyncio.sleep(0), finish_response=lambda: None)
         tokenizer = SimpleNamespace(decode=lambda ids: bytes(list(ids)).decode(), markers=(), encode=list)
-        failures = Failures(0, EventLog(folder / "events.jsonl"))
         async with Grader(reward, 60) as grader:
-            sampler = Sampler(None, tokenizer, grader, failures, rollout, Sampling(99, 1, (0,)), len(replies))
-            return await sampler.group(session, 0, PROMPT, "seed")
+            sampler = Sampler(tokenizer, grader, rollout)
+            return await sampler.group(session, 0, PROMPT, "seed", Sampling(99, 1, (0,)), len(replies))
 
     return asyncio.run(sample())
 
@@ -53,7 +52,7 @@ def test_the_row_reaches_the_reward_and_the_grade_reaches_the_record(tmp_path):
         (2, False, "8"),
         (2, False, None),
     ]
-    metrics = batch_metrics(to_table(stored[:2]), to_table(stored[2:]), step=1)
+    metrics = batch_metrics(summarise(stored[:2])[0], summarise(stored[2:])[0], step=1)
     assert [metrics[name] for name in ("right", "reward_parts/exact", "reward_parts/bonus")] == [0.5, 0.5, 4]
     assert (metrics["right_with_filtered"], metrics["reward_parts_with_filtered/exact"]) == (0.25, 0.25)
 
