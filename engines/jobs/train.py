@@ -61,8 +61,8 @@ class Components(NamedTuple):
 
 
 async def train(job: TrainJob, attempt: Attempt, components: Components) -> Trained:
-    if not job.pool.is_local:  # the flow had no engine environment to try the user's loss in
-        run_trial(Path(sys.executable), job, ["algorithm"], attempt.folder / "trial.log", {})
+    if not job.pool.is_local:  # the flow had no engine environment to try the user's code in
+        run_trial(Path(sys.executable), job, ["algorithm", "rollout"], attempt.folder / "trial.log", {})
     checkpoint, limit = Checkpoint.open(job.resume_from) if job.resume_from else None, job.recovery.trainer_restarts
     resumed_precision = checkpoint.state.precision if checkpoint else None
     precision = job.precision or resumed_precision or find_accelerator(job.pool.accelerator).fastest_precision()
