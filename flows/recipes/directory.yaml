@@ -1,5 +1,5 @@
-# An agent finds people's rooms with a search tool. SFT shows the form of a call, on requests that have only a surname.
-# Real requests have full names, and often two people. RL finds from the reward what to search for in those.
+# An agent finds people's rooms with a search tool. SFT shows one call, on easy requests such as "Where is Dr Hill?".
+# The other requests have full names, and often two people. RL finds from the reward what to search for in those.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
   chat_template: directory.jinja  # the model's own has no tools
