@@ -25,7 +25,6 @@ from reprise.engines.inference.flags import number_of
 from reprise.engines.inference.sglang import client, server
 from reprise.engines.inference.sglang.backend import TABLES, Release
 from reprise.engines.inference.sglang.launch import installed_command_line
-from reprise.engines.system.transfer import Bucket, Rendezvous
 
 ACCELERATORS = ("cpu", "cuda", "npu")
 # What Reprise can do without, and the first pinned release that has it.
@@ -112,9 +111,9 @@ async def requests_of_the_client() -> list[httpx.Request]:
 
     generator = client.SglangGenerator("http://127.0.0.1", settings_on("cpu"), httpx.MockTransport(reply))
     await asyncio.gather(generator.complete([1], Sampling(1, 1.0, (2,)), 0), generator.release_memory())
-    await generator.join_sync_group(Rendezvous("127.0.0.1", 1, 2, "gloo"))
+    await generator.join_sync([])
     await generator.begin_update()
-    await generator.receive(Bucket({"weight": (1,)}, "bfloat16"), 1)
+    await generator.receive(1, Path("weights"))
     await generator.load(Path("model"), 1)
     await generator.end_update()
     await asyncio.gather(generator.prefill([1]), generator.logprobs([1]), generator.ping())

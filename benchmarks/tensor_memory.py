@@ -116,8 +116,9 @@ def _rank(rank: int, settings: TrainerSettings, batch: list[Any], trains: bool, 
                 asyncio.run(train_step(ranks, held_groups(batch)))
             else:
                 asyncio.run(score_all(ranks, RefWorker.score, held_groups(batch), False))
-        for bucket in range(len(worker.buckets())) if trains and not is_supervised else ():
-            worker.send(bucket, [])
+        if trains and not is_supervised:
+            worker.plan_sync(settings.train.parallel.ranks)
+            worker.send_weights([], [])
     torch.distributed.barrier()
     return _peak(profile.kineto_results.events())
 

@@ -6,8 +6,8 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -17,6 +17,8 @@ from reprise.engines.accelerators.megatron_settings import RawSetting
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision, Recipe
+
+_DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`, and of its like for other devices
 
 
 class Accelerator(ABC):
@@ -54,8 +56,8 @@ class Accelerator(ABC):
 
     # Optional: devices and collectives
 
-    shared_device_backend: ClassVar[str | None] = None
-    """A backend for a group in which two ranks share a device. With None, colocated runs must sync through disk."""
+    has_ipc: ClassVar[bool] = False
+    """Whether two processes of one device can share its memory. If not, colocated runs must sync through disk."""
     interface_variables: ClassVar[tuple[str, ...]] = ("GLOO_SOCKET_IFNAME",)
     """The variables that are set to `pool.network_interface`."""
 
@@ -77,6 +79,25 @@ class Accelerator(ABC):
 
         if empty_cache := getattr(getattr(torch, self.torch_device), "empty_cache", None):
             empty_cache()
+
+    @contextmanager
+    def share_tensor(self, tensor: Any) -> Iterator[Any]:
+        """With `has_ipc`: gives a small handle, by which another process can read a flat tensor during the block."""
+        from torch.multiprocessing import reductions
+
+        self.synchronize()
+        yield reductions.reduce_tensor(tensor)
+
+    def read_shared_tensor(self, handle: Any) -> Any:
+        """With `has_ipc`: the tensor behind such a handle. It must stay valid after the block has ended."""
+        import torch
+
+        rebuild, arguments = handle
+        # The two processes may have different indices for their device.
+        own = getattr(torch, self.torch_device).current_device()
+        tensor = rebuild(*arguments[:_DEVICE_ARGUMENT], own, *arguments[_DEVICE_ARGUMENT + 1 :]).clone()
+        self.synchronize()
+        return tensor
 
     def check_collectives(self) -> Sequence[str]:
         """Extra checks for the doctor, called on every rank of the default group. Returns the problems found."""
@@ -208,14 +229,13 @@ class Accelerator(ABC):
         visible = os.environ.get(self.visible_devices_variable or "")
         return visible.split(",").index(device) if visible else int(device)
 
-    def sync_backend(self, colocated: bool) -> str:
-        """The backend of the weight broadcast from the trainer to a replica."""
-        if (backend := self.shared_device_backend if colocated else self.collective_backend) is None:
+    def require_ipc(self) -> None:
+        """Raises InputError unless a colocated replica can take the weights from the trainer's memory."""
+        if not self.has_ipc:
             raise InputError(
-                f"On `{self.name}`, no collective joins two processes of one device. "
+                f"On `{self.name}`, two processes of one device cannot share its memory. "
                 "With `placement.colocate`, set rollout.sync=disk."
             )
-        return backend
 
 
 class Sequences(NamedTuple):

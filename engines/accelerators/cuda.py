@@ -56,7 +56,7 @@ class Cuda(Accelerator):
     torch_device = "cuda"
     ray_resource = "GPU"
     collective_backend = "nccl"
-    shared_device_backend = "gloo"
+    has_ipc = True
     visible_devices_variable = _VARIABLE
     interface_variables = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     kubernetes_resource = "nvidia.com/gpu"

@@ -11,8 +11,8 @@ from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.base import RawSettings
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.models.flops import Work
+from reprise.engines.sync.plan import Link
 from reprise.engines.system.access import new_key
-from reprise.engines.system.transfer import Bucket, Rendezvous
 
 # SGLang shortens a response that would come within a few tokens of its context length.
 CONTEXT_MARGIN = 8
@@ -92,21 +92,22 @@ class Receiver(Protocol):
     async def part_checksums(self, parts: Sequence[str]) -> list[int]:
         """Checksums of these parts of the weights that it holds, summed over its ranks."""
 
-    async def join_sync_group(self, rendezvous: Rendezvous) -> None: ...
+    async def join_sync(self, links: Sequence[Link]) -> None: ...
 
     async def begin_update(self) -> None:
         """Stops all other work, and forgets what it has cached."""
 
-    async def receive(self, bucket: Bucket, version: int) -> None: ...
-
-    async def load(self, model: Path, version: int) -> None:
-        """Takes the weights of a Hugging Face folder with the same architecture."""
+    async def receive(self, version: int, folder: Path | None) -> None:
+        """Takes all of the trainer's weights from the folder, or else from the links."""
 
     async def end_update(self) -> None:
         """Unfinished requests go on under the new weights."""
 
 
 class Generator(Receiver, Protocol):
+    async def load(self, model: Path, version: int) -> None:
+        """Takes the weights of a Hugging Face folder with the same architecture."""
+
     async def prefill(self, prompt: Sequence[int], *images: str) -> None:
         """Puts a prompt in the prefix cache, so that the requests of a group do not each read it."""
 

@@ -150,11 +150,13 @@ class ReplicaManager:
 
     async def _ping(self, replica: Replica[Generator]) -> None:
         seconds = self.replacements.silent_seconds
-        try:
-            with suppress(ReplicaLostError):
-                while True:
-                    await asyncio.sleep(_SECONDS_BETWEEN_PINGS)
-                    await asyncio.wait_for(replica.call(lambda generator: generator.ping()), seconds)
-        except asyncio.TimeoutError:
-            problem = f"It gave no sign of life for {seconds} s (`recovery.generator_timeout_seconds`)."
-            replica.fail(EngineError(problem))
+        with suppress(ReplicaLostError):
+            while not replica.is_lost:
+                await asyncio.sleep(_SECONDS_BETWEEN_PINGS)
+                try:
+                    if not replica.is_receiving:
+                        await asyncio.wait_for(replica.call(lambda generator: generator.ping()), seconds)
+                except asyncio.TimeoutError:
+                    if not replica.is_receiving:  # a sync can begin while a ping is on its way
+                        problem = f"It gave no sign of life for {seconds} s (`recovery.generator_timeout_seconds`)."
+                        replica.fail(EngineError(problem))

@@ -34,6 +34,8 @@ class Replica(Generic[EngineT]):
         """How many it has been given and has not finished."""
         self.sessions = 0
         """Its groups, with those that are only being graded."""
+        self.is_receiving = False
+        """While the trainer sends it weights, it answers no ping, and the trainer finds out if it hangs."""
         self.failure: asyncio.Future[EngineError] = asyncio.get_running_loop().create_future()
         self._on_change = on_change
         self._has_requests = False

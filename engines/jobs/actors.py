@@ -190,7 +190,7 @@ class RayRanks(Generic[WorkerT]):
         """`options` has an actor's options for each rank."""
         self.role = role
         self.size = len(options)
-        self.host = ""
+        self.hosts: list[str] = []
         self.places: list[Place] = []
         """By rank. Empty until they are arranged."""
         self.data_ranks: list[DataRank] = []
@@ -207,7 +207,7 @@ class RayRanks(Generic[WorkerT]):
     async def start(self) -> None:
         await self.arrange()
         (rendezvous,) = await self._results([self._actors[0].call(_Rank.host_rendezvous)], "start")
-        self.host = rendezvous.host
+        self.hosts = [place.host for place in self.places]
         starts = [actor.call(_Rank.start, rendezvous, rank) for rank, actor in enumerate(self._actors)]
         self.data_ranks = await self._results(starts, "start")
 

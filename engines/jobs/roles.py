@@ -13,11 +13,12 @@ from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.accelerators import find_accelerator, worker_environment
 from reprise.engines.inference.base import GeneratorSettings, RemoteGenerator
 from reprise.engines.inference.replica_manager import FIRST_REPLICA
-from reprise.engines.jobs.actors import Place, RayRanks, Role, on_devices, reserved
+from reprise.engines.jobs.actors import RayRanks, Role, on_devices, reserved
 from reprise.engines.jobs.replicas import running_generator
 from reprise.engines.pools.placement import Devices, first_fit
 from reprise.engines.rl.methods import Method
 from reprise.engines.rollout.worker import WorkerSettings
+from reprise.engines.sync.plan import Lanes
 from reprise.engines.system.concurrency import together
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.engines.trainers.base import RefWorker, Trainer, TrainerSettings
@@ -39,6 +40,7 @@ class Roles:
             self.reference = self._ranks("reference", reference.layout, unused)
         if old_policy.devices:
             self.old_policy = self._ranks("old policy", old_policy.layout, unused)
+        self.lanes = Lanes(self.trainer.size, job.rollout.tensor, job.rollout.replicas, job.placement.colocate)
         self._groups: list[RayRanks[Any]] = [each for each in (self.trainer, self.reference, self.old_policy) if each]
         self._slots = dict(enumerate(unused))
 
@@ -82,14 +84,16 @@ class Roles:
         )
         worker = WorkerSettings(job, job.model.folder, checks_services=name == FIRST_REPLICA)
         if job.placement.colocate:
-            return running_generator(settings, self._ranks_under(slot), worker)
+            ranks = self.lanes.ranks_under[name] = self._ranks_under(slot)
+            return running_generator(settings, [self.trainer.places[rank] for rank in ranks], worker)
         return running_generator(settings, self._slots.get(slot) or on_devices(job.pool, settings.tensor), worker)
 
-    def _ranks_under(self, slot: int) -> Sequence[Place]:
-        ranks = self.trainer.places
-        nodes = {place.node: [each for each in ranks if each.node == place.node] for place in ranks}
-        if places := first_fit(self._job.rollout.sizes(slot + 1), nodes.values())[slot]:
-            return places
+    def _ranks_under(self, slot: int) -> Sequence[int]:
+        nodes: dict[str, list[int]] = {}
+        for rank, place in enumerate(self.trainer.places):
+            nodes.setdefault(place.node, []).append(rank)
+        if ranks := first_fit(self._job.rollout.sizes(slot + 1), nodes.values())[slot]:
+            return ranks
         raise EngineError("No node has enough of the trainer's devices left. Lower `rollout.tensor` or `pool.nodes`.")
 
     def _ranks(self, role: Role, layout: Parallel, unused: Iterator[dict[str, Any]]) -> RayRanks[Any]:

@@ -136,7 +136,7 @@ class _Start:
         job, rollout, roles, events = self.job, self.job.rollout, self.roles, self.attempt.events
         prompts = read_prompts(job.prompts)
         folder, probe_ids = job.output / "sync" if rollout.sync == "disk" else None, probe_tokens([prompts.longest()])
-        sync = WeightSync(roles.trainer, job.placement.colocate, folder, probe_ids, roles.precision, events.progress)
+        sync = WeightSync(roles.trainer, roles.lanes, folder, probe_ids, roles.precision, events.progress)
 
         # The generators start beside the ranks, and get their first weights once `sync` is open.
         replicas = ReplicaManager(roles.launch, sync, rollout, self.replacements, background, events)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Concatenate, Generic, ParamSpec, Protocol, TypeVar
 
+from reprise.engines.sync.plan import Link
 from reprise.engines.system.stored import Stored
-from reprise.engines.system.transfer import Bucket, Rendezvous
 from reprise.engines.trainers.base import RefWorker
 from reprise.engines.trainers.shares import DataRank
 
@@ -32,8 +32,8 @@ class Started(Generic[T]):
 class Ranks(Protocol[WorkerT]):
     """All ranks of one model, like a worker group in verl. `RayRanks` in jobs/actors.py implements it."""
 
-    host: str
-    """Rank 0's address."""
+    hosts: list[str]
+    """Each rank's address."""
     size: int
     data_ranks: list[DataRank]
 
@@ -73,17 +73,14 @@ class RefReceiver:
     async def part_checksums(self, parts: Sequence[str]) -> list[int]:
         return await self._ranks.call(RefWorker.part_checksums, parts)
 
-    async def join_sync_group(self, rendezvous: Rendezvous) -> None:
-        await self._ranks.call(RefWorker.join_sync_group, rendezvous)
+    async def join_sync(self, links: Sequence[Link]) -> None:
+        await self._ranks.call(RefWorker.join_sync, links)
 
     async def begin_update(self) -> None:
         """It does one call at a time, and keeps no cache."""
 
-    async def receive(self, bucket: Bucket, version: int) -> None:
-        await self._ranks.call(RefWorker.receive, bucket)
-
-    async def load(self, model: Path, version: int) -> None:
-        await self._ranks.call(RefWorker.load, model)
+    async def receive(self, version: int, folder: Path | None) -> None:
+        await self._ranks.call(RefWorker.receive, folder)
 
     async def end_update(self) -> None:
         pass

@@ -1,7 +1,7 @@
 """Weight sync: brings the replicas to the trainer's weights, and verifies that they hold them.
 
-The trainer's rank 0 broadcasts the weights bucket by bucket, or writes them to the disk. No tensor passes through
-the driver, which runs this. Responses that are under way go on afterwards (partial rollout, in inference/client.py).
+No tensor passes through the driver, which runs this: sync/__init__.py says how they travel. Responses that are under
+way go on afterwards (partial rollout, in inference/client.py).
 """
 
 import asyncio
@@ -21,9 +21,9 @@ from reprise.engines.inference.router import EngineT, Replica, ReplicaLostError
 from reprise.engines.models.checksums import part_of
 from reprise.engines.models.probes import require_agreement
 from reprise.engines.orchestrator.ranks import Ranks
+from reprise.engines.sync.plan import Bucket, Lanes, Link
 from reprise.engines.system.concurrency import Changes, together
-from reprise.engines.system.transfer import Bucket
-from reprise.engines.trainers.base import Trainer
+from reprise.engines.trainers.base import Sent, Trainer
 
 _SYNCS_IN_A_ROUND = 10
 
@@ -34,7 +34,7 @@ class WeightSync(ReplicaHooks):
     def __init__(
         self,
         ranks: Ranks[Trainer],
-        colocated: bool,
+        lanes: Lanes,
         folder: Path | None,
         probe_ids: Sequence[int],
         precision: Precision,
@@ -42,8 +42,9 @@ class WeightSync(ReplicaHooks):
     ) -> None:
         """With a folder, the weights go through the disk."""
         self._ranks = ranks
-        self._colocated = colocated
-        self._lock = ColocationLock(ranks, colocated)
+        self._lanes = lanes
+        self._colocated = lanes.colocated
+        self._lock = ColocationLock(ranks, lanes.colocated)
         self._folder = folder
         self._probe_ids = list(probe_ids)
         self._precision = precision
@@ -55,8 +56,7 @@ class WeightSync(ReplicaHooks):
     async def open(self, version: int) -> None:
         """Call this once the trainer is ready, with the version of its weights."""
         self._version = version
-        self._buckets = await self._ranks.call(Trainer.buckets)
-        self._check = WeightCheck(self._buckets, self._log_info)
+        self._check = WeightCheck(await self._ranks.call(Trainer.plan_sync, self._lanes.count), self._log_info)
         await self._lock.open()
 
     @asynccontextmanager
@@ -69,7 +69,8 @@ class WeightSync(ReplicaHooks):
 
     async def update_weights(self, version: int, checks_all: bool = False) -> None:
         self._version = version
-        await self._transfer(self._members, self._check.parts if checks_all else self._check.parts_at(version))
+        checked = self._check.parts if checks_all else self._check.parts_at(version)
+        await self._transfer(self._members, checked, whole=self._colocated)
 
     async def probe(self) -> Probe:
         """The trainer's log-probabilities of a fixed text."""
@@ -103,11 +104,10 @@ class WeightSync(ReplicaHooks):
                 return
             await self._take_devices()
             if not self._folder:
-                for newcomer in newcomers:
-                    await self._connect(newcomer)
+                await self._connect(newcomers)
             self._members += newcomers
             probe = await self.probe()
-            await self._transfer(self._members if self._colocated else newcomers, self._check.parts)
+            await self._transfer(self._members if self._colocated else newcomers, self._check.parts, whole=True)
             await self.verify(probe, newcomers)
 
     async def dismiss(self, replica: Replica[Generator]) -> None:
@@ -118,7 +118,8 @@ class WeightSync(ReplicaHooks):
     async def _drop(self, replicas: Sequence[Replica[Receiver]]) -> None:
         for replica in replicas:
             self._members.remove(replica)
-            await self._ranks.call(Trainer.close_sync_group, replica.name)
+            self._lanes.release(replica.name)
+            await self._ranks.call(Trainer.close_sync_links, replica.name)
 
     async def _take_devices(self) -> None:
         await self._release(self._generators)
@@ -129,47 +130,56 @@ class WeightSync(ReplicaHooks):
             _note_paused(generators, True)
             await _on_each(generators, lambda generator: generator.release_memory())
 
-    async def _connect(self, replica: Replica[Receiver]) -> None:
-        rendezvous = await self._ranks.call(Trainer.open_sync_group, replica.name, self._ranks.host, replica.size)
-        assert rendezvous  # only the ranks after the first give none
-        joining = _on_each([replica], lambda engine: engine.join_sync_group(rendezvous))
-        reason, _ = await together([self._ranks.call(Trainer.join_sync_group, replica.name), joining])
-        if reason:
-            replica.fail(EngineError(f"It did not join the trainer's collective: {reason}"))
+    async def _connect(self, replicas: Sequence[Replica[Receiver]]) -> None:
+        routes = {each.name: self._lanes.assign(each.name, each.size) for each in replicas}
+        links = await self._ranks.call(Trainer.open_sync_links, routes, self._ranks.hosts)
 
-    async def _transfer(self, replicas: Sequence[Replica[Receiver]], checked: list[str]) -> None:
-        await self._ranks.call(Trainer.begin_sync, checked)
+        async def join_on_trainer() -> None:
+            failures = await self._ranks.call(Trainer.join_sync_links, list(routes))
+            _fail(replicas, failures, "It did not join the trainer's collective")
+
+        async def join(replica: Replica[Receiver], own: list[Link]) -> None:
+            await _on_each([replica], lambda engine: engine.join_sync(own))
+
+        await together([join_on_trainer(), *(join(each, links[each.name]) for each in replicas)])
+
+    async def _transfer(self, replicas: Sequence[Replica[Receiver]], checked: list[str], whole: bool) -> None:
+        """Unless the files are to be `whole`, the replicas must have had the last sync."""
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
-            await self._ranks.call(Trainer.write_weights, self._folder / f"version-{self._version}")
+            folder = self._folder / f"version-{self._version}"
+            sent = await self._ranks.call(Trainer.write_weights, folder, whole, checked)
         await self._lock.release_trainer(keep_weights=not self._folder)
         _note_paused(replicas, True)
         await _on_each(replicas, lambda engine: engine.begin_update())
-        if folder := self._folder:
-            await _on_each(replicas, lambda engine: engine.load(folder / f"version-{self._version}", self._version))
-            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+        if self._folder:
+            await _on_each(replicas, lambda engine: engine.receive(self._version, folder))
+            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
         else:
-            for index in range(len(self._buckets)):
-                await self._broadcast(index, [each for each in replicas if not each.is_lost])
+            sent = await self._send([each for each in replicas if not each.is_lost], checked)
             await self._lock.release_trainer(keep_weights=False)
         await _on_each(replicas, lambda engine: engine.end_update())
         _note_paused(replicas, False)
-        sent = await self._ranks.call(Trainer.sent_checksums)
-        await together(self._require_held(replica, sent) for replica in replicas)
+        await together(self._require_held(replica, sent.checksums) for replica in replicas)
 
     async def _require_held(self, replica: Replica[Receiver], sent: dict[str, int]) -> None:
         with suppress(ReplicaLostError):
             held = dict(zip(sent, await replica.call(lambda engine: engine.part_checksums(list(sent))), strict=True))
             self._check.require(replica.name, type(replica.engine), replica.size, sent, held)
 
-    async def _broadcast(self, index: int, replicas: list[Replica[Receiver]]) -> None:
-        async def send() -> None:
-            reasons = await self._ranks.call(Trainer.send, index, [each.name for each in replicas])
+    async def _send(self, replicas: list[Replica[Receiver]], checked: list[str]) -> Sent:
+        async def send() -> Sent:
             for replica in replicas:
-                if reason := reasons.get(replica.name):
-                    replica.fail(EngineError(f"It did not take the trainer's weights: {reason}"))
+                replica.is_receiving = True
+            sent = await self._ranks.call(Trainer.send_weights, [each.name for each in replicas], checked)
+            for replica in replicas:
+                replica.is_receiving = False
+            _fail(replicas, sent.failures, "It did not take the trainer's weights")
+            return sent
 
-        await together([send(), _on_each(replicas, lambda engine: engine.receive(self._buckets[index], self._version))])
+        sent, _ = await together([send(), _on_each(replicas, lambda engine: engine.receive(self._version, None))])
+        assert sent
+        return sent
 
 
 class ColocationLock:
@@ -266,6 +276,12 @@ async def _on_each(replicas: Sequence[Replica[EngineT]], request: Callable[[Engi
             await replica.call(request)
 
     await together(map(call, replicas))
+
+
+def _fail(replicas: Sequence[Replica[Receiver]], reasons: Mapping[str, str], problem: str) -> None:
+    for replica in replicas:
+        if replica.name in reasons:
+            replica.fail(EngineError(f"{problem}: {reasons[replica.name]}"))
 
 
 def _note_paused(replicas: Sequence[Replica[Receiver]], paused: bool) -> None:

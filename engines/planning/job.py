@@ -116,8 +116,8 @@ class Job(Workload):
         recipe = self.recipe
         require_layouts(recipe, self.model.config, self.reference.config, self.accelerator, self.trains)
         require_useful_ref_workers(recipe.placement, self.method, recipe.train.updates_per_step)
-        if self.sync == "broadcast":
-            self.accelerator.sync_backend(recipe.placement.colocate)
+        if self.sync == "broadcast" and recipe.placement.colocate:
+            self.accelerator.require_ipc()
 
     def differing(self, change: Change) -> dict[str, Any]:
         """The part of a change that the recipe does not have already."""

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 
@@ -33,7 +33,7 @@ class DeviceGroup:
     devices: Sequence[int]
     """Numbered node after node."""
     footprint: Footprint
-    """What each of them holds. Of a trainer's, only the first really has the buffer for weight sync."""
+    """What each of them holds."""
 
 
 @dataclass(frozen=True)
@@ -166,6 +166,8 @@ def _device_groups(job: Job) -> list[DeviceGroup]:
 
     def place(role: str, layout: Parallel, stages: list[Footprint]) -> None:
         for number, footprint in enumerate(stages):
+            if role in (TRAINER, "old_policy"):
+                footprint = _with_last_sync(job, footprint, layout.ranks)
             title = role.replace("_", " ") + f", stage {number}" * (len(stages) > 1)
             groups.append(DeviceGroup(role, title, list(islice(unused, layout.ranks // len(stages))), footprint))
 
@@ -174,10 +176,17 @@ def _device_groups(job: Job) -> list[DeviceGroup]:
         for key in ref_workers_of(job):
             role = "teacher" if key == "reference" and recipe.algorithm.teacher.path else key
             place(role, getattr(recipe.placement, key).layout, ref_worker_footprints(job, key))
-    footprints = {size: generator_footprint(job, size) for size in set(map(len, replicas))}
+    footprints = {n: _with_last_sync(job, generator_footprint(job, n), n) for n in set(map(len, replicas))}
     return groups + [
         DeviceGroup(GENERATOR, f"replica {n}", own, footprints[len(own)]) for n, own in enumerate(replicas)
     ]
+
+
+def _with_last_sync(job: Job, footprint: Footprint, ranks: int) -> Footprint:
+    """To send only what has changed, the ranks of each side share a copy of the last weights in the host's memory."""
+    if job.sync != "disk" or job.colocates:
+        return footprint
+    return replace(footprint, offloaded={**footprint.offloaded, "sync": job.itemsize * job.model.parameters / ranks})
 
 
 def ref_workers_of(job: Job) -> list[str]:

@@ -90,7 +90,7 @@ def _divide(job: Job, devices: int, may_idle: bool, options: SearchSpace) -> Cha
             split = {**replica, "rollout.replicas": count}
             if not job.is_supervised:
                 split["placement.colocate"] = colocated
-                split |= {"rollout.sync": "disk"} if colocated and not job.accelerator.shared_device_backend else {}
+                split |= {"rollout.sync": "disk"} if colocated and not job.accelerator.has_ipc else {}
             for layout in fitting(ranks):
                 moved = job.changed(change := {**split, **layout})
                 moved = moved.changed(nodes := options.nodes_for(moved))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from reprise.engines.rl.methods import Method
-from reprise.engines.system.transfer import Bucket, Rendezvous
+from reprise.engines.sync.plan import Bucket, Link, Route
 
 if TYPE_CHECKING:
     from reprise.artifacts.data.tokens.prompts import Prompt
@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from reprise.artifacts.recipe.sections.train import Train
     from reprise.engines.trainers.shares import DataRank, Logprobs, Outline, Rows, Share
 
-# Rank 0 and each receiver hold one bucket beside their model.
-BUCKET_BYTES = 128 << 20
 LOGITS_PER_CHUNK = 1 << 25
 
 
@@ -52,6 +50,15 @@ class Progress:
     """Including those that were skipped."""
     skipped: int = 0
     skipped_in_a_row: int = 0
+
+
+class Sent(NamedTuple):
+    """The outcome of a weight sync on the trainer's side."""
+
+    checksums: dict[str, int]
+    """Of the parts that were to be checked."""
+    failures: dict[str, str]
+    """The reason for each receiver that did not get the weights."""
 
 
 class Trainer(Protocol):
@@ -91,26 +98,22 @@ class Trainer(Protocol):
 
     def load(self, folder: Path) -> Progress: ...
 
-    def open_sync_group(self, receiver: str, host: str, ranks: int) -> Rendezvous | None:
-        """Rank 0 starts to listen, and says where. Each receiver has a group of its own, so it fails alone."""
+    def plan_sync(self, lanes: int) -> list[Bucket]:
+        """Cuts the weights into buckets, and divides the ranks into lanes. The methods below need it."""
 
-    def join_sync_group(self, receiver: str) -> str | None:
-        """Returns when the receiver has joined too, or with the reason why it has not."""
+    def open_sync_links(self, routes: Mapping[str, Sequence[Route]], hosts: Sequence[str]) -> dict[str, list[Link]]:
+        """The sender of each receiver's route in each lane starts to listen. `hosts` has each rank's address."""
 
-    def close_sync_group(self, receiver: str) -> None: ...
+    def join_sync_links(self, receivers: Sequence[str]) -> dict[str, str]:
+        """Returns when they have joined too, with the reason for each that has not."""
 
-    def buckets(self) -> list[Bucket]: ...
+    def close_sync_links(self, receiver: str) -> None: ...
 
-    def begin_sync(self, checked: Sequence[str]) -> None:
-        """Starts the checksums of these parts of the weights, which `send` and `write_weights` add to."""
+    def send_weights(self, receivers: Sequence[str], checked: Sequence[str]) -> Sent:
+        """Sends all buckets over the links, and sums the `checked` parts."""
 
-    def sent_checksums(self) -> dict[str, int]: ...
-
-    def send(self, bucket: int, receivers: Sequence[str]) -> dict[str, str]:
-        """Broadcasts one bucket of weights. Returns the reason for each receiver that did not get it."""
-
-    def write_weights(self, folder: Path) -> None:
-        """Writes the weights as a Hugging Face folder."""
+    def write_weights(self, folder: Path, whole: bool, checked: Sequence[str]) -> Sent:
+        """Writes the buckets `whole`, or else what has changed since the last call."""
 
     def release_memory(self, keep_weights: bool) -> None:
         """Offloads to the host, so that a colocated generator has the device. Kept weights can still be sent."""
@@ -130,9 +133,7 @@ class RefWorker(Protocol):
 
     def part_checksums(self, parts: Sequence[str]) -> list[int]: ...
 
-    def join_sync_group(self, rendezvous: Rendezvous) -> None: ...
+    def join_sync(self, links: Sequence[Link]) -> None: ...
 
-    def receive(self, bucket: Bucket) -> None: ...
-
-    def load(self, model: Path) -> None:
-        """Takes the weights of a Hugging Face folder."""
+    def receive(self, folder: Path | None) -> None:
+        """Takes the trainer's weights from the folder, or else from the links."""

@@ -77,8 +77,8 @@ def import_script(
     put_raw_flags(job, accelerator)
 
     draft, flags = job.draft, job.statuses()
-    if draft.values.get("placement.colocate") and not accelerator.shared_device_backend:
-        draft.put("rollout.sync", "disk", "On this accelerator, two processes on one device cannot share a collective")
+    if draft.values.get("placement.colocate") and not accelerator.has_ipc:
+        draft.put("rollout.sync", "disk", "On this accelerator, two processes on one device cannot share its memory")
     problems = [redacted(each, launch.secrets) for each in (*job.problems, *_problems(draft, directory))]
     notes = [
         redacted(each, launch.secrets)

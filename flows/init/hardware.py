@@ -77,7 +77,7 @@ def put_layout(draft: RecipeDraft, hardware: Hardware, phases: Phases, directory
             draft.put("rollout.replicas", hardware.count, "They evaluate after training, on the same devices")
     if phases.has_rl and hardware.count == 1:
         draft.put("placement.colocate", True, "Training and generating take turns on the one device")
-        if not hardware.accelerator.shared_device_backend:
+        if not hardware.accelerator.has_ipc:
             draft.put("rollout.sync", "disk")
     elif phases.has_rl:
         recipe = draft.recipe(directory)

@@ -36,7 +36,6 @@ alarms:
 accelerators:
   npu:
     rollout:
-      sync: disk  # two processes on one chip cannot share a collective
       raw: {compilation-config: '{"cudagraph_mode": "FULL_DECODE_ONLY"}'}
   cuda:
     pool: {nodes: 2}  # a 910C host has 16 chips, and a GPU host 8

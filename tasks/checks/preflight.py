@@ -64,8 +64,9 @@ def _check_phase(recipe: Recipe, phases: Sequence[Recipe], trains: bool, rehears
         for part in recipe.reward.all_parts.values():
             if part.name == "code" and not part.url:
                 built_in(part.name)(part).load()  # refuses a machine without a sandbox
-    if trains and not recipe.algorithm.is_supervised and recipe.rollout.sync == "broadcast":
-        accelerator.sync_backend(recipe.placement.colocate)
+    syncs = trains and not recipe.algorithm.is_supervised
+    if syncs and recipe.placement.colocate and recipe.rollout.sync == "broadcast":
+        accelerator.require_ipc()
     if not (rehearsing and recipe.pool.is_local and recipe.image.python):  # that is a program of its host
         require_buildable(recipe)
     if recipe.eval.lm_eval and not find_spec("lm_eval"):

@@ -152,11 +152,9 @@ def test_vllm_may_not_sleep_with_its_experts_spread_over_npus(checked):
     assert checked(*spread, "pool.accelerator=cuda")
 
 
-def test_replicas_on_the_trainers_npus_get_their_weights_through_the_disk(checked):
+def test_replicas_on_the_trainers_npus_get_their_weights_either_way(checked):
     colocated = "qwen3-30b-a3b-grpo", *REMOTE, "placement.colocate=true"
-    with pytest.raises(InputError, match=r"set rollout\.sync=disk"):
-        checked(*colocated)
-    assert checked(*colocated, "rollout.sync=disk") == (1, 8)
+    assert checked(*colocated) == checked(*colocated, "rollout.sync=disk") == (1, 8)
     assert checked(*colocated, "pool.accelerator=cuda") == (2, 4)
 
 

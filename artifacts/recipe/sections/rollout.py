@@ -91,8 +91,8 @@ class Rollout(Section):
     cache_tokens: Count = 16384
     """The size of each replica's KV cache, in tokens. It must hold the longest prompt with its response."""
     sync: Literal["broadcast", "disk"] = "broadcast"
-    """How weight sync reaches the replicas. `broadcast` uses a collective, and `disk` writes a Hugging Face folder to
-    storage that all nodes share."""
+    """How the weights reach the replicas. `broadcast` sends them from device to device. `disk` goes through storage
+    that all nodes share, and writes only what has changed unless the replicas are colocated."""
     raw: RawSettings = Field(default={})
     """Command-line flags that are passed on to SGLang or vLLM under their own names. A flag that another recipe key
     sets is refused."""

@@ -30,7 +30,7 @@ class Cpu(Accelerator):
     torch_device = "cpu"
     ray_resource = "CPU"
     collective_backend = "gloo"
-    shared_device_backend = "gloo"
+    has_ipc = True
 
     def __init__(self, cpuinfo: Path = Path("/proc/cpuinfo")) -> None:
         self._cpuinfo = cpuinfo
@@ -88,6 +88,22 @@ class Cpu(Accelerator):
 
     def release_memory(self) -> None:
         ctypes.CDLL(None).malloc_trim(0)
+
+    @contextmanager
+    def share_tensor(self, tensor: Any) -> Iterator[Any]:
+        """torch's own way needs room in /dev/shm, which a container lacks, and leaves files behind after a kill."""
+        import torch
+
+        with os.fdopen(os.memfd_create("weights"), "wb") as file:
+            file.write(tensor.view(torch.uint8).numpy().data)
+            file.flush()
+            yield f"/proc/{os.getpid()}/fd/{file.fileno()}", tensor.numel(), tensor.dtype
+
+    def read_shared_tensor(self, handle: Any) -> Any:
+        import torch
+
+        path, size, dtype = handle
+        return torch.from_file(path, shared=False, size=size, dtype=dtype)
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
         return [

@@ -52,7 +52,7 @@ class Npu(Accelerator):
     torch_device = "npu"
     ray_resource = "NPU"
     collective_backend = "hccl"
-    shared_device_backend = None  # gloo takes no NPU's tensor
+    has_ipc = True  # since driver 25.3.RC1
     visible_devices_variable = detection.VARIABLE
     interface_variables = ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME")
     kubernetes_resource = "huawei.com/Ascend910"

@@ -5,6 +5,8 @@ is why a weight update aborts the requests, and does not just pause them.
 """
 
 import base64
+import json
+import pickle
 from array import array
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +14,11 @@ from typing import Any
 
 from reprise.engines.inference.client import Reply, Request, ServerClient
 from reprise.engines.inference.flags import is_on
-from reprise.engines.system.transfer import Bucket, Rendezvous
+from reprise.engines.sync.plan import Link, encode_links
+
+LOADER = "reprise.engines.inference.sglang.worker.load_weights"
+# SGLang's route wants pickled tensors. The loader fetches its own.
+_NO_TENSORS = base64.b64encode(pickle.dumps([])).decode()
 
 
 class SglangGenerator(ServerClient):
@@ -23,32 +29,22 @@ class SglangGenerator(ServerClient):
         await self._request("GET", "/server_info")
 
     async def part_checksums(self, parts: Sequence[str]) -> list[int]:
-        sums = await self.post("/get_weights_by_name", name=" ".join(parts))
+        sums = await self._on_ranks("part_checksums", list(parts))
         # With data-parallel attention, each group of ranks gives the same reply.
         return [int(each) for each in (sums[0] if isinstance(sums[0], list) else sums)]
 
-    async def join_sync_group(self, rendezvous: Rendezvous) -> None:
-        self._group = rendezvous.group
-        await self.post(
-            "/init_weights_update_group",
-            master_address=rendezvous.host,
-            master_port=rendezvous.port,
-            rank_offset=1,
-            world_size=rendezvous.size,
-            group_name=rendezvous.group,
-            backend=rendezvous.backend,
-        )
+    async def join_sync(self, links: Sequence[Link]) -> None:
+        await self._on_ranks("join_trainer", encode_links(links))
 
-    async def receive(self, bucket: Bucket, version: int) -> None:
-        first, self._receiving = not self._receiving, True
-        if first:
-            await self._post_if_there("/begin_weight_update")
+    async def receive(self, version: int, folder: Path | None) -> None:
+        if folder:
+            await self._on_ranks("read_next_from", str(folder))
+        self._receiving = True
+        await self._post_if_there("/begin_weight_update")
         await self.post(
-            "/update_weights_from_distributed",
-            names=list(bucket.shapes),
-            shapes=list(bucket.shapes.values()),
-            dtypes=[bucket.precision] * len(bucket.shapes),
-            group_name=self._group,
+            "/update_weights_from_tensor",
+            serialized_named_tensors=[_NO_TENSORS] * self._settings.tensor,
+            load_format=LOADER,
             weight_version=str(version),
             flush_cache=False,
         )
@@ -120,6 +116,10 @@ class SglangGenerator(ServerClient):
 
     async def _finish_receiving(self) -> None:
         await self._post_if_there("/end_weight_update")
+
+    async def _on_ranks(self, method: str, argument: Any) -> Any:
+        """Calls a method of `Rank` in worker.py."""
+        return await self.post("/get_weights_by_name", name=json.dumps([method, argument]))
 
     async def _post_if_there(self, route: str) -> None:
         """For the routes that 0.5.21 has added, and requires."""

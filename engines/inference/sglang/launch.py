@@ -9,17 +9,13 @@ from datetime import timedelta
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
-
-import torch
-import torch.distributed as dist
 
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.flags import Flag, flags_of, read_raw, with_raw
 from reprise.engines.inference.process import Start, serve_for_owner
 from reprise.engines.inference.sglang.backend import SGLANG
 from reprise.engines.inference.sglang.server import ASKED_FILE, OTHER_SERVERS
-from reprise.engines.models.checksums import part_checksums
+from reprise.engines.inference.sglang.worker import serve_rank_methods
 from reprise.engines.system.access import REFUSAL, Guard, has_key, take_key
 from reprise.engines.system.process_groups import set_timeout_of_all_groups
 from reprise.engines.system.processes import GC_THRESHOLD
@@ -30,29 +26,6 @@ def _prepare_process() -> None:
     start = Start.of_this_process()
     find_accelerator(start.accelerator).prepare_sglang()
     set_timeout_of_all_groups(timedelta(seconds=start.timeout_seconds))
-
-
-def _serve_checksums() -> None:
-    """Has `/get_weights_by_name` reply with checksums.
-
-    SGLang's own `/weights_checker` gives at most hashes, which a trainer with another layout cannot reproduce.
-    """
-    # Through the scheduler, so that SGLang's modules load in their usual order.
-    from sglang.srt.managers import scheduler, tp_worker  # noqa: F401
-
-    tp_worker.TpModelWorker.get_weights_by_name = _checksums
-
-
-def _checksums(worker: Any, request: Any) -> list[float]:
-    """Every rank gets the request. The reply's type allows only floats, which hold these sums exactly."""
-    from sglang.srt.distributed import get_tp_group
-
-    sums = torch.tensor(
-        part_checksums(worker.model_runner.model.named_parameters(), request.name.split()), device="cpu"
-    )
-    if (group := get_tp_group()).world_size > 1:
-        dist.all_reduce(sums, group=group.cpu_group)
-    return sums.double().tolist()
 
 
 def installed_command_line() -> tuple[argparse.ArgumentParser, dict[str, Flag]]:
@@ -102,7 +75,7 @@ def main() -> None:
     find_accelerator(start.accelerator).verify_sglang()
     arguments = prepare_server_args(_arguments(start))
     _demand_key(key)
-    _serve_checksums()
+    serve_rank_methods()
     run_server(arguments)
 
 
@@ -111,4 +84,4 @@ if __name__ == "__main__":
     serve_for_owner(main)
 elif __name__ == "__mp_main__":
     _prepare_process()
-    _serve_checksums()
+    serve_rank_methods()

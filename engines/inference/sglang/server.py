@@ -14,6 +14,7 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.base import CONTEXT_MARGIN, GeneratorSettings
 from reprise.engines.inference.flags import is_on, raw_value
 from reprise.engines.inference.process import ServerProcess
+from reprise.engines.inference.sglang.client import LOADER
 from reprise.engines.system.access import key_header
 from reprise.engines.system.processes import LOOPBACK
 
@@ -89,6 +90,7 @@ def flags(settings: GeneratorSettings, host: str, port: int) -> list[str]:
         f"--max-running-requests={settings.concurrency + 1}",  # a probe need not wait for a response to end
         f"--watchdog-timeout={settings.timeout_seconds}",
         f"--dist-timeout={settings.timeout_seconds}",
+        f"--custom-weight-loader={LOADER}",
         "--weight-version=0",
         "--skip-tokenizer-init",
         # A server that cannot bind its port would wait minutes for its own warm-up request.

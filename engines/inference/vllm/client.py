@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from reprise.engines.inference.client import Reply, Request, ServerClient
-from reprise.engines.system.transfer import Bucket, Rendezvous
+from reprise.engines.sync.plan import Link, encode_links
 
 
 class VllmGenerator(ServerClient):
@@ -23,12 +23,12 @@ class VllmGenerator(ServerClient):
         by_rank = await self.post("/ranks", method="part_checksums", arguments={"parts": list(parts)})
         return [sum(each) for each in zip(*by_rank, strict=True)]
 
-    async def join_sync_group(self, rendezvous: Rendezvous) -> None:
-        await self._on_ranks("join_trainer", seconds=self._settings.timeout_seconds, **asdict(rendezvous))
+    async def join_sync(self, links: Sequence[Link]) -> None:
+        await self._on_ranks("join_trainer", links=encode_links(links))
 
-    async def receive(self, bucket: Bucket, version: int) -> None:
+    async def receive(self, version: int, folder: Path | None) -> None:
         self._receiving, self._version = True, version
-        await self._on_ranks("receive_bucket", shapes=bucket.shapes, precision=bucket.precision)
+        await self._on_ranks("receive_weights", folder=folder and str(folder))
 
     async def load(self, model: Path, version: int) -> None:
         if was_running := self._running.is_set():

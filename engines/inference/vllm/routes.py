@@ -20,7 +20,7 @@ from vllm.sampling_params import RequestOutputKind
 from reprise.engines.system.access import REFUSAL, has_key
 
 _DISCARDING_WEIGHTS = 2
-_RANKS_METHODS = ("join_trainer", "receive_bucket", "read_folder", "finish_receiving", "part_checksums")
+_RANKS_METHODS = ("join_trainer", "receive_weights", "read_folder", "finish_receiving", "part_checksums")
 
 
 class Routes:

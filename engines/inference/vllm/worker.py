@@ -1,18 +1,17 @@
 """Weight sync and checksums in each of vLLM's ranks, added through `--worker-extension-cls`.
 
-vLLM's own weight transfer needs vLLM in the trainer, and has no back end for CPUs. So the ranks join the same kind
-of process group as SGLang's do.
+vLLM's own weight transfer needs vLLM in the trainer, and has no back end for CPUs. So the ranks have the same
+receiver as SGLang's.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from vllm.config import set_current_vllm_config
+from vllm.distributed import get_tp_group
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
@@ -21,19 +20,20 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.process import Start
 from reprise.engines.models.checksums import part_checksums
 from reprise.engines.models.hugging_face import read_tensor
-from reprise.engines.system.process_groups import join_group, reach_store
-from reprise.engines.system.transfer import Rendezvous
+from reprise.engines.sync.plan import decode_links
+from reprise.engines.sync.receiver import WeightReceiver
 
 
 class Rank:
-    rank: int
-    device: torch.device
     model_runner: Any
     vllm_config: Any
     _is_receiving = False
 
     def prepare_for_requests(self) -> None:
-        find_accelerator(Start.of_this_process().accelerator).prepare_vllm_rank(self.model_runner)
+        start = Start.of_this_process()
+        accelerator = find_accelerator(start.accelerator)
+        accelerator.prepare_vllm_rank(self.model_runner)
+        self._receiver = WeightReceiver(get_tp_group().device_group, accelerator, start.timeout_seconds)
         self._keep_logprobs_whole()
 
     def _keep_logprobs_whole(self) -> None:
@@ -50,16 +50,11 @@ class Rank:
         sampler.register_forward_pre_hook(before_top_k_and_top_p)
         sampler.register_forward_hook(lambda _, __, result: (result[0], whole.pop()) if whole else None)
 
-    def join_trainer(self, seconds: int, **place: Any) -> None:
-        rendezvous, timeout = Rendezvous(**place), timedelta(seconds=seconds)
-        self._trainer = join_group(reach_store(rendezvous, timeout), rendezvous, 1 + self.rank, timeout)
+    def join_trainer(self, links: str) -> None:
+        self._receiver.join(decode_links(links))
 
-    def receive_bucket(self, shapes: dict[str, list[int]], precision: str) -> None:
-        dtype = getattr(torch, precision)
-        tensors = {name: torch.empty(shape, dtype=dtype, device=self.device) for name, shape in shapes.items()}
-        for tensor in tensors.values():
-            dist.broadcast(tensor, 0, self._trainer)
-        self._take(tensors.items())
+    def receive_weights(self, folder: str | None) -> None:
+        self._take(self._receiver.tensors(Path(folder) if folder else None))
 
     def read_folder(self, folder: str) -> None:
         # A layer is held back until it is whole, so its tensors must follow each other.

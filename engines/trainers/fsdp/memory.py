@@ -54,13 +54,11 @@ class FsdpMemory(TrainerMemory):
         return max(self.job.model.embedding, stacked * 2 * model.intermediate * model.hidden)
 
     def _sync(self) -> float:
-        job, train = self.job, self.job.recipe.train
-        if train.lora.rank:  # an adapter is merged in float32
+        job = self.job
+        if job.sync and job.recipe.train.lora.rank:  # an adapter is merged in float32
             shapes = (shape for layer in set(job.model.layers) for shape in layer.linears.values())
-            return self._sending(2 * FLOAT * max(map(math.prod, shapes)))
-        if train.parallel.ranks == 1 and job.itemsize == FLOAT and (job.on_host or not train.offload_weights):
-            return 0  # the master weights themselves are sent
-        return self._sending(job.itemsize * self.largest_tensor() / train.parallel.ranks * (job.itemsize < FLOAT))
+            return self._sending() + 2 * FLOAT * max(map(math.prod, shapes))
+        return self._sending()
 
 
 @dataclass(frozen=True)

@@ -14,4 +14,4 @@ def start_trainer(settings: TrainerSettings) -> TrainerRank:
 
 def start_ref_worker(settings: TrainerSettings) -> RefWorkerRank:
     world = init_parallel(settings)
-    return RefWorkerRank(settings, world.device, *load_frozen(settings, world))
+    return RefWorkerRank(settings, *load_frozen(settings, world))

@@ -1,7 +1,8 @@
 """Moves weights between a model that FSDP has sharded and whole Hugging Face tensors."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 import torch.distributed as dist
@@ -12,8 +13,7 @@ from reprise.engines.models.weight_map import Weight
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.fsdp.model import Policy
 from reprise.engines.trainers.fsdp.world import World
-from reprise.engines.trainers.ops.collectives import from_all_ranks
-from reprise.engines.trainers.worker.engine import Weights
+from reprise.engines.trainers.worker.engine import Assembly, Weights
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,16 @@ class RowShard:
 
     @property
     def place(self) -> slice:
+        return self._place_at(self.mesh.get_coordinate())
+
+    def places(self) -> dict[int, slice]:
+        """Those of all ranks."""
+        coordinates = product(*map(range, self.mesh.shape))
+        return dict(zip(self.mesh.mesh.flatten().tolist(), map(self._place_at, coordinates), strict=True))
+
+    def _place_at(self, coordinate: Sequence[int]) -> slice:
         rows = range(self.shape[0])
-        for ranks, rank in zip(self.mesh.shape, self.mesh.get_coordinate(), strict=True):
+        for ranks, rank in zip(self.mesh.shape, coordinate, strict=True):
             size = -(-len(rows) // ranks)
             rows = rows[rank * size :][:size]
         return slice(rows.start, rows.start + len(rows))
@@ -59,7 +67,6 @@ class FsdpWeights(Weights):
         for name, parameter in policy.model.named_parameters():
             mesh, parts = (world.experts, world.experts.size(0)) if parameter in divided else (world.all_ranks, 1)
             self.rows[name] = RowShard(parameter, mesh, torch.Size([parts * len(parameter), *parameter.shape[1:]]))
-        self._places = from_all_ranks({name: rows.place for name, rows in self.rows.items()})
         self.load(settings.model)
         for name in self._adapters.names:
             self._keep(name, self._adapters.initial(name, self.rows[name].shape, settings.seed))
@@ -68,13 +75,19 @@ class FsdpWeights(Weights):
         for weight in weights:
             self._keep(weight.name, self._state_dict.join(weight, read))
 
-    def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
+    def _assembly(self, weight: Weight) -> Assembly:
+        missing: list[tuple[torch.Tensor, int]] = []
+        whole, *factors = [self._whole(name, dtype, missing) for name, dtype in self._needed_for(weight).items()]
+        merged = self._adapters.merged
+        return Assembly(missing, lambda: self._state_dict.split(weight, merged(whole, *factors) if factors else whole))
+
+    def _shards_for(self, rank: int, weight: Weight) -> list[torch.Tensor]:
+        own = [(self.rows[name].values, dtype) for name, dtype in self._needed_for(weight).items() if name in self.rows]
+        return [values.to(self._device, dtype) for values, dtype in own if len(values)]
+
+    def _needed_for(self, weight: Weight) -> dict[str, torch.dtype]:
         """A LoRA adapter is merged into its weight."""
-        whole = self._whole(weight.name, self._dtype)
-        factors = [self._whole(name, torch.float32) for name in self._adapters.factors.get(weight.name, ())]
-        if dist.get_rank():
-            return {}
-        return self._state_dict.split(weight, self._adapters.merged(whole, *factors) if factors else whole)
+        return {weight.name: self._dtype} | dict.fromkeys(self._adapters.factors.get(weight.name, ()), torch.float32)
 
     def _keep(self, name: str, whole: torch.Tensor) -> None:
         if rows := self.rows.get(name):
@@ -82,19 +95,15 @@ class FsdpWeights(Weights):
         else:
             self._buffers[name].copy_(whole)
 
-    def _whole(self, name: str, dtype: torch.dtype) -> torch.Tensor:
-        """Only rank 0 gets the whole tensor."""
+    def _whole(self, name: str, dtype: torch.dtype, missing: list[tuple[torch.Tensor, int]]) -> torch.Tensor:
+        """Has only this rank's rows so far, and adds the others to `missing`."""
         if name not in self.rows:
-            return self._buffers[name].to(dtype)
+            return self._buffers[name].to(self._device, dtype)
         rows = self.rows[name]
-        own = rows.values.to(self._device, dtype)
-        if dist.get_rank() and len(own):
-            dist.send(own, dst=0)
-        if dist.get_rank() or len(own) == rows.shape[0]:
-            return own
-        whole = own.new_empty(rows.shape)
-        whole[rows.place] = own
-        for rank, places in enumerate(self._places):
-            if rank and len(part := whole[places[name]]):
-                dist.recv(part, src=rank)
+        if len(rows.values) == rows.shape[0]:
+            return rows.values.to(self._device, dtype)
+        whole = torch.empty(rows.shape, dtype=dtype, device=self._device)
+        whole[rows.place] = rows.values
+        places = rows.places().items()
+        missing += [(whole[at], rank) for rank, at in places if rank != dist.get_rank() and at.stop > at.start]
         return whole

@@ -17,8 +17,7 @@ from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, TrainerM
 class MegatronMemory(TrainerMemory):
     def trainer(self) -> list[Footprint]:
         job, layout = self.job, self.job.recipe.train.parallel
-        sending = self._sending(job.itemsize * self.largest_tensor() * (1 - 1 / layout.tensor))
-        return [_trainer(stage, sending) for stage in _stages(job, job.model, layout)]
+        return [_trainer(stage, self._sending()) for stage in _stages(job, job.model, layout)]
 
     def ref_worker(self, model: ParamCount, layout: Parallel) -> list[Footprint]:
         stages = _stages(self.job, model, layout)
@@ -186,4 +185,4 @@ def _trainer(stage: _Stage, sending: float) -> Footprint:
         peaks += [{"buffers": gradient_width * reduced + table * is_first}]
     if offloaded:
         peaks += [{"optimizer": 2 * FLOAT * min(own, max(matrix, stage.table * (is_first or stage.is_last)))}]
-    return Footprint(held, [*peaks, {"sync": sending * is_first}], {"optimizer": offloaded})
+    return Footprint(held, [*peaks, {"sync": sending}], {"optimizer": offloaded})

@@ -15,4 +15,4 @@ def start_trainer(settings: TrainerSettings) -> TrainerRank:
 
 def start_ref_worker(settings: TrainerSettings) -> RefWorkerRank:
     device = init_parallel(settings)
-    return RefWorkerRank(settings, device, *load_frozen(settings, device))
+    return RefWorkerRank(settings, *load_frozen(settings, device))

@@ -7,6 +7,7 @@ for loading, weight sync and the optimizer's state, so no code of ours knows how
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import NamedTuple
 
 import torch
@@ -18,7 +19,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from reprise.engines.models.hugging_face import fuse, unfuse
 from reprise.engines.models.weight_map import Weight, label
 from reprise.engines.trainers.ops.collectives import from_all_ranks
-from reprise.engines.trainers.worker.engine import Weights
+from reprise.engines.trainers.worker.engine import Assembly, Weights
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ def _model_shards(policy: torch.nn.Module) -> list[Shard]:
 
 
 class Place(NamedTuple):
-    rank: int
+    """Where a shard lies in its weight."""
+
     offset: tuple[int, ...]
     shape: tuple[int, ...]
 
@@ -109,12 +111,17 @@ class ShardedWeights(Weights):
         self._own: dict[str, list[Shard]] = defaultdict(list)
         for shard in self.shards:
             self._own[shard.label].append(shard)
-        # For each weight, the one copy of each of its shards that counts.
-        self._sources: dict[str, list[Place]] = defaultdict(list)
-        for entries in from_all_ranks([(shard.label, _place(shard)) for shard in filter(_is_main_copy, self.shards)]):
-            for name, place in entries:
-                self._sources[name].append(place)
-        if unmatched := sorted(self._sources.keys() ^ {weight.label for weight in weights}):
+        # For each weight, the ranks that hold each of its shards. One of them reports it.
+        self._holders: dict[str, dict[Place, list[int]]] = defaultdict(dict)
+        dense = dist.get_process_group_ranks(parallel_state.get_data_parallel_group(with_context_parallel=True))
+        of_experts = dist.get_process_group_ranks(parallel_state.get_expert_data_parallel_group())
+        reported = [
+            (shard.label, _place(shard), of_experts if shard.description.prepend_axis_num else dense)
+            for shard in filter(_is_main_copy, self.shards)
+        ]
+        for name, place, holders in chain.from_iterable(from_all_ranks(reported)):
+            self._holders[name][place] = holders
+        if unmatched := sorted(self._holders.keys() ^ {weight.label for weight in weights}):
             raise RuntimeError(f"The weight map and Megatron's model disagree about {unmatched[0]}.")
 
     @torch.no_grad()
@@ -128,23 +135,38 @@ class ShardedWeights(Weights):
                     shard.data[: len(real)] = real
                     shard.data[len(real) :] = 0
 
-    @torch.no_grad()
-    def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
-        own = {_place(shard): shard.data for shard in self._own.get(weight.label, [])}
-        places = self._sources[weight.label]
-        if dist.get_rank() != 0:
-            for place in places:
-                if place in own:
-                    dist.send(own[place].contiguous(), dst=0)
-            return {}
-        extents = zip(*([axis.stop for axis in place.slices] for place in places), strict=True)
-        whole = self.shards[0].data.new_empty([max(ends) for ends in extents])
-        for place in places:
-            if place not in own:
-                own[place] = whole.new_empty(place.shape)
-                dist.recv(own[place], src=place.rank)
-            whole[place.slices] = own[place]
-        return unfuse(weight, whole)
+    def _assembly(self, weight: Weight) -> Assembly:
+        shards, missing = self._own_data(weight), []
+        for place, holders in self._holders[weight.label].items():
+            if (source := _source(holders, dist.get_rank())) != dist.get_rank():
+                shards[place] = self.shards[0].data.new_empty(place.shape)
+                missing.append((shards[place], source))
+        return Assembly(missing, lambda: unfuse(weight, _joined(shards)))
+
+    def _shards_for(self, rank: int, weight: Weight) -> list[torch.Tensor]:
+        if not (own := self._own_data(weight)):
+            return []
+        places = self._holders[weight.label].items()
+        return [own[place].contiguous() for place, holders in places if _source(holders, rank) == dist.get_rank()]
+
+    def _own_data(self, weight: Weight) -> dict[Place, torch.Tensor]:
+        return {_place(shard): shard.data.detach() for shard in self._own.get(weight.label, [])}
+
+
+def _source(holders: list[int], rank: int) -> int:
+    """Where a rank gets a shard from. The data-parallel copies share that work."""
+    return rank if rank in holders else holders[rank % len(holders)]
+
+
+def _joined(shards: dict[Place, torch.Tensor]) -> torch.Tensor:
+    first, *others = shards.values()
+    if not others:
+        return first
+    extents = zip(*([axis.stop for axis in place.slices] for place in shards), strict=True)
+    whole = first.new_empty([max(ends) for ends in extents])
+    for place, values in shards.items():
+        whole[place.slices] = values
+    return whole
 
 
 def _is_main_copy(shard: Shard) -> bool:
@@ -152,4 +174,4 @@ def _is_main_copy(shard: Shard) -> bool:
 
 
 def _place(shard: Shard) -> Place:
-    return Place(dist.get_rank(), shard.offset, tuple(shard.data.shape))
+    return Place(shard.offset, tuple(shard.data.shape))

@@ -13,7 +13,7 @@ from reprise.engines.accelerators import host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.param_count import ParamCount
 from reprise.engines.rl.methods import Method
-from reprise.engines.trainers.base import BUCKET_BYTES
+from reprise.engines.sync.plan import bucket_bytes
 
 GIB = 1 << 30
 FLOAT = 4
@@ -130,12 +130,15 @@ class TrainerMemory(ABC):
         """In parameters."""
 
     def receiving(self) -> int:
-        """What the receiver of a weight sync holds beside its model. A tensor is never cut to fit a bucket."""
-        job = self.job
-        if job.sync != "broadcast":
-            return 0
-        return min(job.itemsize * job.model.parameters, max(BUCKET_BYTES, job.itemsize * self.largest_tensor()))
+        """What a rank that receives a weight sync holds beside its model: the bucket that it loads, and the next."""
+        return 2 * self._bucket()
 
-    def _sending(self, shards: float) -> float:
-        """What rank 0 holds in a weight sync: the `shards` of the tensor it gathers, and the rest of its bucket."""
-        return shards + (self.receiving() or self.job.itemsize * self.largest_tensor()) if self.job.sync else 0
+    def _sending(self) -> int:
+        """What a trainer's rank holds in a weight sync: a bucket in pieces, the same flat, and the one under way."""
+        return 3 * self._bucket()
+
+    def _bucket(self) -> int:
+        """A tensor is never cut to fit one."""
+        job = self.job
+        usual = bucket_bytes(job.itemsize * job.model.parameters, job.recipe.train.parallel.ranks)
+        return max(usual, job.itemsize * self.largest_tensor()) if job.sync else 0

@@ -1,10 +1,12 @@
 """The engine that each back end implements: the policy with its gradients, its optimizer and its weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.engines.models.checksums import part_checksums, part_of
@@ -13,11 +15,21 @@ from reprise.engines.models.weight_map import Weight
 from reprise.engines.rl.objective import SUMS
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.micro_batches import PromptGroup
+from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.ops.packing import Packed
 from reprise.engines.trainers.worker.forward_backward import Finish, ForwardBackward
 
 Loss = Callable[[Packed, torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 """From a row, its log-probabilities and its entropy, to its loss and its SUMS."""
+
+
+class Assembly(NamedTuple):
+    """A weight that this rank is about to gather."""
+
+    missing: list[tuple[torch.Tensor, int]]
+    """Room for each shard that it lacks, with the rank that sends it."""
+    finish: Callable[[], dict[str, torch.Tensor]]
+    """Gives the Hugging Face tensors, once those have arrived."""
 
 
 class Weights(ABC):
@@ -34,15 +46,37 @@ class Weights(ABC):
     def take(self, weights: Iterable[Weight], read: Callable[[str], torch.Tensor]) -> None:
         """Keeps this rank's shards of the Hugging Face tensors that `read` gives."""
 
-    @abstractmethod
-    def gather(self, weight: Weight) -> dict[str, torch.Tensor]:
-        """The weight's Hugging Face tensors on rank 0, and nothing elsewhere."""
+    @torch.no_grad()
+    def gather(self, wanted: Mapping[int, Sequence[Weight]]) -> dict[str, torch.Tensor]:
+        """Brings each rank the weights that it wants, all at once. Gives this rank's as Hugging Face tensors."""
+        assemblies = [self._assembly(weight) for weight in wanted.get(dist.get_rank(), ())]
+        self._exchange(wanted, assemblies)
+        tensors: dict[str, torch.Tensor] = {}
+        while assemblies:  # each frees its shards as it goes
+            tensors |= assemblies.pop(0).finish()
+        return tensors
 
     def part_checksums(self, parts: Sequence[str]) -> list[int]:
-        """Only rank 0's result is right."""
-        wanted = set(parts)
-        weights = [weight for weight in self.weights if not wanted.isdisjoint(map(part_of, weight.parts))]
-        return part_checksums((each for weight in weights for each in self.gather(weight).items()), parts)
+        wanted, ranks = set(parts), dist.get_world_size()
+        weights = [[weight] for weight in self.weights if not wanted.isdisjoint(map(part_of, weight.parts))]
+        rounds = (dict(enumerate(weights[first : first + ranks])) for first in range(0, len(weights), ranks))
+        own = part_checksums((each for one in rounds for each in self.gather(one).items()), parts)
+        return [sum(each) for each in zip(*from_all_ranks(own), strict=True)]
+
+    def _exchange(self, wanted: Mapping[int, Sequence[Weight]], assemblies: Sequence[Assembly]) -> None:
+        transfers = [dist.P2POp(dist.irecv, room, rank) for each in assemblies for room, rank in each.missing]
+        for rank, weights in wanted.items():
+            for weight in weights if rank != dist.get_rank() else ():
+                transfers += [dist.P2POp(dist.isend, shard, rank) for shard in self._shards_for(rank, weight)]
+        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+            work.wait()
+
+    @abstractmethod
+    def _assembly(self, weight: Weight) -> Assembly: ...
+
+    @abstractmethod
+    def _shards_for(self, rank: int, weight: Weight) -> list[torch.Tensor]:
+        """What that rank's assembly expects from this one, in its order."""
 
 
 class Engine(ABC):

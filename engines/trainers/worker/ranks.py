@@ -3,7 +3,6 @@
 import random
 from array import array
 from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -11,8 +10,9 @@ import torch.distributed as dist
 
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.rollouts import Sample, from_table
-from reprise.engines.system.process_groups import join_group, reach_store
-from reprise.engines.system.transfer import Bucket, Rendezvous
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.sync.plan import Link
+from reprise.engines.sync.receiver import WeightReceiver
 from reprise.engines.trainers.base import Progress, TrainerSettings
 from reprise.engines.trainers.micro_batches import loss_tokens, prefix_groups, prompt_groups
 from reprise.engines.trainers.ops.peak_rate import peak_rate
@@ -113,13 +113,12 @@ class TrainerRank(WeightSender):
 class RefWorkerRank:
     """Implements RefWorker: a model that only goes forward, on devices of its own."""
 
-    def __init__(
-        self, settings: TrainerSettings, device: torch.device, model: ForwardBackward, weights: Weights
-    ) -> None:
+    def __init__(self, settings: TrainerSettings, model: ForwardBackward, weights: Weights) -> None:
         self._settings = settings
-        self._device = device
         self._model = model
         self._weights = weights
+        accelerator = find_accelerator(settings.accelerator)
+        self._receiver = WeightReceiver(dist.group.WORLD, accelerator, settings.timeout_seconds)
 
     def data_rank(self) -> DataRank:
         return self._model.data_rank
@@ -133,17 +132,11 @@ class RefWorkerRank:
     def part_checksums(self, parts: Sequence[str]) -> list[int]:
         return self._weights.part_checksums(parts)
 
-    def join_sync_group(self, rendezvous: Rendezvous) -> None:
-        timeout = timedelta(seconds=self._settings.timeout_seconds)
-        self._group = join_group(reach_store(rendezvous, timeout), rendezvous, 1 + dist.get_rank(), timeout)
+    def join_sync(self, links: Sequence[Link]) -> None:
+        self._receiver.join(links)
 
-    def receive(self, bucket: Bucket) -> None:
-        dtype = getattr(torch, bucket.precision)
-        tensors = {name: torch.empty(shape, dtype=dtype, device=self._device) for name, shape in bucket.shapes.items()}
-        for tensor in tensors.values():
-            dist.broadcast(tensor, 0, self._group)
-        arrived = [weight for weight in self._weights.weights if weight.parts.keys() <= tensors.keys()]
-        self._weights.take(arrived, tensors.__getitem__)
-
-    def load(self, model: Path) -> None:
-        self._weights.load(model)
+    def receive(self, folder: Path | None) -> None:
+        weight_of = {name: weight for weight in self._weights.weights for name in weight.parts}
+        for tensors in self._receiver.buckets(folder):
+            arrived = {weight_of[name].label: weight_of[name] for name in tensors}
+            self._weights.take(arrived.values(), tensors.__getitem__)

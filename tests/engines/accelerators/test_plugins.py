@@ -75,9 +75,8 @@ def test_it_gets_an_image_a_cluster_and_health_checks():
 def test_the_defaults_start_sglang_on_its_device_and_name_the_way_to_colocate():
     minimal = find_accelerator("minimal")
     assert minimal.sglang_flags(releases_memory=True) == ["--device=xpu", "--enable-memory-saver"]
-    assert minimal.sync_backend(colocated=False) == "xccl"
     with pytest.raises(InputError, match=r"set rollout\.sync=disk"):
-        minimal.sync_backend(colocated=True)
+        minimal.require_ipc()
 
 
 @pytest.mark.parametrize(("name", "missing"), [("a", "detect, fastest_precision"), ("b", "models, collective_backend")])

@@ -9,6 +9,7 @@ import torch
 from reprise.engines.inference.base import GeneratorSettings, Sampling
 from reprise.engines.inference.router import Replica
 from reprise.engines.orchestrator.weight_sync import WeightSync
+from reprise.engines.sync.plan import Lanes
 from tests import reference
 from tests.engines.inference.serving import serving
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches
@@ -54,7 +55,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
     folder = unmapped_models / name
 
     async def train_once(generator, ranks):
-        sync = WeightSync(ranks, False, None, TEXT, "float32", print)
+        sync = WeightSync(ranks, Lanes(ranks.size, [1]), None, TEXT, "float32", print)
         await sync.open(version=0)
         await sync.admit(replica := Replica("SGLang", 1, generator))
         assert not replica.is_lost, replica.failure.result()
@@ -62,7 +63,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(unmapped_m
         await assert_sees_as_transformers(generator, ImagePrompts(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
         await sync.update_weights(version=1)
-        ranks("write_weights", tmp_path / "trained")
+        ranks("export", tmp_path / "trained")
         await assert_generates_as(generator, reference.load(tmp_path / "trained"))
 
     settings = GeneratorSettings(

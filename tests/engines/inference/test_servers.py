@@ -15,7 +15,6 @@ import httpx
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
@@ -27,11 +26,10 @@ from reprise.engines.inference.stop_strings import StopStrings
 from reprise.engines.models.flops import Work
 from reprise.engines.serving.host import HostSettings
 from reprise.engines.system.concurrency import together
-from reprise.engines.system.process_groups import host_store, join_group
-from reprise.engines.system.transfer import Bucket
 from tests import reference
 from tests import tiny_models as tiny
 from tests.engines.inference.serving import serving
+from tests.engines.sync.one_rank import OneRank
 from tests.vllm_builds import server_variables
 from tests.watching import descendants, eventually, listening_addresses, with_command
 
@@ -241,21 +239,14 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(
     torch.manual_seed(0)
     for tensor in changed.values():
         tensor += 0.1 * tensor.std() * torch.randn_like(tensor)
-    bucket = Bucket({name: tuple(tensor.shape) for name, tensor in changed.items()}, "float32")
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    store, rendezvous = host_store("127.0.0.1", 2, "gloo", TIMEOUT)
-
-    def send(collective):
-        for tensor in changed.values():
-            dist.broadcast(tensor, src=0, group=collective)
+    trainer = OneRank(changed, tmp_path)
 
     async def update_while_generating():
-        joining = asyncio.to_thread(join_group, store, rendezvous, 0, TIMEOUT)
-        collective, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
+        await trainer.connect(generator, 1)
         running = asyncio.create_task(group(generator, prompt, Sampling(long, 0, ()), [0]))
         await group(generator, prompt, Sampling(4, 0, ()), [0])
         await generator.begin_update()
-        await asyncio.gather(asyncio.to_thread(send, collective), generator.receive(bucket, version=1))
+        await trainer.send(generator, version=1)
         await generator.end_update()
         return [*await running, *await group(generator, prompt, Sampling(8, 1.0, ()), range(6))]
 
@@ -264,7 +255,7 @@ def test_an_update_over_gloo_reaches_running_and_later_requests(
         assert listening_addresses([psutil.Process(), *descendants()]) == {"127.0.0.1"}
     finally:
         wait(generator.load(folder, version=0))
-        dist.destroy_process_group()
+        trainer.close()
 
     switch = interrupted.versions.index(1)
     assert switch > 0

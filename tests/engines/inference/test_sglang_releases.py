@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 
 from benchmarks import sglang_releases
 from reprise.artifacts.errors import EngineError
@@ -19,9 +18,8 @@ from reprise.engines.images.sources import uv_environment
 from reprise.engines.inference.base import GeneratorSettings, Sampling
 from reprise.engines.inference.sglang.client import SglangGenerator
 from reprise.engines.inference.sglang.server import SglangServer
-from reprise.engines.system.process_groups import host_store, join_group
-from reprise.engines.system.transfer import Bucket
 from tests import reference
+from tests.engines.sync.one_rank import OneRank
 
 INSTALLED = Path(find_spec("sglang").origin).parent.parent
 TIMEOUT = timedelta(seconds=600)
@@ -115,7 +113,7 @@ def test_every_token_is_that_of_its_version(accelerator, name, ranks, tiny_model
             await generator.prefill(prompt)
             responses.append((prompt, sampling, await generator.complete(prompt, sampling, len(responses))))
 
-    async def update(generator, collective, version):
+    async def update(generator, version):
         if version % 2:
             await generator.release_memory()
         await generator.begin_update()
@@ -124,33 +122,30 @@ def test_every_token_is_that_of_its_version(accelerator, name, ranks, tiny_model
             models[version].save_pretrained(tmp_path / "weights")
             await generator.load(tmp_path / "weights", version)
         else:
-            for key, tensor in reference.as_stored(models[version].named_parameters()).items():
-                sending = asyncio.to_thread(dist.broadcast, tensor, src=0, group=collective)
-                await asyncio.gather(sending, generator.receive(Bucket({key: tuple(tensor.shape)}, "float32"), version))
+            trainer.tensors.update(reference.as_stored(models[version].named_parameters()))
+            await trainer.send(generator, version)
         await generator.end_update()
         expected = reference.logprobs(models[version], prompts[1][:1], prompts[1][1:])
         assert reference.largest_difference(await generator.logprobs(prompts[1]), expected) < 1e-3
 
     async def train(generator):
-        store, rendezvous = host_store("127.0.0.1", 1 + ranks, "gloo", TIMEOUT)
-        joining = asyncio.to_thread(join_group, store, rendezvous, 0, TIMEOUT)
-        collective, _ = await asyncio.gather(joining, generator.join_sync_group(rendezvous))
-        await update(generator, collective, 0)
+        await trainer.connect(generator, ranks)
+        await update(generator, 0)
         done = asyncio.Event()
         generating = asyncio.gather(*(keep_generating(generator, p, s, done) for p in prompts for s in samplings))
         for version in range(1, len(models)):
             await generator.complete(prompts[0], Sampling(8, 0, (END,)), 0)
-            await update(generator, collective, version)
+            await update(generator, version)
         done.set()
         await generating
 
     server = SglangServer(settings, "127.0.0.1")
-    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    trainer = OneRank(reference.as_stored(models[0].named_parameters()), tmp_path)
     try:
         asyncio.run(train(SglangGenerator(server.wait_until_ready(), settings)))
     finally:
         server.stop()
-        dist.destroy_process_group()
+        trainer.close()
 
     assert any(len(set(response.versions)) > 1 for *_, response in responses)
     for prompt, sampling, response in responses:

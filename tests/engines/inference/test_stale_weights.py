@@ -11,6 +11,7 @@ from reprise.artifacts.recipe.sections.train import Optimizer
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.inference.router import Replica
 from reprise.engines.orchestrator.weight_sync import WeightSync
+from reprise.engines.sync.plan import Lanes
 from tests import tiny_models
 from tests.engines.inference.serving import serving
 from tests.engines.inference.test_vllm_models import CONFIGS
@@ -45,7 +46,7 @@ def test_weights_that_are_one_small_update_old_are_caught(tmp_path, backend, ran
     batches = iter(make_batches(folder, 6))
 
     async def lag(generator, ranks, through):
-        sync = WeightSync(ranks, False, through, TEXT, "bfloat16", said.append)
+        sync = WeightSync(ranks, Lanes(ranks.size, [ranks_of_server]), through, TEXT, "bfloat16", said.append)
         await sync.open(version=0)
         await sync.admit(replica := Replica("The server", ranks_of_server, Lagging(generator)))
         for version in (1, 2):
@@ -53,7 +54,7 @@ def test_weights_that_are_one_small_update_old_are_caught(tmp_path, backend, ran
             await sync.update_weights(version, checks_all=True)
         assert not replica.is_lost, replica.failure.result()
         shutil.rmtree(old := tmp_path / "old", ignore_errors=True)
-        ranks("write_weights", old)
+        ranks("export", old)
         replica.engine.old = old
         ranks.train([next(batches)])
         for checks_all in (False, True):

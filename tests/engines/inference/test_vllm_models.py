@@ -9,6 +9,7 @@ import transformers
 from reprise.engines.inference.base import GeneratorSettings, Sampling
 from reprise.engines.inference.router import Replica
 from reprise.engines.orchestrator.weight_sync import WeightSync
+from reprise.engines.sync.plan import Lanes
 from tests import reference, tiny_models
 from tests.engines.inference.serving import serving
 from tests.engines.inference.test_hybrid_models import PROMPTS, assert_sees_as_transformers
@@ -78,7 +79,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(
     folder = tmp_path / name
 
     async def train_once(generator, ranks):
-        sync = WeightSync(ranks, False, None, TEXT, precision, print)
+        sync = WeightSync(ranks, Lanes(ranks.size, [ranks_of_vllm]), None, TEXT, precision, print)
         await sync.open(version=0)
         await sync.admit(replica := Replica("vLLM", ranks_of_vllm, generator))
         assert not replica.is_lost, replica.failure.result()
@@ -87,7 +88,7 @@ def test_it_generates_as_transformers_does_before_and_after_an_update(
             await assert_sees_as_transformers(generator, ImagePrompts(folder, tmp_path))
         ranks.train(make_batches(folder, 1))
         await sync.update_weights(version=1)
-        ranks("write_weights", tmp_path / "trained")
+        ranks("export", tmp_path / "trained")
         await assert_generates_as(generator, tmp_path / "trained", precision, not_as=folder)
         await generator.load(folder, version=2)
         await assert_generates_as(generator, folder, precision, not_as=tmp_path / "trained")

@@ -51,18 +51,17 @@ def loss(tokens, method):
 
 
 def _step_into_sync(sender):
-    gather = sender._gather
+    flattened = sender.flattened
 
-    def meddle(self, weights):
-        for number, tensor in enumerate(gather(self, weights)):
-            while number == 0 and (CONTROL / "hold-sync").exists():
-                (CONTROL / "sync-is-held").touch()
-                time.sleep(0.05)
-            yield 4 * tensor if tensor.dim() == 1 and (CONTROL / "corrupt").exists() else tensor
+    def meddle(tensors):
+        while (CONTROL / "hold-sync").exists():
+            (CONTROL / "sync-is-held").touch()
+            time.sleep(0.05)
+        return flattened(4 * each if each.dim() == 1 and (CONTROL / "corrupt").exists() else each for each in tensors)
 
-    sender._gather = meddle
+    sender.flattened = meddle
 
 
 # Only a trainer's rank has imported this by the time it loads the loss.
 if module := sys.modules.get("reprise.engines.trainers.worker.sender"):
-    _step_into_sync(module.WeightSender)
+    _step_into_sync(module)

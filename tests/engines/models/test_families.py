@@ -22,6 +22,7 @@ from reprise.engines.models.families import FAMILIES
 from reprise.engines.models.lora import Adapters
 from reprise.engines.models.param_count import count_parameters
 from reprise.engines.orchestrator.weight_sync import WeightSync
+from reprise.engines.sync.plan import Lanes
 from reprise.engines.trainers.megatron.conversion import to_megatron
 from tests import reference
 from tests.engines.inference.serving import serving
@@ -150,7 +151,7 @@ def test_sglang_takes_the_trained_weights_and_agrees(models, tmp_path, family):
     batch, untrained, _ = expected_of(folder)
 
     async def train_and_sync(generator, ranks):
-        sync = WeightSync(ranks, False, None, TEXT, "float32", said.append)
+        sync = WeightSync(ranks, Lanes(ranks.size, [1]), None, TEXT, "float32", said.append)
         await sync.open(version=0)
         await sync.admit(replica := Replica("The server", 1, generator))
         ranks.train([batch])

@@ -2,7 +2,7 @@ import pytest
 
 from reprise.artifacts.errors import EngineError
 from reprise.engines.orchestrator.weight_sync import WeightCheck
-from reprise.engines.system.transfer import Bucket
+from reprise.engines.sync.plan import Bucket
 
 
 def check_of(names, said):

@@ -33,13 +33,15 @@ from megatron.core.dist_checkpointing.strategies import filesystem_async
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reprise.artifacts.errors import RepriseError
+from reprise.artifacts.files.tensor_files import TensorType
+from reprise.engines.models.hugging_face import write_model
 from reprise.engines.trainers.backends import start_rank
 from reprise.engines.trainers.megatron.model import forward_packed
 from reprise.engines.trainers.micro_batches import PromptGroup, Response
 from reprise.engines.trainers.ops import logprobs
 from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.ops.packing import pack
-from reprise.engines.trainers.worker.ranks import TrainerRank
+from reprise.engines.trainers.worker.ranks import RefWorkerRank, TrainerRank
 
 # Once for all ranks, rather than in each after the fork.
 for module in ("megatron.ranks", "fsdp.ranks"):
@@ -53,10 +55,23 @@ logprobs.LOGITS_PER_CHUNK = 2048
 filesystem_async._get_write_results_queue = cache(lambda: multiprocessing.get_context("fork").Manager().Queue())
 
 
+def _on_rank_0(sharded):
+    return {name: each.cpu() for weight in sharded.weights for name, each in sharded.gather({0: [weight]}).items()}
+
+
+class InspectedRefWorker(RefWorkerRank):
+    def weights(self):
+        return _on_rank_0(self._weights)
+
+
 class Inspected(TrainerRank):
     def weights(self):
-        sharded = self.engine.weights
-        return {name: tensor.cpu() for weight in sharded.weights for name, tensor in sharded.gather(weight).items()}
+        return _on_rank_0(self.engine.weights)
+
+    def export(self, folder):
+        if weights := self.weights():
+            types = {name: TensorType(tuple(each.shape), self._settings.precision) for name, each in weights.items()}
+            write_model(types, iter(weights.values()), self._settings.model, folder)
 
     def bytes_held(self):
         """By every tensor of this process, but for random states and a kernel's mask. Copies on the host are none."""
@@ -133,8 +148,7 @@ class Inspected(TrainerRank):
 
 def _start(settings, role):
     worker = start_rank(settings, trains=role != "reference worker")
-    if isinstance(worker, TrainerRank):
-        worker.__class__ = Inspected
+    worker.__class__ = Inspected if isinstance(worker, TrainerRank) else InspectedRefWorker
     return worker
 
 

@@ -62,10 +62,9 @@ def finished(work):
 class Ranks:
     """Options are keys of `train` or of `train.parallel`. The block ends with kill -9."""
 
-    host = "127.0.0.1"
-
     def __init__(self, model, precision="float32", algorithm=None, optimizer=OPTIMIZER, role="trainer", **options):
         accelerator = options.pop("accelerator", None)
+        self._sync_seconds = options.pop("sync_seconds", DEADLINE_SECONDS)
         # A device cannot be used after a fork.
         processes = multiprocessing.get_context("spawn") if accelerator else _PROCESSES
         devices = {"on": find_accelerator(accelerator).detect()} if accelerator else {}
@@ -74,6 +73,7 @@ class Ranks:
             options["raw"] = {"bucket_size": "5000", **options.get("raw", {})}  # so that there are several buckets
         self._fixed, self._options = (model, accelerator or "cpu", precision), {"parallel": layout, **options}
         self._holds_reference = role != "trainer without reference"
+        self.size, self.hosts = layout.ranks, ["127.0.0.1"] * layout.ranks
         settings = self._settings(algorithm, optimizer)
         self._scratch = tempfile.TemporaryDirectory()
         self._pipes, self.processes = [], []
@@ -95,7 +95,7 @@ class Ranks:
         train = self.settings = Train(optimizer=optimizer, **self._options)
         method = Method.of(Algorithm(**algorithm or {}), Rollout(max_new_tokens=MAX_NEW_TOKENS))
         temperature = 1.0 if algorithm == SFT else TEMPERATURE
-        settings = TrainerSettings(*self._fixed, train, method, temperature, 0, DEADLINE_SECONDS)
+        settings = TrainerSettings(*self._fixed, train, method, temperature, 0, DEADLINE_SECONDS, self._sync_seconds)
         teacher = (algorithm or {}).get("teacher", {}).get("path")
         return replace(settings, holds_reference=self._holds_reference, teacher=teacher and Path(teacher))
 

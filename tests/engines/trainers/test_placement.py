@@ -107,7 +107,7 @@ def test_released_memory_is_free_and_training_goes_on_bit_for_bit(tiny_models, t
             ranks.train([batch])
             weights, held = ranks("weights"), ranks("bytes_held")
             ranks("release_memory", True)
-            ranks("write_weights", tmp_path)
+            ranks("export", tmp_path)
             with_weights = ranks("bytes_held")
             ranks("release_memory", False)
             assert ranks("bytes_held") < 0.02 * held < with_weights < share_of_weights * held

@@ -88,7 +88,7 @@ def named(result, state):
         (SLIME + "--vllm-enforce-eager", {"rollout.backend": "vllm", "rollout.raw.enforce-eager": "true"}),
         (
             f"export HCCL_BUFFSIZE=1\n{SLIME} --colocate --sglang-cuda-graph-bs 1 2",
-            {"pool.accelerator": "npu", "rollout.sync": "disk", "rollout.raw.cuda-graph-bs.1": "2"},
+            {"pool.accelerator": "npu", "rollout.sync": "broadcast", "rollout.raw.cuda-graph-bs.1": "2"},
         ),
         (
             SLIME.replace("--rollout-num-gpus 8", "").replace("train.py", "-m relax.entrypoints.train")
