@@ -10,6 +10,7 @@ from reprise.artifacts.errors import EngineError
 from reprise.artifacts.formats.events import EventLog
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.inference.replica_manager import Replacements, ReplicaHooks, ReplicaManager
+from reprise.engines.inference.router import Replica
 from reprise.engines.system.concurrency import Background
 
 
@@ -62,3 +63,27 @@ def test_neither_adding_nor_removing_a_replica_can_end_a_run(tmp_path):
     replica_manager, warnings = with_replicas(tmp_path, scenario, {"generator-2"}, limit=0)
     assert [replica.name for replica in replica_manager.router.open] == ["generator-1"]
     assert warnings == ["generator-2 could not be added, and the run goes on without it: No devices."]
+
+
+def test_a_silent_replica_fails_only_once_the_trainer_has_stopped_sending_to_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("reprise.engines.inference.replica_manager._SECONDS_BETWEEN_PINGS", 0)
+
+    async def main():
+        pinged, background = asyncio.Event(), Background()
+
+        class Silent:
+            async def ping(self):
+                replica.is_receiving = not pinged.is_set()  # a sync begins while the first ping is on its way
+                pinged.set()
+                await asyncio.Future()
+
+        manager = ReplicaManager(None, ReplicaHooks(), Rollout(), Replacements(0.01, 1), background, None)
+        pinging = asyncio.create_task(manager._ping(replica := Replica("generator-1", 1, Silent())))
+        await pinged.wait()
+        await asyncio.sleep(0.05)
+        assert not replica.is_lost
+        replica.is_receiving = False
+        await pinging
+        assert "no sign of life" in str(replica.failure.result())
+
+    asyncio.run(main())
