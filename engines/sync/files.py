@@ -5,6 +5,7 @@ the XOR of the two versions, which is exact, and mostly zeros that zstd removes.
 """
 
 import struct
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +14,20 @@ import torch
 
 from reprise.artifacts.errors import EngineError
 from reprise.engines.models.checksums import checksum
-from reprise.engines.sync.plan import Bucket
+from reprise.engines.sync.plan import Bucket, decode_buckets
 
 BUCKETS_FILE = "buckets"
 # The checksum of the bucket, whether the rest is a difference, and whether the reader is to keep the result.
 _HEADER = struct.Struct("<q??6x")
+
+
+def buckets_in(folder: Path) -> list[Bucket]:
+    try:
+        return decode_buckets((folder / BUCKETS_FILE).read_bytes())
+    except (OSError, zlib.error) as error:
+        raise EngineError(
+            f"The weights in {folder} cannot be read: {error}. For rollout.sync=disk, all nodes must see the workspace."
+        ) from None
 
 
 class BucketFiles:

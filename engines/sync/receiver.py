@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.sync.files import BUCKETS_FILE, BucketFiles
+from reprise.engines.sync.files import BucketFiles, buckets_in
 from reprise.engines.sync.links import BUCKETS_KEY, RECEIVER, CollectiveEnd, join_link
 from reprise.engines.sync.plan import Bucket, Link, decode_buckets
 from reprise.engines.system.process_groups import reach_store
@@ -42,8 +42,7 @@ class WeightReceiver:
     def buckets(self, folder: Path | None) -> Iterator[dict[str, torch.Tensor]]:
         """The whole model in the trainer's order, from the folder or else from the links."""
         if folder:
-            buckets = decode_buckets((folder / BUCKETS_FILE).read_bytes())
-            return self._spread(buckets, range(self._group.size()), partial(self._read, folder))
+            return self._spread(buckets_in(folder), range(self._group.size()), partial(self._read, folder))
         return self._spread(self._buckets, self._fetchers, self._receive)
 
     def tensors(self, folder: Path | None) -> Iterator[tuple[str, torch.Tensor]]:

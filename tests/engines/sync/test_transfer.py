@@ -13,7 +13,7 @@ from reprise.artifacts.recipe.sections.train import Optimizer
 from reprise.engines.inference.router import Replica
 from reprise.engines.orchestrator.ranks import RefReceiver
 from reprise.engines.orchestrator.weight_sync import WeightSync
-from reprise.engines.sync.files import BucketFiles
+from reprise.engines.sync.files import BucketFiles, buckets_in
 from reprise.engines.sync.plan import Bucket, Lanes
 from tests.engines.trainers.batches import FSDP, TEXT, make_batches
 from tests.engines.trainers.layouts import PAIRWISE, layouts, slow
@@ -137,6 +137,11 @@ def test_through_disk_only_changes_are_written_and_a_late_replica_gets_everythin
     whole, changes, whole_again, more_changes, _ = sizes
     assert model < whole == whole_again < 1.01 * model
     assert max(changes, more_changes) < 0.1 * model
+
+
+def test_a_node_that_does_not_see_the_folder_says_so(tmp_path):
+    with pytest.raises(EngineError, match="all nodes must see the workspace"):
+        buckets_in(tmp_path / "sync")
 
 
 @pytest.mark.parametrize("fault", ["missed a version", "cut short", "empty", "gone"])
