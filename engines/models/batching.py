@@ -1,7 +1,8 @@
 """Divides items by their sizes: tensors into files or buckets, and responses among ranks and micro-batches."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
 ItemT = TypeVar("ItemT")
@@ -18,6 +19,16 @@ def in_batches(items: Iterable[ItemT], size_of: Callable[[ItemT], int], capacity
         batches[-1].append(item)
         room -= size_of(item)
     return batches
+
+
+def in_distinct_batches(items: Iterable[ItemT], key_of: Callable[[ItemT], Hashable]) -> list[list[ItemT]]:
+    """Batch `n` has the `n`th item of each key."""
+    batches: defaultdict[int, list[ItemT]] = defaultdict(list)
+    seen: defaultdict[Hashable, int] = defaultdict(int)
+    for item in items:
+        batches[seen[key := key_of(item)]].append(item)
+        seen[key] += 1
+    return list(batches.values())
 
 
 def in_bins(items: Iterable[ItemT], size_of: Callable[[ItemT], int], count: int) -> list[list[ItemT]]:

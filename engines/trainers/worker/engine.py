@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from reprise.artifacts.files.tensor_files import stored_tensors
+from reprise.engines.models.batching import in_distinct_batches
 from reprise.engines.models.checksums import part_checksums, part_of
 from reprise.engines.models.hugging_face import read_tensor
 from reprise.engines.models.weight_map import Weight
@@ -68,7 +69,9 @@ class Weights(ABC):
         for rank, weights in wanted.items():
             for weight in weights if rank != dist.get_rank() else ():
                 transfers += [dist.P2POp(dist.isend, shard, rank) for shard in self._shards_for(rank, weight)]
-        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+        # HCCL allows a batch only one send to each rank, and one receive from it.
+        batches = in_distinct_batches(transfers, lambda transfer: (transfer.op, transfer.peer))
+        for work in [work for batch in batches for work in dist.batch_isend_irecv(batch)]:
             work.wait()
 
     @abstractmethod
