@@ -145,6 +145,7 @@ class WeightSender:
                         flat = torch.empty(size, dtype=self._dtype, device=self._accelerator.torch_device)
                     dist.broadcast(flat, gatherer, self._lane)
                 yield flat
+            del own  # before the next is gathered
 
     def _without_failed(self, receivers: Sequence[str], failures: Mapping[str, str]) -> list[str]:
         """Leaves out those that have failed on any rank."""
