@@ -18,8 +18,6 @@ from reprise.engines.accelerators.megatron_settings import RawSetting
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision, Recipe
 
-_DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`, and of its like for other devices
-
 
 class Accelerator(ABC):
     """A type of device, such as NVIDIA's GPUs. cuda.py is a whole example.
@@ -82,20 +80,24 @@ class Accelerator(ABC):
 
     @contextmanager
     def share_tensor(self, tensor: Any) -> Iterator[Any]:
-        """With `has_ipc`: gives a small handle, by which another process can read a flat tensor during the block."""
-        from torch.multiprocessing import reductions
+        """With `has_ipc`: gives a handle, by which another process can read a tensor that fills its storage.
 
+        It is valid during the block. It must be plain data for JSON, since a link asks for no key.
+        """
         self.synchronize()
-        yield reductions.reduce_tensor(tensor)
+        # As torch.multiprocessing does, whose own handles must be pickled. The first field is this process's device.
+        _, *fields = getattr(tensor._typed_storage(), f"_share_{self.torch_device}_")()
+        yield [each.hex() if isinstance(each, bytes) else each for each in fields]
 
-    def read_shared_tensor(self, handle: Any) -> Any:
-        """With `has_ipc`: the tensor behind such a handle. It must stay valid after the block has ended."""
+    def read_shared_tensor(self, handle: Any, size: int, dtype: Any) -> Any:
+        """With `has_ipc`: the flat tensor behind such a handle. It must stay valid after the block has ended."""
         import torch
 
-        rebuild, arguments = handle
-        # The two processes may have different indices for their device.
-        own = getattr(torch, self.torch_device).current_device()
-        tensor = rebuild(*arguments[:_DEVICE_ARGUMENT], own, *arguments[_DEVICE_ARGUMENT + 1 :]).clone()
+        fields = [bytes.fromhex(each) if isinstance(each, str) else each for each in handle]
+        device = getattr(torch, self.torch_device).current_device()
+        storage = getattr(torch.TypedStorage, f"_new_shared_{self.torch_device}")(device, *fields)
+        shared = torch.empty(0, dtype=dtype, device=storage.device).set_(storage.untyped(), 0, (size,), (1,))
+        tensor = shared.clone()
         self.synchronize()
         return tensor
 

@@ -35,7 +35,7 @@ class Replica(Generic[EngineT]):
         self.sessions = 0
         """Its groups, with those that are only being graded."""
         self.is_receiving = False
-        """While the trainer sends it weights, it answers no ping, and the trainer finds out if it hangs."""
+        """While it takes weights, it answers no ping. If it hangs, the trainer's deadline or the request's finds it."""
         self.failure: asyncio.Future[EngineError] = asyncio.get_running_loop().create_future()
         self._on_change = on_change
         self._has_requests = False

@@ -8,8 +8,8 @@ import asyncio
 import math
 import shutil
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 from reprise.artifacts.errors import EngineError
@@ -153,7 +153,8 @@ class WeightSync(ReplicaHooks):
         _note_paused(replicas, True)
         await _on_each(replicas, lambda engine: engine.begin_update())
         if self._folder:
-            await _on_each(replicas, lambda engine: engine.receive(self._version, folder))
+            with _receiving(replicas):
+                await _on_each(replicas, lambda engine: engine.receive(self._version, folder))
             await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
         else:
             sent = await self._send([each for each in replicas if not each.is_lost], checked)
@@ -169,11 +170,8 @@ class WeightSync(ReplicaHooks):
 
     async def _send(self, replicas: list[Replica[Receiver]], checked: list[str]) -> Sent:
         async def send() -> Sent:
-            for replica in replicas:
-                replica.is_receiving = True
-            sent = await self._ranks.call(Trainer.send_weights, [each.name for each in replicas], checked)
-            for replica in replicas:
-                replica.is_receiving = False
+            with _receiving(replicas):
+                sent = await self._ranks.call(Trainer.send_weights, [each.name for each in replicas], checked)
             _fail(replicas, sent.failures, "It did not take the trainer's weights")
             return sent
 
@@ -276,6 +274,17 @@ async def _on_each(replicas: Sequence[Replica[EngineT]], request: Callable[[Engi
             await replica.call(request)
 
     await together(map(call, replicas))
+
+
+@contextmanager
+def _receiving(replicas: Sequence[Replica[Receiver]]) -> Iterator[None]:
+    for replica in replicas:
+        replica.is_receiving = True
+    try:
+        yield
+    finally:
+        for replica in replicas:
+            replica.is_receiving = False
 
 
 def _fail(replicas: Sequence[Replica[Receiver]], reasons: Mapping[str, str], problem: str) -> None:

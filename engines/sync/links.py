@@ -4,7 +4,7 @@ Each link is a process group of its own, so a receiver that dies or hangs fails 
 finished, so that either end can work in between.
 """
 
-import pickle
+import json
 from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
@@ -53,7 +53,7 @@ class SharedMemoryEnd(CollectiveEnd):
 
     def start_sending(self, flat: torch.Tensor) -> Callable[[], object]:
         with ExitStack() as stack:
-            handle = pickle.dumps(stack.enter_context(self._accelerator.share_tensor(flat)))
+            handle = json.dumps(stack.enter_context(self._accelerator.share_tensor(flat))).encode()
             message = torch.frombuffer(bytearray(handle.ljust(_HANDLE_BYTES)), dtype=torch.uint8)
             works = [dist.broadcast(message, SENDER, self._group, async_op=True), self._receipt()]
             sharing = stack.pop_all()
@@ -68,7 +68,9 @@ class SharedMemoryEnd(CollectiveEnd):
     def start_receiving(self, size: int, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         def finish() -> torch.Tensor:
             dist.broadcast(message := torch.empty(_HANDLE_BYTES, dtype=torch.uint8, device="cpu"), SENDER, self._group)
-            flat: torch.Tensor = self._accelerator.read_shared_tensor(pickle.loads(message.numpy().tobytes()))
+            flat: torch.Tensor = self._accelerator.read_shared_tensor(
+                json.loads(message.numpy().tobytes()), size, dtype
+            )
             self._receipt().wait()
             return flat
 

@@ -97,13 +97,13 @@ class Cpu(Accelerator):
         with os.fdopen(os.memfd_create("weights"), "wb") as file:
             file.write(tensor.view(torch.uint8).numpy().data)
             file.flush()
-            yield f"/proc/{os.getpid()}/fd/{file.fileno()}", tensor.numel(), tensor.dtype
+            yield os.getpid(), file.fileno()
 
-    def read_shared_tensor(self, handle: Any) -> Any:
+    def read_shared_tensor(self, handle: Any, size: int, dtype: Any) -> Any:
         import torch
 
-        path, size, dtype = handle
-        return torch.from_file(path, shared=False, size=size, dtype=dtype)
+        process, descriptor = handle
+        return torch.from_file(f"/proc/{process:d}/fd/{descriptor:d}", shared=False, size=size, dtype=dtype)
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
         return [

@@ -130,8 +130,8 @@ class TrainerMemory(ABC):
         """In parameters."""
 
     def receiving(self) -> int:
-        """What a rank that receives a weight sync holds beside its model: the bucket that it loads, and the next."""
-        return 2 * self._bucket()
+        """What a rank that receives a weight sync holds beside its model: the last bucket, this one and the next."""
+        return 3 * self._bucket()
 
     def _sending(self) -> int:
         """What a trainer's rank holds in a weight sync: a bucket in pieces, the same flat, and the one under way."""

@@ -123,7 +123,8 @@ def test_the_reference_is_on_the_trainers_devices_unless_adapters_make_it_free(p
 def test_colocated_roles_take_turns(plan):
     apart, together = plan("rollout.cache_tokens=400000"), plan("rollout.cache_tokens=400000 placement.colocate=true")
     assert together.devices.in_use == 1 and together.fullest.needed == apart.fullest.needed
-    assert 4 * SMALL < load(together, "during a sync").needed < 5 * SMALL
+    embedding = 2 * 151936 * 2560  # the largest bucket, of which each side holds three
+    assert load(together, "during a sync").needed == pytest.approx(4 * SMALL + 6 * embedding, rel=0.01)
     assert load(together, "host").needed - load(apart, "host").needed == pytest.approx(14 * SMALL, rel=1e-3)
 
 
