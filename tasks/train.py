@@ -13,7 +13,7 @@ from reprise.artifacts.files.disk import describe_room, free_bytes
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.checkpoints import Checkpoints, newest_checkpoint
 from reprise.artifacts.formats.events import Event
-from reprise.artifacts.formats.jobs import Attempt, EvaluateJob, PeriodicEval, TrainJob, ValidationJob
+from reprise.artifacts.formats.jobs import Attempt, EarlierRates, EvaluateJob, PeriodicEval, TrainJob, ValidationJob
 from reprise.artifacts.formats.manifests import LOGS, discard_damage, verified_manifest
 from reprise.artifacts.formats.outputs import Exported, Inputs, Trained
 from reprise.artifacts.recipe.keys import OUTSIDE_THE_LINEAGE
@@ -27,6 +27,7 @@ from reprise.engines.rl.schedules import first_horizon
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.tasks.base import skip_last_checkpoint
 from reprise.tasks.base.context import Context, JobPool, Result
+from reprise.tasks.base.earlier_rates import earlier_rates
 from reprise.tasks.base.eval_plan import EvalInputs, EvalPlan, context_needed
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.user_functions import UserFunctions
@@ -105,6 +106,8 @@ class Train(JobStage[Trained]):
         recipe, inputs, own = self.recipe, self._checked.output, self._functions.identities
         sets = {each.name: each.digest for each in inputs.eval}
         rollout = recipe.rollout.model_dump(mode="json", exclude={"agent", "tool_timeout_seconds", "share_event_loop"})
+        if not rollout["select_prompts"]:  # as in the lineage of checkpoints from before there was such a key
+            del rollout["select_prompts"]
         return {
             "train": recipe.train.model_dump(mode="json", exclude={"epochs", "batch_size"}),
             "placement": recipe.placement.model_dump(mode="json"),
@@ -169,8 +172,14 @@ class Train(JobStage[Trained]):
             may_keep_the_start=not self.phase.is_first,
             lineage=self.lineage,
             resume_from=resume_from,
+            earlier_rates=None if resume_from else self._earlier_rates(),
             baselines=baselines,
         )
+
+    def _earlier_rates(self) -> EarlierRates | None:
+        if not self.recipe.rollout.select_prompts or self.recipe.algorithm.is_supervised:
+            return None
+        return earlier_rates(self.context.workspace, self.context.run, self.title, self.inputs)
 
     def _missing_baselines(self) -> dict[Precision, EvaluateJob]:
         """The starting model's evaluation, which the job can do before it trains, in each precision it may choose."""

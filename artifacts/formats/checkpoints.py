@@ -42,6 +42,14 @@ class Probe(BaseModel):
     """Of each token but the first."""
 
 
+class Choice(NamedTuple):
+    """The row that prompt selection has given a prompt index. It is stored as a list."""
+
+    row: int
+    is_selected: bool
+    """Whether its success rate had a part in that."""
+
+
 class DataPosition(BaseModel):
     """How far training has come through the prompts, which are numbered by one index that runs across epochs."""
 
@@ -49,6 +57,8 @@ class DataPosition(BaseModel):
     """How many prompts have been started."""
     unsettled: list[int] = []
     """The indices of prompts that were started, but neither trained on nor recorded as filtered."""
+    choices: dict[int, Choice] = {}
+    """Their rows, under prompt selection."""
 
 
 class GroupReward(NamedTuple):

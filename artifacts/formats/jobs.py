@@ -108,6 +108,15 @@ class ValidationJob(BaseModel):
     patience: int | None
 
 
+class EarlierRates(BaseModel):
+    """The success rates that another run has stored."""
+
+    run: str
+    file: Path
+    starts_over: bool
+    """Whether this run starts from the model that the other did, and not from its result."""
+
+
 class TrainJob(Job):
     seed: int
     teacher: Path | None = None
@@ -130,6 +139,7 @@ class TrainJob(Job):
     """The model is an earlier phase's result, which is kept if validation finds no better checkpoint."""
     lineage: dict[str, Any]
     resume_from: Path | None
+    earlier_rates: EarlierRates | None = None
     baselines: dict[Precision, EvaluateJob] = {}
     """The starting model's evaluation that is still to do, for each precision that the job may run in."""
 

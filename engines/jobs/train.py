@@ -16,10 +16,12 @@ from typing import NamedTuple
 from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.formats import success_rates
 from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints, DataPosition, History, newest_checkpoint
 from reprise.artifacts.formats.jobs import Attempt, Scale, TrainJob
 from reprise.artifacts.formats.outputs import Trained
 from reprise.artifacts.formats.rollouts import SampleFiles
+from reprise.artifacts.formats.success_rates import SuccessRates, problem_keys
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.replica_manager import Replacements, ReplicaManager
@@ -43,7 +45,9 @@ from reprise.engines.rollout.buffer import Buffer
 from reprise.engines.rollout.dispatcher import Dispatcher
 from reprise.engines.rollout.groups import Group
 from reprise.engines.rollout.producer import Producer
+from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.reward_signal import NoSignalError
+from reprise.engines.rollout.selection import PromptSelector
 from reprise.engines.system.concurrency import Background
 from reprise.engines.system.stored import LostValueError
 from reprise.engines.trainers.backends import TRAINERS
@@ -142,6 +146,7 @@ class _Start:
         replicas = ReplicaManager(roles.launch, sync, rollout, self.replacements, background, events)
         replicas.scale(self._wanted_replicas())
         background.start(self._follow_scale(replicas))
+        selecting = background.start(asyncio.to_thread(self._selector)) if rollout.select_prompts else None
         step, history = await self._start_ranks()
         position = self._resume_rollouts()
         await sync.open(version=step)
@@ -155,7 +160,8 @@ class _Start:
         steps = range(step + 1, job.train.last_step + 1)
         buffer = Buffer[Group](position, steps, rollout.prompts, rollout.max_staleness)
         score = partial(with_reference, roles.reference) if roles.reference else None
-        producer = self.components.producer(job, len(prompts), dispatcher, score, buffer, history.has_signal)
+        selector = await selecting if selecting else None
+        producer = self.components.producer(job, len(prompts), dispatcher, score, buffer, history.has_signal, selector)
         background.start(self._follow_stop(producer))
         meter = ThroughputMeter(job, replicas, await roles.trainer.call(Trainer.peak_rate))
         stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
@@ -177,6 +183,8 @@ class _Start:
         )
         with dispatcher.logging_usage():
             await loop.run()
+        if selector:  # checkpoints may be removed before the next run
+            selector.rates.write(job.output / success_rates.FILE)
         return stopping
 
     async def _start_ranks(self) -> tuple[int, History]:
@@ -199,6 +207,19 @@ class _Start:
         state = checkpoint.state
         files.go_on_from(state.step, checkpoint.folder.parents[1])
         return state.position or DataPosition(drawn=state.step * job.rollout.prompts)
+
+    def _selector(self) -> PromptSelector:
+        job, checkpoint = self.job, self.resume_from
+        keys = problem_keys(read_prompts(job.prompts))
+        if checkpoint:
+            rates = SuccessRates.read(checkpoint.folder / success_rates.FILE, keys)
+        elif earlier := job.earlier_rates:
+            rates = SuccessRates.read(earlier.file, keys).for_next_run(starts_over=earlier.starts_over)
+            self.attempt.events.progress(f"run {earlier.run} gives the success rates of {rates.describe()}")
+        else:
+            rates = SuccessRates.unknown(keys)
+        begun = checkpoint.state.position.choices if checkpoint and checkpoint.state.position else {}
+        return PromptSelector(PromptOrder(len(keys), job.seed, job.parts), job.seed, keys, rates, begun)
 
     def _wanted_replicas(self) -> int:
         """What `reprise scale` has asked for, or else the recipe."""

@@ -10,6 +10,7 @@ from typing import Any
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.disk import describe_room, free_bytes
 from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.formats import success_rates
 from reprise.artifacts.formats.checkpoints import (
     Checkpoint,
     Checkpoints,
@@ -19,6 +20,7 @@ from reprise.artifacts.formats.checkpoints import (
     Probe,
     keep_origin,
 )
+from reprise.artifacts.formats.success_rates import SuccessRates
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.train import Train
 from reprise.engines.models.checksums import require_checksums
@@ -94,7 +96,13 @@ class CheckpointManager:
             raise
 
     async def begin(
-        self, step: int, probe: Probe, position: DataPosition, history: History, is_last: bool = False
+        self,
+        step: int,
+        probe: Probe,
+        position: DataPosition,
+        history: History,
+        is_last: bool = False,
+        rates: SuccessRates | None = None,
     ) -> None:
         await self.finish(wait=True)
         self._is_last = is_last
@@ -114,6 +122,8 @@ class CheckpointManager:
                 raise EngineError("The disk has too little room")
             draft = self._checkpoints.begin()
             self._running = draft, state
+            if rates:
+                await asyncio.to_thread(rates.write, draft / success_rates.FILE)
             await self._ranks.call(Trainer.begin_save, draft)
 
     async def finish(self, wait: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from reprise.artifacts.formats.checkpoints import DataPosition, Probe
 from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.jobs import Attempt, TrainJob
+from reprise.artifacts.formats.success_rates import SuccessRates
 from reprise.engines.orchestrator.alerts import AlertMonitor
 from reprise.engines.orchestrator.checkpoints import CheckpointManager
 from reprise.engines.orchestrator.ranks import Ranks
@@ -38,9 +39,11 @@ class Loop(ABC):
     async def _save(self) -> None:
         """Begins to save the step that has just ended."""
 
-    async def _begin_checkpoint(self, probe: Probe, position: DataPosition, **more_history: Any) -> None:
+    async def _begin_checkpoint(
+        self, probe: Probe, position: DataPosition, rates: SuccessRates | None = None, **more_history: Any
+    ) -> None:
         history = self.stopping.history.model_copy(update={"health": self.alerts.health, **more_history})
-        await self.checkpoints.begin(self.stopping.step, probe, position, history, self.stopping.is_over)
+        await self.checkpoints.begin(self.stopping.step, probe, position, history, self.stopping.is_over, rates)
 
     async def _save_and_wait(self) -> None:
         """Returns when the last whole step is in this stage's folder, even if it was resumed from another."""

@@ -13,7 +13,9 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.replica_manager import ReplicaManager
 from reprise.engines.models.config import read_model_config
 from reprise.engines.models.flops import Work
+from reprise.engines.orchestrator.alerts import group_rewards
 from reprise.engines.rollout.groups import Summary, rewarded
+from reprise.engines.rollout.producer import Batch
 
 
 def batch_metrics(samples: Sequence[Summary], filtered: Sequence[Summary], step: int) -> dict[str, float]:
@@ -28,11 +30,21 @@ def batch_metrics(samples: Sequence[Summary], filtered: Sequence[Summary], step:
         "max_staleness": step - 1 - min(each.first_version for each in trained),
         "interrupted": fmean(each.first_version != each.last_version for each in trained),
         "filtered_groups": len({each.group for each in filtered}),
+        "mixed_groups": sum(not each.is_flat for each in group_rewards(trained)),
         "failed_answers": len(everything) - len(graded),
         "right": fmean(each.right for each in trained),
         "right_with_filtered": fmean(each.right for each in graded),
         **_part_means("reward_parts", trained),
         **_part_means("reward_parts_with_filtered", everything),
+    }
+
+
+def selection_metrics(batch: Batch, samples: int) -> dict[str, float]:
+    groups, fair = [*batch.groups, *batch.filtered], group_rewards(batch.unselected)
+    return {
+        "selected_groups": len(batch.selected),
+        "given_up_groups": sum(len(group.responses) < samples for group in groups),
+        **({"reward_unselected": fmean(each.mean for each in fair)} if fair else {}),
     }
 
 

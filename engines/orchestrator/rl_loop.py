@@ -16,7 +16,7 @@ from reprise.artifacts.formats.rollouts import FILTERED, TRAINED
 from reprise.engines.evaluation.score_range import out_of_range
 from reprise.engines.orchestrator.batches import train_step
 from reprise.engines.orchestrator.loop import Loop
-from reprise.engines.orchestrator.metrics import ThroughputMeter, batch_metrics
+from reprise.engines.orchestrator.metrics import ThroughputMeter, batch_metrics, selection_metrics
 from reprise.engines.orchestrator.ranks import Ranks
 from reprise.engines.orchestrator.validation import evaluate_held_out, score_starting_model, validation_score
 from reprise.engines.orchestrator.weight_sync import WeightSync
@@ -93,6 +93,8 @@ class RlLoop(Loop):
 
     async def _train(self, step: int, batch: Batch) -> dict[str, float]:
         metrics = batch_metrics(responses_of(batch.groups), responses_of(batch.filtered), step)
+        if self.producer.selector:
+            metrics |= selection_metrics(batch, self.job.rollout.samples)
         # The buffer rules out stale samples, so one that is here is a fault, and is not quietly dropped.
         if metrics["max_staleness"] > self.job.rollout.max_staleness:
             raise EngineError(f"A generator gave step {step} tokens that are {metrics['max_staleness']} steps old.")
@@ -106,7 +108,7 @@ class RlLoop(Loop):
 
     def _check_alarms(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
         self.alerts.check_gap(step, metrics, self.job.train.updates_per_step)
-        self.alerts.check_rewards(step, batch.responses, batch.pending)
+        self.alerts.check_rewards(step, batch.unselected, batch.pending)
         self.alerts.check_entropy(step, metrics, self.producer.method.learns_from_rewards_alone)
 
     def _begin_baseline(self, step: int) -> "asyncio.Task[None] | None":
@@ -141,8 +143,9 @@ class RlLoop(Loop):
             await self._begin_save()
 
     async def _begin_save(self) -> Probe:
-        probe = await self.sync.probe()
-        await self._begin_checkpoint(probe, self.producer.position, has_signal=self.producer.signal.has_signal)
+        probe, producer = await self.sync.probe(), self.producer
+        rates = producer.selector.rates if producer.selector else None
+        await self._begin_checkpoint(probe, producer.position, rates, has_signal=producer.signal.has_signal)
         return probe
 
     async def _give_up(self, error: NothingToLearnError) -> EngineError:

@@ -106,6 +106,11 @@ class Method:
         return not (self.teacher_coefficient or self.user_functions)
 
     @property
+    def ignores_equal_rewards(self) -> bool:
+        """Whether a group whose rewards are all equal has nothing to teach."""
+        return self.learns_from_rewards_alone and self.advantage != "batch_standardised"
+
+    @property
     def needs_reference(self) -> bool:
         """Whether a reference model is needed: the starting model for a KL term, or the teacher."""
         return bool(self.kl_coefficient or self.teacher_coefficient)
@@ -160,6 +165,11 @@ def _require_consistent(method: Method, algorithm: Algorithm, rollout: Rollout) 
         )
     if method.teacher_coefficient and method.kl_coefficient:
         raise InputError("The teacher takes the starting model's place as the reference. Remove `algorithm.kl`.")
+    if rollout.select_prompts and not method.ignores_equal_rewards:
+        raise InputError(
+            "`rollout.select_prompts` passes over groups with equal rewards, and this algorithm can learn from those. "
+            "Remove it."
+        )
     without_effect = {
         "`algorithm.teacher` has no effect. Set its `path` too": (
             not algorithm.teacher.path and algorithm.teacher.model_dump(exclude_defaults=True)

@@ -6,7 +6,8 @@ Dynamic sampling (DAPO), which filters groups whose rewards are all equal, is in
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 
 from reprise.artifacts.errors import EngineError
@@ -20,6 +21,7 @@ from reprise.engines.rollout.dispatcher import Dispatcher
 from reprise.engines.rollout.groups import Group, Summary, responses_of, rewarded
 from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.reward_signal import SignalMonitor
+from reprise.engines.rollout.selection import PromptSelector
 from reprise.engines.rollout.worker import GroupRequest
 from reprise.engines.system.concurrency import Background, Changes
 
@@ -33,11 +35,18 @@ class Batch:
     """The groups that were left out since the batch before."""
     pending: list[int]
     """The indexes of the prompts that have been started, and are in no batch yet."""
+    selected: set[int] = field(default_factory=set)
+    """The indexes of the prompts that were chosen for their success rate."""
 
     @property
     def responses(self) -> list[Summary]:
         """With those that were left out."""
         return responses_of([*self.groups, *self.filtered])
+
+    @property
+    def unselected(self) -> list[Summary]:
+        """Those of `responses` that are a fair sample of the data."""
+        return [each for each in self.responses if each.group not in self.selected]
 
 
 class StoppedError(EngineError):
@@ -58,7 +67,9 @@ class Producer:
         with_reference: Callable[[Group], Awaitable[Group]] | None,
         buffer: Buffer[Group],
         has_signal: bool = False,
+        selector: PromptSelector | None = None,
     ) -> None:
+        self.selector = selector
         self.method = Method.of(job.algorithm, job.rollout)
         self.signal = SignalMonitor(self.method, job.alarms.no_signal_steps * job.rollout.prompts, has_signal)
         self._job = job
@@ -74,7 +85,8 @@ class Producer:
 
     @property
     def position(self) -> DataPosition:
-        return self._buffer.position
+        choices = dict(self.selector.choices) if self.selector else {}
+        return self._buffer.position.model_copy(update={"choices": choices})
 
     @property
     def filtered(self) -> list[Group]:
@@ -86,7 +98,7 @@ class Producer:
             await self._changes.until(lambda: self._buffer.has_room)
             # Room on a replica comes first, so that no prompt ages in a queue.
             session = await self._dispatcher.router.open_session(self._job.rollout.samples)
-            background.start(self._produce(session, self._buffer.start_prompt()))
+            background.start(self._produce(session, self._request(self._buffer.start_prompt())))
 
     def advance(self, version: int) -> None:
         """The generators have this weight version, which makes room for further prompts."""
@@ -116,7 +128,8 @@ class Producer:
             raise StoppedError
         self.signal.require_signal()
         if taken := self._buffer.take():
-            return Batch(*taken, self.position.unsettled)
+            selected = self.selector.settle(chain(*taken)) if self.selector else set()
+            return Batch(*taken, self._buffer.position.unsettled, selected)
         settings, usable = self._job.algorithm.dynamic_sampling, self._latest.count(None)
         if len(self._latest) == settings.window and usable < settings.min_usable * settings.window:
             raise self._nothing_to_learn(
@@ -134,8 +147,8 @@ class Producer:
             "the prompts are too hard or too easy, the responses are cut off, or the reward is wrong."
         )
 
-    async def _produce(self, session: RoutedSession, prompt_index: int) -> None:
-        group = await self._dispatcher.group(session, self._request(prompt_index))
+    async def _produce(self, session: RoutedSession, request: GroupRequest) -> None:
+        prompt_index, group = request.group, await self._dispatcher.group(session, request)
         self.signal.note(group)
         if self._is_usable(group):
             self._buffer.finish(prompt_index, await self._with_reference(group) if self._with_reference else group)
@@ -154,8 +167,17 @@ class Producer:
             rollout.top_k,
             job.train.replay_experts,
         )
-        row, seed = self._order.row_of(prompt_index), f"{job.seed} {prompt_index}"
-        return GroupRequest(job.prompts, row, prompt_index, seed, sampling, rollout.samples, for_training=True)
+        row = self.selector.choose(prompt_index).row if self.selector else self._order.row_of(prompt_index)
+        return GroupRequest(
+            job.prompts,
+            row,
+            prompt_index,
+            f"{job.seed} {prompt_index}",
+            sampling,
+            rollout.samples,
+            for_training=True,
+            expects_right=self.selector.expects_right(row) if self.selector else None,
+        )
 
     def _watch(self, replica: Replica[Generator]) -> None:
         """The node of a lost replica may be gone with all that it stored, and Ray would be slow to say so."""

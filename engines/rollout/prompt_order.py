@@ -26,6 +26,11 @@ class PromptOrder:
         epoch, place = divmod(own_index, self._sizes[source])
         return sum(self._sizes[:source]) + self._shuffled(source, epoch)[place]
 
+    def place_of(self, prompt_index: int) -> tuple[int, range]:
+        """The epoch that its source is in, and that source's rows."""
+        source, own_index = self._source_of(prompt_index)
+        return own_index // self._sizes[source], range(sum(self._sizes[:source]), sum(self._sizes[: source + 1]))
+
     def _source_of(self, prompt_index: int) -> tuple[int, int]:
         """The source, and the index within it. Each takes its share, evenly spaced, and passes the rest on."""
         for source, share in enumerate(self._shares_of_the_rest):

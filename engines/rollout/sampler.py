@@ -44,10 +44,12 @@ class Sampler:
         samples: int,
         *,
         for_training: bool = False,
+        expects_right: bool | None = None,
     ) -> list[Sample]:
         """That many responses, which are generated and graded side by side.
 
         Only training lets a judge rank them: a rank within a group says nothing of how good a model is.
+        With `expects_right`, a quarter come first. If their rewards are equal and as expected, the rest are not made.
         """
         is_ranked = for_training and self.grader.ranks_groups
 
@@ -60,7 +62,11 @@ class Sampler:
 
         if samples > 1 and not self.agent:
             await session.prefill(prompt.token_ids, *prompt.images)
-        responses = await together(map(respond, range(samples)))
+        first = samples if expects_right is None or is_ranked else min(samples, max(2, samples // 4))
+        responses = await together(map(respond, range(first)))
+        outcomes = {grade and (grade.reward, grade.right) for _, grade in responses}
+        if len(outcomes) > 1 or not all(each and each[0] is not None and each[1] == expects_right for each in outcomes):
+            responses += await together(map(respond, range(first, samples)))
         ungraded = [_submission(prompt, transcript) for transcript, grade in responses if not grade]
         ranks = iter(await self.grader.grade_group(ungraded, seed) if ungraded else ())
         return [self._sample(prompt_index, prompt, each, grade or next(ranks), sampling) for each, grade in responses]

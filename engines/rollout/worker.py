@@ -46,6 +46,8 @@ class GroupRequest:
     sampling: Sampling
     samples: int
     for_training: bool = False
+    expects_right: bool | None = None
+    """As in `Sampler.group`."""
     adjust: Callable[[int, list[Sample]], list[Sample]] | None = None
     """Changes the graded group, given its number."""
 
@@ -97,6 +99,7 @@ class RolloutWorker:
             request.sampling,
             request.samples,
             for_training=request.for_training,
+            expects_right=request.expects_right,
         )
         if request.adjust:
             samples = request.adjust(request.group, samples)

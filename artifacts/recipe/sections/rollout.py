@@ -56,6 +56,9 @@ class Rollout(Section):
     """The number of prompts in each training step."""
     samples: Count = 8
     """The group size: the number of responses that are sampled for each prompt."""
+    select_prompts: bool = False
+    """Prompt selection: prefers prompts that the model sometimes solves to those that it has always or never solved,
+    and gives up early on a group whose rewards will be equal. The next run starts with these success rates."""
     max_new_tokens: Count = 256
     """The maximum length of a response, in tokens. A response that reaches it is cut off. With `rollout.episode`, it
     covers all that follows the prompt. With `rollout.agent`, it covers all the model's replies in an episode."""

@@ -3,6 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.rollouts import from_table, to_table
 from reprise.artifacts.recipe.sections.reward import Reward
@@ -24,7 +26,7 @@ async def episode(episode):
 """
 
 
-def group(folder, reward, rollout, *replies):
+def group(folder, reward, rollout, *replies, **options):
     (folder / "sampled.py").write_text(SOURCE)
     waiting = iter(replies)
 
@@ -37,7 +39,7 @@ def group(folder, reward, rollout, *replies):
         tokenizer = SimpleNamespace(decode=lambda ids: bytes(list(ids)).decode(), markers=(), encode=list)
         async with Grader(reward, 60) as grader:
             sampler = Sampler(tokenizer, grader, rollout)
-            return await sampler.group(session, 0, PROMPT, "seed", Sampling(99, 1, (0,)), len(replies))
+            return await sampler.group(session, 0, PROMPT, "seed", Sampling(99, 1, (0,)), len(replies), **options)
 
     return asyncio.run(sample())
 
@@ -66,3 +68,13 @@ def test_the_reward_reads_up_to_a_stop_string_and_the_trainer_gets_its_tokens_to
     (sample,) = group(tmp_path, Reward(name="exact"), Rollout(stop=["Q:"]), "</think>7Q: 8")
     assert (sample.response, sample.right, sample.cut_off) == ("</think>7", True, False)
     assert (bytes(list(sample.response_ids)), len(sample.logprobs)) == (b"</think>7Q:", 11)
+
+
+@pytest.mark.parametrize(
+    ("expects_right", "first_two", "made"),
+    [(False, "88", 2), (True, "77", 2), (False, "77", 8), (True, "88", 8), (False, "87", 8), (None, "88", 8)],
+)
+def test_a_group_is_given_up_only_if_it_begins_as_expected(tmp_path, expects_right, first_two, made):
+    replies = [f"</think>{each}" for each in first_two + "787878"]
+    samples = group(tmp_path, Reward(name="exact"), Rollout(), *replies, expects_right=expects_right)
+    assert [each.response for each in samples] == replies[:made]
