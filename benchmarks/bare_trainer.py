@@ -63,6 +63,7 @@ class Sample:
     logprobs: list[float]
     masked_positions: list[int] = field(default_factory=list)
     images: tuple[()] = ()
+    sequence_starts: tuple[()] = ()
     experts: None = None
 
 

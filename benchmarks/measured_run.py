@@ -24,12 +24,13 @@ DEMOS_RL = ["demo", "phases=[]", "train.optimizer.learning_rate=5e-5", "eval.max
 
 
 def measured_run(
-    arguments: Sequence[str], of_training: Callable[[Path], dict[str, Any]] = lambda _: {}
+    arguments: Sequence[str], of_training: Callable[[Path], dict[str, Any]] = lambda _: {}, with_memory: bool = True
 ) -> dict[str, Any]:
     """`of_training` is given the train stage's folder, and adds figures of its own."""
     with tempfile.TemporaryFile() as output, _started(arguments, output) as (process, _):
         start = time.monotonic()
-        peak = peak_gib(process)
+        peak = peak_gib(process) if with_memory else 0.0
+        process.wait()
         seconds = time.monotonic() - start
         output.seek(0)
         result = json.load(output)
@@ -64,9 +65,15 @@ class Training:
 
 
 def training_until(
-    arguments: Sequence[str], is_enough: Callable[[list[Event]], bool], before: Sequence[str] = ()
+    arguments: Sequence[str],
+    is_enough: Callable[[list[Event]], bool],
+    before: Sequence[str] = (),
+    with_memory: bool = False,
 ) -> Training:
-    """Cancels the run once its train job's events are enough, or its last ones. `before` are commands to run first."""
+    """Cancels the run once its train job's events are enough, or its last ones. `before` are commands to run first.
+
+    Measuring the memory slows the run a little.
+    """
     with _started([*arguments, "recovery.cancel_seconds=0"], subprocess.DEVNULL, before) as (process, home):
         started = time.time()
 
@@ -76,9 +83,11 @@ def training_until(
             ]
 
         def is_over() -> bool:
-            return is_enough(so_far := events()) or any(each.kind == "result" for each in so_far)
+            return is_enough(so_far := events()) or any(each.kind in ("result", "error") for each in so_far)
 
-        peak = peak_gib(process, until=is_over)
+        peak = peak_gib(process, until=is_over) if with_memory else 0.0
+        while process.poll() is None and not is_over():
+            time.sleep(1)
         if not is_over():
             raise subprocess.CalledProcessError(1, process.args)
         return Training(started, events(), peak)

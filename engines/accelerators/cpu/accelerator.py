@@ -116,8 +116,11 @@ class Cpu(Accelerator):
         ]
 
     def sglang_environment(self, ranks: int) -> dict[str, str]:
-        # Without this, SGLang refuses more ranks than NUMA nodes. Only its compiled kernels would bind to these cores.
-        return {"SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * ranks)}
+        return {
+            # Without this, SGLang refuses more ranks than NUMA nodes. Only its compiled kernels would bind to these.
+            "SGLANG_CPU_OMP_THREADS_BIND": "|".join(["0"] * ranks),
+            "SGLANG_EXTERNAL_MODEL_PACKAGE": f"{__package__}.sglang_models",
+        }
 
     def prepare_sglang(self) -> None:
         from reprise.engines.accelerators.cpu.sglang_adaptor import adapt_sglang

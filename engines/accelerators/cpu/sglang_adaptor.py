@@ -40,6 +40,7 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     "sglang.srt.layers.logits_processor.LogitsProcessor._compute_lm_head": ("around", sglang_kernels.logits),
     "sglang.srt.layers.rotary_embedding.base.RotaryEmbedding.forward_native": ("around", sglang_kernels.rotate),
     "sglang.srt.mem_cache.memory_pool._set_kv_buffer_impl": ("replace", sglang_kernels.store_in_cache),
+    "sglang.srt.model_loader.weight_utils.initialize_dummy_weights": ("replace", sglang_kernels.fill_weights),
     # Every kind of weight update passes through this one.
     f"{_UPDATER}._observe_weight_load": ("before", sglang_kernels.forget_packed),
     "sglang.srt.layers.sampler.sampling_from_probs_torch": ("replace", sglang_kernels.from_probabilities),

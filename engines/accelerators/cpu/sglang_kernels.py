@@ -23,6 +23,13 @@ def forget_packed(*_: Any, **__: Any) -> None:
     _packed.clear()
 
 
+def fill_weights(model: torch.nn.Module, *_: Any, **__: Any) -> None:
+    """For a server that waits for its first sync. SGLang's random values take seconds."""
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.fill_(1e-3)
+
+
 def linear(
     original: Callable[..., torch.Tensor], method: Any, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
