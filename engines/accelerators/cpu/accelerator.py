@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 # Without one of these, bfloat16 is emulated and several times slower than float32.
 _BFLOAT16_INSTRUCTIONS = {"avx512_bf16", "amx_bf16", "bf16"}
-_KEPT_BY_MALLOC_BYTES = 32 << 20
 
 
 class Cpu(Accelerator):
@@ -59,10 +58,10 @@ class Cpu(Accelerator):
             "CUDA_VISIBLE_DEVICES": "",
             # torch.compile would build C++ at the first call, and need a compiler.
             "TORCHDYNAMO_DISABLE": "1",
-            # Activations that go back to the kernel after each layer cost a page fault per 4 KiB.
-            "MALLOC_MMAP_THRESHOLD_": str(_KEPT_BY_MALLOC_BYTES),
-            "MALLOC_TRIM_THRESHOLD_": str(8 * _KEPT_BY_MALLOC_BYTES),
-            # Logits and their gradients are larger than malloc will keep. With huge pages, they fault less often.
+            # As a device's allocator does, malloc keeps what is freed until `release_memory`.
+            # Otherwise each step spends a quarter of its time on page faults.
+            "MALLOC_MMAP_MAX_": "0",
+            "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
             "THP_MEM_ALLOC_ENABLE": "1",
         }
 

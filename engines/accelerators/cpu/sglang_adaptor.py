@@ -29,6 +29,12 @@ def _sleep_while_paused(*_: Any) -> None:
     time.sleep(_PAUSED_SECONDS)
 
 
+def _fork_children(*_: Any) -> None:
+    """Only a device's runtime forbids a fork. Spawned children would import everything again."""
+    set_start_method("fork", force=True)
+    gc.freeze()  # a child's collections would copy every page that the imports have filled
+
+
 _ATTENTION = "sglang.srt.layers.attention.torch_native_backend.TorchNativeAttnBackend"
 _UPDATER = "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager"
 _SCHEDULER = "sglang.srt.managers.scheduler.Scheduler"
@@ -44,7 +50,7 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     # Every kind of weight update passes through this one.
     f"{_UPDATER}._observe_weight_load": ("before", sglang_kernels.forget_packed),
     "sglang.srt.layers.sampler.sampling_from_probs_torch": ("replace", sglang_kernels.from_probabilities),
-    "sglang.srt.layers.sampler.multinomial_with_seed": ("replace", sglang_kernels.from_logprobs),
+    "sglang.srt.layers.sampler.top_k_top_p_min_p_sampling_from_probs_torch": ("replace", sglang_kernels.from_likeliest),
     "sglang.srt.sampling.sampling_batch_info.SamplingBatchInfo.from_schedule_batch": (
         "after",
         sglang_kernels.keep_seeds,
@@ -66,8 +72,7 @@ _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
         "replace",
         sglang_hybrid.with_unpadded_heads,
     ),
-    # Only a device's runtime forbids a fork. Spawned children would import everything again, which doubles the start.
-    "sglang.srt.entrypoints.engine._set_envs_and_config": ("after", lambda *_: set_start_method("fork", force=True)),
+    "sglang.srt.entrypoints.engine._set_envs_and_config": ("after", _fork_children),
 }
 
 

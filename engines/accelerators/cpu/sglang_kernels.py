@@ -114,9 +114,26 @@ def from_probabilities(probs: torch.Tensor, sampling_seed: torch.Tensor, positio
     return (block * _BLOCK + _choose(blocks[torch.arange(len(blocks)), block], uniform[:, 1:])).int()
 
 
-def from_logprobs(logprobs: torch.Tensor, seeds: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    """The same, for the log-probabilities that remain after top-p and top-k."""
-    return from_probabilities(logprobs.exp(), seeds, positions).long()[:, None]
+def from_likeliest(
+    probs: torch.Tensor,
+    top_ks: torch.Tensor,
+    top_ps: torch.Tensor,
+    _min_ps: torch.Tensor,
+    _has_min_p: bool,
+    seeds: torch.Tensor,
+    positions: torch.Tensor,
+    **_: Any,
+) -> torch.Tensor:
+    """The same with top-k and top-p, of which greedy decoding is a case.
+
+    SGLang would sort every row if one needs it. That is slow, and changes which token a seed gives in the others.
+    """
+    kept, vocabulary = probs.clone(), probs.shape[1]
+    for row, (top_k, top_p) in enumerate(zip(top_ks.tolist(), top_ps.tolist(), strict=True)):
+        if top_k < vocabulary or top_p < 1:
+            likeliest, tokens = probs[row].topk(min(top_k, vocabulary))
+            kept[row].zero_()[tokens] = likeliest * (likeliest.cumsum(0) - likeliest <= top_p)
+    return from_probabilities(kept, seeds, positions)
 
 
 def _choose(weights: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
@@ -139,6 +156,7 @@ def release_pages(_: Any, updater: Any, request: Any) -> None:
     for tag in request.tags:
         for tensor in tensors.get(tag, ()):
             _discard(tensor.untyped_storage())
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def _discard(storage: torch.UntypedStorage) -> None:

@@ -4,14 +4,29 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from reprise.engines.accelerators.base import Accelerator, Sequences
 from reprise.engines.trainers.ops.collectives import all_to_all
+
+
+# For fewer queries than this, a call to torch's attention costs more than its arithmetic.
+_SHORT_SPAN_TOKENS = 64
+
+
+class Span(NamedTuple):
+    """One segment, or several short ones that follow each other and have the same prefix."""
+
+    length: int
+    prefix: int | None
+    """The index of another span."""
+    visible: torch.Tensor | None
+    """The mask over the prefix's keys and its own. None without a prefix."""
 
 
 @dataclass
@@ -33,6 +48,30 @@ class Segments:
         ]
         return torch.cat(seen).to(self.device), self._sequences(self.lengths), self._sequences(list(map(len, seen)))
 
+    @cached_property
+    def spans(self) -> list[Span]:
+        """For torch's own attention, with the masks that all layers use."""
+        joined: list[tuple[int | None, list[int]]] = []
+        span_of: list[int] = []
+        for length, prefix in zip(self.lengths, self.prefixes, strict=True):
+            if prefix is not None and joined[-1][0] == prefix and sum(joined[-1][1]) + length <= _SHORT_SPAN_TOKENS:
+                joined[-1][1].append(length)
+            else:
+                joined.append((prefix, [length]))
+            span_of.append(len(joined) - 1)
+        return [
+            Span(own[0], None, None)
+            if prefix is None
+            else Span(sum(own), span_of[prefix], self._visible(self.lengths[prefix], own))
+            for prefix, own in joined
+        ]
+
+    def _visible(self, before: int, lengths: list[int]) -> torch.Tensor:
+        if len(lengths) == 1:
+            return causal_lower_right(lengths[0], before + lengths[0])  # a mask would rule out flash attention
+        own = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths))
+        return pad(own.log(), (before, 0)).to(self.device)
+
     def _sequences(self, lengths: list[int]) -> Sequences:
         ends = list(accumulate(lengths))
         return Sequences(torch.tensor([0, *ends], dtype=torch.int32, device=self.device), ends, max(lengths))
@@ -53,7 +92,7 @@ class SegmentAttention:
     ) -> torch.Tensor:
         """All are shaped [tokens, heads, width]."""
         ranks = group.size()
-        attend = self._with_kernel if self._kernel else self._segment_by_segment
+        attend = self._with_kernel if self._kernel else self._span_by_span
         if ranks == 1:
             return attend(query, key, value, segments)
 
@@ -74,20 +113,19 @@ class SegmentAttention:
         key, value = key.index_select(0, seen), value.index_select(0, seen)
         return self._kernel(query.contiguous(), key, value, queries, keys).view(query.shape)
 
-    def _segment_by_segment(
+    def _span_by_span(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments
     ) -> torch.Tensor:
-        # [tokens, heads, width] becomes one [1, heads, tokens, width] for each segment.
+        # [tokens, heads, width] becomes one [1, heads, tokens, width] for each span.
         # Without a vendor's kernel, torch's backward pass is twice as fast in float32 as in bfloat16.
+        lengths = [span.length for span in segments.spans]
         queries, keys, values = (
-            each.float().transpose(0, 1)[None].split(segments.lengths, dim=2) for each in (query, key, value)
+            each.float().transpose(0, 1)[None].split(lengths, dim=2) for each in (query, key, value)
         )
         outputs = []
-        for q, k, v, prefix in zip(queries, keys, values, segments.prefixes, strict=True):
-            visible = None
+        for q, k, v, (_, prefix, visible) in zip(queries, keys, values, segments.spans, strict=True):
             if prefix is not None:
                 k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
-                visible = causal_lower_right(q.shape[2], k.shape[2])  # a mask would rule out flash attention
             outputs.append(
                 scaled_dot_product_attention(
                     q, k, v, visible, is_causal=visible is None, scale=self._scale, enable_gqa=True

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from reprise.engines.accelerators.cpu import sglang_attention, sglang_kernels
 
@@ -18,11 +19,25 @@ def test_seeded_choices_follow_the_probabilities(vocabulary):
     counting, same, rows = torch.arange(draws), torch.zeros(draws, dtype=torch.int64), probabilities.expand(draws, -1)
     for chosen in [
         sglang_kernels.from_probabilities(rows, counting, same),
-        sglang_kernels.from_logprobs((0.3 * rows).log(), same, counting),
+        sglang_kernels.from_probabilities(0.3 * rows, same, counting),
     ]:
         shares = chosen.flatten().bincount(minlength=vocabulary) / draws
         assert torch.allclose(shares, probabilities, atol=0.015)
         assert not shares[probabilities == 0].any()
+
+
+def test_top_k_and_top_p_keep_what_transformers_keeps_and_leave_other_rows_alone():
+    torch.manual_seed(0)
+    logits, draws, everything = torch.randn(1, 12), 2000, 1 << 30
+    limits = [(everything, 1.0), (1, 1.0), (4, 1.0), (everything, 0.6)]
+    rows, seeds = logits.softmax(1).expand(draws * len(limits), -1), torch.arange(draws * len(limits))
+    top_ks, top_ps = (torch.tensor(each).repeat(draws) for each in zip(*limits, strict=True))
+    chosen = sglang_kernels.from_likeliest(rows, top_ks, top_ps, None, False, seeds, seeds).view(draws, -1)
+    for (top_k, top_p), own in zip(limits, chosen.T, strict=True):
+        expected = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k)(None, logits)).softmax(1)[0]
+        shares = own.bincount(minlength=12) / draws
+        assert torch.allclose(shares, expected, atol=0.035) and not shares[expected == 0].any()
+    assert chosen[:, 0].equal(sglang_kernels.from_probabilities(rows, seeds, seeds)[:: len(limits)])
 
 
 @st.composite

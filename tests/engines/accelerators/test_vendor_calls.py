@@ -36,9 +36,9 @@ VENDORS_MODULES = {
 }
 
 
-@pytest.mark.parametrize("name", ["cuda", "npu"])
+@pytest.mark.parametrize("name", ["cpu", "cuda", "npu"])
 def test_a_row_with_shared_prompts_gets_the_attention_of_a_dense_mask(name):
-    lengths, prefixes = [3, 2, 4, 1, 5, 2], [None, 0, 0, None, None, 4]
+    lengths, prefixes = [3, 2, 4, 70, 30, 1, 40, 1, 5, 2], [None, 0, 0, 0, 0, 0, 0, None, None, 8]
     segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     prefix = torch.tensor([-1 if each is None else each for each in prefixes])[segment]
     visible = (segment[:, None] == segment).tril() | (prefix[:, None] == segment)

@@ -21,9 +21,8 @@ def reward(response, answer):
     return float(answer == "0" and sum(response.encode()) % 2)
 """
 SETTINGS = [
-    "reward={name: 'rare.py:reward', pattern: null}",
-    f"rollout={{select_prompts: true, max_staleness: 0, samples: {SAMPLES}}}",
-    f"train={{steps: {STEPS}, save_every: 6, optimizer: {{learning_rate: 0.0001}}}}",
+    *("rollout.select_prompts=true", "rollout.max_staleness=0", f"rollout.samples={SAMPLES}"),
+    *(f"train.steps={STEPS}", "train.save_every=6", "train.optimizer.learning_rate=1e-4"),
 ]
 
 
@@ -39,6 +38,7 @@ def solvable_share(job, steps):
 def test_samples_go_where_they_teach_a_resume_is_exact_and_the_next_run_starts_informed(tmp_path, tiny_models):
     user, later = User(tmp_path, tiny_models / "qwen3"), range(7, STEPS + 1)
     (user.folder / "rare.py").write_text(REWARD)
+    user.use_reward("rare.py:reward")
     write_rows(user.folder / "train.jsonl", [{"question": f"say {n}", "answer": n % 4} for n in range(ROWS)])
     with running_pool(user, devices=2) as start:
         (job := start(*SETTINGS)).result()
