@@ -15,13 +15,15 @@ from accuracy_tasks import Row, Task, is_the_label, row
 from uv import find_uv_bin
 
 from reprise.artifacts.files.model_files import locate_model
+from reprise.artifacts.formats.outputs import Environment
+from reprise.artifacts.recipe.sections.image import Image
+from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.sources import OWN_SOURCES, uv_environment
-from reprise.engines.images.spec import spec_of
+from reprise.engines.images.spec import environment_spec
 from reprise.engines.images.virtualenv import ensure_environment
 from reprise.engines.rollout.prompt_order import PromptOrder
-from reprise.flows.recipe_files import read_recipe
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CPU = find_accelerator("cpu")
@@ -81,12 +83,14 @@ def start_trl(task: Task, folder: Path, settings: Row) -> psutil.Popen:
 
 def install_both() -> None:
     """So that no timed run installs or downloads anything."""
-    images = Workspace.from_environment().images
-    images.mkdir(parents=True, exist_ok=True)
-    spec = spec_of(read_recipe("demo", [], Path.cwd()))
-    ensure_environment(spec, images, images / "build.log", partial(print, file=sys.stderr))
+    engine_environment()
     locate_model(MODEL)
     trl_python()
+
+
+def engine_environment() -> Environment:
+    images, spec = Workspace.from_environment().images, environment_spec(Pool(), Image())
+    return ensure_environment(spec, images, images / "build.log", partial(print, file=sys.stderr))
 
 
 @cache

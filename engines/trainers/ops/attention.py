@@ -14,7 +14,6 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from reprise.engines.accelerators.base import Accelerator, Sequences
 from reprise.engines.trainers.ops.collectives import all_to_all
 
-
 # For fewer queries than this, a call to torch's attention costs more than its arithmetic.
 _SHORT_SPAN_TOKENS = 64
 
