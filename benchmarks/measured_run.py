@@ -83,7 +83,7 @@ def training_until(
             ]
 
         def is_over() -> bool:
-            return is_enough(so_far := events()) or any(each.kind in ("result", "error") for each in so_far)
+            return is_enough(so_far := events()) or any(each.kind == "result" for each in so_far)
 
         peak = peak_gib(process, until=is_over) if with_memory else 0.0
         while process.poll() is None and not is_over():

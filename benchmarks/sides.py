@@ -38,23 +38,21 @@ TRL_SETTINGS = {
     "per_device_train_batch_size": 8,
     "optim": "adamw_torch_fused",
 }
-WARM_UP_OF_SFT = 3
 
 
 def write_recipe(task: Task, folder: Path) -> Path:
     """All that it does not name is Reprise's default."""
     for name, rows in [("train", task.train), ("test", task.held_out or [row("What is 1 + 1?", "2")])]:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
-    optimizer = {"learning_rate": task.learning_rate}
     recipe: Row = {
         "seed": task.seed,
         "model": {"path": MODEL},
         "data": {"train": {"path": "train.jsonl"}},
-        "train": {"steps": task.steps, "optimizer": optimizer},
+        "train": {"steps": task.steps, "optimizer": {"learning_rate": task.learning_rate}},
         "eval": {"sets": [{"path": "test.jsonl"}], "max_new_tokens": task.new_tokens, "early_baseline": False},
     }
     if task.is_supervised:
-        recipe["algorithm"], optimizer["warmup_steps"] = {"name": "sft"}, WARM_UP_OF_SFT
+        recipe["algorithm"] = {"name": "sft"}
     else:
         recipe["rollout"] = {"prompts": task.prompts, "samples": task.samples, "max_new_tokens": task.new_tokens}
         recipe["eval"]["every"] = task.every if task.held_out else None
@@ -71,7 +69,7 @@ def start_trl(task: Task, folder: Path, settings: Row) -> psutil.Popen:
     given = asdict(task) | {
         "train": [task.train[order.row_of(index)] for index in range(count)],
         "model": str(locate_model(MODEL)),
-        "settings": TRL_SETTINGS | {"warmup_steps": WARM_UP_OF_SFT * task.is_supervised} | settings,
+        "settings": TRL_SETTINGS | settings,
     }
     (folder / "task.json").write_text(json.dumps(given))
     # It gets the same threads and the same tuning of the allocator.

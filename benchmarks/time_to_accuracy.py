@@ -5,7 +5,8 @@ installing and downloading are left out. Each side first takes its best of the s
 each on other rows and another seed.
 
 Prints a line of JSON for each run. In the last, `to_accuracy` is TRL's median time over Reprise's on the worse of the
-RL tasks, and `sft_to_accuracy` is the same for SFT.
+RL tasks, and `sft_to_accuracy` is the same for SFT. There Reprise's time includes its checkpoint, its export and its
+scoring of the starting model, and TRL's has none of these.
 """
 
 import argparse
@@ -56,7 +57,9 @@ def run_reprise(task: Task, folder: Path, cap: float, overrides: Sequence[str] =
         return Outcome([score], [step["seconds/step"] for step in result["steps"]])
 
     def is_enough(events: list[Event]) -> bool:
-        return time.time() > deadline or any(each.values.get(_ACCURACY, 0) >= task.target for each in events)
+        has_collapsed = any(each.kind == "alarm" and "collapse" in each.values["name"] for each in events)
+        is_there = any(each.values.get(_ACCURACY, 0) >= task.target for each in events)
+        return is_there or has_collapsed or time.time() > deadline
 
     run = training_until(arguments, is_enough)
     scores = [(e.step, e.values[_ACCURACY], e.time - run.started) for e in run.events if _ACCURACY in e.values]
@@ -106,7 +109,7 @@ def best_rate(side: Side, task: Task, cap: float, **labels: object) -> float:
     return min(ranks, key=ranks.__getitem__)
 
 
-def medians(name: str, sides: dict[str, Side], arguments: argparse.Namespace) -> dict[str, float]:
+def medians(name: str, sides: dict[str, Side], arguments: argparse.Namespace) -> dict[str, Row]:
     cap, task, times = arguments.cap, TASKS[name](False), {side: list[float]() for side in sides}
     rates = {
         side: arguments.learning_rate or best_rate(run, TASKS[name](True), cap, task=name, side=side)
@@ -116,7 +119,10 @@ def medians(name: str, sides: dict[str, Side], arguments: argparse.Namespace) ->
         for side in list(sides)[:: -1 if seed % 2 else 1]:  # the machine's speed drifts
             own = replace(task, seed=seed, learning_rate=rates[side])
             times[side].append(measure(sides[side], own, cap, task=name, side=side).reached(own, cap)[1])
-    return {side: round(median(each), 1) for side, each in times.items()}
+    return {
+        side: {"seconds": round(median(each), 1), "at_the_cap": each.count(cap), "learning_rate": rates[side]}
+        for side, each in times.items()
+    }
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -127,9 +133,10 @@ def main(arguments: argparse.Namespace) -> None:
     sides = {name: known[name] for name in arguments.sides.split(",")}
     install_both()
     found = {name: medians(name, sides, arguments) for name in arguments.tasks.split(",")}
-    ratios = {name: round(each["trl"] / each["reprise"], 2) for name, each in found.items() if len(each) == len(known)}
+    compared = found.items() if len(sides) == len(known) else ()
+    ratios = {name: round(each["trl"]["seconds"] / each["reprise"]["seconds"], 2) for name, each in compared}
     of_rl = min((ratio for name, ratio in ratios.items() if name != "sft"), default=None)
-    print(json.dumps({"to_accuracy": of_rl, "sft_to_accuracy": ratios.get("sft"), "ratios": ratios, "seconds": found}))
+    print(json.dumps({"to_accuracy": of_rl, "sft_to_accuracy": ratios.get("sft"), "ratios": ratios, "medians": found}))
 
 
 if __name__ == "__main__":

@@ -92,7 +92,8 @@ def grpo(scratch: str, common: dict[str, Any]) -> Any:
 def sft(scratch: str, common: dict[str, Any]) -> Any:
     from trl import SFTConfig, SFTTrainer
 
-    config = SFTConfig(scratch, **common | {"per_device_train_batch_size": 2 * task["prompts"]})
+    common |= {"per_device_train_batch_size": 2 * task["prompts"]}
+    config = SFTConfig(scratch, train_sampling_strategy="sequential", **common)
     rows = [{"prompt": rendered(row["prompt"]), "completion": row["answer"]} for row in task["train"]]
     return SFTTrainer(
         task["model"], config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[clock]

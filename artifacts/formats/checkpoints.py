@@ -46,8 +46,10 @@ class Choice(NamedTuple):
     """The row that prompt selection has given a prompt index. It is stored as a list."""
 
     row: int
-    is_selected: bool
-    """Whether its success rate had a part in that."""
+    is_fair: bool
+    """Whether it is of the quarter of all prompts that no success rate has a part in."""
+    expects_right: bool | None = None
+    """Whether all its responses will be right, or all wrong. None unless one of the two is likely."""
 
 
 class DataPosition(BaseModel):

@@ -21,8 +21,8 @@ from reprise.artifacts.store.curves import steps_of
 from reprise.artifacts.store.runs import REPORT, Run
 
 _CURVES = (
-    *("reward", "loss", "validation/loss", "validation/score", "length", "cut_off", "entropy", "kl"),
-    *("learning_rate", "grad_norm", "staleness", "seconds/step"),
+    *("reward", "reward_unselected", "loss", "validation/loss", "validation/score", "length", "cut_off"),
+    *("entropy", "kl", "learning_rate", "grad_norm", "staleness", "seconds/step"),
 )
 _WIDTH, _HEIGHT = 300, 100
 _LONGEST_TEXT = 3000

@@ -40,9 +40,8 @@ def batch_metrics(samples: Sequence[Summary], filtered: Sequence[Summary], step:
 
 
 def selection_metrics(batch: Batch, samples: int) -> dict[str, float]:
-    groups, fair = [*batch.groups, *batch.filtered], group_rewards(batch.unselected)
+    groups, fair = [*batch.groups, *batch.filtered], group_rewards(batch.fair_responses)
     return {
-        "selected_groups": len(batch.selected),
         "given_up_groups": sum(len(group.responses) < samples for group in groups),
         **({"reward_unselected": fmean(each.mean for each in fair)} if fair else {}),
     }

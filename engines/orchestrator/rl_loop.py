@@ -108,7 +108,7 @@ class RlLoop(Loop):
 
     def _check_alarms(self, step: int, batch: Batch, metrics: dict[str, float]) -> None:
         self.alerts.check_gap(step, metrics, self.job.train.updates_per_step)
-        self.alerts.check_rewards(step, batch.unselected, batch.pending)
+        self.alerts.check_rewards(step, batch.fair_responses, batch.pending)
         self.alerts.check_entropy(step, metrics, self.producer.method.learns_from_rewards_alone)
 
     def _begin_baseline(self, step: int) -> "asyncio.Task[None] | None":

@@ -107,8 +107,9 @@ class Method:
 
     @property
     def ignores_equal_rewards(self) -> bool:
-        """Whether a group whose rewards are all equal has nothing to teach."""
-        return self.learns_from_rewards_alone and self.advantage != "batch_standardised"
+        """Whether a group whose rewards are all equal has no advantages to learn from, or is filtered anyway."""
+        compares_more = self.advantage == "batch_standardised" or self.overlong_tokens or self.kl_in_reward
+        return self.dynamic_sampling or (self.learns_from_rewards_alone and not compares_more)
 
     @property
     def needs_reference(self) -> bool:

@@ -6,12 +6,12 @@ Dynamic sampling (DAPO), which filters groups whose rewards are all equal, is in
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.formats.checkpoints import DataPosition
+from reprise.artifacts.formats.checkpoints import Choice, DataPosition
 from reprise.artifacts.formats.jobs import TrainJob
 from reprise.engines.inference.base import Generator, Sampling
 from reprise.engines.inference.router import Replica, RoutedSession
@@ -35,8 +35,8 @@ class Batch:
     """The groups that were left out since the batch before."""
     pending: list[int]
     """The indexes of the prompts that have been started, and are in no batch yet."""
-    selected: set[int] = field(default_factory=set)
-    """The indexes of the prompts that were chosen for their success rate."""
+    fair: set[int] | None = None
+    """Under prompt selection, the indexes of the prompts that are a fair sample of the data."""
 
     @property
     def responses(self) -> list[Summary]:
@@ -44,9 +44,8 @@ class Batch:
         return responses_of([*self.groups, *self.filtered])
 
     @property
-    def unselected(self) -> list[Summary]:
-        """Those of `responses` that are a fair sample of the data."""
-        return [each for each in self.responses if each.group not in self.selected]
+    def fair_responses(self) -> list[Summary]:
+        return [each for each in self.responses if self.fair is None or each.group in self.fair]
 
 
 class StoppedError(EngineError):
@@ -128,8 +127,8 @@ class Producer:
             raise StoppedError
         self.signal.require_signal()
         if taken := self._buffer.take():
-            selected = self.selector.settle(chain(*taken)) if self.selector else set()
-            return Batch(*taken, self._buffer.position.unsettled, selected)
+            fair = self.selector.settle(chain(*taken)) if self.selector else None
+            return Batch(*taken, self._buffer.position.unsettled, fair)
         settings, usable = self._job.algorithm.dynamic_sampling, self._latest.count(None)
         if len(self._latest) == settings.window and usable < settings.min_usable * settings.window:
             raise self._nothing_to_learn(
@@ -167,16 +166,16 @@ class Producer:
             rollout.top_k,
             job.train.replay_experts,
         )
-        row = self.selector.choose(prompt_index).row if self.selector else self._order.row_of(prompt_index)
+        choice = self.selector.choose(prompt_index) if self.selector else Choice(self._order.row_of(prompt_index), True)
         return GroupRequest(
             job.prompts,
-            row,
+            choice.row,
             prompt_index,
             f"{job.seed} {prompt_index}",
             sampling,
             rollout.samples,
             for_training=True,
-            expects_right=self.selector.expects_right(row) if self.selector else None,
+            expects_right=choice.expects_right,
         )
 
     def _watch(self, replica: Replica[Generator]) -> None:

@@ -44,35 +44,32 @@ class PromptSelector:
             self.choices[prompt_index] = self._new_choice(prompt_index)
         return self.choices[prompt_index]
 
-    def expects_right(self, row: int) -> bool | None:
-        """Whether all its responses will be right, or all wrong. None unless one of the two is likely."""
-        return self._rate(row) > 0.5 if self._chance(row) <= _LEAST_CHANCE else None
-
     def settle(self, groups: Iterable[Group]) -> set[int]:
-        """Learns from a batch's groups. Gives the indexes of the prompts that were chosen for their rate."""
-        selected, rates = set(), self.rates
+        """Learns from a batch's groups. Gives the indexes of the prompts that are a fair sample."""
+        fair, rates = set(), self.rates
         for prompt_index, group in sorted({each.responses[0].group: each for each in groups}.items()):
             choice = self.choices.pop(prompt_index)
-            if choice.is_selected:
-                selected.add(prompt_index)
+            if choice.is_fair:
+                fair.add(prompt_index)
             if (rate := success_rate(group)) is not None:
                 problem, before = self._problems[choice.row], self._rate(choice.row)
                 rates.latest[problem] = rate if math.isnan(before) else before + _WEIGHT_OF_NEWEST * (rate - before)
                 if math.isnan(rates.first[problem]):
                     rates.first[problem] = rate
-        return selected
+        return fair
 
     def _new_choice(self, prompt_index: int) -> Choice:
         row, (epoch, source_rows) = self._order.row_of(prompt_index), self._order.place_of(prompt_index)
         turn = int(self.rates.keys[self._problems[row]]) + epoch + self.rates.earlier_runs
-        if math.isnan(self._rate(row)) or turn % PASSES_BETWEEN_TURNS == 0:
-            return Choice(row, is_selected=False)
+        # Untried rows are all taken. If all counted as fair, a source would weigh more in its first pass.
+        if (is_fair := turn % PASSES_BETWEEN_TURNS == 0) or math.isnan(self._rate(row)):
+            return Choice(row, is_fair)
         draws = random.Random(f"selection {self._seed} {prompt_index}")
         for _ in range(_MOST_DRAWS):
             if draws.random() < self._chance(row):
                 break
             row = draws.choice(source_rows)
-        return Choice(row, is_selected=True)
+        return Choice(row, False, self._rate(row) > 0.5 if self._chance(row) <= _LEAST_CHANCE else None)
 
     def _rate(self, row: int) -> float:
         return float(self.rates.latest[self._problems[row]])

@@ -35,14 +35,14 @@ def earlier_rates(workspace: Workspace, run: Run, stage: str, inputs: Mapping[st
 
 
 def _candidates(workspace: Workspace, run: Run) -> Iterator[tuple[Run, bool]]:
-    """The run that made this one's starting model, or else those of its series that had the same, newest first."""
+    """The runs of its series that had the same starting model, newest first, and then the run that made that model."""
     start, others = run.recipe.model.path, [each for each in workspace.all_runs()[0] if each.id != run.id]
-    for other in others:
-        if (export := other.record.progress.model) and other.folder / export == Path(start):
-            yield other, False
     for other in others if run.record.series else ():
         if other.record.series == run.record.series and other.recipe.model.path == start:
             yield other, True
+    for other in others:
+        if (export := other.record.progress.model) and other.folder / export == Path(start):
+            yield other, False
 
 
 def _task_of(inputs: Mapping[str, Any]) -> dict[str, Any]:

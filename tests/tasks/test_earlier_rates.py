@@ -21,8 +21,8 @@ def new_run(workspace, name, *overrides, series="weekly"):
     return Run(workspace.runs / name, RunRecord(recipe=read_recipe("demo", overrides, workspace.root), series=series))
 
 
-def finished(workspace, name, **options):
-    run = new_run(workspace, name, **options)
+def finished(workspace, name, *overrides, **options):
+    run = new_run(workspace, name, *overrides, **options)
     run.record.progress.stages["train"] = StageStatus(state="completed", fingerprint="abc")
     run.record.progress.model = "convert/def/model"
     (run.folder / run.record.progress.model).mkdir(parents=True)
@@ -54,9 +54,12 @@ def test_a_series_takes_its_newest_intact_rates_whatever_has_happened_to_the_dat
 
 def test_a_run_that_goes_on_from_a_model_takes_the_rates_of_the_run_that_made_it(workspace):
     champion = finished(workspace, "champion")
-    finished(workspace, "refused")
-    run = new_run(workspace, "new", f"model.path={champion.folder / champion.record.progress.model}")
-    assert found(workspace, run) == ("champion", False)
+    finished(workspace, "from the base model")
+    start = f"model.path={champion.folder / champion.record.progress.model}"
+    assert found(workspace, new_run(workspace, "new", start)) == ("champion", False)
+    # Otherwise the same rows would have their turn every week, for as long as the champion stays.
+    finished(workspace, "refused", start)
+    assert found(workspace, new_run(workspace, "new", start)) == ("refused", True)
 
 
 @pytest.mark.parametrize("changes", [{"reward.name": "exact"}, {"rollout.max_new_tokens": 99}, {"rollout.top_k": 5}])

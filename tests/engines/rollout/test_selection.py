@@ -12,10 +12,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reprise.artifacts.data.tokens.prompts import Prompt
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.outputs import Part
 from reprise.artifacts.formats.success_rates import SuccessRates, problem_keys
+from reprise.artifacts.recipe.sections.algorithm import Algorithm
+from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.engines.rl.methods import Method
 from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.selection import PASSES_BETWEEN_TURNS, PromptSelector, success_rate
 
@@ -61,7 +65,7 @@ def test_the_first_pass_is_the_plain_order_and_later_ones_have_more_mixed_groups
 def test_the_prompts_that_the_alarms_count_are_every_row_once_in_four_passes():
     rows = len(MOSTLY_FLAT)
     made = train(selector_of(rows), MOSTLY_FLAT, range((1 + PASSES_BETWEEN_TURNS) * rows))
-    assert sorted(each.row for each in made[rows:] if not each.is_selected) == list(range(rows))
+    assert sorted(each.row for each in made[rows:] if each.is_fair) == list(range(rows))
 
 
 def test_weekly_runs_of_one_pass_starve_no_row():
@@ -85,6 +89,20 @@ def test_a_mix_keeps_its_weights_when_one_source_is_never_solved():
     parts = [Part(rows=20, weight=3, digest=""), Part(rows=20, weight=1, digest="")]
     made = train(selector_of(40, parts=parts), [0] * 20 + [0.5] * 20, range(400))
     assert sum(each.row < 20 for each in made) == 300
+
+
+def test_the_fair_sample_of_a_mix_keeps_its_weights_when_one_source_is_in_a_later_pass():
+    parts = [Part(rows=40, weight=1, digest=""), Part(rows=2000, weight=1, digest="")]
+    made = train(selector_of(2040, parts=parts), [1] * 40 + [0] * 2000, range(2000))
+    assert fmean(each.row < 40 for each in made if each.is_fair) == pytest.approx(0.5, abs=0.05)
+    assert {each.expects_right for each in made if each.is_fair} == {None}
+
+
+@pytest.mark.parametrize("algorithm", [{"name": "reinforce_pp"}, {"overlong_tokens": 8}, {"loss": "own:loss"}])
+def test_it_is_refused_where_equal_rewards_can_teach(algorithm):
+    Method.of(Algorithm(name="dapo"), rollout := Rollout(select_prompts=True))
+    with pytest.raises(InputError, match="can learn from those"):
+        Method.of(Algorithm(**algorithm), rollout)
 
 
 @settings(max_examples=20, derandomize=True, deadline=None)
@@ -119,13 +137,13 @@ def test_rates_follow_their_problems_when_rows_come_go_and_move(tmp_path):
         SuccessRates.read(tmp_path / "rates", keys)
 
 
-@pytest.mark.parametrize(("starts_over", "expected"), [(False, [True, False]), (True, [None, False])])
+@pytest.mark.parametrize(("starts_over", "expected"), [(False, {0: True, 1: False}), (True, {0: None, 1: False})])
 def test_a_run_from_the_same_start_does_not_take_a_learnt_row_for_solved(starts_over, expected):
     selector = selector_of(2)
     train(selector, [0, 0], range(4))
     train(selector, [1, 0], range(4, 60))
     following = selector_of(2, selector.rates.for_next_run(starts_over=starts_over))
-    assert list(map(following.expects_right, range(2))) == expected
+    assert {each.row: each.expects_right for each in map(following.choose, range(200)) if not each.is_fair} == expected
 
 
 @pytest.mark.parametrize(
