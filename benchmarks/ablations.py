@@ -10,6 +10,7 @@ import shutil
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -31,7 +32,7 @@ from reprise.tasks.check import Check
 from reprise.tasks.pool import Pool
 from reprise.tasks.train import Train
 
-TASKS = {"aisles": aisles, "arithmetic": arithmetic}
+TASKS = {"four-aisles": partial(aisles, count=4), "aisles": aisles, "arithmetic": arithmetic}
 _ACCURACY = "eval/test/accuracy"
 
 
@@ -94,10 +95,10 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arms", nargs="+")
-    parser.add_argument("--task", choices=TASKS, default="aisles")
+    parser.add_argument("--task", choices=TASKS, default="four-aisles")
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--steps", type=int, default=8, help="A multiple of 4.")
-    parser.add_argument("--rows", type=int, help="Trains on only so many.")
+    parser.add_argument("--rows", type=int, help="Trains on only so many. Prompt selection needs several passes.")
     parser.add_argument("--learning-rate", type=float, default=4e-5)
     with tempfile.TemporaryDirectory() as folder:
         main(parser.parse_args(), Path(folder))

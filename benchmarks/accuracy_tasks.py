@@ -78,23 +78,24 @@ def arithmetic(for_search: bool) -> Task:
     return Task(train, 24, 100, _half(held_out, for_search), target=0.5)
 
 
-def aisles(for_search: bool) -> Task:
-    """Classification in one token, so that no response can be briefer than another. Held-out rows have 32 new words."""
-    system = f"You work in a shop. Name the aisle for the customer. The aisles are: {', '.join(_AISLES)}."
+def aisles(for_search: bool, count: int = len(_AISLES)) -> Task:
+    """Classification in one token, so that no response can be briefer than another. Held-out goods are new words."""
+    labels = list(_AISLES)[:count]
+    system = f"You work in a shop. Name the aisle for the customer. The aisles are: {', '.join(labels)}."
     start = {"role": "assistant", "content": "Aisle:", "prefix": True}
 
-    def requests(goods: slice, forms: tuple[str, ...]) -> list[Row]:
+    def requests(goods: slice) -> list[Row]:
         rows = [
             row(request.format(word), aisle, system)
-            for aisle, words in _AISLES.items()
-            for word in words.split()[goods]
-            for request in forms
+            for aisle in labels
+            for word in _AISLES[aisle].split()[goods]
+            for request in _REQUESTS
         ]
         random.Random(0).shuffle(rows)
         return [each | {"prompt": [*each["prompt"], start]} for each in rows]
 
-    held_out = requests(slice(16 + for_search, None, 2), _REQUESTS[:2])
-    return Task(requests(slice(16), _REQUESTS), 1, 100, held_out, target=0.8, has_labels=True)
+    held_out = requests(slice(16 + for_search, None, 2))[:_SCORED_ROWS]
+    return Task(requests(slice(16)), 1, 100, held_out, target=0.8, has_labels=True)
 
 
 def worked_solutions(for_search: bool) -> Task:
