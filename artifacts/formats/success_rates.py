@@ -1,7 +1,5 @@
 """The estimates of each training problem's success rate, which a checkpoint and a finished train stage hold."""
 
-import hashlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,21 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.files.documents import read_table, reading, write_table
-from reprise.artifacts.formats.problems import problem_of
 
 FILE = "success_rates.parquet"
-
-
-def problem_keys(prompts: Iterable[Prompt]) -> NDArray[np.uint64]:
-    """A hash of each row's problem, which stays the same when rows are added, removed or reordered."""
-
-    def key(prompt: Prompt) -> int:
-        problem = problem_of(prompt.text, prompt.images, prompt.answer, prompt.columns)
-        return int.from_bytes(hashlib.blake2b(ascii(problem).encode(), digest_size=8).digest(), "big")
-
-    return np.fromiter(map(key, prompts), np.uint64)
 
 
 @dataclass
@@ -31,7 +17,7 @@ class SuccessRates:
     """A rate is NaN for a problem that has not been tried."""
 
     keys: NDArray[np.uint64]
-    """Sorted and distinct."""
+    """A hash of each problem, sorted and distinct."""
     first: NDArray[np.float32]
     """The rate in the run's first group for the problem."""
     latest: NDArray[np.float32]

@@ -21,7 +21,7 @@ from reprise.artifacts.formats.checkpoints import Checkpoint, Checkpoints, DataP
 from reprise.artifacts.formats.jobs import Attempt, Scale, TrainJob
 from reprise.artifacts.formats.outputs import Trained
 from reprise.artifacts.formats.rollouts import SampleFiles
-from reprise.artifacts.formats.success_rates import SuccessRates, problem_keys
+from reprise.artifacts.formats.success_rates import SuccessRates
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.replica_manager import Replacements, ReplicaManager
@@ -47,7 +47,7 @@ from reprise.engines.rollout.groups import Group
 from reprise.engines.rollout.producer import Producer
 from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.reward_signal import NoSignalError
-from reprise.engines.rollout.selection import PromptSelector
+from reprise.engines.rollout.selection import PromptSelector, problem_keys
 from reprise.engines.system.concurrency import Background
 from reprise.engines.system.stored import LostValueError
 from reprise.engines.trainers.backends import TRAINERS

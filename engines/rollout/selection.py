@@ -5,6 +5,7 @@ Otherwise another row of the same source is drawn, so a mix keeps its weights. I
 whatever its rate, so none is starved, and those rows are a fair sample for the alarms.
 """
 
+import hashlib
 import math
 import random
 from collections.abc import Iterable, Mapping
@@ -13,7 +14,9 @@ from statistics import fmean
 import numpy as np
 from numpy.typing import NDArray
 
+from reprise.artifacts.data.tokens.prompts import Prompt
 from reprise.artifacts.formats.checkpoints import Choice
+from reprise.artifacts.formats.problems import problem_of
 from reprise.artifacts.formats.success_rates import SuccessRates
 from reprise.engines.rollout.groups import Group, rewarded
 from reprise.engines.rollout.prompt_order import PromptOrder
@@ -23,6 +26,16 @@ PASSES_BETWEEN_TURNS = 4
 _WEIGHT_OF_NEWEST = 0.7
 _LEAST_CHANCE, _CHANCE_OF_UNTRIED = 0.05, 0.5
 _MOST_DRAWS = 32
+
+
+def problem_keys(prompts: Iterable[Prompt]) -> NDArray[np.uint64]:
+    """A hash of each row's problem, which stays the same when rows are added, removed or reordered."""
+
+    def key(prompt: Prompt) -> int:
+        problem = problem_of(prompt.text, prompt.images, prompt.answer, prompt.columns)
+        return int.from_bytes(hashlib.blake2b(ascii(problem).encode(), digest_size=8).digest(), "big")
+
+    return np.fromiter(map(key, prompts), np.uint64)
 
 
 class PromptSelector:

@@ -25,7 +25,7 @@ class Span(NamedTuple):
     prefix: int | None
     """The index of another span."""
     visible: torch.Tensor | None
-    """The mask over the prefix's keys and its own. None without a prefix."""
+    """The mask over the prefix's keys and its own. None for a single segment."""
 
 
 @dataclass
@@ -59,17 +59,15 @@ class Segments:
                 joined.append((prefix, [length]))
             span_of.append(len(joined) - 1)
         return [
-            Span(own[0], None, None)
-            if prefix is None
-            else Span(sum(own), span_of[prefix], self._visible(self.lengths[prefix], own))
+            Span(sum(own), None if prefix is None else span_of[prefix], self._mask(prefix, own))
             for prefix, own in joined
         ]
 
-    def _visible(self, before: int, lengths: list[int]) -> torch.Tensor:
-        if len(lengths) == 1:
-            return causal_lower_right(lengths[0], before + lengths[0])  # a mask would rule out flash attention
-        own = torch.block_diag(*(torch.ones(length, length).tril() for length in lengths))
-        return pad(own.log(), (before, 0)).to(self.device)
+    def _mask(self, prefix: int | None, lengths: list[int]) -> torch.Tensor | None:
+        if prefix is None or len(lengths) == 1:
+            return None
+        own = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool).tril() for length in lengths))
+        return pad(own, (self.lengths[prefix], 0), value=True).to(self.device)
 
     def _sequences(self, lengths: list[int]) -> Sequences:
         ends = list(accumulate(lengths))
@@ -125,6 +123,8 @@ class SegmentAttention:
         for q, k, v, (_, prefix, visible) in zip(queries, keys, values, segments.spans, strict=True):
             if prefix is not None:
                 k, v = torch.cat([keys[prefix], k], dim=2), torch.cat([values[prefix], v], dim=2)
+                if visible is None:
+                    visible = causal_lower_right(q.shape[2], k.shape[2])  # a mask would rule out flash attention
             outputs.append(
                 scaled_dot_product_attention(
                     q, k, v, visible, is_causal=visible is None, scale=self._scale, enable_gqa=True

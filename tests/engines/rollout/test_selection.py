@@ -16,12 +16,12 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.checkpoints import DataPosition
 from reprise.artifacts.formats.outputs import Part
-from reprise.artifacts.formats.success_rates import SuccessRates, problem_keys
+from reprise.artifacts.formats.success_rates import SuccessRates
 from reprise.artifacts.recipe.sections.algorithm import Algorithm
 from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.engines.rl.methods import Method
 from reprise.engines.rollout.prompt_order import PromptOrder
-from reprise.engines.rollout.selection import PASSES_BETWEEN_TURNS, PromptSelector, success_rate
+from reprise.engines.rollout.selection import PASSES_BETWEEN_TURNS, PromptSelector, problem_keys, success_rate
 
 SAMPLES, STEP = 8, 4
 # Two fifths are never solved, two fifths always, and a fifth half of the time.
