@@ -104,6 +104,7 @@ def test_the_identity_covers_all_grading_code_that_the_rewards_import():
     grades_nothing = {
         "artifacts/errors.py",
         "artifacts/redaction.py",
+        "engines/system/concurrency.py",
         "artifacts/recipe/sections/base.py",
         "artifacts/files/user_code.py",  # it loads a user's function, whose source has its own digest
         "artifacts/formats/problems.py",  # for what evaluation averages
