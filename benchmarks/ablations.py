@@ -10,7 +10,6 @@ import shutil
 import tempfile
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -32,7 +31,7 @@ from reprise.tasks.check import Check
 from reprise.tasks.pool import Pool
 from reprise.tasks.train import Train
 
-TASKS = {"four-aisles": partial(aisles, count=4), "aisles": aisles, "arithmetic": arithmetic}
+TASKS = {"aisles": aisles, "arithmetic": arithmetic}
 _ACCURACY = "eval/test/accuracy"
 
 
@@ -95,7 +94,7 @@ def main(arguments: argparse.Namespace, scratch: Path) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arms", nargs="+")
-    parser.add_argument("--task", choices=TASKS, default="four-aisles")
+    parser.add_argument("--task", choices=TASKS, default="aisles")
     parser.add_argument("--seeds", type=int, default=4)
     parser.add_argument("--steps", type=int, default=8, help="A multiple of 4.")
     parser.add_argument("--rows", type=int, help="Trains on only so many. Prompt selection needs several passes.")

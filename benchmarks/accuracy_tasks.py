@@ -17,16 +17,6 @@ _AISLES = {
     "screwdrivers sandpaper crowbars mallets spades hinges rivets hacksaws trowels grinders",
     "toys": "dolls puzzles kites marbles balloons puppets crayons blocks rattles dominoes frisbees robots "
     "stickers yoyos dice teddies legos swings pinwheels slinkies playsets figurines bubbles dollhouses",
-    "drinks": "beer wine cola lemonade coffee tea juice whisky cider soda vodka water rum champagne gin cocoa "
-    "ale brandy espresso smoothies lager tequila tonic milkshakes",
-    "furniture": "sofas tables chairs beds desks shelves wardrobes stools cabinets benches dressers couches "
-    "armchairs bookcases mattresses drawers recliners nightstands cupboards futons ottomans cribs sideboards bunks",
-    "sports": "footballs rackets skis dumbbells bicycles skates helmets bats surfboards treadmills basketballs "
-    "goggles kayaks javelins paddles shuttlecocks volleyballs snowboards barbells pucks baseballs hurdles oars "
-    "skateboards",
-    "electronics": "laptops phones cameras printers headphones televisions chargers speakers monitors routers "
-    "keyboards batteries tablets radios cables projectors microphones scanners modems webcams computers earbuds "
-    "smartwatches amplifiers",
 }
 _REQUESTS = ("Where are the {}?", "I am looking for {}.", "Do you sell {}?", "I need {} today.", "We ran out of {}.")
 
@@ -78,17 +68,16 @@ def arithmetic(for_search: bool) -> Task:
     return Task(train, 24, 100, _half(held_out, for_search), target=0.5)
 
 
-def aisles(for_search: bool, count: int = len(_AISLES)) -> Task:
-    """Classification in one token, so that no response can be briefer than another. Held-out goods are new words."""
-    labels = list(_AISLES)[:count]
-    system = f"You work in a shop. Name the aisle for the customer. The aisles are: {', '.join(labels)}."
+def aisles(for_search: bool) -> Task:
+    """Classification in one token, so that no response can be briefer than another. Held-out rows have 16 new words."""
+    system = f"You work in a shop. Name the aisle for the customer. The aisles are: {', '.join(_AISLES)}."
     start = {"role": "assistant", "content": "Aisle:", "prefix": True}
 
     def requests(goods: slice) -> list[Row]:
         rows = [
             row(request.format(word), aisle, system)
-            for aisle in labels
-            for word in _AISLES[aisle].split()[goods]
+            for aisle, words in _AISLES.items()
+            for word in words.split()[goods]
             for request in _REQUESTS
         ]
         random.Random(0).shuffle(rows)
