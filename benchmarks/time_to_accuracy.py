@@ -80,7 +80,7 @@ def run_trl(task: Task, folder: Path, cap: float, settings: Row) -> Outcome:
     return Outcome([(step, score, at - started) for step, score, at in result["accuracies"]], result["seconds"])
 
 
-def measure(side: Side, task: Task, cap: float, **labels: object) -> Outcome:
+def measure(side: Side, task: Task, cap: float, /, **labels: object) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         outcome = side(task, Path(folder), cap)
     step, seconds = outcome.reached(task, cap)
@@ -96,7 +96,7 @@ def measure(side: Side, task: Task, cap: float, **labels: object) -> Outcome:
     return outcome
 
 
-def best_rate(side: Side, task: Task, cap: float, **labels: object) -> float:
+def best_rate(side: Side, task: Task, cap: float, /, **labels: object) -> float:
     """In RL the soonest, so a run ends once it cannot be that. If none gets there, and in SFT, the most accurate."""
     ranks = {}
     for rate in SFT_RATES if task.is_supervised else RL_RATES:
