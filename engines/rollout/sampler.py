@@ -64,8 +64,7 @@ class Sampler:
             await session.prefill(prompt.token_ids, *prompt.images)
         first = samples if expects_right is None or is_ranked else min(samples, max(2, samples // 4))
         responses = await together(map(respond, range(first)))
-        outcomes = {grade and (grade.reward, grade.right) for _, grade in responses}
-        if len(outcomes) > 1 or not all(each and each[0] is not None and each[1] == expects_right for each in outcomes):
+        if first < samples and not _are_flat([grade for _, grade in responses], expects_right):
             responses += await together(map(respond, range(first, samples)))
         ungraded = [_submission(prompt, transcript) for transcript, grade in responses if not grade]
         ranks = iter(await self.grader.grade_group(ungraded, seed) if ungraded else ())
@@ -129,6 +128,12 @@ class Sampler:
         except Exception as error:
             return episode.transcript, failed("The episode", error)
         return episode.transcript, None if result is None else graded("The episode", result)
+
+
+def _are_flat(grades: list[Grade | None], right: bool | None) -> bool:
+    """Whether all have the same reward, and are all right or all wrong as `right` says."""
+    rewards = {grade.reward if grade and grade.right == right else None for grade in grades}
+    return len(rewards) == 1 and None not in rewards
 
 
 def _submission(prompt: Prompt, transcript: Transcript) -> Submission:

@@ -60,8 +60,8 @@ class PromptSelector:
     def settle(self, groups: Iterable[Group]) -> set[int]:
         """Learns from a batch's groups. Gives the indexes of the prompts that are a fair sample."""
         fair, rates = set(), self.rates
-        for prompt_index, group in sorted({each.responses[0].group: each for each in groups}.items()):
-            choice = self.choices.pop(prompt_index)
+        for group in sorted(groups, key=lambda each: each.responses[0].group):
+            choice = self.choices.pop(prompt_index := group.responses[0].group)
             if choice.is_fair:
                 fair.add(prompt_index)
             if (rate := success_rate(group)) is not None:
