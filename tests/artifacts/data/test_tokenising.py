@@ -58,8 +58,8 @@ def test_there_is_one_bos_even_if_the_prompt_had_the_template(tokenise):
     assert words(prompt) == "<s> <user> say 1 <end> <assistant>"
     with pytest.raises(InputError, match="line 2: the prompt has the chat template already"):
         tokenise(["say 1", prompt["text"]])
-    (templated,) = tokenise([prompt["text"]], templated=True)
-    assert (templated["text"], templated["token_ids"]) == (prompt["text"], prompt["token_ids"])
+    messages = '[{"role": "user", "content": "<s> <user> say 1 <end> <assistant>"}]'
+    assert tokenise([prompt["text"]], templated=True) == [prompt | {"messages": messages}]
 
 
 def test_options_reach_the_first_turn_and_later_ones(tokenise, model):
