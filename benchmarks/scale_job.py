@@ -49,6 +49,7 @@ from reprise.engines.rollout.buffer import Buffer
 from reprise.engines.rollout.dispatcher import Dispatcher
 from reprise.engines.rollout.groups import Group, responses_of, summarise
 from reprise.engines.rollout.producer import Producer
+from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.worker import GroupRequest, RolloutWorker, WorkerSettings
 from reprise.engines.system.concurrency import Background
 from reprise.engines.trainers.base import TrainerSettings
@@ -132,7 +133,6 @@ class Cluster:
         self.folder, self.events = folder, EventLog(folder / "events.jsonl")
         self.job: Any = SimpleNamespace(
             seed=0,
-            parts=(),
             prompts=folder / "prompts.parquet",
             model=SimpleNamespace(stop_ids=(), template_options={}),
             **{kind.__name__.lower(): kind() for kind in (Algorithm, Rollout, Train, Pool, Alarms)},
@@ -171,7 +171,8 @@ class Cluster:
 
         async def produce() -> list[Group]:
             dispatcher = Dispatcher(replicas.router, self.job, self.events)
-            producer = MixedProducer(self.job, 999, dispatcher, None, Buffer(DataPosition(), range(1, 2), size, 0))
+            buffer = Buffer(DataPosition(), range(1, 2), size, 0)
+            producer = MixedProducer(self.job, PromptOrder(999, seed=0), dispatcher, None, buffer)
             background.start(producer.run(background))
             return (await producer.next_batch()).groups
 

@@ -106,14 +106,15 @@ class Train(JobStage[Trained]):
         recipe, inputs, own = self.recipe, self._checked.output, self._functions.identities
         sets = {each.name: each.digest for each in inputs.eval}
         rollout = recipe.rollout.model_dump(mode="json", exclude={"agent", "tool_timeout_seconds", "share_event_loop"})
-        if not rollout["select_prompts"]:  # as in the lineage of checkpoints from before there was such a key
-            del rollout["select_prompts"]
+        rollout["max_staleness"] = recipe.rollout.staleness_under(recipe.train)
+        # Older checkpoints lack these keys, which counts as None.
+        rollout |= {key: rollout[key] or None for key in ("stop", "select_prompts")}
         return {
             "train": recipe.train.model_dump(mode="json", exclude={"epochs", "batch_size"}),
             "placement": recipe.placement.model_dump(mode="json"),
             "algorithm": asdict(self._method) | own("algorithm"),
             "reward": self._functions.reward_identity(),
-            "rollout": rollout | {"stop": rollout["stop"] or None} | own("rollout"),
+            "rollout": rollout | own("rollout"),
             "checkup": recipe.eval.every
             and {"every": recipe.eval.every, "tokens": recipe.eval_new_tokens, "sets": sets},
             "teacher": inputs.teacher and inputs.teacher.digest,

@@ -149,7 +149,8 @@ def _training(recipe: Recipe, inputs: Inputs) -> dict[str, str]:
     batch, roles = f"{train.batch_size} rows", f"{train.parallel.ranks} trainer rank(s)"
     if not recipe.algorithm.is_supervised:
         batch = f"{rollout.prompts} prompts with {rollout.samples} responses of up to {rollout.max_new_tokens} tokens"
-        roles += f" and {rollout.replicas} generator replica(s), with a staleness of at most {rollout.max_staleness}"
+        staleness = rollout.staleness_under(train)
+        roles += f" and {rollout.replicas} generator replica(s), with a staleness of at most {staleness}"
     return {
         "Data": f"{inputs.train.rows} rows of {', '.join(as_text(each.path) for each in recipe.data.sources)}",
         "Training": f"{' or '.join(filter(None, limits))} of {as_text(recipe.algorithm.name)}, each step of {batch}",

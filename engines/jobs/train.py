@@ -146,7 +146,8 @@ class _Start:
         replicas = ReplicaManager(roles.launch, sync, rollout, self.replacements, background, events)
         replicas.scale(self._wanted_replicas())
         background.start(self._follow_scale(replicas))
-        selecting = background.start(asyncio.to_thread(self._selector)) if rollout.select_prompts else None
+        order = PromptOrder(len(prompts), job.seed, job.parts)
+        selecting = background.start(asyncio.to_thread(self._selector, order)) if rollout.select_prompts else None
         step, history = await self._start_ranks()
         position = self._resume_rollouts()
         await sync.open(version=step)
@@ -158,10 +159,10 @@ class _Start:
 
         dispatcher = Dispatcher(replicas.router, job, events)
         steps = range(step + 1, job.train.last_step + 1)
-        buffer = Buffer[Group](position, steps, rollout.prompts, rollout.max_staleness)
+        buffer = Buffer[Group](position, steps, rollout.prompts, rollout.staleness_under(job.train))
         score = partial(with_reference, roles.reference) if roles.reference else None
         selector = await selecting if selecting else None
-        producer = self.components.producer(job, len(prompts), dispatcher, score, buffer, history.has_signal, selector)
+        producer = self.components.producer(job, order, dispatcher, score, buffer, history.has_signal, selector)
         background.start(self._follow_stop(producer))
         meter = ThroughputMeter(job, replicas, await roles.trainer.call(Trainer.peak_rate))
         stopping = Stopping(job.train, job.validation, step, history, job.may_keep_the_start)
@@ -208,7 +209,7 @@ class _Start:
         files.go_on_from(state.step, checkpoint.folder.parents[1])
         return state.position or DataPosition(drawn=state.step * job.rollout.prompts)
 
-    def _selector(self) -> PromptSelector:
+    def _selector(self, order: PromptOrder) -> PromptSelector:
         job, checkpoint = self.job, self.resume_from
         keys = problem_keys(read_prompts(job.prompts))
         if checkpoint:
@@ -219,7 +220,7 @@ class _Start:
         else:
             rates = SuccessRates.unknown(keys)
         begun = checkpoint.state.position.choices if checkpoint and checkpoint.state.position else {}
-        return PromptSelector(PromptOrder(len(keys), job.seed, job.parts), job.seed, keys, rates, begun)
+        return PromptSelector(order, job.seed, keys, rates, begun)
 
     def _wanted_replicas(self) -> int:
         """What `reprise scale` has asked for, or else the recipe."""

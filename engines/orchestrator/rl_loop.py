@@ -96,7 +96,7 @@ class RlLoop(Loop):
         if self.producer.selector:
             metrics |= selection_metrics(batch, self.job.rollout.samples)
         # The buffer rules out stale samples, so one that is here is a fault, and is not quietly dropped.
-        if metrics["max_staleness"] > self.job.rollout.max_staleness:
+        if metrics["max_staleness"] > self.job.rollout.staleness_under(self.job.train):
             raise EngineError(f"A generator gave step {step} tokens that are {metrics['max_staleness']} steps old.")
         return metrics | await train_step(self.trainer, batch.groups, self.old_policy, self.stopping.time_share)
 

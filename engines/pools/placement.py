@@ -24,12 +24,16 @@ class Devices:
     rollout: Rollout
     placement: Placement
     pool: Pool
-    supervised: bool = False
+    staleness: int
+    supervised: bool
     """In SFT the generators run only for evaluation, after the trainer has ended."""
 
     @classmethod
     def of(cls, source: Recipe | TrainJob) -> "Devices":
-        return cls(source.train.parallel, source.rollout, source.placement, source.pool, source.algorithm.is_supervised)
+        train, rollout, is_supervised = source.train, source.rollout, source.algorithm.is_supervised
+        return cls(
+            train.parallel, rollout, source.placement, source.pool, rollout.staleness_under(train), is_supervised
+        )
 
     @property
     def ranks(self) -> int:
@@ -78,7 +82,7 @@ class Devices:
 
     @property
     def _overlapping(self) -> bool:
-        return self.rollout.max_staleness > 0 and not self.placement.colocate and not self.supervised
+        return self.staleness > 0 and not self.placement.colocate and not self.supervised
 
     def assign(self, replicas: int) -> tuple[list[Sequence[int]], list[Sequence[int]]]:
         """The devices of each of `tensor_groups`, and of each replica. One that does not fit gets none.

@@ -53,6 +53,7 @@ def _shrunk_phase(rehearsal: Rehearsal, name: str, recipe: Recipe, layout: Layou
     settings["recovery"] |= {"trainer_restarts": 0, "generator_restarts": 0, "cancel_seconds": 0}
     _lower(settings["reward"], workers=2)
     _move_to_this_machine(settings, recipe, tiny.folder)
+    settings["rollout"]["max_staleness"] = recipe.rollout.staleness_under(recipe.train)  # the learning rate is raised
     _shrink_training(settings["train"], layout)
     if recipe.algorithm.is_supervised:
         _lower(settings["train"], batch_size=max(_SFT_ROWS, layout.trainer.copies))

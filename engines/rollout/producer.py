@@ -61,7 +61,7 @@ class Producer:
     def __init__(
         self,
         job: TrainJob,
-        rows: int,
+        order: PromptOrder,
         dispatcher: Dispatcher,
         with_reference: Callable[[Group], Awaitable[Group]] | None,
         buffer: Buffer[Group],
@@ -72,7 +72,7 @@ class Producer:
         self.method = Method.of(job.algorithm, job.rollout)
         self.signal = SignalMonitor(self.method, job.alarms.no_signal_steps * job.rollout.prompts, has_signal)
         self._job = job
-        self._order = PromptOrder(rows, job.seed, job.parts)
+        self._order = order
         self._dispatcher = dispatcher
         self._with_reference = with_reference
         self._buffer = buffer

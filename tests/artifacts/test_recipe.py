@@ -143,3 +143,20 @@ def test_every_key_and_section_is_described_and_a_subclass_has_its_own_words():
     assert "partial rollout" in description_of("rollout.max_staleness")
     assert description_of("eval.sets.0.path") == description_of("data.train.path")
     assert description_of("eval.sets.0.name") != description_of("data.train.name")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "staleness"),
+    [
+        ([], 1),
+        (["train.optimizer.learning_rate=5e-6"], 1),
+        (["train.optimizer.learning_rate=1e-5"], 0),
+        (["train.optimizer.learning_rate=1e-5", "rollout.max_staleness=1"], 1),
+        (["rollout.max_staleness=0"], 0),
+        (["phases=[{name: fast, train: {optimizer: {learning_rate: 1e-5}}}]"], 0),
+        (["phases=[{name: fast, train: {optimizer: {learning_rate: 1e-5}}}]", "rollout.max_staleness=1"], 1),
+    ],
+)
+def test_training_is_on_policy_at_a_high_learning_rate_unless_the_recipe_says_otherwise(load, overrides, staleness):
+    recipe = load(*overrides).resolved()
+    assert recipe.rollout.staleness_under(recipe.train) == staleness

@@ -37,7 +37,7 @@ train:
   steps: {STEPS}
   save_every: 5
   optimizer: {{learning_rate: 0.01}}
-rollout: {{prompts: 4, samples: 16, max_new_tokens: 3, cache_tokens: 2048}}
+rollout: {{prompts: 4, samples: 16, max_new_tokens: 3, cache_tokens: 2048, max_staleness: 1}}
 pool: {{timeout_seconds: 300}}
 promote: {{brevity_counts: true}}
 eval:
@@ -50,7 +50,7 @@ PHASED_RECIPE = f"""
 model: {{path: model, precision: float32}}
 data: {{train: {{path: train.jsonl}}}}
 reward: {{name: exact}}
-rollout: {{prompts: 4, samples: 16, max_new_tokens: 3, cache_tokens: 2048}}
+rollout: {{prompts: 4, samples: 16, max_new_tokens: 3, cache_tokens: 2048, max_staleness: 1}}
 phases:
   - name: sft
     algorithm: {{name: sft}}

@@ -172,6 +172,12 @@ def test_nothing_of_the_sites_comes_along_but_what_the_users_functions_need(proj
     assert project.plan_rehearsal()[1].image.model_dump(exclude_defaults=True) == {"python": sys.executable}
 
 
+def test_a_rehearsal_keeps_the_real_staleness_though_it_raises_the_learning_rate(project):
+    _, small = project.plan_rehearsal("rollout.max_staleness=null")
+    assert small.train.optimizer.learning_rate > 1e-4
+    assert small.rollout.staleness_under(small.train) == 1
+
+
 def phases(sft="", rl=""):
     return f"phases=[{{name: sft, algorithm: {{name: sft}}, {sft}}}, {{name: rl, {rl}}}]"
 

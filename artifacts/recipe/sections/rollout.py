@@ -6,7 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field, field_validator, model_validator
 
 from reprise.artifacts.recipe.sections.base import Count, RawSettings, Section, Share
-from reprise.artifacts.recipe.sections.train import Parallel
+from reprise.artifacts.recipe.sections.train import Parallel, Train
+
+# Above this learning rate, a step moves the policy so far that the samples of the step before teach much less.
+_MOST_RATE_FOR_STALE_SAMPLES = 5e-6
 
 
 class Agent(Section):
@@ -71,9 +74,10 @@ class Rollout(Section):
     still cover the whole vocabulary, so a value below 1 biases the gradient a little."""
     top_k: int | None = Field(default=None, ge=2)
     """Only this many of the likeliest tokens can be sampled. Null means all tokens."""
-    max_staleness: int = Field(default=1, ge=0)
+    max_staleness: int | None = Field(default=None, ge=0)
     """How many steps off-policy a trained token may be. With 0, training is synchronous and on-policy. Above 0,
-    generation overlaps with training, and unfinished responses continue under the new weights (partial rollout)."""
+    generation overlaps with training, and unfinished responses continue under the new weights (partial rollout). Null
+    means 1 at a learning rate of up to 5e-6, and 0 at a higher one."""
     episode: str | None = None
     """Your async function for multi-turn episodes with tools (an agent loop), as `module:function` or
     `file.py:function`. Null means one turn for each prompt."""
@@ -114,6 +118,11 @@ class Rollout(Section):
     @property
     def has_episodes(self) -> bool:
         return bool(self.episode) or self.agent.is_set
+
+    def staleness_under(self, train: Train) -> int:
+        if self.max_staleness is not None:
+            return self.max_staleness
+        return int(train.optimizer.learning_rate <= _MOST_RATE_FOR_STALE_SAMPLES)
 
     def longest_prompt(self, of_the_rows: int) -> int:
         """In tokens. An agent writes its own prompts, whatever the rows have."""

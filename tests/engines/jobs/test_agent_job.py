@@ -19,6 +19,7 @@ rollout:
   max_new_tokens: 20
   temperature: 0.8
   cache_tokens: 2048
+  max_staleness: 1
 eval: {sets: [{path: test.jsonl}], every: 2, early_baseline: false}
 """
 AGENT = """

@@ -20,6 +20,7 @@ from reprise.engines.rollout.buffer import Buffer
 from reprise.engines.rollout.dispatcher import Dispatcher
 from reprise.engines.rollout.groups import summarise
 from reprise.engines.rollout.producer import NothingToLearnError, Producer
+from reprise.engines.rollout.prompt_order import PromptOrder
 from reprise.engines.rollout.reward_signal import NoSignalError
 from reprise.engines.rollout.worker import Report
 from reprise.engines.system.concurrency import Background
@@ -28,7 +29,6 @@ from reprise.engines.system.concurrency import Background
 def job_of(algorithm, no_signal_steps=1000):
     return SimpleNamespace(
         seed=0,
-        parts=(),
         prompts=None,
         model=SimpleNamespace(stop_ids=()),
         algorithm=Algorithm(name=algorithm),
@@ -53,7 +53,8 @@ def producer_of(job, rewards_on_each_replica, seconds_a_group=0):
     router = Router(concurrency=64)
     for name, rewards in rewards_on_each_replica.items():
         add_replica(name, iter(rewards))
-    return router, Producer(job, 1, Dispatcher(router, job, None), None, Buffer(DataPosition(), range(1, 9), 2, 0))
+    buffer = Buffer(DataPosition(), range(1, 9), 2, 0)
+    return router, Producer(job, PromptOrder(1, seed=0), Dispatcher(router, job, None), None, buffer)
 
 
 def numbers_in(batch):
