@@ -185,14 +185,23 @@ def put_algorithm(job: Translation) -> None:
     with job.rule("algorithm.dynamic_sampling.enabled"):
         job.put("algorithm.dynamic_sampling.enabled", job.is_on("group_filter") or None)
     with job.rule("algorithm.overlong_tokens"):
-        job.consider("overlong_tokens", "overlong_penalty")
+        job.consider("overlong_tokens", "overlong_end", "overlong_penalty")
         if job.is_on("overlong") and job.text("reward_manager") == "dapo":  # no other manager applies it
-            job.put("algorithm.overlong_tokens", job.count("overlong_tokens"))
-            job.put("algorithm.overlong_penalty", job.number("overlong_penalty"))
-            job.notes.append("If verl scored this data -1 or 1, halve `algorithm.overlong_penalty` to keep its weight.")
+            _put_overlong_penalty(job)
     with job.rule():
         job.put("train.replay_experts", job.choice("replay", {"disabled": None, "r3": True}))
     put_trained_parts(job)
+
+
+def _put_overlong_penalty(job: Translation) -> None:
+    """verl's buffer ends at `max_resp_len`, and ours at the limit of a response. Its start and slope stay."""
+    theirs = tokens = job.count("overlong_tokens")
+    if job.text("overlong_end"):
+        tokens += int(job.setting("rollout.max_new_tokens")) - job.count("overlong_end")
+    if tokens > 0:
+        job.put("algorithm.overlong_tokens", tokens)
+        job.put("algorithm.overlong_penalty", job.number("overlong_penalty") * tokens / theirs)
+        job.notes.append("If verl scored this data -1 or 1, halve `algorithm.overlong_penalty` to keep its weight.")
 
 
 def _put_correction(job: Translation) -> None:

@@ -221,6 +221,20 @@ def test_a_script_for_megatron_moves_to_fsdp_with_as_many_ranks():
     assert (settings()["train.parallel.data"], settings()["train.recompute"]) == (8, "full")
 
 
+@pytest.mark.parametrize("end", [1000, 800, 1100, 1500])
+def test_the_overlong_penalty_is_verls_at_every_length(end):
+    options = "reward.reward_kwargs"
+    buffer = f"+{options}.overlong_buffer_cfg"
+    result = imported(
+        f"{VERL} data.max_response_length=1000 reward.reward_manager.name=dapo {buffer}.enable=True {buffer}.len=200 "
+        f"{buffer}.penalty_factor=0.5 +{options}.max_resp_len={end}"
+    )
+    tokens, penalty = settings()["overlong_tokens"], settings()["overlong_penalty"]
+    ours = [penalty * max(0, length - 1000 + tokens) / (tokens or 1) for length in range(1001)]
+    assert ours == pytest.approx([0.5 * max(0, length - (end - 200)) / 200 for length in range(1001)])
+    assert "cache_tokens" not in str(result["dropped"])
+
+
 def test_a_share_of_the_epochs_becomes_steps_where_the_data_is_here():
     script = VERL.replace("total_training_steps=9", "total_epochs=3")
     script += f"data.train_files=a.jsonl data.train_batch_size=4 {ACTOR}.ppo_mini_batch_size=4"
