@@ -132,6 +132,13 @@ class Accelerator(ABC):
     megatron_settings: ClassVar[Mapping[str, RawSetting]] = {}
     """Keys of `train.raw` that only this accelerator accepts."""
 
+    def trainer_environment(self, shares_tensors: bool) -> dict[str, str]:
+        """More environment variables for a rank of the trainer, the reference or the old policy.
+
+        With `shares_tensors`, `share_tensor` must work in it.
+        """
+        return {}
+
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         """Runs in each Megatron rank before Megatron-core is imported. `settings` will go to its TransformerConfig."""
 

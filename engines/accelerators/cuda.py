@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import csv
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.base import Accelerator, AttentionKernel, Sequences
@@ -62,6 +63,8 @@ class Cuda(Accelerator):
     kubernetes_resource = "nvidia.com/gpu"
     has_transformer_engine = True
     megatron_settings = {
+        # Left to itself, Transformer Engine prefers cuDNN, whose attention can fail (Megatron-LM#1882).
+        "attention_backend": RawSetting(Literal["flash", "fused", "unfused", "auto"], "bfloat16", default="flash"),
         "moe_grouped_gemm": RawSetting(bool, "experts", default=True),
         "moe_permute_fusion": RawSetting(bool, "experts"),
         "moe_router_fusion": RawSetting(bool, "experts"),
@@ -76,8 +79,9 @@ class Cuda(Accelerator):
 
     def environment(self, busy_processes: int) -> dict[str, str]:
         return {
-            # SGLang sets this for itself, and both ends of a weight sync must agree.
+            # SGLang sets these for itself, and both ends of a weight sync must agree.
             "NCCL_CUMEM_ENABLE": "0",
+            "NCCL_NVLS_ENABLE": "0",
             # Sequence parallelism overlaps a collective with a product only if kernels start in order.
             "CUDA_DEVICE_MAX_CONNECTIONS": "1",
         }
@@ -92,6 +96,13 @@ class Cuda(Accelerator):
 
     def vllm_environment(self, ranks: int) -> dict[str, str]:
         return dict(_RELEASABLE_MEMORY)
+
+    def trainer_environment(self, shares_tensors: bool) -> dict[str, str]:
+        # Micro-batches differ in length, which fragments fixed segments. But not every host can share others.
+        return {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not shares_tensors}"}
+
+    def prepare_transformers(self) -> None:
+        os.environ.setdefault("NVTE_FUSED_ATTN", "0")  # for FSDP, as `attention_backend` is for Megatron
 
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         # Megatron would fall back to its own layers with a warning, and fail much later.

@@ -114,5 +114,6 @@ class Roles:
         )
         devices, accelerator = self._devices, find_accelerator(job.pool.accelerator)
         variables = worker_environment(accelerator, devices.busy_beside(devices.ranks), devices.shares_cores)
+        variables |= accelerator.trainer_environment(settings.colocated and job.rollout.sync == "broadcast")
         settings = settings.of_reference() if role == "reference" else settings
         return RayRanks(role, settings, list(islice(unused, layout.ranks)), variables)

@@ -148,6 +148,10 @@ class Npu(Accelerator):
             "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:False",
         }
 
+    def trainer_environment(self, shares_tensors: bool) -> dict[str, str]:
+        # Micro-batches differ in length, which fragments fixed segments. But not every host can share others.
+        return {"PYTORCH_NPU_ALLOC_CONF": f"expandable_segments:{not shares_tensors}"}
+
     def vendors_skeleton(self, folder: Path, precision: Precision) -> Any | None:
         from reprise.engines.accelerators.npu.mindspeed_mm import build_with_mindspeed_mm
 

@@ -7,8 +7,9 @@ resolved: [torchvision==0.23.0]
 pinned: [sglang==0.5.10]
 lock: ascend-a2.txt
 steps:
+  # SGLang's own choice. With verl's older one it cannot import its models, and falls back to transformers' in silence.
   - name: SGLang's kernels
-    download: https://github.com/sgl-project/sgl-kernel-npu/releases/download/2026.02.01/sgl-kernel-npu-2026.02.01-torch2.8.0-py311-cann8.5.0-910b-{platform}.zip
+    download: https://github.com/sgl-project/sgl-kernel-npu/releases/download/2026.03.10.rc1/sgl-kernel-npu-2026.03.10.rc1-torch2.8.0-py311-cann8.5.0-910b-{platform}.zip
     run:
       - unzip -q ./*.zip
       - uv pip install --no-deps ./torch_memory_saver*.whl ./sgl_kernel_npu*.whl ./deep_ep*.whl

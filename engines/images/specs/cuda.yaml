@@ -8,11 +8,11 @@ resolved:
   - ray[default]==2.61.0
   - numpy==1.26.4
   - scipy==1.17.1
+  - pyarrow==25.0.1  # later ones refuse NumPy 1 at import, and do not declare it
   # Reprise's own engine code
   - httpx
   - math-verify==0.9.0
   - psutil
-  - pyarrow
   - pydantic
   - safetensors
   # What the steps build with

@@ -61,7 +61,7 @@ _REASONS = {
     "a cache outside the devices could serve keys and values of old weights": (
         "enable_hierarchical_cache hicache_* *lmcache* *flexkv* *external_linker*"
     ),
-    "it changes how the server's collectives allocate, on which both ends of an update must agree": "enable_symm_mem",
+    "it changes the server's collectives, on which both ends of an update must agree": "enable_symm_mem enable_*_nvls",
     "a replica is one server, whose `rollout.tensor` ranks all take each update": (
         "pp_* disaggregation_* enable_pd* pdmux_* encoder_* language_only"
     ),

@@ -1,8 +1,6 @@
 """Writes and reads a torch distributed checkpoint of what is trained. Each rank handles its own rows."""
 
-from concurrent import futures
 from dataclasses import asdict
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +8,6 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
-from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.tensor_files import stored_tensors
 from reprise.artifacts.formats.checkpoints import FsdpRecord
 from reprise.engines.models.checksums import checksum, state_key
@@ -19,7 +16,9 @@ from reprise.engines.trainers.fsdp.optimizer import FsdpOptimizer
 from reprise.engines.trainers.fsdp.weights import FsdpWeights
 from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.worker.checkpointing import (
+    BackgroundSave,
     cause_of,
+    raise_together,
     random_state,
     set_random_state,
     summed_over_ranks,
@@ -44,9 +43,7 @@ class FsdpCheckpointer:
             precision=settings.precision,
             lora=settings.train.lora,
         )
-        # The writer's thread has a group of its own, so that its messages stay apart from those of training.
-        self._writers = dist.new_group(backend="gloo", timeout=timedelta(seconds=settings.timeout_seconds))
-        self._writing: futures.Future[Any] | None = None
+        self._save = BackgroundSave(settings.timeout_seconds)
 
     def checksums(self) -> dict[str, int]:
         own = {name: checksum(rows.values.to(self._dtype)) for name, rows in self._weights.rows.items()}
@@ -62,22 +59,15 @@ class FsdpCheckpointer:
                 torch.save({"progress": asdict(progress), "layout": self._layout, "random": states}, folder / _COMMON)
         except (OSError, RuntimeError) as error:
             problem = cause_of(error)
-        _raise_together(problem)
-        self._writing = dcp.async_save(self._tensors(), checkpoint_id=folder, process_group=self._writers)
+        raise_together(problem)
+        self._save.writing = dcp.async_save(self._tensors(), checkpoint_id=folder, process_group=self._save.group)
 
     def finish_save(self, wait: bool) -> bool:
-        if not self._writing:
-            return True
-        done, _ = futures.wait([self._writing], None if wait else 0)
-        if not all(from_all_ranks(bool(done))):
-            return False
-        error, self._writing = self._writing.exception(), None
-        _raise_together(cause_of(error) if error else None)
-        return True
+        return self._save.finish(wait)
 
     def load(self, folder: Path) -> Progress:
         try:
-            dcp.load(self._tensors(), checkpoint_id=folder, process_group=self._writers)  # in place
+            dcp.load(self._tensors(), checkpoint_id=folder, process_group=self._save.group)  # in place
             common = torch.load(folder / _COMMON, weights_only=True)
         except (dcp.CheckpointException, OSError, RuntimeError) as error:
             raise unreadable(folder, error) from None
@@ -93,8 +83,3 @@ class FsdpCheckpointer:
             for name, state in self._optimizer.state().items()
             for kind, values in state.items()
         }
-
-
-def _raise_together(problem: str | None) -> None:
-    for each in filter(None, from_all_ranks(problem)):
-        raise EngineError(each)

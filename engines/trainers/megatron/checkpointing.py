@@ -1,26 +1,30 @@
 """Writes and reads a Megatron distributed checkpoint. Each rank handles its own shards."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, tensor_parallel
-from megatron.core.dist_checkpointing.mapping import is_main_replica
-from megatron.core.dist_checkpointing.strategies.async_utils import AsyncCallsQueue
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
+from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
+from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
 from torch.distributed.checkpoint import CheckpointException
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.checksums import checksum
 from reprise.engines.models.weight_map import label
-from reprise.engines.trainers.base import Progress
+from reprise.engines.trainers.base import Progress, TrainerSettings
 from reprise.engines.trainers.megatron.optimizer import ShardedOptimizer
 from reprise.engines.trainers.megatron.weights import ShardedWeights
 from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.worker.checkpointing import (
+    BackgroundSave,
     cause_of,
     random_state,
     set_random_state,
@@ -29,16 +33,45 @@ from reprise.engines.trainers.worker.checkpointing import (
 )
 
 
+class _ThreadedStrategy(SaveShardedStrategy):
+    """Writes Megatron's format `torch_dist` from a copy in the host's memory.
+
+    Megatron's own writer forks. In a Ray actor its child sometimes crashes, and is then waited for without end.
+    """
+
+    can_handle_sharded_objects = True  # there are none
+
+    def __init__(self, save: BackgroundSave) -> None:
+        super().__init__("torch_dist", 1)
+        self._save = save
+        self._thread = ThreadPoolExecutor(1)
+
+    def save(self, state: dict[str, dict[int, ShardedTensor]], folder: str) -> None:
+        pieces = defaultdict[str, list[ShardedTensor]](list)
+        for piece in map(copy, state["tensors"].values()):
+            if is_main_replica(piece.replica_id):
+                piece.data = piece.data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+                pieces[piece.key].append(piece)
+        self._save.writing = self._thread.submit(
+            dcp.save,
+            mcore_to_pyt_state_dict(pieces),
+            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),  # or it would use the device
+            planner=MCoreSavePlanner(flatten_state_dict=False),
+            process_group=self._save.group,
+        )
+
+
 class MegatronCheckpointer:
     def __init__(
-        self, weights: ShardedWeights, optimizer: ShardedOptimizer, layout: Parallel, device: torch.device
+        self, weights: ShardedWeights, optimizer: ShardedOptimizer, settings: TrainerSettings, device: torch.device
     ) -> None:
         self._weights = weights
         self._optimizer = optimizer
+        layout = settings.train.parallel
         self._layout = {**layout.model_dump(), "data": layout.copies}
         self._device = device
-        # It forks a writer, whose memory does not change when training goes on.
-        self._saves = AsyncCallsQueue()
+        self._save = BackgroundSave(settings.timeout_seconds)
+        self._strategy = _ThreadedStrategy(self._save)
 
     def checksums(self) -> dict[str, int]:
         own: Counter[str] = Counter()
@@ -56,20 +89,12 @@ class MegatronCheckpointer:
         state = {**self._tensors(), "progress": asdict(progress), "layout": self._layout}
         state["random"] = from_all_ranks(self._random_state())
         try:
-            request = dist_checkpointing.save(state, str(folder), async_sharded_save=True)
+            dist_checkpointing.save(state, str(folder), self._strategy)
         except (CheckpointException, OSError, RuntimeError) as error:
             raise EngineError(cause_of(error)) from None
-        self._saves.schedule_async_request(request)
 
     def finish_save(self, wait: bool) -> bool:
-        try:
-            self._saves.maybe_finalize_async_calls(blocking=wait)
-        except CheckpointException as error:
-            # Every rank learns that a writer failed, but only rank 0 why.
-            raise EngineError(from_all_ranks(cause_of(error))[0]) from None
-        except OSError as error:
-            raise EngineError(cause_of(error)) from None
-        return not self._saves.get_num_unfinalized_calls()
+        return self._save.finish(wait)
 
     def load(self, folder: Path) -> Progress:
         try:

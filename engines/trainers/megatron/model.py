@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer.enums import ModelType
+from megatron.core.transformer.enums import AttnBackend, ModelType
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -97,6 +97,8 @@ def forward_packed(model: torch.nn.Module, packed: Packed) -> torch.Tensor:
 
 def build_policy(model: FamilyConfig, settings: TrainerSettings) -> Policy:
     train, raw = settings.train, raw_settings_of(settings)["model"]
+    if "attention_backend" in raw:
+        raw["attention_backend"] = AttnBackend[raw["attention_backend"]]
     config = _config(model, train, getattr(torch, settings.precision), raw)
     for name, text in train.raw.items():
         if (name := name.replace("-", "_")) in raw and (held := getattr(config, name)) != raw[name]:

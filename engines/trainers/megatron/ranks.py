@@ -9,7 +9,7 @@ from reprise.engines.trainers.worker.ranks import RefWorkerRank, TrainerRank
 
 def start_trainer(settings: TrainerSettings) -> TrainerRank:
     engine = MegatronEngine(settings, init_parallel(settings))
-    checkpointer = MegatronCheckpointer(engine.weights, engine.optimizer, settings.train.parallel, engine.device)
+    checkpointer = MegatronCheckpointer(engine.weights, engine.optimizer, settings, engine.device)
     return TrainerRank(settings, engine, checkpointer)
 
 

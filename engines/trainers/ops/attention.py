@@ -35,17 +35,20 @@ class Segments:
     device: torch.device
 
     @cached_property
-    def with_prefixes(self) -> tuple[torch.Tensor, Sequences, Sequences]:
+    def with_prefixes(self) -> tuple[torch.Tensor | None, Sequences, Sequences]:
         """The indices of each segment's keys, with its prefix first, and then the sequences of queries and of keys.
 
-        It is computed once, for all layers.
+        Without any prefix, the keys need no indices. It is computed once, for all layers.
         """
+        queries = self._sequences(self.lengths)
+        if all(prefix is None for prefix in self.prefixes):
+            return None, queries, queries
         starts = [0, *accumulate(self.lengths)]
         seen = [
             torch.cat([torch.arange(starts[each], starts[each + 1]) for each in (prefix, segment) if each is not None])
             for segment, prefix in enumerate(self.prefixes)
         ]
-        return torch.cat(seen).to(self.device), self._sequences(self.lengths), self._sequences(list(map(len, seen)))
+        return torch.cat(seen).to(self.device), queries, self._sequences(list(map(len, seen)))
 
     @cached_property
     def spans(self) -> list[Span]:
@@ -107,7 +110,7 @@ class SegmentAttention:
     ) -> torch.Tensor:
         assert self._kernel
         seen, queries, keys = segments.with_prefixes
-        key, value = key.index_select(0, seen), value.index_select(0, seen)
+        key, value = (each.contiguous() if seen is None else each.index_select(0, seen) for each in (key, value))
         return self._kernel(query.contiguous(), key, value, queries, keys).view(query.shape)
 
     def _span_by_span(

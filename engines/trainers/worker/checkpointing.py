@@ -7,10 +7,13 @@ import pickle
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent import futures
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import CheckpointException
 from torch.distributed.checkpoint.utils import _create_file_view
@@ -33,6 +36,30 @@ class Checkpointer(Protocol):
     def finish_save(self, wait: bool) -> bool: ...
 
     def load(self, folder: Path) -> Progress: ...
+
+
+class BackgroundSave:
+    """A save that a thread of each rank writes while training goes on."""
+
+    def __init__(self, timeout_seconds: int) -> None:
+        self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
+        """The threads' own, so that their messages stay apart from those of training."""
+        self.writing: futures.Future[Any] | None = None
+
+    def finish(self, wait: bool) -> bool:
+        if not self.writing:
+            return True
+        done, _ = futures.wait([self.writing], None if wait else 0)
+        if not all(from_all_ranks(bool(done))):
+            return False
+        error, self.writing = self.writing.exception(), None
+        raise_together(cause_of(error) if error else None)
+        return True
+
+
+def raise_together(problem: str | None) -> None:
+    for each in filter(None, from_all_ranks(problem)):
+        raise EngineError(each)
 
 
 def summed_over_ranks(checksums: Mapping[str, int]) -> dict[str, int]:
@@ -61,7 +88,7 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
 def cause_of(error: BaseException) -> str:
     if isinstance(error, CheckpointException) and error.failures:
         error, _ = next(iter(error.failures.values()))
-    return str(error).partition("\n")[0].removeprefix("Worker failure: ")
+    return str(error).partition("\n")[0]
 
 
 def unreadable(folder: Path, error: BaseException) -> EngineError:

@@ -138,32 +138,33 @@ class Offloader:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._freed: list[tuple[torch.UntypedStorage, int, torch.UntypedStorage | None]] = []
+        self._freed: list[tuple[torch.Tensor, torch.Tensor | None]] = []
 
     def offload(self, tensors: Iterable[torch.Tensor], but: Iterable[torch.Tensor] = ()) -> None:
         """Moves their values to the host's memory. Whatever shares memory with a tensor of `but` stays."""
         staying = {tensor.untyped_storage().data_ptr() for tensor in but}
-        for storage in self._present(tensors):
-            if storage.data_ptr() not in staying:
-                self._free(storage, torch.UntypedStorage(storage.nbytes(), device="cpu").copy_(storage))
+        for whole in self._whole_storages(tensors):
+            if whole.untyped_storage().data_ptr() not in staying:
+                self._free(whole, whole.to("cpu", copy=True))
 
     def drop(self, tensors: Iterable[torch.Tensor]) -> None:
         """Frees them without keeping their values."""
-        for storage in self._present(tensors):
-            self._free(storage, None)
+        for whole in self._whole_storages(tensors):
+            self._free(whole, None)
 
     def restore(self) -> None:
         while self._freed:
-            storage, size, values = self._freed.pop()
-            storage.resize_(size)
+            whole, values = self._freed.pop()
+            whole.untyped_storage().resize_(whole.nbytes)
             if values is not None:
-                storage.copy_(values)
+                whole.copy_(values)
 
-    def _present(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.UntypedStorage]:
+    def _whole_storages(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+        """As flat tensors, since torch_npu cannot be relied on to copy a bare storage."""
         for tensor in tensors:
-            if tensor.device.type == self._device.type and tensor.untyped_storage().nbytes():
-                yield tensor.untyped_storage()
+            if tensor.device.type == self._device.type and (size := tensor.untyped_storage().nbytes()):
+                yield tensor.detach().as_strided([size // tensor.itemsize], [1], 0)
 
-    def _free(self, storage: torch.UntypedStorage, values: torch.UntypedStorage | None) -> None:
-        self._freed.append((storage, storage.nbytes(), values))
-        storage.resize_(0)
+    def _free(self, whole: torch.Tensor, values: torch.Tensor | None) -> None:
+        self._freed.append((whole, values))
+        whole.untyped_storage().resize_(0)

@@ -37,8 +37,9 @@ VENDORS_MODULES = {
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda", "npu"])
-def test_a_row_with_shared_prompts_gets_the_attention_of_a_dense_mask(name):
-    lengths, prefixes = [3, 2, 4, 70, 30, 1, 40, 1, 5, 2], [None, 0, 0, 0, 0, 0, 0, None, None, 8]
+@pytest.mark.parametrize("prefixes", [[None, 0, 0, 0, 0, 0, 0, None, None, 8], [None] * 10], ids=["shared", "unshared"])
+def test_a_packed_row_gets_the_attention_of_a_dense_mask(name, prefixes):
+    lengths = [3, 2, 4, 70, 30, 1, 40, 1, 5, 2]
     segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     prefix = torch.tensor([-1 if each is None else each for each in prefixes])[segment]
     visible = (segment[:, None] == segment).tril() | (prefix[:, None] == segment)
@@ -53,6 +54,13 @@ def test_a_row_with_shared_prompts_gets_the_attention_of_a_dense_mask(name):
 
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (output, expected)))
+
+
+def test_keys_and_values_are_not_copied_when_no_prompt_is_shared():
+    inputs, kernel = [torch.randn(5, 2, 8) for _ in range(3)], MagicMock(side_effect=lambda query, *_: query)
+    layer = SegmentAttention(SimpleNamespace(attention_kernel=lambda _: kernel), softmax_scale=0.3)
+    layer(*inputs, Segments([2, 3], [None, None], "cpu"), SimpleNamespace(size=lambda: 1))
+    assert [each.data_ptr() for each in kernel.call_args.args[:3]] == [each.data_ptr() for each in inputs]
 
 
 def test_mindspeed_loads_after_torch_npu_and_before_megatron_and_gets_the_runs_settings(tmp_path, monkeypatch):

@@ -65,6 +65,7 @@ def recipe(tmp_path):
         ({"dist-timeout": "5"}, "`pool.timeout_seconds`"),
         ({"device": "npu"}, "`pool.accelerator`"),
         ({"load-format": "auto"}, "come from the trainer"),
+        ({"enable-nccl-nvls": "true"}, "both ends of an update"),
         ({"quantization": "fp8"}, "quantised"),
         ({"tool-call-parser": "qwen"}, "no effect"),
         ({"pipeline-parallel-size": "2"}, "all take each update"),

@@ -18,25 +18,26 @@ elif "megatron.core" not in sys.modules:  # else a device's rank has prepared it
     find_accelerator("cpu").prepare_megatron({})
 
 import math
-import multiprocessing
 import pickle
 import traceback
 import warnings
+from dataclasses import replace
 from datetime import timedelta
-from functools import cache
 from importlib import import_module
+from unittest.mock import patch
 
+import psutil
 import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from reprise.artifacts.errors import RepriseError
 from reprise.artifacts.files.tensor_files import TensorType
+from reprise.engines.models.config import read_family_config
 from reprise.engines.models.hugging_face import write_model
 from reprise.engines.trainers.backends import start_rank
-from reprise.engines.trainers.megatron.model import forward_packed
+from reprise.engines.trainers.megatron.model import build_policy, forward_packed
 from reprise.engines.trainers.micro_batches import PromptGroup, Response
 from reprise.engines.trainers.ops import logprobs
 from reprise.engines.trainers.ops.collectives import from_all_ranks
@@ -51,8 +52,6 @@ for module in ("auto", "llama", "qwen3_5", "qwen3_5_moe"):
 gc.freeze()
 # So that tiny models have several chunks too.
 logprobs.LOGITS_PER_CHUNK = 2048
-# Megatron would spawn this queue's server, which then takes seconds to import torch. Whole runs still do that.
-filesystem_async._get_write_results_queue = cache(lambda: multiprocessing.get_context("fork").Manager().Queue())
 
 
 def _on_rank_0(sharded):
@@ -79,6 +78,8 @@ class Inspected(TrainerRank):
         others = (torch.uint8, torch.bool)
         tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor) and each.dtype not in others]
         tensors = [getattr(each, "_local_tensor", each) for each in tensors if not each.is_meta]
+        on_the_host = {id(values) for _, values in self.engine.offloader._freed}
+        tensors = [each for each in tensors if id(each) not in on_the_host]
         return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
     def group_timeouts(self):
@@ -98,6 +99,21 @@ class Inspected(TrainerRank):
     def configs(self):
         chosen = self.engine.policy.config, self.engine._model.ddp_config
         return {name: value for each in chosen for name, value in vars(each).items() if not callable(value)}
+
+    def child_processes(self):
+        return [each.cmdline() for each in psutil.Process().children()]
+
+    def attention_on_a_gpu(self, precision, raw):
+        """The kernels that Megatron allows Transformer Engine, in a model that is built with the settings of `cuda`."""
+        train = self._settings.train.model_copy(update={"raw": raw})
+        settings = replace(self._settings, precision=precision, train=train)
+        kernels = {name: f"NVTE_{name.upper()}_ATTN" for name in ("flash", "fused", "unfused")}
+        with (
+            patch.object(type(self._accelerator), "megatron_settings", find_accelerator("cuda").megatron_settings),
+            patch.dict(os.environ, clear=True),
+        ):
+            build_policy(read_family_config(settings.model), settings)
+            return [name for name, variable in kernels.items() if os.environ[variable] == "1"]
 
     def count_tokens(self):
         self._seen = []

@@ -124,6 +124,7 @@ class TestOnTwoRanks:
         ranks.train(make_batches(folder, 1))
         assert ranks("checksums") != before
         assert not ranks("finish_save", False)
+        assert not ranks("child_processes")  # a forked writer can crash in a Ray actor, and is then waited for
 
     @pytest.mark.parametrize(
         "file",
