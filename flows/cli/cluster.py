@@ -4,6 +4,7 @@ import time
 import uuid
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -77,7 +78,7 @@ def _image(recipe: Recipe) -> str:
 class _Dumper(yaml.SafeDumper):
     """Quotes the values that Python's YAML takes for text and Kubernetes' for a number or a flag, as 1e5 and y."""
 
-    def resolve(self, kind: type, value: str, implicit: tuple[bool, bool]) -> str:
-        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)
         is_plain_text = tag == self.DEFAULT_SCALAR_TAG and implicit[0]
         return "ambiguous" if is_plain_text and (value[:1].isdigit() or value.lower() in ("y", "n")) else tag
