@@ -123,7 +123,9 @@ class _Driver:
 
     async def _start(self, options: Sequence[dict[str, Any]]) -> tuple[list[_Rank], str]:
         """The ranks in order, and the address of the first."""
-        environment = {"env_vars": find_accelerator(self._job.pool.accelerator).environment(len(options))}
+        accelerator = find_accelerator(self._job.pool.accelerator)
+        variables = accelerator.environment(len(options)) | accelerator.trainer_environment(shares_tensors=False)
+        environment = {"env_vars": variables}
         ranks = [
             _Rank(Actor(_Worker, {**own, "runtime_env": environment}, self._job), node)
             for own, node in zip(options, _nodes_of(options), strict=True)

@@ -194,10 +194,10 @@ def put_algorithm(job: Translation) -> None:
 
 
 def _put_overlong_penalty(job: Translation) -> None:
-    """verl's buffer ends at `max_resp_len`, and ours at the limit of a response. Its start and slope stay."""
+    """verl's buffer ends at `max_resp_len`, and ours at the script's limit of a response. Its start and slope stay."""
     theirs = tokens = job.count("overlong_tokens")
     if job.text("overlong_end"):
-        tokens += int(job.setting("rollout.max_new_tokens")) - job.count("overlong_end")
+        tokens += job.count("rollout.max_new_tokens") - job.count("overlong_end")
     if tokens > 0:
         job.put("algorithm.overlong_tokens", tokens)
         job.put("algorithm.overlong_penalty", job.number("overlong_penalty") * tokens / theirs)

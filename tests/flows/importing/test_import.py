@@ -233,6 +233,8 @@ def test_the_overlong_penalty_is_verls_at_every_length(end):
     ours = [penalty * max(0, length - 1000 + tokens) / (tokens or 1) for length in range(1001)]
     assert ours == pytest.approx([0.5 * max(0, length - (end - 200)) / 200 for length in range(1001)])
     assert "cache_tokens" not in str(result["dropped"])
+    imported(Path("run.sh").read_text(), "rollout.max_new_tokens=700")
+    assert (settings()["overlong_tokens"], settings()["overlong_penalty"]) == (tokens, penalty)
 
 
 def test_a_share_of_the_epochs_becomes_steps_where_the_data_is_here():
