@@ -72,9 +72,4 @@ docs: setup
 	$(BIN)/mkdocs build
 
 lock: setup
-	echo torch > .venv/not-locked.txt
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --excludes .venv/not-locked.txt \
-		--no-header --no-annotate engines/images/specs/cpu.in --output-file engines/images/specs/cpu.txt
-	$(BIN)/uv pip compile --quiet --universal --python-version 3.11 --excludes .venv/not-locked.txt \
-		--no-header --no-annotate engines/images/specs/cpu-vllm.in --output-file engines/images/specs/cpu-vllm.txt
-	engines/images/specs/lock-ascend.sh $(BIN)/uv
+	engines/images/specs/lock.sh $(BIN)/uv

@@ -73,6 +73,9 @@ def build_settings(spec: EnvironmentSpec, image: Image) -> list[str]:
 
 def install_scripts(spec: EnvironmentSpec, image: Image, target: Target, platform: str) -> Iterator[Script]:
     """Installs the known-good set of packages, which seldom changes."""
+    if spec.tools:
+        checks = [_or_fail(f"{{ {each.check}; }}", f"it needs {each.name}. {each.fix}.") for each in spec.tools]
+        yield Script("its tools", checks)
     wanted, excluded = [spec.torch, *spec.in_base, *spec.resolved], list(spec.excluded)
     if spec.in_base and target == "image":
         # A base image often has other builds of their dependencies than they declare, on purpose.
@@ -82,9 +85,16 @@ def install_scripts(spec: EnvironmentSpec, image: Image, target: Target, platfor
     if spec.pinned:
         last_pins = f"tail -n {len(spec.pinned)} pins.txt"
         yield Script("the pinned packages", [f"{last_pins} | uv pip install --no-deps --requirements=-"])
-    for step in spec.steps:
-        if step.only in (None, target):
-            yield Script(step.name, [*_fetch(step, image, platform), *_install_wheels(step), *step.run])
+
+    def scripts_of(steps: Sequence[Step]) -> Iterator[Script]:
+        for step in steps:
+            if step.only in (None, target):
+                yield Script(step.name, [*_fetch(step, image, platform), *_install_wheels(step), *step.run])
+
+    yield from scripts_of(spec.steps)
+    if spec.compiled:
+        yield Script("the imports before compiling", [_import(spec)])
+        yield from scripts_of(spec.compiled)
 
 
 def user_scripts(spec: EnvironmentSpec) -> Iterator[Script]:
@@ -100,8 +110,15 @@ def user_scripts(spec: EnvironmentSpec) -> Iterator[Script]:
 def import_check(spec: EnvironmentSpec) -> Script:
     """Checks that the finished build has the pinned versions, and can import the engines."""
     releases = join(f"{name}=={version}" for name, version in spec.versions.items())
-    imports = quote(f"import {', '.join(spec.imports)}")
-    return Script("the import check", [f"python -c {quote(_COMPARE_RELEASES)} {releases}", f"python -c {imports}"])
+    return Script("the import check", [f"python -c {quote(_COMPARE_RELEASES)} {releases}", _import(spec)])
+
+
+def _import(spec: EnvironmentSpec) -> str:
+    return join(["python", "-c", f"import {', '.join(spec.imports)}"])
+
+
+def _or_fail(command: str, problem: str) -> str:
+    return f"{command} || {{ echo {quote(f'error: {problem}')} >&2; exit 1; }}"
 
 
 def _torch_source(spec: EnvironmentSpec) -> list[str]:
@@ -145,7 +162,7 @@ def _install_wheels(step: Step) -> list[str]:
 
 def _apply(patch: Diff, index: int) -> list[str]:
     def or_fail(command: str, problem: str) -> str:
-        return f"{command} || {{ echo {quote(f'error: `image.patches.{index}` {problem}')} >&2; exit 1; }}"
+        return _or_fail(command, f"`image.patches.{index}` {problem}")
 
     # Not `git apply`, which skips files in silence when the folder is inside a repository.
     apply = f'patch -d "$folder" -p{patch.strip} --forward --batch --fuzz=0 --no-backup-if-mismatch'

@@ -74,7 +74,7 @@ def require_wheels(spec: EnvironmentSpec, target: str) -> None:
     found = {_normalized(file.name.partition("-")[0]) for file in files}
     missing = [
         f"{', '.join(names)} ({step.name})"
-        for step in spec.steps
+        for step in (*spec.steps, *spec.compiled)
         if step.only in (None, target) and (names := [name for name in step.wheels if _normalized(name) not in found])
     ]
     if missing:

@@ -55,6 +55,15 @@ class Step(Section):
         return self
 
 
+class Tool(Section):
+    """Something that the machine must have. A build checks it before it downloads any package."""
+
+    name: str
+    check: str
+    """A bash command that fails without it. The environment's `python` is on PATH."""
+    fix: str
+
+
 class Container(Section):
     base: str
     system_packages: tuple[str, ...] = ()
@@ -108,7 +117,10 @@ class EnvironmentSpec(Section):
     """Installed without their declared dependencies, so the list is complete in itself."""
     excluded: tuple[str, ...] = ()
     """Never installed as a dependency."""
+    tools: tuple[Tool, ...] = ()
     steps: tuple[Step, ...] = ()
+    compiled: tuple[Step, ...] = ()
+    """Steps that take long. They run only once `imports` can be imported."""
     scripts: tuple[str, ...] = ()
     """The vendor's setup scripts, sourced before the engines are built or run."""
     script_arguments: dict[str, tuple[str, ...]] = {}
@@ -126,13 +138,13 @@ class EnvironmentSpec(Section):
     @property
     def digest(self) -> str:
         """A digest of what a virtual environment and an image both hold. An image's tag covers the rest."""
-        contents = self.model_dump(mode="json", exclude={"container", "known_good"}, exclude_defaults=True)
+        contents = self.model_dump(mode="json", exclude={"container", "known_good", "tools"}, exclude_defaults=True)
         return digest_of(contents)[:16]
 
     @property
     def pins(self) -> tuple[str, ...]:
         """Every version that the spec fixes. They are constraints on the user's packages."""
-        built = [pin for step in self.steps for pin in step.installs]
+        built = [pin for step in (*self.steps, *self.compiled) for pin in step.installs]
         fixed = [re.sub(r"\[.*?\]", "", each) for each in (self.torch, *self.in_base, *self.resolved, *built)]
         return (*filter(_PIN.match, fixed), *self.pinned)
 

@@ -9,6 +9,11 @@ scripts:
 script_arguments:
   # Otherwise it imports torch to find out, in every shell, and in KubeRay's small init container.
   /usr/local/Ascend/nnal/atb/set_env.sh: [--cxx_abi=1]
+tools:
+  - {name: curl and unzip, check: curl --version && unzip -v, fix: Install them}
+  - name: a C++ compiler, with which MindSpeed compiles its operators at their first use
+    check: c++ --version
+    fix: Install g++
 build_variables:
   # Without this, `import torch` loads torch_npu, which wants the driver.
   TORCH_DEVICE_BACKEND_AUTOLOAD: "0"
