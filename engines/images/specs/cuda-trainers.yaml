@@ -18,7 +18,8 @@ build_variables:
   # The wheels have the headers of the very libraries that torch loads, cuDNN's too.
   NVTE_BUILD_USE_NVIDIA_WHEELS: "1"
   # Each job of the compiler takes up to 3 GB.
-  MAX_JOBS: ${MAX_JOBS:-$(awk -v n=$(nproc) '/MemTotal/ { m = int($2 / 4e6) + 1; print (m < n) ? m : n }' /proc/meminfo)}
+  MAX_JOBS: >-
+    ${MAX_JOBS:-$(awk -v n=$(nproc) '/MemTotal/ { m = int($2 / 4e6) + 1; print (m < n ? m : n) }' /proc/meminfo)}
 compiled:
   # It holds no kernels, and so suits every GPU. Its setup first looks for a wheel that NVIDIA has built.
   - name: Transformer Engine's extension for torch
