@@ -1,7 +1,7 @@
 # docs/development/testing.md describes the targets.
 PYTHON ?= python3
 BIN := .venv/bin
-# Overrides for the demo recipe, as in: make demo ARGS="seed=1"
+# Overrides for the demo or the device check, as in: make demo ARGS="seed=1"
 ARGS ?=
 # Repeats an order of the tests, as in: make test SEED=1234
 SEED ?=
@@ -14,7 +14,7 @@ TEST_PARTS := test-end-to-end test-jobs test-others test-engines
 # Containers often set this, and each of the tests' many processes would then compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo check ci lint test test-pure $(TEST_PARTS) test-slow docs lock
+.PHONY: setup demo device-check check ci lint test test-pure $(TEST_PARTS) test-slow docs lock
 
 setup: .venv/installed
 
@@ -29,6 +29,9 @@ setup: .venv/installed
 
 demo: setup
 	@$(BIN)/reprise run demo $(ARGS)
+
+device-check: setup
+	@$(BIN)/reprise device-check $(ARGS)
 
 check: setup
 	@$(MAKE) --jobs=2 $(SIDE_BY_SIDE) lint test-pure

@@ -16,7 +16,6 @@ from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
 from bare_trainer import GRPO, random_batch
-from tensor_memory import OwnRank, held_groups
 
 from reprise.artifacts.files.model_files import locate_model
 from reprise.artifacts.formats.rollouts import Sample
@@ -42,6 +41,8 @@ def held_mib() -> int:
 def one_rank(settings: TrainerSettings, rank: int, store: str, repeats: int) -> dict[str, Any]:
     prepare_backend(settings)
     import torch.distributed as dist
+
+    from reprise.engines.orchestrator.own_rank import OwnRank, held_groups
 
     dist.init_process_group("gloo", f"file://{store}", world_size=settings.train.parallel.ranks, rank=rank)
     trainer: Any = start_rank(settings, trains=True)

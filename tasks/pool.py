@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from reprise.artifacts.errors import EngineError
+from reprise.artifacts.formats.doctor import REPORT
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Cluster, Environment
-from reprise.engines.doctor.client import REPORT, doctor_job, model_on_disk, run_doctor
+from reprise.engines.doctor.client import doctor_job, model_on_disk, run_doctor
 from reprise.engines.pools.backends import open_pool, release_pools, require_reachable
 from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
 from reprise.engines.pools.jobs_api import JobsApi

@@ -8,9 +8,11 @@ from pydantic import BaseModel
 
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.formats.outputs import Output
+from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.pool import Pool
 
 CheckState = Literal["passed", "warning", "failed", "skipped"]
+REPORT = "report.json"
 _NAMED_PLACES = 8
 
 
@@ -26,6 +28,11 @@ class ModelFiles(BaseModel):
     sizes: dict[str, int]
 
 
+class GeneratorCheck(BaseModel):
+    backend: str
+    architecture: str
+
+
 class DoctorJob(Document):
     pool: Pool
     devices: int
@@ -35,6 +42,9 @@ class DoctorJob(Document):
     workspace: Path | None = None
     token: str
     model: ModelFiles | None
+    precision: Precision | Literal["auto"] | None = None
+    """In which each rank checks attention. None leaves that out."""
+    generator: GeneratorCheck | None = None
 
 
 class Check(Output):

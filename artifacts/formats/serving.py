@@ -12,6 +12,7 @@ from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.redaction import without_secrets
 
 SERVING = "serving.json"
+_LEAST_CACHE_TOKENS = 16384
 # A model is served on one machine, whichever pool trained it.
 _OF_THE_POOL = {"accelerator", "device", "environment", "timeout_seconds"}
 _OF_THE_IMAGE = {"packages", "patches", "indexes", "mirrors", "python"}
@@ -32,6 +33,7 @@ class ServingSettings(Document):
     tensor: int
     concurrency: int
     cache_tokens: int
+    """Never all free memory: a version starts beside the one that it replaces."""
     trainer: str
     """With `backend`, it picks the engine environment."""
     pool: Pool
@@ -41,6 +43,7 @@ class ServingSettings(Document):
     def of(cls, recipe: Recipe, precision: Precision | None, stop_ids: tuple[int, ...] = ()) -> "ServingSettings":
         rollout, source = recipe.rollout, main_source(recipe)
         has_agent = rollout.agent.is_set  # whose requests reached the model as they were, and must go on doing so
+        longest = rollout.longest_prompt(recipe.data.max_prompt_tokens) + recipe.eval_new_tokens
         return cls(
             system_prompt=None if has_agent else recipe.data.system_prompt,
             template_options=recipe.data.template_options,
@@ -54,7 +57,7 @@ class ServingSettings(Document):
             raw=rollout.raw,
             tensor=rollout.size_of(0),
             concurrency=rollout.concurrency,
-            cache_tokens=rollout.cache_tokens,
+            cache_tokens=rollout.cache_tokens or max(_LEAST_CACHE_TOKENS, 2 * longest),
             trainer=recipe.train.backend,
             pool=Pool(**recipe.pool.model_dump(include=_OF_THE_POOL)),
             image=Image(**recipe.image.model_dump(include=_OF_THE_IMAGE)),

@@ -58,6 +58,8 @@ class Accelerator(ABC):
     """Whether two processes of one device can share its memory. If not, colocated runs must sync through disk."""
     interface_variables: ClassVar[tuple[str, ...]] = ("GLOO_SOCKET_IFNAME",)
     """The variables that are set to `pool.network_interface`."""
+    sync_bucket_bytes: ClassVar[int] = 512 << 20
+    """The most that one message of a weight sync carries, unless a single tensor is larger."""
 
     def take_device(self, device: str) -> None:
         """Makes the device with this Ray id current in a rank, before its first process group.
@@ -77,6 +79,15 @@ class Accelerator(ABC):
 
         if empty_cache := getattr(getattr(torch, self.torch_device), "empty_cache", None):
             empty_cache()
+
+    @contextmanager
+    def peak_memory(self) -> Iterator[Callable[[], int]]:
+        """Gives a function that tells, after the block, the most bytes that its tensors took on the device."""
+        import torch
+
+        module = getattr(torch, self.torch_device)
+        module.reset_peak_memory_stats()
+        yield module.max_memory_allocated
 
     @contextmanager
     def share_tensor(self, tensor: Any) -> Iterator[Any]:
@@ -131,6 +142,10 @@ class Accelerator(ABC):
     """Whether Megatron's model is built from Transformer Engine's layers, or else from its plain torch layers."""
     megatron_settings: ClassVar[Mapping[str, RawSetting]] = {}
     """Keys of `train.raw` that only this accelerator accepts."""
+    logits_per_chunk: ClassVar[int] = 1 << 28
+    """How many logits a rank holds at a time. Each takes about 10 bytes, and each chunk adds one more gradient."""
+    attention_precisions: ClassVar[tuple[Precision, ...]] = ("float32", "bfloat16")
+    """Those that `attention_kernel` has. In any other, torch's own attention is called for each sequence."""
 
     def trainer_environment(self, shares_tensors: bool) -> dict[str, str]:
         """More environment variables for a rank of the trainer, the reference or the old policy.
@@ -157,6 +172,9 @@ class Accelerator(ABC):
         return None
 
     # Optional: SGLang
+
+    cache_tokens: ClassVar[int | None] = None
+    """The KV cache of either generator, unless the recipe sets one or a response needs more. None takes free memory."""
 
     def sglang_flags(self, releases_memory: bool) -> list[str]:
         """Flags for the server. With `releases_memory`, it must be able to free its memory for a colocated trainer."""

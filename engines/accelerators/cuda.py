@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import csv
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators.base import Accelerator, AttentionKernel, Sequences
@@ -32,6 +32,7 @@ _MODELS = {
     "l40s": (45, "L40S"),
 }
 
+_CAUSAL = (-1, 0)  # as a window: all keys to the left, and none to the right
 _ID_ADVICE = "Give indices, or UUIDs as `nvidia-smi -L` lists them."
 _IDENTITY = ("index", "uuid", "name", "memory.total", "memory.used", "memory.free", "mig.mode.current")
 # Fields of nvidia-smi, each with the values that mean a fault.
@@ -62,11 +63,13 @@ class Cuda(Accelerator):
     interface_variables = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     kubernetes_resource = "nvidia.com/gpu"
     has_transformer_engine = True
+    attention_precisions = ("bfloat16",)
     megatron_settings = {
-        # Left to itself, Transformer Engine prefers cuDNN, whose attention can fail (Megatron-LM#1882).
-        "attention_backend": RawSetting(Literal["flash", "fused", "unfused", "auto"], "bfloat16", default="flash"),
+        "apply_rope_fusion": RawSetting(bool, default=True),
+        "bias_activation_fusion": RawSetting(bool, default=True),  # the fused SwiGLU
+        "gradient_accumulation_fusion": RawSetting(bool, default=True),
         "moe_grouped_gemm": RawSetting(bool, "experts", default=True),
-        "moe_permute_fusion": RawSetting(bool, "experts"),
+        "moe_permute_fusion": RawSetting(bool, "experts", default=True),
         "moe_router_fusion": RawSetting(bool, "experts"),
         "pad_buckets_for_high_nccl_busbw": RawSetting(bool, target="buffers"),
     }
@@ -101,49 +104,27 @@ class Cuda(Accelerator):
         # Micro-batches differ in length, which fragments fixed segments. But not every host can share others.
         return {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{not shares_tensors}"}
 
-    def prepare_transformers(self) -> None:
-        os.environ.setdefault("NVTE_FUSED_ATTN", "0")  # for FSDP, as `attention_backend` is for Megatron
-
     def prepare_megatron(self, settings: Mapping[str, Any]) -> None:
         # Megatron would fall back to its own layers with a warning, and fail much later.
         import transformer_engine.pytorch  # noqa: F401
+        from megatron.core.tensor_parallel import layers
+
+        # Transformer Engine fuses gradient accumulation by itself. Only the output layer asks for Apex to do that,
+        # and the trainer never calls that layer.
+        layers._grad_accum_fusion_available = True
 
     def attention_kernel(self, scale: float) -> AttentionKernel:
-        return _PackedAttention(scale)
+        return partial(_flash_attention, scale)
 
 
-class _PackedAttention:
-    """Transformer Engine's attention. This is no torch module, so its extra state stays out of the state dict."""
+def _flash_attention(
+    scale: float, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Sequences, keys: Sequences
+) -> torch.Tensor:
+    """FlashAttention 2, as torch ships it. Transformer Engine would need flash-attn compiled, or else use cuDNN's."""
+    from torch.nn.attention.varlen import varlen_attn
 
-    def __init__(self, scale: float) -> None:
-        from transformer_engine.pytorch import DotProductAttention
-
-        self._build = DotProductAttention
-        self._scale = scale
-        self._attention: torch.nn.Module | None = None
-
-    def __call__(
-        self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Sequences, keys: Sequences
-    ) -> torch.Tensor:
-        if self._attention is None:  # the layout decides how many heads arrive
-            self._attention = self._build(
-                num_attention_heads=query.shape[1],
-                kv_channels=query.shape[2],
-                num_gqa_groups=key.shape[1],
-                qkv_format="thd",
-                attn_mask_type="padding_causal_bottom_right",
-                attention_type="cross",
-                softmax_scale=self._scale,
-            )
-        return self._attention(
-            query,
-            key,
-            value,
-            cu_seqlens_q=queries.bounds,
-            cu_seqlens_kv=keys.bounds,
-            max_seqlen_q=queries.longest,
-            max_seqlen_kv=keys.longest,
-        )
+    bounds = queries.bounds, keys.bounds, queries.longest, keys.longest
+    return varlen_attn(query, key, value, *bounds, scale=scale, window_size=_CAUSAL)
 
 
 def _detect() -> list[Device]:

@@ -3,18 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import psutil
 import torch
 
 from reprise.engines.models.hugging_face import model_class
-
-_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+from reprise.engines.system.memory import available_memory
 
 
 def fits_in_memory(model_bytes: int) -> bool:
     """With room for transformers to copy each tensor once as it loads."""
-    limits = [path.read_text().strip() for path in _CONTAINER_LIMITS if path.is_file()]
-    return 2 * model_bytes < min([psutil.virtual_memory().available, *(int(each) for each in limits if each.isdigit())])
+    return 2 * model_bytes < available_memory()
 
 
 @torch.no_grad()

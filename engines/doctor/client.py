@@ -6,17 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 
 from reprise.artifacts.errors import EngineError
-from reprise.artifacts.files.model_files import locate_model, split_revision
-from reprise.artifacts.formats.doctor import DoctorJob, KnownGood, Report
+from reprise.artifacts.files.model_files import locate_model, read_json, split_revision
+from reprise.artifacts.formats.doctor import REPORT, DoctorJob, GeneratorCheck, KnownGood, Report
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.recipe.schema import Recipe
+from reprise.engines.accelerators import host_accelerator
 from reprise.engines.doctor.storage import check_replies, list_model, write_token
 from reprise.engines.images.spec import spec_of
 from reprise.engines.pools.jobs_api import JobsApi, JobTimeout
 from reprise.engines.system.processes import last_error
 
 _JOB_MODULE = "reprise.engines.jobs.doctor"
-REPORT = "report.json"
+_USUAL_ARCHITECTURE = "Qwen3ForCausalLM"
 _SPARE_SECONDS = 60
 
 
@@ -31,7 +32,16 @@ def doctor_job(recipe: Recipe, devices: int, model: Path | None, attempt: Attemp
         workspace=workspace,
         token=secrets.token_hex(8),
         model=list_model(model) if model else None,
+        # Its imports would delay every run on a CPU, which has no kernel that could be wrong.
+        precision=None if recipe.pool.accelerator == host_accelerator().name else recipe.model.precision,
     )
+
+
+def with_engine_checks(job: DoctorJob, recipe: Recipe) -> DoctorJob:
+    """For a doctor outside a run. In a run, the generator checks its class as it starts."""
+    named = read_json(job.model.folder / "config.json").get("architectures") if job.model else None
+    generator = GeneratorCheck(backend=recipe.rollout.backend, architecture=(named or [_USUAL_ARCHITECTURE])[0])
+    return job.model_copy(update={"precision": recipe.model.precision, "generator": generator})
 
 
 def model_on_disk(path: str) -> Path | None:

@@ -4,12 +4,9 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
-
-import psutil
 
 from reprise.artifacts.files.disk import amount, free_bytes
 from reprise.artifacts.formats.doctor import Check, CheckedDevice, CheckState, KnownGood
@@ -17,11 +14,11 @@ from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.accelerators.devices import Device
 from reprise.engines.accelerators.vendor_tools import DegradedDevice
 from reprise.engines.images.containerfile import IMAGE_VARIABLE
+from reprise.engines.system.memory import available_memory
 
 # An idle device's driver holds about a twentieth of its memory.
 _IDLE_SHARE, _USABLE_SHARE = 0.9, 0.1
 _LOW_BYTES, _FULL_BYTES = 1e9, 50e6
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _SHARED_MEMORY = Path("/dev/shm")
 
 
@@ -66,10 +63,7 @@ def _device_problems(device: Device, accelerator: Accelerator, wanted: str | Non
 
 
 def check_host(workspace: Path, accelerator: Accelerator) -> list[Check]:
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # no container, or one without a limit
-        available = min(available, int(_CONTAINER_LIMIT.read_text()))
-    checks = [_check_free("host memory", available, "is available", "End other programs.")]
+    checks = [_check_free("host memory", available_memory(), "is available", "End other programs.")]
     checks.append(_check_disk(workspace, "the workspace", "`reprise gc --dry-run` lists what can go."))
     checks.append(_check_disk(Path(tempfile.gettempdir()), "temporary files", "Make room, or set TMPDIR."))
     if accelerator.visible_devices_variable and _SHARED_MEMORY.is_dir():

@@ -265,8 +265,8 @@ class _ReplayModel(TemplateLM):
         """The harness's own models would cut the prompt's start off, and with it the template's."""
         if len(context) + more > self._context:
             raise InputError(
-                f"A task of `eval.lm_eval` needs {len(context) + more} tokens for one question, and the model and "
-                f"`rollout.cache_tokens` allow {self._context}. Lower its `few_shot`, or raise the cache."
+                f"A task of `eval.lm_eval` needs {len(context) + more} tokens for one question, and the model's "
+                f"context or `rollout.cache_tokens` allows {self._context}. Lower its `few_shot`, or raise the cache."
             )
         return tuple(context)
 

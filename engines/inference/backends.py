@@ -23,6 +23,8 @@ class Backend(Protocol):
     dialect: Dialect
     batch_tokens_flag: tuple[str, int]
     """The flag that limits the tokens of one forward pass, and its default."""
+    memory_share_flag: str
+    """The flag that limits its share of a device's memory."""
     copies_weights_on_host: bool
     """Whether it keeps a second, packed copy of the weights where the devices are the host's processors."""
 

@@ -10,12 +10,27 @@ from pydantic import Field
 from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.base import RawSettings
 from reprise.artifacts.recipe.sections.rollout import Rollout
+from reprise.engines.accelerators import find_accelerator
+from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.models.flops import Work
 from reprise.engines.sync.plan import Link
 from reprise.engines.system.access import new_key
 
 # SGLang shortens a response that would come within a few tokens of its context length.
 CONTEXT_MARGIN = 8
+
+
+def fixed_cache_tokens(asked: int | None, accelerator: Accelerator, longest: int) -> int | None:
+    """The size of a KV cache for `rollout.cache_tokens`, or None if it takes free memory."""
+    return asked or (accelerator.cache_tokens and max(accelerator.cache_tokens, longest))
+
+
+def memory_share(colocated: bool) -> float:
+    """Of a device, what an engine may fill if its cache takes free memory.
+
+    The rest is for a weight sync, and for the context and the collectives that a colocated trainer cannot offload.
+    """
+    return 0.7 if colocated else 0.8
 
 
 @dataclass(frozen=True)
@@ -26,7 +41,7 @@ class GeneratorSettings:
     accelerator: str
     precision: Precision
     context_tokens: int
-    cache_tokens: int
+    cache_tokens: int | None
     busy_processes: int
     timeout_seconds: int
     log: Path
@@ -40,6 +55,15 @@ class GeneratorSettings:
     raw: RawSettings = field(default_factory=dict)
     backend: str = Rollout().backend
     key: Annotated[str, Field(exclude=True)] = field(default_factory=new_key, repr=False, compare=False)
+
+    @property
+    def longest(self) -> int:
+        """The engine's context length."""
+        return self.context_tokens + CONTEXT_MARGIN
+
+    @property
+    def fixed_cache_tokens(self) -> int | None:
+        return fixed_cache_tokens(self.cache_tokens, find_accelerator(self.accelerator), self.longest)
 
 
 class CacheLayout(NamedTuple):

@@ -20,6 +20,7 @@ from pydantic import BaseModel
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.recipe.sections.base import RawSettings
 from reprise.engines.accelerators import find_accelerator, worker_environment
+from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.base import GeneratorSettings
 from reprise.engines.system.access import KEY_VARIABLE, is_healthy, key_header
 from reprise.engines.system.processes import (
@@ -41,7 +42,7 @@ class Start(BaseModel):
     accelerator: str
     host: str
     port: int
-    cache_tokens: int
+    cache_tokens: int | None
     timeout_seconds: int
     raw: RawSettings
     scratch: str
@@ -66,7 +67,7 @@ class ServerProcess(ABC):
             accelerator=settings.accelerator,
             host=host,
             port=port,
-            cache_tokens=settings.cache_tokens,
+            cache_tokens=settings.fixed_cache_tokens,
             timeout_seconds=settings.timeout_seconds,
             raw=settings.raw,
             scratch=self._scratch,
@@ -82,6 +83,11 @@ class ServerProcess(ABC):
         environment = {**os.environ, **unless_fixed(variables), KEY_VARIABLE: settings.key}
         self._child = spawn([sys.executable, "-m", *arguments], settings.log, environment, stdin=subprocess.PIPE)
         self.process = ProcessId.of(self._child.pid)
+
+    @staticmethod
+    @abstractmethod
+    def variables(accelerator: Accelerator) -> dict[str, str]:
+        """Those with which the engine is imported, for one rank."""
 
     @abstractmethod
     def _command(self, host: str, port: int) -> tuple[list[str], dict[str, str]]:

@@ -16,6 +16,7 @@ from reprise.artifacts.formats.doctor import Check, CheckedDevice, DoctorJob, Re
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor import machine, storage
+from reprise.engines.doctor.generator import check_generator
 from reprise.engines.jobs.actors import Actor, Place, own_place, reserved
 from reprise.engines.jobs.entry import run_job
 from reprise.engines.system.transfer import Rendezvous
@@ -84,6 +85,19 @@ class _Worker:
 
         return check_step(name, self._accelerator)
 
+    def check_attention(self) -> Check:
+        from reprise.engines.doctor.attention import check_attention
+
+        precision = self._job.precision
+        assert precision
+        return check_attention(
+            self._accelerator, self._accelerator.fastest_precision() if precision == "auto" else precision
+        )
+
+    def check_generator(self, log: Path) -> Check:
+        assert self._job.generator
+        return check_generator(self._job.generator, self._accelerator, log, self._job.pool.timeout_seconds)
+
 
 @dataclass
 class _Rank:
@@ -113,6 +127,7 @@ class _Driver:
             await self._check_nodes(ranks)
             await self._check_devices(ranks)
             await self._check_collectives(ranks, host)
+            await self._check_engines(ranks)
         return Report(
             accelerator=self._job.pool.accelerator,
             devices=self._devices,
@@ -138,7 +153,7 @@ class _Driver:
         return [rank for _, rank in placed], placed[0][0].host
 
     async def _check_nodes(self, ranks: list[_Rank]) -> None:
-        one_per_node = [next(same_node) for _, same_node in groupby(ranks, key=lambda rank: rank.node)]
+        one_per_node = _first_of_each_node(ranks)
         replies = {rank.node: self._job.shared / f"from-rank-{rank.number}" for rank in one_per_node}
         calls = [rank.actor.call(_Worker.check_node, replies[rank.node]) for rank in one_per_node]
         results = await self._results("node", one_per_node, calls)
@@ -179,6 +194,19 @@ class _Driver:
             if speeds := [speed for _, speed in results if speed]:
                 self._bandwidth[name] = float(f"{min(speeds):.3g}")
 
+    async def _check_engines(self, ranks: list[_Rank]) -> None:
+        if self._job.generator:
+            firsts = _first_of_each_node(ranks)
+            logs = [self._job.shared.with_name(f"generator-{rank.number}.log") for rank in firsts]
+            calls = [rank.actor.call(_Worker.check_generator, log) for rank, log in zip(firsts, logs, strict=True)]
+            await self._collect("generator", firsts, calls)
+        if self._job.precision:
+            await self._collect("attention", ranks, [rank.actor.call(_Worker.check_attention) for rank in ranks])
+
+    async def _collect(self, step: str, ranks: Sequence[_Rank], calls: Sequence[Awaitable[Check]]) -> None:
+        for rank, check in zip(ranks, await self._results(step, ranks, calls), strict=True):
+            self._checks.append(check.at(rank.node, rank.number))
+
     async def _results(
         self, step: str, ranks: Sequence[_Rank], calls: Sequence[Awaitable[T]], advice: str = ""
     ) -> list[T]:
@@ -196,6 +224,10 @@ class _Driver:
         if any(errors) or not all(wait.done() for wait in waits):
             raise _StepError
         return [wait.result() for wait in waits]
+
+
+def _first_of_each_node(ranks: Sequence[_Rank]) -> list[_Rank]:
+    return [next(same_node) for _, same_node in groupby(ranks, key=lambda rank: rank.node)]
 
 
 def _nodes_of(options: Sequence[dict[str, Any]]) -> list[str]:

@@ -1,8 +1,10 @@
 """Estimates the memory of one device of a generator replica: weights, KV cache and activations."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 
+from reprise.engines.inference.base import memory_share
 from reprise.engines.inference.flags import raw_value
 from reprise.engines.planning.job import Job
 from reprise.engines.trainers.memory.footprint import FLOAT, Footprint, Usage
@@ -11,12 +13,14 @@ _FEED_FORWARD = ("gate_proj", "up_proj", "gate_up_proj", "down_proj")
 
 
 def generator_footprint(job: Job, ranks: int) -> Footprint:
-    param_count, model, rollout, itemsize = job.model, job.model.config, job.recipe.rollout, job.itemsize
+    """A cache that takes free memory counts with the least that will do, which is one response."""
+    param_count, model, itemsize = job.model, job.model.config, job.itemsize
+    cache_tokens = job.cache_tokens or job.longest_response
     # With data-parallel attention, each group of ranks has all of attention, and a whole cache.
     attending = max(1, ranks // math.ceil(_setting(job, "dp-size") or 1))
     weights = itemsize * _parameters(job, ranks, attending)
     flag, default = job.generator.batch_tokens_flag
-    tokens = min(rollout.cache_tokens, _setting(job, flag) or default)
+    tokens = min(job.cache_tokens or full_cache_tokens(job), _setting(job, flag) or default)
     chosen = model.experts.per_token if model.experts else 1
     of_a_token = (3 + chosen) * model.hidden + 3 * (chosen * model.intermediate + model.shared_intermediate) / ranks
     generating: Usage = {
@@ -27,14 +31,30 @@ def generator_footprint(job: Job, ranks: int) -> Footprint:
         "buffers": (weights - itemsize * (not model.tied) * param_count.embedding / ranks)
         * (job.on_host and job.generator.copies_weights_on_host),
     }
-    return Footprint(
-        {"weights": weights, **_caches(job, attending)}, [generating, {"sync": job.trainer_memory.receiving()}]
-    )
+    held: Usage = {"weights": weights, **_caches(job, attending, cache_tokens)}
+    return Footprint(held, [generating, {"sync": job.trainer_memory.receiving()}])
+
+
+def full_cache_tokens(job: Job) -> int:
+    """A cache in which no response has to wait."""
+    return _sequences(job) * job.longest_response
+
+
+def free_cache_tokens(job: Job, ranks: int) -> int:
+    """What a cache that takes free memory will hold, of `full_cache_tokens`."""
+
+    def held(tokens: int) -> float:
+        return sum(generator_footprint(job.changed({"rollout.cache_tokens": tokens}), ranks).held.values())
+
+    return bisect_right(range(1, full_cache_tokens(job) + 1), (static_share(job) or 1) * (job.memory or 0), key=held)
 
 
 def static_share(job: Job) -> float | None:
-    """Of a device, the most that SGLang gives the weights and the caches, where a setting says so."""
-    return None if job.on_host else _setting(job, "mem-fraction-static")
+    """Of a device, the most that the engine gives the weights and the caches, where a setting says so."""
+    if job.on_host:
+        return None
+    default = None if job.cache_tokens else memory_share(job.colocates and job.trains)
+    return _setting(job, job.generator.memory_share_flag) or default
 
 
 def fewest_ranks(job: Job) -> int:
@@ -53,8 +73,8 @@ def _parameters(job: Job, ranks: int, attending: int) -> float:
     return total
 
 
-def _caches(job: Job, ranks: int) -> Usage:
-    model, tokens = job.model.config, job.recipe.rollout.cache_tokens
+def _caches(job: Job, ranks: int, tokens: int) -> Usage:
+    model = job.model.config
     stateful = model.linear.layers if model.linear else 0
     # Both are of one layer.
     of_a_token, state = 2 * max(1, model.kv_heads // ranks) * model.head_dim * job.itemsize, _state_bytes(job) / ranks

@@ -17,8 +17,9 @@ from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.engines.accelerators import find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.backends import GENERATORS, Backend
+from reprise.engines.inference.base import fixed_cache_tokens
 from reprise.engines.models.param_count import ParamCount, UncountableError, count_parameters
-from reprise.engines.planning.rules import precision_of, require_layouts
+from reprise.engines.planning.rules import longest_response, precision_of, require_layouts
 from reprise.engines.pools.placement import require_useful_ref_workers
 from reprise.engines.rl.methods import Method
 from reprise.engines.trainers.backends import TRAINERS
@@ -103,6 +104,15 @@ class Job(Workload):
     @property
     def colocates(self) -> bool:
         return self.recipe.placement.colocate and not self.is_supervised
+
+    @property
+    def longest_response(self) -> int:
+        return longest_response(self.recipe, self.held_out_tokens)
+
+    @property
+    def cache_tokens(self) -> int | None:
+        """None if the KV cache takes free memory."""
+        return fixed_cache_tokens(self.recipe.rollout.cache_tokens, self.accelerator, self.longest_response)
 
     @property
     def per_host(self) -> int:

@@ -12,7 +12,6 @@ from reprise.engines.models.layouts import require_replicas
 from reprise.engines.planning.generator import fewest_ranks, generator_footprint, static_share
 from reprise.engines.planning.job import Change, Job
 from reprise.engines.planning.plan import MARGIN, Plan, ref_worker_footprints
-from reprise.engines.planning.rules import longest_response
 from reprise.engines.pools.placement import Devices
 from reprise.engines.trainers.memory.footprint import GIB, Footprint
 
@@ -139,9 +138,9 @@ def _divisors(number: int, most: int) -> list[int]:
 
 
 def generator_savings(job: Job) -> list[Saving]:
-    rollout, longest = job.recipe.rollout, longest_response(job.recipe, job.held_out_tokens)
+    rollout = job.recipe.rollout
     savings = [
-        _halvings("rollout.cache_tokens", rollout.cache_tokens, longest),
+        _halvings("rollout.cache_tokens", job.cache_tokens or 0, job.longest_response),
         _halvings("rollout.concurrency", rollout.concurrency, rollout.samples),
     ]
     return list(filter(None, savings))

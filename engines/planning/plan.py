@@ -83,7 +83,8 @@ class Plan:
             return None
         needed = max(map(self._host_bytes, self._by_host(self.devices.per_node)))
         limit = pod_limit_gib(self.job.recipe.pool)
-        return Load("host", "a host's own memory, during a save", needed, limit and limit * GIB)
+        what = "a host's own memory, with all that is offloaded"
+        return Load("host", what, needed, limit and limit * GIB) if needed else None
 
     @property
     def loads(self) -> list[Load]:
@@ -108,7 +109,7 @@ class Plan:
             if group.role != GENERATOR:
                 continue
             if share and job.memory:
-                what = f"a replica's weights and caches, within `mem-fraction-static` {share:g}"
+                what = f"a replica's weights and caches, within `{job.generator.memory_share_flag}` {share:g}"
                 yield Load("static", what, round(sum(group.footprint.held.values())), int(share * job.memory))
             # The trainer gives up all else before a broadcast, and the replica takes its cache back after it.
             for device in trainers.keys() & group.devices if job.sync == "broadcast" else ():
@@ -118,9 +119,9 @@ class Plan:
                 yield Load("sync", "a device of both, during a sync", round(both), job.memory)
 
     def _host_bytes(self, groups: list[DeviceGroup]) -> int:
+        """A save takes a copy only if there is room for it."""
         trainers = [group.footprint for group in groups if group.role == TRAINER]
-        offloaded = _offloaded(trainers) * self.job.colocates
-        return sum(group.footprint.host for group in groups) + offloaded + self._copy_to_save(trainers)
+        return sum(group.footprint.host for group in groups) + _offloaded(trainers) * self.job.colocates
 
     def _shared_hosts(self) -> Iterator[Load]:
         job, pool = self.job, self.job.recipe.pool

@@ -46,9 +46,15 @@ def longest_response(recipe: Recipe, held_out_tokens: int = 0) -> int:
     return prompt + max(in_training, recipe.eval_new_tokens) + CONTEXT_MARGIN
 
 
+def length_limits(recipe: Recipe, model: ModelConfig) -> dict[str, int]:
+    """What a prompt with its response must fit in, each by its name for the user."""
+    limits = {"the model's context": model.max_positions, "`rollout.cache_tokens`": recipe.rollout.cache_tokens}
+    return {what: limit for what, limit in limits.items() if limit}
+
+
 def require_lengths(recipe: Recipe, model: ModelConfig) -> list[str]:
     """Without the data: refuses what no prompt would fit, and gives warnings for what only short ones would."""
-    limits = {"the model's context": model.max_positions, "`rollout.cache_tokens`": recipe.rollout.cache_tokens}
+    limits = length_limits(recipe, model)
     needed, warnings = longest_response(recipe), []
     for what, limit in limits.items():
         for_a_prompt = limit - needed + recipe.rollout.longest_prompt(recipe.data.max_prompt_tokens)

@@ -6,6 +6,7 @@ from functools import cache
 from itertools import product
 
 from reprise.artifacts.errors import InputError
+from reprise.engines.planning.generator import full_cache_tokens
 from reprise.engines.planning.job import Change, Job
 from reprise.engines.planning.options import (
     MOST_DEVICES,
@@ -102,9 +103,11 @@ def _divide(job: Job, devices: int, may_idle: bool, options: SearchSpace) -> Cha
 
 def _replicas(job: Job, options: SearchSpace) -> list[Change]:
     """The smallest that holds the recipe's cache, and then the smallest that holds any."""
+    # Responses are shorter than the longest, and do not all end together.
+    roomy = job.changed({"rollout.cache_tokens": job.cache_tokens or full_cache_tokens(job) // 2})
     sizes, thrifty = list(options.replica_sizes(job)), job.changed(strongest(generator_savings(job)))
     smallest = [
-        next((size for size in sizes if options.replica_fits(each.changed(size))), None) for each in (job, thrifty)
+        next((size for size in sizes if options.replica_fits(each.changed(size))), None) for each in (roomy, thrifty)
     ]
     return [size for size in reversed(sizes) if size in smallest]
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from reprise.artifacts.errors import InputError
+from reprise.engines.planning.generator import free_cache_tokens
 from reprise.engines.planning.job import Change, Job, as_overrides
 from reprise.engines.planning.plan import MARGIN, Plan
-from reprise.engines.planning.rules import longest_response
 from reprise.engines.planning.search import smallest_change
 from reprise.engines.trainers.memory.footprint import GIB
 
@@ -24,6 +24,12 @@ def verdict(plan: Plan) -> str:
 def reservations(plan: Plan) -> Iterator[str]:
     """What the verdict leaves out."""
     job, host = plan.job, plan.host_load
+    if job.memory and not job.cache_tokens:
+        tokens = free_cache_tokens(job, min(job.recipe.rollout.tensor))
+        yield (
+            f"The KV cache is counted with one response, and takes free memory: about {tokens:,} tokens, "
+            f"or {tokens // job.longest_response} of the longest responses at once."
+        )
     if host and not host.room:
         yield f"Each host also needs up to {host.needed / GIB:.0f} GiB of its own memory, whose size is not known."
     if not job.on_host and plan.devices.per_node > job.per_host:
@@ -33,7 +39,7 @@ def reservations(plan: Plan) -> Iterator[str]:
 def short_of_host_memory(job: Job, gib: float) -> str | None:
     """For a local pool, whose host has that much."""
     if (load := Plan(job).host_load) and load.needed > gib * GIB:
-        return f"A save needs about {load.needed / GIB:.0f} GiB of this host's memory, which has {gib:.0f}."
+        return f"Offloading needs about {load.needed / GIB:.0f} GiB of this host's memory, which has {gib:.0f}."
     return None
 
 
@@ -54,7 +60,7 @@ def advice(job: Job, change: Change | None) -> str:
     cost = ", though near the limit" * is_tight(changed)
     cost += f", with {more} more device{'s' * (more > 1)}" * (more > 0)
     if "rollout.cache_tokens" in change:
-        responses = change["rollout.cache_tokens"] // longest_response(job.recipe, job.held_out_tokens)
+        responses = change["rollout.cache_tokens"] // job.longest_response
         cost += f", with a cache for {responses} of the longest responses at once"
     cost += ", by training adapters alone" * ("train.lora.rank" in change)
     return f"The smallest change that makes it fit{cost}: {' '.join(as_overrides(change, job.phase))}"

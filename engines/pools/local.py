@@ -21,6 +21,7 @@ from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.image import Image
 from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.store.runs import Run, run_lock
+from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
 from reprise.engines.images.virtualenv import check_interpreter, ensure_environment
@@ -38,6 +39,7 @@ from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.system.leases import end_supervisors
 from reprise.engines.system.processes import (
+    FIXED_NAMES,
     LOOPBACK,
     ProcessId,
     end_processes,
@@ -285,6 +287,21 @@ def inherited_variables(accelerator: Accelerator) -> dict[str, str]:
     if accelerator.toolkit and (kept := [each for each in folders if Path(each).is_relative_to(accelerator.toolkit)]):
         variables["PYTHONPATH"] = os.pathsep.join(kept)
     return variables
+
+
+def variables_without_ray(pool: Pool, code: str) -> dict[str, str]:
+    """All the variables of an engine process that is no Ray job. `code` is the folder with Reprise's."""
+    of_a_job, inherited = JobVariables.of(pool), inherited_variables(find_accelerator(pool.accelerator))
+    paths = [code, of_a_job.fixed.get("PYTHONPATH"), inherited.get("PYTHONPATH")]
+    return {
+        **inherited,
+        **of_a_job.defaults,
+        **of_a_job.fixed,
+        FIXED_NAMES: " ".join(of_a_job.fixed),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "PYTHONUNBUFFERED": "1",
+    }
 
 
 def _orphans(head: _Head) -> list[psutil.Process]:

@@ -89,7 +89,8 @@ def _shrink_rollouts(settings: _Settings, layout: Layout, longest_prompt: int) -
     before = Rollout(**rollout)
     new_tokens, tokens_before = _EPISODE_TOKENS if before.has_episodes else _NEW_TOKENS, before.max_new_tokens
     _lower(rollout, prompts=_PROMPTS, samples=_SAMPLES, concurrency=_PROMPTS * _SAMPLES, max_new_tokens=new_tokens)
-    _lower(rollout, cache_tokens=before.longest_prompt(longest_prompt) + _SPARE_CACHE_TOKENS)
+    cache_tokens = before.longest_prompt(longest_prompt) + _SPARE_CACHE_TOKENS
+    rollout["cache_tokens"] = min(before.cache_tokens or cache_tokens, cache_tokens)
     _lower(settings["eval"], max_new_tokens=new_tokens)
     parts = settings["train"]["updates_per_step"] * layout.trainer.copies
     rollout["prompts"] = next(each for each in count(rollout["prompts"]) if each * rollout["samples"] % parts == 0)

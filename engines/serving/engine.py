@@ -19,11 +19,10 @@ from reprise.engines.images.virtualenv import ensure_environment
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import CONTEXT_MARGIN, Generator, GeneratorSettings
 from reprise.engines.models.config import read_model_config
-from reprise.engines.pools.launch import JobVariables
-from reprise.engines.pools.local import inherited_variables
+from reprise.engines.pools.local import variables_without_ray
 from reprise.engines.serving.host import SETTINGS_FILE, STATUS_FILE, HostSettings, HostStatus
 from reprise.engines.system.access import KEY_VARIABLE
-from reprise.engines.system.processes import FIXED_NAMES, ProcessId, end_processes, spawn, wait_until_ready
+from reprise.engines.system.processes import ProcessId, end_processes, spawn, wait_until_ready
 
 _STOP_SECONDS = 15
 
@@ -108,18 +107,7 @@ def _python(settings: ServingSettings, workspace: Workspace, log: Path, log_info
 
 
 def _variables(settings: ServingSettings, code: str) -> dict[str, str]:
-    accelerator, of_a_job = find_accelerator(settings.pool.accelerator), JobVariables.of(settings.pool)
-    inherited = inherited_variables(accelerator)
-    paths = [code, of_a_job.fixed.get("PYTHONPATH"), inherited.get("PYTHONPATH")]
-    variables = {
-        **inherited,
-        **of_a_job.defaults,
-        **of_a_job.fixed,
-        FIXED_NAMES: " ".join(of_a_job.fixed),
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
-        "PYTHONUNBUFFERED": "1",
-    }
+    accelerator, variables = find_accelerator(settings.pool.accelerator), variables_without_ray(settings.pool, code)
     if name := accelerator.visible_devices_variable:
         # The emptiest, since the version that this one replaces is still running.
         devices = accelerator.detect()

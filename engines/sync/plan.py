@@ -14,14 +14,14 @@ from reprise.engines.system.transfer import Rendezvous
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.schema import Precision
+    from reprise.engines.accelerators.base import Accelerator
 
-_BUCKET_BYTES = 128 << 20
 _FEWEST_BUCKETS_OF_A_RANK = 4
 
 
-def bucket_bytes(model_bytes: int, ranks: int) -> int:
+def bucket_bytes(model_bytes: int, ranks: int, accelerator: Accelerator) -> int:
     """A small model gets small buckets, so that the trainer's ranks have similar shares."""
-    return min(_BUCKET_BYTES, math.ceil(model_bytes / ranks / _FEWEST_BUCKETS_OF_A_RANK))
+    return min(accelerator.sync_bucket_bytes, math.ceil(model_bytes / ranks / _FEWEST_BUCKETS_OF_A_RANK))
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from reprise.artifacts.recipe.sections.train import Train
     from reprise.engines.trainers.shares import DataRank, Logprobs, Outline, Rows, Share
 
-LOGITS_PER_CHUNK = 1 << 25
-
 
 @dataclass(frozen=True)
 class TrainerSettings:

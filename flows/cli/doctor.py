@@ -19,7 +19,7 @@ from reprise.artifacts.store.runs import Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.vendor_tools import ToolError, VisibilityError
-from reprise.engines.doctor.client import doctor_job, model_on_disk, run_doctor
+from reprise.engines.doctor.client import doctor_job, model_on_disk, run_doctor, with_engine_checks
 from reprise.engines.doctor.machine import check_device, check_host, describe_device
 from reprise.engines.pools.backends import POOLS, open_pool, provide_environment, require_buildable, require_pool
 from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
@@ -34,23 +34,26 @@ _SHOWN_IN_FULL: tuple[CheckState, ...] = ("skipped", "warning", "failed")
 
 def doctor(arguments: Namespace) -> Outcome:
     name, overrides, workspace = arguments.recipe, list(arguments.overrides), Workspace.from_environment()
-    recipe = read_recipe(name, overrides, Path.cwd()) if name else _recipe_for_this_machine(overrides)
+    for key in () if name else _keys_of(overrides):
+        if key.partition(".")[0] not in _SECTIONS_WITHOUT_RECIPE:
+            raise InputError(f"`{key}` has no effect without a recipe. Name one: reprise doctor RECIPE {key}=...")
+    recipe = read_recipe(name, overrides, Path.cwd()) if name else recipe_for_this_machine(overrides)
     recipe = recipe.resolved()  # a phase can choose the engines
     checks = _Doctor(recipe, workspace, has_recipe=bool(name))
     if POOLS[recipe.pool.kind].is_managed and not recipe.pool.is_local:
-        return _outcome(checks.without_a_cluster())
+        return outcome_of(checks.without_a_cluster())
     require_pool(recipe)
     require_buildable(recipe)
-    return checks.this_machine() if recipe.pool.is_local else _outcome(checks.existing_cluster())
+    return checks.this_machine() if recipe.pool.is_local else outcome_of(checks.existing_cluster())
 
 
-def _recipe_for_this_machine(overrides: list[str]) -> Recipe:
+def _keys_of(overrides: list[str]) -> list[str]:
+    return [each.partition("=")[0].strip() for each in overrides]
+
+
+def recipe_for_this_machine(overrides: list[str]) -> Recipe:
     """The smallest shipped recipe, on the accelerator and the model of device that are here."""
-    recipe, keys = read_recipe("demo", overrides, Path.cwd()), [each.partition("=")[0].strip() for each in overrides]
-    if unused := [key for key in keys if key.partition(".")[0] not in _SECTIONS_WITHOUT_RECIPE]:
-        raise InputError(
-            f"`{unused[0]}` has no effect without a recipe. Name one: reprise doctor RECIPE {unused[0]}=..."
-        )
+    recipe, keys = read_recipe("demo", overrides, Path.cwd()), _keys_of(overrides)
     if not recipe.pool.is_local:
         return recipe
     host = host_accelerator().name
@@ -93,7 +96,7 @@ class _Doctor:
         try:
             found = accelerator.detect()
         except ToolError as error:
-            return _outcome(self._report([], [Check(name="device", state="failed", detail=str(error)), *host]))
+            return outcome_of(self._report([], [Check(name="device", state="failed", detail=str(error)), *host]))
         devices = [describe_device(device) for device in found]
         checks = {device.id: check_device(device, accelerator, pool.device) for device in found}
         quick_checks = [*(check for each in checks.values() for check in each), *host]
@@ -105,17 +108,17 @@ class _Doctor:
             count = accelerator.local_devices(per_node * pool.nodes)
         except InputError as error:
             refusal = Check(name="device count", state="failed", detail=str(error))
-            return replace(_outcome(self._report(devices, [*quick_checks, refusal])), exit_code=error.exit_code)
+            return replace(outcome_of(self._report(devices, [*quick_checks, refusal])), exit_code=error.exit_code)
         try:
             python = self._environment().python
         except InputError as error:
-            return _outcome(self._report(devices, [*quick_checks, *_skipped(str(error))]))
+            return outcome_of(self._report(devices, [*quick_checks, *_skipped(str(error))]))
 
         folder, variables = self._run.cluster_folder, JobVariables.of(pool)
         report = self._run_job(LocalPool(folder, python, accelerator, count, pool.nodes, pool.device_type, variables))
         leased = {device.id for device in report.devices}
         others = [check for device, each in checks.items() if device not in leased for check in each]
-        return _outcome(report.model_copy(update={"devices": devices, "checks": [*others, *report.checks]}))
+        return outcome_of(report.model_copy(update={"devices": devices, "checks": [*others, *report.checks]}))
 
     def _environment(self) -> Environment:
         """Raises InputError if it has not been built yet."""
@@ -136,7 +139,7 @@ class _Doctor:
         """The logs are kept if a check fails."""
         recipe, attempt, code = self._recipe, Attempt(self._run.folder), store_code(self._workspace)
         model = model_on_disk(recipe.model.path) if self._has_recipe else None
-        job = doctor_job(recipe, pool.devices, model, attempt, self._workspace.root)
+        job = with_engine_checks(doctor_job(recipe, pool.devices, model, attempt, self._workspace.root), recipe)
         print(f"checking {pool.devices} device(s) through Ray")
         try:
             with pool.running() as api:
@@ -157,10 +160,13 @@ class _Doctor:
 
 
 def _skipped(reason: str) -> list[Check]:
-    return [Check(name=name, state="skipped", detail=reason) for name in ("versions", "collectives")]
+    return [
+        Check(name=name, state="skipped", detail=reason)
+        for name in ("versions", "collectives", "generator", "attention")
+    ]
 
 
-def _outcome(report: Report) -> Outcome:
+def outcome_of(report: Report) -> Outcome:
     lines = [f"Accelerator: {report.accelerator}", *map(_device_line, report.devices), ""]
     not_listed = {check.name for check in report.checks if check.state == "failed"} | {"device"}
     for name, detail in dict.fromkeys((c.name, c.detail) for c in report.checks if c.state == "passed"):

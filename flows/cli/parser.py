@@ -237,12 +237,27 @@ def _check_before_training(add: _Add) -> None:
         "doctor",
         "doctor:doctor",
         summary="check devices, engine versions and collectives",
-        description="Checks devices, engine versions, storage and collectives. Without a recipe it checks this "
-        "machine, and with one it checks that recipe's pool and model. It builds nothing.",
+        description="Checks devices, engine versions, storage, collectives and kernels. Without a recipe it checks "
+        "this machine, and with one it checks that recipe's pool and model. It builds nothing.",
         examples=["reprise doctor", "reprise doctor recipe.yaml"],
         fails="a check failed",
     )
     _add_recipe(doctor, "pool.accelerator=cpu", default="none")
+
+    check = add(
+        "device-check",
+        "device_check:device_check",
+        summary="train small models on one device, and write a report",
+        description="Qualifies this machine: it trains small random models on one device, and checks the results "
+        "against transformers, with weight sync, offload, a checkpoint, memory and speed. It builds the engine "
+        "environment if that is missing, and needs no network otherwise.",
+        examples=["reprise device-check", "reprise device-check train.backend=fsdp rollout.backend=vllm"],
+        fails="a check failed",
+    )
+    _add_overrides(check, "train.backend=fsdp")
+    check.add_argument(
+        "--report", metavar="FILE", default="device-check.txt", help="where the report goes (default: %(default)s)"
+    )
 
 
 def _train(add: _Add) -> None:

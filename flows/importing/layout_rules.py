@@ -7,13 +7,10 @@ from reprise.artifacts.recipe.sections.pool import Pool
 from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.accelerators import accelerator_names, find_accelerator, host_accelerator
 from reprise.engines.accelerators.base import Accelerator
-from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.layouts import expert_tensor_ranks
 from reprise.flows.importing.translation import Translation, Untranslatable
 
 _DEGREES = ("tensor", "pipeline", "context", "expert")
-# Scripts size the KV cache as a share of memory, which cannot be turned into tokens without the model and device.
-_MOST_CACHE_TOKENS = 2**19
 
 
 def put_accelerator(job: Translation, script_name: str) -> Accelerator:
@@ -134,16 +131,10 @@ def put_memory(job: Translation) -> None:
             responses = int(job.setting("rollout.prompts")) * int(job.setting("rollout.samples"))
             each = -(-responses // int(job.draft.values.get("rollout.replicas", 1)))
             job.put("rollout.concurrency", min(job.count("concurrency"), each))
-    with job.rule("rollout.cache_tokens"):
-        longest = _longest(job, evaluating=True) + CONTEXT_MARGIN
-        most = _MOST_CACHE_TOKENS // 4 if job.is_supervised else _MOST_CACHE_TOKENS  # it only evaluates
-        wanted = min(int(job.draft.values.get("rollout.concurrency", 64)) * longest, most)
-        job.draft.put("rollout.cache_tokens", max(longest, wanted), "A guess. `reprise plan` says whether it fits")
 
 
-def _longest(job: Translation, evaluating: bool = False) -> int:
-    in_evaluation = int(job.draft.values.get("eval.max_new_tokens", 0)) * evaluating
-    return int(job.setting("data.max_prompt_tokens")) + max(int(job.setting("rollout.max_new_tokens")), in_evaluation)
+def _longest(job: Translation) -> int:
+    return int(job.setting("data.max_prompt_tokens")) + int(job.setting("rollout.max_new_tokens"))
 
 
 def put_timeout(job: Translation) -> None:

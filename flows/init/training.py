@@ -14,7 +14,6 @@ from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.recipe.draft import RecipeDraft
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.data import Data
-from reprise.artifacts.recipe.sections.rollout import Rollout
 from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.architecture import ModelConfig
@@ -126,12 +125,6 @@ def put_token_limits(
     if (needed := tuning.room_for(max(prompts)) + system) > _DEFAULT_PROMPT_TOKENS:
         limit = min(needed, context - new - CONTEXT_MARGIN)
         draft.put("data.max_prompt_tokens", limit, "Rows with a longer prompt are not trained on")
-
-    one_request = draft.values.get("data.max_prompt_tokens", _DEFAULT_PROMPT_TOKENS) + new + CONTEXT_MARGIN
-    all_requests = recipe.rollout.concurrency * (round(mean(prompts)) + recipe.rollout.max_new_tokens)
-    cache = max(one_request, 0 if on_host else min(all_requests, tuning.MOST_CACHE_TOKENS))
-    if cache > Rollout().cache_tokens:
-        draft.put("rollout.cache_tokens", -(-cache // 1024) * 1024, "The size of a generator's KV cache")
     return mean(prompts) + mean(responses)
 
 

@@ -1,5 +1,6 @@
 # Qwen3-30B-A3B with GRPO on DAPO-Math-17k: 8 devices train, and 8 generate.
 # docs/how-to/ascend.md shows how to run it.
+# The settings are those of slime's recipe, on twice its devices.
 extends: [parts/on-devices.yaml, site]
 model:
   path: Qwen/Qwen3-30B-A3B
@@ -9,11 +10,12 @@ data:
   max_prompt_tokens: 2048
 algorithm:
   name: grpo
+  clip_high: 0.28
   # The two engines can route a token to different experts, which widens the gap between them.
   correction: {mode: truncate}
 train:
   steps: 200
-  micro_batch_tokens: 10240
+  micro_batch_tokens: 20480
   recompute: full
   offload_optimizer: true
   optimizer: {learning_rate: 1.0e-6, beta2: 0.98, weight_decay: 0.1}
@@ -26,7 +28,6 @@ rollout:
   replicas: 2
   tensor: 4
   concurrency: 128
-  cache_tokens: 786432
 alarms:
   stall_seconds: 3600
 eval:

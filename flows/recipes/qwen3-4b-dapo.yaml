@@ -21,7 +21,6 @@ train:
   save_every: 100
   micro_batch_tokens: 20480
   recompute: full
-  offload_optimizer: true
   optimizer: {learning_rate: 1.0e-6, beta2: 0.98, weight_decay: 0.1}
   parallel: {tensor: 2}
 rollout:
@@ -33,7 +32,6 @@ rollout:
   replicas: 2
   tensor: 2
   concurrency: 128
-  cache_tokens: 524288
 placement:
   # Relax uses one of these two for a reference model, whose KL has weight 0.
   old_policy: {devices: 2}

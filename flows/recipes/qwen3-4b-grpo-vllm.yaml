@@ -15,7 +15,6 @@ train:
   steps: 200
   micro_batch_tokens: 8192
   recompute: full
-  offload_optimizer: true
   optimizer: {learning_rate: 1.0e-6, beta2: 0.98, weight_decay: 0.1}
   parallel: {tensor: 2}
 rollout:
@@ -27,7 +26,6 @@ rollout:
   max_staleness: 1
   tensor: 2
   concurrency: 256
-  cache_tokens: 393216
 eval:
   sets:
     - path: ~/data/aime-2024.parquet

@@ -15,7 +15,6 @@ train:
   updates_per_step: 4
   micro_batch_tokens: 3072
   recompute: full
-  offload_optimizer: true
   optimizer: {learning_rate: 1.0e-6, weight_decay: 0.01}
   parallel: {data: 16}
 rollout:
@@ -27,7 +26,6 @@ rollout:
   replicas: 2
   tensor: 8
   concurrency: 160
-  cache_tokens: 491520
   raw: {enable-prefix-caching: false}
 placement:
   colocate: true

@@ -9,4 +9,3 @@ rollout:
   # verl's recipe samples one response per prompt, which leaves GRPO no group. This one keeps the dense recipe's 5.
   prompts: 16
   concurrency: 40
-  cache_tokens: 122880

@@ -16,6 +16,7 @@ from reprise.engines.evaluation.partial_results import DRAFTS
 from reprise.engines.evaluation.requests import write_requests
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.config import read_model_config
+from reprise.engines.planning.rules import length_limits
 from reprise.tasks.base.context import Context, Result
 from reprise.tasks.base.prefect_ui import log_info, log_warning
 from reprise.tasks.base.retry import with_retries
@@ -138,7 +139,7 @@ def load_harness_tasks(recipe: Recipe, inputs: Inputs) -> "list[Harness]":
 
     model, loaded = inputs.model.folder, []
     tokenizer = Tokenizer(model, inputs.model.template_options)
-    context = min(read_model_config(model).max_positions, recipe.rollout.cache_tokens) - CONTEXT_MARGIN
+    context = min(length_limits(recipe, read_model_config(model)).values()) - CONTEXT_MARGIN
     for settings in recipe.eval.lm_eval:
         load = partial(Harness, settings, tokenizer, recipe.data.system_prompt, context, recipe.eval_new_tokens)
         loaded.append(with_retries(load, recipe.recovery.retries, partial(log_warning, "check")))

@@ -24,7 +24,7 @@ from reprise.engines.images.spec import spec_of
 from reprise.engines.inference.backends import GENERATORS
 from reprise.engines.inference.base import CONTEXT_MARGIN
 from reprise.engines.models.config import read_model_config
-from reprise.engines.planning.rules import require_lengths
+from reprise.engines.planning.rules import length_limits, require_lengths
 from reprise.engines.rewards.registry import needs_gold, refused_answers
 
 T = TypeVar("T")
@@ -152,7 +152,8 @@ def unfit_held_out(recipe: Recipe, sets: Mapping[str, RowSet], model: Path) -> l
             section = "eval" if key.startswith("eval/") else "rollout"
             new_tokens = recipe.eval_new_tokens if section == "eval" else recipe.rollout.max_new_tokens
             needed, remedy = rows.lengths + new_tokens + CONTEXT_MARGIN, f"lower `{section}.max_new_tokens`, or "
-            limits.append((recipe.rollout.cache_tokens, "`rollout.cache_tokens`", "raise that, "))
+            if recipe.rollout.cache_tokens:
+                limits.append((recipe.rollout.cache_tokens, "`rollout.cache_tokens`", "raise that, "))
         for limit, what, further in limits:
             message = (
                 f"up to {needed[rows.kept].max(initial=0)} tokens with the response, but {what} is {limit}. "
@@ -176,10 +177,7 @@ def _require_vision(recipe: Recipe, model: Path, teacher: Path | None) -> None:
 
 def _require_room(recipe: Recipe, rows: RowSet, model: Path, teacher: Path | None) -> None:
     needed = rows.longest + recipe.rollout.max_new_tokens + CONTEXT_MARGIN
-    limits = {
-        "the model's context": read_model_config(model).max_positions,
-        "`rollout.cache_tokens`": recipe.rollout.cache_tokens,
-    }
+    limits = length_limits(recipe, read_model_config(model))
     if teacher:
         limits["the teacher's context"] = read_model_config(teacher).max_positions
     for what, limit in limits.items():

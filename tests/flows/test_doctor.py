@@ -37,7 +37,7 @@ def test_with_an_environment_the_collectives_run_over_gloo(workspace):
     assert outcome.exit_code == 0, outcome.problem
     result = outcome.data
     assert [device["healthy"] for device in result["devices"]] == [True]
-    assert named(result, "passed") >= {"versions", "workspace", "disk", *result["bandwidth"]}
+    assert named(result, "passed") >= {"versions", "workspace", "disk", "generator", "attention", *result["bandwidth"]}
     assert named(result, "skipped") == {"all-gather (uneven sizes)"}
     assert [check["rank"] for check in result["checks"] if check["name"] == "all-to-all"] == [0, 1]
     assert len(result["bandwidth"]) == 7 and min(result["bandwidth"].values()) > 0
@@ -47,7 +47,7 @@ def test_with_an_environment_the_collectives_run_over_gloo(workspace):
 def test_without_an_environment_nothing_is_built(tools, workspace):
     result = _execute(["doctor"]).data
     assert (result["state"], result["accelerator"]) == ("completed", "cpu")
-    assert named(result, "skipped") == {"versions", "collectives"}
+    assert named(result, "skipped") == {"versions", "collectives", "generator", "attention"}
     assert not [path for path in workspace.glob("images/*") if path.is_dir()]
 
 

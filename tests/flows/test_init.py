@@ -280,11 +280,6 @@ def test_the_prompt_lists_the_users_labels(init):
     assert "aa, bb, cc" in recipe.data.system_prompt
 
 
-def test_the_cache_holds_the_longest_response_of_the_evaluation(init):
-    overrides = ["eval.max_new_tokens=4000", "data.max_prompt_tokens=4000", "rollout.max_new_tokens=null"]
-    assert init(write("rows.jsonl", tickets), *overrides).rollout.cache_tokens > 8000
-
-
 @pytest.mark.parametrize(
     ("override", "backend"),
     [("train.lora.rank=8", "fsdp"), ("train.lora.rank=0", "megatron"), ("train.offload_weights=true", "fsdp")],

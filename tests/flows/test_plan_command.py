@@ -35,7 +35,8 @@ def test_a_shipped_recipe_needs_no_data_no_workspace_and_no_large_library(plan, 
         "old_policy": 2,
         "generator": 4,
     }
-    assert 36 == result["roles"]["generator"]["parts_gib"]["kv_cache"] < result["roles"]["generator"]["memory_gib"]
+    # Of 75% of 64 GiB, half the weights take 3.75, and each token takes 72 KiB.
+    assert "takes free memory: about 644,489 tokens, or 28 of the longest" in " ".join(result["notes"])
     assert not {"prefect", "mlflow", "pyarrow", "numpy", "transformers"} & set(ended.stderr.split())
     assert not (tmp_path / "workspace").exists()
 

@@ -95,8 +95,9 @@ class Rollout(Section):
     for all further ones."""
     concurrency: Count = 64
     """The most responses that one replica generates at the same time."""
-    cache_tokens: Count = 16384
-    """The size of each replica's KV cache, in tokens. It must hold the longest prompt with its response."""
+    cache_tokens: Count | None = None
+    """The size of each replica's KV cache, in tokens. It must hold the longest prompt with its response. Null takes
+    the device's free memory. On a CPU, it means 16,384 tokens, or what that response needs."""
     sync: Literal["broadcast", "disk"] = "broadcast"
     """How the weights reach the replicas. `broadcast` sends them from device to device. `disk` goes through storage
     that all nodes share, and writes only what has changed unless the replicas are colocated."""

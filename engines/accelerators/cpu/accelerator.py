@@ -6,8 +6,9 @@ import ctypes
 import os
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,10 @@ class Cpu(Accelerator):
     ray_resource = "CPU"
     collective_backend = "gloo"
     has_ipc = True
+    # All roles share the host's memory.
+    cache_tokens = 16384
+    logits_per_chunk = 1 << 25
+    sync_bucket_bytes = 128 << 20
 
     def __init__(self, cpuinfo: Path = Path("/proc/cpuinfo")) -> None:
         self._cpuinfo = cpuinfo
@@ -87,6 +92,16 @@ class Cpu(Accelerator):
 
     def release_memory(self) -> None:
         ctypes.CDLL(None).malloc_trim(0)
+
+    @contextmanager
+    def peak_memory(self) -> Iterator[Callable[[], int]]:
+        """From torch's record of each allocation and release in this thread."""
+        import torch
+
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
+            yield lambda: max(accumulate(size for _, size in changes))
+        events = profile.kineto_results.events()
+        changes = sorted((each.start_ns(), each.nbytes()) for each in events if each.name() == "[memory]")
 
     @contextmanager
     def share_tensor(self, tensor: Any) -> Iterator[Any]:

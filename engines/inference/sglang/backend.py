@@ -89,6 +89,7 @@ class Sglang:
     client: type[ServerClient] = SglangGenerator
     dialect = SGLANG
     batch_tokens_flag = ("chunked-prefill-size", 8192)  # the default on a device of 80 GiB
+    memory_share_flag = "mem-fraction-static"
     copies_weights_on_host = True
 
     def flags(self, release: str) -> dict[str, Flag]:

@@ -14,6 +14,7 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.inference.flags import Flag, flags_of, read_raw, with_raw
 from reprise.engines.inference.process import Start, serve_for_owner
 from reprise.engines.inference.sglang.backend import SGLANG
+from reprise.engines.inference.sglang.model_classes import refuse_silent_fallback
 from reprise.engines.inference.sglang.server import ASKED_FILE, OTHER_SERVERS
 from reprise.engines.inference.sglang.worker import serve_rank_methods
 from reprise.engines.system.access import REFUSAL, Guard, has_key, take_key
@@ -76,6 +77,7 @@ def main() -> None:
     arguments = prepare_server_args(_arguments(start))
     _demand_key(key)
     serve_rank_methods()
+    refuse_silent_fallback()
     run_server(arguments)
 
 
@@ -85,3 +87,4 @@ if __name__ == "__main__":
 elif __name__ == "__mp_main__":
     _prepare_process()
     serve_rank_methods()
+    refuse_silent_fallback()

@@ -11,7 +11,8 @@ import httpx
 
 from reprise.artifacts.errors import EngineError
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.inference.base import CONTEXT_MARGIN, GeneratorSettings
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.inference.base import GeneratorSettings, memory_share
 from reprise.engines.inference.flags import is_on, raw_value
 from reprise.engines.inference.process import ServerProcess
 from reprise.engines.inference.sglang.client import LOADER
@@ -32,6 +33,10 @@ _SHARED_OUT = ("chunked_prefill_size", "schedule_conservativeness")
 
 class SglangServer(ServerProcess):
     title = "SGLang"
+
+    @staticmethod
+    def variables(accelerator: Accelerator) -> dict[str, str]:
+        return accelerator.sglang_environment(1)
 
     def _command(self, host: str, port: int) -> tuple[list[str], dict[str, str]]:
         arguments = ["reprise.engines.inference.sglang.launch", *flags(self._settings, host, port)]
@@ -65,9 +70,11 @@ class SglangServer(ServerProcess):
         if changes := overridden(json.loads(Path(self._scratch, ASKED_FILE).read_text()), used):
             problem = f"SGLang {info['version']} did not keep all of `rollout.raw`: {'; '.join(changes)}"
             raise EngineError(f"{problem}. Remove what it cannot use here.", settings.log)
-        if (room := info["max_total_num_tokens"] - (_PAGES_LOST - 1) * (used["page_size"] - 1)) < settings.cache_tokens:
+        room = info["max_total_num_tokens"] - (_PAGES_LOST - 1) * (used["page_size"] - 1)
+        if room < (needed := settings.fixed_cache_tokens or settings.longest):
+            what = "`rollout.cache_tokens`" if settings.cache_tokens else "the longest prompt with its `max_new_tokens`"
             raise EngineError(
-                f"SGLang has memory for {room} of the {settings.cache_tokens} tokens of `rollout.cache_tokens`. "
+                f"SGLang has memory for {room} of the {needed} tokens of {what}. "
                 "Lower that, or raise `rollout.tensor` or `rollout.raw.mem-fraction-static`.",
                 settings.log,
             )
@@ -78,13 +85,17 @@ def flags(settings: GeneratorSettings, host: str, port: int) -> list[str]:
     defaults = find_accelerator(settings.accelerator).sglang_flags(settings.releases_memory)
     default_page = next((each.partition("=")[2] for each in defaults if each.startswith("--page-size=")), "1")
     page = int(str(raw_value(settings.raw, "page-size") or default_page))
+    # It takes the lesser of this and what fits. No more than this can be in use at once.
+    tokens = settings.fixed_cache_tokens or (settings.concurrency + 1) * (settings.longest + page)
+    share = f"--mem-fraction-static={memory_share(settings.releases_memory)}"
     return [
         f"--model-path={settings.model}",
+        "--served-model-name=policy",  # by default the path, in which it refuses a colon
         f"--dtype={settings.precision}",
         f"--host={host}",
         f"--port={port}",
-        f"--context-length={settings.context_tokens + CONTEXT_MARGIN}",
-        f"--max-total-tokens={settings.cache_tokens + _PAGES_LOST * (page - 1)}",
+        f"--context-length={settings.longest}",
+        f"--max-total-tokens={tokens + _PAGES_LOST * (page - 1)}",
         f"--tp-size={settings.tensor}",
         f"--load-format={'dummy' if settings.starts_empty else 'auto'}",
         f"--max-running-requests={settings.concurrency + 1}",  # a probe need not wait for a response to end
@@ -97,6 +108,7 @@ def flags(settings: GeneratorSettings, host: str, port: int) -> list[str]:
         "--skip-server-warmup",
         "--log-level-http=warning",
         *["--enable-return-routed-experts"] * settings.records_experts,
+        *[share] * (not settings.fixed_cache_tokens),
         *defaults,
     ]
 

@@ -11,6 +11,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.model_files import read_json
 from reprise.artifacts.recipe.schema import Precision, Recipe
 from reprise.artifacts.recipe.sections.base import RawSettings
+from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.inference.base import CacheLayout
 from reprise.engines.inference.client import ServerClient
@@ -39,7 +40,7 @@ _SET_BY_KEY = {
     "data.max_image_tokens": "mm_processor_kwargs",
     "rollout.tensor": "tensor_parallel_size",
     "rollout.replicas": "data_parallel_*",
-    "rollout.cache_tokens": "gpu_memory_utilization kv_cache_memory_bytes num_gpu_blocks_override",
+    "rollout.cache_tokens": "kv_cache_memory_bytes num_gpu_blocks_override",
     "rollout.concurrency": "max_num_seqs max_num_queued_*",
     "rollout.max_new_tokens": "max_model_len",
     "rollout.temperature": "*generation_config",
@@ -76,6 +77,7 @@ class Vllm:
     client: type[ServerClient] = VllmGenerator
     dialect = VLLM
     batch_tokens_flag = ("max-num-batched-tokens", 2048)
+    memory_share_flag = "gpu-memory-utilization"
     copies_weights_on_host = False
 
     def flags(self, release: str) -> dict[str, Flag]:
@@ -92,7 +94,13 @@ class Vllm:
         return CacheLayout((math.ceil(tokens / block) + 1) * block, copies * block * token_bytes)
 
     def require(self, release: str, recipe: Recipe) -> None:
-        read_raw(recipe.rollout.raw, self.flags(release), VLLM, release)
+        settings = read_raw(recipe.rollout.raw, self.flags(release), VLLM, release)
+        is_fixed = recipe.rollout.cache_tokens or find_accelerator(recipe.pool.accelerator).cache_tokens
+        if is_fixed and "gpu_memory_utilization" in settings:
+            raise InputError(
+                f"`rollout.raw.{self.memory_share_flag}` cannot be set here: "
+                "the cache's size follows from `rollout.cache_tokens`. Remove it."
+            )
         temperatures = {"rollout.temperature": recipe.rollout.temperature} | {
             f"eval.sets.{index}.temperature": each.temperature or 0 for index, each in enumerate(recipe.eval.sets)
         }

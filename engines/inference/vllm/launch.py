@@ -52,7 +52,8 @@ def _configuration(start: Start) -> Any:
     find_accelerator(start.accelerator).prepare_vllm(parsed, read_json(Path(parsed.model, "config.json")))
     # The context picks the default size of a pass.
     config = vllm.AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER)
-    config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
+    if start.cache_tokens:
+        config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
     return config
 
 

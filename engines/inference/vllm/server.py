@@ -4,7 +4,8 @@ import json
 
 from reprise.artifacts.data.tokens.image_processor import image_marks
 from reprise.engines.accelerators import find_accelerator
-from reprise.engines.inference.base import CONTEXT_MARGIN, GeneratorSettings
+from reprise.engines.accelerators.base import Accelerator
+from reprise.engines.inference.base import GeneratorSettings, memory_share
 from reprise.engines.inference.process import ServerProcess
 from reprise.engines.system.processes import LOOPBACK
 
@@ -19,6 +20,10 @@ OWN_VARIABLES = {
 
 class VllmServer(ServerProcess):
     title = "vLLM"
+
+    @staticmethod
+    def variables(accelerator: Accelerator) -> dict[str, str]:
+        return accelerator.vllm_environment(1) | OWN_VARIABLES
 
     def _command(self, host: str, port: int) -> tuple[list[str], dict[str, str]]:
         settings = self._settings
@@ -39,13 +44,14 @@ def flags(settings: GeneratorSettings) -> list[str]:
     return [
         f"--model={settings.model}",
         f"--dtype={settings.precision}",
-        f"--max-model-len={min(settings.context_tokens + CONTEXT_MARGIN, settings.cache_tokens)}",
+        f"--max-model-len={min(settings.longest, settings.cache_tokens or settings.longest)}",
         f"--tensor-parallel-size={settings.tensor}",
         # With `auto`, vLLM would prefer the files in Mistral's own format, which its folders have too.
         "--config-format=hf",
         f"--load-format={'dummy' if settings.starts_empty else 'hf'}",
         f"--max-num-seqs={settings.concurrency + 1}",  # a probe need not wait for a response to end
-        "--gpu-memory-utilization=0.01",  # only asked to be free: the cache has a size of its own
+        # Where the cache has a size of its own, this share is only asked to be free.
+        f"--gpu-memory-utilization={0.01 if settings.fixed_cache_tokens else memory_share(settings.releases_memory)}",
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",
         "--worker-extension-cls=reprise.engines.inference.vllm.worker.Rank",

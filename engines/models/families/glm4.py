@@ -50,7 +50,7 @@ class Glm4(FamilyConfig):
     def _pair_halves(self, heads: Any) -> Any:
         """Puts the even rotated dimensions before the odd ones, which is how Megatron pairs them.
 
-        Queries and keys get the same order, so their products stay. Its `rotary_interleaved` takes no packed row.
+        Queries and keys get the same order, so their products stay.
         """
         rotated = 2 * len(self.rope.frequency_scales)
         result = heads.clone()

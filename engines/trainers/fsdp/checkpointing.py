@@ -17,6 +17,7 @@ from reprise.engines.trainers.fsdp.weights import FsdpWeights
 from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.worker.checkpointing import (
     BackgroundSave,
+    Staging,
     cause_of,
     raise_together,
     random_state,
@@ -60,7 +61,7 @@ class FsdpCheckpointer:
         except (OSError, RuntimeError) as error:
             problem = cause_of(error)
         raise_together(problem)
-        self._save.writing = dcp.async_save(self._tensors(), checkpoint_id=folder, process_group=self._save.group)
+        self._save.begin(folder, sum(each.to_local().nbytes for each in self._tensors().values()), self._tensors)
 
     def finish_save(self, wait: bool) -> bool:
         return self._save.finish(wait)
@@ -77,9 +78,9 @@ class FsdpCheckpointer:
         set_random_state(common["random"][dist.get_rank() if common["layout"] == self._layout else 0], self._device)
         return progress
 
-    def _tensors(self) -> dict[str, Any]:
+    def _tensors(self, stage: Staging = torch.Tensor.detach) -> dict[str, Any]:
         return {
-            state_key(kind, name): self._weights.rows[name].spread(values)
+            state_key(kind, name): self._weights.rows[name].spread(stage(values))
             for name, state in self._optimizer.state().items()
             for kind, values in state.items()
         }

@@ -31,9 +31,8 @@ class FsdpMemory(TrainerMemory):
         if train.offload_weights:
             return [Footprint({}, peaks, {**state, "gradients": gradients})]
         if train.offload_optimizer:
-            peaks += [
-                {"gradients": gradients, "optimizer": 2 * FLOAT * min(trained, self.largest_tensor()) / layout.ranks}
-            ]
+            under_way = min(trained, 2 * self.largest_tensor())  # the moments of two parameters
+            peaks += [{"gradients": gradients, "optimizer": 2 * FLOAT * under_way / layout.ranks}]
             return [Footprint({**state, "optimizer": 0}, peaks, {"optimizer": state["optimizer"]})]
         return [Footprint(state, peaks)]
 

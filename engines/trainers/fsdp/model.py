@@ -35,6 +35,7 @@ class Policy(torch.nn.Module):
         self._packs = not model_config.unpackable
         self.routing = Routing(model_config, world.device)
         accelerator = find_accelerator(settings.accelerator)
+        self._logits_per_chunk = accelerator.logits_per_chunk
         self._packed_layers = PackedLayers(accelerator, world.context, train.recompute == "selective")
         self.model = accelerator.vendors_skeleton(settings.model, settings.precision) or build_skeleton(settings.model)
         self.state_dict_adapter = StateDictAdapter(
@@ -69,7 +70,7 @@ class Policy(torch.nn.Module):
         states = self.model.get_decoder()(**inputs, use_cache=False).last_hidden_state[0]
 
         def score(states: torch.Tensor, targets: torch.Tensor) -> Scores:
-            return score_targets(states, head, targets, len(head), temperature)
+            return score_targets(states, head, targets, len(head), temperature, self._logits_per_chunk)
 
         return score_row(packed, states, score, self._context)
 

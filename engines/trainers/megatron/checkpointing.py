@@ -1,7 +1,6 @@
 """Writes and reads a Megatron distributed checkpoint. Each rank handles its own shards."""
 
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import asdict
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing, tensor_parallel
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, is_main_replica
 from megatron.core.dist_checkpointing.strategies.base import SaveShardedStrategy
@@ -25,6 +23,7 @@ from reprise.engines.trainers.megatron.weights import ShardedWeights
 from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.worker.checkpointing import (
     BackgroundSave,
+    Staging,
     cause_of,
     random_state,
     set_random_state,
@@ -34,7 +33,7 @@ from reprise.engines.trainers.worker.checkpointing import (
 
 
 class _ThreadedStrategy(SaveShardedStrategy):
-    """Writes Megatron's format `torch_dist` from a copy in the host's memory.
+    """Writes Megatron's format `torch_dist` through a BackgroundSave.
 
     Megatron's own writer forks. In a Ray actor its child sometimes crashes, and is then waited for without end.
     """
@@ -44,21 +43,19 @@ class _ThreadedStrategy(SaveShardedStrategy):
     def __init__(self, save: BackgroundSave) -> None:
         super().__init__("torch_dist", 1)
         self._save = save
-        self._thread = ThreadPoolExecutor(1)
 
     def save(self, state: dict[str, dict[int, ShardedTensor]], folder: str) -> None:
-        pieces = defaultdict[str, list[ShardedTensor]](list)
-        for piece in map(copy, state["tensors"].values()):
-            if is_main_replica(piece.replica_id):
-                piece.data = piece.data.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        own = [piece for piece in state["tensors"].values() if is_main_replica(piece.replica_id)]
+
+        def state_of(stage: Staging) -> dict[str, Any]:
+            pieces = defaultdict[str, list[ShardedTensor]](list)
+            for piece in map(copy, own):
+                piece.data = stage(piece.data)
                 pieces[piece.key].append(piece)
-        self._save.writing = self._thread.submit(
-            dcp.save,
-            mcore_to_pyt_state_dict(pieces),
-            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),  # or it would use the device
-            planner=MCoreSavePlanner(flatten_state_dict=False),
-            process_group=self._save.group,
-        )
+            return mcore_to_pyt_state_dict(pieces)
+
+        size = sum(piece.data.nbytes for piece in own)
+        self._save.begin(folder, size, state_of, MCoreSavePlanner(flatten_state_dict=False))
 
 
 class MegatronCheckpointer:

@@ -12,6 +12,7 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
+from reprise.engines.accelerators import find_accelerator
 from reprise.engines.models.config import read_family_config
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.megatron.model import build_policy, forward_packed
@@ -102,6 +103,7 @@ class MegatronForwardBackward(ForwardBackward):
         _connect_routers(model, self.routing, settings.train.replay_experts)
         self.model = model
         self._output_weight = output_weight
+        self._logits_per_chunk = find_accelerator(settings.accelerator).logits_per_chunk
 
     def _run(self, rows: Iterator[Packed], count: int, finish: Finish, temperature: float) -> None:
         def forward_step(remaining: Iterator[Packed], model: torch.nn.Module) -> tuple[torch.Tensor, Any]:
@@ -110,7 +112,8 @@ class MegatronForwardBackward(ForwardBackward):
 
         def score(states: torch.Tensor, targets: torch.Tensor) -> Scores:
             group = parallel_state.get_tensor_model_parallel_group()
-            return score_targets(states, self._output_weight(), targets, self._config.vocabulary, temperature, group)
+            weight, vocabulary = self._output_weight(), self._config.vocabulary
+            return score_targets(states, weight, targets, vocabulary, temperature, self._logits_per_chunk, group)
 
         def as_megatron_expects(packed: Packed, hidden: torch.Tensor) -> tuple[torch.Tensor, int, None]:
             scores = score_row(packed, hidden[:, 0], score, parallel_state.get_context_parallel_group())

@@ -40,7 +40,9 @@ class CoreAttention(torch.nn.Module):
         packed_seq_params: PackedRow,
         **__: Any,
     ) -> torch.Tensor:
-        return self._attend(query, key, value, packed_seq_params.segments, parallel_state.get_context_parallel_group())
+        segments, group = packed_seq_params.segments, parallel_state.get_context_parallel_group()
+        # Megatron's second axis is a batch, of one row.
+        return self._attend(query.squeeze(1), key.squeeze(1), value.squeeze(1), segments, group).flatten(1)[:, None]
 
 
 class RMSNorm(torch.nn.Module):

@@ -184,5 +184,6 @@ def _trainer(stage: _Stage, sending: float) -> Footprint:
         reduced = (stage.size - stage.experts) * (copies > 1) + stage.experts * (of_experts > 1)
         peaks += [{"buffers": gradient_width * reduced + table * is_first}]
     if offloaded:
-        peaks += [{"optimizer": 2 * FLOAT * min(own, max(matrix, stage.table * (is_first or stage.is_last)))}]
+        largest = max(matrix, stage.table * (is_first or stage.is_last))
+        peaks += [{"optimizer": 2 * FLOAT * min(own, 2 * largest)}]  # two parameters' moments are under way
     return Footprint(held, [*peaks, {"sync": sending}], {"optimizer": offloaded})

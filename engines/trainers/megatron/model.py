@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.models.gpt import GPTModel
-from megatron.core.transformer.enums import AttnBackend, ModelType
+from megatron.core.transformer.enums import ModelType
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.transformer_config import TransformerConfig
 
@@ -50,7 +50,7 @@ class Policy(GPTModel):
 
     def _preprocess(self, input_ids: torch.Tensor, position_ids: torch.Tensor, **options: Any) -> tuple[Any, ...]:
         embedded, _, *rest = super()._preprocess(input_ids, position_ids, **options)
-        return embedded, position_ids[0, :, None, None] * self.frequencies, *rest
+        return embedded, position_ids[0, :, None, None, None] * self.frequencies, *rest
 
     def _postprocess(self, hidden_states: torch.Tensor, **_: Any) -> torch.Tensor:
         if not self.post_process:
@@ -85,20 +85,16 @@ def init_parallel(settings: TrainerSettings) -> torch.device:
 
 def forward_packed(model: torch.nn.Module, packed: Packed) -> torch.Tensor:
     """Hidden states of this rank's part, shaped [tokens, 1, hidden]."""
-    # Given the segments' bounds, Megatron would work out positions of its own.
+    # To Megatron the row is one sequence. Given the segments' bounds, it would work out positions of its own.
     segments = Segments(packed.lengths, packed.prefixes, packed.token_ids.device)
     part = own_part(packed, parallel_state.get_context_parallel_group())
-    row = PackedRow(
-        qkv_format="thd", segments=segments, experts=None if packed.experts is None else packed.experts[part]
-    )
+    row = PackedRow(segments=segments, experts=None if packed.experts is None else packed.experts[part])
     token_ids, positions = packed.token_ids[None, part], packed.positions[None, part]
     return model(token_ids, positions, attention_mask=None, packed_seq_params=row)
 
 
 def build_policy(model: FamilyConfig, settings: TrainerSettings) -> Policy:
     train, raw = settings.train, raw_settings_of(settings)["model"]
-    if "attention_backend" in raw:
-        raw["attention_backend"] = AttnBackend[raw["attention_backend"]]
     config = _config(model, train, getattr(torch, settings.precision), raw)
     for name, text in train.raw.items():
         if (name := name.replace("-", "_")) in raw and (held := getattr(config, name)) != raw[name]:

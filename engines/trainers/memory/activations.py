@@ -7,7 +7,6 @@ from reprise.artifacts.recipe.sections.train import Parallel
 from reprise.engines.models.architecture import ModelConfig
 from reprise.engines.models.layouts import expert_tensor_ranks
 from reprise.engines.models.param_count import Layer
-from reprise.engines.trainers.base import LOGITS_PER_CHUNK
 from reprise.engines.trainers.memory.footprint import FLOAT, Usage, Workload
 
 # transformers' delta rule works on so many tokens at a time.
@@ -228,7 +227,8 @@ class Activations:
 
     @property
     def _has_kernel(self) -> bool:
-        return self.job.accelerator.has_transformer_engine
+        accelerator = self.job.accelerator
+        return accelerator.has_transformer_engine and self.job.precision in accelerator.attention_precisions
 
     @property
     def _trains_weights(self) -> bool:
@@ -237,7 +237,7 @@ class Activations:
 
 def scoring(job: Workload, scored: float, vocabulary: int, gradient: float, backward: bool) -> list[Usage]:
     """As `ops/logprobs.py` does it. `gradient` is the bytes of the output layer's, if that is trained."""
-    rows = max(1, LOGITS_PER_CHUNK // vocabulary)
+    rows = max(1, job.accelerator.logits_per_chunk // vocabulary)
     chunk, has_several = min(scored, rows) * vocabulary, scored > rows
     # The product, its shifted copy and the exponentials. Earlier chunks are computed again beside the gradient.
     forward: Usage = {"logits": chunk * (job.itemsize + 2 * FLOAT), "buffers": gradient * has_several}

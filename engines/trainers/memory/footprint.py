@@ -140,5 +140,5 @@ class TrainerMemory(ABC):
     def _bucket(self) -> int:
         """A tensor is never cut to fit one."""
         job = self.job
-        usual = bucket_bytes(job.itemsize * job.model.parameters, job.recipe.train.parallel.ranks)
+        usual = bucket_bytes(job.itemsize * job.model.parameters, job.recipe.train.parallel.ranks, job.accelerator)
         return max(usual, job.itemsize * self.largest_tensor()) if job.sync else 0

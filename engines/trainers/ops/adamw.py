@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from itertools import cycle
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim.adamw import adamw
+
+from reprise.engines.trainers.ops.host_memory import host_tensor_like
 
 if TYPE_CHECKING:
     from reprise.artifacts.recipe.sections.train import Optimizer
@@ -20,28 +23,33 @@ class AdamW(torch.optim.AdamW):
         empty = [{**group, "params": []} for group in groups]
         super().__init__(empty, settings.learning_rate, (settings.beta1, settings.beta2), settings.epsilon, fused=True)
         self._offload = offload
+        self._streams: list[Any] = []
+        empty_like = host_tensor_like if offload else torch.empty_like
         for group, given in zip(self.param_groups, groups, strict=True):
             group["params"] = given["params"]
             for parameter in group["params"]:
-                device = "cpu" if offload else parameter.device
-                moments = {name: torch.zeros_like(parameter, device=device) for name in MOMENTS}
+                moments = {name: empty_like(parameter).zero_() for name in MOMENTS}
                 self.state[parameter] = {"step": parameter.new_zeros(()), **moments}
 
     @torch.no_grad()
     def step(self) -> None:
         if not self._offload:
             super().step()
-            return
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                self._step_from_host(parameter, group)
+        elif parameters := [(parameter, group) for group in self.param_groups for parameter in group["params"]]:
+            device = torch.get_device_module(parameters[0][0].device)
+            # On two streams, one parameter's moments arrive while another's leave.
+            self._streams = self._streams or [device.Stream(), device.Stream()]
+            device.synchronize()
+            for (parameter, group), stream in zip(parameters, cycle(self._streams)):
+                with device.stream(stream):
+                    self._step_from_host(parameter, group)
+            device.synchronize()
 
     def _step_from_host(self, parameter: torch.Tensor, group: dict[str, Any]) -> None:
-        """Only this parameter's moments are on the device."""
         state = self.state[parameter]
-        mean, square = (state[name].to(parameter.device, copy=True) for name in MOMENTS)
+        mean, square = (state[name].to(parameter.device, non_blocking=True, copy=True) for name in MOMENTS)
         beta1, beta2 = group["betas"]
         options = {name: group[name] for name in ("lr", "weight_decay", "eps", "fused", "amsgrad", "maximize")}
         adamw([parameter], [parameter.grad], [mean], [square], [], [state["step"]], beta1=beta1, beta2=beta2, **options)
         for name, moment in zip(MOMENTS, (mean, square), strict=True):
-            state[name].copy_(moment)
+            state[name].copy_(moment, non_blocking=True)

@@ -86,13 +86,14 @@ class SegmentAttention:
     def __init__(self, accelerator: Accelerator, softmax_scale: float) -> None:
         self._scale = softmax_scale
         self._kernel = accelerator.attention_kernel(softmax_scale)
+        self._kernel_dtypes = [getattr(torch, each) for each in accelerator.attention_precisions if self._kernel]
 
     def __call__(
         self, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, segments: Segments, group: dist.ProcessGroup
     ) -> torch.Tensor:
         """All are shaped [tokens, heads, width]."""
         ranks = group.size()
-        attend = self._with_kernel if self._kernel else self._span_by_span
+        attend = self._with_kernel if query.dtype in self._kernel_dtypes else self._span_by_span
         if ranks == 1:
             return attend(query, key, value, segments)
 

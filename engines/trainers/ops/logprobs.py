@@ -6,8 +6,6 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from reprise.engines.trainers.base import LOGITS_PER_CHUNK
-
 
 def score_targets(
     hidden: torch.Tensor,
@@ -15,6 +13,7 @@ def score_targets(
     targets: torch.Tensor,
     vocabulary: int,
     temperature: float,
+    logits_per_chunk: int,
     group: dist.ProcessGroup | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Only one chunk of logits exists at a time: all but the last are computed again for the backward pass."""
@@ -22,7 +21,7 @@ def score_targets(
     def score(hidden: torch.Tensor, weight: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return _FromLogits.apply(hidden @ weight.T, targets, vocabulary, temperature, group)
 
-    rows = max(1, LOGITS_PER_CHUNK // len(output_weight))
+    rows = max(1, logits_per_chunk // len(output_weight))
     whole, rest = divmod(len(targets), rows)
     sizes = [rest] * bool(rest or not whole) + [rows] * whole
     *earlier, last = zip(hidden.split(sizes), [output_weight] * len(sizes), targets.split(sizes), strict=True)

@@ -5,10 +5,12 @@ import enum
 import math
 import pickle
 import random
+import socket
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,9 +22,15 @@ from torch.distributed.checkpoint.utils import _create_file_view
 
 from reprise.artifacts.errors import EngineError
 from reprise.artifacts.files.documents import DamagedError
+from reprise.engines.models.batching import in_batches
+from reprise.engines.system.memory import available_memory
 from reprise.engines.trainers.base import Progress
 from reprise.engines.trainers.ops.collectives import from_all_ranks
 
+Staging = Callable[[torch.Tensor], torch.Tensor]
+_FILE_BYTES = 1 << 30
+# Of the available memory. The rest is for what training takes meanwhile.
+_MOST_SHARE_FOR_A_COPY = 0.5
 _PLAIN_NAMES = {("torch", "Size"), ("torch.serialization", "_get_layout"), ("pathlib", "PosixPath")}
 
 
@@ -39,22 +47,72 @@ class Checkpointer(Protocol):
 
 
 class BackgroundSave:
-    """A save that a thread of each rank writes while training goes on."""
+    """A save that a thread of each rank writes from a copy in the host's memory, while training goes on.
+
+    If a host has no room for the copy, training waits, and the tensors go from the devices to the disk.
+    """
 
     def __init__(self, timeout_seconds: int) -> None:
         self.group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds))
         """The threads' own, so that their messages stay apart from those of training."""
-        self.writing: futures.Future[Any] | None = None
+        self._thread = futures.ThreadPoolExecutor(1)
+        self._writing: futures.Future[Any] | None = None
+
+    def begin(
+        self,
+        folder: Path | str,
+        size: int,
+        state_of: Callable[[Staging], dict[str, Any]],
+        planner: dcp.SavePlanner | None = None,
+    ) -> None:
+        """`state_of` passes each of this rank's tensors, which take `size` bytes, through the function it is given."""
+        write = partial(dcp.save, storage_writer=_Writer(folder), planner=planner, process_group=self.group)
+        if _hosts_have_room(size):
+            self._writing = self._thread.submit(write, state_of(_copy_on_host))
+            return
+        try:
+            write(state_of(torch.Tensor.detach))  # in this thread, whose device is set
+        except (CheckpointException, OSError, RuntimeError) as error:
+            raise EngineError(cause_of(error)) from None
 
     def finish(self, wait: bool) -> bool:
-        if not self.writing:
+        if not self._writing:
             return True
-        done, _ = futures.wait([self.writing], None if wait else 0)
+        done, _ = futures.wait([self._writing], None if wait else 0)
         if not all(from_all_ranks(bool(done))):
             return False
-        error, self.writing = self.writing.exception(), None
+        error, self._writing = self._writing.exception(), None
         raise_together(cause_of(error) if error else None)
         return True
+
+
+def _copy_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _hosts_have_room(size: int) -> bool:
+    ranks = from_all_ranks((socket.gethostname(), size, available_memory()))
+    needed = Counter[str]()
+    for host, own, _ in ranks:
+        needed[host] += own
+    return all(needed[host] <= _MOST_SHARE_FOR_A_COPY * available for host, _, available in ranks)
+
+
+class _Writer(dcp.FileSystemWriter):
+    """Gives each rank several files, since torch keeps a file's tensors in the host's memory until it is closed."""
+
+    def __init__(self, folder: Path | str) -> None:
+        super().__init__(folder, per_thread_copy_ahead=0)  # or it would use the device
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[Any]]:
+        results = []
+        files = in_batches(plan.items, lambda item: item.tensor_storage_size() or 1, _FILE_BYTES)
+        for number, items in enumerate(files):
+            name = dataclasses.replace(plan.storage_data, prefix=plan.storage_data.prefix + f"{number}_" * bool(number))
+            results += super().write_data(dataclasses.replace(plan, items=items, storage_data=name), planner).wait()
+        written = torch.futures.Future[list[Any]]()
+        written.set_result(results)
+        return written
 
 
 def raise_together(problem: str | None) -> None:

@@ -1,7 +1,7 @@
 """The engine that each back end implements: the policy with its gradients, its optimizer and its weights."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from reprise.engines.rl.objective import SUMS
 from reprise.engines.trainers.base import TrainerSettings
 from reprise.engines.trainers.micro_batches import PromptGroup
 from reprise.engines.trainers.ops.collectives import from_all_ranks
+from reprise.engines.trainers.ops.host_memory import Offloader
 from reprise.engines.trainers.ops.packing import Packed
 from reprise.engines.trainers.worker.forward_backward import Finish, ForwardBackward
 
@@ -131,40 +132,3 @@ class Engine(ABC):
     @abstractmethod
     def offload(self, keep_weights: bool) -> None:
         """Frees the device's memory until `offloader.restore` is called."""
-
-
-class Offloader:
-    """Frees the device memory under tensors, and later fills it again. The tensors and their views stay valid."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._freed: list[tuple[torch.Tensor, torch.Tensor | None]] = []
-
-    def offload(self, tensors: Iterable[torch.Tensor], but: Iterable[torch.Tensor] = ()) -> None:
-        """Moves their values to the host's memory. Whatever shares memory with a tensor of `but` stays."""
-        staying = {tensor.untyped_storage().data_ptr() for tensor in but}
-        for whole in self._whole_storages(tensors):
-            if whole.untyped_storage().data_ptr() not in staying:
-                self._free(whole, whole.to("cpu", copy=True))
-
-    def drop(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Frees them without keeping their values."""
-        for whole in self._whole_storages(tensors):
-            self._free(whole, None)
-
-    def restore(self) -> None:
-        while self._freed:
-            whole, values = self._freed.pop()
-            whole.untyped_storage().resize_(whole.nbytes)
-            if values is not None:
-                whole.copy_(values)
-
-    def _whole_storages(self, tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-        """As flat tensors, since torch_npu cannot be relied on to copy a bare storage."""
-        for tensor in tensors:
-            if tensor.device.type == self._device.type and (size := tensor.untyped_storage().nbytes()):
-                yield tensor.detach().as_strided([size // tensor.itemsize], [1], 0)
-
-    def _free(self, whole: torch.Tensor, values: torch.Tensor | None) -> None:
-        self._freed.append((whole, values))
-        whole.untyped_storage().resize_(0)

@@ -44,7 +44,7 @@ class WeightSender:
         self._lanes = lanes
         # Ranks that are left over gather nothing, so that each bucket is gathered within its lane.
         self._gatherers = ranks - ranks % lanes
-        capacity = bucket_bytes(itemsize * sum(weight.size for weight in weights), ranks)
+        capacity = bucket_bytes(itemsize * sum(weight.size for weight in weights), ranks, self._accelerator)
         self._batches = in_batches(weights, lambda weight: itemsize * weight.size, capacity)
         buckets = [
             Bucket({name: shape for weight in batch for name, shape in weight.parts.items()}, self._settings.precision)

@@ -159,7 +159,7 @@ dropped:
   Reprise chooses the kernels for each accelerator: >-
     *.use_torch_compile *.use_fused_kernels *.use_liger *.use_flash_attn *_fusion *.moe_token_dispatcher_type
     *.actor.*attention_backend *.model.*attention_backend
-  "`rollout.cache_tokens` sizes the cache": "*.gpu_memory_utilization *.max_model_len"
+  "the KV cache takes free memory": "*.gpu_memory_utilization *.max_model_len"
   it tunes that project's internals: >-
     *.log_prob_* *.checkpoint_engine.* *.entropy_from_logits_* *.entropy_checkpointing *.layered_summon *.use_shm
     data.dataloader_num_workers data.filter_overlong_prompts_workers data.val_batch_size data.gen_batch_size

@@ -1,8 +1,8 @@
 """Our calls to the vendors' modules, which are replaced here. test_mindspeed.py has MindSpeed's real source."""
 
-import importlib
 import os
 import sys
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
@@ -11,34 +11,32 @@ import pytest
 import torch
 
 from reprise.engines.accelerators import find_accelerator
+from reprise.engines.doctor.attention import check_attention
 from reprise.engines.pools.launch import JobVariables, runtime_env
 from reprise.engines.trainers.ops.attention import SegmentAttention, Segments
 from tests.engines.accelerators.without_ascend import aligned_bottom_right, npu_fusion_attention
 
 
-class TransformerEnginesAttention:
-    def __init__(self, num_attention_heads, kv_channels, num_gqa_groups, softmax_scale, **options):
-        mask = "padding_causal_bottom_right"
-        assert options == {"qkv_format": "thd", "attn_mask_type": mask, "attention_type": "cross"}
-        self._shapes, self._scale = [(num_attention_heads, kv_channels), (num_gqa_groups, kv_channels)], softmax_scale
-
-    def __call__(self, query, key, value, *, cu_seqlens_q, cu_seqlens_kv, max_seqlen_q, max_seqlen_kv):
-        assert [query.shape[1:], key.shape[1:]] == self._shapes
-        assert cu_seqlens_q.dtype == cu_seqlens_kv.dtype == torch.int32
-        assert (max_seqlen_q, max_seqlen_kv) == (cu_seqlens_q.diff().max(), cu_seqlens_kv.diff().max())
-        bounds = cu_seqlens_q.tolist(), cu_seqlens_kv.tolist()
-        return aligned_bottom_right(*bounds, query, key, value, self._scale).flatten(1)
+def flash_attention(query, key, value, query_bounds, key_bounds, max_q, max_k, is_causal, scale, window, *more):
+    """In place of the operator behind torch's own `varlen_attn`, which only a GPU has."""
+    assert (is_causal, window, query_bounds.dtype, key_bounds.dtype) == (True, [-1, 0], torch.int32, torch.int32)
+    assert (max_q, max_k) == (query_bounds.diff().max(), key_bounds.diff().max())
+    return aligned_bottom_right(query_bounds.tolist(), key_bounds.tolist(), query, key, value, scale), None, None
 
 
-VENDORS_MODULES = {
-    "transformer_engine.pytorch": SimpleNamespace(DotProductAttention=TransformerEnginesAttention),
-    "torch_npu": SimpleNamespace(npu_fusion_attention=npu_fusion_attention),
-}
+@pytest.fixture
+def kernels():
+    import_module("torch.nn.attention.varlen")
+    with (
+        patch.object(torch.ops.torch_attn, "_varlen_attn", flash_attention),
+        patch.dict(sys.modules, torch_npu=SimpleNamespace(npu_fusion_attention=npu_fusion_attention)),
+    ):
+        yield
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda", "npu"])
 @pytest.mark.parametrize("prefixes", [[None, 0, 0, 0, 0, 0, 0, None, None, 8], [None] * 10], ids=["shared", "unshared"])
-def test_a_packed_row_gets_the_attention_of_a_dense_mask(name, prefixes):
+def test_a_packed_row_gets_the_attention_of_a_dense_mask(kernels, monkeypatch, name, prefixes):
     lengths = [3, 2, 4, 70, 30, 1, 40, 1, 5, 2]
     segment = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     prefix = torch.tensor([-1 if each is None else each for each in prefixes])[segment]
@@ -48,17 +46,56 @@ def test_a_packed_row_gets_the_attention_of_a_dense_mask(name, prefixes):
     query, key, value = (each.transpose(0, 1).repeat_interleave(4 // each.shape[1], 0) for each in inputs)
     expected = ((0.3 * query @ key.mT).masked_fill(~visible, -torch.inf).softmax(-1) @ value).transpose(0, 1)
 
-    with patch.dict(sys.modules, VENDORS_MODULES):
-        layer = SegmentAttention(find_accelerator(name), softmax_scale=0.3)
+    monkeypatch.setattr(type(find_accelerator(name)), "attention_precisions", ("float32",))
+    layer = SegmentAttention(find_accelerator(name), softmax_scale=0.3)
     output = layer(*inputs, Segments(lengths, prefixes, "cpu"), SimpleNamespace(size=lambda: 1))
 
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), inputs) for each in (output, expected)))
 
 
+@pytest.mark.parametrize(
+    ("name", "precision", "state"),
+    [
+        ("cpu", "float32", "passed"),
+        ("cuda", "bfloat16", "passed"),
+        ("cuda", "float32", "warning"),
+        ("npu", "bfloat16", "passed"),
+    ],
+)
+def test_the_doctor_passes_a_right_kernel_and_names_a_precision_without_one(kernels, name, precision, state):
+    accelerator = find_accelerator(name)
+    accelerator.torch_device = "cpu"
+    assert check_attention(accelerator, precision).state == state
+
+
+def aligned_top_left(query, key, value, queries, keys):
+    ends = [start + length for start, length in zip(keys.bounds.tolist(), queries.bounds.diff().tolist(), strict=False)]
+    seen = torch.cat([torch.arange(*pair) for pair in zip(keys.bounds.tolist(), ends, strict=False)])
+    return aligned_bottom_right(*[queries.bounds.tolist()] * 2, query, key[seen], value[seen], 0.11)
+
+
+def without_the_keys_gradient(query, key, value, queries, keys):
+    return aligned_bottom_right(
+        queries.bounds.tolist(), keys.bounds.tolist(), query, key.detach() + 0 * key, value, 0.11
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "result"), [(aligned_top_left, "output"), (without_the_keys_gradient, "keys' gradient")]
+)
+def test_the_doctor_fails_a_wrong_kernel(kernel, result):
+    accelerator = find_accelerator("cpu")
+    accelerator.attention_kernel = lambda _: kernel
+    check = check_attention(accelerator, "bfloat16")
+    assert check.state == "failed" and f"the {result} is" in check.detail
+
+
 def test_keys_and_values_are_not_copied_when_no_prompt_is_shared():
     inputs, kernel = [torch.randn(5, 2, 8) for _ in range(3)], MagicMock(side_effect=lambda query, *_: query)
-    layer = SegmentAttention(SimpleNamespace(attention_kernel=lambda _: kernel), softmax_scale=0.3)
+    layer = SegmentAttention(
+        SimpleNamespace(attention_kernel=lambda _: kernel, attention_precisions=["float32"]), softmax_scale=0.3
+    )
     layer(*inputs, Segments([2, 3], [None, None], "cpu"), SimpleNamespace(size=lambda: 1))
     assert [each.data_ptr() for each in kernel.call_args.args[:3]] == [each.data_ptr() for each in inputs]
 
@@ -76,7 +113,7 @@ def test_mindspeed_loads_after_torch_npu_and_before_megatron_and_gets_the_runs_s
             find_accelerator("npu").prepare_megatron({})
         del sys.modules["megatron.core"]
         find_accelerator("npu").prepare_megatron({"moe_permute_fusion": True})
-        after_torch_npu, flags, settings = importlib.import_module("mindspeed.megatron_adaptor").seen
+        after_torch_npu, flags, settings = import_module("mindspeed.megatron_adaptor").seen
     assert (after_torch_npu, flags, sys.argv[1:]) == (True, [], ["--node-id=7"])
     assert settings["use_flash_attn"] is settings["moe_permute_fusion"] is True
 

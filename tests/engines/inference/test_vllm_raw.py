@@ -36,6 +36,11 @@ def test_a_raw_flag_replaces_a_default_and_json_stays_whole(release):
     assert written == ["--block-size=32", "--no-enforce-eager", '--compilation-config={"a": 1}']
 
 
+def test_the_share_of_memory_can_be_set_where_the_cache_takes_free_memory():
+    overrides = ["rollout.raw.gpu-memory-utilization=0.6"]
+    Vllm().require("0.23.0", read_recipe("qwen3-4b-grpo-vllm", overrides, Path.cwd()))
+
+
 def test_qwen35_without_its_tower_needs_the_newer_release(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3_5_text"}')
     Vllm().require_model("0.29.0", tmp_path)

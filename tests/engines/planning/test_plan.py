@@ -8,6 +8,7 @@ import pytest
 from reprise.artifacts.errors import InputError
 from reprise.engines.inference.vllm import cache
 from reprise.engines.models.param_count import UncountableError, count_parameters
+from reprise.engines.planning.generator import free_cache_tokens
 from reprise.engines.planning.job import Job
 from reprise.engines.planning.plan import Plan, disk_bytes
 from reprise.engines.planning.verdict import require_memory, short_of_host_memory, verdict
@@ -125,7 +126,22 @@ def test_colocated_roles_take_turns(plan):
     assert together.devices.in_use == 1 and together.fullest.needed == apart.fullest.needed
     embedding = 2 * 151936 * 2560  # the largest bucket, of which each side holds three
     assert load(together, "during a sync").needed == pytest.approx(4 * SMALL + 6 * embedding, rel=0.01)
-    assert load(together, "host").needed - load(apart, "host").needed == pytest.approx(14 * SMALL, rel=1e-3)
+    assert apart.host_load is None and load(together, "host").needed == pytest.approx(14 * SMALL, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "share"),
+    [("", 0.8), ("placement.colocate=true", 0.7), ("rollout.raw.mem-fraction-static=0.5", 0.5)],
+)
+def test_a_cache_without_a_size_takes_what_the_weights_leave_of_the_engines_share(plan, overrides, share):
+    job = plan(f"rollout.max_new_tokens=30000 {overrides}").job
+    assert free_cache_tokens(job, 1) == pytest.approx((share * 80 * GIB - 2 * SMALL) / (36 * 2 * 8 * 128 * 2), abs=1)
+    assert free_cache_tokens(plan(overrides).job, 1) == 64 * (1024 + 256 + 8)  # no more could be in use
+
+
+def test_on_a_host_a_cache_without_a_size_is_small_but_holds_a_response(plan):
+    assert plan(ON_HOST).job.cache_tokens == 16384
+    assert plan(f"{ON_HOST} rollout.max_new_tokens=30000").job.cache_tokens == 1024 + 30000 + 8
 
 
 def test_a_replica_must_fit_within_sglangs_share(plan):
@@ -178,13 +194,13 @@ def test_a_run_that_only_evaluates_has_only_generators(folder):
     def job(overrides=""):
         return Job.of(recipe_of(folder, "30b", overrides).without_training(), trains=False)
 
-    assert [group.role for group in Plan(job()).device_groups] == ["generator"] and require_memory(job()) is None
+    assert [group.role for group in Plan(job()).device_groups] == ["generator"] and Plan(job()).fits
     with pytest.raises(InputError, match=r"1 more device: rollout\.tensor=2$"):
         require_memory(job("pool.device=a100-40g"))
 
 
-def test_a_host_that_cannot_hold_a_save_is_told(plan):
+def test_a_host_that_cannot_hold_what_is_offloaded_is_told(plan):
     job = plan("train.offload_optimizer=true").job
-    gib = (8 + 14) * PARAMETERS["4b"] / 2**30  # the moments, and a copy of the checkpoint
+    gib = 8 * PARAMETERS["4b"] / 2**30  # the moments
     assert short_of_host_memory(job, 1.01 * gib) is None
     assert f"about {gib:.0f} GiB" in short_of_host_memory(job, 0.99 * gib)

@@ -21,7 +21,6 @@ import math
 import pickle
 import traceback
 import warnings
-from dataclasses import replace
 from datetime import timedelta
 from importlib import import_module
 from unittest.mock import patch
@@ -34,14 +33,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from reprise.artifacts.errors import RepriseError
 from reprise.artifacts.files.tensor_files import TensorType
-from reprise.engines.models.config import read_family_config
 from reprise.engines.models.hugging_face import write_model
 from reprise.engines.trainers.backends import start_rank
-from reprise.engines.trainers.megatron.model import build_policy, forward_packed
+from reprise.engines.trainers.megatron.model import forward_packed
 from reprise.engines.trainers.micro_batches import PromptGroup, Response
 from reprise.engines.trainers.ops import logprobs
 from reprise.engines.trainers.ops.collectives import from_all_ranks
 from reprise.engines.trainers.ops.packing import pack
+from reprise.engines.trainers.worker import checkpointing
 from reprise.engines.trainers.worker.ranks import RefWorkerRank, TrainerRank
 
 # Once for all ranks, rather than in each after the fork.
@@ -51,7 +50,7 @@ for module in ("auto", "llama", "qwen3_5", "qwen3_5_moe"):
     import_module(f"transformers.models.{module}.modeling_{module}")
 gc.freeze()
 # So that tiny models have several chunks too.
-logprobs.LOGITS_PER_CHUNK = 2048
+type(find_accelerator("cpu")).logits_per_chunk = 2048
 
 
 def _on_rank_0(sharded):
@@ -78,7 +77,7 @@ class Inspected(TrainerRank):
         others = (torch.uint8, torch.bool)
         tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor) and each.dtype not in others]
         tensors = [getattr(each, "_local_tensor", each) for each in tensors if not each.is_meta]
-        on_the_host = {id(values) for _, values in self.engine.offloader._freed}
+        on_the_host = {id(piece) for _, pieces in self.engine.offloader._freed for piece in pieces}
         tensors = [each for each in tensors if id(each) not in on_the_host]
         return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
 
@@ -103,17 +102,12 @@ class Inspected(TrainerRank):
     def child_processes(self):
         return [each.cmdline() for each in psutil.Process().children()]
 
-    def attention_on_a_gpu(self, precision, raw):
-        """The kernels that Megatron allows Transformer Engine, in a model that is built with the settings of `cuda`."""
-        train = self._settings.train.model_copy(update={"raw": raw})
-        settings = replace(self._settings, precision=precision, train=train)
-        kernels = {name: f"NVTE_{name.upper()}_ATTN" for name in ("flash", "fused", "unfused")}
+    def save_on_a_full_host(self, folder):
         with (
-            patch.object(type(self._accelerator), "megatron_settings", find_accelerator("cuda").megatron_settings),
-            patch.dict(os.environ, clear=True),
+            patch.multiple(checkpointing, available_memory=lambda: 1000, _FILE_BYTES=20_000),
+            patch.object(checkpointing, "_copy_on_host", side_effect=AssertionError),
         ):
-            build_policy(read_family_config(settings.model), settings)
-            return [name for name, variable in kernels.items() if os.environ[variable] == "1"]
+            self.begin_save(folder)
 
     def count_tokens(self):
         self._seen = []
@@ -158,7 +152,7 @@ class Inspected(TrainerRank):
             return tensor
 
         with RecordingShapes(), torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            sum(logprobs.score_targets(hidden, weight, torch.arange(tokens) % 101, 101, 0.7)).sum().backward()
+            sum(logprobs.score_targets(hidden, weight, torch.arange(tokens) % 101, 101, 0.7, 2048)).sum().backward()
         return [[shape for shape in shapes if len(shape) == 2] for shapes in (made, kept)]
 
 

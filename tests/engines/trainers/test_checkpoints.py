@@ -94,6 +94,20 @@ def test_a_checkpoint_goes_on_under_another_layout(tiny_models, tmp_path, model,
             assert_same_update(ranks("weights"), expected, folder)
 
 
+@pytest.mark.parametrize("layout", [{"data": 2}, FSDP | {"data": 2}], ids=str)
+def test_without_room_for_a_copy_a_save_goes_straight_to_the_disk_in_small_files(tiny_models, tmp_path, layout):
+    batches = make_batches(tiny_models / "llama", 2)
+    with Ranks(tiny_models / "llama", **layout) as ranks:
+        ranks.train(batches[:1])
+        saved = ranks("checksums")
+        ranks("save_on_a_full_host", tmp_path)
+        assert (tmp_path / ".metadata").exists() and len(list(tmp_path.glob("__1_*.distcp"))) > 2
+        ranks.train(batches[1:])
+        assert ranks("finish_save", False) and ranks("checksums") != saved
+        ranks("load", tmp_path)
+        assert ranks("checksums") == saved
+
+
 @pytest.fixture(scope="module")
 def folder(tiny_models):
     return tiny_models / "llama"

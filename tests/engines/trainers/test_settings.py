@@ -48,13 +48,6 @@ def test_raw_settings_reach_megatron_and_leave_the_gradients_right(tiny_models, 
     assert {name: held[name.replace("-", "_")] for name in raw} == raw
 
 
-def test_a_gpu_uses_flash_attention_where_it_can_unless_the_recipe_says_otherwise(tiny_models):
-    with Ranks(tiny_models / "llama") as ranks:
-        assert ranks("attention_on_a_gpu", "bfloat16", {}) == ["flash"]
-        assert ranks("attention_on_a_gpu", "bfloat16", {"attention-backend": "fused"}) == ["fused"]
-        assert "unfused" in ranks("attention_on_a_gpu", "float32", {})  # the others have no float32
-
-
 def test_every_group_has_the_pools_timeout_and_no_collective_carries_float64(tiny_models, tmp_path):
     """Under MindSpeed, an all-reduce of float64 does nothing and says nothing."""
     folder = tiny_models / "moe"
