@@ -14,7 +14,7 @@ TEST_PARTS := test-end-to-end test-jobs test-others test-engines
 # Containers often set this, and each of the tests' many processes would then compile what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo device-check check ci lint test test-pure $(TEST_PARTS) test-slow docs lock
+.PHONY: setup demo device-check check ci lint test test-pure $(TEST_PARTS) test-slow docs lock vendor-check
 
 setup: .venv/installed
 
@@ -73,6 +73,10 @@ test-slow: setup
 docs: setup
 	$(BIN)/python -m tests.docs.reference
 	$(BIN)/mkdocs build
+
+# As in: make vendor-check ARGS="910b-megatron-sglang ../MindSpeed ../sgl-kernel-npu"
+vendor-check: setup
+	$(BIN)/python -m tests.vendor_check $(ARGS)
 
 lock: setup
 	engines/images/specs/lock.sh $(BIN)/uv

@@ -32,7 +32,6 @@ _MODELS = {
     "l40s": (45, "L40S"),
 }
 
-_CAUSAL = (-1, 0)  # as a window: all keys to the left, and none to the right
 _ID_ADVICE = "Give indices, or UUIDs as `nvidia-smi -L` lists them."
 _IDENTITY = ("index", "uuid", "name", "memory.total", "memory.used", "memory.free", "mig.mode.current")
 # Fields of nvidia-smi, each with the values that mean a fault.
@@ -120,11 +119,15 @@ class Cuda(Accelerator):
 def _flash_attention(
     scale: float, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, queries: Sequences, keys: Sequences
 ) -> torch.Tensor:
-    """FlashAttention 2, as torch ships it. Transformer Engine would need flash-attn compiled, or else use cuDNN's."""
-    from torch.nn.attention.varlen import varlen_attn
+    """FlashAttention 2, as torch ships it. Transformer Engine would need flash-attn compiled, or else use cuDNN's.
+
+    This is the operator behind `varlen_attn`, which has no one way to take grouped heads in all releases.
+    """
+    import torch
 
     bounds = queries.bounds, keys.bounds, queries.longest, keys.longest
-    return varlen_attn(query, key, value, *bounds, scale=scale, window_size=_CAUSAL)
+    options = {"dropout_p": 0.0, "is_causal": True, "return_debug_mask": False, "scale": scale}
+    return torch.ops.aten._flash_attention_forward(query, key, value, *bounds, **options)[0]
 
 
 def _detect() -> list[Device]:

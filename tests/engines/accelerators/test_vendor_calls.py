@@ -14,23 +14,25 @@ from reprise.engines.accelerators import find_accelerator
 from reprise.engines.doctor.attention import check_attention
 from reprise.engines.pools.launch import JobVariables, runtime_env
 from reprise.engines.trainers.ops.attention import SegmentAttention, Segments
+from tests.engines.accelerators.torch_npu_stand_in import modules_of_torch_npu
 from tests.engines.accelerators.without_ascend import aligned_bottom_right, npu_fusion_attention
 
 
-def flash_attention(query, key, value, query_bounds, key_bounds, max_q, max_k, is_causal, scale, window, *more):
-    """In place of the operator behind torch's own `varlen_attn`, which only a GPU has."""
-    assert (is_causal, window, query_bounds.dtype, key_bounds.dtype) == (True, [-1, 0], torch.int32, torch.int32)
+def flash_attention(query, key, value, query_bounds, key_bounds, max_q, max_k, dropout_p, is_causal, _, *, scale):
+    """For torch's own operator, which has a kernel only on a GPU."""
+    assert (dropout_p, is_causal, query_bounds.dtype, key_bounds.dtype) == (0, True, torch.int32, torch.int32)
     assert (max_q, max_k) == (query_bounds.diff().max(), key_bounds.diff().max())
-    return aligned_bottom_right(query_bounds.tolist(), key_bounds.tolist(), query, key, value, scale), None, None
+    output = aligned_bottom_right(query_bounds.tolist(), key_bounds.tolist(), query, key, value, scale)
+    return output, *(torch.empty(0) for _ in range(4))
 
 
 @pytest.fixture
 def kernels():
-    import_module("torch.nn.attention.varlen")
     with (
-        patch.object(torch.ops.torch_attn, "_varlen_attn", flash_attention),
-        patch.dict(sys.modules, torch_npu=SimpleNamespace(npu_fusion_attention=npu_fusion_attention)),
+        torch.library._scoped_library("aten", "IMPL") as library,
+        patch.dict(sys.modules, modules_of_torch_npu(npu_fusion_attention)),
     ):
+        library.impl("_flash_attention_forward", flash_attention, "AutogradCPU")
         yield
 
 
@@ -119,8 +121,8 @@ def test_mindspeed_loads_after_torch_npu_and_before_megatron_and_gets_the_runs_s
 
 
 def test_an_npu_rank_sets_its_ports_and_picks_its_chip():
-    torch_npu = MagicMock()
-    with patch.dict(sys.modules, torch_npu=torch_npu), patch.dict(os.environ, ASCEND_RT_VISIBLE_DEVICES="4,5"):
+    torch_npu = (modules := modules_of_torch_npu())["torch_npu"]
+    with patch.dict(sys.modules, modules), patch.dict(os.environ, ASCEND_RT_VISIBLE_DEVICES="4,5"):
         find_accelerator("npu").take_device("5")
         assert os.environ["HCCL_HOST_SOCKET_PORT_RANGE"] == "61640-61703"
     torch_npu.npu.set_device.assert_called_once_with(1)
@@ -137,7 +139,7 @@ def test_by_default_torchs_module_for_the_device_synchronizes_and_frees_memory()
 def test_a_recipes_own_ports_stay():
     own = {"HCCL_HOST_SOCKET_PORT_RANGE": "60000-60050"}
     variables = runtime_env("python", Path("code"), JobVariables(fixed=own))["env_vars"] | own
-    with patch.dict(sys.modules, torch_npu=MagicMock()), patch.dict(os.environ, variables):
+    with patch.dict(sys.modules, modules_of_torch_npu()), patch.dict(os.environ, variables):
         find_accelerator("npu").take_device("0")
         ranges = [os.environ[f"HCCL_{side}_SOCKET_PORT_RANGE"] for side in ("HOST", "NPU")]
     assert ranges == ["60000-60050", "63100-63163"]

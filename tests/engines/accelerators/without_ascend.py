@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention, silu
 from reprise.engines.accelerators.cpu import megatron_adaptor as cpu_adaptor
 from reprise.engines.accelerators.cpu.accelerator import Cpu
 from reprise.engines.accelerators.npu.accelerator import Npu
+from tests.engines.accelerators.torch_npu_stand_in import modules_of_torch_npu
 
 
 def aligned_bottom_right(query_bounds, key_bounds, query, key, value, scale):
@@ -55,6 +56,9 @@ def npu_grouped_matmul(inputs, weights, *, bias, group_list, split_item, group_t
     return [torch.stack([a @ b for a, b in zip(x.split(sizes, dim=1), weights[0].split(sizes), strict=True)])]
 
 
+KERNELS = (npu_fusion_attention, npu_rms_norm, npu_swiglu, npu_grouped_matmul)
+
+
 def _on_host(factory):
     return lambda *sizes, device=None, **options: factory(*sizes, **options)
 
@@ -71,13 +75,10 @@ def make_the_cpu_an_npu(settings):
     """From here on, `cpu` builds its model as `npu` does. MindSpeed sees the torch that the CPU gives Megatron."""
     for module in ("torch._dynamo", "torch.distributed.checkpoint", "transformers.modeling_utils"):
         importlib.import_module(module)  # each would take the stand-in for a real device
-    torch_npu = MagicMock(__name__="torch_npu", __spec__=None)
-    for kernel in (npu_fusion_attention, npu_rms_norm, npu_swiglu, npu_grouped_matmul):
-        setattr(torch_npu, kernel.__name__, kernel)
-    sys.modules.update({"torch_npu": torch_npu, "torch_npu.contrib": torch_npu.contrib, "torch_npu.npu": torch_npu.npu})
-    torch.npu = torch_npu.npu
+    sys.modules.update(modules_of_torch_npu(*KERNELS))
+    torch.npu = sys.modules["torch_npu.npu"]
     sys.modules["acl"] = MagicMock(__spec__=None)  # CANN's own module, which the experts' patches import
-    sys.modules["torch_npu.utils.collect_env"] = MagicMock(__spec__=None, get_cann_version=lambda: "9.0.0")
+    sys.modules["torch_npu.utils.collect_env"].get_cann_version.return_value = "9.0.0"
     # These compile kernels for the chip, of layers that no model here has.
     for name in (
         "core.ssm.chunk_gated_delta_rule",

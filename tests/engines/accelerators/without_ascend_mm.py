@@ -7,7 +7,6 @@ import importlib
 import os
 import sys
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import torch
 from transformers.models.qwen3_5.modeling_qwen3_5 import rotate_half, torch_chunk_gated_delta_rule
@@ -15,6 +14,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import rotate_half, torch_chun
 from reprise.engines.accelerators.cpu.accelerator import Cpu
 from reprise.engines.accelerators.npu.accelerator import Npu
 from tests.engines.accelerators import without_ascend
+from tests.engines.accelerators.torch_npu_stand_in import modules_of_torch_npu
 
 SOURCES = "MINDSPEED_MM_SOURCES"
 
@@ -41,12 +41,9 @@ def build_as_an_npu_does(fused):
     """From here on, `cpu` builds FSDP's models as `npu` does. `fused` takes bfloat16's kernels in any precision."""
     importlib.import_module("accelerate")  # it would take the stand-in for a real device
     sys.path += os.environ[SOURCES].split(os.pathsep)
-    torch_npu = sys.modules["torch_npu"] = MagicMock(__spec__=None)
-    torch.npu = torch_npu.npu
-    for kernel in (npu_rotary_mul, npu_moe_token_permute, npu_moe_token_unpermute):
-        setattr(torch_npu, kernel.__name__, kernel)
-    for name in ("npu_fusion_attention", "npu_rms_norm", "npu_swiglu", "npu_grouped_matmul"):
-        setattr(torch_npu, name, getattr(without_ascend, name))
+    kernels = (*without_ascend.KERNELS, npu_rotary_mul, npu_moe_token_permute, npu_moe_token_unpermute)
+    sys.modules.update(modules_of_torch_npu(*kernels))
+    torch.npu = sys.modules["torch_npu.npu"]
     triton_kernels = SimpleNamespace(chunk_gated_delta_rule=chunk_gated_delta_rule)
     sys.modules["mindspeed_mm.fsdp.ops.gdn.chunk_gated_delta_rule"] = triton_kernels
     histc = torch.histc  # the CPU's counts no integers

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import shutil
 import subprocess
 import threading
 import zipfile
@@ -25,6 +26,21 @@ def write_wheel(folder, name, version, requires=""):
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr(f"{info}/RECORD", "")
     return file
+
+
+def write_source(folder, name, version, tally):
+    """A source distribution, whose build adds a line to the file `tally`."""
+    wheel = write_wheel(source := folder / f"{name}-{version}", name, version)
+    (source / "PKG-INFO").write_text(f"Metadata-Version: 2.2\nName: {name}\nVersion: {version}\n")
+    (source / "pyproject.toml").write_text(
+        '[build-system]\nrequires = []\nbuild-backend = "own"\nbackend-path = ["."]\n'
+    )
+    (source / "own.py").write_text(
+        f"import shutil\ndef build_wheel(folder, *_, **__):\n    print('built', file=open({str(tally)!r}, 'a'))\n"
+        f"    shutil.copy({wheel.name!r}, folder)\n    return {wheel.name!r}\n"
+    )
+    shutil.make_archive(source, "gztar", folder, source.name)
+    shutil.rmtree(source)
 
 
 def commit_wheel(repository, name, version):

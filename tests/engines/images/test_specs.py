@@ -10,7 +10,6 @@ import pytest
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.image import Image
 from reprise.artifacts.recipe.sections.pool import Pool
-from reprise.engines.accelerators import find_accelerator
 from reprise.engines.images.containerfile import render
 from reprise.engines.images.spec import environment_spec, read_spec
 from reprise.engines.images.virtualenv import check_interpreter
@@ -18,13 +17,8 @@ from reprise.engines.pools.backends import provide_environment, require_buildabl
 from reprise.engines.trainers.backends import TRAINERS
 from reprise.flows.recipe_files import read_recipe
 from tests.engines.images.fixtures import PASSWORD, write_patch, write_wheel
+from tests.engines.images.version_sets import SETS
 
-POOLS = [Pool(), Pool(accelerator="cuda"), *(Pool(accelerator="npu", device=each) for each in ("910b", "910c"))]
-SETS = {
-    "-".join([pool.device or pool.accelerator, *pair]): (pool, pair)
-    for pool in POOLS
-    for pair in [("megatron", "sglang"), *find_accelerator(pool.accelerator).model(pool.device).specs]
-}
 each_set = pytest.mark.parametrize(("pool", "pair"), SETS.values(), ids=SETS)
 
 
@@ -72,6 +66,12 @@ def test_every_pair_of_engines_has_an_ascend_set_or_is_refused_with_one_that_has
     versions = environment_spec(Pool(accelerator="npu", device="910b"), Image(), "fsdp", "sglang").versions
     with pytest.raises(InputError, match=r"Set rollout\.backend=vllm"):
         TRAINERS["fsdp"].require_transformers(versions["transformers"])
+
+
+def test_what_a_base_image_has_is_not_installed_over_it():
+    spec = environment_spec(Pool(), Image()).model_copy(update={"in_base": ("engine==1",)})
+    text = render(spec, Image())
+    assert "uv venv" not in text and re.search(r"> excluded.txt printf[^;]* torch \\\s+engine;", text)
 
 
 def test_a_spec_extends_others(tmp_path):

@@ -9,7 +9,7 @@ from reprise.artifacts.recipe.sections.image import Image, Patch
 from reprise.engines.images.sources import uv_environment
 from reprise.engines.images.spec import Diff, EnvironmentSpec
 from reprise.engines.images.virtualenv import ensure_environment
-from tests.engines.images.fixtures import PASSWORD, commit_wheel, private_files, write_patch, write_wheel
+from tests.engines.images.fixtures import PASSWORD, commit_wheel, private_files, write_patch, write_source, write_wheel
 
 pytestmark = pytest.mark.integration
 
@@ -76,6 +76,28 @@ def test_a_failed_build_says_why_and_is_not_marked_finished(build, tmp_path, cha
     with pytest.raises(EngineError, match=cause):
         build(**changes)
     assert not list(tmp_path.glob("*/*/reprise-requirements.txt"))
+
+
+def test_tools_are_checked_before_any_package_and_imports_before_anything_is_compiled(build, tmp_path):
+    tools = [{"name": "a compiler", "check": "no-compiler --version | grep 13", "fix": "Install it"}]
+    with pytest.raises(EngineError, match=r"at its tools: .*it needs a compiler\. Install it\."):
+        build(tools=tools)
+    assert not list(tmp_path.glob("*/*/lib/*/site-packages/base"))
+    compiled = [{"name": "a long step", "run": [f"touch {tmp_path}/compiled"]}]
+    with pytest.raises(EngineError, match="at the imports before compiling"):
+        build(imports=["missing"], compiled=compiled)
+    assert not (tmp_path / "compiled").exists()
+
+
+def test_a_retry_does_not_compile_again(build, tmp_path):
+    write_source(tmp_path / "wheels", "kernels", 1, tally := tmp_path / "builds")
+    install = "uv pip install --no-deps --no-build-isolation --config-settings=torch=1 kernels==1"
+    compiled = [{"name": "kernels", "run": [install]}, {"name": "a later step", "run": [f"[ -e {tmp_path}/mended ]"]}]
+    with pytest.raises(EngineError, match="at a later step"):
+        build(compiled=compiled)
+    (tmp_path / "mended").touch()
+    assert printed(build(compiled=compiled), "import kernels; print(kernels.version)") == "1"
+    assert tally.read_text() == "built\n"
 
 
 def test_a_patch_changes_its_own_environment_alone_or_fails_the_build(build, tmp_path):
