@@ -1,6 +1,6 @@
 """Usage: python -m tests.vendor_check SET [FOLDER...]
 
-The set's wheels are downloaded. Each FOLDER has what no index has: a checkout of the pinned revision, or an unpacked wheel.
+It downloads the set's wheels. Each FOLDER has what no index has: a checkout at the pin, or an unpacked wheel.
 """
 
 import argparse
@@ -27,11 +27,17 @@ from tests.vendor_check.uses import Use, uses_in
 # Each package by the name that Python imports, with its distribution.
 DISTRIBUTIONS = {
     "megatron": "megatron-core",
+    "mindspeed": "mindspeed",
+    "mindspeed_mm": "mindspeed-mm",
     "sgl_kernel": "sglang-kernel",
-    **{
-        name: name.replace("_", "-")
-        for name in ["mindspeed", "mindspeed_mm", "sglang", "torch", "torch_memory_saver", "torch_npu", "transformer_engine", "transformers", "vllm", "vllm_ascend"]
-    },
+    "sglang": "sglang",
+    "torch": "torch",
+    "torch_memory_saver": "torch-memory-saver",
+    "torch_npu": "torch-npu",
+    "transformer_engine": "transformer-engine",
+    "transformers": "transformers",
+    "vllm": "vllm",
+    "vllm_ascend": "vllm-ascend",
 }
 OF_SGLANG_ON_NPUS = ("sgl_kernel_npu", "deep_ep", "torch_memory_saver")
 KERNELS = ("torch_npu", "transformer_engine", "sgl_kernel", *OF_SGLANG_ON_NPUS)

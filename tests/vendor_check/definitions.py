@@ -29,7 +29,8 @@ class Definitions:
         for file in files_with_operators:
             for name, arguments in _SCHEMA.findall(_JOINED_LITERALS.sub(b"", file.read_bytes())):
                 self._operators[name.decode()].append(_signature_of_schema(arguments.decode()))
-        self._bindings, self._files, self._find = map(cache, (self._bindings, self._files, self._find))
+        for method in (self._find, self._assigned_to, self._files, self._bindings):
+            setattr(self, method.__name__, cache(method))
 
     def knows_signature(self, name):
         return _ANY_CALL not in (self._find(name) or [_ANY_CALL])
@@ -52,7 +53,15 @@ class Definitions:
         # torch_npu makes a function of each operator as it is imported.
         if package in ("operators", "torch_npu") and parts and parts[0] in self._operators:
             return [_ANY_CALL] if parts[1:] else self._operators[parts[0]]
-        return [] if package == "operators" else self._find_in(package, tuple(parts), ())
+        if package == "operators":
+            return []
+        return self._find_in(package, tuple(parts), ()) or [_ANY_CALL] * (parts[0] in self._assigned_to(package))
+
+    def _assigned_to(self, package):
+        """The names that its other modules put on it."""
+        assignment = re.compile(rf"^ *{package}\.(\w+) = ".encode(), re.MULTILINE)
+        files = self._packages[package].rglob("*.py")
+        return {name.decode() for file in files for name in assignment.findall(file.read_bytes())}
 
     def _find_in(self, module, parts, seen):
         if not self._packages.get(module.partition(".")[0]):

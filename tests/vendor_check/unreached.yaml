@@ -4,10 +4,9 @@ MindSpeed's FP8 and its quantised optimizer are never switched on:
   - mindspeed/te/pytorch/fp8/*
   - mindspeed/core/optimizer/low_precision/*
 Of MindSpeed, only the layers of text models are used:
-  - mindspeed/training.py *
-  - mindspeed/core/ssm/*
+  - mindspeed/training.py torch_npu.npu.FloatTensor *
+  - mindspeed/core/ssm/* operators.*
   - mindspeed/mindspore/*
-  - mindspeed/core/multi_modal/*
 Only quantised models use these types and operators:
   - "* torch_npu.float[48]_* is not there"
   - "* torch_npu.hifloat8 is not there"
@@ -15,6 +14,5 @@ Only quantised models use these types and operators:
   - "* torch_npu.npu_grouped_matmul is called wrongly: * 'scale_dtype'"
   - "* torch_npu.npu_grouped_matmul_swiglu_quant_v2 *"
   - sglang/srt/layers/quantization/gguf.py *
-MindSpeed-MM's AscendC kernels are not used, and nor is vllm-ascend's xlite:
+MindSpeed-MM's AscendC kernels are not used:
   - mindspeed_mm/fsdp/ops/gdn/flash_* operators.*
-  - vllm_ascend/xlite/*

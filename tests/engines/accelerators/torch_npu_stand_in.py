@@ -1,10 +1,12 @@
 """A torch_npu that has only the names below. `make vendor-check` finds each of them in every pinned release."""
 
 from types import ModuleType
+from types import SimpleNamespace as Names
 from unittest.mock import Mock
 
 MODULES = ("torch_npu", "torch_npu.contrib", "torch_npu.npu", "torch_npu.utils", "torch_npu.utils.collect_env")
 NAMES = (
+    "torch_npu._C",
     "torch_npu.contrib.transfer_to_npu",
     "torch_npu.npu.Stream",
     "torch_npu.npu._lazy_call",
@@ -21,6 +23,7 @@ NAMES = (
     "torch_npu.npu_rms_norm",
     "torch_npu.npu_rotary_mul",
     "torch_npu.npu_swiglu",
+    "torch_npu.unsupported_dtype",
     "torch_npu.utils.collect_env.get_cann_version",
 )
 
@@ -31,8 +34,11 @@ def modules_of_torch_npu(*kernels):
     members = {name: Mock(spec_set=lambda: None) for name in NAMES}
     members["torch_npu.npu.mstx"] = Mock(spec_set=["range_start", "range_end"])
     members["torch_npu.npu.config"] = Mock(spec_set=["allow_internal_format"])
+    members["torch_npu._C"] = Names(_distributed_c10d=Names(ProcessGroupHCCL=Names(Options=object)))
+    members["torch_npu.unsupported_dtype"] = []
     for kernel in kernels:
-        assert (name := f"torch_npu.{kernel.__name__}") in members, f"add {name} to NAMES"
+        name = f"torch_npu.{kernel.__name__}"
+        assert name in members, f"add {name} to NAMES"
         members[name] = kernel
     for name, member in (modules | members).items():
         if "." in name:

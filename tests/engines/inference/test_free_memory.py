@@ -37,6 +37,6 @@ def test_a_server_sizes_its_cache_and_generates(settings, tiny_models, backend, 
 def test_a_share_that_holds_no_response_is_named(settings):
     with (
         serving(settings(raw={"mem-fraction-static": "0.000001"})) as wait,
-        pytest.raises(EngineError, match="mem.fraction.static"),
+        pytest.raises(EngineError, match=r"mem.fraction.static"),
     ):
         wait()
