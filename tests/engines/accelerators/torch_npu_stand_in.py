@@ -31,7 +31,7 @@ NAMES = (
 def modules_of_torch_npu(*kernels):
     """For `sys.modules`. Each kernel takes the place of the name that it has, and other calls are only recorded."""
     modules = {name: ModuleType(name) for name in MODULES}
-    members = {name: Mock(spec_set=lambda: None) for name in NAMES}
+    members = {name: Mock(spec_set=[]) for name in NAMES}
     members["torch_npu.npu.mstx"] = Mock(spec_set=["range_start", "range_end"])
     members["torch_npu.npu.config"] = Mock(spec_set=["allow_internal_format"])
     members["torch_npu._C"] = Names(_distributed_c10d=Names(ProcessGroupHCCL=Names(Options=object)))
