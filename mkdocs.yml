@@ -46,6 +46,7 @@ nav:
       - how-to/generators.md
       - how-to/clusters.md
       - how-to/images.md
+      - how-to/gpus.md
       - how-to/ascend.md
       - how-to/doctor.md
       - how-to/parity.md
@@ -57,6 +58,7 @@ nav:
       - how-to/troubleshoot.md
   - Reference:
       - reference/recipe.md
+      - reference/shipped-recipes.md
       - reference/cli.md
       - reference/python.md
       - reference/data-formats.md

@@ -13,6 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import ClassVar
 
 from pydantic import BaseModel
@@ -81,6 +82,8 @@ class ServerProcess(ABC):
             "TMPDIR": self._scratch,
         }
         environment = {**os.environ, **unless_fixed(variables), KEY_VARIABLE: settings.key}
+        # The engines compile kernels as they start, and look for the environment's `ninja` on PATH.
+        environment["PATH"] = os.pathsep.join([*os.get_exec_path(environment), str(Path(sys.executable).parent)])
         self._child = spawn([sys.executable, "-m", *arguments], settings.log, environment, stdin=subprocess.PIPE)
         self.process = ProcessId.of(self._child.pid)
 

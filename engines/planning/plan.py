@@ -20,6 +20,8 @@ TRAINER, GENERATOR = "trainer", "generator"
 MARGIN = 0.15
 # A process that has imported torch and Megatron-core has 0.42 GiB of its own.
 PROCESS_BYTES = GIB // 2
+# torch rounds each pinned tensor up to a power of two, and many are three quarters of one.
+_PINNED = 4 / 3
 _SERVICES = ("the job's driver", "Ray", "Prefect", "MLflow")
 _WHOLE_HOST = "a host, with all its roles and processes"
 
@@ -121,7 +123,8 @@ class Plan:
     def _host_bytes(self, groups: list[DeviceGroup]) -> int:
         """A save takes a copy only if there is room for it."""
         trainers = [group.footprint for group in groups if group.role == TRAINER]
-        return sum(group.footprint.host for group in groups) + _offloaded(trainers) * self.job.colocates
+        offloaded = sum(group.footprint.host for group in groups) + _offloaded(trainers) * self.job.colocates
+        return round(_PINNED * offloaded)
 
     def _shared_hosts(self) -> Iterator[Load]:
         job, pool = self.job, self.job.recipe.pool

@@ -1,5 +1,5 @@
 # Qwen3-30B-A3B with GRPO on DAPO-Math-17k: 8 devices train, and 8 generate.
-# docs/how-to/ascend.md shows how to run it.
+# docs/reference/shipped-recipes.md says how to run it, and where it differs from its source.
 # The settings are those of slime's recipe, on twice its devices.
 extends: [parts/on-devices.yaml, site]
 model:
@@ -33,6 +33,7 @@ alarms:
 eval:
   sets:
     - path: ~/data/aime-2024.parquet
+      samples: 16
   every: 100
   max_new_tokens: 16384
 accelerators:

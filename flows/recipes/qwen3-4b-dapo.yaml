@@ -1,5 +1,5 @@
 # Qwen3-4B on DAPO-Math-17k with 8 devices, which generate and train at once.
-# docs/how-to/ascend.md shows how to run it.
+# docs/reference/shipped-recipes.md says how to run it, and where it differs from its source.
 # The settings are those of Relax's asynchronous recipe for Ascend.
 extends: [parts/on-devices.yaml, site]
 model:
@@ -40,14 +40,16 @@ alarms:
 eval:
   sets:
     - path: ~/data/aime-2024.parquet
+      samples: 8
+      temperature: 0.8
+      top_p: 0.7
   every: 100
   max_new_tokens: 16384
 accelerators:
   npu:
     rollout:
-      # That recipe also has data-parallel attention, which is untested in Reprise.
       raw:
         disable-radix-cache: true
         chunked-prefill-size: 32768
         max-prefill-tokens: 4000
-        cuda-graph-bs: [4, 8, 16, 32, 64, 128]
+        cuda-graph-bs: [4, 8, 16, 32, 64, 96, 128]

@@ -1,5 +1,5 @@
 # Qwen3-4B on DAPO-Math-17k with 4 devices: two train while two generate with vLLM.
-# docs/how-to/ascend.md shows how to run it.
+# docs/reference/shipped-recipes.md says how to run it, and where it differs from its source.
 # The settings are those of vime's asynchronous recipe for Ascend.
 extends: [parts/on-devices.yaml, site]
 model:

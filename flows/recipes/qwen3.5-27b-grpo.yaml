@@ -1,5 +1,5 @@
 # Qwen3.5-27B on Geometry3K: FSDP and vLLM take turns on 16 devices.
-# docs/how-to/ascend.md shows how to run it.
+# docs/reference/shipped-recipes.md says how to run it, and where it differs from its source.
 # The settings are those of verl's recipe for MindSpeed-MM.
 extends: [parts/on-devices.yaml, parts/geo3k.yaml, site]
 model:

@@ -26,7 +26,8 @@ compiled:
     run:
       # uv keeps what it has compiled. The setting only ties that to this torch.
       - uv pip install --no-deps --no-build-isolation --config-settings=torch=2.11.0 transformer-engine-torch==2.16.1
-      - python -c 'import transformer_engine.pytorch, megatron.core'
+      # torch first: by itself, Transformer Engine would load the toolkit's older cuBLAS.
+      - python -c 'import torch, transformer_engine.pytorch, megatron.core'
     installs: [transformer-engine-torch==2.16.1]
 imports:
   - ray

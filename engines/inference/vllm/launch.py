@@ -15,6 +15,7 @@ from reprise.engines.inference.flags import Flag, flags_of, read_raw, with_raw
 from reprise.engines.inference.process import Start, serve_for_owner
 from reprise.engines.inference.vllm.backend import VLLM
 from reprise.engines.inference.vllm.cache import cache_bytes
+from reprise.engines.inference.vllm.server import LEAST_SHARE
 from reprise.engines.system.access import take_key
 from reprise.engines.system.process_groups import set_timeout_of_all_groups
 from reprise.engines.system.processes import GC_THRESHOLD
@@ -53,6 +54,7 @@ def _configuration(start: Start) -> Any:
     # The context picks the default size of a pass.
     config = vllm.AsyncEngineArgs.from_cli_args(parsed).create_engine_config(UsageContext.OPENAI_API_SERVER)
     if start.cache_tokens:
+        config.cache_config.gpu_memory_utilization = LEAST_SHARE  # a served model may have its training's raw share
         config.cache_config.kv_cache_memory_bytes = cache_bytes(config, start.cache_tokens)
     return config
 

@@ -9,6 +9,8 @@ from reprise.engines.inference.base import GeneratorSettings, memory_share
 from reprise.engines.inference.process import ServerProcess
 from reprise.engines.system.processes import LOOPBACK
 
+LEAST_SHARE = 0.01
+"""Of a device's memory. vLLM demands that its share be free, even if the cache has a size of its own."""
 OWN_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     # A replica's ranks are on one node. Without this, vLLM finds its address by a route to the internet.
@@ -41,6 +43,7 @@ def flags(settings: GeneratorSettings) -> list[str]:
     """The command line without `rollout.raw`, which launch.py adds with the help of vLLM's own parser."""
     # The processor of images needs the tokenizer, though it gets no text.
     image_processor = [f"--limit-mm-per-prompt={json.dumps({'video': 0})}", "--skip-mm-profiling"]
+    share = LEAST_SHARE if settings.fixed_cache_tokens else memory_share(settings.releases_memory)
     return [
         f"--model={settings.model}",
         f"--dtype={settings.precision}",
@@ -50,8 +53,7 @@ def flags(settings: GeneratorSettings) -> list[str]:
         "--config-format=hf",
         f"--load-format={'dummy' if settings.starts_empty else 'hf'}",
         f"--max-num-seqs={settings.concurrency + 1}",  # a probe need not wait for a response to end
-        # Where the cache has a size of its own, this share is only asked to be free.
-        f"--gpu-memory-utilization={0.01 if settings.fixed_cache_tokens else memory_share(settings.releases_memory)}",
+        f"--gpu-memory-utilization={share}",
         "--logprobs-mode=processed_logprobs",
         "--generation-config=vllm",
         "--worker-extension-cls=reprise.engines.inference.vllm.worker.Rank",

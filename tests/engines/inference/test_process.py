@@ -2,10 +2,13 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
 
+from reprise.engines.inference.base import GeneratorSettings
+from reprise.engines.inference.process import ServerProcess
 from tests.watching import descendants, eventually
 
 pytestmark = pytest.mark.integration
@@ -19,6 +22,21 @@ def serve():
     rank.wait()
 serve_for_owner(serve)
 """
+
+
+class PrintingItsPath(ServerProcess):
+    title, variables = "Engine", None
+
+    def _command(self, host, port):
+        return ["timeit", "--number=1", "--repeat=1", "import shutil; print(shutil.which('pytest'))"], {}
+
+
+def test_a_server_finds_the_programs_of_its_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    server = PrintingItsPath(GeneratorSettings(tmp_path, "cpu", "float32", 8, 8, 1, 9, tmp_path / "log"), "127.0.0.1")
+    eventually(lambda: "loop" in (tmp_path / "log").read_text())
+    server.stop()
+    assert (tmp_path / "log").read_text().startswith(str(Path(sys.executable).with_name("pytest")))
 
 
 @pytest.mark.parametrize("is_killed_first", [False, True], ids=["by itself", "as Ray ends it"])

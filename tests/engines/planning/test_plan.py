@@ -126,7 +126,7 @@ def test_colocated_roles_take_turns(plan):
     assert together.devices.in_use == 1 and together.fullest.needed == apart.fullest.needed
     embedding = 2 * 151936 * 2560  # the largest bucket, of which each side holds three
     assert load(together, "during a sync").needed == pytest.approx(4 * SMALL + 6 * embedding, rel=0.01)
-    assert apart.host_load is None and load(together, "host").needed == pytest.approx(14 * SMALL, rel=1e-3)
+    assert apart.host_load is None and load(together, "host").needed == pytest.approx(14 * SMALL * 4 / 3, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -201,6 +201,6 @@ def test_a_run_that_only_evaluates_has_only_generators(folder):
 
 def test_a_host_that_cannot_hold_what_is_offloaded_is_told(plan):
     job = plan("train.offload_optimizer=true").job
-    gib = 8 * PARAMETERS["4b"] / 2**30  # the moments
+    gib = 8 * PARAMETERS["4b"] / 2**30 * 4 / 3  # the moments, pinned
     assert short_of_host_memory(job, 1.01 * gib) is None
     assert f"about {gib:.0f} GiB" in short_of_host_memory(job, 0.99 * gib)

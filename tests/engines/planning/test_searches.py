@@ -59,10 +59,10 @@ def test_the_change_fits_and_passes_the_checks(folder, recipe, gib):
         ("train.parallel.tensor=4 rollout.cache_tokens=1600000", "rollout.cache_tokens=400000"),
         ("train.parallel.tensor=2 train.micro_batch_tokens=65536 rollout.prompts=64", "train.micro_batch_tokens=8192"),
         ("train.parallel.tensor=2 rollout.max_new_tokens=32000 rollout.cache_tokens=40000", "train.recompute=full"),
-        # Master weights and moments are 12 bytes a parameter, the weights 2, and 15% stay free.
+        # Master weights and moments are 12 bytes a parameter, the weights 2, pinning adds a third, and 15% stay free.
         (
             "placement.colocate=true pool.kind=kuberay pool.kubernetes.limits=true pool.kubernetes.worker_memory_gib=9",
-            "pool.kubernetes.worker_memory_gib=62",
+            "pool.kubernetes.worker_memory_gib=83",
         ),
         (
             "train.parallel.data=2 train.offload_optimizer=true pool.memory_gib=30",

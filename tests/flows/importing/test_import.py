@@ -10,6 +10,7 @@ from reprise.artifacts.recipe.keys import flatten
 from reprise.engines.rl.methods import Method
 from reprise.flows.cli import _execute
 from reprise.flows.recipe_files import read_recipe
+from tests.engines.planning.jobs import write_configs
 from tests.files import SAVED_AS, write_rows
 
 SLIME = """ray job submit --address=http://127.0.0.1:8265 -- python3 train.py \\
@@ -232,9 +233,18 @@ def test_the_overlong_penalty_is_verls_at_every_length(end):
     tokens, penalty = settings()["overlong_tokens"], settings()["overlong_penalty"]
     ours = [penalty * max(0, length - 1000 + tokens) / (tokens or 1) for length in range(1001)]
     assert ours == pytest.approx([0.5 * max(0, length - (end - 200)) / 200 for length in range(1001)])
-    assert "cache_tokens" not in str(result["dropped"])
+    assert "KV cache" not in str(result["dropped"])
     imported(Path("run.sh").read_text(), "rollout.max_new_tokens=700")
     assert (settings()["overlong_tokens"], settings()["overlong_penalty"]) == (tokens, penalty)
+
+
+@pytest.mark.parametrize("device", ["a100-80g", "l40s"])
+def test_the_plan_accepts_a_script_with_long_responses(tmp_path, device):
+    write_configs(tmp_path)
+    layout = "--tensor-model-parallel-size 4 --recompute-granularity full --rollout-num-gpus-per-engine 1"
+    imported(f"{SLIME} --rollout-max-response-len 16384 --rollout-batch-size 256 --global-batch-size 256 {layout}")
+    outcome = _execute(["plan", "run.yaml", "model.path=4b", f"pool.device={device}"])
+    assert outcome.data["fits"], outcome.problem or outcome.text
 
 
 def test_a_share_of_the_epochs_becomes_steps_where_the_data_is_here():
