@@ -55,6 +55,7 @@ nav:
       - how-to/monitor.md
       - how-to/schedule.md
       - how-to/operate.md
+      - how-to/platform.md
       - how-to/troubleshoot.md
   - Reference:
       - reference/recipe.md

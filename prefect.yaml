@@ -1,5 +1,5 @@
-# `reprise up` registers these. With a Prefect server of your own, so does `prefect deploy --all`, once the work pool
-# is there: prefect work-pool create reprise --type process
+# `reprise up` registers these, under the name in REPRISE_TEAM if there is one. On a server that no other team uses,
+# so does `prefect deploy --all`, once the work pool is there: prefect work-pool create reprise --type process
 name: reprise
 
 # The flows come from the installed package, so there is no code to fetch.

@@ -22,7 +22,7 @@ from reprise.flows.comparison.comparing import compare
 from reprise.flows.comparison.inputs import ComparisonInputs
 from reprise.flows.graph import run_stages
 from reprise.flows.recipe_files import read_recipe
-from reprise.flows.runtime.attempts import FLOW, Ending, attempt, open_or_create
+from reprise.flows.runtime.attempts import FLOW, Ending, attempt, open_or_create, require_no_work_elsewhere
 from reprise.flows.runtime.cancellation import Cancel
 from reprise.tasks.base.finished_run import task_of
 from reprise.tasks.base.prefect_ui import log_info, log_warning
@@ -56,6 +56,8 @@ def parity(
     comparison = Comparison(workspace, runs)
     try:
         sides = [[*(overrides or []), *(own or [])] for own in (first, second)]
+        if not comparison.stored_terms():
+            require_no_work_elsewhere()
         terms = comparison.stored_terms() or comparison.agree_on(margins, side_recipes(recipe, sides, seeds, start))
         if len(seeds) < FEWEST_SEEDS:
             log_warning("parity", f"with fewer than {FEWEST_SEEDS} seeds, the verdict will be inconclusive")

@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.certificates import share_certificates
 from reprise.artifacts.data.parsing.columns import BrokenRow
 from reprise.artifacts.data.parsing.messages import PromptTemplate
 from reprise.artifacts.errors import InputError
@@ -21,6 +22,7 @@ class Policy:
     """Its engine runs in another process, until this object is closed or collected, or its process ends."""
 
     def __init__(self, folder: Path) -> None:
+        share_certificates()
         workspace = Workspace.from_environment()
         name, version, settings = unpack(folder, workspace)
         self._template = PromptTemplate(settings.prompt_template or "")

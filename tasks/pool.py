@@ -1,20 +1,24 @@
 """The pool stage: takes a Ray cluster when the first job needs one, and runs the doctor's checks on its devices."""
 
 import secrets
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from reprise.artifacts.errors import EngineError
+from reprise.artifacts.errors import EngineError, TransientError
 from reprise.artifacts.formats.doctor import REPORT
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Cluster, Environment
 from reprise.engines.doctor.client import doctor_job, model_on_disk, run_doctor
-from reprise.engines.pools.backends import open_pool, release_pools, require_reachable
+from reprise.engines.pools.backends import POOLS, open_pool, release_pools, require_reachable
 from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.tasks.base.context import Context
+from reprise.tasks.base.prefect_ui import log_warning
 from reprise.tasks.base.stage import Stage
+
+T = TypeVar("T")
 
 
 class Pool(Stage[Cluster]):
@@ -22,6 +26,16 @@ class Pool(Stage[Cluster]):
     output_type = Cluster
     reusable = False
     api: JobsApi
+
+    @classmethod
+    def check_early(cls, context: Context) -> None:
+        """Before an image is built for hours. A run that has had its pool may not need one again."""
+        recipe = context.run.recipe
+        if POOLS[recipe.pool.kind].is_managed and not (context.run.folder / cls.name).exists():
+            try:
+                POOLS[recipe.pool.kind].require_access(recipe, context.workspace.root)
+            except TransientError as error:
+                log_warning(cls.name, f"the right to create the pool is not checked yet. {error}")
 
     @classmethod
     def run_in(cls, context: Context) -> None:
@@ -34,6 +48,7 @@ class Pool(Stage[Cluster]):
         self.devices = DeviceRequest.of(self.recipe).devices
         self._lease = ExitStack()
         self._taken = False
+        self._preemptions = 0
 
     def release(self) -> None:
         """A later stage can take it again."""
@@ -46,6 +61,24 @@ class Pool(Stage[Cluster]):
         if not self._taken:
             self.run()
             self._taken = True
+
+    def preemption(self) -> str | None:
+        return self._ray.preemption()
+
+    def despite_preemption(self, work: Callable[[], T]) -> T:
+        """Calls `work` again, once the pool is back, whenever it fails after nodes were taken away."""
+        while True:
+            try:
+                return work()
+            except EngineError as error:
+                if not (reason := self.preemption()):
+                    raise
+                self._preemptions += 1
+                if self._preemptions > (most := self.recipe.recovery.preemptions):
+                    problem = f"The pool was preempted more than {most} time(s) (`recovery.preemptions`). {reason}"
+                    raise EngineError(problem, error.log) from None
+            self.log_warning(f"preempted. {reason} The run goes on from its newest checkpoint once the pool is back")
+            self.api = self._ray.refill()
 
     def submit(self, job_id: str, module: str, attempt: Attempt) -> None:
         """Runs `python -m MODULE ATTEMPT_FOLDER LEASE` with the run's code. The id must be new to the cluster."""
@@ -69,7 +102,7 @@ class Pool(Stage[Cluster]):
         # A retry can have changed the kind, and a job of the crashed flow's would write to the same run.
         release_pools(self.context.run.cluster_folder, self.log_warning, but=self.recipe.pool.kind)
         self.api = self._lease.enter_context(self._ray.running())
-        self._check_devices()
+        self.despite_preemption(self._check_devices)
         return Cluster(address=self.api.address, devices=self.devices)
 
     def _check_devices(self) -> None:

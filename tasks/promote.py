@@ -4,16 +4,19 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from reprise.artifacts.errors import TransientError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.formats.outputs import Exported, Scores, Verdict
 from reprise.artifacts.report.text import verdict_markdown
 from reprise.artifacts.tracking.packaging import package, settings_of
 from reprise.artifacts.tracking.registry import CHAMPION, PATH, RUN, SETTINGS, SOURCES, URI, Registry, Version
+from reprise.artifacts.tracking.requirements import require_usable
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.engines.evaluation.gate import Bounds, Finding, against
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.model_version import serving_settings, source_digests, version_tags
+from reprise.tasks.base.prefect_ui import log_warning
 from reprise.tasks.base.stage import Stage
 from reprise.tasks.rivals import rivals_of, starting_version
 
@@ -24,6 +27,16 @@ class Promote(Stage[Verdict]):
     name = "promote"
     output_type = Verdict
     reusable = False  # the champion may have changed
+
+    @classmethod
+    def check_early(cls, context: Context) -> None:
+        """An outage does not hold up training, since MLflow may well be back by its end."""
+        try:
+            warnings = require_usable(context.mlflow, context.run.recipe.registered_name)
+        except TransientError as error:
+            warnings = [f"the right to register the model is not checked. {error}"]
+        for warning in warnings:
+            log_warning("mlflow", warning)
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)

@@ -1,10 +1,15 @@
-"""The publish stage: copies the export and the manifests to the object store, if `storage.uri` names one."""
+"""The publish stage: copies the export to the object store or to a team's MLflow, where other machines can get it."""
 
+import time
+from pathlib import Path
 from typing import Any
 
+from reprise.artifacts.errors import RepriseError, TransientError
 from reprise.artifacts.formats.manifests import MANIFEST, Manifest
 from reprise.artifacts.formats.outputs import Exported, Published
-from reprise.artifacts.store.object_store import ObjectStore
+from reprise.artifacts.store.object_store import ObjectStore, RemoteFolder
+from reprise.artifacts.tracking.run_artifacts import SCHEME, RunArtifacts
+from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.tasks.base.context import Context, Result
 from reprise.tasks.base.stage import Stage
 
@@ -21,7 +26,8 @@ class Publish(Stage[Published]):
 
     @classmethod
     def run_in(cls, context: Context) -> None:
-        if context.run.recipe.storage.uri:
+        storage = context.run.recipe.storage
+        if storage.uri or storage.mlflow or (storage.mlflow is None and not context.mlflow.is_own):
             super().run_in(context)
 
     @property
@@ -32,8 +38,22 @@ class Publish(Stage[Published]):
         return {"uri": self.recipe.storage.uri, "export": self._exported.digest}
 
     def produce(self) -> Published:
-        store, runs, copied = ObjectStore(self.recipe.storage.uri or ""), self.context.workspace.runs, 0
-        export = self._exported.folder
+        if uri := self.recipe.storage.uri:
+            return self._copy_to(ObjectStore(uri), [each.folder for each in self.context.results.values()])
+        server = self.context.mlflow
+        try:
+            with mlflow_errors("find the run"):
+                run = server.ensure_run(self.context.pipeline_run.identity, time.time())
+            return self._copy_to(RunArtifacts(server, f"{SCHEME}{run}/export"), [self._exported.folder])
+        except RepriseError as error:  # a gateway may refuse files of this size
+            if self.recipe.storage.mlflow or isinstance(error, TransientError):
+                raise
+            self.log_warning(f"only those who share the workspace can load this model. Set `storage.uri`. {error}")
+            return Published(uri=None, copied_bytes=0)
+
+    def _copy_to(self, store: RemoteFolder, stages: list[Path]) -> Published:
+        """Copies the export, and the manifests of these stage folders."""
+        export, runs, copied = self._exported.folder, self.context.workspace.runs, 0
         place, files = export.relative_to(runs).as_posix(), Manifest.read(export / MANIFEST).files
         is_known = store.read(f"{place}/{MANIFEST}") == (export / MANIFEST).read_bytes()
         for name in files:
@@ -42,12 +62,13 @@ class Publish(Stage[Published]):
                 store.put(export / name, f"{place}/{name}")
                 copied += size
         # Last, as in the workspace: no manifest, no result.
-        for result in self.context.results.values():
-            store.put(result.folder / MANIFEST, (result.folder / MANIFEST).relative_to(runs).as_posix())
+        for folder in stages:
+            store.put(folder / MANIFEST, (folder / MANIFEST).relative_to(runs).as_posix())
         return Published(uri=f"{store.uri}/{place}/{self._exported.output.folder}", copied_bytes=copied)
 
     def report(self, output: Published) -> None:
-        self.log_info(output.uri)
+        if output.uri:
+            self.log_info(output.uri)
 
     def did_no_work(self, output: Published) -> bool:
-        return not output.copied_bytes
+        return bool(output.uri) and not output.copied_bytes

@@ -87,3 +87,16 @@ def tiny_models(tmp_path_factory):
 
         copy_tiny_models(folder)
     return folder
+
+
+@pytest.fixture
+def company(tmp_path, monkeypatch):
+    """This process is inside a company's network, as after the start of a command."""
+    from reprise.artifacts.certificates import share_certificates
+    from tests.company import company_network
+
+    with company_network(tmp_path) as company:
+        for name, value in company.variables.items():
+            monkeypatch.setenv(name, value)
+        share_certificates()
+        yield company

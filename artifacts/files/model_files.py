@@ -3,13 +3,18 @@
 import json
 import os
 import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from reprise.artifacts.errors import InputError, TransientError
+from reprise.artifacts.faults import is_transient, retried, service_error, status_of
 from reprise.artifacts.files.atomic import read_text
 from reprise.artifacts.files.digests import FileDigests, digest_of
 
+T = TypeVar("T")
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 # Copied to an export, never regenerated: libraries drop what they do not know when they save.
@@ -92,43 +97,60 @@ def current_commit(name: str) -> str:
     return _download(name, config_only=True).name
 
 
-def _download(path: str, config_only: bool, with_weights: bool = True) -> Path:
-    import httpx
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import OfflineModeIsEnabled
+def require_on_hub(path: str) -> None:
+    """Asks the hub itself, whatever the cache has, whether the model's files may be downloaded."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
 
     name, revision = split_revision(path)
-    try:
+    if constants.HF_HUB_OFFLINE:
+        locate_model(path)
+        return
+    ask = partial(get_hf_file_metadata, hf_hub_url(name, "config.json", revision=revision))
+    from_hub(ask, f"Cannot find the model {path}: it is not a folder", "A private or gated model needs HF_TOKEN.")
+
+
+def _download(path: str, config_only: bool, with_weights: bool = True) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    name, revision = split_revision(path)
+    wanted = ["config.json", *SIDE_FILES, *([INDEX, "model*.safetensors"] if with_weights else [])]
+    snapshot = partial(snapshot_download, name, revision=revision, allow_patterns=wanted)
+
+    def download() -> Path:
         if config_only:
             return Path(hf_hub_download(name, "config.json", revision=revision)).parent
-        wanted = ["config.json", *SIDE_FILES, *([INDEX, "model*.safetensors"] if with_weights else [])]
         try:
-            return Path(snapshot_download(name, revision=revision, allow_patterns=wanted))
-        except (OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout) as error:
+            return Path(snapshot())
+        except Exception as error:
             # Without the hub, the library turns to its cache for a branch, but not for a commit.
-            try:
-                return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, local_files_only=True))
-            except OSError:
-                raise error from None
-    except (OSError, ValueError, httpx.HTTPError) as error:
-        cause = lasting_cause(error, name)
-        raise InputError(
-            f"Cannot find the model {path}: it is not a folder, and the Hugging Face hub did not give it ({cause}). "
-            f"Check the name{', the revision' * bool(revision)} and the network. A private model needs HF_TOKEN."
-        ) from None
+            if not status_of(error) or is_transient(error):
+                with suppress(OSError, ValueError):
+                    # With no list of files in its cache, it takes a folder with only the config for whole.
+                    if len(list((cached := Path(snapshot(local_files_only=True))).iterdir())) > 1:
+                        return cached
+            raise
+
+    advice = f"Check the name{', the revision' * bool(revision)} and the network. A private model needs HF_TOKEN."
+    return from_hub(download, f"Cannot find the model {path}: it is not a folder", advice)
 
 
-def lasting_cause(error: Exception, name: str) -> str:
-    """Names the cause of a failed request to the hub. Raises TransientError instead if another try may work."""
+def from_hub(request: Callable[[], T], problem: str, advice: str) -> T:
+    """Makes requests to the hub, again if they fail in passing."""
     import httpx
 
-    # For some failures, the library says only that its cache lacks the file.
-    first = error if hasattr(error, "response") else error.__cause__ or error
-    status = getattr(getattr(first, "response", None), "status_code", None) or 0
-    cause = f"HTTP {status}" if status else type(first).__name__
-    if isinstance(first, httpx.TimeoutException) or status >= 500 or status == httpx.codes.TOO_MANY_REQUESTS:
-        raise TransientError(f"The Hugging Face hub did not give {name} in time ({cause}).") from None
-    return cause
+    def once() -> T:
+        try:
+            return request()
+        except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
+            # For some failures, the library says only that its cache lacks the file.
+            cause = f"HTTP {status}" if (status := status_of(error)) else type(error.__cause__ or error).__name__
+            text = f"{problem}, and the Hugging Face hub did not give it ({cause})."
+            # The downloader of large files, hf-xet, says no more than that its storage (CAS) failed.
+            if isinstance(error, RuntimeError) and "CAS" in str(error):
+                raise TransientError(text) from None
+            raise service_error(text, error, advice) from None
+
+    return retried(once)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -202,8 +202,8 @@ class PhaseScore(Output):
 
 
 class Published(Output):
-    uri: str
-    """Of the export's folder."""
+    uri: str | None
+    """Of the export's folder. None if MLflow has refused a copy that the recipe did not ask for."""
     copied_bytes: int
 
 

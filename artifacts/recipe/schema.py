@@ -75,6 +75,9 @@ class Recovery(Section):
     retries: int = Field(default=8, ge=0)
     """How many times a stage is retried when a service such as MLflow cannot be reached. The waits are 2, 4, 8 seconds
     and so on, up to 5 minutes. Other failures are not retried."""
+    preemptions: int = Field(default=20, ge=0)
+    """How many times a run waits for its pool again, and goes on from its newest checkpoint, after Kubernetes has taken
+    pods away from it."""
     cancel_seconds: int = Field(default=600, ge=0)
     """How long a cancelled run may take to finish its step and save a checkpoint, in seconds. A second Ctrl-C ends the
     wait."""
@@ -93,10 +96,13 @@ class Convert(Section):
 
 
 class Storage(Section):
-    """An optional copy of each export in an S3-compatible object store."""
+    """A copy of each export outside the workspace, from which other machines load the model."""
 
     uri: str | None = Field(default=None, pattern=r"^s3://[a-z0-9][a-z0-9.-]+(/[^?#@]*)?$")
-    """Where exports and stage manifests are copied, as `s3://BUCKET/FOLDER`. Null copies nothing."""
+    """Where exports and stage manifests are copied, as `s3://BUCKET/FOLDER`."""
+    mlflow: bool | None = None
+    """Without `storage.uri`, copies each export to the artifacts of its MLflow run. Null does so unless the MLflow
+    server is the workspace's own."""
 
 
 class Retention(Section):

@@ -1,6 +1,7 @@
 """The workspace: the one folder in which Reprise keeps everything, closed to the machine's other users."""
 
 import os
+import secrets
 import stat
 import tempfile
 from contextlib import suppress
@@ -9,7 +10,8 @@ from typing import Any, TypeVar
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.digests import FileDigests
-from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.files.documents import DamagedError, Document
+from reprise.artifacts.files.locks import locked
 from reprise.artifacts.store.runs import RECORD, Run, RunRecord, RunStatus, summarise
 
 HOME_VARIABLE = "REPRISE_HOME"
@@ -21,6 +23,10 @@ _PRIVATE = (
 # Several workspaces may link to one folder of engine environments.
 _HARMLESS = ("images", "code", "site.yaml", "owner.json", "owner.lock", "registry.lock", "reserve")
 _SHARED_ON_PURPOSE = stat.S_ISGID | stat.S_IWGRP
+
+
+class _Owner(Document):
+    id: str
 
 
 class Workspace:
@@ -41,6 +47,15 @@ class Workspace:
         self.unsettled = root / "unsettled"
         self.registry_lock = root / "registry.lock"
         self.digests = FileDigests(root / "digests")
+
+    @property
+    def id(self) -> str:
+        """Marks what it makes on shared servers. It is random, as two users can have the same name and path."""
+        file = self.root / "owner.json"
+        with locked(file.with_suffix(".lock")):
+            if not file.exists():
+                _Owner(id=secrets.token_hex(8)).write(file)
+        return _Owner.read(file).id
 
     @staticmethod
     def named_root() -> Path:

@@ -1,6 +1,6 @@
 """The MLflow model registry: versions, the champion, rollbacks, and finding a version's weights.
 
-A version only refers to its weights, which are in the workspace or in the object store.
+A version only refers to its weights, which are in the workspace, in the object store or among its run's artifacts.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,16 +12,16 @@ from typing import Any
 import mlflow
 from mlflow.artifacts import download_artifacts
 from mlflow.entities.model_registry import ModelVersion, RegisteredModel
-from mlflow.exceptions import MlflowException
 
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.locks import is_locked, locked
 from reprise.artifacts.formats.manifests import MANIFEST, Manifest, verified_manifest
-from reprise.artifacts.store.object_store import ObjectStore
+from reprise.artifacts.store.object_store import ObjectStore, RemoteFolder
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.journal import legal_name
-from reprise.artifacts.tracking.server import MlflowServer
+from reprise.artifacts.tracking.run_artifacts import SCHEME, RunArtifacts
+from reprise.artifacts.tracking.server import MlflowServer, ignoring
 
 CHAMPION, PREVIOUS = "champion", "previous"
 PATH, URI, RUN = "reprise.path", "reprise.uri", "reprise.run"
@@ -29,7 +29,7 @@ DIGEST, CHECKPOINT = "reprise.digest", "reprise.checkpoint"
 RECIPE, SETTINGS, SOURCES = "reprise.recipe", "reprise.serving", "reprise.sources"
 _SAMPLES, _BASE_SAMPLES = "reprise.samples.", "reprise.base_samples."
 _REFERENCE = "reference-"
-_ROLLED_BACK = "reprise.rolled_back"
+_ROLLED_BACK, _CHECKED = "reprise.rolled_back", "reprise.checked"
 
 
 @dataclass(frozen=True)
@@ -65,11 +65,27 @@ class Registry:
         self._client = server.client
         self.name = name
 
+    def require_writable(self) -> None:
+        """Leaves the registered model there, with no new version."""
+        self._create()
+        self._client.set_registered_model_tag(self.name, _CHECKED, "true")
+        self._versions_with(digest="none")
+
+    def _create(self) -> None:
+        """It looks first, since a user may have the right to edit a model and not to create one."""
+        with ignoring("RESOURCE_DOES_NOT_EXIST"):
+            self._client.get_registered_model(self.name)
+            return
+        with ignoring("RESOURCE_ALREADY_EXISTS"):
+            self._client.create_registered_model(self.name)
+
+    def _versions_with(self, digest: str) -> list[ModelVersion]:
+        return self._client.search_model_versions(f"name = '{self.name}' and tags.`{DIGEST}` = '{digest}'")
+
     def register(self, digest: str, run_id: str) -> Version:
         """The version that holds these weights. It is new unless an earlier attempt made it."""
-        with _ignoring("RESOURCE_ALREADY_EXISTS"):
-            self._client.create_registered_model(self.name)
-        for known in self._client.search_model_versions(f"name = '{self.name}' and tags.`{DIGEST}` = '{digest}'"):
+        self._create()
+        for known in self._versions_with(digest):
             return Version.of(known)
         mlflow.set_tracking_uri(self._client.tracking_uri)  # external models have only a global call
         model = mlflow.create_external_model("policy", source_run_id=run_id, experiment_id=self.server.experiment)
@@ -87,7 +103,7 @@ class Registry:
 
     def base_samples(self, base: str) -> dict[str, Path]:
         """Like `Version.samples`, for the base model of this name."""
-        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+        with ignoring("RESOURCE_DOES_NOT_EXIST"):
             return _paths_under(_prefix_of(base), self._client.get_registered_model(self.name).tags)
         return {}
 
@@ -96,12 +112,12 @@ class Registry:
             self._client.set_registered_model_tag(self.name, _prefix_of(base) + fingerprint, str(path))
 
     def version(self, number: str) -> Version | None:
-        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+        with ignoring("RESOURCE_DOES_NOT_EXIST"):
             return Version.of(self._client.get_model_version(self.name, number))
         return None
 
     def numbers(self) -> list[int]:
-        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+        with ignoring("RESOURCE_DOES_NOT_EXIST"):
             self._client.get_registered_model(self.name)  # first, since a filter cannot take every name
             return sorted(int(each.version) for each in self._client.search_model_versions(f"name = '{self.name}'"))
         return []
@@ -117,7 +133,7 @@ class Registry:
         return Path(self._client.download_artifacts(version.run_id or "", name, str(folder)))
 
     def aliased(self, alias: str) -> Version | None:
-        with _ignoring("RESOURCE_DOES_NOT_EXIST"):
+        with ignoring("RESOURCE_DOES_NOT_EXIST"):
             if number := self._client.get_registered_model(self.name).aliases.get(alias):
                 return self.version(str(number))
         return None
@@ -160,7 +176,8 @@ def aliased_versions(server: MlflowServer) -> Iterator[tuple[str, Version]]:
 
 
 def model_names(server: MlflowServer) -> list[str]:
-    return [model.name for model in _models(server)]
+    """Of those that have a version."""
+    return [model.name for model in _models(server) if model.latest_versions]
 
 
 def _prefix_of(base: str) -> str:
@@ -180,15 +197,6 @@ def _models(server: MlflowServer) -> Iterator[RegisteredModel]:
             return
 
 
-@contextmanager
-def _ignoring(error_code: str) -> Iterator[None]:
-    try:
-        yield
-    except MlflowException as error:
-        if error.error_code != error_code:
-            raise
-
-
 def weights_of(version: Version, workspace: Workspace) -> Path:
     """The model's folder, fetched if need be and checked against its digest. Raises DamagedError otherwise."""
     if PATH not in version.tags or not version.digest:
@@ -201,11 +209,15 @@ def weights_of(version: Version, workspace: Workspace) -> Path:
                 fetched.parent.touch()  # `gc` goes by its last use
             return folder
     if uri := version.tags.get(URI):
-        _fetch(ObjectStore(uri.rpartition("/")[0]), fetched.parent, version)
+        _fetch(_remote_folder(uri.rpartition("/")[0]), fetched.parent, version)
         if _is_whole(fetched, version, workspace):
             return fetched
     places = " and in ".join(filter(None, [str(export), uri]))
     raise DamagedError(f"The weights of version {version.number} are missing or were altered, in {places}.")
+
+
+def _remote_folder(uri: str) -> RemoteFolder:
+    return RunArtifacts(MlflowServer(mlflow.get_tracking_uri()), uri) if uri.startswith(SCHEME) else ObjectStore(uri)
 
 
 @contextmanager
@@ -232,14 +244,14 @@ def fetched_folder(version: Version, workspace: Workspace) -> Path:
 
 
 def _is_whole(model: Path, version: Version, workspace: Workspace) -> bool:
-    with suppress(DamagedError):
+    with suppress(DamagedError, PermissionError):  # the latter in another user's workspace
         manifest = verified_manifest(model.parent, workspace.digests)
         return manifest is not None and manifest.digest == version.digest
     return False
 
 
-def _fetch(store: ObjectStore, folder: Path, version: Version) -> None:
-    if store.size_of(MANIFEST) is None:
+def _fetch(store: RemoteFolder, folder: Path, version: Version) -> None:
+    if store.read(MANIFEST) is None:
         return
     store.get(MANIFEST, folder / MANIFEST)
     # The digest covers the files' names too, so they are those that the convert stage wrote.

@@ -13,8 +13,10 @@ from itertools import groupby
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag, Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
+from requests import RequestException
 
-from reprise.artifacts.errors import EngineError, InputError, TransientError
+from reprise.artifacts.errors import EngineError, InputError, RepriseError
+from reprise.artifacts.faults import service_error, status_of
 from reprise.artifacts.files.documents import DamagedError, Document
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.recipe.sections.data import HUB_PREFIX
@@ -22,17 +24,30 @@ from reprise.artifacts.redaction import without_credentials
 from reprise.artifacts.tracking.journal import Entry, Journal, undone_times
 
 EXPERIMENT = "reprise"
+TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _IDENTITY = "reprise.id"
+# MLflow's own defaults hold each call to a dead server for four minutes. These retry within seconds.
+_CLIENT_DEFAULTS = {
+    TIMEOUT_VARIABLE: "30",
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "5",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
+_LOG_IN = (
+    "Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, for a user who may edit the "
+    "experiment and the registered model."
+)
+_SHOWN_CHARACTERS = 600
 _FOR_TRAINING = {"mlflow.experimentKind": "custom_model_development"}  # or its pages open on traces of agents
 
 
 class MlflowServer:
     def __init__(self, uri: str) -> None:
-        # MLflow's defaults hold each call to a dead server for four minutes.
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-        os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-        self._uri = uri
+        for name, value in _CLIENT_DEFAULTS.items():
+            os.environ.setdefault(name, value)
+        self.uri = uri
+        self.is_own = False
+        """Whether it is the server that the workspace has started."""
         self._ids: dict[str, str] = {}
         self._making_a_run = threading.RLock()
 
@@ -44,13 +59,22 @@ class MlflowServer:
 
     @cached_property
     def client(self) -> MlflowClient:
-        return MlflowClient(self._uri, registry_uri=self._uri)
+        return MlflowClient(self.uri, registry_uri=self.uri)
 
     @cached_property
     def experiment(self) -> str:
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or EXPERIMENT
-        found = self.client.get_experiment_by_name(name)
-        return found.experiment_id if found else self.client.create_experiment(name, tags=_FOR_TRAINING)
+        if not (found := self.client.get_experiment_by_name(name)):
+            with ignoring("RESOURCE_ALREADY_EXISTS"):  # another run has just made it
+                return self.client.create_experiment(name, tags=_FOR_TRAINING)
+            found = self.client.get_experiment_by_name(name)
+        if not found or found.lifecycle_stage != "active":
+            restoring = f"`mlflow experiments restore -x {found.experiment_id if found else 'ID'}`"
+            raise InputError(
+                f"MLflow's experiment `{name}` has been deleted. Bring it back with {restoring}, or name another in "
+                "MLFLOW_EXPERIMENT_NAME."
+            )
+        return found.experiment_id
 
     def find_run(self, identity: str) -> str | None:
         if identity not in self._ids:
@@ -73,20 +97,37 @@ class MlflowServer:
 
     def page_of(self, identity: str) -> str | None:
         """None while the run is not there yet, and for a store that serves no pages."""
-        if identity not in self._ids or not self._uri.startswith("http"):
+        if identity not in self._ids or not self.uri.startswith("http"):
             return None
-        root = without_credentials(self._uri).rstrip("/")
+        root = without_credentials(self.uri).rstrip("/")
         return f"{root}/#/experiments/{self.experiment}/runs/{self._ids[identity]}?workflowType=machine_learning"
 
 
 @contextmanager
-def mlflow_errors(purpose: str) -> Iterator[None]:
+def mlflow_errors(purpose: str, lasting: type[RepriseError] = EngineError) -> Iterator[None]:
+    """Covers the artifact store too, which the client reaches over HTTP, through boto3 or as a folder."""
+    from boto3.exceptions import Boto3Error
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (MlflowException, RequestException, Boto3Error, BotoCoreError, ClientError) as error:
+        status = status_of(error)
+        # With no reply at all, MLflow's own status is 500.
+        if isinstance(error, MlflowException) and not isinstance(error.__context__, RequestException):
+            status = error.get_http_status_code()
+        advice = _LOG_IN if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) else ""
+        problem = f"MLflow could not {purpose}: {' '.join(str(error).split())[:_SHOWN_CHARACTERS].rstrip('.')}."
+        raise service_error(problem, status or error, advice, lasting) from None
+
+
+@contextmanager
+def ignoring(error_code: str) -> Iterator[None]:
     try:
         yield
     except MlflowException as error:
-        status = error.get_http_status_code()  # 500 also when there was no reply
-        is_transient = status >= HTTPStatus.INTERNAL_SERVER_ERROR or status == HTTPStatus.TOO_MANY_REQUESTS
-        raise (TransientError if is_transient else EngineError)(f"MLflow could not {purpose}: {error}") from None
+        if error.error_code != error_code:
+            raise
 
 
 _STATUS = {"completed": "FINISHED", "skipped": "FINISHED", "failed": "FAILED", "cancelled": "KILLED"}

@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,13 +14,13 @@ import httpx
 from pydantic import Field
 
 from reprise.artifacts.errors import InputError, TransientError
+from reprise.artifacts.faults import is_transient, retried
 from reprise.artifacts.files.documents import DamagedError, Document
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.redaction import without_secrets
 
 # Not in the recipe, which is stored: such a URL is a secret as a whole.
 WEBHOOK_VARIABLE = "REPRISE_WEBHOOK_URL"
-_BUSY = (httpx.codes.REQUEST_TIMEOUT, httpx.codes.TOO_MANY_REQUESTS)
 
 
 class WebhookMessage(Document):
@@ -60,7 +61,7 @@ class WebhookOutbox:
         with locked(self._folder / "lock"):
             for file in self._waiting():
                 with suppress(DamagedError):
-                    if not (reply := _post(self._url, WebhookMessage.read(file))).is_success:
+                    if not (reply := retried(partial(_post, self._url, WebhookMessage.read(file)))).is_success:
                         log_warning(f"the webhook refused a message, with HTTP {reply.status_code}")
                 file.unlink()
 
@@ -73,6 +74,6 @@ def _post(url: str, message: WebhookMessage) -> httpx.Response:
         reply = httpx.post(url, json=message.model_dump(mode="json"), timeout=10)
     except httpx.HTTPError as error:
         raise TransientError(type(error).__name__) from None  # its text may have the URL
-    if reply.is_server_error or reply.status_code in _BUSY:
+    if is_transient(reply.status_code):
         raise TransientError(f"HTTP {reply.status_code}")
     return reply

@@ -25,6 +25,7 @@ from lm_eval.tasks import TaskManager
 
 from reprise.artifacts.data.tokens.tokenizer import Tokenizer
 from reprise.artifacts.errors import InputError, RepriseError, TransientError
+from reprise.artifacts.faults import is_transient
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.documents import write_table
 from reprise.artifacts.recipe.sections.evaluation import HarnessTask
@@ -157,7 +158,7 @@ class Harness:
         except RepriseError:
             raise
         except Exception as error:
-            kind = TransientError if isinstance(error, ConnectionError | TimeoutError) else InputError
+            kind = TransientError if is_transient(error) else InputError
             raise kind(
                 f"lm-evaluation-harness cannot run `{self.settings.task}`: {type(error).__name__}: {error}. "
                 "Fix that, or remove the task from `eval.lm_eval`."

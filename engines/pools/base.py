@@ -84,6 +84,10 @@ class RayPool(ABC):
         """Raises InputError if this machine lacks the credentials for the cluster. It asks no server."""
 
     @classmethod
+    def require_access(cls, recipe: Recipe, workspace: Path) -> None:
+        """Asks the cluster whether it would take this run, and changes nothing there. Raises if it would not."""
+
+    @classmethod
     def require_storage(cls, pool: Pool, workspace: Path, model: str | None) -> None:
         """Raises InputError if the nodes could not use the workspace, or would not see this `model.path`."""
 
@@ -114,6 +118,14 @@ class RayPool(ABC):
     @abstractmethod
     def running(self) -> AbstractContextManager[JobsApi]:
         """Takes the pool, or takes it over from a flow that crashed. Releases it however the block ends."""
+
+    def preemption(self) -> str | None:
+        """Says how nodes were taken away since the pool was last full, if they were and are to come back."""
+        return None
+
+    def refill(self) -> JobsApi:
+        """After a preemption, waits for all nodes again, and ends the jobs that were left."""
+        raise NotImplementedError
 
     def submit(self, job_id: str, arguments: Sequence[str], code: Path, log: Path) -> None:
         """Runs the environment's Python as a Ray job, with `code` on its path. The id must be new to the cluster."""

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from reprise.artifacts.errors import EngineError, InputError
 from reprise.artifacts.files.atomic import read_text
@@ -18,11 +19,11 @@ from reprise.engines.images.containerfile import PYTHON
 from reprise.engines.images.spec import spec_of
 from reprise.engines.pools.base import require_only
 from reprise.engines.pools.jobs_api import JobsApi, TokenRefused
-from reprise.engines.pools.remote import RemotePool
+from reprise.engines.pools.remote import RemotePool, Wait
+from reprise.engines.system.processes import LOOPBACK
 
 _RECORD = "existing.json"
 _TOKEN_VARIABLE, _FILE_VARIABLE = "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"
-_FIRST_REPLY_SECONDS = 10
 
 
 class _Connection(Document):
@@ -33,7 +34,21 @@ class _Connection(Document):
     run: str
 
     def api(self) -> JobsApi:
-        return JobsApi(self.address, _read_token(self.token_file), run=self.run)
+        is_here = urlsplit(self.address).hostname in ("localhost", LOOPBACK)  # as with a forwarded port
+        direct = is_here and self.address.startswith("http:")
+        return JobsApi(self.address, _read_token(self.token_file), run=self.run, direct=direct)
+
+    def answering_api(self) -> JobsApi:
+        try:
+            (api := self.api()).live_jobs()
+        except TokenRefused as error:
+            raise InputError(
+                f"{error} Put the cluster's token in `pool.token_file` or {_TOKEN_VARIABLE}, or set neither if it "
+                "has none."
+            ) from None
+        except EngineError as error:
+            raise type(error)(f"{error} Check `pool.address`, which is that of Ray's dashboard.") from None
+        return api
 
 
 class ExistingPool(RemotePool):
@@ -49,6 +64,10 @@ class ExistingPool(RemotePool):
     @classmethod
     def require_credentials(cls, pool: Pool) -> None:
         _read_token(pool.token_file)
+
+    @classmethod
+    def require_access(cls, recipe: Recipe, workspace: Path) -> None:
+        _Connection(address=recipe.pool.address or "", token_file=recipe.pool.token_file, run="").answering_api()
 
     @classmethod
     def require_image(cls, image: Image) -> None:
@@ -70,17 +89,7 @@ class ExistingPool(RemotePool):
     def _acquire(self) -> None:
         settings, record = self._settings, self._folder / _RECORD
         connection = _Connection(address=settings.address or "", token_file=settings.token_file, run=self._run)
-        self._api = connection.api()
-        self._api.retry_seconds = min(_FIRST_REPLY_SECONDS, settings.timeout_seconds)
-        try:
-            self._api.live_jobs()
-        except TokenRefused as error:
-            raise InputError(
-                f"{error} Put the cluster's token in `pool.token_file` or {_TOKEN_VARIABLE}, or set neither if it "
-                "has none."
-            ) from None
-        except EngineError as error:
-            raise type(error)(f"{error}. Check `pool.address`, which is that of Ray's dashboard.") from None
+        self._api = connection.answering_api()
         if record.exists() and _Connection.read(record).address != connection.address:
             try:
                 self.release(self._folder)
@@ -88,8 +97,9 @@ class ExistingPool(RemotePool):
                 self._logger.log_warning(f"the run may still have a job on its earlier cluster. {error}")
         connection.write(record)
 
-    def _waiting_for(self) -> str | None:
-        return self._demand.shortage(self._api.live_nodes())
+    def _waiting_for(self) -> Wait | None:
+        shortage = self._demand.shortage(self._api.live_nodes())
+        return Wait(shortage) if shortage else None
 
 
 def _read_token(token_file: str | None) -> str | None:

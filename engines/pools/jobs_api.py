@@ -2,22 +2,23 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import httpx
-from tenacity import Retrying, retry_base, retry_if_exception, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from reprise.artifacts.errors import EngineError, TransientError
+from reprise.artifacts.errors import EngineError, RepriseError
+from reprise.artifacts.faults import BRIEF_SECONDS, retried, service_error
 
 _LIVE = ("PENDING", "RUNNING")
 _RUN_KEY = "reprise.run"
 _STOP_SECONDS = 20
 # Ray replies before the agent that runs its jobs has started, and waits only 10 s for that.
-_NO_AGENT, _AGENT_SECONDS = "No available agent to submit job", 120
+_AGENT_SECONDS = 120
+_EXISTS = "already exists"  # which Ray says with the status 500
 _MOST_NODES = 10_000
 _TOKEN_REFUSED = (httpx.codes.UNAUTHORIZED, httpx.codes.FORBIDDEN)
-_GATEWAY_FAULTS = (httpx.codes.BAD_GATEWAY, httpx.codes.SERVICE_UNAVAILABLE, httpx.codes.GATEWAY_TIMEOUT)
 
 
 class TokenRefused(EngineError):
@@ -44,16 +45,21 @@ class Node(NamedTuple):
 
 
 class JobsApi:
-    def __init__(self, address: str, token: str | None, log: Path | None = None, run: str | None = None) -> None:
-        """With `run`, it tags the jobs that it submits with that id, and lists only those."""
+    def __init__(
+        self, address: str, token: str | None, log: Path | None = None, run: str | None = None, direct: bool = True
+    ) -> None:
+        """With `run`, it tags the jobs that it submits with that id, and lists only those.
+
+        Unless it is `direct`, it follows the variables for proxies and certificates.
+        """
         self.address = address
-        self.retry_seconds = 0.0
-        """For how long a failed GET is retried, so that a short outage of the network does not end a run."""
+        self.retry_seconds = BRIEF_SECONDS
+        """For how long a failed request is retried, so that a short outage of the network does not end a run."""
         self._log = log
         self._tags = {_RUN_KEY: run} if run else {}
         # A cluster that wants no token refuses one.
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self._http = httpx.Client(base_url=address, headers=headers, timeout=60, trust_env=False)
+        self._http = httpx.Client(base_url=address, headers=headers, timeout=60, trust_env=not direct)
 
     def is_ready(self) -> bool:
         try:
@@ -63,12 +69,26 @@ class JobsApi:
 
     def submit(self, job_id: str, shell_line: str, runtime_env: Mapping[str, Any]) -> None:
         job = {"submission_id": job_id, "entrypoint": shell_line, "runtime_env": runtime_env, "metadata": self._tags}
-        without_agent = retry_if_exception(lambda error: _NO_AGENT in str(error))
-        _retrying(without_agent, _AGENT_SECONDS)(self._request, "POST", "/api/jobs/", json=job)
+        was_sent = False
+
+        def send() -> None:
+            nonlocal was_sent
+            is_repeated, was_sent = was_sent, True
+            try:
+                self._send("POST", "/api/jobs/", json=job)
+            except EngineError as error:
+                if not (is_repeated and _EXISTS in str(error)):  # else only the reply to the first was lost
+                    raise
+
+        retried(send, max(self.retry_seconds, _AGENT_SECONDS))
 
     def status(self, job_id: str) -> JobStatus | None:
         """None for a job that this cluster does not know."""
-        job = self._request("GET", f"/api/jobs/{job_id}", may_be_missing=True)
+        return retried(partial(self.poll, job_id), self.retry_seconds)
+
+    def poll(self, job_id: str) -> JobStatus | None:
+        """As `status`, with a single request."""
+        job = self._send("GET", f"/api/jobs/{job_id}", may_be_missing=True, timeout=20)
         return JobStatus(job["status"], job.get("message") or "", job.get("driver_exit_code")) if job else None
 
     def live_jobs(self) -> list[str]:
@@ -104,33 +124,28 @@ class JobsApi:
             time.sleep(0.25)
         return status
 
-    def _request(self, method: str, route: str, *, may_be_missing: bool = False, **options: Any) -> Any:
-        seconds = self.retry_seconds if method == "GET" else 0
-        reply = _retrying(retry_if_exception_type(TransientError), seconds)(self._send, method, route, options)
+    def _request(self, method: str, route: str, **options: Any) -> Any:
+        return retried(partial(self._send, method, route, **options), self.retry_seconds)
+
+    def _send(self, method: str, route: str, *, may_be_missing: bool = False, **options: Any) -> Any:
+        try:
+            reply = self._http.request(method, route, **options)
+        except httpx.TransportError as error:
+            raise self._error(f"Ray at {self.address} does not answer: {error}.", error) from None
         if reply.status_code == httpx.codes.NOT_FOUND and may_be_missing:
             return None
         if reply.status_code in _TOKEN_REFUSED:
             raise TokenRefused(f"Ray at {self.address} refuses access, with HTTP {reply.status_code}.", self._log)
         if not reply.is_success:
-            raise EngineError(self._refusal(method, route, reply), self._log)
+            text = " ".join(reply.text.split())[-500:].rstrip(".")
+            problem = f"Ray at {self.address} refused {method} {route}: HTTP {reply.status_code} {text}."
+            raise EngineError(problem, self._log) if _EXISTS in text else self._error(problem, reply.status_code)
         try:
             return reply.json()
         except ValueError:
             raise EngineError(f"What answers at {self.address} is not Ray's Jobs API.", self._log) from None
 
-    def _send(self, method: str, route: str, options: dict[str, Any]) -> httpx.Response:
-        try:
-            reply = self._http.request(method, route, **options)
-        except httpx.TransportError as error:
-            raise TransientError(f"Ray at {self.address} does not answer: {error}", self._log) from None
-        if reply.status_code in _GATEWAY_FAULTS:
-            raise TransientError(self._refusal(method, route, reply), self._log)
-        return reply
-
-    def _refusal(self, method: str, route: str, reply: httpx.Response) -> str:
-        text = " ".join(reply.text.split())[-500:]
-        return f"Ray at {self.address} refused {method} {route}: HTTP {reply.status_code} {text}"
-
-
-def _retrying(condition: retry_base, seconds: float) -> Retrying:
-    return Retrying(retry=condition, stop=stop_after_delay(seconds), wait=wait_fixed(0.5), reraise=True)
+    def _error(self, problem: str, cause: Exception | int) -> RepriseError:
+        error = service_error(problem, cause, lasting=EngineError)
+        error.log = self._log
+        return error

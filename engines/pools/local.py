@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -50,6 +51,7 @@ from reprise.engines.system.processes import (
 
 _GRACE_SECONDS = 120
 _START_SECONDS = 180
+_OUTAGE_SECONDS = 30
 _RECORD = "head.json"
 _TOKEN = "token"
 _OBJECT_STORE_BYTES = 256 << 20
@@ -87,6 +89,7 @@ class _Head(Document):
     """The supervisors of the other nodes."""
     declared: list[str] = []
     """The Ray resource of the devices, and their `pool.device_type` if there is one."""
+    host: str | None = None
 
     @property
     def supervisors(self) -> list[ProcessId]:
@@ -175,6 +178,7 @@ class LocalPool(RayPool):
 
     @contextmanager
     def running(self) -> Iterator[JobsApi]:
+        self._require_no_job_elsewhere()
         with self.lease.held(), reserved_ports(4) as ports:
             try:
                 head = self._reusable_cluster() or self._start(ports)
@@ -182,9 +186,20 @@ class LocalPool(RayPool):
                 self._api = JobsApi(head.address, self._token.read_text(), self._log)
                 wait_until_ready("Ray", self._api.is_ready, head.supervisor, self._log, _START_SECONDS)
                 self._add_nodes(head, ports[0])
+                self._api.retry_seconds = _OUTAGE_SECONDS
                 yield self._api
             finally:
                 self.release(self._folder)
+
+    def _require_no_job_elsewhere(self) -> None:
+        """On shared storage, a retry on another machine would start a second job that writes the same files."""
+        if self._record.exists() and self.lease.is_wanted():
+            head = _Head.read(self._record)
+            if head.host not in (None, socket.gethostname()) and not head.supervisor.find():
+                raise InputError(
+                    f"The run's job is still running on {head.host}, in a `local` pool that only that machine reaches. "
+                    "Retry there, or once the job has ended. `reprise down` saves its step and stops it."
+                )
 
     def _job_code(self, code: Path) -> Path:
         return self._link_to(code)
@@ -236,6 +251,7 @@ class LocalPool(RayPool):
             supervisor=supervisor,
             scratch=scratch,
             declared=self._declared,
+            host=socket.gethostname(),
         )
         head.write(self._record)
         return head

@@ -7,6 +7,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.formats.outputs import Environment
@@ -16,11 +17,17 @@ from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.engines.pools.launch import JobVariables
 
-_POLL_SECONDS = 1
+_POLL_SECONDS, _QUEUE_POLL_SECONDS = 1, 3
 _REPORT_SECONDS = 15
 _OUTAGE_SECONDS = 300
 _PROBE_SECONDS = 120
 _NO_WORKSPACE, _NO_PYTHON = 41, 42
+
+
+class Wait(NamedTuple):
+    reason: str
+    is_queued: bool = False
+    """The pool is waiting for its turn, which no timeout cuts short."""
 
 
 class RemotePool(RayPool):
@@ -50,7 +57,7 @@ class RemotePool(RayPool):
         """Creates the cluster or connects to it, and records it in the pool's folder."""
 
     @abstractmethod
-    def _waiting_for(self) -> str | None:
+    def _waiting_for(self) -> Wait | None:
         """Says what the pool still lacks. Once that is None, `_api` is set."""
 
     @contextmanager
@@ -59,7 +66,6 @@ class RemotePool(RayPool):
             try:
                 self._acquire()
                 self._wait_until_full()
-                self._api.retry_seconds = min(_OUTAGE_SECONDS, self._settings.timeout_seconds)
                 self._require_usable_head()
                 yield self._api
             finally:
@@ -68,16 +74,25 @@ class RemotePool(RayPool):
                 except RepriseError as error:  # it must not hide how the run ended
                     self._logger.log_warning(f"the pool could not be released. `reprise down` tries again. {error}")
 
+    def refill(self) -> JobsApi:
+        self._wait_until_full()
+        self._api.end(self._api.live_jobs())
+        return self._api
+
     def _wait_until_full(self) -> None:
         seconds, start = self._settings.timeout_seconds, time.monotonic()
         logged, logged_at = None, start
-        while reason := self._waiting_for():
-            if time.monotonic() - start > seconds:
-                raise EngineError(f"The pool did not fill in {seconds} s (`pool.timeout_seconds`). {reason}")
+        while wait := self._waiting_for():
+            reason = f"waiting{' in the queue' * wait.is_queued}. {wait.reason}"
+            if wait.is_queued:
+                start = time.monotonic()
+            elif time.monotonic() - start > seconds:
+                raise EngineError(f"The pool did not fill in {seconds} s (`pool.timeout_seconds`). {wait.reason}")
             if reason != logged and (logged is None or time.monotonic() - logged_at > _REPORT_SECONDS):
-                self._logger.log_info(f"waiting. {reason}")
+                self._logger.log_info(reason)
                 logged, logged_at = reason, time.monotonic()
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_QUEUE_POLL_SECONDS if wait.is_queued else _POLL_SECONDS)
+        self._api.retry_seconds = min(_OUTAGE_SECONDS, seconds)
 
     def _require_usable_head(self) -> None:
         """Runs a probe job, which checks that the head has the workspace, the interpreter and a matching Ray.

@@ -20,10 +20,28 @@ from reprise.engines.rewards.base import (
     readable,
 )
 from reprise.engines.rewards.errors import GradingError
-from reprise.engines.rewards.registry import Rewards, deciding, for_source, make_rewards
+from reprise.engines.rewards.registry import Rewards, built_in, deciding, for_source, make_rewards
 
 _ALONE = "name"
 """The key of a reward that is no part of a sum."""
+
+
+def check_services(reward: Reward) -> None:
+    """Raises InputError for a part's service that does not work. None of the user's code is loaded."""
+
+    async def check(service: ServiceReward) -> None:
+        service.connect(reward)
+        try:
+            await service.check_service()
+        finally:
+            await service.client.close()
+
+    for part in (each for each in reward.all_parts.values() if each.url):
+        if isinstance(each := built_in(part.name)(part), ServiceReward):
+            asyncio.run(check(each))
+        else:
+            each.load()
+            each.check_reachable()
 
 
 class CompositeReward:

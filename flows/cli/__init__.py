@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from typing import NoReturn
 
+from reprise.artifacts.certificates import share_certificates
 from reprise.artifacts.errors import RepriseError
 from reprise.flows.cli.outcome import INTERRUPTED, Outcome
 from reprise.flows.cli.parser import parse_arguments
@@ -72,6 +73,7 @@ def _execute(argv: Sequence[str]) -> Outcome:
     """Runs a command. An expected failure becomes its outcome, and any other error keeps its traceback."""
     try:
         arguments = parse_arguments(argv)
+        share_certificates()
         module, _, function = arguments.handler.partition(":")
         handler = getattr(importlib.import_module(f"reprise.flows.cli.{module}"), function)
         with redirect_stdout(sys.stderr):  # standard output is for the result alone

@@ -1,4 +1,4 @@
-"""`reprise doctor`: health checks of this machine, or of a recipe's existing cluster. It builds nothing."""
+"""`reprise doctor`: health checks of the services, and of this machine or of a recipe's existing cluster."""
 
 import secrets
 import shutil
@@ -26,9 +26,10 @@ from reprise.engines.pools.base import DeviceRequest, Logger, RayPool
 from reprise.engines.pools.launch import JobVariables
 from reprise.engines.pools.local import LocalPool
 from reprise.flows.cli.outcome import Outcome
+from reprise.flows.cli.service_checks import check_configured_services
 from reprise.flows.recipe_files import read_recipe
 
-_SECTIONS_WITHOUT_RECIPE = ("pool", "image")
+_SECTIONS_WITHOUT_RECIPE = ("pool", "image", "storage")
 _SHOWN_IN_FULL: tuple[CheckState, ...] = ("skipped", "warning", "failed")
 
 
@@ -39,12 +40,16 @@ def doctor(arguments: Namespace) -> Outcome:
             raise InputError(f"`{key}` has no effect without a recipe. Name one: reprise doctor RECIPE {key}=...")
     recipe = read_recipe(name, overrides, Path.cwd()) if name else recipe_for_this_machine(overrides)
     recipe = recipe.resolved()  # a phase can choose the engines
+    if arguments.services:
+        none = Check(name="services", state="skipped", detail="no variable and no key of the recipe names one")
+        checked = check_configured_services(recipe, workspace, has_recipe=bool(name))
+        return outcome_of(Report(accelerator=recipe.pool.accelerator, checks=checked or [none]))
     checks = _Doctor(recipe, workspace, has_recipe=bool(name))
     if POOLS[recipe.pool.kind].is_managed and not recipe.pool.is_local:
-        return outcome_of(checks.without_a_cluster())
+        return checks.with_services(checks.without_a_cluster())
     require_pool(recipe)
     require_buildable(recipe)
-    return checks.this_machine() if recipe.pool.is_local else outcome_of(checks.existing_cluster())
+    return checks.this_machine() if recipe.pool.is_local else checks.with_services(checks.existing_cluster())
 
 
 def _keys_of(overrides: list[str]) -> list[str]:
@@ -80,6 +85,10 @@ class _Doctor:
         self._accelerator.model(recipe.pool.device)
         self._run = Run(workspace.logs / f"doctor-{secrets.token_hex(4)}", RunRecord(recipe=recipe))
 
+    def with_services(self, report: Report) -> Outcome:
+        services = check_configured_services(self._recipe, self._workspace, self._has_recipe)
+        return outcome_of(report.model_copy(update={"checks": [*report.checks, *services]}))
+
     def without_a_cluster(self) -> Report:
         advice = (
             f"a `{self._recipe.pool.kind}` pool exists only during a run, whose pool stage checks it. "
@@ -96,7 +105,9 @@ class _Doctor:
         try:
             found = accelerator.detect()
         except ToolError as error:
-            return outcome_of(self._report([], [Check(name="device", state="failed", detail=str(error)), *host]))
+            return self.with_services(
+                self._report([], [Check(name="device", state="failed", detail=str(error)), *host])
+            )
         devices = [describe_device(device) for device in found]
         checks = {device.id: check_device(device, accelerator, pool.device) for device in found}
         quick_checks = [*(check for each in checks.values() for check in each), *host]
@@ -108,17 +119,19 @@ class _Doctor:
             count = accelerator.local_devices(per_node * pool.nodes)
         except InputError as error:
             refusal = Check(name="device count", state="failed", detail=str(error))
-            return replace(outcome_of(self._report(devices, [*quick_checks, refusal])), exit_code=error.exit_code)
+            return replace(
+                self.with_services(self._report(devices, [*quick_checks, refusal])), exit_code=error.exit_code
+            )
         try:
             python = self._environment().python
         except InputError as error:
-            return outcome_of(self._report(devices, [*quick_checks, *_skipped(str(error))]))
+            return self.with_services(self._report(devices, [*quick_checks, *_skipped(str(error))]))
 
         folder, variables = self._run.cluster_folder, JobVariables.of(pool)
         report = self._run_job(LocalPool(folder, python, accelerator, count, pool.nodes, pool.device_type, variables))
         leased = {device.id for device in report.devices}
         others = [check for device, each in checks.items() if device not in leased for check in each]
-        return outcome_of(report.model_copy(update={"devices": devices, "checks": [*others, *report.checks]}))
+        return self.with_services(report.model_copy(update={"devices": devices, "checks": [*others, *report.checks]}))
 
     def _environment(self) -> Environment:
         """Raises InputError if it has not been built yet."""

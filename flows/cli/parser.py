@@ -236,13 +236,14 @@ def _check_before_training(add: _Add) -> None:
     doctor = add(
         "doctor",
         "doctor:doctor",
-        summary="check devices, engine versions and collectives",
-        description="Checks devices, engine versions, storage, collectives and kernels. Without a recipe it checks "
-        "this machine, and with one it checks that recipe's pool and model. It builds nothing.",
+        summary="check services, devices, engine versions and collectives",
+        description="Checks services, devices, engine versions, storage, collectives and kernels. Without a recipe it "
+        "checks this machine, and with one it checks that recipe's pool and model. It builds nothing.",
         examples=["reprise doctor", "reprise doctor recipe.yaml"],
         fails="a check failed",
     )
     _add_recipe(doctor, "pool.accelerator=cpu", default="none")
+    doctor.add_argument("--services", action="store_true", help="check only the services, which takes seconds")
 
     check = add(
         "device-check",
@@ -390,7 +391,7 @@ def _use_models(add: _Add) -> None:
 
 
 def _operate(add: _Add) -> None:
-    add(
+    up = add(
         "up",
         "services:up",
         summary="start Prefect, MLflow and a worker",
@@ -411,6 +412,8 @@ def _operate(add: _Add) -> None:
     deploy.add_argument("--name", help="the deployment's name (default: the name of the recipe's file)")
     deploy.add_argument("--cron", metavar="SCHEDULE", help="when to run, as a cron expression (default: on request)")
     deploy.add_argument("--timezone", "--tz", metavar="ZONE", help="the schedule's time zone (default: UTC)")
+    for each in (up, deploy):
+        each.add_argument("--no-worker", action="store_true", help="leave the runs to workers of your own")
 
     add(
         "down",

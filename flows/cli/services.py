@@ -20,7 +20,7 @@ from reprise.flows.cli.outcome import Outcome
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.outbox import reconcile_pending
 from reprise.flows.runtime.summaries import command_name
-from reprise.flows.servers.declaration import Schedule, declared_deployments
+from reprise.flows.servers.declaration import TEAM_VARIABLE, Schedule, declared_deployments, work_pool
 from reprise.flows.servers.local import MLFLOW, PREFECT, QUIET, Services
 from reprise.tasks.checks.preflight import preflight
 
@@ -28,8 +28,8 @@ _RECONCILE_SECONDS = 30
 _FLUSH_SECONDS = 20
 
 
-def up(_: Namespace) -> Outcome:
-    return _start_worker()
+def up(arguments: Namespace) -> Outcome:
+    return _start_worker(has_worker=not arguments.no_worker)
 
 
 def deploy(arguments: Namespace) -> Outcome:
@@ -39,7 +39,9 @@ def deploy(arguments: Namespace) -> Outcome:
         raise InputError(f"`{name}` is one of Reprise's own deployments. Give another with --name.")
     preflight(read_recipe(arguments.recipe, arguments.overrides, Path.cwd()))
     parameters = {"recipe": arguments.recipe, "overrides": arguments.overrides, "series": name if schedule else None}
-    return _start_worker(name, parameters, schedule, may_replace_another=bool(arguments.name))
+    return _start_worker(
+        name, parameters, schedule, may_replace_another=bool(arguments.name), has_worker=not arguments.no_worker
+    )
 
 
 def down(_: Namespace) -> Outcome:
@@ -119,9 +121,11 @@ def _start_worker(
     schedule: Schedule | None = None,
     *,
     may_replace_another: bool = False,
+    has_worker: bool,
 ) -> Outcome:
     """Leaves the servers and a worker running, with deployments whose relative paths start here."""
     webhook_url()  # refuses a bad address before anything starts
+    pool = work_pool()
     services, profiles = Services(Workspace.from_environment()), _users_profiles()
     prefect = "prefect" if command_name() == "reprise" else str(Path(command_name()).with_name("prefect"))
     with services.running():
@@ -130,12 +134,14 @@ def _start_worker(
         from reprise.flows.servers import prefect_profile
 
         _require_same_variables(services)
+        has_worker &= deployments.ensure_work_pool(services.workspace, is_shared=not services.is_local(PREFECT))
         if name and not may_replace_another and (earlier := deployments.deployed_recipe(name)):
             _require_same_recipe(name, earlier, parameters["recipe"])
         deployment = deployments.deploy_all(Path.cwd())
         if name:
             deployment = deployments.deploy_recipe(name, {**parameters, "directory": str(Path.cwd())}, schedule)
-        services.start_worker()
+        if has_worker:
+            services.start_worker()
         reconcile_pending(services.workspace, os.environ)
         if services.is_local(PREFECT):
             is_active = prefect_profile.add_profile(profiles, services.api_url(PREFECT), services.password(PREFECT))
@@ -143,6 +149,8 @@ def _start_worker(
         services.lease.pin()
     text = f"{describe_interfaces(services)}\n\nStart a run: {prefect} deployment run {deployment}"
     data = interface_urls(services) | {"deployment": deployment}
+    if not has_worker:
+        text += f"\nIt waits for a worker of your own: {prefect} worker start --pool {pool}"
     if schedule:
         data["next_run"] = schedule.next_time().isoformat()
         text += f"\nNext run: {schedule.next_time():%a %Y-%m-%d %H:%M} ({schedule.timezone})"
@@ -152,8 +160,11 @@ def _start_worker(
 def _require_same_variables(services: Services) -> None:
     """With an old value of these, a running worker would silently send its messages or models elsewhere."""
     kept = services.worker_variables()
-    for name in (WEBHOOK_VARIABLE, MLFLOW.variable, PREFECT.variable, "MLFLOW_EXPERIMENT_NAME") if kept else ():
-        if os.environ.get(name, "").rstrip("/") not in ("", kept.get(name, "").rstrip("/")):
+    for name in (
+        (WEBHOOK_VARIABLE, MLFLOW.variable, PREFECT.variable, "MLFLOW_EXPERIMENT_NAME", TEAM_VARIABLE) if kept else ()
+    ):
+        given = os.environ.get(name, "").rstrip("/")
+        if given != kept.get(name, "").rstrip("/") and (given or name == TEAM_VARIABLE):
             raise InputError(
                 f"The worker that is running was started with another {name}, and would go on using that. "
                 f"Run `{command_name()} down` first, which also cancels its runs."

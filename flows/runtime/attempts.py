@@ -1,5 +1,6 @@
 """One attempt at a run: it locks the run, starts the reporters, calls the stages, and records how they ended."""
 
+import socket
 import time
 import traceback
 from collections.abc import Callable
@@ -9,10 +10,12 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from prefect import State, get_run_logger, runtime
+from prefect import State, get_client, get_run_logger, runtime
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.states import Cancelled, Completed, Failed
 
-from reprise.artifacts.errors import EngineError, RepriseError
+from reprise.artifacts.certificates import share_certificates
+from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.disk import keep_reserve
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.report.page import write_report
@@ -44,7 +47,25 @@ def run_id_of(flow_run: UUID | str) -> str:
 
 def open_or_create(record: Callable[[], RunRecord], folder: Path) -> Run:
     """Retry in the UI starts a flow again, which then finds its run."""
-    return Run.open(folder) if (folder / RECORD).exists() else Run(folder, record())
+    if (folder / RECORD).exists():
+        return Run.open(folder)
+    require_no_work_elsewhere()
+    return Run(folder, record())
+
+
+def require_no_work_elsewhere() -> None:
+    """For a flow run of which this workspace has nothing. A Retry must not silently start from the beginning."""
+    if runtime.flow_run.run_count < 2:
+        return
+    with get_client(sync_client=True) as client:
+        own = FlowRunFilter(id=FlowRunFilterId(any_=[runtime.flow_run.id]))
+        has_begun = client.read_task_runs(flow_run_filter=own, limit=1)
+    if has_begun:
+        raise InputError(
+            f"An earlier attempt has begun this run, but the workspace {Workspace.named_root()} on "
+            f"{socket.gethostname()} does not have it. The first line of its log says where it is. Give all workers "
+            "of the pool that workspace, as REPRISE_HOME on shared storage, and retry. To start afresh, copy the run."
+        )
 
 
 def attempt_own_run(record: Callable[[], RunRecord], work: Callable[[Context], None]) -> Ending:
@@ -54,6 +75,7 @@ def attempt_own_run(record: Callable[[], RunRecord], work: Callable[[Context], N
 
 def attempt(run_id: str, open_run: Callable[[Path], Run], work: Callable[[Context], None]) -> Ending:
     """Opens the run and calls `work`. Its failure is recorded, and comes back as the flow's state."""
+    share_certificates()
     try:
         return _attempt(run_id, open_run, work)
     except OSError as error:  # the record itself could not be written

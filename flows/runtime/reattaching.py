@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from prefect import runtime
 
+from reprise.artifacts.certificates import share_certificates
 from reprise.artifacts.errors import InputError, RepriseError
 from reprise.artifacts.files.digests import digest_of
 from reprise.artifacts.files.locks import locked
@@ -15,7 +16,7 @@ from reprise.artifacts.store.runs import RECORD, Run, RunRecord
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.registry import CHAMPION, Registry
 from reprise.artifacts.tracking.server import MlflowServer, mlflow_errors
-from reprise.flows.runtime.attempts import Ending, attempt, run_id_of
+from reprise.flows.runtime.attempts import Ending, attempt, require_no_work_elsewhere, run_id_of
 from reprise.flows.runtime.summaries import command_name
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.prefect_ui import log_info
@@ -24,6 +25,7 @@ from reprise.tasks.base.starting_point import DATA, input_digests
 
 def start_or_continue(record: Callable[[], RunRecord], command: object, work: Callable[[Context], None]) -> Ending:
     """`command` is the flow's parameters, as JSON."""
+    share_certificates()
     workspace, flow_run = Workspace.from_environment(), runtime.flow_run.id
     own = run_id_of(flow_run)
     # Retry in the UI starts the flow again with the same id.
@@ -36,6 +38,7 @@ def start_or_continue(record: Callable[[], RunRecord], command: object, work: Ca
 
     with ExitStack() as choosing:
         try:
+            require_no_work_elsewhere()
             new = record()
             new.command = digest_of(command)
             choosing.enter_context(locked(workspace.series / f"start-{new.command[:16]}"))

@@ -13,6 +13,7 @@ from reprise.artifacts.tracking.server import JournalSender, MlflowServer
 from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.flows.runtime.cancellation import CANCELS, Interruptions
 from reprise.flows.runtime.outbox import OutboxEntry
+from reprise.flows.servers.local import MLFLOW, Services
 from reprise.tasks.base.prefect_ui import ArtifactPublisher, log_warning
 
 _FLUSH_SECONDS = 30
@@ -23,6 +24,7 @@ class Reporters:
         self, workspace: Workspace, run_folder: Path, entry: OutboxEntry, interruptions: Interruptions
     ) -> None:
         self.mlflow = MlflowServer.from_environment()
+        self.mlflow.is_own = Services(workspace).serves(MLFLOW, self.mlflow.uri.rstrip("/"))
         self.notices = WebhookOutbox(workspace.notices, run_folder.name)
         self.publisher = ArtifactPublisher(lambda: self._to_prefect.wake())
         self._entry = entry

@@ -1,6 +1,8 @@
-"""The deployments that prefect.yaml declares, and cron schedules. Both are checked before any server starts."""
+"""The declared deployments, their names for a team, and cron schedules. All are checked before any server starts."""
 
 import difflib
+import os
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +14,22 @@ from cronsim import CronSim, CronSimError
 from reprise.artifacts.errors import InputError
 
 PIPELINE = "pipeline"
+TEAM_VARIABLE = "REPRISE_TEAM"
+
+
+def team() -> str | None:
+    """The name that keeps a team's work pool and deployments apart from others on a shared server."""
+    if (name := os.environ.get(TEAM_VARIABLE)) and not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,39}", name):
+        raise InputError(f"{TEAM_VARIABLE} is `{name}`. Use up to 40 small letters, digits and `-`, as in `search`.")
+    return name or None
+
+
+def work_pool() -> str:
+    return "-".join(filter(None, ["reprise", team()]))
+
+
+def deployment_name(name: str) -> str:
+    return ".".join(filter(None, [team(), name]))
 
 
 def declared_deployments() -> dict[str, dict[str, Any]]:

@@ -18,7 +18,8 @@ import httpx
 import psutil
 from pydantic import Field
 
-from reprise.artifacts.errors import EngineError, InputError
+from reprise.artifacts.errors import EngineError, InputError, TransientError
+from reprise.artifacts.faults import is_untrusted, retried, service_error
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.documents import Document
 from reprise.artifacts.files.locks import locked
@@ -28,8 +29,8 @@ from reprise.engines.system.access import is_healthy
 from reprise.engines.system.leases import AfterExit, Lease, end_supervisors
 from reprise.engines.system.processes import GC_THRESHOLD, LOOPBACK, ProcessId, end_processes, wait_until_ready
 from reprise.flows.servers import PASSWORD_HEADER, PASSWORD_VARIABLE
+from reprise.flows.servers.declaration import work_pool
 
-WORK_POOL = "reprise"
 OWN_WORKER_VARIABLE = "REPRISE_OWN_WORKER"
 _START_SECONDS = 180
 _GRACE_SECONDS = 2
@@ -58,6 +59,8 @@ class Server:
     """The usual variable, with which a team names a server of its own."""
     default_port: int
     api_path: str
+    tls_variables: tuple[str, ...]
+    """Its client's own ways to trust a certificate."""
 
     @property
     def name(self) -> str:
@@ -68,9 +71,14 @@ class Server:
         return f"REPRISE_{self.title.upper()}_PORT"
 
 
-PREFECT = Server("Prefect", "PREFECT_API_URL", 4200, "/api")
-MLFLOW = Server("MLflow", "MLFLOW_TRACKING_URI", 5000, "")
+PREFECT = Server(
+    "Prefect", "PREFECT_API_URL", 4200, "/api", ("PREFECT_API_SSL_CERT_FILE", "PREFECT_API_TLS_INSECURE_SKIP_VERIFY")
+)
+MLFLOW = Server(
+    "MLflow", "MLFLOW_TRACKING_URI", 5000, "", ("MLFLOW_TRACKING_SERVER_CERT_PATH", "MLFLOW_TRACKING_INSECURE_TLS")
+)
 _WORKER = "worker"
+_RETRIED_CODES = "PREFECT_CLIENT_RETRY_EXTRA_CODES"
 
 
 class _Started(Document):
@@ -112,7 +120,7 @@ class Services:
     def start_worker(self) -> None:
         with locked(self._folder / "lock"):
             if self._find(_WORKER) is None:
-                command = ["prefect", "--no-prompt", "worker", "start", f"--pool={WORK_POOL}", "--type=process"]
+                command = ["prefect", "--no-prompt", "worker", "start", f"--pool={work_pool()}", "--type=process"]
                 own = {"PREFECT_WORKER_QUERY_SECONDS": "2", OWN_WORKER_VARIABLE: "1"}
                 self._launch(_WORKER, command, self.client_variables() | own, url=None)
 
@@ -161,6 +169,7 @@ class Services:
 
     def client_variables(self) -> dict[str, str]:
         variables = self.mlflow_variables() | {PREFECT.variable: self.api_url(PREFECT)}
+        variables[_RETRIED_CODES] = self._inherited.get(_RETRIED_CODES, "500,504")  # it repeats 408, 429, 502 and 503
         if self.is_local(PREFECT):
             home = self._folder / PREFECT.name
             variables |= {
@@ -219,7 +228,7 @@ class Services:
         url = started.url if started else f"http://{LOOPBACK}:{port}{server.api_path}"
         problem = None if started else _port_problem(server, port)
         if given and (given != url or problem):
-            _require_reachable(server, given)
+            require_answer(server, given)
             return None
         if problem:
             raise InputError(problem)
@@ -288,15 +297,26 @@ def _port_problem(server: Server, port: int) -> str | None:
     return None
 
 
-def _require_reachable(server: Server, url: str) -> None:
+def require_answer(server: Server, url: str) -> None:
+    """For a team's own server. It needs no login."""
     if server is MLFLOW and not url.startswith("http") and ("://" in url or url == "databricks"):
         return  # a database, or a service that MLflow's own client knows
+    problem = f"{server.title} does not answer at {url}"
+    advice = (
+        f"Set {server.variable} to an address such as http://host:{server.default_port}{server.api_path}, "
+        "or unset it to use a local server."
+    )
+
+    def ask() -> None:
+        try:
+            if httpx.get(f"{url}/health", timeout=10).status_code == httpx.codes.NOT_FOUND:
+                raise InputError(f"{problem}. {advice}")
+        except (httpx.TransportError, httpx.InvalidURL) as error:
+            # The client may have certificates of its own, which it is for the client to judge.
+            if not (is_untrusted(error) and any(map(os.environ.get, server.tls_variables))):
+                raise service_error(f"{problem} ({type(error).__name__}).", error, advice) from None
+
     try:
-        found = httpx.get(f"{url}/health", timeout=10).status_code != httpx.codes.NOT_FOUND
-    except (httpx.TransportError, httpx.InvalidURL):
-        found = False
-    if not found:
-        raise InputError(
-            f"{server.title} does not answer at {url}. Set {server.variable} to an address such as "
-            f"http://host:{server.default_port}{server.api_path}, or unset it to use a local server."
-        )
+        retried(ask)
+    except TransientError as error:
+        raise InputError(f"{error} {advice}") from None

@@ -7,11 +7,12 @@ from typing import Any, ClassVar
 
 from prefect import get_run_logger
 
-from reprise.artifacts.errors import EngineError
+from reprise.artifacts.errors import EngineError, RepriseError, TransientError
 from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.jobs import Attempt, Job
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.store.runs import SubmittedJob
+from reprise.engines.pools.jobs_api import JobStatus
 from reprise.engines.system.processes import last_error
 from reprise.tasks.base.context import Context, JobPool, OutputT
 from reprise.tasks.base.stage import Stage, state_after
@@ -89,6 +90,9 @@ class JobStage(Stage[OutputT]):
         self.pool.take()
 
     def produce(self) -> OutputT:
+        return self.pool.despite_preemption(self._run_job)
+
+    def _run_job(self) -> OutputT:
         number = Attempt.count(self.logs)
         # A job may have kept running while its flow was dead.
         for earlier in range(1, number + 1):
@@ -131,9 +135,16 @@ class JobStage(Stage[OutputT]):
         self.tracked.set_tags({"reprise.job": job_id, "reprise.log": attempt.log})
         # The job bounds each of its own waits. This bounds the job, should it freeze as a whole.
         timeout, last_heard, outcome = 3 * self.recipe.pool.timeout_seconds, time.monotonic(), None
+        last_reply = last_heard
         try:
             while True:
-                status = self.pool.api.status(job_id)
+                status: JobStatus | None = JobStatus("RUNNING", "")
+                try:
+                    status, last_reply = self.pool.api.poll(job_id), time.monotonic()
+                except RepriseError:  # a job that still writes its events is healthy, whatever Ray's API says
+                    is_silent = time.monotonic() - max(last_reply, last_heard) > self.pool.api.retry_seconds
+                    if is_silent or self.pool.preemption():
+                        raise
                 for event in self.relay_events(attempt):
                     last_heard = time.monotonic()
                     outcome = event if event.kind in ("result", "error") else outcome
@@ -146,9 +157,10 @@ class JobStage(Stage[OutputT]):
         except BaseException as error:
             if state_after(error) == "cancelled":
                 self.on_cancel(attempt)
+            if not isinstance(error, TransientError):  # else the job may yet finish, and the next try uses its result
+                SubmittedJob(attempt).awaited.unlink(missing_ok=True)
             raise
-        finally:
-            SubmittedJob(attempt).awaited.unlink(missing_ok=True)
+        SubmittedJob(attempt).awaited.unlink(missing_ok=True)
 
         if outcome is None:
             ray_says = status.message.strip().partition("\n")[0] if status else "Ray has lost it."

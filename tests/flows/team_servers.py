@@ -73,7 +73,7 @@ def seaweed(folder, bucket):
     flags |= {"-ip": "127.0.0.1", "-dir": folder, "-s3.config": folder / "s3.json", "-s3.port.iceberg": 0}
     flags |= {"-master.telemetry": "false", "-master.volumeSizeLimitMB": 100, "-volume.max": 20}
     # For an administrator, SeaweedFS would make any bucket that is written to.
-    rights = {"admin": ["Admin"], "team": [f"{action}:{bucket}" for action in ("Read", "Write", "List")]}
+    rights = {"admin": ["Admin"], "team": [f"{action}:{bucket}" for action in ("Read", "Write")]}
     identities = [
         {"name": name, "credentials": [{"accessKey": name, "secretKey": SECRET_KEY}], "actions": actions}
         for name, actions in rights.items()

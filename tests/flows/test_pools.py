@@ -23,11 +23,11 @@ from reprise.flows.cli import _execute
 from reprise.flows.recipe_files import read_recipe
 from tests.engine_pytest import engine_python
 from tests.engines.pools.conftest import workspace  # noqa: F401
-from tests.engines.pools.control_plane import control_plane
+from tests.engines.pools.control_plane import clusters_of, control_plane
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run
 from tests.engines.pools.stand_in import operating
-from tests.flows.records import files_with
-from tests.flows.user import User
+from tests.flows.records import files_with, steps_by_attempt
+from tests.flows.user import STEPS, User
 from tests.watching import descendants, eventually
 
 pytestmark = pytest.mark.usefixtures("workspace")
@@ -119,6 +119,9 @@ def test_each_workspace_has_an_owner_of_its_own(tmp_path, monkeypatch):
         ([*KUBERAY, "pool.kubernetes.device_resource.ascend=a/b"], "there is no `ascend`"),
         ([*KUBERAY, "pool.kubernetes.mounts.0.path=models"], "not an absolute path"),
         ([*KUBERAY, "pool.kubernetes.mounts=[{path: /a}, {path: /a/, claim: b}]"], "mount /a twice"),
+        ([*KUBERAY, "pool.kubernetes.labels={reprise/expires: never}"], "sets the label reprise/expires"),
+        ([*KUBERAY, "pool.kubernetes.patch={op: remove, path: /spec}"], "and under it a list"),
+        ([*KUBERAY, "pool.accelerator=npu", "pool.kubernetes.scheduler_name=volcano"], "Set `pool.kubernetes.node_sel"),
         ([*KUBERAY, "pool.kubernetes.more_resources.memory=1"], "other keys decide"),
     ],
     ids=lambda value: value[-1] if isinstance(value, list) else "",
@@ -159,6 +162,15 @@ def test_refuses_storage_that_the_pods_could_not_use(tmp_path):
         require_mounted(Kubernetes(mounts=(Mount(path=str(models)),)), home, model)
         with pytest.raises(InputError, match=f"would not see the model at {models}/tiny"):
             require_mounted(Kubernetes(), home, model)
+
+
+def test_a_local_job_on_another_machine_is_not_started_a_second_time(tmp_path):
+    pool = LocalPool(tmp_path, Path(sys.executable), find_accelerator("cpu"), devices=1)
+    elsewhere = {"address": "", "python": "", "devices": 1, "keeper": {"pid": 1, "started": -1}, "scratch": "absent"}
+    (tmp_path / "head.json").write_text(json.dumps({"format": 1, "host": "worker-2", **elsewhere}))
+    with pool.lease.held(), pytest.raises(InputError, match="still running on worker-2"), pool.running():
+        pass
+    assert (tmp_path / "head.json").exists()
 
 
 @pytest.mark.integration
@@ -254,3 +266,39 @@ def test_a_run_on_kuberay_attaches_to_its_job_after_a_crash_and_deletes_its_pool
             assert f"taking over the RayCluster {name}" in retried.err and "attaching to the job" in retried.err
     shutil.rmtree(tmp_path / "kubernetes")  # which holds the Secret
     assert_hidden(user)
+
+
+@pytest.mark.slow
+def test_a_run_waits_in_a_queue_and_goes_on_from_its_checkpoint_after_a_preemption(user, tmp_path, tiny_models):
+    (tmp_path / "kubernetes").mkdir()
+    with control_plane(tmp_path / "kubernetes") as plane:
+        plane.add_node("plain", {})
+        namespace = plane.new_namespace()
+        site = [
+            *KUBERAY,
+            f"image.prebuilt={IMAGE}",
+            f"image.python={engine_python()}",
+            f"pool.kubernetes.kubeconfig={plane.kubeconfig('reprise', namespace)}",
+            "pool.kubernetes.mounts=" + json.dumps([{"path": str(user.folder)}, {"path": str(tiny_models)}]),
+            "pool.kubernetes.labels={kueue.x-k8s.io/queue-name: team}",
+            "pool.kubernetes.patch=[{op: add, path: /spec/suspend, value: true}]",
+        ]
+
+        def suspend(value):
+            """As Kueue does."""
+            (name,) = plane.clusters(namespace)
+            plane.patch(f"{clusters_of(namespace)}/{name}", {"spec": {"suspend": value}})
+
+        with operating(plane, namespace, tmp_path / "operator"):
+            started = user.start("reprise", "run", "recipe.yaml", *site, "--json")
+            started.wait_for("waiting in the queue. Kueue holds the pool in `team`")
+            suspend(False)
+            started.wait_for("step 12/")
+            suspend(True)
+            started.wait_for("preempted. The RayCluster was suspended.")
+            eventually(lambda: started.err.read_text().count("waiting in the queue") == 2)
+            suspend(False)
+            ended = started.wait()
+        assert (ended.code, plane.clusters(namespace)) == (0, {}), ended.err
+    before, after = steps_by_attempt(ended.json)
+    assert 5 < min(after) <= max(before) + 1 and max(after) == STEPS

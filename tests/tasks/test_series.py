@@ -11,7 +11,6 @@ from reprise.artifacts.errors import EngineError, InputError, TransientError
 from reprise.artifacts.formats.outputs import Verdict
 from reprise.artifacts.store.runs import Run, RunRecord, StartingPoint
 from reprise.artifacts.store.workspace import Workspace
-from reprise.engines.images.registry import Repository
 from reprise.engines.pools.base import pool_lease
 from reprise.engines.pools.jobs_api import JobsApi
 from reprise.flows.recipe_files import read_recipe
@@ -130,10 +129,9 @@ def test_runs_overlap_neither_with_a_flow_nor_with_the_job_of_one_that_was_kille
 
 @pytest.mark.parametrize(
     ("statuses", "waits", "error"),
-    [([503, 502, 404], [2, 4], None), ([503] * 4, [2, 4, 8], TransientError), ([400], [], EngineError)],
+    [([503, 500, 404], [2, 4], None), ([503] * 4, [2, 4, 8], TransientError), ([400], [], EngineError)],
 )
-@pytest.mark.parametrize("service", ["registry", "Ray"])
-def test_a_busy_service_is_asked_again_with_back_off_and_a_refusal_is_not(monkeypatch, service, statuses, waits, error):
+def test_a_busy_service_is_asked_again_with_back_off_and_a_refusal_is_not(monkeypatch, statuses, waits, error):
     replies, waited = list(statuses), []
     monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=waited.append))
 
@@ -142,13 +140,8 @@ def test_a_busy_service_is_asked_again_with_back_off_and_a_refusal_is_not(monkey
             self.send_error(replies.pop(0))
 
     with serving(Service) as address:
-        ask = (
-            Repository(f"{address}/engines").digest_of
-            if service == "registry"
-            else JobsApi(f"http://{address}", None).status
-        )
         try:
-            assert retry.with_retries(lambda: ask("name"), 3, print) is error
+            assert retry.with_retries(lambda: JobsApi(f"http://{address}", None).poll("name"), 3, print) is error
         except EngineError as raised:
             assert type(raised) is error
     assert (waited, replies) == (waits, [])

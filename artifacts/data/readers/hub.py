@@ -7,19 +7,19 @@ heavy to install for it. Local folders follow the same conventions.
 import json
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.digests import digest_of
-from reprise.artifacts.files.model_files import lasting_cause
+from reprise.artifacts.files.model_files import from_hub
 from reprise.artifacts.recipe.sections.data import Source, format_of
 
+T = TypeVar("T")
 Splits = dict[str, list[str]]
 
 _NOT_DATA = {"config.json", "dataset_dict.json", "dataset_info.json", "dataset_infos.json", "state.json"}
@@ -31,6 +31,8 @@ _WORDS = {
 }
 _NAMES_SHOWN = 3
 _SECONDS_FOR_THE_LIST = 30
+_MOST_LISTED = 1000
+"""A repository's description may leave out files beyond so many."""
 _DOWNLOADS_AT_ONCE = 8
 
 
@@ -39,8 +41,7 @@ class HubDataset:
 
     def __init__(self, name: str, revision: str | None) -> None:
         self._name = name
-        with self._hub_errors():
-            listing = self._listing(revision)
+        listing = self._from_hub(lambda: self._listing(revision))
         self._commit: str = listing["commit"]
         self.files: list[str] = listing["files"]
         self.card: dict[str, Any] = listing["card"]
@@ -50,9 +51,9 @@ class HubDataset:
         from huggingface_hub import hf_hub_download
 
         def fetch(name: str) -> str:
-            return hf_hub_download(self._name, name, repo_type="dataset", revision=self._commit)
+            return self._from_hub(lambda: hf_hub_download(self._name, name, repo_type="dataset", revision=self._commit))
 
-        with self._hub_errors(), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
             first, *_ = pool.map(fetch, names)
         return Path(first).parents[names[0].count("/")]
 
@@ -64,27 +65,23 @@ class HubDataset:
         if constants.HF_HUB_OFFLINE and kept.is_file():
             return json.loads(kept.read_text())
         info = HfApi().dataset_info(self._name, revision=revision, timeout=_SECONDS_FOR_THE_LIST)
+        files = [each.rfilename for each in info.siblings or []]
+        if not files or len(files) >= _MOST_LISTED:
+            files = HfApi().list_repo_files(self._name, revision=info.sha, repo_type="dataset")
         listing = {
             "commit": info.sha,
-            "files": [each.rfilename for each in info.siblings or []],
+            "files": files,
             "card": {"configs": info.card_data.get("configs") if info.card_data else None},
         }
         write_text(kept, json.dumps(listing))
         return listing
 
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
-        import httpx
-
-        try:
-            yield
-        except (OSError, ValueError, httpx.HTTPError) as error:
-            cause = lasting_cause(error, self._name)
-            raise InputError(
-                f"Cannot find the data set {self._name}: it is not a local path, and the Hugging Face hub did not "
-                f"give it ({cause}). Check the name, `revision` and the network. A private or gated one needs "
-                "HF_TOKEN. With HF_HUB_OFFLINE=1, an earlier download is used."
-            ) from None
+    def _from_hub(self, request: Callable[[], T]) -> T:
+        advice = (
+            "Check the name, `revision` and the network. A private or gated one needs HF_TOKEN. With HF_HUB_OFFLINE=1, "
+            "an earlier download is used."
+        )
+        return from_hub(request, f"Cannot find the data set {self._name}: it is not a local path", advice)
 
 
 def data_files(names: Iterable[str]) -> list[str]:

@@ -1,10 +1,12 @@
 """The recipe's `pool` section."""
 
+import json
 import re
 from pathlib import PurePosixPath
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
+import yaml
 from pydantic import AfterValidator, Field, field_validator
 
 from reprise.artifacts.errors import InputError
@@ -12,6 +14,7 @@ from reprise.artifacts.recipe.sections.base import Count, Section
 from reprise.artifacts.redaction import hide_values, is_secret, without_credentials
 
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_TAKEN_LABELS = ("app.kubernetes.io/managed-by", "ray.io/cluster", "ray.io/node-type")
 _DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 
 
@@ -78,6 +81,18 @@ class Kubernetes(Section):
     """Labels that a Kubernetes node must have to run the pods."""
     tolerations: tuple[_Key, ...] = ()
     """The keys of the taints that the pods tolerate."""
+    labels: dict[_Key, _Label] = Field(default={})
+    """Labels of the RayCluster and its pods. `kueue.x-k8s.io/queue-name` or `volcano.sh/queue-name` names a queue."""
+    annotations: dict[_Key, str] = Field(default={})
+    """Annotations of the RayCluster and its pods."""
+    service_account: _Name | None = None
+    """The service account of the pods. Its token is not mounted, since jobs do not call Kubernetes."""
+    scheduler_name: _Name | None = None
+    """The scheduler of the pods, such as `volcano`. Null means Kubernetes' own."""
+    priority_class: _Name | None = None
+    """The PriorityClass of the pods, by which Kueue and Volcano also order their queues."""
+    runtime_class: _Name | None = None
+    """The RuntimeClass of the pods, such as `nvidia`."""
     host_network: bool = False
     """Runs the pods on their hosts' network."""
     pull_secrets: tuple[_Name, ...] = ()
@@ -100,6 +115,33 @@ class Kubernetes(Section):
     """The size limit of `/dev/shm` in each pod, in GiB."""
     grace_seconds: Count = 600
     """After a crash, the RayCluster is deleted this many seconds after both the flow and its last job have ended."""
+    patch: str | None = None
+    """A JSON Patch (RFC 6902) for the RayCluster, applied last. Write it in YAML, as a block of text after `patch: |`,
+    so that its values keep their types."""
+
+    @property
+    def patch_operations(self) -> list[Any]:
+        return yaml.safe_load(self.patch or "") or []
+
+    @field_validator("labels")
+    @classmethod
+    def _are_not_taken(cls, labels: dict[str, str]) -> dict[str, str]:
+        for key in labels:
+            if key.startswith("reprise/") or key in _TAKEN_LABELS:
+                raise ValueError(f"Reprise or KubeRay sets the label {key}. Remove it")
+        return labels
+
+    @field_validator("patch", mode="before")
+    @classmethod
+    def _lists_operations(cls, text: Any) -> Any:
+        try:
+            operations = yaml.safe_load(text) if isinstance(text, str) else None
+            json.dumps(operations)  # YAML has dates, and JSON has not
+        except (yaml.YAMLError, TypeError, ValueError):
+            operations = None
+        if text and not (isinstance(operations, list) and all(isinstance(each, dict) for each in operations)):
+            raise ValueError("write `patch: |`, and under it a list such as - {op: add, path: /spec/..., value: ...}")
+        return text
 
 
 class Pool(Section):

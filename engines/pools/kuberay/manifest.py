@@ -4,17 +4,18 @@ The RayCluster has a head pod without devices, which runs the jobs' drivers, and
 """
 
 import math
-import secrets
 import shlex
 import time
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.files.documents import Document
-from reprise.artifacts.files.locks import locked
+import jsonpatch
+
+from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.pool import Kubernetes, Mount
+from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.images.spec import spec_of
 from reprise.engines.pools.base import RAY_VARIABLES, DeviceRequest
 
@@ -22,6 +23,9 @@ _MANAGED_BY = {"app.kubernetes.io/managed-by": "reprise"}
 _OWNER_LABEL, RUN_LABEL, _EXPIRY_LABEL = "reprise/owner", "reprise/run", "reprise/expires"
 CLUSTER_LABEL, NODE_TYPE_LABEL = "ray.io/cluster", "ray.io/node-type"
 """The operator puts these two on its pods."""
+KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
+DEFAULT_SCHEDULER, VOLCANO = "default-scheduler", "volcano"
+_PRIORITY_LABEL = "ray.io/priority-class-name"  # which KubeRay passes on to Volcano's PodGroup
 GROUP, VERSION = "ray.io", "v1"
 JOBS_PORT_NAME = "dashboard"
 _OBJECT_STORE_BYTES = 2 << 30
@@ -39,10 +43,12 @@ _HEAD_SETUP = "echo {} > ~/ray_bootstrap_config.yaml"
 
 def ray_cluster(recipe: Recipe, workspace: Path, name: str, image: str, labels: dict[str, str]) -> dict[str, Any]:
     site, pods = recipe.pool.kubernetes, _Pods(recipe, workspace, name, image)
-    return {
+    labels = _non_empty(**{_PRIORITY_LABEL: site.scheduler_name == VOLCANO and site.priority_class}) | labels
+    metadata = _non_empty(namespace=site.namespace, annotations=dict(site.annotations))
+    cluster = {
         "apiVersion": f"{GROUP}/{VERSION}",
         "kind": "RayCluster",
-        "metadata": {"name": name, **_non_empty(namespace=site.namespace), "labels": labels},
+        "metadata": {"name": name, **metadata, "labels": site.labels | labels},
         "spec": {
             "rayVersion": spec_of(recipe).versions["ray"],
             # The operator makes the token, in a Secret that has the cluster's name and goes with it.
@@ -51,6 +57,16 @@ def ray_cluster(recipe: Recipe, workspace: Path, name: str, image: str, labels: 
             "workerGroupSpecs": [pods.worker_group()],
         },
     }
+    for number, operation in enumerate(site.patch_operations, 1):
+        try:
+            cluster = jsonpatch.apply_patch(cluster, [operation])
+        except (jsonpatch.JsonPatchException, jsonpatch.JsonPointerException, TypeError) as error:
+            cause = str(error).partition(" in {")[0]  # it may go on to quote the whole manifest
+            raise InputError(
+                f"Operation {number} of `pool.kubernetes.patch` cannot be applied at {operation.get('path')}: {cause}. "
+                "`reprise pool render` shows the paths."
+            ) from None
+    return cluster
 
 
 def network_policy(cluster: dict[str, Any]) -> dict[str, Any]:
@@ -84,17 +100,14 @@ def network_policy(cluster: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-class _Owner(Document):
-    id: str
-
-
 def owned_by(workspace: Path) -> dict[str, str]:
-    """The labels of this workspace's clusters. Its id is random, as two users can have the same name and path."""
-    file = workspace / "owner.json"
-    with locked(file.with_suffix(".lock")):
-        if not file.exists():
-            _Owner(id=secrets.token_hex(8)).write(file)
-    return {**_MANAGED_BY, _OWNER_LABEL: _Owner.read(file).id}
+    """The labels of this workspace's clusters."""
+    return {**_MANAGED_BY, _OWNER_LABEL: Workspace(workspace).id}
+
+
+def is_queued(site: Kubernetes) -> bool:
+    """Whether the pods are admitted together, by Kueue or by a batch scheduler."""
+    return KUEUE_LABEL in site.labels or site.scheduler_name not in (None, DEFAULT_SCHEDULER)
 
 
 def expiring_in(seconds: int) -> dict[str, str]:
@@ -144,8 +157,12 @@ class _Pods:
         if self._device_resource:
             # The image may import its vendor's driver, and is built for the processor of those hosts.
             workers = {"matchLabels": {CLUSTER_LABEL: self._cluster, NODE_TYPE_LABEL: "worker"}}
-            beside = [{"labelSelector": workers, "topologyKey": "kubernetes.io/hostname"}]
-            template["spec"]["affinity"] = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": beside}}
+            beside = {"labelSelector": workers, "topologyKey": "kubernetes.io/hostname"}
+            # Volcano tries the head first and gives up the gang if that fails, and Kueue's quotas know no affinity.
+            weighted = {"weight": 100, "podAffinityTerm": beside}
+            preferred = {"preferredDuringSchedulingIgnoredDuringExecution": [weighted]}
+            required = {"requiredDuringSchedulingIgnoredDuringExecution": [beside]}
+            template["spec"]["affinity"] = {"podAffinity": preferred if is_queued(site) else required}
         return {"serviceType": site.service_type, "rayStartParams": options, "template": template}
 
     def worker_group(self) -> dict[str, Any]:
@@ -191,10 +208,17 @@ class _Pods:
             nodeSelector=dict(site.node_selector),
             tolerations=[{"key": key, "operator": "Exists"} for key in self._tolerated()],
             imagePullSecrets=[{"name": name} for name in site.pull_secrets],
+            serviceAccountName=site.service_account,
+            schedulerName=site.scheduler_name,
+            priorityClassName=site.priority_class,
+            runtimeClassName=site.runtime_class,
             hostNetwork=site.host_network,
             dnsPolicy=site.host_network and "ClusterFirstWithHostNet",
         )
-        return {"metadata": {"labels": dict(_MANAGED_BY)}, "spec": spec | {"automountServiceAccountToken": False}}
+        # With Kueue's labels, a pod would ask to be admitted on its own.
+        labels = {key: value for key, value in site.labels.items() if not key.startswith("kueue.x-k8s.io/")}
+        metadata = _non_empty(labels=labels | _MANAGED_BY, annotations=dict(site.annotations))
+        return {"metadata": metadata, "spec": spec | {"automountServiceAccountToken": False}}
 
     def _tolerated(self) -> list[str]:
         """Hosts with devices are often tainted with the resource's name."""

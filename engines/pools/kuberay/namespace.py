@@ -12,19 +12,27 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from reprise.artifacts.errors import EngineError, InputError, TransientError
+from reprise.artifacts.faults import is_transient, retried, service_error
 from reprise.artifacts.recipe.sections.pool import Kubernetes
 from reprise.engines.pools.kuberay.manifest import GROUP, VERSION
 
 _REQUEST_SECONDS = 20
 _SERVICE_ACCOUNTS_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _SECRETS_KEY = "auth_token"
+_RIGHTS = (
+    (GROUP, "rayclusters", ("create", "get", "list", "patch", "delete")),
+    ("", "pods", ("list",)),
+    ("", "secrets", ("get",)),
+    ("networking.k8s.io", "networkpolicies", ("create",)),
+)
+_KUEUE_GROUP, _KUEUE_VERSIONS = "kueue.x-k8s.io", ("v1beta2", "v1beta1")
 _USUAL_ADVICE = "The namespace must exist and allow that, and the cluster needs KubeRay 1.5.1 or later."
 
 Resource = dict[str, Any]
 
 
 class Refused(EngineError):
-    """The API server has replied with an error status."""
+    """The API server has replied with an error status that another try would not change."""
 
     status: int = 0
 
@@ -90,7 +98,7 @@ class Namespace:
         settings.retries = False
         connection = client.ApiClient(settings)
         self._core, self._custom = client.CoreV1Api(connection), client.CustomObjectsApi(connection)
-        self._networking = client.NetworkingV1Api(connection)
+        self._networking, self._rights = client.NetworkingV1Api(connection), client.AuthorizationV1Api(connection)
         self._server = settings.host
         self._clusters = (GROUP, VERSION, access.namespace, "rayclusters")
         self.name = access.namespace
@@ -99,10 +107,27 @@ class Namespace:
         with _as_bad_input():
             self._call("list RayClusters", self._custom.list_namespaced_custom_object, *self._clusters, limit=1)
 
-    def create(self, manifest: Resource) -> Resource:
-        create = self._custom.create_namespaced_custom_object
+    def missing_rights(self) -> list[str]:
+        """Those of a run's that the role lacks, as `VERB RESOURCE`. Any user may ask this."""
+        missing = []
+        for group, resource, verbs in _RIGHTS:
+            for verb in verbs:
+                wanted = {"namespace": self.name, "group": group, "resource": resource, "verb": verb}
+                review = {"spec": {"resourceAttributes": wanted}}
+                with _as_bad_input():
+                    reply = self._call("review access", self._rights.create_self_subject_access_review, review)
+                missing += [] if reply["status"]["allowed"] else [f"{verb} {resource}"]
+        return missing
+
+    def create(self, manifest: Resource, *, is_dry: bool = False) -> Resource:
+        create, options = self._custom.create_namespaced_custom_object, {"dry_run": "All"} if is_dry else {}
         with _as_bad_input():
-            return self._call("create a RayCluster", create, *self._clusters, manifest, field_validation="Strict")
+            # The name is random, so only a request whose reply was lost can have taken it.
+            with _ignoring(HTTPStatus.CONFLICT):
+                purpose = "create a RayCluster"
+                return self._call(purpose, create, *self._clusters, manifest, field_validation="Strict", **options)
+            read = self._custom.get_namespaced_custom_object
+            return self._call("read a RayCluster", read, *self._clusters, manifest["metadata"]["name"])
 
     def ensure_policy(self, manifest: Resource, *, is_dry: bool = False) -> None:
         create, options = self._networking.create_namespaced_network_policy, {"dry_run": "All"} if is_dry else {}
@@ -143,6 +168,15 @@ class Namespace:
         found = self._call("list pods", self._core.list_namespaced_pod, self.name, label_selector=_selector(labels))
         return sorted(found["items"], key=lambda pod: pod["metadata"]["name"])
 
+    def workloads(self, owner_uid: str) -> list[Resource]:
+        """Kueue's records of an object in its queue."""
+        listing, selector = self._custom.list_namespaced_custom_object, f"{_KUEUE_GROUP}/job-uid={owner_uid}"
+        for version in _KUEUE_VERSIONS:
+            place = _KUEUE_GROUP, version, self.name, "workloads"
+            if found := self._find("list Workloads", listing, *place, label_selector=selector):
+                return found["items"]
+        return []
+
     def warnings(self) -> list[Resource]:
         listing = self._core.list_namespaced_event
         return self._call("list events", listing, self.name, field_selector="type=Warning")["items"]
@@ -157,6 +191,9 @@ class Namespace:
         return None
 
     def _call(self, purpose: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Resource:
+        return retried(lambda: self._send(purpose, method, *arguments, **options))
+
+    def _send(self, purpose: str, method: Callable[..., Any], *arguments: Any, **options: Any) -> Resource:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
@@ -166,13 +203,16 @@ class Namespace:
                 method(*arguments, **options, _preload_content=False, _request_timeout=_REQUEST_SECONDS).data
             )
         except (HTTPError, OSError) as error:
-            raise TransientError(f"{unreachable}: {error}") from None
+            raise service_error(f"{unreachable}: {error}", error, lasting=EngineError) from None
         except json.JSONDecodeError:
             raise EngineError(f"What answers at {self._server} is not Kubernetes.") from None
         except ApiException as error:
             if not error.status:  # as for a certificate that does not verify
                 raise EngineError(f"{unreachable}: {' '.join(str(error.reason).split())}") from None
-            refusal = Refused(f"Kubernetes refused to {purpose} in namespace `{self.name}`: {_message(error)}.")
+            problem = f"Kubernetes refused to {purpose} in namespace `{self.name}`: {_message(error)}."
+            if is_transient(error.status):
+                raise TransientError(problem) from None
+            refusal = Refused(problem)
             refusal.status = error.status
             raise refusal from None
 
@@ -191,8 +231,6 @@ def _as_bad_input(advice: str = _USUAL_ADVICE) -> Iterator[None]:
     try:
         yield
     except Refused as error:
-        if error.status >= HTTPStatus.INTERNAL_SERVER_ERROR or error.status == HTTPStatus.TOO_MANY_REQUESTS:
-            raise TransientError(str(error)) from None
         raise InputError(f"{error} {advice}") from None
 
 

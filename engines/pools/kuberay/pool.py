@@ -5,6 +5,7 @@ import secrets
 import sys
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -29,14 +30,16 @@ from reprise.engines.pools.kuberay.expiry import RECORD, ClusterRecord
 from reprise.engines.pools.kuberay.manifest import (
     RUN_LABEL,
     expiring_in,
+    is_queued,
     network_policy,
     owned_by,
     ray_cluster,
     shared_mounts,
 )
-from reprise.engines.pools.kuberay.namespace import Access, Namespace, Refused
+from reprise.engines.pools.kuberay.namespace import Access, Namespace, Refused, Resource
+from reprise.engines.pools.kuberay.queues import kueue_wait, require_gang, scheduler_wait
 from reprise.engines.pools.kuberay.status import ClusterStatus
-from reprise.engines.pools.remote import RemotePool
+from reprise.engines.pools.remote import RemotePool, Wait
 from reprise.engines.system.processes import ProcessId, spawn
 
 _NOT_ALLOWED = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
@@ -63,10 +66,28 @@ class KubeRayPool(RemotePool):
         devices = site.device_resource.get(accelerator.name, accelerator.kubernetes_resource)
         if counted := sorted(site.more_resources.keys() & {"cpu", "memory", devices or ""}):
             raise InputError(f"`pool.kubernetes.more_resources` has {counted[0]}, which other keys decide. Remove it.")
+        if drivers and is_queued(site) and not site.node_selector:
+            raise InputError(
+                "In a queue, the head pod cannot be tied to a worker's host, and it needs the devices' driver. "
+                "Set `pool.kubernetes.node_selector` to a label of the hosts that have devices."
+            )
 
     @classmethod
     def require_credentials(cls, pool: Pool) -> None:
         Access.of(pool.kubernetes)
+
+    @classmethod
+    def require_access(cls, recipe: Recipe, workspace: Path) -> None:
+        site = recipe.pool.kubernetes
+        # A site's policy may admit only images from its own registry, and only by digest.
+        image = f"{(recipe.image.prebuilt or recipe.image.repository or 'image').partition('@')[0]}@sha256:{'0' * 64}"
+        manifest = ray_cluster(recipe, workspace, f"reprise-trial-{secrets.token_hex(4)}", image, {})
+        namespace = Namespace(Access.of(site))
+        if missing := namespace.missing_rights():
+            raise InputError(f"In namespace `{namespace.name}`, the role may not: {', '.join(missing)}. Grant that.")
+        namespace.create(manifest, is_dry=True)
+        for secret in site.variables_from:
+            namespace.variables(secret)
 
     @classmethod
     def require_storage(cls, pool: Pool, workspace: Path, model: str | None) -> None:
@@ -197,18 +218,36 @@ class KubeRayPool(RemotePool):
             for name in variables:
                 declare_secret(name)
 
-    def _waiting_for(self) -> str | None:
+    def preemption(self) -> str | None:
+        with suppress(EngineError):  # the failure that led here is then the one to show
+            if cluster := self._namespace.cluster(self._name):
+                if cluster["spec"].get("suspend"):
+                    return "The RayCluster was suspended."
+                return ClusterStatus(self._namespace, cluster).taken_from(self._pods)
+        return None
+
+    def _waiting_for(self) -> Wait | None:
         try:
-            cluster = self._namespace.cluster(self._name)
-            if cluster is not None:
-                status = ClusterStatus(self._namespace, cluster)
-                shortage = self._shortage(status)
-                return shortage and " ".join([*status.problems(), shortage])
+            if cluster := self._namespace.cluster(self._name):
+                return self._wait_of(cluster)
         except EngineError as error:
             if isinstance(error, Refused) and error.status in _NOT_ALLOWED:
                 raise
-            return str(error)  # the server may be back before the deadline
+            return Wait(str(error))  # the server may be back before the deadline
         raise EngineError(f"Somebody has deleted the RayCluster {self._name}.")
+
+    def _wait_of(self, cluster: Resource) -> Wait | None:
+        if wait := kueue_wait(self._namespace, cluster):
+            return wait
+        status = ClusterStatus(self._namespace, cluster)
+        require_gang(status, self._settings.kubernetes.scheduler_name)
+        if wait := scheduler_wait(status):
+            return wait
+        self._pods = status.running_pods
+        # Ray goes on listing a node for a while after its pod has gone.
+        too_few = "Not all pods are running." if len(self._pods) <= self._demand.nodes else None
+        shortage = self._shortage(status) or too_few
+        return Wait(" ".join([*status.problems(), shortage])) if shortage else None
 
     def _shortage(self, status: ClusterStatus) -> str | None:
         if (api := status.jobs_api(self._run)) is None:
@@ -217,7 +256,7 @@ class KubeRayPool(RemotePool):
             self._api = api
             return self._demand.shortage(api.live_nodes())
         except EngineError as error:
-            return f"{error}. From outside the pods' network, set `pool.kubernetes.service_type` to `NodePort`."
+            return f"{error} From outside the pods' network, set `pool.kubernetes.service_type` to `NodePort`."
 
 
 def require_mounted(site: Kubernetes, workspace: Path, model: Path) -> None:

@@ -1,6 +1,6 @@
 """The status of a RayCluster in Kubernetes: where its Jobs API is, and why its pods are not running."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from reprise.engines.pools.jobs_api import JobsApi
@@ -15,13 +15,28 @@ class ClusterStatus:
         self._namespace = namespace
         self._cluster = cluster
         self._name = cluster["metadata"]["name"]
-        self._pods = namespace.pods({CLUSTER_LABEL: self._name})
-        heads = [pod for pod in self._pods if pod["metadata"]["labels"].get(NODE_TYPE_LABEL) == "head"]
+        self.pods = namespace.pods({CLUSTER_LABEL: self._name})
+        heads = [pod for pod in self.pods if pod["metadata"]["labels"].get(NODE_TYPE_LABEL) == "head"]
         self._head = next((pod["status"] for pod in heads if _is_running(pod)), None)
 
     @property
     def has_running_head(self) -> bool:
         return self._head is not None
+
+    @property
+    def running_pods(self) -> dict[str, str]:
+        """Their names, by uid."""
+        return {pod["metadata"]["uid"]: pod["metadata"]["name"] for pod in self.pods if _is_running(pod)}
+
+    def taken_from(self, earlier: Mapping[str, str]) -> str | None:
+        """Names a pod of an earlier `running_pods` that Kubernetes has taken away. One that crashed does not count."""
+        now = {pod["metadata"]["uid"]: pod for pod in self.pods}
+        for uid, name in earlier.items():
+            if uid not in now or _is_leaving(now[uid]):
+                conditions = now[uid]["status"].get("conditions", []) if uid in now else []
+                causes = [each.get("message") or each.get("reason") for each in conditions if _is_disruption(each)]
+                return f"Pod {name} was taken away{f': {causes[0]}'.rstrip('.') if causes else ''}."
+        return None
 
     def jobs_api(self, run: str | None = None) -> JobsApi | None:
         """None until the head runs. It uses an IP address, since the service's name resolves only inside Kubernetes."""
@@ -37,14 +52,14 @@ class ClusterStatus:
         """Why pods are not running, in sentences. Pods with the same problem share one."""
         warnings = self._latest_warnings()
         by_problem: dict[str, list[str]] = {}
-        for pod in self._pods:
+        for pod in self.pods:
             if not _is_running(pod):
                 problem = ": ".join(_pod_problems(pod, warnings.get(pod["metadata"]["uid"])))
                 by_problem.setdefault(" ".join(problem.split()).rstrip("."), []).append(pod["metadata"]["name"])
         sentences = [f"{_listed(names)} {problem}." for problem, names in by_problem.items()]
         if warning := warnings.get(self._cluster["metadata"]["uid"]):
             sentences.append(f"KubeRay reports: {warning.rstrip('.')}.")
-        elif not self._pods:
+        elif not self.pods:
             sentences.append(f"KubeRay has made no pods. Its operator must watch namespace `{self._namespace.name}`.")
         return sentences
 
@@ -61,15 +76,25 @@ def _containers(pod: Resource) -> list[Resource]:
     return [*pod["status"].get("initContainerStatuses", []), *pod["status"].get("containerStatuses", [])]
 
 
+def _is_disruption(condition: Resource) -> bool:
+    return (condition["type"], condition["status"]) == ("DisruptionTarget", "True")
+
+
+def _is_leaving(pod: Resource) -> bool:
+    return "deletionTimestamp" in pod["metadata"] or any(map(_is_disruption, pod["status"].get("conditions", [])))
+
+
 def _is_running(pod: Resource) -> bool:
     """A pod whose container keeps crashing is `Running` too."""
     states = [each["state"] for each in pod["status"].get("containerStatuses", [])]
-    return pod["status"].get("phase") == "Running" and all("running" in state for state in states)
+    is_up = pod["status"].get("phase") == "Running" and all("running" in state for state in states)
+    return is_up and not _is_leaving(pod)
 
 
 def _pod_problems(pod: Resource, warning: str | None) -> Iterator[str]:
     status = pod["status"]
-    yield "restarting" if status.get("phase") == "Running" else status.get("phase", "pending").lower()
+    phase = "restarting" if status.get("phase") == "Running" else status.get("phase", "pending").lower()
+    yield "ending" if _is_leaving(pod) else phase
     reports = [status]
     reports += [
         each for each in status.get("conditions", []) if each["type"] == "PodScheduled" and each["status"] != "True"

@@ -15,6 +15,7 @@ from typing import Any
 import httpx
 
 from reprise.artifacts.errors import InputError
+from reprise.artifacts.faults import is_transient, service_error
 from reprise.artifacts.recipe.sections.reward import Part, Reward
 from reprise.artifacts.redaction import HIDDEN
 from reprise.engines.rewards.errors import GradingError
@@ -22,6 +23,7 @@ from reprise.engines.system.concurrency import Changes
 
 PAUSES = (1.0, 2.0, 4.0, 8.0, 16.0, 32.0)
 """They add up to a minute, the window of most rate limits."""
+_OUTAGE_SECONDS, _OUTAGE_PAUSE = 120, 3.0
 _CONNECT_SECONDS = 10
 _LONGEST_RETRY_AFTER = 120
 _SHOWN_CHARACTERS = 300
@@ -42,6 +44,7 @@ class Client:
         """How many clients of the job share the limits. Each may have at least one request under way."""
         self._interval = 60 / options.requests_per_minute if options.requests_per_minute else 0.0
         self._not_before = 0.0
+        self._has_worked = False
         self._turn = asyncio.Lock()
         self._cache: OrderedDict[bytes, asyncio.Task[Any]] = OrderedDict()
         headers = {"Content-Type": "application/json"}
@@ -62,12 +65,15 @@ class Client:
 
     async def head(self) -> int:
         """The status of a request that costs nothing. It raises `InputError` if the server is down."""
-        try:
-            return (await self._all[-1].head(self.url, timeout=_CONNECT_SECONDS)).status_code
-        except httpx.TransportError as error:
-            raise InputError(
-                f"Cannot reach the reward's service at {self.url}: {str(error) or 'no reply'}. Start it, or fix `url`."
-            ) from None
+        pauses = iter(self._pauses[:2])
+        while True:
+            try:
+                return (await self._all[-1].head(self.url, timeout=_CONNECT_SECONDS)).status_code
+            except httpx.TransportError as error:
+                if not is_transient(error) or (pause := next(pauses, None)) is None:
+                    problem = f"Cannot reach the reward's service at {self.url}: {str(error) or 'no reply'}."
+                    raise InputError(f"{service_error(problem, error)} Start it, or fix `url`.") from None
+            await asyncio.sleep(pause)
 
     async def cached(self, request: Any, ask: Callable[[Any], Coroutine[Any, Any, Any]]) -> Any:
         """`ask(request)`, unless that has succeeded before, or is under way."""
@@ -83,24 +89,33 @@ class Client:
         return await asyncio.shield(task)
 
     async def post(self, request: Any) -> Any:
-        """The reply's JSON. It tries again after a lost connection, a 429 or a 5xx."""
+        """The reply's JSON. It tries again after a lost connection, a 429 or a 5xx.
+
+        A service that has worked before is also given the time to come back from an outage.
+        """
         body = json.dumps(request)
-        for pause in (*self._pauses, None):
+        pauses, deadline = iter(self._pauses), time.monotonic() + _OUTAGE_SECONDS
+        while True:
+            is_down = True
             try:
                 reply = await self._send(body)
             except httpx.TransportError as error:
                 problem = f"{self.url} did not answer: {type(error).__name__}: {error}"
             else:
                 if reply.is_success:
+                    self._has_worked = True
                     return self._parsed(reply.text)
                 problem = f"{self.url} answered {reply.status_code}: {self.excerpt(reply.text)}"
-                if not reply.is_server_error and reply.status_code != httpx.codes.TOO_MANY_REQUESTS:
+                if not is_transient(reply.status_code):
                     break
+                is_down = reply.status_code != httpx.codes.INTERNAL_SERVER_ERROR  # which may be about this request
                 # All requests wait, or the others would use up their retries meanwhile.
                 self._not_before = max(self._not_before, time.monotonic() + _retry_after(reply))
-            if pause is not None:
-                self.usage["retries"] += 1
-                await asyncio.sleep(pause * random.uniform(1, 1.25))
+            waits_it_out = is_down and self._has_worked and time.monotonic() < deadline
+            if (pause := next(pauses, _OUTAGE_PAUSE if waits_it_out else None)) is None:
+                break
+            self.usage["retries"] += 1
+            await asyncio.sleep(pause * random.uniform(1, 1.25))
         raise GradingError(problem)
 
     def excerpt(self, text: str) -> str:

@@ -10,8 +10,10 @@ import zipfile
 from contextlib import contextmanager
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl
 
 PASSWORD = "correct-horse-battery"
+IDENTITY_TOKEN = "a-refresh-token"
 BASIC = "Basic " + base64.b64encode(f"me:{PASSWORD}".encode()).decode()
 
 
@@ -94,20 +96,24 @@ def digest_of_file(file):
     return f"sha256:{hashlib.sha256(file.read_bytes()).hexdigest()}"
 
 
+_REFRESH = {"grant_type": "refresh_token", "refresh_token": IDENTITY_TOKEN, "service": "site"}
+
+
 class _Registry(BaseHTTPRequestHandler):
     def __init__(self, manifests, *arguments):
         self.manifests = manifests
         super().__init__(*arguments)
 
     def handle(self):
-        if self.rfile.peek(1)[:1] == b"G":  # not TLS
+        if self.rfile.peek(1)[:1] in (b"G", b"P"):  # not TLS
             super().handle()
 
     def do_GET(self):
         given, manifest = self.headers["Authorization"], self.manifests / self.path.rpartition("/")[2]
         if self.path.startswith("/token?"):
             is_owner = given == BASIC and "scope=repository%3Ateam%2Fengines%3Apull" in self.path
-            self.reply(200, json.dumps({"token": "owner" if is_owner else "nobody"}).encode())
+            token = "pusher" if self.path.endswith("%2Cpush") else "owner"
+            self.reply(200, json.dumps({"token": token if is_owner else "nobody"}).encode())
         elif given != "Bearer owner" or not any(self.manifests.iterdir()):
             self.reply(401)
         elif manifest.exists():
@@ -115,9 +121,20 @@ class _Registry(BaseHTTPRequestHandler):
         else:
             self.reply(404)
 
+    def do_POST(self):
+        form = dict(parse_qsl(self.rfile.read(int(self.headers["Content-Length"])).decode()))
+        if self.path == "/v2/team/engines/blobs/uploads/":
+            self.reply(202 if self.headers["Authorization"] == "Bearer pusher" else 401)
+        elif form.get("client_id") and form.items() >= _REFRESH.items():
+            self.reply(200, b'{"access_token": "owner"}')
+        else:
+            self.reply(401)
+
     def reply(self, status, body=b"{}"):
+        host = self.headers["Host"]
+        scheme = "http" if host.startswith("127.") else "https"
         self.send_response(status)
-        self.send_header("WWW-Authenticate", f'Bearer realm="http://{self.headers["Host"]}/token",service="site"')
+        self.send_header("WWW-Authenticate", f'Bearer realm="{scheme}://{host}/token",service="site"')
         self.send_header("Content-Type", "application/json")
         self.end_headers()
         self.wfile.write(body)

@@ -21,6 +21,7 @@ spec:
               type: object
               required: [headGroupSpec]
               properties:
+                suspend: {type: boolean}
                 rayVersion: {type: string}
                 authOptions: {type: object, properties: {mode: {type: string, enum: [disabled, token]}}}
                 headGroupSpec:

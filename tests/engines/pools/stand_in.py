@@ -1,7 +1,7 @@
 """Stands in for the KubeRay operator and the kubelets of one namespace.
 
-It makes the Secret and the pods of each RayCluster. For a pod that the scheduler has placed, it runs the shell line
-that KubeRay would, on this machine and on loopback, so jobs meet a real Ray that the manifest has configured.
+It makes the Secret and the pods of each RayCluster that is not suspended. For a pod that the scheduler has placed, it
+runs the shell line that KubeRay would, here and on loopback, so jobs meet a real Ray that the manifest has configured.
 """
 
 import base64
@@ -57,7 +57,7 @@ def pods_of(cluster):
         ]
         options += [f"--labels={key}={value}" for key, value in group.get("labels", {}).items()]
         for number in range(group.get("replicas", 1)):
-            metadata = {"name": f"{name}-{role}-{number}", "labels": labels}
+            metadata = group["template"]["metadata"] | {"name": f"{name}-{role}-{number}", "labels": labels}
             pods.append(({"metadata": metadata, "spec": group["template"]["spec"]}, options))
     return pods
 
@@ -75,7 +75,8 @@ class _Operator:
         self._core = f"/api/v1/namespaces/{namespace}"
 
     def reconcile(self):
-        clusters = self._plane.clusters(self._namespace)
+        listed = self._plane.clusters(self._namespace)
+        clusters = {name: cluster for name, cluster in listed.items() if not cluster["spec"].get("suspend")}
         for name in self.made.keys() - clusters.keys():
             self.remove(name)
         for name in clusters.keys() - self.made.keys():
@@ -98,6 +99,7 @@ class _Operator:
             shutil.rmtree(made.scratch)
         parameters = {"labelSelector": f"ray.io/cluster={name}", "gracePeriodSeconds": 0}
         self._plane.http.delete(f"{self._core}/pods", params=parameters).raise_for_status()
+        self._plane.http.delete(f"{self._core}/secrets/{name}").raise_for_status()
 
     def _run(self, pod, made):
         name, container = pod["metadata"]["name"], pod["spec"]["containers"][0]

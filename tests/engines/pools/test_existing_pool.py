@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from threading import Timer
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from reprise.engines.pools.base import Logger
 from reprise.engines.pools.local import LocalPool
 from reprise.engines.system.processes import reserved_ports
 from reprise.flows.cli import _execute
+from tests.company import FAULTS
 from tests.engine_pytest import engine_python
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run, report_of
 
@@ -53,6 +55,20 @@ def test_a_run_gets_its_settings_as_they_are_and_stops_only_its_own_jobs(cluster
     assert (cluster.api.live_jobs(), cluster.api.status("ours").status) == (["theirs"], "STOPPED")
     stored = [file.read_text() for file in (workspace / "runs").rglob("*") if file.is_file()]
     assert stored and not any(cluster.token_file.read_text() in text for text in stored)
+
+
+def test_each_job_runs_once_though_a_fifth_of_the_requests_fail(cluster, workspace, company):
+    company.failing, tally = 0.2, workspace / "tally"
+    pool = existing(workspace, company.publish("ray", cluster.api.address), f"pool.token_file={cluster.token_file}")
+    with pool.running() as api:
+        for number, company.faults in enumerate([FAULTS, ["reply lost"]]):
+            company.failing = number or 0.2
+            Timer(0.5, setattr, [company, "failing", 0.2]).start()
+            pool.submit(
+                f"once-{number}", ["-c", f"print(1, file=open({str(tally)!r}, 'a'))"], workspace, tally.parent / "log"
+            )
+            assert api.wait(f"once-{number}", 120).status == "SUCCEEDED"
+    assert (tally.read_text(), cluster.api.live_jobs()) == ("1\n1\n", ["theirs"])
 
 
 def test_down_stops_the_job_of_a_flow_that_crashed_and_no_other(cluster, workspace):

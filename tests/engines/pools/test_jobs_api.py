@@ -31,17 +31,20 @@ def test_an_agent_that_never_comes_is_named(monkeypatch):
         replying([NO_AGENT]).submit("job", "true", {})
 
 
-def test_no_other_refusal_is_repeated():
+def test_an_id_that_is_taken_is_refused_unless_a_request_whose_reply_was_lost_took_it():
     exists = httpx.Response(500, text="Job with submission_id job already exists.")
     with pytest.raises(EngineError, match="exists"):
         replying([exists, NO_AGENT]).submit("job", "true", {})
+    replying(replies := [OUTAGE, exists]).submit("job", "true", {})
+    assert replies == []
 
 
-def test_a_get_is_retried_through_an_outage_of_the_gateway_and_a_post_is_not():
-    running = httpx.Response(200, json={"status": "RUNNING"})
-    assert replying([OUTAGE, running], retry_seconds=60).status("job").status == "RUNNING"
-    with pytest.raises(TransientError, match="HTTP 503 down"):
-        replying([OUTAGE, running], retry_seconds=60).submit("job", "true", {})
+@pytest.mark.parametrize("status", [429, 500, 503])
+def test_a_busy_reply_is_retried_but_not_by_a_poll(status):
+    replies = [httpx.Response(status), httpx.Response(200, json={"status": "RUNNING"})]
+    assert replying(list(replies), retry_seconds=60).status("job").status == "RUNNING"
+    with pytest.raises(TransientError, match=f"HTTP {status}"):
+        replying(list(replies), retry_seconds=60).poll("job")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Against a real Kubernetes control plane, with a stand-in for the operator that starts a real Ray."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -20,8 +21,9 @@ from reprise.engines.pools.kuberay.namespace import Access, Namespace
 from reprise.engines.pools.kuberay.pool import KubeRayPool
 from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute
+from tests.company import FAULTS
 from tests.engine_pytest import engine_python
-from tests.engines.pools.control_plane import clusters_of, control_plane, policies_of
+from tests.engines.pools.control_plane import clusters_of, control_plane, manual, policies_of
 from tests.engines.pools.sites import AWKWARD, UNTIL_TOLD, new_run, report_of
 from tests.engines.pools.stand_in import NODES_PYTHON_PATH, UNKNOWN_IMAGE, operating, pods_of
 from tests.watching import eventually, with_command
@@ -42,6 +44,13 @@ EVERY_SETTING = {
     "variables_from": ["judge"],
     "user": "1000:1000",
     "limits": "true",
+    "labels": {"kueue.x-k8s.io/queue-name": "team", "cost-centre": "0042"},
+    "annotations": {"example.com/note": AWKWARD},
+    "service_account": "training",
+    "scheduler_name": "volcano",
+    "priority_class": "low",
+    "runtime_class": "devices",
+    "patch": "- {op: add, path: /spec/workerGroupSpecs/0/template/spec/terminationGracePeriodSeconds, value: 90}",
 }
 
 
@@ -50,6 +59,8 @@ def plane(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("kubernetes")) as plane:
         plane.add_node("plain", {"cpu": "999", "memory": "9Ti"})
         plane.add_node("ascend", {"huawei.com/Ascend910": "16"})
+        plane.post("/apis/scheduling.k8s.io/v1/priorityclasses", {"metadata": {"name": "low"}, "value": 7})
+        plane.post("/apis/node.k8s.io/v1/runtimeclasses", {"metadata": {"name": "devices"}, "handler": "runc"})
         yield plane
 
 
@@ -93,7 +104,7 @@ def expiry_of(cluster):
 def fails_to_fill(pool, site, awaited):
     """The deadline passes once the pool has seen what is awaited, however slow the machine is."""
     ask = pool._waiting_for
-    pool._waiting_for = lambda: eventually(lambda: awaited in (reason := ask()) and reason, seconds=30)
+    pool._waiting_for = lambda: eventually(lambda: awaited in (wait := ask()).reason and wait, seconds=30)
     with pytest.raises(EngineError, match="did not fill in 1 s") as failure, pool.running():
         pass
     assert (site.clusters(), site.record.exists()) == ({}, False)
@@ -115,6 +126,14 @@ def test_the_server_accepts_the_rendered_text_and_its_pods(plane, site, workspac
     for pod, _ in pods_of(response.json()):
         made = plane.post(f"/api/v1/namespaces/{site.namespace}/pods", pod, dryRun="All")
         assert str(workspace) in [mount["mountPath"] for mount in made["spec"]["containers"][0]["volumeMounts"]]
+        if settings:
+            labels, spec = made["metadata"]["labels"], made["spec"]
+            assert (labels["cost-centre"], made["metadata"]["annotations"]) == ("0042", settings["annotations"])
+            assert "kueue.x-k8s.io/queue-name" in response.json()["metadata"]["labels"].keys() - labels.keys()
+            named = [spec[key] for key in ("serviceAccountName", "schedulerName", "priority", "runtimeClassName")]
+            assert named == ["training", "volcano", 7, "devices"]
+            assert spec["terminationGracePeriodSeconds"] == (90 if labels["ray.io/node-type"] == "worker" else 30)
+            assert "required" not in json.dumps(spec.get("affinity"))
 
 
 @pytest.mark.slow
@@ -225,6 +244,130 @@ def test_an_image_that_cannot_be_pulled_is_named(site):
     site.start_operator()
     pool = site.pool("pool.timeout_seconds=1", image=UNKNOWN_IMAGE)
     assert "pending: ImagePullBackOff: manifest unknown" in fails_to_fill(pool, site, awaited="ImagePull")
+
+
+SUSPENDED = "pool.kubernetes.patch=[{op: add, path: /spec/suspend, value: true}]"  # as Kueue's webhook does
+IN_A_QUEUE = ["pool.kubernetes.labels={kueue.x-k8s.io/queue-name: team}", "pool.kubernetes.driver_mounts.npu=[]"]
+
+
+@pytest.fixture(scope="module")
+def workloads(plane):
+    """Kueue's kind of object, with any fields."""
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {"group": "kueue.x-k8s.io", "scope": "Namespaced", "names": {"kind": "Workload", "plural": "workloads"}}
+    spec["versions"] = [{"name": "v1beta2", "served": True, "storage": True, "schema": schema}]
+    metadata = {"name": "workloads.kueue.x-k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
+    plane.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", {"metadata": metadata, "spec": spec})
+    eventually(lambda: plane.http.get("/apis/kueue.x-k8s.io/v1beta2/workloads").is_success)
+    return "/apis/kueue.x-k8s.io/v1beta2/namespaces/{}/workloads"
+
+
+@pytest.mark.parametrize(
+    ("reason", "message", "outcome"),
+    [
+        ("Pending", "insufficient unused quota for huawei.com/Ascend910, 8 more needed", KeyboardInterrupt),
+        ("Inadmissible", "LocalQueue team doesn't exist", EngineError),
+    ],
+)
+def test_waiting_for_kueue_is_no_timeout_unless_it_is_hopeless(plane, site, workloads, reason, message, outcome):
+    pool = site.pool(SUSPENDED, *IN_A_QUEUE, "pool.timeout_seconds=1")
+    ask, asked = pool._waiting_for, []
+
+    def twice():
+        asked.append(time.monotonic())
+        if asked[-1] - asked[0] > 5:
+            raise KeyboardInterrupt
+        return ask()
+
+    with taken(pool):
+        (cluster,) = site.clusters().values()
+        metadata = {"name": "own", "labels": {"kueue.x-k8s.io/job-uid": cluster["metadata"]["uid"]}}
+        conditions = [{"type": "QuotaReserved", "status": "False", "reason": reason, "message": message}]
+        workload = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Workload", "metadata": metadata}
+        plane.post(workloads.format(site.namespace), workload | {"status": {"conditions": conditions}})
+        pool._waiting_for = twice
+        with pytest.raises(outcome):
+            pool._wait_until_full()
+    start = "waiting in the queue." if outcome is KeyboardInterrupt else "waiting."
+    assert site.logged[-1] == f"{start} Kueue holds the pool in `team`: {message}."
+
+
+def test_waiting_for_volcano_is_shown_and_pods_that_are_no_gang_are_refused(plane, site):
+    pool = site.pool("pool.kubernetes.scheduler_name=volcano", "pool.kubernetes.node_selector={rack: a}")
+    pods, said = f"/api/v1/namespaces/{site.namespace}/pods", "pod group is not ready, 2 Pending, 2 minAvailable"
+    with taken(pool):
+        ((name, cluster),) = site.clusters().items()
+        names = [plane.post(pods, pod)["metadata"]["name"] for pod, _ in pods_of(cluster)]
+        with pytest.raises(InputError, match="--batch-scheduler=volcano"):
+            pool._waiting_for()
+        for pod in names:  # as KubeRay does with that flag
+            plane.patch(
+                f"{pods}/{pod}", {"metadata": {"annotations": {"scheduling.k8s.io/group-name": f"ray-{name}-pg"}}}
+            )
+        assert not (wait := pool._waiting_for()).is_queued and "No scheduler named `volcano`" in wait.reason
+        for pod in names:  # as Volcano does
+            condition = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": said}
+            plane.patch(f"{pods}/{pod}/status", {"status": {"conditions": [condition]}})
+        assert (wait := pool._waiting_for()).is_queued and said in wait.reason
+
+
+def test_a_pod_that_is_taken_away_is_a_preemption_and_one_that_crashes_is_not(plane, site):
+    pool, pods = (
+        site.pool("pool.kubernetes.node_selector={nowhere: at-all}"),
+        f"/api/v1/namespaces/{site.namespace}/pods",
+    )
+    with taken(pool):
+        ((name, cluster),) = site.clusters().items()
+        head, worker = (f"{pods}/{plane.post(pods, pod)['metadata']['name']}" for pod, _ in pods_of(cluster))
+        for pod in (head, worker):
+            plane.patch(f"{pod}/status", {"status": {"phase": "Running"}})
+        pool._waiting_for()
+        plane.patch(
+            f"{head}/status", {"status": {"containerStatuses": [{"name": "ray-head", "state": {"waiting": {}}}]}}
+        )
+        assert pool.preemption() is None
+        condition = {"type": "DisruptionTarget", "status": "True", "message": "preempting for a higher priority"}
+        plane.patch(f"{worker}/status", {"status": {"conditions": [condition]}})
+        assert pool.preemption() == f"Pod {name}-worker-0 was taken away: preempting for a higher priority."
+        plane.http.delete(worker).raise_for_status()
+        assert pool.preemption() == f"Pod {name}-worker-0 was taken away."
+
+
+def test_the_rights_and_the_manifest_are_tried_without_making_anything(plane, site, workspace):
+    def try_with(*overrides):
+        KubeRayPool.require_access(site.pool(*overrides)._recipe, workspace)
+
+    try_with()
+    with pytest.raises(InputError, match=r"unknown field .*spec\.colour"):
+        try_with("pool.kubernetes.patch=[{op: add, path: /spec/colour, value: red}]")
+    with pytest.raises(InputError, match=r"Operation 1 of `pool.kubernetes.patch` cannot be applied at /spec/a/b"):
+        try_with("pool.kubernetes.patch=[{op: add, path: /spec/a/b, value: 1}]")
+    roles = f"/apis/rbac.authorization.k8s.io/v1/namespaces/{site.namespace}/roles"
+    rules = [each | {"verbs": ["get", "list"]} for each in plane.items(roles)[0]["rules"]]
+    plane.patch(f"{roles}/reprise", {"rules": rules})
+    with pytest.raises(
+        InputError, match="may not: create rayclusters, patch rayclusters, delete rayclusters, create n"
+    ):
+        try_with()
+    assert site.clusters() == {}
+
+
+def test_one_cluster_is_made_and_deleted_though_a_fifth_of_the_requests_fail(plane, site, company, monkeypatch):
+    file = plane.kubeconfig("reprise", site.namespace)
+    settings = yaml.safe_load(file.read_text())
+    server = {"server": company.publish("kubernetes", plane.url), "certificate-authority": str(company.bundle)}
+    file.write_text(yaml.safe_dump(settings | {"clusters": [{"name": "c", "cluster": server}]}))
+    for company.failing, company.faults in [(0.2, FAULTS)] * 3 + [(0.4, ["reply lost"])] * 2:
+        with taken(site.pool()):
+            assert len(site.clusters()) == 1
+        assert site.clusters() == {}
+    assert company.count("kubernetes", "failed") > 5
+
+
+def test_the_manuals_worker_is_a_deployment_that_the_server_takes(plane, site):
+    deployment = yaml.safe_load(re.search(r"```yaml\n(apiVersion: apps/v1.*?)```", manual(), re.DOTALL)[1])
+    made = plane.post(f"/apis/apps/v1/namespaces/{site.namespace}/deployments", deployment, dryRun="All")
+    assert made["spec"]["template"]["spec"]["containers"][0]["command"][:3] == ["prefect", "worker", "start"]
 
 
 def test_a_missing_operator_is_named_and_a_cancel_releases_the_pool(site):
