@@ -11,14 +11,12 @@ _VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
 
 def share_certificates() -> None:
     """A variable that is set keeps its value. Call it before Prefect is imported, which reads its own then."""
-    if not (name := next(filter(os.environ.get, _VARIABLES), None)):
-        return
-    bundle = os.environ[name]
-    if os.path.isdir(bundle):  # noqa: PTH112 (Path's raises without the right to look)
-        return
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(bundle)
-    except OSError as error:
-        problem = "holds no certificates in PEM format" if isinstance(error, ssl.SSLError) else "cannot be read"
-        raise InputError(f"{name} is {bundle}, which {problem}. Name a bundle of certificates, or unset it.") from None
-    os.environ.update({each: bundle for each in _VARIABLES if not os.environ.get(each)})
+    bundles = [os.environ[name] for name in _VARIABLES if os.path.isfile(os.environ.get(name, ""))]  # noqa: PTH113
+    if named := os.environ.get("SSL_CERT_FILE"):
+        try:  # or httpx would fail without a name for the file, even on loopback
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(named)
+        except OSError as error:
+            problem = "holds no certificates in PEM format" if isinstance(error, ssl.SSLError) else "cannot be read"
+            raise InputError(f"SSL_CERT_FILE is {named}, which {problem}. Name a bundle, or unset it.") from None
+    if bundles:
+        os.environ.update({name: bundles[0] for name in _VARIABLES if not os.environ.get(name)})

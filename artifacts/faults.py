@@ -25,6 +25,8 @@ def is_transient(cause: BaseException | int) -> bool:
     chain = list(_chain(cause))
     if any(map(_is_misconfigured, chain)):
         return False
+    if any("(RequestTimeout)" in str(each) for each in chain):  # which S3 says with the status 400
+        return True
     status = status_of(cause)
     return is_transient(status) if status else any(map(_is_lost_connection, chain))
 
@@ -77,7 +79,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
     while error and id(error) not in seen and not isinstance(error, RepriseError):
         seen.add(id(error))
         yield error
-        error = error.__cause__ or error.__context__
+        error = getattr(error, "last_exception", None) or error.__cause__ or error.__context__  # the first is boto3's
 
 
 def _is_misconfigured(error: BaseException) -> bool:

@@ -96,6 +96,8 @@ class Pool(Stage[Cluster]):
 
     def require_ready(self) -> None:
         require_reachable(self.recipe, self.context.workspace.root)
+        for kind in POOLS.values():  # else a second job would write to the same files
+            kind.require_within_reach(self.context.run.cluster_folder)
 
     def produce(self) -> Cluster:
         self._lease.close()  # of an earlier try

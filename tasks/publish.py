@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from reprise.artifacts.errors import RepriseError, TransientError
+from reprise.artifacts.errors import RepriseError
 from reprise.artifacts.formats.manifests import MANIFEST, Manifest
 from reprise.artifacts.formats.outputs import Exported, Published
 from reprise.artifacts.store.object_store import ObjectStore, RemoteFolder
@@ -40,16 +40,19 @@ class Publish(Stage[Published]):
     def produce(self) -> Published:
         if uri := self.recipe.storage.uri:
             return self._copy_to(ObjectStore(uri), [each.folder for each in self.context.results.values()])
-        server = self.context.mlflow
+        if self.recipe.storage.mlflow:
+            return self._copy_to_mlflow()
         try:
-            with mlflow_errors("find the run"):
-                run = server.ensure_run(self.context.pipeline_run.identity, time.time())
-            return self._copy_to(RunArtifacts(server, f"{SCHEME}{run}/export"), [self._exported.folder])
-        except RepriseError as error:  # a gateway may refuse files of this size
-            if self.recipe.storage.mlflow or isinstance(error, TransientError):
-                raise
+            return self.context.with_retries(self.title, self._copy_to_mlflow)
+        except RepriseError as error:  # a gateway or a disk may not take files of this size
             self.log_warning(f"only those who share the workspace can load this model. Set `storage.uri`. {error}")
             return Published(uri=None, copied_bytes=0)
+
+    def _copy_to_mlflow(self) -> Published:
+        server = self.context.mlflow
+        with mlflow_errors("find the run"):
+            run = server.ensure_run(self.context.pipeline_run.identity, time.time())
+        return self._copy_to(RunArtifacts(server, f"{SCHEME}{run}/export"), [self._exported.folder])
 
     def _copy_to(self, store: RemoteFolder, stages: list[Path]) -> Published:
         """Copies the export, and the manifests of these stage folders."""

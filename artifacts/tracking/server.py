@@ -33,7 +33,7 @@ _CLIENT_DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "0",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
-_LOG_IN = (
+LOG_IN = (
     "Set MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, for a user who may edit the "
     "experiment and the registered model."
 )
@@ -116,7 +116,7 @@ def mlflow_errors(purpose: str, lasting: type[RepriseError] = EngineError) -> It
         # With no reply at all, MLflow's own status is 500.
         if isinstance(error, MlflowException) and not isinstance(error.__context__, RequestException):
             status = error.get_http_status_code()
-        advice = _LOG_IN if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) else ""
+        advice = LOG_IN if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN) else ""
         problem = f"MLflow could not {purpose}: {' '.join(str(error).split())[:_SHOWN_CHARACTERS].rstrip('.')}."
         raise service_error(problem, status or error, advice, lasting) from None
 

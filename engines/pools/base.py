@@ -107,6 +107,10 @@ class RayPool(ABC):
         """The run's pool. Nothing starts before `running`."""
 
     @classmethod
+    def require_within_reach(cls, folder: Path) -> None:
+        """Raises InputError if the folder records a pool with a live job that this machine can neither see nor stop."""
+
+    @classmethod
     @abstractmethod
     def release(cls, folder: Path) -> bool:
         """Releases the pool that the folder records, if any, and stops its jobs. Returns whether it was live."""

@@ -21,7 +21,7 @@ from reprise.artifacts.formats.outputs import Environment
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.image import Image
 from reprise.artifacts.recipe.sections.pool import Pool
-from reprise.artifacts.store.runs import Run, run_lock
+from reprise.artifacts.store.runs import Run, SubmittedJob, run_lock
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.accelerators.base import Accelerator
 from reprise.engines.images.spec import spec_of
@@ -144,7 +144,19 @@ class LocalPool(RayPool):
         return cls(folder, python, need.accelerator, need.devices, need.nodes, need.device_type, variables)
 
     @classmethod
+    def require_within_reach(cls, folder: Path) -> None:
+        head = _Head.read(folder / _RECORD) if (folder / _RECORD).exists() else None
+        if head and head.host not in (None, socket.gethostname()) and not head.supervisor.find():
+            job = SubmittedJob.latest(folder.parents[1])
+            if pool_lease(folder).is_wanted() or (job and job.is_alive()):
+                raise InputError(
+                    f"The run's job is still running on {head.host}, in a `local` pool that only that machine reaches. "
+                    "Retry there, or once the job has ended. `reprise down` saves its step and stops it."
+                )
+
+    @classmethod
     def release(cls, folder: Path) -> bool:
+        cls.require_within_reach(folder)
         was_running = False
         if (folder / _RECORD).exists():
             head = _Head.read(folder / _RECORD)
@@ -178,7 +190,6 @@ class LocalPool(RayPool):
 
     @contextmanager
     def running(self) -> Iterator[JobsApi]:
-        self._require_no_job_elsewhere()
         with self.lease.held(), reserved_ports(4) as ports:
             try:
                 head = self._reusable_cluster() or self._start(ports)
@@ -190,16 +201,6 @@ class LocalPool(RayPool):
                 yield self._api
             finally:
                 self.release(self._folder)
-
-    def _require_no_job_elsewhere(self) -> None:
-        """On shared storage, a retry on another machine would start a second job that writes the same files."""
-        if self._record.exists() and self.lease.is_wanted():
-            head = _Head.read(self._record)
-            if head.host not in (None, socket.gethostname()) and not head.supervisor.find():
-                raise InputError(
-                    f"The run's job is still running on {head.host}, in a `local` pool that only that machine reaches. "
-                    "Retry there, or once the job has ended. `reprise down` saves its step and stops it."
-                )
 
     def _job_code(self, code: Path) -> Path:
         return self._link_to(code)

@@ -80,13 +80,14 @@ class RemotePool(RayPool):
         return self._api
 
     def _wait_until_full(self) -> None:
-        seconds, start = self._settings.timeout_seconds, time.monotonic()
-        logged, logged_at = None, start
+        """The time in a queue does not count. All the rest does, as a queue may admit a broken pool many times."""
+        seconds, spent, asked_at = self._settings.timeout_seconds, 0.0, time.monotonic()
+        logged, logged_at, was_queued = None, asked_at, False
         while wait := self._waiting_for():
             reason = f"waiting{' in the queue' * wait.is_queued}. {wait.reason}"
-            if wait.is_queued:
-                start = time.monotonic()
-            elif time.monotonic() - start > seconds:
+            spent += 0 if wait.is_queued or was_queued else time.monotonic() - asked_at
+            asked_at, was_queued = time.monotonic(), wait.is_queued
+            if spent > seconds:
                 raise EngineError(f"The pool did not fill in {seconds} s (`pool.timeout_seconds`). {wait.reason}")
             if reason != logged and (logged is None or time.monotonic() - logged_at > _REPORT_SECONDS):
                 self._logger.log_info(reason)

@@ -26,9 +26,12 @@ _CAUSES_SHOWN = 3
 class Grader:
     """Asks services from this process, which has their limits and caches. Other parts go to `Workers`."""
 
-    def __init__(self, reward: Reward, start_seconds: float, checks_services: bool = True, on_node: int = 1) -> None:
-        """`on_node` is the number of graders that divide this machine's cores."""
+    def __init__(
+        self, reward: Reward, start_seconds: float, checks_services: bool = True, on_node: int = 1, in_job: bool = False
+    ) -> None:
+        """`on_node` is the number of graders that divide this machine's cores. A job's services have been tried."""
         self._reward = reward
+        self._in_job = in_job
         self._checks_services = checks_services
         rewards = make_rewards(reward)
         self._for_source = cache(partial(for_source, rewards))
@@ -44,6 +47,7 @@ class Grader:
             try:
                 for each in self._services.values():
                     each.connect(self._reward)
+                    each.client.has_worked = self._in_job
                     stack.push_async_callback(each.client.close)
                     if each.is_checked_by_each_job and self._checks_services:
                         await each.check_service()

@@ -80,7 +80,7 @@ class RolloutWorker:
     async def running(cls, settings: WorkerSettings, on_node: int = 1) -> AsyncIterator["RolloutWorker"]:
         """`on_node` is the most replicas that this node may have."""
         job, warnings = settings.job, list[str]()
-        grader = Grader(job.reward, job.pool.timeout_seconds, settings.checks_services, on_node)
+        grader = Grader(job.reward, job.pool.timeout_seconds, settings.checks_services, on_node, in_job=True)
         async with grader, running_agent(job, warnings.append) as agent:
             tokenizer = Tokenizer(settings.tokenizer, job.model.template_options)
             yield cls(Sampler(tokenizer, grader, job.rollout, agent), warnings)

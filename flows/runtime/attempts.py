@@ -59,7 +59,8 @@ def require_no_work_elsewhere() -> None:
         return
     with get_client(sync_client=True) as client:
         own = FlowRunFilter(id=FlowRunFilterId(any_=[runtime.flow_run.id]))
-        has_begun = client.read_task_runs(flow_run_filter=own, limit=1)
+        # Prefect can lose a task's record in an outage, and artifacts are sent until they arrive.
+        has_begun = client.read_task_runs(flow_run_filter=own, limit=1) or client.read_artifacts(flow_run_filter=own)
     if has_begun:
         raise InputError(
             f"An earlier attempt has begun this run, but the workspace {Workspace.named_root()} on "

@@ -100,6 +100,6 @@ def lock_of(file: Path) -> Path:
 
 def _start_reconciler(workspace: Workspace, environment: Mapping[str, str], *locks: Path) -> "subprocess.Popen[bytes]":
     lease = Services(workspace).lease.path
-    lease.parent.mkdir(exist_ok=True)
+    lease.parent.resolve().mkdir(parents=True, exist_ok=True)  # it may be a link to a disk of each machine
     command = [sys.executable, "-c", _WAIT_AND_RECONCILE, *map(str, (workspace.root, lease, *locks))]
     return spawn(command, workspace.unsettled / "watchers.log", environment)

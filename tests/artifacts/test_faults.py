@@ -7,6 +7,8 @@ import httpx
 import pytest
 import requests
 import urllib3
+from boto3.exceptions import RetriesExceededError
+from botocore.exceptions import ClientError
 
 from reprise.artifacts.certificates import share_certificates
 from reprise.artifacts.errors import EngineError, InputError, TransientError
@@ -86,6 +88,12 @@ def test_a_bundle_that_cannot_work_is_refused(tmp_path, monkeypatch, content, me
     with pytest.raises(InputError, match=f"SSL_CERT_FILE is {file}, which {message}"):
         share_certificates()
     assert os.environ.get("REQUESTS_CA_BUNDLE") != str(file)
+
+
+def test_boto3s_own_ways_to_say_that_a_transfer_broke_off():
+    timeout = {"Error": {"Code": "RequestTimeout"}, "ResponseMetadata": {"HTTPStatusCode": 400}}
+    assert is_transient(ClientError(timeout, "PutObject"))
+    assert is_transient(RetriesExceededError(ConnectionResetError()))
 
 
 def test_the_failure_that_was_being_handled_does_not_colour_the_next():

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
@@ -18,6 +19,7 @@ from reprise.artifacts.tracking.requirements import require_usable
 from reprise.artifacts.tracking.run_artifacts import RunArtifacts
 from reprise.artifacts.tracking.server import MlflowServer
 from reprise.flows.servers.local import QUIET
+from tests.engines.images.fixtures import serving
 from tests.flows.team_servers import answers, server
 from tests.mlflow_server import mlflow_uri as mlflow_uri
 from tests.watching import free_ports
@@ -34,6 +36,21 @@ def test_a_wrong_password_is_refused_with_the_variables(mlflow_uri, monkeypatch)
         require_usable(MlflowServer(mlflow_uri), "tutor")
 
 
+@pytest.mark.parametrize(
+    ("status", "kind", "body"), [(401, "application/json", '{"message": "no"}'), (200, "text/html", "<form>")]
+)
+def test_a_gateways_refusal_is_not_taken_for_an_outage(status, kind, body):
+    class Gateway(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+    with serving(Gateway) as address, pytest.raises(InputError, match="Set MLFLOW_TRACKING_TOKEN"):
+        require_usable(MlflowServer(f"http://{address}"), "tutor")
+
+
 @pytest.fixture
 def gated_uri(mlflow_uri, company, monkeypatch):
     """The same server, behind a gateway that wants a token."""
@@ -42,6 +59,7 @@ def gated_uri(mlflow_uri, company, monkeypatch):
         monkeypatch.delenv(f"MLFLOW_{name}")
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "of-the-team")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "gated")  # the client remembers the address of a run's artifacts
     return company.publish("mlflow", mlflow_uri, token="of-the-team", login=f"Basic {login}")
 
 

@@ -5,6 +5,7 @@ import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+import certifi
 import httpx
 import psutil
 import pytest
@@ -107,7 +108,7 @@ def test_the_doctor_tries_every_service_and_names_what_is_missing(site, new_user
     assert code == 1 and failed.keys() == {*fixes, "hub model team/other"}
     assert all(fix in failed[name] for name, fix in fixes.items())
 
-    _, checks = states(SSL_CERT_FILE="")
+    _, checks = states(SSL_CERT_FILE=certifi.where())
     assert [name for name, each in checks.items() if "Set SSL_CERT_FILE" in each["detail"]] == names, checks
 
 

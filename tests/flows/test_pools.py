@@ -16,6 +16,7 @@ from reprise.artifacts.errors import InputError
 from reprise.artifacts.recipe.sections.pool import Kubernetes, Mount
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.backends import require_pool
+from reprise.engines.pools.base import pool_lease
 from reprise.engines.pools.kuberay.pool import require_mounted
 from reprise.engines.pools.local import LocalPool
 from reprise.engines.system.processes import end_processes
@@ -165,12 +166,14 @@ def test_refuses_storage_that_the_pods_could_not_use(tmp_path):
 
 
 def test_a_local_job_on_another_machine_is_not_started_a_second_time(tmp_path):
-    pool = LocalPool(tmp_path, Path(sys.executable), find_accelerator("cpu"), devices=1)
+    (folder := new_run(tmp_path, "abc123").cluster_folder).mkdir(parents=True)
     elsewhere = {"address": "", "python": "", "devices": 1, "keeper": {"pid": 1, "started": -1}, "scratch": "absent"}
-    (tmp_path / "head.json").write_text(json.dumps({"format": 1, "host": "worker-2", **elsewhere}))
-    with pool.lease.held(), pytest.raises(InputError, match="still running on worker-2"), pool.running():
-        pass
-    assert (tmp_path / "head.json").exists()
+    (folder / "head.json").write_text(json.dumps({"format": 1, "host": "worker-2", **elsewhere}))
+    for call in (LocalPool.require_within_reach, LocalPool.release):
+        with pool_lease(folder).held(), pytest.raises(InputError, match="still running on worker-2"):
+            call(folder)
+    LocalPool.release(folder)  # its job has ended
+    assert not (folder / "head.json").exists()
 
 
 @pytest.mark.integration

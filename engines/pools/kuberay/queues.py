@@ -22,6 +22,8 @@ def kueue_wait(namespace: Namespace, cluster: Resource) -> Wait | None:
     conditions: list[Resource] = []
     with suppress(Refused):  # the role need not have this right
         for workload in namespace.workloads(cluster["metadata"]["uid"]):
+            if workload.get("spec", {}).get("active") is False:
+                return Wait(f"Kueue has deactivated the pool's workload {workload['metadata']['name']}.")
             conditions += workload.get("status", {}).get("conditions", [])
     held = next((each for each in conditions if (each["type"], each["status"]) == ("QuotaReserved", "False")), {})
     reason = f": {held['message'].rstrip('.')}" if held.get("message") else ""

@@ -44,7 +44,8 @@ class Client:
         """How many clients of the job share the limits. Each may have at least one request under way."""
         self._interval = 60 / options.requests_per_minute if options.requests_per_minute else 0.0
         self._not_before = 0.0
-        self._has_worked = False
+        self.has_worked = False
+        """A service that has worked is given the time to come back from an outage."""
         self._turn = asyncio.Lock()
         self._cache: OrderedDict[bytes, asyncio.Task[Any]] = OrderedDict()
         headers = {"Content-Type": "application/json"}
@@ -65,12 +66,12 @@ class Client:
 
     async def head(self) -> int:
         """The status of a request that costs nothing. It raises `InputError` if the server is down."""
-        pauses = iter(self._pauses[:2])
+        pauses, since = iter(self._pauses[:2]), time.monotonic()
         while True:
             try:
                 return (await self._all[-1].head(self.url, timeout=_CONNECT_SECONDS)).status_code
             except httpx.TransportError as error:
-                if not is_transient(error) or (pause := next(pauses, None)) is None:
+                if not is_transient(error) or (pause := next(pauses, self._outage_pause(since))) is None:
                     problem = f"Cannot reach the reward's service at {self.url}: {str(error) or 'no reply'}."
                     raise InputError(f"{service_error(problem, error)} Start it, or fix `url`.") from None
             await asyncio.sleep(pause)
@@ -89,12 +90,9 @@ class Client:
         return await asyncio.shield(task)
 
     async def post(self, request: Any) -> Any:
-        """The reply's JSON. It tries again after a lost connection, a 429 or a 5xx.
-
-        A service that has worked before is also given the time to come back from an outage.
-        """
+        """The reply's JSON. It tries again after a lost connection, a 429 or a 5xx."""
         body = json.dumps(request)
-        pauses, deadline = iter(self._pauses), time.monotonic() + _OUTAGE_SECONDS
+        pauses, since = iter(self._pauses), time.monotonic()
         while True:
             is_down = True
             try:
@@ -103,7 +101,7 @@ class Client:
                 problem = f"{self.url} did not answer: {type(error).__name__}: {error}"
             else:
                 if reply.is_success:
-                    self._has_worked = True
+                    self.has_worked = True
                     return self._parsed(reply.text)
                 problem = f"{self.url} answered {reply.status_code}: {self.excerpt(reply.text)}"
                 if not is_transient(reply.status_code):
@@ -111,12 +109,14 @@ class Client:
                 is_down = reply.status_code != httpx.codes.INTERNAL_SERVER_ERROR  # which may be about this request
                 # All requests wait, or the others would use up their retries meanwhile.
                 self._not_before = max(self._not_before, time.monotonic() + _retry_after(reply))
-            waits_it_out = is_down and self._has_worked and time.monotonic() < deadline
-            if (pause := next(pauses, _OUTAGE_PAUSE if waits_it_out else None)) is None:
+            if (pause := next(pauses, self._outage_pause(since) if is_down else None)) is None:
                 break
             self.usage["retries"] += 1
             await asyncio.sleep(pause * random.uniform(1, 1.25))
         raise GradingError(problem)
+
+    def _outage_pause(self, since: float) -> float | None:
+        return _OUTAGE_PAUSE if self.has_worked and time.monotonic() - since < _OUTAGE_SECONDS else None
 
     def excerpt(self, text: str) -> str:
         """The start of a reply, for an error. The token goes first, since half of it would not be recognised."""

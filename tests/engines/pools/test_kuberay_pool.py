@@ -19,6 +19,7 @@ from reprise.engines.pools.base import Logger
 from reprise.engines.pools.kuberay.expiry import RECORD, ClusterRecord, delete_unchanged
 from reprise.engines.pools.kuberay.namespace import Access, Namespace
 from reprise.engines.pools.kuberay.pool import KubeRayPool
+from reprise.engines.pools.remote import Wait
 from reprise.engines.system.processes import end_processes
 from reprise.flows.cli import _execute
 from tests.company import FAULTS
@@ -290,6 +291,15 @@ def test_waiting_for_kueue_is_no_timeout_unless_it_is_hopeless(plane, site, work
             pool._wait_until_full()
     start = "waiting in the queue." if outcome is KeyboardInterrupt else "waiting."
     assert site.logged[-1] == f"{start} Kueue holds the pool in `team`: {message}."
+
+
+def test_a_pool_that_a_queue_admits_again_and_again_and_that_never_starts_times_out(site, monkeypatch):
+    monkeypatch.setattr("reprise.engines.pools.remote._QUEUE_POLL_SECONDS", 0)
+    monkeypatch.setattr("reprise.engines.pools.remote._POLL_SECONDS", 0.3)
+    pool = site.pool("pool.timeout_seconds=1")
+    pool._waiting_for = iter([Wait("no quota", is_queued=True), Wait("no image"), Wait("no image")] * 9).__next__
+    with pytest.raises(EngineError, match=r"did not fill in 1 s.*no image"):
+        pool._wait_until_full()
 
 
 def test_waiting_for_volcano_is_shown_and_pods_that_are_no_gang_are_refused(plane, site):

@@ -134,7 +134,9 @@ def test_a_response_that_is_cut_off_or_blank_earns_nothing_but_escapes_no_penalt
         ((None, "", {}), "did not answer"),
     ],
 )
-def test_a_failed_or_unreadable_judgement_is_no_score_and_is_not_cached(server, reply, message):
+def test_a_failed_or_unreadable_judgement_is_no_score_and_is_not_cached(server, monkeypatch, reply, message):
+    monkeypatch.setattr("reprise.engines.rewards.services.client._OUTAGE_SECONDS", 0)
+
     async def twice(grader):
         first, server.replies = await grader.grade(Submission("**", "")), []
         return first, await grader.grade(Submission("**", ""))

@@ -59,6 +59,14 @@ def test_sends_the_row_with_the_token_and_outlasts_a_busy_service(service):
     assert service.received == [(f"Bearer {TOKEN}", body | {"cut_off": False, "conversation": []})] * 4
 
 
+def test_an_outage_is_waited_out_only_for_a_service_that_has_worked(service, monkeypatch):
+    monkeypatch.setattr("reprise.engines.rewards.services.client._OUTAGE_PAUSE", 0)
+    reward, outage = CompositeReward(service.reward), [(503, ""), (None, "")] * 10
+    service.replies = [*outage[:4], (200, "1"), *outage, (200, "0.5"), *[(500, "")] * 4]
+    assert [reward.grade(Submission("", "")).reward for _ in range(4)] == [None, 1, 0.5, None]
+    assert service.replies == []
+
+
 @pytest.mark.parametrize(
     ("replies", "message"),
     [
