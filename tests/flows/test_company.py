@@ -113,10 +113,9 @@ def test_the_doctor_tries_every_service_and_names_what_is_missing(site, new_user
 
 
 def test_a_run_loses_nothing_while_a_fifth_of_all_requests_fail(site, new_user):
-    user, site.company.failing, site.company.seen = new_user(), 0.2, type(site.company.seen)()
+    user, site.company.failing = new_user(), 0.2
     ended = user.reprise("run", "recipe.yaml", *site.everything, "promote.name=flaky", "--json")
     site.company.failing = 0
-    print(ended.err, site.company.seen)
     assert_trained_once(site, ended)
     assert all(site.company.count(name, "failed") for name in SERVICES if name != "hook")
     assert files_with(TOKEN, user.root) == files_with(SECRET_KEY, user.root) == []
@@ -128,15 +127,14 @@ def test_a_run_loses_nothing_to_an_outage_of_a_minute_of_each_service(site, new_
     for line, names in [
         ("run  ", ["hub"]),
         ("step 2/", ["ray", "prefect", "mlflow"]),
-        ("evaluate  done", ["s3", "hook"]),
+        ("evaluate  done", ["s3"]),
     ]:
         eventually(lambda text=line: text in started.err.read_text() or started.process.poll() is not None, pause=0.01)
         for name in names:
             company.cut_off(name, OUTAGE_SECONDS)
     started.wait_for("publish   s3://")
-    for name in ("mlflow", "hook"):
-        company.cut_off(name, OUTAGE_SECONDS)
-    print(started.wait().err, company.seen)
+    company.cut_off("mlflow", OUTAGE_SECONDS)
+    company.cut_off("hook", 2 * OUTAGE_SECONDS)  # its message comes once MLflow is back
     assert_trained_once(site, started.wait())
     assert all(company.count(name, "outage") for name in SERVICES)
 
@@ -181,6 +179,9 @@ def test_a_retry_goes_on_from_shared_storage_or_says_why_not_and_another_machine
     state = attempt(stranger)
     assert state["type"] == "FAILED" and f"{stranger.workspace} on" in state["message"], state
     assert stranger.runs() == []
+    backup = shutil.copytree(first.workspace, first.root / "backup", symlinks=True)
+    shutil.rmtree(first.workspace)
+    shutil.copytree(backup, first.workspace, symlinks=True)
     assert attempt(new_user(REPRISE_HOME=str(first.workspace)))["type"] == "COMPLETED"
     assert first.record(flow_run)["stages"]["train"]["reused"]
 
