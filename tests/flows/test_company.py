@@ -160,6 +160,15 @@ def test_two_teams_keep_their_own_pools_and_deployments(site, new_user):
     assert deployments() == before | {f"search.{name}": ("reprise-search", str(second.folder)) for name in before}
 
 
+def test_a_pool_of_another_type_gets_the_deployments_and_no_worker_here(site, new_user):
+    site.prefect.post("/work_pools/", json={"name": "reprise-pods", "type": "kubernetes"}).raise_for_status()
+    user = new_user(REPRISE_TEAM="pods")
+    assert "worker start --pool reprise-pods" in user.reprise("up").out
+    assert site.prefect.get("/deployments/name/reprise/pods.pipeline").json()["work_pool_name"] == "reprise-pods"
+    assert site.prefect.get("/work_pools/reprise-pods").json()["type"] == "kubernetes"
+    assert not (user.workspace / "services/worker.json").exists()
+
+
 def test_a_retry_goes_on_from_shared_storage_or_says_why_not_and_another_machine_loads_the_model(site, new_user):
     def attempt(user):
         """As a worker that picks up the flow run. Gives the state in which it ends."""
