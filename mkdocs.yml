@@ -53,6 +53,8 @@ nav:
   - How to operate:
       - how-to/checkpoints.md
       - how-to/monitor.md
+      - how-to/experiments.md
+      - how-to/post-mortems.md
       - how-to/schedule.md
       - how-to/operate.md
       - how-to/platform.md

@@ -15,6 +15,14 @@ deployments:
     description: Continue a run, with overrides or from a stage. Only what they touch is done again.
     entrypoint: reprise.flows.pipeline.rerun
     work_pool: *work_pool
+  - name: fork
+    description: Start a new run from a checkpoint of another, with other settings.
+    entrypoint: reprise.flows.pipeline.fork
+    work_pool: *work_pool
+  - name: sweep
+    description: Train a recipe with many settings, and send the best on validation through the gate.
+    entrypoint: reprise.flows.pipeline.sweep
+    work_pool: *work_pool
   - name: image
     description: Build the engine environment of a recipe ahead of its runs.
     entrypoint: reprise.flows.single_stages.image

@@ -13,7 +13,7 @@ from reprise.tasks.base.context import Context
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.stage import Stage
 from reprise.tasks.check import Check
-from reprise.tasks.convert import Convert
+from reprise.tasks.convert import Convert, ConvertEarlierPhases
 from reprise.tasks.evaluate import Evaluate, EvaluateGivenModel
 from reprise.tasks.fixed_batch import FixedBatch
 from reprise.tasks.image import Image, ImageAlone
@@ -28,8 +28,8 @@ from reprise.tasks.rehearsal.train import RehearsalTrain
 from reprise.tasks.rivals import ScoreChampion, ScoreReference
 from reprise.tasks.train import Train
 
-Kind = Literal["pipeline", "rehearsal", "parity", "comparison", "evaluate", "image"]
-"""A parity test trains several runs of the kind `parity`, and then makes a `comparison` on each side."""
+Kind = Literal["pipeline", "rehearsal", "trial", "sweep", "candidate", "comparison", "evaluate", "image"]
+"""A `sweep` holds the pool for its `candidate`s, which only train. Parity is `trial`s, and then `comparison`s."""
 
 
 class Node(NamedTuple):
@@ -47,16 +47,17 @@ GRAPH = (
     Node(CheckReward, ["rehearsal"], needs=("image",)),
     Node(MakeTinyModels, ["rehearsal"], needs=("image",)),
     # Before any device is taken.
-    Node(Check, ["pipeline", "rehearsal", "parity", "evaluate"], needs=("twin",)),
-    Node(Image, ["pipeline", "parity", "comparison", "evaluate"], needs=("check",)),
+    Node(Check, ["pipeline", "rehearsal", "trial", "sweep", "candidate", "evaluate"], needs=("twin",)),
+    Node(Image, ["pipeline", "trial", "sweep", "candidate", "comparison", "evaluate"], needs=("check",)),
     Node(ImageAlone, ["image"]),
     # On the pool's devices.
-    Node(Pool, ["pipeline", "rehearsal", "parity", "comparison", "evaluate"], needs=("image",)),
-    Node(Train, ["pipeline", "parity"], needs=("check", "pool"), each_phase=True),
+    Node(Pool, ["pipeline", "rehearsal", "trial", "sweep", "candidate", "comparison", "evaluate"], needs=("image",)),
+    Node(Train, ["pipeline", "trial", "candidate"], needs=("check", "pool"), each_phase=True),
     Node(RehearsalTrain, ["rehearsal"], needs=("check", "pool"), each_phase=True),
-    Node(Convert, ["pipeline", "parity"], needs=("train",), each_phase=True),
+    Node(Convert, ["pipeline", "trial"], needs=("train",), each_phase=True),
+    Node(ConvertEarlierPhases, ["candidate"], needs=("train",), each_phase=True),
     Node(RehearsalConvert, ["rehearsal"], needs=("train",), each_phase=True),
-    Node(Evaluate, ["pipeline", "rehearsal", "parity"], needs=("convert", "pool"), each_phase=True),
+    Node(Evaluate, ["pipeline", "rehearsal", "trial"], needs=("convert", "pool"), each_phase=True),
     Node(EvaluateGivenModel, ["evaluate"], needs=("check", "pool")),
     Node(FixedBatch, ["comparison"], needs=("pool",)),
     Node(ScoreChampion, ["pipeline"], needs=("evaluate",)),
@@ -75,7 +76,8 @@ def nodes_of(kind: Kind) -> list[Node]:
 def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = False) -> None:
     """Runs the stages of that kind, by default the run's own. With `may_skip`, a run of a series may raise Skipped."""
     run = context.run
-    nodes = nodes_of(kind or run.record.kind)
+    is_trial = run.record.is_trial and run.record.kind == "pipeline"
+    nodes = nodes_of(kind or ("trial" if is_trial else run.record.kind))
     context = replace(context, early_checks=[node.stage.check_early for node in nodes], may_skip=may_skip)
     # For `--from`. A retry of a parity run has the whole pipeline.
     run.record.stage_names = tuple(node.stage.name for node in nodes_of(run.record.kind))
@@ -89,6 +91,6 @@ def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = F
     try:
         run_in_order(nodes[:after_jobs])
     finally:
-        if context.shared.pool:
+        if context.shared.pool and not context.shared.keeps_pool:
             context.shared.pool.release()
     run_in_order(nodes[after_jobs:])

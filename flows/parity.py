@@ -86,7 +86,7 @@ def parity_of_runs(first: list[str], second: list[str]) -> ParityVerdict:
 def parity_run(run: str, recipe: str) -> Ending:
     """One seed of one side, with its recipe as JSON."""
     opened = partial(open_or_create, lambda: RunRecord(recipe=Recipe.model_validate_json(recipe)))
-    return attempt(run, opened, partial(run_stages, kind="parity"))
+    return attempt(run, opened, partial(run_stages, kind="trial"))
 
 
 def side_recipes(recipe: str, sides: Sequence[Sequence[str]], seeds: Sequence[int], start: Path) -> list[Recipe]:

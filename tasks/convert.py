@@ -49,3 +49,12 @@ class Convert(JobStage[Exported]):
         run = self.context.run
         if self.phase.is_last:
             run.record.progress.model = (self.folder / output.folder).relative_to(run.folder).as_posix()
+
+
+class ConvertEarlierPhases(Convert):
+    """For a sweep's trials: the next phase needs the export, and of the last phase's only the winner's is wanted."""
+
+    @classmethod
+    def run_in(cls, context: Context) -> None:
+        if context.phase and not context.phase.is_last:
+            super().run_in(context)

@@ -31,7 +31,11 @@ class Pool(Stage[Cluster]):
     def check_early(cls, context: Context) -> None:
         """Before an image is built for hours. A run that has had its pool may not need one again."""
         recipe = context.run.recipe
-        if POOLS[recipe.pool.kind].is_managed and not (context.run.folder / cls.name).exists():
+        if (
+            POOLS[recipe.pool.kind].is_managed
+            and not (context.run.folder / cls.name).exists()
+            and not context.shared.pool
+        ):
             try:
                 POOLS[recipe.pool.kind].require_access(recipe, context.workspace.root)
             except TransientError as error:
@@ -40,7 +44,7 @@ class Pool(Stage[Cluster]):
     @classmethod
     def run_in(cls, context: Context) -> None:
         """Takes no device yet. A stage that has a job to run calls `take`, so a run that is all reused needs none."""
-        context.shared.pool = cls(context, context.result("image", Environment).output)
+        context.shared.pool = context.shared.pool or cls(context, context.result("image", Environment).output)
 
     def __init__(self, context: Context, environment: Environment) -> None:
         super().__init__(context)

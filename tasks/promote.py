@@ -4,23 +4,28 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from reprise.artifacts.errors import TransientError
+from reprise.artifacts.errors import RepriseError, TransientError
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.files.locks import locked
+from reprise.artifacts.formats.differences import AGAINST_THE_CHAMPION
 from reprise.artifacts.formats.outputs import Exported, Scores, Verdict
 from reprise.artifacts.report.text import verdict_markdown
+from reprise.artifacts.store.usage import usage_of
 from reprise.artifacts.tracking.packaging import package, settings_of
 from reprise.artifacts.tracking.registry import CHAMPION, PATH, RUN, SETTINGS, SOURCES, URI, Registry, Version
 from reprise.artifacts.tracking.requirements import require_usable
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.engines.evaluation.gate import Bounds, Finding, against
+from reprise.engines.pools.base import DeviceRequest
 from reprise.tasks.base.context import Context
+from reprise.tasks.base.differences import differences_of
 from reprise.tasks.base.model_version import serving_settings, source_digests, version_tags
 from reprise.tasks.base.prefect_ui import log_warning
 from reprise.tasks.base.stage import Stage
 from reprise.tasks.rivals import rivals_of, starting_version
 
 _WAS_PROMOTED = "reprise.crowned"
+_EXAMPLES = 5
 
 
 class Promote(Stage[Verdict]):
@@ -150,12 +155,25 @@ class Promote(Stage[Verdict]):
             return f"It was trained from version {start.number}, which has been rolled back. Start a new run."
         return None
 
+    def _compare_with_the_champion(self, verdict: Verdict) -> None:
+        """For the report of a refused model. The champion's run may be gone, or be another workspace's."""
+        context, file = self.context, self.logs / AGAINST_THE_CHAMPION
+        file.unlink(missing_ok=True)
+        if not verdict.promoted and verdict.rival:
+            with suppress(RepriseError):
+                with mlflow_errors("name the champion's run"):
+                    champion = Registry(context.mlflow, verdict.name).version(verdict.rival)
+                theirs = context.workspace.find_run(champion.tags.get(RUN, "") if champion else "")
+                context.run.record.progress.usage = usage_of(context.run, DeviceRequest.of(context.run.recipe).devices)
+                differences_of(theirs, context.run, context.workspace, _EXAMPLES).write(file)
+
     def metrics(self, output: Verdict) -> dict[str, float]:
         return {"promoted": output.promoted}
 
     def report(self, output: Verdict) -> None:
         context = self.context
         context.run.record.progress.verdict = output
+        self._compare_with_the_champion(output)
         context.publisher.show_markdown("verdict", verdict_markdown(output))
         text = f"version {output.version} of {output.name} is {'' if output.promoted else 'not '}promoted."
         self.log_info(text)  # the run's summary and the verdict's artifact have the reasons

@@ -21,6 +21,7 @@ from reprise.artifacts.recipe.schema import Precision
 from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
 from reprise.artifacts.report.text import plan_markdown
 from reprise.artifacts.store.curves import is_training, steps_before
+from reprise.artifacts.store.runs import Fork
 from reprise.engines.pools.base import DeviceRequest
 from reprise.engines.rl.methods import Method
 from reprise.engines.rl.schedules import first_horizon
@@ -29,6 +30,7 @@ from reprise.tasks.base import skip_last_checkpoint
 from reprise.tasks.base.context import Context, JobPool, Result
 from reprise.tasks.base.earlier_rates import earlier_rates
 from reprise.tasks.base.eval_plan import EvalInputs, EvalPlan, context_needed
+from reprise.tasks.base.forks import adopt_checkpoint
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.user_functions import UserFunctions
 from reprise.tasks.check import with_model
@@ -71,6 +73,8 @@ class Train(JobStage[Trained]):
         self._checked = checked
         self._method = Method.of(self.recipe.algorithm, self.recipe.rollout)
         self._functions = UserFunctions(self.recipe)
+        fork = context.run.record.fork
+        self._fork = fork if fork and fork.phase == self.phase.name else None
         self._skipped = 0.0
         self._losses: list[float] = []
         self._last_line = 0.0
@@ -90,6 +94,7 @@ class Train(JobStage[Trained]):
             "data": {"rows": inputs.train.rows, "digest": inputs.train.digest},
             "image": self.pool.environment.digest,
             "accelerator": recipe.pool.accelerator,
+            **({"forked_from": self._fork.title} if self._fork else {}),
         }
 
     def _reads_of_sft(self) -> dict[str, Any]:
@@ -138,8 +143,17 @@ class Train(JobStage[Trained]):
     def require_ready(self) -> None:
         if not Checkpoints(self.folder).root.exists():  # else a job has got further, and may need no more room
             self._require_room()
+        if self._fork:
+            self._begin_fork(self._fork)
         python = self.pool.environment.python
         self._functions.require_working(self.folder, python, self.context.code, self.logs / "trial.log")
+
+    def _begin_fork(self, fork: Fork) -> None:
+        if (last := self.recipe.train.last_step) < fork.step:
+            raise InputError(f"Training is to end at step {last}, and the fork begins at {fork.step}. Make it longer.")
+        if not newest_checkpoint(self._checkpoint_folders(), self.lineage, last)[0]:
+            adopt_checkpoint(self.context.run, self.folder, self.lineage)
+            self.log_info(f"forked from {fork.title}")
 
     def job(self) -> TrainJob:
         recipe, inputs = self._functions.frozen(self.folder), self._checked.output
@@ -203,6 +217,8 @@ class Train(JobStage[Trained]):
 
     def on_metrics(self, event: Event) -> None:
         values = event.values
+        if self.phase.is_last and (watch := self.context.shared.watch):
+            watch(event, self.recipe.train.last_step)
         if not is_training(event):
             return
         self._note_step(event.step)
@@ -305,7 +321,7 @@ class Train(JobStage[Trained]):
         digests = self.context.workspace.digests
         stages = self.context.run.record.progress.stages
         earlier_phases = {self.folder.parent / (each.fingerprint or "") for each in stages.values()}
-        for folder in sorted(set(self.folder.parent.iterdir()) - {self.folder} - earlier_phases):
+        for folder in sorted(set(self.folder.parent.glob("[!.]*")) - {self.folder} - earlier_phases):
             try:
                 verified_manifest(folder, digests)
             except DamagedError as error:

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -50,6 +51,23 @@ def write_text(path: Path, text: str, *, private: bool = False) -> None:
     with replacing(path) as draft:
         draft.touch(0o600 if private else 0o666)
         draft.write_text(text, encoding="utf-8")
+
+
+def link_folder(source: Path, target: Path) -> None:
+    """A copy that appears whole. Its files are hard links, which is safe since no stored file is changed in place."""
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        shutil.copytree(source, draft, symlinks=True, copy_function=_link)
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without links, or another user's file
+        shutil.copy2(source, target)
 
 
 def flush_folder(folder: Path) -> None:

@@ -207,6 +207,18 @@ class Published(Output):
     copied_bytes: int
 
 
+class Usage(Output):
+    device_hours: float = 0.0
+    generated_tokens: int = 0
+    trained_tokens: int = 0
+    cost: float | None = None
+    """At `pool.price`, if the recipe gives one."""
+
+    def __add__(self, other: "Usage") -> "Usage":
+        amounts = {name: [each for each in (own, getattr(other, name)) if each is not None] for name, own in self}
+        return Usage.model_validate({name: sum(known) if known else None for name, known in amounts.items()})
+
+
 class Verdict(Output):
     name: str
     version: str

@@ -60,6 +60,11 @@ def problem_of(prompt: str, images: Iterable[str], gold: str, episode_columns: s
 
 
 def read_problems(path: Path) -> list[Problem]:
+    return list(problems_by_key(path).values())
+
+
+def problems_by_key(path: Path) -> dict[Hashable, Problem]:
+    """The key is that of `problem_of`, or a number for a task of lm-evaluation-harness."""
     table = read_table(path)
     problems: dict[Hashable, list[ScoredResponse]] = {}
     for place, row in enumerate(table.select([name for name in _READ if name in table.column_names]).to_pylist()):
@@ -68,7 +73,7 @@ def read_problems(path: Path) -> list[Problem]:
         if "prompt" in row and "task" not in row:
             key = problem_of(row["prompt"], row.get("images") or (), row["answer"], row.get(EPISODE_COLUMNS, ""))
         problems.setdefault(key, []).append(scored_response(row, place))
-    return list(problems.values())
+    return dict(problems)
 
 
 def mean_scores(problems: Sequence[Problem], *, if_failed: float) -> list[float]:

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -11,21 +12,34 @@ import jinja2
 import yaml
 
 from reprise.artifacts.files.atomic import write_text
+from reprise.artifacts.files.documents import DamagedError
+from reprise.artifacts.formats.differences import AGAINST_THE_CHAMPION, Differences
 from reprise.artifacts.formats.events import Event
+from reprise.artifacts.formats.manifests import LOGS
 from reprise.artifacts.formats.outputs import PhaseScore
 from reprise.artifacts.formats.problems import Metric
 from reprise.artifacts.redaction import without_secrets
-from reprise.artifacts.report import examples
-from reprise.artifacts.report.text import confusion_row, label_row, phase_row, score_rows
+from reprise.artifacts.report import examples, samples_page
+from reprise.artifacts.report.differences import difference_tables
+from reprise.artifacts.report.text import (
+    confusion_row,
+    label_row,
+    phase_row,
+    score_rows,
+    shortened,
+    trial_rows,
+    usage_rows,
+)
 from reprise.artifacts.store.curves import steps_of
+from reprise.artifacts.store.results import phases_of
 from reprise.artifacts.store.runs import REPORT, Run
+from reprise.artifacts.store.samples import Query, StoredSamples
 
 _CURVES = (
     *("reward", "reward_unselected", "loss", "validation/loss", "validation/score", "length", "cut_off"),
     *("entropy", "kl", "learning_rate", "grad_norm", "staleness", "seconds/step"),
 )
 _WIDTH, _HEIGHT = 300, 100
-_LONGEST_TEXT = 3000
 
 
 class Chart(NamedTuple):
@@ -41,15 +55,9 @@ def lasting_report(run: Run) -> Path:
 
 
 def write_report(run: Run) -> list[Path]:
-    def folder_of(stage: str) -> Path | None:
-        status = run.record.progress.stages.get(stage)
-        return run.folder / stage.partition(".")[0] / status.fingerprint if status and status.fingerprint else None
-
-    summary, scored, scores = run.summary(), folder_of("evaluate"), run.record.progress.eval
-    phases = [phase["name"] for phase in run.recipe.phases]
-    # The last phase's stage has the plain name.
-    stages = {f"Training: {name}": "train" if name == phases[-1] else f"train.{name}" for name in phases}
-    trained = {title: folder_of(stage) for title, stage in (stages or {"Training": "train"}).items()}
+    summary, scored, scores = run.summary(), phases_of(run)[-1].folder("evaluate"), run.record.progress.eval
+    trained = {f"Training: {each.name}" if each.name else "Training": each.folder("train") for each in phases_of(run)}
+    browsable, differences = _write_samples(run), _against_the_champion(run)
     samples = {title: examples.training_files(folder) for title, folder in trained.items() if folder}
     episodes = {title: examples.training_episodes(folder) for title, folder in trained.items() if folder}
     for score in scores:
@@ -83,24 +91,42 @@ def write_report(run: Run) -> list[Path]:
         episodes=episodes,
         failures={title: examples.failures(files) for title, files in samples.items()},
         transcript=examples.transcript,
-        shortened=_shortened,
+        shortened=shortened,
+        usage=usage_rows(run.record.progress.usage),
+        trials=trial_rows(run.record.sweep) if run.record.sweep else [],
+        fork=run.record.fork,
+        samples_page=samples_page.PAGE if browsable else None,
+        differences=differences,
+        difference_tables=difference_tables(differences) if differences else {},
         recipe=yaml.safe_dump(run.recipe.model_dump(mode="json", exclude_defaults=True), allow_unicode=True),
         width=_WIDTH,
         height=_HEIGHT,
     )
     for file in (files := [run.folder / REPORT, lasting_report(run)]):
         write_text(file, page)
-    return files
+    return files + browsable
 
 
 def _shown(value: Any) -> Any:
     return without_secrets(value).encode(errors="replace").decode() if type(value) is str else value  # not markup
 
 
-def _shortened(text: str) -> str:
-    """Secrets go first, since half of one would not be recognised."""
-    text, half = without_secrets(text), _LONGEST_TEXT // 2
-    return text if len(text) <= _LONGEST_TEXT else f"{text[:half]} […] {text[-half:]}"
+def _against_the_champion(run: Run) -> Differences | None:
+    folder = phases_of(run)[-1].folder("promote")
+    with suppress(FileNotFoundError, DamagedError):
+        return Differences.read(folder / LOGS / AGAINST_THE_CHAMPION) if folder else None
+    return None
+
+
+def _write_samples(run: Run) -> list[Path]:
+    """Those of the last phase that has generated any."""
+    for phase in reversed(phases_of(run)):
+        selection, total = StoredSamples(phase).selection(Query(), samples_page.MOST_RESPONSES)
+        if total:
+            samples_page.write_samples_page(page := run.folder / samples_page.PAGE, run.id, selection, total)
+            samples_page.write_samples_table(table := run.folder / samples_page.TABLE, selection)
+            return [page, table]
+    return []
 
 
 def _held_out_curves(events: Sequence[Event]) -> list[str]:

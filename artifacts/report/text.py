@@ -12,12 +12,27 @@ from reprise.artifacts.formats.outputs import (
     Measures,
     PhaseScore,
     SetScore,
+    Usage,
     Verdict,
 )
+from reprise.artifacts.formats.sweeps import Sweep
 from reprise.artifacts.recipe.schema import Recipe
 from reprise.artifacts.recipe.sections.train import NO_STEP_LIMIT
+from reprise.artifacts.redaction import without_secrets
 
-_LONGEST = 160
+_LONGEST, _LONGEST_IN_A_PAGE = 160, 3000
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def shortened(text: str) -> str:
+    """Secrets go first, since half of one would not be recognised."""
+    text, half = without_secrets(text), _LONGEST_IN_A_PAGE // 2
+    return text if len(text) <= _LONGEST_IN_A_PAGE else f"{text[:half]} […] {text[-half:]}"
+
+
+def printable(text: str) -> str:
+    """With its control characters written out, which a terminal would otherwise obey."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def describe_sample(sample: Mapping[str, Any]) -> str:
@@ -69,6 +84,36 @@ def phase_row(score: PhaseScore) -> dict[str, str]:
         "paired gain": _gain(score.accuracy - score.before, score),
         "cut off": f"{score.cut_off:.1%}",
     }
+
+
+def usage_rows(usage: Mapping[str, Usage]) -> list[dict[str, str]]:
+    """One for each stage, and their total."""
+    return [
+        {
+            "stage": stage,
+            "device-hours": f"{each.device_hours:.3f}",
+            "tokens generated": f"{each.generated_tokens:,}",
+            "tokens trained": f"{each.trained_tokens:,}",
+            **({"cost": f"{each.cost or 0:,.2f}"} if any(own.cost is not None for own in usage.values()) else {}),
+        }
+        for stage, each in [*usage.items(), *[("total", sum(usage.values(), Usage()))] * bool(usage)]
+    ]
+
+
+def trial_rows(sweep: Sweep) -> list[dict[str, str]]:
+    """The best first. A loss is shown as its negative, so that higher is always better."""
+    numbered = sorted(enumerate(sweep.trials, 1), key=lambda each: (each[1].score is None, -(each[1].score or 0)))
+    return [
+        {
+            "trial": f"{number}{' (winner)' * (sweep.winner in trial.runs)}",
+            **trial.values,
+            "state": trial.state,
+            "validation": "" if trial.score is None else f"{trial.score:.4g}",
+            **({"by seed": " ".join(f"{each:.4g}" for each in trial.scores)} if len(sweep.plan.seeds) > 1 else {}),
+            "runs": " ".join(trial.runs),
+        }
+        for number, trial in numbered
+    ]
 
 
 def label_row(score: LabelScore, is_compared: bool) -> dict[str, str]:

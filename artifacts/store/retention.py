@@ -9,9 +9,9 @@ from pathlib import Path
 from reprise.artifacts.files.atomic import files_under
 from reprise.artifacts.formats.rollouts import FILTERED, TRAINED
 from reprise.artifacts.recipe.schema import Retention
-from reprise.artifacts.store.runs import Run
+from reprise.artifacts.store.runs import FORK, Run
 
-_HEAVY = ("train/*/checkpoints", f"train/*/{TRAINED}", f"train/*/{FILTERED}", "convert/*/model")
+_HEAVY = ("train/*/checkpoints", f"train/*/{TRAINED}", f"train/*/{FILTERED}", "convert/*/model", FORK)
 _DAY_SECONDS = 24 * 3600
 
 
@@ -24,7 +24,11 @@ def expired_runs(runs: Sequence[Run], rule: Retention, *, overrules: bool) -> li
         return newer >= max(rule.runs, own.get("runs", 0)) and age >= max(rule.days, own.get("days", 0))
 
     completed = [run for run in runs if run.record.progress.state == "completed" and run.record.kind == "pipeline"]
-    old = [run for newer, run in enumerate(completed) if is_expired(run, newer)]
+    # Trials go by their age alone, or one sweep would push all other runs out.
+    old = [
+        run for newer, run in enumerate(run for run in completed if not run.record.is_trial) if is_expired(run, newer)
+    ]
+    old += [run for run in completed if run.record.is_trial and is_expired(run, math.inf)]
     old += [run for run in runs if run.record.progress.state == "skipped" and is_expired(run, math.inf)]
     return [run for run in old if expendable(run)]
 
@@ -36,7 +40,7 @@ def may_be_retried(run: Run) -> bool:
 
 def expendable(run: Run) -> list[Path]:
     heavy = [path for pattern in _HEAVY for path in sorted(run.folder.glob(pattern))]
-    return heavy or ([run.folder] if run.record.progress.state == "skipped" else [])
+    return heavy or ([run.folder] if run.record.progress.state == "skipped" and not run.record.parent else [])
 
 
 def inputs_of(runs: Iterable[Run]) -> dict[Path, str]:

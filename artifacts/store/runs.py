@@ -1,5 +1,6 @@
 """A run's folder: its record (`run.json`), its latest job, and the summary that `reprise status` prints."""
 
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,8 +17,9 @@ from reprise.artifacts.files.model_files import split_revision
 from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.manifests import LOGS
-from reprise.artifacts.formats.outputs import PhaseScore, SetScore, Verdict
+from reprise.artifacts.formats.outputs import PhaseScore, SetScore, Usage, Verdict
 from reprise.artifacts.formats.rehearsals import Rehearsal
+from reprise.artifacts.formats.sweeps import Sweep
 from reprise.artifacts.recipe.load import override_recipe
 from reprise.artifacts.recipe.schema import Recipe, StoredRecipe
 from reprise.artifacts.recipe.sections.data import Source
@@ -26,6 +28,8 @@ STAGES = ("check", "image", "pool", "train", "convert", "evaluate", "promote")
 """Every summary lists these, as skipped if they did not run. flows/graph.py declares the stages."""
 RECORD = "run.json"
 REPORT = "report.html"
+FORK = "fork"
+"""The folder in which a fork keeps the checkpoint that it began with."""
 _LOCK = "lock"
 _LOCK_TRIES = 10
 _CLOSING_TRIES = 600
@@ -74,6 +78,9 @@ class Progress(BaseModel):
     phases: tuple[PhaseScore, ...] = ()
     verdict: Verdict | None = None
     warnings: tuple[str, ...] = ()
+    gaming_signs: tuple[str, ...] = ()
+    usage: dict[str, Usage] = {}
+    """By stage, over all attempts. It is counted when an attempt ends."""
     failure: Failure | None = None
 
 
@@ -84,10 +91,30 @@ class StartingPoint(BaseModel):
     folder: Path | None = None
 
 
+class Fork(BaseModel):
+    run: str
+    phase: str
+    step: int
+    checkpoint: Path
+
+    @property
+    def title(self) -> str:
+        return f"run {self.run} at step {self.step}" + f" of {self.phase}" * bool(self.phase)
+
+
 class RunStatus(Document):
     """The part of a record that a list of runs shows."""
 
-    kind: Literal["pipeline", "image", "evaluate", "rehearsal"] = "pipeline"
+    kind: Literal["pipeline", "image", "evaluate", "rehearsal", "sweep"] = "pipeline"
+    name: str | None = None
+    tags: dict[str, str] = {}
+    note: str | None = None
+    is_trial: bool = False
+    """It ends after its evaluation, and registers nothing."""
+    parent: str | None = None
+    """The sweep that it is a trial of."""
+    fork: Fork | None = None
+    sweep: Sweep | None = None
     series: str | None = None
     created: float = Field(default_factory=time.time)
     progress: Progress = Progress()
@@ -112,6 +139,10 @@ class RunRecord(RunStatus):
     """Digests of the user's files, as they were when the check stage last passed."""
     continued_by: list[str] = []
     """The flow runs that went on with it in place of starting one of their own."""
+    reuses: list[str] = []
+    """The runs whose finished stages it takes over where the fingerprints are equal."""
+    reused_from: dict[str, str] = {}
+    """For each stage folder that it has taken over, as STAGE/FINGERPRINT, the run that made it."""
     stage_names: tuple[str, ...] = STAGES
     """The stages of its graph, in order, as its latest attempt found them. `--from` names one."""
     forced: dict[str, int] = {}
@@ -166,6 +197,8 @@ class Run:
         """Changes the recipe for this retry and all later ones, and forces `from_stage` and what follows it."""
         if self.record.rehearsal:
             raise InputError(f"Run {self.id} is a rehearsal, which cannot be continued. Rehearse again.")
+        if self.record.sweep and self.record.sweep.trials and (overrides or from_stage):
+            raise InputError(f"Run {self.id} is a sweep, whose trials must stay comparable. Start a new one.")
         self.record.recipe = override_recipe(self.record.recipe, overrides, directory)
         if not from_stage:
             return
@@ -246,16 +279,18 @@ def summarise(folder: Path, status: RunStatus) -> dict[str, Any]:
         progress = as_crashed(RunStatus.read(folder / RECORD).progress)
     if progress.state in ("running", "failed") and (job := SubmittedJob.latest(folder)):
         progress = _updated_from(job, progress.model_copy(deep=True))
-    stages = progress.stages if progress.state == "running" else _with_skipped(progress.stages)
+    stages = progress.stages if progress.state == "running" or status.sweep else _with_skipped(progress.stages)
     return {
         "run": folder.name,
         "dir": str(folder),
         "kind": status.kind,
         "series": status.series,
         "created": status.created,
+        **status.model_dump(mode="json", include={"name", "tags", "note", "parent", "fork", "sweep"}),
+        "trial": status.is_trial,
         **progress.model_dump(mode="json", exclude={"attempt", "is_stopping", "stages"}),
         "stages": {name: stage.model_dump() for name, stage in stages.items()},
-        "model": str(folder / progress.model) if progress.model else None,
+        "model": os.path.normpath(folder / progress.model) if progress.model else None,
         "promoted": bool(progress.verdict and progress.verdict.promoted),
         "report": str(folder / REPORT) if progress.ended else None,
     }

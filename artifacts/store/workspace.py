@@ -75,10 +75,12 @@ class Workspace:
         return cls(root)
 
     def find_run(self, name: str) -> Run:
-        """The run with this id, or with the only id that starts so."""
+        """The only run with this name, or else with an id that starts so."""
         matches = [folder for folder in self._run_folders() if name and folder.name.startswith(name)]
+        if [folder.name for folder in matches] != [name]:
+            matches = [folder for folder, record in self._records(RunStatus)[0] if record.name == name] or matches
         if len(matches) != 1:
-            problem = "Several runs start with" if matches else "There is no run"
+            problem = "Several runs start with, or are named," if matches else "There is no run"
             raise InputError(f"{problem} `{name}` in {self.root}. `reprise status` lists the runs.")
         return Run.open(matches[0])
 

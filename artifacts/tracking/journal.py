@@ -17,6 +17,8 @@ from reprise.artifacts.files.documents import Document
 from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.store.runs import State
 
+PARENT = "reprise.sweep"
+"""The tag with the id of the run under which this one is shown."""
 Kind = Literal["state", "params", "tags", "metrics", "curve", "undone", "files", "datasets"]
 
 

@@ -21,7 +21,7 @@ from reprise.artifacts.files.documents import DamagedError, Document
 from reprise.artifacts.files.locks import locked
 from reprise.artifacts.recipe.sections.data import HUB_PREFIX
 from reprise.artifacts.redaction import without_credentials
-from reprise.artifacts.tracking.journal import Entry, Journal, undone_times
+from reprise.artifacts.tracking.journal import PARENT, Entry, Journal, undone_times
 
 EXPERIMENT = "reprise"
 TIMEOUT_VARIABLE = "MLFLOW_HTTP_REQUEST_TIMEOUT"
@@ -230,6 +230,8 @@ class JournalSender:
         elif first.kind == "datasets":
             client.log_inputs(run, [_dataset(name, **facts) for name, facts in first.values.items()])
         else:
+            if parent := next((each.values[PARENT] for each in entries if PARENT in each.values), None):
+                client.set_tag(run, "mlflow.parentRunId", self._server.ensure_run(parent, first.time))
             named = [(each, name, value) for each in entries for name, value in each.values.items()]
             client.log_batch(
                 run,

@@ -39,9 +39,10 @@ class CollapseError(EngineError):
         if good:
             kept = f"The last good checkpoint is {good.folder}, which `reprise convert` exports."
             kept += "" if is_supervised else f" To put it to the gate, retry with `train.steps={good.state.step}`."
+        forking = f", and `reprise fork RUN --step {good.state.step}` goes on from there with one" if good else ""
         return EngineError(
             f"{self} {kept} A retry passes over what has been saved since. "
-            "A lower `train.optimizer.learning_rate` is the usual cure."
+            f"A lower `train.optimizer.learning_rate` is the usual cure{forking}."
         )
 
 

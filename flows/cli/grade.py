@@ -43,6 +43,14 @@ _PROBLEMS_SHOWN = 5
 
 
 def grade(arguments: Namespace) -> Outcome:
+    if bool(arguments.run) == bool(arguments.file):
+        raise InputError("Give either a file of responses, or --run RUN for those that a run has stored.")
+    if arguments.run:
+        from reprise.flows.cli.regrade import regrade
+
+        return regrade(arguments)
+    if arguments.steps or arguments.phase:
+        raise InputError("--steps and --phase choose among a run's responses. Give them with --run.")
     recipe = read_recipe(arguments.recipe or "demo", _overrides(arguments), Path.cwd())
     places, submissions, needs_answer = [], [], cache(partial(needs_gold, recipe.reward))
     for record in read_records(arguments.file, KNOWN_NAMES):

@@ -12,7 +12,8 @@ from reprise.artifacts.errors import InputError
 
 _WIDTH = 79
 _RECIPE = "a YAML file, or the name of a shipped recipe such as `demo`"
-_RUN = "the run's id or its first letters, as `reprise status` lists it"
+_RUN = "the run's name, or its id or the first letters of that"
+_PHASE = "a phase of the run (default: the last that has begun)"
 _MODEL = "a model's folder, or its name on the Hugging Face Hub"
 _NAME = "the registered model, which is the recipe's `promote.name` (default: the only one)"
 
@@ -120,6 +121,17 @@ def _add_recipe(command: Parser, example: str = "train.steps=20", *, default: st
     _add_overrides(command, example)
 
 
+def _add_labels(command: Parser, trial: str = "end after the evaluation, and register no model") -> None:
+    command.add_argument("--name", help="a name, which commands take in place of the run's id")
+    _add_tags(command, "a tag, to find the run by; may be repeated")
+    command.add_argument("--note", metavar="TEXT", help="why the run is made")
+    command.add_argument("--trial", action="store_true", help=trial)
+
+
+def _add_tags(command: Parser, text: str) -> None:
+    command.add_argument("--tag", dest="tags", action="append", default=[], metavar="KEY[=VALUE]", help=text)
+
+
 def _write_a_recipe(add: _Add) -> None:
     init = add(
         "init",
@@ -195,15 +207,27 @@ def _check_before_training(add: _Add) -> None:
     grade = add(
         "grade",
         "grade:grade",
-        summary="try a reward on a file of responses",
-        description="Scores a file's responses with a reward, as training would. It needs no model.",
-        examples=["reprise grade responses.jsonl --reward my_reward.py:score"],
+        summary="try a reward on a file of responses, or on a run's",
+        description="Scores a file's responses with a reward, as training would. With --run, it scores that run's "
+        "stored responses, and shows which groups would change their order. It needs no model.",
+        examples=["reprise grade responses.jsonl --reward my_reward.py:score", "reprise grade --run 3fa85f"],
         fails="the reward failed on too many rows",
     )
-    grade.add_argument("file", metavar="FILE", help="a data file whose rows have a `response` and an `answer`")
+    grade.add_argument(
+        "file", metavar="FILE", nargs="?", help="a data file whose rows have a `response` and an `answer`"
+    )
+    grade.set_defaults(optional="file")
     _add_overrides(grade, "reward.last_number=never")
-    grade.add_argument("--reward", metavar="NAME", help="a built-in reward, or `file.py:function` (default: math)")
+    grade.add_argument(
+        "--reward", metavar="NAME", help="a built-in reward, or `file.py:function` (default: math, or the run's)"
+    )
     grade.add_argument("--recipe", metavar="RECIPE", help="use this recipe's reward")
+    grade.add_argument("--run", metavar="RUN", help="grade this run's training responses, in place of a file")
+    grade.add_argument("--phase", help=_PHASE)
+    grade.add_argument("--steps", metavar="FROM:TO", help="only these steps of the run")
+    grade.add_argument(
+        "--groups", type=int, default=500, metavar="N", help="the most groups, spread over the steps (default: 500)"
+    )
 
     plan = add(
         "plan",
@@ -272,6 +296,7 @@ def _train(add: _Add) -> None:
         fails="a stage failed",
     )
     _add_recipe(run, default="recipe.yaml")
+    _add_labels(run)
 
     status = add(
         "status",
@@ -304,6 +329,118 @@ def _train(add: _Add) -> None:
     )
     scale.add_argument("run", metavar="RUN", help=_RUN)
     scale.add_argument("replicas", metavar="N", type=int, help="the new number of replicas")
+
+
+def _experiment(add: _Add) -> None:
+    runs = add(
+        "runs",
+        "status:runs",
+        summary="find runs by name, tag or state",
+        description="Lists the runs that match every filter, newest first, with their scores and device-hours.",
+        examples=["reprise runs --tag idea=longer --trial", "reprise runs --name 'lr-*' --days 7"],
+    )
+    runs.add_argument("--name", metavar="PATTERN", help="its name, with * for any text")
+    _add_tags(runs, "a tag that it has; may be repeated")
+    runs.add_argument("--text", help="a part of its name or note")
+    runs.add_argument("--state", choices=["running", "completed", "skipped", "failed", "cancelled"], help="its state")
+    runs.add_argument("--series", metavar="NAME", help="its series")
+    runs.add_argument("--sweep", metavar="RUN", help="list this sweep's trials, which are otherwise left out")
+    runs.add_argument("--trial", action=argparse.BooleanOptionalAction, help="only trials, or no trials")
+    runs.add_argument("--promoted", action="store_true", help="only those that passed the gate")
+    runs.add_argument("--days", type=float, metavar="N", help="only those of the last N days")
+
+    compare = add(
+        "compare",
+        "experiments:compare",
+        summary="show what differs between two runs, and what came of it",
+        description="Shows how run B differs from run A in settings, data, code, model and software, and their paired "
+        "results, with problems that were won and lost. One run alone is compared with the champion's.",
+        examples=["reprise compare 3fa85f 9c1e07", "reprise compare 9c1e07"],
+    )
+    compare.add_argument("first", metavar="A", help=f"{_RUN}, or `champion`")
+    compare.add_argument("second", metavar="B", nargs="?", help="another run")
+    compare.add_argument(
+        "--examples", type=int, default=3, metavar="N", help="problems to show of those won and lost (default: 3)"
+    )
+
+    samples = add(
+        "samples",
+        "experiments:samples",
+        summary="read, filter and export a run's responses",
+        description="Shows the responses that a run has stored, or writes them to a file. A range is FROM:TO, with "
+        "both ends included, and either may be left out.",
+        examples=["reprise samples 3fa85f --steps 40: --reward :0", "reprise samples 3fa85f --row 7 -o row.html"],
+    )
+    samples.add_argument("run", metavar="RUN", help=_RUN)
+    samples.add_argument("--phase", help=_PHASE)
+    samples.add_argument("--set", metavar="NAME", help="an evaluation or validation set, in place of training's")
+    samples.add_argument("--steps", "--step", metavar="RANGE", help="a step, or a range of steps")
+    samples.add_argument(
+        "--reward", metavar="RANGE", help="a reward, or a range; write a negative one as --reward=-1:0"
+    )
+    samples.add_argument("--failed", action="store_true", help="only those that got no reward")
+    samples.add_argument("--source", metavar="NAME", help="the row's data source")
+    samples.add_argument("--label", help="the row's gold answer, in any case")
+    samples.add_argument("--text", help="a part of the prompt or the response, in any case")
+    samples.add_argument("--row", type=int, metavar="N", help="one prompt through training, by its row from 0")
+    samples.add_argument(
+        "--limit", type=int, metavar="N", help="the most responses (default: 10 shown, 2000 in a page, all in a file)"
+    )
+    samples.add_argument("--output", "-o", metavar="FILE", help="write them to a .jsonl, .parquet or .html file")
+    samples.add_argument("--force", action="store_true", help="replace FILE if it exists")
+
+    fork = add(
+        "fork",
+        "runs:fork",
+        summary="go on from a run's checkpoint, with other settings",
+        description="Starts a new run from a kept checkpoint of another, with its weights, its optimizer and its "
+        "place in the data. The other run stays as it is.",
+        examples=["reprise fork 3fa85f --step 40 train.optimizer.learning_rate=5e-7"],
+        fails="a stage failed",
+    )
+    fork.add_argument("run", metavar="RUN", help=_RUN)
+    _add_overrides(fork, "train.optimizer.learning_rate=5e-7")
+    fork.add_argument("--step", type=int, metavar="N", help="the checkpoint's step (default: the newest)")
+    fork.add_argument("--phase", help=_PHASE)
+    _add_labels(fork)
+
+    sweep = add(
+        "sweep",
+        "runs:sweep",
+        summary="try many settings, and send the best through the gate",
+        description="Trains a recipe with each setting of a grid, or with settings from ranges, and stops poor ones "
+        "early. The best on validation is evaluated and meets the gate. Give the command again to resume it.",
+        examples=["reprise sweep --over train.optimizer.learning_rate=1e-6:1e-4:log --over rollout.samples=8,16"],
+        fails="no trial completed, or a stage failed",
+    )
+    _add_recipe(sweep, default="recipe.yaml")
+    sweep.add_argument(
+        "--over",
+        action="append",
+        default=[],
+        metavar="KEY=VALUES",
+        help="A,B,C for a list, or LOW:HIGH or LOW:HIGH:log for a range; may be repeated",
+    )
+    sweep.add_argument(
+        "--seeds", default="", metavar="N,N", help="train each setting with each (default: the recipe's)"
+    )
+    sweep.add_argument(
+        "--trials", type=int, metavar="N", help="settings to try (default: the grid, or 10 with a range)"
+    )
+    sweep.add_argument("--no-early-stop", action="store_true", help="train every trial to its end")
+    _add_labels(sweep, trial="only evaluate the winner, and register no model")
+
+    promote = add(
+        "promote",
+        "runs:promote",
+        summary="send a trial run through the gate",
+        description="Registers a finished trial's model, and makes it the champion if it passes the gate, as any "
+        "run must. A model that is not promoted is still a success.",
+        examples=["reprise promote 3fa85f"],
+        fails="a stage failed",
+    )
+    promote.add_argument("run", metavar="RUN", help=_RUN)
+    _add_overrides(promote, "promote.name=tickets")
 
 
 def _use_models(add: _Add) -> None:
@@ -465,6 +602,7 @@ _TASKS = {
     "write a recipe": _write_a_recipe,
     "check before training": _check_before_training,
     "train": _train,
+    "experiment, and find out why": _experiment,
     "evaluate, serve and convert models": _use_models,
     "servers, schedules and clusters": _operate,
 }

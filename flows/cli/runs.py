@@ -1,7 +1,8 @@
-"""`reprise run`, `retry`, `eval` and `rehearse`: each runs a Prefect flow in this process."""
+"""`run`, `retry`, `fork`, `sweep`, `promote`, `eval` and `rehearse`: each runs a Prefect flow in this process."""
 
 import json
 import logging
+import re
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -9,25 +10,81 @@ from typing import Any
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.disk import keep_reserve
 from reprise.artifacts.files.model_files import locate_model_from
+from reprise.artifacts.formats.checkpoints import Checkpoints
+from reprise.artifacts.store.results import phases_of
 from reprise.artifacts.store.runs import Run, RunRecord, run_lock
 from reprise.artifacts.store.workspace import Workspace
 from reprise.artifacts.tracking.webhook import webhook_url
 from reprise.flows.cli.outcome import INTERRUPTED, Outcome
 from reprise.flows.cli.services import describe_interfaces, interface_urls, running_flows
 from reprise.flows.recipe_files import SHIPPED, read_recipe
+from reprise.flows.runtime.labels import labelled
 from reprise.flows.runtime.summaries import Summary, command_name, describe_failure, describe_run
 from reprise.flows.servers.local import Services
+from reprise.flows.sweeps.plans import plan_sweep
+from reprise.tasks.base.forks import forked_record
 from reprise.tasks.checks.preflight import preflight
 
 _DEFAULT_RECIPE = "recipe.yaml"
 
 
 def run(arguments: Namespace) -> Outcome:
-    recipe, overrides = arguments.recipe, arguments.overrides
-    if not recipe and not Path(recipe := _DEFAULT_RECIPE).is_file():
+    recipe, overrides = _recipe_file(arguments), arguments.overrides
+    record = RunRecord(recipe=read_recipe(recipe, overrides, Path.cwd()))
+    labels = _labels(arguments, record)
+    preflight(record.recipe)
+    return _run_flow(Workspace.from_environment(), "pipeline", recipe=recipe, overrides=overrides, **labels)
+
+
+def fork(arguments: Namespace) -> Outcome:
+    workspace, overrides = Workspace.from_environment(), arguments.overrides
+    parent = workspace.find_run(arguments.run)
+    record = forked_record(parent, arguments.phase, arguments.step, overrides, Path.cwd())
+    labels, place = _labels(arguments, record), {"step": arguments.step, "phase": arguments.phase}
+    preflight(Run(parent.folder, record).recipe)
+    return _run_flow(workspace, "fork", run=parent.id, overrides=overrides, **place, **labels)
+
+
+def sweep(arguments: Namespace) -> Outcome:
+    recipe, overrides = _recipe_file(arguments), arguments.overrides
+    record = RunRecord(recipe=read_recipe(recipe, overrides, Path.cwd()))
+    if not re.fullmatch(r"(\d{1,10}(,\d{1,10})*)?", seeds := arguments.seeds.replace(" ", "")):
+        raise InputError(f"--seeds is `{arguments.seeds}`. Give numbers and commas, as in 0,1,2.")
+    search = {"over": arguments.over, "seeds": [int(each) for each in seeds.split(",") if each]}
+    search |= {"trials": arguments.trials, "stop_early": not arguments.no_early_stop}
+    labels = _labels(arguments, record)
+    plan_sweep(record.recipe, start=Path.cwd(), **search)
+    return _run_flow(Workspace.from_environment(), "sweep", recipe=recipe, overrides=overrides, **search, **labels)
+
+
+def promote(arguments: Namespace) -> Outcome:
+    workspace = Workspace.from_environment()
+    chosen = workspace.find_run(arguments.run)
+    if chosen.record.sweep and chosen.record.sweep.winner:
+        chosen = workspace.find_run(chosen.record.sweep.winner)
+    if other := [each for each in arguments.overrides if not each.startswith(("promote", "storage"))]:
+        raise InputError(f"`{other[0]}` is no setting of `promote` or `storage`. Change it with `reprise retry` first.")
+    trained = chosen.summary()["stages"].get("train", {})
+    if chosen.record.kind != "pipeline" or trained.get("state") != "completed":
+        raise InputError(f"Run {chosen.id} has not finished training. Retry it first, or name another.")
+    if not (folder := phases_of(chosen)[-1].folder("train")) or not Checkpoints(folder).root.exists():
+        raise InputError(f"`reprise gc` has removed the model of run {chosen.id}. A retry would train it again.")
+    with run_lock(chosen.folder):  # on a copy, as for a retry
+        chosen.revise(arguments.overrides, Path.cwd(), None)
+    return _run_flow(workspace, "rerun", run=chosen.id, overrides=arguments.overrides, promote=True)
+
+
+def _recipe_file(arguments: Namespace) -> str:
+    if not (recipe := arguments.recipe) and not Path(recipe := _DEFAULT_RECIPE).is_file():
         raise InputError(f"There is no {recipe} here. Name a recipe, or write one with `reprise init FILE`.")
-    preflight(read_recipe(recipe, overrides, Path.cwd()))
-    return _run_flow(Workspace.from_environment(), "pipeline", recipe=recipe, overrides=overrides)
+    return recipe
+
+
+def _labels(arguments: Namespace, record: RunRecord) -> dict[str, Any]:
+    """As the flows' parameters. Bad ones are refused here, before any server starts."""
+    given = {name: getattr(arguments, name) for name in ("name", "tags", "note", "trial")}
+    checked = labelled(record, **given)
+    return given | {"note": checked.note, "tags": [f"{key}={value}" for key, value in checked.tags.items()]}
 
 
 def retry(arguments: Namespace) -> Outcome:
@@ -37,7 +94,7 @@ def retry(arguments: Namespace) -> Outcome:
     with run_lock(earlier.folder):
         earlier.revise(arguments.overrides, Path.cwd(), arguments.from_stage)
     if earlier.record.kind != "image" and all(path.exists() for path in earlier.record.snapshots.values()):
-        preflight(earlier.recipe, trains=earlier.record.kind == "pipeline")
+        preflight(earlier.recipe, trains=earlier.record.kind != "evaluate")
     return _run_flow(workspace, "rerun", run=earlier.id, overrides=arguments.overrides, stage=arguments.from_stage)
 
 

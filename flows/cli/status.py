@@ -1,7 +1,9 @@
-"""`reprise status` and `scale`: they need only the workspace, and no server."""
+"""`reprise status`, `runs` and `scale`: they need only the workspace, and no server."""
 
+import time
 from argparse import Namespace
 from contextlib import suppress
+from fnmatch import fnmatchcase
 
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.formats.jobs import Attempt, Scale
@@ -9,7 +11,8 @@ from reprise.artifacts.formats.manifests import LOGS
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.pools.placement import Devices
 from reprise.flows.cli.outcome import Outcome
-from reprise.flows.runtime.summaries import Summary, describe_failure, describe_run, describe_runs
+from reprise.flows.runtime.labels import parsed_tag
+from reprise.flows.runtime.summaries import Summary, describe_failure, describe_run, describe_runs, run_row, table_lines
 
 
 def status(arguments: Namespace) -> Outcome:
@@ -20,6 +23,32 @@ def status(arguments: Namespace) -> Outcome:
         return Outcome(summary, describe_run(summary) + failure)
     summaries, warnings = workspace.summaries()
     return Outcome({"runs": summaries}, describe_runs(summaries), problem="\n".join(warnings))
+
+
+def runs(arguments: Namespace) -> Outcome:
+    workspace, tags = Workspace.from_environment(), dict(map(parsed_tag, arguments.tags))
+    sweep = workspace.find_run(arguments.sweep).id if arguments.sweep else None
+    summaries, warnings = workspace.summaries()
+
+    def matches(run: Summary) -> bool:
+        text = " ".join(filter(None, [run["name"], run["note"]])).lower()
+        return all(
+            [
+                run["parent"] == sweep,  # a sweep stands for its trials
+                not arguments.name or fnmatchcase(run["name"] or "", arguments.name),
+                all(key in run["tags"] and value in (None, run["tags"][key]) for key, value in tags.items()),
+                arguments.state in (None, run["state"]),
+                arguments.series in (None, run["series"]),
+                arguments.trial in (None, run["trial"]),
+                not arguments.promoted or run["promoted"],
+                arguments.days is None or run["created"] > time.time() - arguments.days * 24 * 3600,
+                (arguments.text or "").lower() in text,
+            ]
+        )
+
+    found = list(filter(matches, summaries))
+    text = "\n".join(table_lines(f"{len(found)} run(s)", list(map(run_row, found)))).strip()
+    return Outcome({"runs": found}, text or "No run matches.", problem="\n".join(warnings))
 
 
 def _summary_of(name: str, workspace: Workspace) -> Summary:

@@ -1,9 +1,11 @@
 """One attempt at a run: it locks the run, starts the reporters, calls the stages, and records how they ended."""
 
+import json
 import socket
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from pathlib import Path
@@ -17,16 +19,23 @@ from prefect.states import Cancelled, Completed, Failed
 from reprise.artifacts.certificates import share_certificates
 from reprise.artifacts.errors import EngineError, InputError, RepriseError
 from reprise.artifacts.files.disk import keep_reserve
+from reprise.artifacts.formats.outputs import Usage
 from reprise.artifacts.redaction import without_secrets
+from reprise.artifacts.report.gaming import gaming_signs
 from reprise.artifacts.report.page import write_report
+from reprise.artifacts.report.samples_page import TABLE
 from reprise.artifacts.store.code import store_code
+from reprise.artifacts.store.results import phases_of
 from reprise.artifacts.store.runs import RECORD, Progress, Run, RunRecord, as_crashed, run_lock
+from reprise.artifacts.store.usage import usage_of
 from reprise.artifacts.store.workspace import Workspace
-from reprise.artifacts.tracking.journal import Tracker
+from reprise.artifacts.tracking.journal import TrackedRun, Tracker
 from reprise.artifacts.tracking.webhook import WebhookOutbox
 from reprise.engines.pools.backends import release_pools
+from reprise.engines.pools.base import DeviceRequest
 from reprise.flows.runtime.cancellation import Interruptions
 from reprise.flows.runtime.full_disk import explain_full_disk
+from reprise.flows.runtime.labels import mlflow_tags
 from reprise.flows.runtime.outbox import outbox_entry
 from reprise.flows.runtime.reporters import Reporters
 from reprise.tasks.base.context import Context
@@ -132,14 +141,30 @@ def close_record(run: Run, tracker: Tracker, notices: WebhookOutbox) -> None:
     run.save()
     try:
         tracker.pipeline_run.set_tags({"reprise.state": progress.state})
+        _sum_up(run, tracker.pipeline_run)
         for file in (run.folder / RECORD, *write_report(run)):
             tracker.pipeline_run.log_file(file)
+        if (run.folder / TABLE).exists():  # by this tag, MLflow knows it for a table
+            tracker.pipeline_run.set_tags({"mlflow.loggedArtifacts": json.dumps([{"path": TABLE, "type": "table"}])})
     finally:
         tracker.end_open_runs(progress.state)
         if failure := progress.failure:
             notices.add("failure", describe_ending(progress), **failure.model_dump(mode="json", exclude={"exit_code"}))
         progress.ended = time.time()  # last, so that a kill before it leaves all of this to the reconciler
         run.save()
+
+
+def _sum_up(run: Run, tracked: TrackedRun) -> None:
+    """Notes what the run has used, and any signs of a gamed reward."""
+    progress = run.record.progress
+    with suppress(RepriseError):  # a run can fail for its pool's settings, or for a damaged file
+        progress.usage = usage_of(run, DeviceRequest.of(run.recipe).devices) | progress.usage
+        progress.gaming_signs = tuple(without_secrets(sign) for phase in phases_of(run) for sign in gaming_signs(phase))
+    run.save()
+    for stage, used in [*progress.usage.items(), ("total", sum(progress.usage.values(), Usage()))]:
+        tracked.log_metrics({f"usage/{stage}/{name}": amount for name, amount in used if amount})
+    if progress.gaming_signs:
+        tracked.set_tags({"reprise.gaming_signs": " ".join(progress.gaming_signs)})
 
 
 def describe_ending(progress: Progress) -> str:
@@ -159,6 +184,7 @@ def _work(
         keep_reserve(workspace.root)
         tracked.set_state("running")
         tracked.set_tags({"reprise.folder": run.folder, "reprise.flow_run": runtime.flow_run.id})
+        tracked.set_tags(mlflow_tags(run.record))
         code = store_code(workspace)
         work(Context(workspace, run, code, reporters.mlflow, tracked, reporters.publisher, reporters.notices))
         progress.state = "completed"

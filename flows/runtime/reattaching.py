@@ -91,7 +91,10 @@ def run_to_continue(workspace: Workspace, new: RunRecord) -> Run | None:
 
 
 def _is_alike(earlier: RunRecord, new: RunRecord) -> bool:
-    is_same_kind = (earlier.kind, earlier.series, earlier.subject) == (new.kind, new.series, new.subject)
+    def purpose(run: RunRecord) -> object:
+        return run.kind, run.series, run.subject, run.is_trial, run.parent, run.fork, run.sweep and run.sweep.plan
+
+    is_same_kind = purpose(earlier) == purpose(new)
     return is_same_kind and (earlier.recipe == new.recipe or (bool(new.command) and earlier.command == new.command))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.formats.events import Event
 from reprise.artifacts.formats.jobs import Attempt
 from reprise.artifacts.formats.outputs import Environment, Inputs, Output, StartingModel
 from reprise.artifacts.recipe.schema import Recipe
@@ -69,6 +70,10 @@ class Shared:
     """The check stage's result for each phase, by the phase's name."""
     harness_tasks: "Sequence[Harness]" = ()
     pool: JobPool | None = None
+    keeps_pool: bool = False
+    """The pool is a sweep's, and outlasts this run."""
+    watch: Callable[[Event, int], None] | None = None
+    """Gets each of the last phase's metrics, and its last step. It may raise Skipped to end the run."""
     trained_from: StartingModel | None = None
     """The model from which the train stage's checkpoint was trained."""
     rival_responses: dict[str, dict[str, Path]] = field(default_factory=dict)

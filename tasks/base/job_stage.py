@@ -157,6 +157,8 @@ class JobStage(Stage[OutputT]):
         except BaseException as error:
             if state_after(error) == "cancelled":
                 self.on_cancel(attempt)
+            elif state_after(error) == "skipped":  # the pool may stay for another run
+                self.pool.api.end([job_id])
             if not isinstance(error, TransientError):  # else the job may yet finish, and the next try uses its result
                 SubmittedJob(attempt).awaited.unlink(missing_ok=True)
             raise

@@ -41,6 +41,8 @@ def version_tags(context: Context) -> dict[str, Any]:
         PATH: exported.folder / exported.output.folder,
         URI: results["publish"].output.uri if "publish" in results else None,
         CHECKPOINT: trained.folder / trained.output.checkpoint,
+        "reprise.forked_from": run.record.fork and run.record.fork.title,
+        "reprise.sweep": run.record.parent,
         "reprise.step": trained.output.step,
         "reprise.training_run": mlflow_run(trained.folder),
         "reprise.evaluation_run": mlflow_run(scored.folder),

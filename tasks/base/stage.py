@@ -12,6 +12,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from reprise.artifacts.errors import RepriseError
+from reprise.artifacts.files.atomic import link_folder
 from reprise.artifacts.files.digests import differences, digest_of
 from reprise.artifacts.files.documents import DamagedError
 from reprise.artifacts.formats.jobs import Attempt
@@ -29,12 +30,15 @@ from reprise.artifacts.store.runs import Failure, StageStatus, State
 from reprise.artifacts.tracking.journal import TrackedRun
 from reprise.tasks.base.context import Context, OutputT, Phase, Result
 from reprise.tasks.base.prefect_ui import log_info, log_warning
+from reprise.tasks.base.series import Skipped
 
 _DIFFERENCES_SHOWN = 4
 
 
 def state_after(error: BaseException) -> State:
     """Ctrl-C and Prefect's cancel arrive as exceptions that are not Exceptions."""
+    if isinstance(error, Skipped):
+        return "skipped"
     return "failed" if isinstance(error, Exception) else "cancelled"
 
 
@@ -155,7 +159,7 @@ class Stage(ABC, Generic[OutputT]):
             yield
         except BaseException as error:
             status.state = state_after(error)
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and status.state == "failed":
                 run.record.progress.failure = describe_failure(error, self.title)
             raise
         finally:
@@ -169,12 +173,26 @@ class Stage(ABC, Generic[OutputT]):
         folder = self.folder
         if not self.reusable:
             return None, None
+        other = None if folder.exists() else self._take_over()
         try:
             earlier = verified_manifest(folder, self.context.workspace.digests)
-            return earlier, "its inputs have not changed" if earlier else self._why_it_runs_again()
+            reason = f"run {other} has made it" if other else "its inputs have not changed"
+            return earlier, reason if earlier else self._why_it_runs_again()
         except DamagedError as error:
             discard_damage(folder, self.context.workspace.digests)
             return None, f"its earlier result is damaged: {error}"
+
+    def _take_over(self) -> str | None:
+        """Links to the same result in a run that this one reuses, and returns that run's id."""
+        run, workspace = self.context.run, self.context.workspace
+        place = self.folder.relative_to(run.folder)
+        for other in run.record.reuses:
+            with suppress(DamagedError, OSError):  # `gc` may be removing it
+                if verified_manifest(workspace.runs / other / place, workspace.digests):
+                    link_folder(workspace.runs / other / place, self.folder)
+                    run.record.reused_from[place.as_posix()] = other
+                    return other
+        return None
 
     def _why_it_runs_again(self) -> str | None:
         """None if it runs for the first time."""

@@ -54,7 +54,7 @@ def pinned_inputs(context: Context, *, may_skip: bool) -> Iterator[None]:
 
 def note_recipe(context: Context) -> None:
     """Stores the recipe as it is run, and the digests of the files that it names."""
-    if (record := context.run.record).kind in ("pipeline", "evaluate"):
+    if (record := context.run.record).kind in ("pipeline", "evaluate", "sweep"):
         record.inputs = input_digests(context.workspace, record)
         context.run.save()
     settings, file = context.run.recipe.model_dump(mode="json"), context.recipe_file

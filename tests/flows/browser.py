@@ -19,13 +19,17 @@ _QUIET = [
 
 
 @contextmanager
-def browser_page(user):
+def browser_page(user=None):
+    """With a user, it knows the password of their MLflow."""
     if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=program, args=_QUIET)
-        password = (user.workspace / "services/mlflow-password").read_text()
-        login = {"username": "anyone", "password": password, "origin": f"http://127.0.0.1:{user.mlflow_port}"}
+        login = user and {
+            "username": "anyone",
+            "password": (user.workspace / "services/mlflow-password").read_text(),
+            "origin": f"http://127.0.0.1:{user.mlflow_port}",
+        }
         page = browser.new_page(viewport={"width": 1280, "height": 860}, http_credentials=login)
         page.set_default_timeout(60_000)
         try:

@@ -273,6 +273,18 @@ def test_a_model_that_does_not_beat_the_champion_is_registered_and_not_promoted(
     assert mlflow.get_model_version_by_alias("phased", "champion").version == "1"
 
 
+def test_the_refused_run_is_compared_with_the_champions_and_its_responses_can_be_read_and_graded(user, first, deployed):
+    run = deployed.summary["run"]
+    found = user.call("compare", first["run"], run, "--json").json
+    assert {"train.backend", "promote.min_gain"} <= set(found["changed"]) and found["data"] == []
+    (paired,) = found["eval"]
+    assert paired["scores"] == [first["eval"][0]["accuracy"], deployed.summary["eval"][0]["accuracy"]]
+    assert f"From the champion's run {first['run']}" in Path(deployed.summary["report"]).read_text()
+    assert user.call("samples", run, "--steps=1", "--source=train", "--json").json["total"] == 4 * 16
+    assert user.call("grade", f"--run={run}", "--groups=8", "--json").json["reordered"] == []
+    assert all(deployed.summary["usage"][stage]["trained_tokens"] for stage in ("train.sft", "train"))
+
+
 def test_deploy_keeps_the_servers_and_prefect_shows_each_stage_as_a_task(user, deployed):
     assert all(deployed.urls[key] == user.urls[key] for key in ("prefect_url", "mlflow_url"))
     tasks = user.prefect_api("/task_runs/filter", flow_runs={"id": {"any_": [deployed.flow_run]}})

@@ -11,6 +11,7 @@ import pytest
 from mlflow import MlflowClient
 from pyarrow import fs
 
+from reprise.flows.servers.declaration import declared_deployments
 from reprise.flows.servers.local import QUIET
 from tests.engine_pytest import ROOT
 from tests.flows.records import files_with, manifest, tracked_runs
@@ -69,7 +70,7 @@ def summary(user):
 
 def test_the_checkouts_deployment_runs_on_the_teams_worker_and_publishes_its_export(user, summary):
     listed = json.loads(user.start("prefect", "deployment", "ls", "--output", "json").wait().out)
-    assert sorted(each["name"] for each in listed) == ["convert", "evaluate", "image", "parity", "pipeline", "rerun"]
+    assert sorted(each["name"] for each in listed) == sorted(declared_deployments())
     assert tracked_runs(user.mlflow, summary["run"])[0].info.status == "FINISHED"
     uri = user.mlflow.get_model_version_by_alias("model-rl", "champion").tags["reprise.uri"]
     for file in Path(summary["model"]).iterdir():

@@ -172,6 +172,8 @@ class Pool(Section):
     """The number of Ray nodes that the devices are divided evenly among."""
     spare_devices: int = Field(default=0, ge=0)
     """Extra devices to reserve for the generator replicas that `reprise scale` adds."""
+    price: float | None = Field(default=None, ge=0, le=1e9)
+    """What one device costs for an hour, in any currency. With it, a run reports its cost."""
     fixed_cores: bool = False
     """On `cpu`, keeps each role to its own share of the cores. Otherwise the trainer and the generators borrow each
     other's idle cores."""
