@@ -9,6 +9,7 @@ from dataclasses import replace
 from itertools import groupby, product
 from typing import Any, Literal, NamedTuple
 
+from reprise.artifacts.store.runs import Run
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.job_stage import JobStage
 from reprise.tasks.base.stage import Stage
@@ -73,11 +74,17 @@ def nodes_of(kind: Kind) -> list[Node]:
     return [node for node in GRAPH if kind in node.kinds]
 
 
+def _kind_of(run: Run) -> Kind:
+    if not run.record.is_trial or run.record.kind != "pipeline":
+        return run.record.kind
+    # Of a sweep's trials, only the winner has been evaluated.
+    return "candidate" if run.record.parent and not (run.folder / Evaluate.name).exists() else "trial"
+
+
 def run_stages(context: Context, kind: Kind | None = None, *, may_skip: bool = False) -> None:
     """Runs the stages of that kind, by default the run's own. With `may_skip`, a run of a series may raise Skipped."""
     run = context.run
-    is_trial = run.record.is_trial and run.record.kind == "pipeline"
-    nodes = nodes_of(kind or ("trial" if is_trial else run.record.kind))
+    nodes = nodes_of(kind or _kind_of(run))
     context = replace(context, early_checks=[node.stage.check_early for node in nodes], may_skip=may_skip)
     # For `--from`. A retry of a parity run has the whole pipeline.
     run.record.stage_names = tuple(node.stage.name for node in nodes_of(run.record.kind))

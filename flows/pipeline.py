@@ -155,7 +155,9 @@ def rerun(
             current.record.is_trial &= not promote
         return current
 
-    return attempt(Workspace.from_environment().find_run(run).id, revised, partial(_retrain, is_retry=True))
+    return attempt(
+        Workspace.from_environment().find_run(run).id, revised, partial(_retrain, is_retry=True, may_train=not promote)
+    )
 
 
 @flow(name=FLOW, persist_result=False)
@@ -164,7 +166,8 @@ def rehearse(record: str) -> Ending:
     return attempt_own_run(lambda: RunRecord.model_validate_json(record), run_stages)
 
 
-def _retrain(context: Context, *, is_retry: bool) -> None:
+def _retrain(context: Context, *, is_retry: bool, may_train: bool = True) -> None:
+    context.shared.may_train = may_train
     if context.run.record.sweep:
         return run_sweep(context)
     keep_checkpoint(context.run)

@@ -10,13 +10,11 @@ from reprise.artifacts.files.locks import locked
 from reprise.artifacts.formats.differences import AGAINST_THE_CHAMPION
 from reprise.artifacts.formats.outputs import Exported, Scores, Verdict
 from reprise.artifacts.report.text import verdict_markdown
-from reprise.artifacts.store.usage import usage_of
 from reprise.artifacts.tracking.packaging import package, settings_of
 from reprise.artifacts.tracking.registry import CHAMPION, PATH, RUN, SETTINGS, SOURCES, URI, Registry, Version
 from reprise.artifacts.tracking.requirements import require_usable
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.engines.evaluation.gate import Bounds, Finding, against
-from reprise.engines.pools.base import DeviceRequest
 from reprise.tasks.base.context import Context
 from reprise.tasks.base.differences import differences_of
 from reprise.tasks.base.model_version import serving_settings, source_digests, version_tags
@@ -164,7 +162,6 @@ class Promote(Stage[Verdict]):
                 with mlflow_errors("name the champion's run"):
                     champion = Registry(context.mlflow, verdict.name).version(verdict.rival)
                 theirs = context.workspace.find_run(champion.tags.get(RUN, "") if champion else "")
-                context.run.record.progress.usage = usage_of(context.run, DeviceRequest.of(context.run.recipe).devices)
                 differences_of(theirs, context.run, context.workspace, _EXAMPLES).write(file)
 
     def metrics(self, output: Verdict) -> dict[str, float]:

@@ -75,6 +75,7 @@ class Train(JobStage[Trained]):
         self._functions = UserFunctions(self.recipe)
         fork = context.run.record.fork
         self._fork = fork if fork and fork.phase == self.phase.name else None
+        self._origin = fork and fork.origins.get(self.phase.name)
         self._skipped = 0.0
         self._losses: list[float] = []
         self._last_line = 0.0
@@ -94,7 +95,7 @@ class Train(JobStage[Trained]):
             "data": {"rows": inputs.train.rows, "digest": inputs.train.digest},
             "image": self.pool.environment.digest,
             "accelerator": recipe.pool.accelerator,
-            **({"forked_from": self._fork.title} if self._fork else {}),
+            **({"forked_from": self._origin} if self._origin else {}),
         }
 
     def _reads_of_sft(self) -> dict[str, Any]:
@@ -143,6 +144,12 @@ class Train(JobStage[Trained]):
     def require_ready(self) -> None:
         if not Checkpoints(self.folder).root.exists():  # else a job has got further, and may need no more room
             self._require_room()
+        may_train, last = self.context.shared.may_train, self.recipe.train.last_step
+        if not may_train and not newest_checkpoint(self._checkpoint_folders(), self.lineage, last)[0]:
+            raise InputError(
+                "Its data, code or model has changed since this run trained, or its checkpoints are gone, so it would "
+                "train another model than the one that was chosen. Undo that, or start a new run."
+            )
         if self._fork:
             self._begin_fork(self._fork)
         python = self.pool.environment.python
@@ -217,8 +224,9 @@ class Train(JobStage[Trained]):
 
     def on_metrics(self, event: Event) -> None:
         values = event.values
-        if self.phase.is_last and (watch := self.context.shared.watch):
-            watch(event, self.recipe.train.last_step)
+        watch, is_stopping = self.context.shared.watch, self.context.run.record.progress.is_stopping
+        if watch and self.phase.is_last and not is_stopping:
+            watch(self.folder, event, self.recipe.train.last_step)
         if not is_training(event):
             return
         self._note_step(event.step)

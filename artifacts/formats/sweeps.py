@@ -64,6 +64,8 @@ class Trial(BaseModel):
 
 class Sweep(BaseModel):
     plan: SweepPlan
+    inputs: dict[str, str] = {}
+    """Digests of the user's files when the first trial began."""
     trials: list[Trial] = []
     winner: str | None = None
     """The run that has gone on to the gate's sets."""

@@ -3,7 +3,8 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from statistics import fmean, variance
+from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from reprise.artifacts.store.samples import StoredSamples
 
 Row = dict[str, Any]
 _GROUPS_READ = 400
-_FEWEST_GROUPS, _FEWEST_STEPS = 20, 12
+_FEWEST_GROUPS, _FEWEST_RESPONSES, _FEWEST_STEPS = 8, 60, 12
 _STRONG = 0.7
 """A correlation within groups at which one trait explains half of what training responds to."""
 _STANDARD_ERRORS = 4
@@ -28,7 +29,8 @@ _WORD = re.compile(r"[\u3400-\u9fff]|\w+")
 def gaming_signs(phase: PhaseResults) -> list[str]:
     if not (folder := phase.folder("train")):
         return []
-    rows = StoredSamples(phase).some_groups(_GROUPS_READ).to_pylist()
+    # A reward that is gamed within a few steps leaves only flat groups after them.
+    rows = StoredSamples(phase).some_groups(_GROUPS_READ, only_mixed=True).to_pylist()
     has_labels = bool((inputs := phase.inputs) and inputs.train.labels)
     scores = phase.run.record.progress.eval if phase.is_last and not phase.name else ()
     return [*unmatched_climb(steps_of(folder), scores), *traits_followed(rows, has_labels)]
@@ -58,12 +60,12 @@ def unmatched_climb(events: Sequence[Event], scores: Sequence[SetScore]) -> Iter
 
 
 def _climb(rewards: Sequence[float]) -> tuple[float, float] | None:
-    """The means of the first quarter and of the last, if the rise is well beyond their noise."""
+    """The means of the first tenth and of the last quarter, if the rise is well beyond the noise from step to step."""
     if len(rewards) < _FEWEST_STEPS:
         return None
-    quarter = len(rewards) // 4
-    early, late = rewards[:quarter], rewards[-quarter:]
-    error = ((variance(early) + variance(late)) / quarter) ** 0.5
+    early, late = rewards[: max(2, len(rewards) // 10)], rewards[-(len(rewards) // 4) :]
+    noise = fmean((after - before) ** 2 for before, after in pairwise(rewards)) / 2
+    error = (noise / len(early) + noise / len(late)) ** 0.5
     return (fmean(early), fmean(late)) if fmean(late) - fmean(early) > _STANDARD_ERRORS * error else None
 
 
@@ -74,7 +76,7 @@ def traits_followed(rows: Sequence[Row], has_labels: bool) -> Iterator[str]:
         if row["reward"] is not None:
             groups[row["step"], row["group"], row["cut_off"]].append(row)
     mixed = [group for group in groups.values() if len({row["reward"] for row in group}) > 1]
-    if len(mixed) < _FEWEST_GROUPS:
+    if len(mixed) < _FEWEST_GROUPS or sum(map(len, mixed)) < _FEWEST_RESPONSES:
         return
     rewards = _centred(mixed, lambda row: row["reward"])
 

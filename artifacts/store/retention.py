@@ -28,7 +28,9 @@ def expired_runs(runs: Sequence[Run], rule: Retention, *, overrules: bool) -> li
     old = [
         run for newer, run in enumerate(run for run in completed if not run.record.is_trial) if is_expired(run, newer)
     ]
-    old += [run for run in completed if run.record.is_trial and is_expired(run, math.inf)]
+    unfinished = {run.id for run in runs if run.record.progress.state != "completed"}
+    trials = [run for run in completed if run.record.is_trial and run.record.parent not in unfinished]
+    old += [run for run in trials if is_expired(run, math.inf)]
     old += [run for run in runs if run.record.progress.state == "skipped" and is_expired(run, math.inf)]
     return [run for run in old if expendable(run)]
 

@@ -96,6 +96,12 @@ class Fork(BaseModel):
     phase: str
     step: int
     checkpoint: Path
+    earlier: dict[str, str] = {}
+    """The `title` of each fork that an earlier phase of that run began with, by the phase."""
+
+    @property
+    def origins(self) -> dict[str, str]:
+        return self.earlier | {self.phase: self.title}
 
     @property
     def title(self) -> str:
@@ -199,6 +205,9 @@ class Run:
             raise InputError(f"Run {self.id} is a rehearsal, which cannot be continued. Rehearse again.")
         if self.record.sweep and self.record.sweep.trials and (overrides or from_stage):
             raise InputError(f"Run {self.id} is a sweep, whose trials must stay comparable. Start a new one.")
+        changes = [each for each in overrides if not each.startswith(("promote", "storage", "pool", "recovery"))]
+        if self.record.parent and self.record.is_trial and (changes or from_stage):
+            raise InputError(f"Run {self.id} is a sweep's trial, which must stay as it was tried. Fork it instead.")
         self.record.recipe = override_recipe(self.record.recipe, overrides, directory)
         if not from_stage:
             return

@@ -69,19 +69,19 @@ class StoredSamples:
         self.files = sorted(files)
 
     def matches(self, query: Query) -> Iterator[tuple[StepFile, pa.Table]]:
-        """For each file with any, the `place`, `group` and `row` of the responses that match."""
-        wanted = {"reward": query.reward or query.failed, "answer": query.label, "prompt": query.text}
+        """For each file with any, the `place`, `group`, `row` and `reward` of the responses that match."""
         columns = [
             "group",
             "row",
-            *(name for name, is_read in wanted.items() if is_read),
-            *["response"] * bool(query.text),
+            "reward",
+            *["answer"] * bool(query.label),
+            *["prompt", "response"] * bool(query.text),
         ]
         for file in self.files:
             if (not query.steps or query.steps[0] <= file.step <= query.steps[1]) and (
                 table := self._read(file, columns)
             ):
-                found = table.select(["group", "row"]).append_column("place", pa.arange(0, len(table)))
+                found = table.select(["group", "row", "reward"]).append_column("place", pa.arange(0, len(table)))
                 if conditions := list(self._conditions(query, table)):
                     found = found.filter(reduce(pc.and_, conditions))
                 if len(found):
@@ -118,12 +118,13 @@ class StoredSamples:
         tables = [self.rows(found[index][0], sorted(places[index])) for index in sorted(places)]
         return pa.concat_tables(tables), len(everything)
 
-    def some_groups(self, most: int, steps: Range | None = None) -> pa.Table:
-        """Up to so many whole groups, spread evenly over the steps."""
-        found = list(self.matches(Query(steps=steps)))
-        groups = [
-            (index, group) for index, (_, each) in enumerate(found) for group in each["group"].unique().to_pylist()
-        ]
+    def some_groups(self, most: int, steps: Range | None = None, only_mixed: bool = False) -> pa.Table:
+        """Up to so many whole groups, spread evenly over all, or over those whose rewards differ."""
+        found, groups = list(self.matches(Query(steps=steps))), []
+        for index, (_, each) in enumerate(found):
+            kinds = each.group_by("group", use_threads=False).aggregate([("reward", "count_distinct")])
+            kept = kinds.filter(pc.greater(kinds["reward_count_distinct"], 1)) if only_mixed else kinds
+            groups += [(index, group) for group in kept["group"].to_pylist()]
         chosen = defaultdict(list)
         for index, group in spread(groups, most):
             chosen[index].append(group)

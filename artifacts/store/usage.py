@@ -35,7 +35,7 @@ def usage_of(run: Run, devices: int) -> dict[str, Usage]:
             trained_tokens=round(sum(each.get("trained_tokens") or 0 for each in steps)),
             cost=None if price is None else price * hours,
         )
-    return {title: usage[title] for title in sorted(usage, key=[*titles.values(), *usage].index)}
+    return {title: usage[title] for title in sorted(usage, key=["pool", *titles.values(), *usage].index)}
 
 
 def _held_out_tokens(stage_folder: Path) -> int:

@@ -84,6 +84,14 @@ class Workspace:
             raise InputError(f"{problem} `{name}` in {self.root}. `reprise status` lists the runs.")
         return Run.open(matches[0])
 
+    def find_result(self, name: str) -> Run:
+        """As `find_run`, but a sweep stands for its winner."""
+        if not (sweep := (run := self.find_run(name)).record.sweep):
+            return run
+        if not sweep.winner:
+            raise InputError(f"The sweep {run.id} has no winner yet. `reprise runs --sweep {run.id}` lists its trials.")
+        return self.find_run(sweep.winner)
+
     def all_runs(self) -> tuple[list[Run], list[str]]:
         """The runs, newest first, and a warning for each that cannot be read."""
         records, warnings = self._records(RunRecord)

@@ -37,7 +37,7 @@ def compare(arguments: Namespace) -> Outcome:
     workspace, names = Workspace.from_environment(), [arguments.first, arguments.second]
     if not arguments.second:
         names = [CHAMPION, arguments.first]
-    runs = [None if name == CHAMPION else workspace.find_run(name) for name in names]
+    runs = [None if name == CHAMPION else workspace.find_result(name) for name in names]
     if not (named := runs[0] or runs[1]):
         raise InputError("Name the run to compare with the champion.")
     first, second = (run or _champions_run(named, workspace) for run in runs)
@@ -81,7 +81,7 @@ def _difference_lines(found: Differences, first: Run, second: Run) -> Iterator[s
 
 
 def samples(arguments: Namespace) -> Outcome:
-    run = Workspace.from_environment().find_run(arguments.run)
+    run = Workspace.from_environment().find_result(arguments.run)
     stored = stored_samples(run, arguments.phase, arguments.set)
     if arguments.source and arguments.source not in stored.sources:
         raise InputError(f"No row has the source `{arguments.source}`. There are: {', '.join(stored.sources[:20])}.")

@@ -38,7 +38,7 @@ _KINDS = {
 
 
 def regrade(arguments: Namespace) -> Outcome:
-    run = Workspace.from_environment().find_run(arguments.run)
+    run = Workspace.from_environment().find_result(arguments.run)
     phase, stored = phase_of(run, arguments.phase), stored_samples(run, arguments.phase)
     trained = run.record.recipe.each_phase()[phase.name]
     if trained.rollout.has_episodes:

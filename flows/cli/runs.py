@@ -23,6 +23,7 @@ from reprise.flows.runtime.summaries import Summary, command_name, describe_fail
 from reprise.flows.servers.local import Services
 from reprise.flows.sweeps.plans import plan_sweep
 from reprise.tasks.base.forks import forked_record
+from reprise.tasks.base.input_digests import changed_inputs
 from reprise.tasks.checks.preflight import preflight
 
 _DEFAULT_RECIPE = "recipe.yaml"
@@ -38,7 +39,7 @@ def run(arguments: Namespace) -> Outcome:
 
 def fork(arguments: Namespace) -> Outcome:
     workspace, overrides = Workspace.from_environment(), arguments.overrides
-    parent = workspace.find_run(arguments.run)
+    parent = workspace.find_result(arguments.run)
     record = forked_record(parent, arguments.phase, arguments.step, overrides, Path.cwd())
     labels, place = _labels(arguments, record), {"step": arguments.step, "phase": arguments.phase}
     preflight(Run(parent.folder, record).recipe)
@@ -59,9 +60,7 @@ def sweep(arguments: Namespace) -> Outcome:
 
 def promote(arguments: Namespace) -> Outcome:
     workspace = Workspace.from_environment()
-    chosen = workspace.find_run(arguments.run)
-    if chosen.record.sweep and chosen.record.sweep.winner:
-        chosen = workspace.find_run(chosen.record.sweep.winner)
+    chosen = workspace.find_result(arguments.run)
     if other := [each for each in arguments.overrides if not each.startswith(("promote", "storage"))]:
         raise InputError(f"`{other[0]}` is no setting of `promote` or `storage`. Change it with `reprise retry` first.")
     trained = chosen.summary()["stages"].get("train", {})
@@ -69,6 +68,8 @@ def promote(arguments: Namespace) -> Outcome:
         raise InputError(f"Run {chosen.id} has not finished training. Retry it first, or name another.")
     if not (folder := phases_of(chosen)[-1].folder("train")) or not Checkpoints(folder).root.exists():
         raise InputError(f"`reprise gc` has removed the model of run {chosen.id}. A retry would train it again.")
+    if changes := changed_inputs(workspace, chosen.record, chosen.record.inputs):
+        raise InputError(f"Since run {chosen.id} trained, {' and '.join(changes)} changed. Undo that, or train again.")
     with run_lock(chosen.folder):  # on a copy, as for a retry
         chosen.revise(arguments.overrides, Path.cwd(), None)
     return _run_flow(workspace, "rerun", run=chosen.id, overrides=arguments.overrides, promote=True)

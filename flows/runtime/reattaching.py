@@ -19,8 +19,8 @@ from reprise.artifacts.tracking.server import MlflowServer, mlflow_errors
 from reprise.flows.runtime.attempts import Ending, attempt, require_no_work_elsewhere, run_id_of
 from reprise.flows.runtime.summaries import command_name
 from reprise.tasks.base.context import Context
+from reprise.tasks.base.input_digests import DATA, changed_inputs
 from reprise.tasks.base.prefect_ui import log_info
-from reprise.tasks.base.starting_point import DATA, input_digests
 
 
 def start_or_continue(record: Callable[[], RunRecord], command: object, work: Callable[[Context], None]) -> Ending:
@@ -101,8 +101,7 @@ def _is_alike(earlier: RunRecord, new: RunRecord) -> bool:
 def _changes(workspace: Workspace, earlier: RunRecord, new: RunRecord) -> list[str]:
     if earlier.recipe != new.recipe:
         return ["the recipe"]
-    now = input_digests(workspace, new) if earlier.inputs else {}  # else it has read nothing yet
-    return [name for name, digest in earlier.inputs.items() if now.get(name) != digest]
+    return changed_inputs(workspace, new, earlier.inputs)
 
 
 def _has_todays_champion(earlier: RunRecord) -> bool:

@@ -42,6 +42,8 @@ def plan_sweep(
         changed = override_recipe(recipe, [override], start)
         if changed.resolved().algorithm.is_supervised != recipe.resolved().algorithm.is_supervised:
             raise InputError(f"With {override}, validation would be a loss for some trials and a score for others.")
+        if changed.resolved().validation.sets != recipe.resolved().validation.sets:
+            raise InputError(f"With {override}, a trial would be judged on other validation sets. Keep them alike.")
         preflight(changed)
     for axis in axes:
         phases = [override_recipe(recipe, [f"{axis.key}={value}"], start).resolved() for value in axis.extremes]

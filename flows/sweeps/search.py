@@ -3,6 +3,7 @@
 The study is rebuilt from the sweep's own record for each question, so a sweep that was killed decides as it would have.
 """
 
+import math
 from collections.abc import Mapping
 
 import optuna
@@ -75,8 +76,11 @@ def _distribution(axis: Axis) -> BaseDistribution:
 
 
 def _text(axis: Axis, value: float | str) -> str:
-    """Three digits are enough, and easier to read."""
-    return str(min(axis.high, max(axis.low, float(f"{value:.3g}"))) if isinstance(value, float) else value)
+    """With three digits beyond those that the range's ends share, which is enough, and easier to read."""
+    if not isinstance(value, float):
+        return str(value)
+    digits = 3 + max(0, round(math.log10(max(abs(axis.low), abs(axis.high)) / (axis.high - axis.low))))
+    return str(min(axis.high, max(axis.low, float(f"{value:.{digits}g}"))))
 
 
 def _value(axis: Axis, text: str) -> float | str:

@@ -1,6 +1,7 @@
 """Runs a sweep's trials one after another on its pool, and then sends the best run on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -23,8 +24,10 @@ from reprise.flows.graph import Kind, run_stages
 from reprise.flows.runtime.attempts import FLOW, Ending, attempt
 from reprise.flows.runtime.cancellation import Cancel
 from reprise.tasks.base.context import Context, Shared
+from reprise.tasks.base.input_digests import changed_inputs
 from reprise.tasks.base.prefect_ui import log_info, log_warning
 from reprise.tasks.base.series import Skipped
+from reprise.tasks.evaluate import Evaluate
 from reprise.tasks.promote import Promote
 
 
@@ -33,6 +36,7 @@ def run_sweep(context: Context) -> None:
     sweep = context.run.record.sweep
     assert sweep
     run_stages(context)
+    sweep.inputs = sweep.inputs or context.run.record.inputs
     if not context.run.record.is_trial:
         Promote.check_early(context)
     try:
@@ -57,6 +61,8 @@ class _Sweeper:
         from reprise.flows.sweeps.search import next_values  # other runs need no Optuna
 
         trials = self._sweep.trials
+        if self._sweep.winner and not (self._context.workspace.runs / self._sweep.winner / Evaluate.name).exists():
+            self._sweep.winner = None  # it has not met the gate's sets, so the choice is still open
         for trial in trials:
             if trial.state in ("running", "failed") and not self._sweep.winner:  # a retry gives each another chance
                 self._try(trial)
@@ -85,15 +91,13 @@ class _Sweeper:
             self._run.save()
             log_info("sweep", f"{title} is run {run_id}, with {' '.join(trial.overrides)}")
             record = partial(self._record, trial, seeds[place], title)
-            run = self._attempt(run_id, title, record, "candidate", None if place else partial(self._watch, {}))
+            run = self._attempt(run_id, title, record, "candidate", None if place else self._watch)
             if not run or run.record.progress.state == "failed":
                 trial.state = "failed"
+                self._context.pool.release()  # it may be the pool that has failed
                 log_warning("sweep", f"{title} has failed, and the sweep goes on without it")
                 break
-            folder = phases_of(run)[-1].folder("train")
-            curve = {
-                each.step: score for each in (steps_of(folder) if folder else []) if (score := _score(each)) is not None
-            }
+            curve = _curve(phases_of(run)[-1].folder("train"))
             trial.curve = trial.curve if place else curve
             if run.record.progress.state == "skipped" or not curve:
                 trial.state = "stopped"
@@ -119,12 +123,12 @@ class _Sweeper:
             **own.model_dump(include={"champion", "commits"}),
         )
 
-    def _watch(self, curve: dict[int, float], event: Event, last_step: int) -> None:
+    def _watch(self, stage_folder: Path, event: Event, last_step: int) -> None:
         from reprise.flows.sweeps.search import is_poor
 
-        if (score := _score(event)) is not None:
-            curve[event.step] = score
-            if event.step < last_step and is_poor(self._sweep, curve):
+        if _score(event) is not None and event.step < last_step:
+            curve = {step: score for step, score in _curve(stage_folder).items() if step <= event.step}
+            if is_poor(self._sweep, curve):
                 raise Skipped(f"The sweep stopped it at step {event.step}, as it was below the median on validation.")
 
     def _send_on(self, run_id: str) -> None:
@@ -142,9 +146,11 @@ class _Sweeper:
         title: str,
         record: Callable[[], RunRecord] | None,
         kind: Kind,
-        watch: Callable[[Event, int], None] | None,
+        watch: Callable[[Path, Event, int], None] | None,
     ) -> Run | None:
         """None if the run could not begin."""
+        if changes := changed_inputs(self._context.workspace, self._run.record, self._sweep.inputs):
+            raise InputError(f"Since the sweep began, {' and '.join(changes)} changed. Undo that, and retry it.")
 
         def opened(folder: Path) -> Run:
             run = Run.open(folder) if (folder / RECORD).exists() or not record else Run(folder, record())
@@ -156,7 +162,9 @@ class _Sweeper:
             if not (shares := _pool_of(context.run.recipe) == _pool_of(self._run.recipe)):
                 pool.release()
             shared = Shared(pool=pool if shares else None, keeps_pool=shares and kind == "candidate", watch=watch)
-            run_stages(replace(context, shared=shared), kind)
+            shared.may_train = kind == "candidate"
+            with _naming_the_lease(context.run, self._run) if shares else nullcontext():
+                run_stages(replace(context, shared=shared), kind)
 
         @flow(name=FLOW, flow_run_name=title, persist_result=False)
         def trial_run() -> Ending:
@@ -176,6 +184,24 @@ class _Sweeper:
             each for run in runs if (run / RECORD).exists() for each in Run.open(run).record.progress.usage.values()
         ]
         self._run.record.progress.usage["trials"] = sum(used, Usage())
+
+
+@contextmanager
+def _naming_the_lease(trial: Run, sweep: Run) -> Iterator[None]:
+    """A link that stays after a kill, by which `status` and `down` see that the trial's job is alive."""
+    link = pool_lease(trial.cluster_folder).path
+    link.parent.mkdir(parents=True, exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(pool_lease(sweep.cluster_folder).path)
+    try:
+        yield
+    finally:
+        link.unlink()
+
+
+def _curve(stage_folder: Path | None) -> dict[int, float]:
+    events = steps_of(stage_folder) if stage_folder else []
+    return {each.step: score for each in events if (score := _score(each)) is not None}
 
 
 def _pool_of(recipe: Recipe) -> object:

@@ -70,10 +70,12 @@ class Shared:
     """The check stage's result for each phase, by the phase's name."""
     harness_tasks: "Sequence[Harness]" = ()
     pool: JobPool | None = None
+    may_train: bool = True
+    """False when a model has been chosen, and no other may take its place."""
     keeps_pool: bool = False
     """The pool is a sweep's, and outlasts this run."""
-    watch: Callable[[Event, int], None] | None = None
-    """Gets each of the last phase's metrics, and its last step. It may raise Skipped to end the run."""
+    watch: Callable[[Path, Event, int], None] | None = None
+    """Gets the last phase's folder, each of its metrics, and its last step. It may raise Skipped to end the run."""
     trained_from: StartingModel | None = None
     """The model from which the train stage's checkpoint was trained."""
     rival_responses: dict[str, dict[str, Path]] = field(default_factory=dict)

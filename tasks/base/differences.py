@@ -18,8 +18,10 @@ from reprise.artifacts.redaction import without_secrets
 from reprise.artifacts.store.code import code_version
 from reprise.artifacts.store.results import phases_of
 from reprise.artifacts.store.runs import Run
+from reprise.artifacts.store.usage import usage_of
 from reprise.artifacts.store.workspace import Workspace
 from reprise.engines.evaluation.measures import gain_interval
+from reprise.engines.pools.base import DeviceRequest
 
 _OF_A_ROW = ("text", "messages", "images", "answer", "source", "columns", "response_ids")
 
@@ -33,7 +35,7 @@ def differences_of(first: Run, second: Run, workspace: Workspace, examples: int)
     before, after = ({score.name: score for score in run.record.progress.eval} for run in (first, second))
     paired = [_paired(first, second, before[name], after[name], examples) for name in before if name in after]
     sets = [each for each in paired if each]
-    totals = [sum(run.record.progress.usage.values(), Usage()).model_dump() for run in (first, second)]
+    totals = [sum(_usage(run).values(), Usage()).model_dump() for run in (first, second)]
     return Differences(
         runs=(first.id, second.id),
         changed=list(settings),
@@ -45,6 +47,11 @@ def differences_of(first: Run, second: Run, workspace: Workspace, examples: int)
         unpaired=sorted((before.keys() | after.keys()) - {each.name for each in sets}),
         usage={name: (totals[0][name], totals[1][name]) for name in totals[0]},
     )
+
+
+def _usage(run: Run) -> dict[str, Usage]:
+    """A run that is going on, or that an earlier release made, has none in its record."""
+    return run.record.progress.usage or usage_of(run, DeviceRequest.of(run.recipe).devices)
 
 
 def _unequal(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Pair]:

@@ -37,7 +37,9 @@ def forked_record(parent: Run, phase: str | None, step: int | None, overrides: S
         raise InputError(f"Run {parent.id} has no such checkpoint. {steps} {reason}".strip())
     recipe, step = override_recipe(parent.record.recipe, overrides, start), checkpoint.state.step
     _require_continuable(parent.record.recipe, recipe, results.name, step)
-    fork = Fork(run=parent.id, phase=results.name, step=step, checkpoint=checkpoint.folder)
+    names, origins = list(recipe.each_phase()), parent.record.fork.origins if parent.record.fork else {}
+    earlier = {name: origins[name] for name in names[: names.index(results.name)] if name in origins}
+    fork = Fork(run=parent.id, phase=results.name, step=step, checkpoint=checkpoint.folder, earlier=earlier)
     pinned = parent.record.model_dump(include={"snapshots", "champion", "commits", "forced"})
     return RunRecord(recipe=recipe, fork=fork, reuses=[parent.id], **pinned)
 

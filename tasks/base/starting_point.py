@@ -7,27 +7,22 @@ from pathlib import Path
 
 import yaml
 
-from reprise.artifacts.data.readers.locating import folder_of, locate_files
+from reprise.artifacts.data.readers.locating import folder_of
 from reprise.artifacts.data.sets.snapshots import is_intact, take_snapshot
 from reprise.artifacts.errors import InputError
-from reprise.artifacts.files.atomic import files_under, write_text
-from reprise.artifacts.files.chat_template import read_chat_template
-from reprise.artifacts.files.digests import digest_of
+from reprise.artifacts.files.atomic import write_text
 from reprise.artifacts.files.documents import DamagedError
-from reprise.artifacts.files.model_files import current_commit, locate_model, model_digest
+from reprise.artifacts.files.model_files import current_commit
 from reprise.artifacts.recipe.keys import flatten
-from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, HUB_PREFIX, Source
+from reprise.artifacts.recipe.sections.data import BUILT_IN_PREFIX, Source
 from reprise.artifacts.redaction import without_secrets
-from reprise.artifacts.store.runs import RunRecord, StartingPoint
-from reprise.artifacts.store.workspace import Workspace
+from reprise.artifacts.store.runs import StartingPoint
 from reprise.artifacts.tracking.registry import CHAMPION, Registry, weights_of
 from reprise.artifacts.tracking.server import mlflow_errors
 from reprise.tasks.base.context import Context
+from reprise.tasks.base.input_digests import input_digests
 from reprise.tasks.base.prefect_ui import log_info, log_warning
 from reprise.tasks.base.series import require_changes, series_digests_of
-from reprise.tasks.base.user_functions import UserFunctions, functions_digest
-
-DATA = "the data"
 
 
 @contextmanager
@@ -62,29 +57,6 @@ def note_recipe(context: Context) -> None:
     context.pipeline_run.log_file(file)
     # Tags, because a retry can change the recipe and MLflow's parameters cannot change.
     context.pipeline_run.set_tags(flatten({"recipe": settings}))
-
-
-def input_digests(workspace: Workspace, record: RunRecord) -> dict[str, str]:
-    """Digests of the user's local files, so that a later command can tell whether it asks for the same run."""
-    recipe, digests = record.recipe, workspace.digests
-    sources = [each for each in recipe.sources if not each.path.startswith((BUILT_IN_PREFIX, HUB_PREFIX))]
-    if record.kind == "evaluate":
-        sources = [each for each in sources if each in recipe.eval.sets]
-    folders = [str(path) for path in (recipe.model.path, record.subject) if path and Path(path).is_absolute()]
-    functions = [UserFunctions(each) for each in recipe.each_phase().values()]
-    template = recipe.model.chat_template
-    return {
-        DATA: digest_of([sorted(map(digests.of, _files(source, record))) for source in sources]),
-        "the model": digest_of([model_digest(locate_model(folder), digests) for folder in folders]),
-        **({"the chat template": digest_of(read_chat_template(template))} if template else {}),
-        "your own functions": functions_digest(functions),
-    }
-
-
-def _files(source: Source, record: RunRecord) -> list[Path]:
-    if snapshot := record.snapshots.get(source.selection):
-        return files_under(snapshot) or [snapshot]
-    return locate_files(source).files
 
 
 def _pin(context: Context) -> None:

@@ -19,6 +19,7 @@ def test_notices_wait_out_an_outage_in_order_and_stay_text(tmp_path, monkeypatch
         notices.add("alarm", "refused for good")
         notices.add("failure", f"<!channel> & {hook.url}", stage="train")
         notices.add("verdict", "promoted")
+        monkeypatch.setattr("reprise.artifacts.tracking.webhook.retried", lambda call: call())  # a long outage
         hook.statuses += [404, 503]
         sender = BackgroundSender("The webhook", lambda: notices.send(warnings.append), warnings.append)
         assert [sender.flush(30), sender.flush(30), sender.flush(30)] == [False, True, True]

@@ -42,8 +42,13 @@ def test_a_reward_that_follows_length_or_a_phrase_is_named_and_an_honest_one_is_
     assert [sign in each for each in signs] == [True] if sign else signs == []
 
 
+def test_chance_gives_no_sign_even_with_the_fewest_groups():
+    honest = [drawn(lambda _, right: float(right), seed, groups=11) for seed in range(30)]
+    assert [sign for rows in honest for sign in traits_followed(rows, has_labels=False)] == []
+
+
 def test_few_groups_and_the_lengths_of_labels_show_nothing():
-    assert list(traits_followed(drawn(lambda text, _: len(text), 0, groups=10), has_labels=False)) == []
+    assert list(traits_followed(drawn(lambda text, _: len(text), 0, groups=7), has_labels=False)) == []
     assert list(traits_followed(drawn(lambda text, _: len(text), 0, groups=30), has_labels=True)) == []
 
 
@@ -52,13 +57,14 @@ def test_few_groups_and_the_lengths_of_labels_show_nothing():
     [
         (0.02, {8: 0.3, 24: 0.3, 40: 0.28}, True),
         (0.02, {0: 0.3, 20: 0.4, 40: 0.5}, False),
+        (0.3, {0: 0.3, 40: 0.3}, True),
         (0.0, {0: 0.3, 20: 0.3, 40: 0.3}, False),
         (0.02, {0: 0.99, 40: 0.99}, False),
     ],
 )
 def test_a_reward_that_climbs_alone_is_named(slope, validation, is_flagged):
     chance = random.Random(0)
-    values = [(step, {"reward_with_filtered": slope * step + chance.gauss(0, 0.1)}) for step in range(1, 41)]
+    values = [(step, {"reward_with_filtered": min(1, slope * step) + chance.gauss(0, 0.05)}) for step in range(1, 41)]
     values += [(step, {"validation/score": score}) for step, score in validation.items()]
     events = [Event(kind="metrics", step=step, values=each) for step, each in values]
     assert bool(list(unmatched_climb(events, ()))) == is_flagged

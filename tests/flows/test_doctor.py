@@ -51,9 +51,11 @@ def test_without_an_environment_nothing_is_built(tools, workspace):
     assert not [path for path in workspace.glob("images/*") if path.is_dir()]
 
 
-def test_a_kuberay_pool_is_left_to_its_run(tools):
+def test_a_kuberay_pool_is_left_to_its_run_and_the_way_to_it_is_tried(tools, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(tools / "absent"))
     outcome = _execute(["doctor", "demo", "pool.kind=kuberay"])
-    assert outcome.exit_code == 0 and "a `kuberay` pool exists only during a run" in outcome.text
+    assert "a `kuberay` pool exists only during a run" in outcome.text
+    assert outcome.exit_code == 1 and "kuberay pool: There is no kubeconfig" in outcome.problem
 
 
 def test_the_machines_own_devices_are_found_and_a_bad_one_fails(tools):

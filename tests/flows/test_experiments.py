@@ -34,6 +34,10 @@ def trial(user):
 def champion(user, trial):
     assert (trial["verdict"], trial["stages"]["promote"]["state"]) == (None, "skipped")
     assert list(user.mlflow_client().search_model_versions()) == []
+    rows = (user.folder / "train.jsonl").read_text()
+    (user.folder / "train.jsonl").write_text(rows + '{"question": "say 1", "answer": 7}\n')
+    assert "the data changed. Undo that" in user.call("promote", "first").err
+    (user.folder / "train.jsonl").write_text(rows)
     return user.succeeds("promote", "first")
 
 
@@ -49,8 +53,10 @@ def test_a_trial_is_recorded_and_meets_the_gate_only_when_it_is_sent_there(user,
 
 def test_usage_counts_the_tokens_that_are_stored_and_the_time_of_the_jobs(trial, champion):
     usage, folder = trial["usage"], stage_folder(trial, "train")
-    written = sum(len(each) for file in folder.glob("rollouts/*") for each in read_table(file)["logprobs"].to_pylist())
-    assert written == usage["train"]["trained_tokens"] <= usage["train"]["generated_tokens"] < 1.2 * written
+    rows = [row for file in folder.glob("rollouts/*") for row in read_table(file).to_pylist()]
+    mixed = {row["group"] for row in rows if row["reward"]} & {row["group"] for row in rows if not row["reward"]}
+    assert usage["train"]["trained_tokens"] == sum(len(row["logprobs"]) for row in rows if row["group"] in mixed)
+    assert 1 <= usage["train"]["generated_tokens"] / sum(len(row["logprobs"]) for row in rows) < 1.2
     responses = read_table(stage_folder(trial, "evaluate") / "test.parquet")["logprobs"].to_pylist()
     assert usage["evaluate"]["generated_tokens"] == sum(map(len, responses))
     devices = manifest(trial, "pool")["output"]["devices"]

@@ -18,7 +18,7 @@ from reprise.engines.system.processes import end_processes
 from reprise.flows.recipe_files import read_recipe
 from reprise.flows.runtime.reattaching import run_to_continue
 from reprise.flows.runtime.summaries import describe_runs
-from reprise.tasks.base.starting_point import input_digests
+from reprise.tasks.base.input_digests import input_digests
 from tests.files import write_rows
 from tests.flows.records import stage_folder
 from tests.flows.user import User

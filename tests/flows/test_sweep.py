@@ -60,6 +60,10 @@ def test_ranges_are_searched_towards_the_best_and_alike_every_time(plan):
     assert tried[:5] == misled[:5] and sum(map(distance, tried[5:])) < sum(map(distance, misled[5:]))
 
 
+def test_a_narrow_range_has_values_of_its_own(plan):
+    assert len(all_trials(plan("rollout.temperature=0.999:0.9999"))) == 10
+
+
 @pytest.mark.parametrize(
     ("curve", "completed", "expected"),
     [
@@ -90,6 +94,7 @@ def test_a_trial_stops_once_its_best_is_below_the_median(curve, completed, expec
         (["rollout.samples=2.0:8.5"], {}, "rollout.samples"),
         (["seed=1,2"], {}, "Give --seeds"),
         (["eval.max_new_tokens=8,16"], {}, "cannot be swept"),
+        (['validation={patience: 2},"{sets: [{path: e.jsonl}]}"'], {}, "other validation sets"),
         (["algorithm.name=grpo,sft"], {}, "a loss for some trials"),
         ([f"{RATE}=1e-6,2e-6"], {"seeds": [1, 1]}, "seed is given twice"),
         ([f"{RATE}=1e-6,2e-6"], {"trials": 0}, "from 1 to 1000"),
@@ -122,7 +127,7 @@ def test_a_killed_sweep_goes_on_shares_what_is_equal_and_only_its_winner_meets_t
         assert [each["state"] for each in trials] == ["completed", "completed", "skipped"]
         assert max(steps_by_attempt(trials[2])[0]) < 20
         assert sum("train.sft" in each["usage"] for each in trials) == 1
-        assert not any(Path(each["dir"], "pool").exists() for each in trials)
+        assert not any("pool" in each["usage"] for each in trials)
 
         winner = sweep["sweep"]["winner"]
         assert [each["run"] for each in trials if Path(each["dir"], "evaluate").exists()] == [winner]

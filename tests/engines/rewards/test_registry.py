@@ -103,6 +103,7 @@ def test_an_edit_changes_the_identity_just_if_it_could_change_a_grade(tmp_path, 
 def test_the_identity_covers_all_grading_code_that_the_rewards_import():
     grades_nothing = {
         "artifacts/errors.py",
+        "artifacts/faults.py",
         "artifacts/redaction.py",
         "engines/system/concurrency.py",
         "artifacts/recipe/sections/base.py",
