@@ -94,7 +94,7 @@ def test_a_trial_stops_once_its_best_is_below_the_median(curve, completed, expec
         (["rollout.samples=2.0:8.5"], {}, "rollout.samples"),
         (["seed=1,2"], {}, "Give --seeds"),
         (["eval.max_new_tokens=8,16"], {}, "cannot be swept"),
-        (['validation={patience: 2},"{sets: [{path: e.jsonl}]}"'], {}, "other validation sets"),
+        (["validation={sets: [{path: v.jsonl}]},{sets: [{path: e.jsonl}]}"], {}, "other validation sets"),
         (["algorithm.name=grpo,sft"], {}, "a loss for some trials"),
         ([f"{RATE}=1e-6,2e-6"], {"seeds": [1, 1]}, "seed is given twice"),
         ([f"{RATE}=1e-6,2e-6"], {"trials": 0}, "from 1 to 1000"),

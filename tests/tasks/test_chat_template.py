@@ -9,8 +9,8 @@ from reprise.artifacts.data.tokens.prompts import read_prompts
 from reprise.artifacts.errors import InputError
 from reprise.artifacts.files.chat_template import with_chat_template
 from reprise.artifacts.files.model_files import copy_all_but_weights
+from reprise.tasks.base.input_digests import input_digests
 from reprise.tasks.base.series import series_digests_of
-from reprise.tasks.base.starting_point import input_digests
 from reprise.tasks.evaluate import Candidate
 from tests.descriptions import describe
 from tests.tasks.test_stages import check, new_project, train
