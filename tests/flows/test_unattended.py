@@ -234,7 +234,12 @@ def test_a_retry_attaches_to_the_job_of_a_flow_that_was_ended(user, mlflow, trai
     eventually(lambda: tracked_runs(mlflow, training[-12:])[0].info.status == "FAILED", seconds=60)
     eventually(lambda: notices(user, training).count("failure") == 1, seconds=60)
     user.set_state(training, "SCHEDULED")
-    eventually(lambda: not (found := user.record(training))["flow_has_gone"] and "train" in found["stages"])
+    eventually(
+        lambda: (
+            not (found := user.record(training))["flow_has_gone"]
+            and found["stages"].get("train", {}).get("fingerprint")
+        )
+    )
     assert (train_drivers(), attempts(user.record(training))) == ([held_driver], 1)
 
 
