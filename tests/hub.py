@@ -14,7 +14,22 @@ PAGE = 1000
 """The most files that a repository's description, or a page of its tree, has."""
 
 
-class _Hub(BaseHTTPRequestHandler):
+class Replying(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *_):
+        pass
+
+
+class _Hub(Replying):
     def __init__(self, folders, *arguments):
         self.folders = folders
         super().__init__(*arguments)
@@ -37,18 +52,6 @@ class _Hub(BaseHTTPRequestHandler):
         tree = [{"type": "file", "path": path, "size": file.stat().st_size, "oid": _id_of(file)} for path, file in page]
         link = f'<https://{self.headers["Host"]}{url.path}?cursor={start + PAGE}>; rel="next"'
         return self.reply(200, json.dumps(tree).encode(), {"Link": link} if start + PAGE < len(files) else {})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    def log_message(self, *_):
-        pass
 
 
 def _id_of(file):

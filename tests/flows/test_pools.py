@@ -241,6 +241,16 @@ def test_a_whole_run_on_an_existing_cluster_leaves_it_and_its_jobs_running(user,
     assert_hidden(user)
 
 
+def on_kuberay(plane, namespace, *folders):
+    return [
+        *KUBERAY,
+        f"image.prebuilt={IMAGE}",
+        f"image.python={engine_python()}",
+        f"pool.kubernetes.kubeconfig={plane.kubeconfig('reprise', namespace)}",
+        "pool.kubernetes.mounts=" + json.dumps([{"path": str(each)} for each in folders]),
+    ]
+
+
 @pytest.mark.slow
 def test_a_run_on_kuberay_attaches_to_its_job_after_a_crash_and_deletes_its_pool(user, tmp_path, tiny_models):
     (tmp_path / "kubernetes").mkdir()
@@ -250,14 +260,7 @@ def test_a_run_on_kuberay_attaches_to_its_job_after_a_crash_and_deletes_its_pool
         secret = {"metadata": {"name": "judge"}, "stringData": {"JUDGE": ON_THE_NODES}}
         plane.post(f"/api/v1/namespaces/{namespace}/secrets", secret)
         use_a_reward_that_shows(user, "JUDGE")
-        site = [
-            *KUBERAY,
-            "pool.kubernetes.variables_from=[judge]",
-            f"image.prebuilt={IMAGE}",
-            f"image.python={engine_python()}",
-            f"pool.kubernetes.kubeconfig={plane.kubeconfig('reprise', namespace)}",
-            "pool.kubernetes.mounts=" + json.dumps([{"path": str(user.folder)}, {"path": str(tiny_models)}]),
-        ]
+        site = [*on_kuberay(plane, namespace, user.folder, tiny_models), "pool.kubernetes.variables_from=[judge]"]
         with operating(plane, namespace, tmp_path / "operator"):
             started = user.start("reprise", "run", "recipe.yaml", *site)
             started.wait_for("step 1/")
@@ -278,11 +281,7 @@ def test_a_run_waits_in_a_queue_and_goes_on_from_its_checkpoint_after_a_preempti
         plane.add_node("plain", {})
         namespace = plane.new_namespace()
         site = [
-            *KUBERAY,
-            f"image.prebuilt={IMAGE}",
-            f"image.python={engine_python()}",
-            f"pool.kubernetes.kubeconfig={plane.kubeconfig('reprise', namespace)}",
-            "pool.kubernetes.mounts=" + json.dumps([{"path": str(user.folder)}, {"path": str(tiny_models)}]),
+            *on_kuberay(plane, namespace, user.folder, tiny_models),
             "pool.kubernetes.labels={kueue.x-k8s.io/queue-name: team}",
             "pool.kubernetes.patch=[{op: add, path: /spec/suspend, value: true}]",
         ]

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-from http.server import BaseHTTPRequestHandler
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -17,6 +16,7 @@ from reprise.artifacts.recipe.sections.data import Source, TrainSource
 from reprise.artifacts.store.workspace import Workspace
 from tests.artifacts.data.sets import dataset, pairs
 from tests.engines.images.fixtures import serving
+from tests.hub import Replying
 
 SHARD = "00000-of-00001.jsonl"
 CONFIGS = [
@@ -41,7 +41,7 @@ def files_read(path, **options):
     return [question for question, _ in pairs(path, **options)]
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(Replying):
     """It has one data set, team/sums."""
 
     files, configs, status, downloads = [], None, 200, []
@@ -60,18 +60,6 @@ class Hub(BaseHTTPRequestHandler):
             self.reply(200, content(name), {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content(name)).hexdigest()})
         else:
             self.reply(401, b"{}", {"X-Error-Code": "RepoNotFound"})
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture
