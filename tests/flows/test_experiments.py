@@ -55,7 +55,10 @@ def test_usage_counts_the_tokens_that_are_stored_and_the_time_of_the_jobs(trial,
     usage, folder = trial["usage"], stage_folder(trial, "train")
     rows = [row for file in folder.glob("rollouts/*") for row in read_table(file).to_pylist()]
     mixed = {row["group"] for row in rows if row["reward"]} & {row["group"] for row in rows if not row["reward"]}
-    assert usage["train"]["trained_tokens"] == sum(len(row["logprobs"]) for row in rows if row["group"] in mixed)
+    # A step in which no group's rewards differ still passes one response, of up to 3 tokens, through the trainer.
+    idle = sum(not each["mixed_groups"] for each in steps_by_attempt(trial)[0].values())
+    others = usage["train"]["trained_tokens"] - sum(len(row["logprobs"]) for row in rows if row["group"] in mixed)
+    assert idle <= others <= 3 * idle
     assert 1 <= usage["train"]["generated_tokens"] / sum(len(row["logprobs"]) for row in rows) < 1.2
     responses = read_table(stage_folder(trial, "evaluate") / "test.parquet")["logprobs"].to_pylist()
     assert usage["evaluate"]["generated_tokens"] == sum(map(len, responses))
