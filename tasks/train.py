@@ -161,6 +161,8 @@ class Train(JobStage[Trained]):
         if not newest_checkpoint(self._checkpoint_folders(), self.lineage, last)[0]:
             adopt_checkpoint(self.context.run, self.folder, self.lineage)
             self.log_info(f"forked from {fork.title}")
+            if last == fork.step:
+                self.log_warning("no step is left to train. Raise `train.steps`, or fork from an earlier --step")
 
     def job(self) -> TrainJob:
         recipe, inputs = self._functions.frozen(self.folder), self._checked.output

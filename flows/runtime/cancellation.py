@@ -1,14 +1,17 @@
 """Handles SIGTERM: a cancel must end the run's job, but a worker that shuts down must leave the job running."""
 
+import logging
 import os
 import signal
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from uuid import UUID
 
 from prefect import get_client
 from prefect.client.schemas.objects import StateType
+from prefect.logging.handlers import PrefectConsoleHandler
 
 from reprise.artifacts.store.workspace import Workspace
 from reprise.flows.servers.local import OWN_WORKER_VARIABLE, Services
@@ -30,6 +33,7 @@ class Interruptions:
         self._is_cancelled = self._is_ignoring = False
 
     def __enter__(self) -> "Interruptions":
+        outlast_the_console()
         self._handles = threading.current_thread() is threading.main_thread()
         if self._handles:
             self._before = signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -69,6 +73,13 @@ class Interruptions:
         asking.start()
         asking.join(_SECONDS_TO_ASK)
         return any(state in CANCELS for state in states)
+
+
+def outlast_the_console() -> None:
+    """A worker reads its flows' output. Once it has died, Prefect's console would end the flow at its next line."""
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, PrefectConsoleHandler):
+            vars(handler.console)["on_broken_pipe"] = partial(setattr, handler.console, "quiet", True)
 
 
 def _is_going_down() -> bool:
