@@ -10,7 +10,7 @@ FLOW = """
 import os, sys
 from prefect.logging import get_logger
 from reprise.flows.runtime.cancellation import outlast_the_console
-logger = get_logger("flow_runs")
+logger = get_logger("engine")
 if sys.argv[1] == "True":
     outlast_the_console()
 logger.warning("a line that nobody reads")
