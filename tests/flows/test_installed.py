@@ -45,7 +45,7 @@ def test_the_wheel_has_one_package_with_all_its_files(wheel):
         f"reprise/{path.relative_to(ROOT)}"
         for package in ("flows", "tasks", "engines", "artifacts")
         for path in (ROOT / package).rglob("*")
-        if path.suffix in (".py", ".yaml", ".txt", ".html", ".json", ".jinja")
+        if path.suffix in (".py", ".yaml", ".txt", ".html", ".js", ".json", ".jinja")
     }
     assert names == sources | {"reprise/__init__.py", "reprise/py.typed"}
 

@@ -1,7 +1,6 @@
 """The recipes for devices pass every check that comes before a pool, on a host whose vendor's tool is a stand-in."""
 
 import json
-from argparse import Namespace
 
 import pytest
 
@@ -9,7 +8,7 @@ from reprise.artifacts.errors import InputError
 from reprise.engines.accelerators import find_accelerator
 from reprise.engines.pools.base import DeviceRequest
 from reprise.engines.pools.local import inherited_variables
-from reprise.flows.cli.grade import grade
+from reprise.flows.cli import _execute
 from reprise.flows.recipe_files import read_recipe
 from reprise.tasks.checks.preflight import preflight
 from tests.engines.accelerators.vendor_tools import IDLE, install_tool, npu_table, printing
@@ -110,7 +109,7 @@ def test_geometry_is_rewarded_for_its_answer_and_its_form(tmp_path, monkeypatch)
         ("<think>Three.</think> Perhaps 3", "3", 0.0),
     ]
     file = write_rows(tmp_path / "a.jsonl", [{"response": response, "answer": gold} for response, gold, _ in cases])
-    outcome = grade(Namespace(file=str(file), reward=None, recipe="qwen3.5-35b-a3b-grpo", overrides=[]))
+    outcome = _execute(["grade", str(file), "--recipe=qwen3.5-35b-a3b-grpo"])
     assert outcome.data["scores"] == pytest.approx([score for *_, score in cases])
     assert outcome.data["correct"] == 4
 
