@@ -31,9 +31,8 @@ def gaming_signs(phase: PhaseResults) -> list[str]:
         return []
     # A reward that is gamed within a few steps leaves only flat groups after them.
     rows = StoredSamples(phase).some_groups(_GROUPS_READ, only_mixed=True).to_pylist()
-    has_labels = bool((inputs := phase.inputs) and inputs.train.labels)
     scores = phase.run.record.progress.eval if phase.is_last and not phase.name else ()
-    return [*unmatched_climb(steps_of(folder), scores), *traits_followed(rows, has_labels)]
+    return [*unmatched_climb(steps_of(folder), scores), *traits_followed(rows, phase.has_labels)]
 
 
 def unmatched_climb(events: Sequence[Event], scores: Sequence[SetScore]) -> Iterator[str]:

@@ -28,6 +28,10 @@ class PhaseResults(NamedTuple):
     def inputs(self) -> Inputs | None:
         return Inputs.model_validate(manifest.output) if (manifest := self.manifest("check")) else None
 
+    @property
+    def has_labels(self) -> bool:
+        return bool((inputs := self.inputs) and inputs.train.labels)
+
     def prompt_files(self) -> dict[str, Path]:
         """The checked rows, as `train`, `validation/NAME` and `eval/NAME`."""
         inputs, folder = self.inputs, self.folder("check")

@@ -59,8 +59,7 @@ def regrade(arguments: Namespace) -> Outcome:
         usage = asyncio.run(_grade(recipe, groups, prompts))
     except EngineError as error:  # the reward cannot be loaded
         raise InputError(str(error)) from None
-    has_labels = bool(phase.inputs and phase.inputs.train.labels)
-    signs = list(traits_followed([row | {"reward": row["new"].reward} for row in rows], has_labels))
+    signs = list(traits_followed([row | {"reward": row["new"].reward} for row in rows], phase.has_labels))
     return _outcome(run.id, groups, signs, usage, recipe.reward.max_failure_share)
 
 
